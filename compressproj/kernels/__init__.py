@@ -1,0 +1,18 @@
+"""The native path: C++ ops and their loader. Imports nothing else of the project."""
+
+from compressproj.kernels.loader import load
+from compressproj.kernels.loops import Gates, loop
+from compressproj.kernels.operands import Operand, block_diagonal, dense, masked, sparse
+from compressproj.kernels.products import product
+
+__all__ = [
+    "Gates",
+    "Operand",
+    "block_diagonal",
+    "dense",
+    "load",
+    "loop",
+    "masked",
+    "product",
+    "sparse",
+]

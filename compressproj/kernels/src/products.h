@@ -1,0 +1,64 @@
+// Chooses the kernels for a matrix. A masked one changes from dense to sparse as it is pruned.
+#pragma once
+
+#include <memory>
+
+#include "dense_gradient.h"
+#include "sparse_gradient.h"
+#include "sparse_transposed.h"
+
+namespace compressproj::COMPRESSPROJ_ISA {
+
+enum class Pass { kForward, kTransposed, kGradient };
+
+inline Size KeptBlocks(const Matrix& matrix) {
+  Size kept = 0;
+  for (Size i = 0, end = matrix.grid_rows() * matrix.words(); i < end; ++i) {
+    kept += __builtin_popcount(static_cast<std::uint32_t>(matrix.index[i]));
+  }
+  return kept;
+}
+
+// Compares two estimates, in units of one multiply-add of the dense kernel. The choice depends on
+// the arguments alone, never on a timing, so a result has the same bits on every run.
+inline bool UseSparse(const Matrix& matrix, Pass pass, Size rows, Size calls) {
+  if (matrix.kind != Kind::kMasked) return matrix.kind == Kind::kSparse;
+  const Size blocks = KeptBlocks(matrix), width = StripWidth(matrix.width);
+  if (blocks >= Size{1} << 31) return false;  // Lists of blocks are counted in 32 bits.
+  // By pass, for strips of 1, 2, 4 and 16.
+  constexpr double kSlowdown[3][4] = {{4.5, 2.6, 1.7, 1.2}, {8, 4.2, 2.4, 1.4}, {5, 3, 2, 1.25}};
+  constexpr double kPackWeight = 30, kPackEntry = 400;
+  const double slowdown = kSlowdown[static_cast<int>(pass)][width == kPanel ? 3 : width / 2];
+  const bool exact_rows = pass == Pass::kForward && (width == kPanel || rows <= 2);
+  const double sparse_rows = exact_rows ? rows : RoundUp(rows, kLanes);
+  const double entries = 1.0 * blocks * matrix.height, weights = entries * matrix.width;
+  const double sparse =
+      entries * kPackEntry + weights * (kPackWeight + slowdown * sparse_rows * calls);
+  // With few rows the dense kernel waits for its weights.
+  const double dense_rows = std::max<Size>(rows, 8);
+  return sparse < 1.0 * matrix.inputs * matrix.outputs * (kPackWeight + dense_rows * calls);
+}
+
+inline std::unique_ptr<Product> MakeProduct(Workspace& workspace, const Matrix& matrix,
+                                            bool transposed, Size rows, Size calls) {
+  if (!UseSparse(matrix, transposed ? Pass::kTransposed : Pass::kForward, rows, calls)) {
+    return std::make_unique<DenseProduct>(workspace, matrix, transposed, rows, calls);
+  }
+  if (transposed) return std::make_unique<SparseTransposed>(workspace, matrix, rows);
+  return std::make_unique<SparseProduct>(workspace, matrix, rows);
+}
+
+inline void Multiply(Workspace& workspace, const Matrix& matrix, bool transposed, Size rows, In x,
+                     Out y) {
+  if (rows > 0) MakeProduct(workspace, matrix, transposed, rows, 1)->Run(x, y);
+}
+
+inline void WeightGradient(Workspace& workspace, const Matrix& matrix, Size rows, In x, In dy,
+                           float* dvalues) {
+  if (rows == 0) return Zero(dvalues, matrix.value_count);
+  const auto gradient =
+      UseSparse(matrix, Pass::kGradient, rows, 1) ? SparseGradient : DenseGradient;
+  gradient(workspace, matrix, rows, x, dy, dvalues);
+}
+
+}  // namespace compressproj::COMPRESSPROJ_ISA

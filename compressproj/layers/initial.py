@@ -1,0 +1,44 @@
+"""Carries a Keras initializer over to a structure."""
+
+import math
+
+import keras
+import numpy as np
+
+from compressproj import tracing
+from compressproj.matrices import Matrix
+from compressproj.structures.base import Arrays, Draw, Shape
+
+
+def initial_theta(matrix: Matrix, initializer: keras.Initializer, dtype: str) -> Arrays:
+    """A random initializer sets the output variance; any other gives the matrix to fit."""
+    structure, shape = matrix
+
+    def draw(*sizes: int) -> np.ndarray:
+        return np.asarray(initializer(sizes, dtype="float64" if dtype == "float64" else "float32"))
+
+    with tracing.eagerly():
+        stddev = _stddev(initializer, shape)
+        if stddev is None:
+            return structure.from_dense(draw(shape.inputs, shape.outputs), shape)
+        # Seeding from a small draw follows the initializer's seed, and Keras' global one.
+        rng = np.random.default_rng(np.frombuffer(draw(2, 2).tobytes(), np.uint32))
+        return structure.init(shape, Draw(rng, stddev, lambda: draw(shape.inputs, shape.outputs)))
+
+
+def _stddev(initializer: keras.Initializer, shape: Shape) -> float | None:
+    """The deviation of a zero-mean random initializer, found without drawing a dense matrix."""
+    kinds = keras.initializers
+    if isinstance(initializer, kinds.VarianceScaling):
+        fans = {"fan_in": shape.inputs, "fan_out": shape.outputs}
+        fan = fans.get(initializer.mode, (shape.inputs + shape.outputs) / 2)
+        return math.sqrt(initializer.scale / fan)
+    if isinstance(initializer, kinds.Orthogonal):
+        return abs(initializer.gain) / math.sqrt(max(shape.inputs, shape.outputs))
+    if isinstance(initializer, kinds.RandomUniform) and initializer.minval == -initializer.maxval:
+        return initializer.maxval / math.sqrt(3)
+    if isinstance(initializer, kinds.RandomNormal) and initializer.mean == 0:
+        return initializer.stddev
+    if isinstance(initializer, kinds.TruncatedNormal) and initializer.mean == 0:
+        return 0.87962566 * initializer.stddev  # A normal cut at two deviations.
+    return None

@@ -1,0 +1,103 @@
+"""The compressed counterpart of `keras.layers.Dense`."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from compressproj.layers.base import StructuredLayer
+from compressproj.layers.options import WeightOptions
+from compressproj.matrices import Matrix, part
+from compressproj.parsing import as_structure
+from compressproj.structures import Dense, Shape, Structure
+from compressproj.structures.base import Theta
+from compressproj.values import whole_number
+
+
+@keras.saving.register_keras_serializable("compressproj")
+class ProjectionLayer(StructuredLayer):
+    """`y = activation(x W + bias)` on the last axis, with `W` in any structure.
+
+    Arguments shared with `keras.layers.Dense` mean the same. With `input_dim` it builds at once.
+    """
+
+    def __init__(
+        self,
+        output_dim: int,
+        structure: Structure | str = Dense(),
+        *,
+        input_dim: int | None = None,
+        activation: Any = None,
+        use_bias: bool = True,
+        path: str = "auto",
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(path=path, **kwargs)
+        self.output_dim = whole_number("output_dim", output_dim)
+        self.structure = as_structure(structure)
+        self.input_dim = input_dim
+        self.activation = keras.activations.get(activation)
+        self.use_bias = use_bias
+        self._kernel = WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint)
+        self._bias = WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint)
+        self.supports_masking = True
+        if input_dim is not None:
+            self.build((None, input_dim))
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        if self.input_dim is None:
+            return {}
+        return {"kernel": Matrix(self.structure, Shape(self.input_dim, self.output_dim))}
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        if self._theta:
+            return
+        self.input_dim = whole_number("input_dim", input_shape[-1])
+        self.add_matrix("kernel", self._kernel)
+        if self.use_bias:
+            self.add_vector("bias", self.output_dim, self._bias)
+        self.input_spec = keras.InputSpec(min_ndim=1, axes={-1: self.input_dim})
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self.fprop(self.theta, inputs)
+
+    def fprop(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
+        """The layer's output for the given `theta`; its own variables are not read."""
+        structure, shape = self.matrices["kernel"]
+        x = keras.ops.cast(x, self.compute_dtype)
+        y = structure.apply(part(theta, "kernel"), x, shape, self.path)
+        if self.use_bias:
+            bias = tf.cast(tf.convert_to_tensor(theta["bias"]), y.dtype)
+            y = tf.nn.bias_add(y, bias) if 2 <= y.shape.rank <= 5 else y + bias
+        return self.activation(y)
+
+    def to_dense(self) -> tf.Tensor:
+        """The `[input_dim, output_dim]` matrix."""
+        return self.dense_matrix("kernel")
+
+    def load_dense(self, kernel: Any, bias: Any = None) -> None:
+        """Takes the closest weights that the structure can hold. Without `bias`, keeps its own."""
+        if not self.built and len(getattr(kernel, "shape", ())) == 2:
+            self.build((None, kernel.shape[0]))
+        self.load_arrays({"kernel": kernel, "bias": bias})
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return (*input_shape[:-1], self.output_dim)
+
+    def get_config(self) -> dict[str, Any]:
+        config = {
+            "output_dim": self.output_dim,
+            "structure": repr(self.structure),
+            "input_dim": self.input_dim,
+            "activation": keras.activations.serialize(self.activation),
+            "use_bias": self.use_bias,
+        }
+        options = self._kernel.config("kernel") | self._bias.config("bias")
+        return super().get_config() | config | options

@@ -1,0 +1,82 @@
+"""The grid of blocks in which pruning counts."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj.values import whole_number
+
+
+def block_shape(block: Any) -> tuple[int, int]:
+    if not isinstance(block, tuple | list) or len(block) != 2:
+        raise ValueError(f"block must be a pair (inputs, outputs) such as (1, 16), got {block!r}.")
+    return whole_number("A block's height", block[0]), whole_number("A block's width", block[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Blocks over an `[inputs, groups · units]` matrix.
+
+    No block straddles two groups, so the last row of blocks and each group's last column may be
+    partial. A partial block counts as one block.
+    """
+
+    inputs: int
+    groups: int
+    units: int
+    block: tuple[int, int]
+
+    @property
+    def rows(self) -> int:
+        return -(-self.inputs // self.block[0])
+
+    @property
+    def columns(self) -> int:
+        return self.groups * -(-self.units // self.block[1])
+
+    def kept(self, sparsity: Any) -> Any:
+        """The blocks left at `sparsity`; the number pruned is rounded to the nearest."""
+        count = self.rows * self.columns
+        if tf.is_tensor(sparsity):
+            return count - tf.cast(tf.floor(sparsity * count + 0.5), tf.int64)
+        return count - math.floor(sparsity * count + 0.5)
+
+    def heights(self) -> np.ndarray:
+        """The inputs in each row of blocks."""
+        return np.minimum(self.block[0], self.inputs - np.arange(0, self.inputs, self.block[0]))
+
+    def widths(self) -> np.ndarray:
+        """The outputs in each column of blocks."""
+        widths = np.minimum(self.block[1], self.units - np.arange(0, self.units, self.block[1]))
+        return np.tile(widths, self.groups)
+
+    def cut(self, matrix: tf.Tensor) -> tf.Tensor:
+        """`[inputs, outputs] → [rows, height, columns, width]`, with zeros past the edges."""
+        height, width = self.block
+        grouped = tf.reshape(matrix, [self.inputs, self.groups, self.units])
+        padded = tf.pad(grouped, [(0, -self.inputs % height), (0, 0), (0, -self.units % width)])
+        return tf.reshape(padded, [self.rows, height, self.columns, width])
+
+    def join(self, blocks: tf.Tensor) -> tf.Tensor:
+        """The inverse of `cut`."""
+        padded = tf.reshape(blocks, [self.rows * self.block[0], self.groups, -1])
+        grouped = padded[: self.inputs, :, : self.units]
+        return tf.reshape(grouped, [self.inputs, self.groups * self.units])
+
+    def spread(self, flags: tf.Tensor) -> tf.Tensor:
+        """Repeats `[..., columns]`, one entry a block, to `[..., outputs]`."""
+        if self.block[1] == 1:
+            return flags
+        return tf.gather(flags, np.repeat(np.arange(self.columns), self.widths()), axis=-1)
+
+    def magnitudes(self, matrix: tf.Tensor) -> tf.Tensor:
+        """The mean |w| of each block, `[rows, columns]`."""
+        if matrix.dtype != tf.float64:
+            matrix = tf.cast(matrix, tf.float32)
+        if self.block == (1, 1):
+            return tf.abs(matrix)
+        sums = tf.reduce_sum(self.cut(tf.abs(matrix)), [1, 3])
+        return sums / tf.cast(tf.constant(self.heights()[:, None]) * self.widths(), sums.dtype)

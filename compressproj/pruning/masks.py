@@ -1,0 +1,57 @@
+"""Masks of one bit a block, and the exact choice of the blocks to keep.
+
+Bits are packed into int32 words: unlike bool and uint8, that dtype works under every
+distribution strategy and in Lingvo's loops. Column c of a row is bit `c % 32` of word `c // 32`.
+"""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import einsum, tracing
+
+_BITS = (np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.int32)
+
+
+def words(columns: int) -> int:
+    return -(-columns // 32)
+
+
+def pack(flags: tf.Tensor) -> tf.Tensor:
+    """`bool[rows, columns] → int32[rows, words]`."""
+    rows, columns = flags.shape
+    padded = tf.pad(tf.cast(flags, tf.int32), [(0, 0), (0, -columns % 32)])
+    return tf.reduce_sum(tf.reshape(padded, [rows, -1, 32]) * _BITS, -1)
+
+
+def unpack(mask: tf.Tensor, columns: int) -> tf.Tensor:
+    """`int32[..., words] → bool[..., columns]`."""
+    flags = tf.not_equal(tf.bitwise.bitwise_and(tf.expand_dims(mask, -1), _BITS), 0)
+    return einsum.reshape_last(flags, 2, [32 * words(columns)])[..., :columns]
+
+
+def count(mask: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(tf.raw_ops.PopulationCount(x=mask), tf.int64))
+
+
+def keep_largest(scores: tf.Tensor, kept: Any, allowed: tf.Tensor | None = None) -> tf.Tensor:
+    """Flags exactly `kept` of the non-negative `scores`, those not `allowed` last.
+
+    Ties go to the lower row, then the lower column. NaN ranks highest, so that pruning cannot
+    hide a run that has diverged.
+    """
+    scores = tf.where(tf.math.is_nan(scores), tf.constant(np.inf, scores.dtype), scores)
+    if allowed is not None:
+        scores = tf.where(allowed, scores, tf.constant(-1, scores.dtype))
+    flat = tf.reshape(scores, [-1])
+    kept = tf.cast(kept, tf.int32)
+    position = tf.maximum(kept - 1, 0)
+    if tracing.compiling():
+        threshold = tf.gather(tf.sort(flat, direction="DESCENDING"), position)
+    else:
+        threshold = tf.raw_ops.NthElement(input=flat, n=position, reverse=True)
+    above, tied = flat > threshold, tf.equal(flat, threshold)
+    room = kept - tf.reduce_sum(tf.cast(above, tf.int32))
+    flags = above | (tied & (tf.cumsum(tf.cast(tied, tf.int32)) <= room))
+    return tf.reshape(flags, scores.shape)

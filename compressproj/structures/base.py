@@ -1,0 +1,223 @@
+"""The structure interface: how a matrix is stored and multiplied."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import einsum, kernels, paths, tracing
+from compressproj.structures import fitting
+from compressproj.values import Value, whole_number
+
+Theta = Mapping[str, Any]
+Arrays = dict[str, np.ndarray]
+Product = Callable[[tf.Tensor], tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """The sizes of a matrix. Its outputs are `groups` equal runs: a cell's gates."""
+
+    inputs: int
+    outputs: int
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("inputs", "outputs", "groups"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        if self.outputs % self.groups:
+            raise ValueError(f"{self.outputs} outputs do not make {self.groups} equal groups.")
+
+    @property
+    def units(self) -> int:
+        """The outputs of one group."""
+        return self.outputs // self.groups
+
+    def __str__(self) -> str:
+        outputs = self.outputs if self.groups == 1 else f"{self.groups} × {self.units}"
+        return f"{self.inputs} → {outputs}"
+
+
+class Variable(NamedTuple):
+    """One entry of `theta`.
+
+    A trainable one starts with the standard deviation `scale · s ** power`, where `s` is that of
+    a dense layer's weights. The powers of a product's factors add up to 1.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    trainable: bool = True
+    scale: float = 1.0
+    power: float = 1.0
+
+
+class Cost(NamedTuple):
+    parameters: int  # the weights that matter
+    stored_bytes: int  # in a file, indices included
+    multiply_adds: int  # for one input vector
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """Random initial weights, for a dense layer that would start with the deviation `stddev`."""
+
+    rng: np.random.Generator
+    stddev: float
+    dense: Callable[[], np.ndarray] | None = None  # that layer's own draw, if it has one
+
+    def variable(self, variable: Variable) -> np.ndarray:
+        limit = math.sqrt(3) * variable.scale * self.stddev**variable.power
+        values = self.rng.random(variable.shape, np.float32)
+        values -= 0.5
+        values *= 2 * limit
+        return values
+
+    def matrix(self, shape: Shape) -> np.ndarray:
+        if self.dense:
+            return self.dense()
+        return self.variable(Variable((shape.inputs, shape.outputs)))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Structure(Value, abc.ABC):
+    """A way to store and multiply a matrix. It owns no variables and knows no sizes.
+
+    A subclass is a frozen dataclass that defines `variables` and `to_dense`. The other methods
+    follow from those two, and are overridden for speed or for a closed form.
+    """
+
+    @abc.abstractmethod
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        """The entries of `theta`. Raises `ValueError` for sizes that do not fit."""
+
+    @abc.abstractmethod
+    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        """The equivalent `[inputs, outputs]` matrix."""
+
+    # Making a theta. These take and return NumPy arrays.
+
+    def init(self, shape: Shape, draw: Draw) -> Arrays:
+        """A random `theta`, whose outputs have the variance of a dense layer's."""
+        return {
+            name: draw.variable(v) if v.trainable else np.zeros(v.shape, v.dtype)
+            for name, v in self.variables(shape).items()
+        }
+
+    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        """The `theta` closest to `matrix`, with any schedule at `step`."""
+        start = self.init(shape, Draw(np.random.default_rng(0), float(np.std(matrix)) or 1.0))
+        names = [name for name, v in self.variables(shape).items() if v.trainable]
+        return fitting.least_squares(lambda t: self.to_dense(t, shape), start, names, matrix)
+
+    # Multiplying.
+
+    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand | None:
+        """The matrix as the native kernels read it, or None if they have no layout for it."""
+        return None
+
+    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
+        """The product in stock ops."""
+        return dense_product(self.to_dense(theta, shape), transposed)
+
+    def choose_path(self, path: str, dtype: tf.DType) -> str:
+        """The path that one product takes when `path` is asked for."""
+        return paths.resolve(path, dtype)
+
+    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
+        """`x ↦ x W`, or `x Wᵀ`, on a resolved path. What depends on `theta` alone is done once."""
+        if path == "einsum":
+            return self.einsum(theta, shape, transposed)
+        if path == "reference":
+            return dense_product(self.to_dense(theta, shape), transposed)
+        operand = self.operand(theta, shape) or kernels.dense(self.to_dense(theta, shape))
+        return functools.partial(kernels.product, operand=operand, transposed=transposed)
+
+    def apply(self, theta: Theta, x: tf.Tensor, shape: Shape, path: str = "auto") -> tf.Tensor:
+        """`x[..., inputs] → y[..., outputs]`, differentiable in `x` and `theta`."""
+        x = _checked(x, shape.inputs)
+        return self.product(cast(theta, x.dtype), shape, self.choose_path(path, x.dtype))(x)
+
+    def input_gradient(
+        self, theta: Theta, dy: tf.Tensor, shape: Shape, path: str = "auto"
+    ) -> tf.Tensor:
+        """`dy[..., outputs] → dx[..., inputs]`."""
+        dy = _checked(dy, shape.outputs)
+        path = self.choose_path(path, dy.dtype)
+        return self.product(cast(theta, dy.dtype), shape, path, transposed=True)(dy)
+
+    def weight_gradient(
+        self, theta: Theta, x: tf.Tensor, dy: tf.Tensor, shape: Shape, path: str = "auto"
+    ) -> dict[str, tf.Tensor]:
+        """The gradients of the trainable entries, summed over all leading axes of `x` and `dy`."""
+        theta = cast(theta, dy.dtype)
+        weights = {name: theta[name] for name, v in self.variables(shape).items() if v.trainable}
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(weights)
+            y = self.apply(theta, x, shape, path)  # In a graph, nothing reads it: it never runs.
+        return tape.gradient(y, weights, dy)
+
+    def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
+        """The rows `ids` of the matrix."""
+        return tf.gather(self.to_dense(theta, shape), ids)
+
+    # Training and shipping.
+
+    def update(self, theta: Theta, step: Any, shape: Shape) -> dict[str, tf.Tensor]:
+        """The entries of `theta` that may change at `step`, with their new values.
+
+        A structure that follows a schedule keeps its place in an int32 entry named "step".
+        """
+        return {}
+
+    def shortfall(self, theta: Theta, shape: Shape) -> str | None:
+        """How far an unfinished schedule has come, in words; None if there is nothing left."""
+        return None
+
+    def freeze(self, theta: Theta, shape: Shape) -> tuple["Structure", Arrays]:
+        """The structure and `theta` to ship: the same matrix, with no training state."""
+        return self, arrays(theta)
+
+    def encode(self, theta: Theta, shape: Shape) -> Arrays:
+        """`theta` as a file holds it."""
+        return arrays(theta)
+
+    def decode(self, stored: Arrays, shape: Shape) -> Arrays:
+        """The inverse of `encode`. Raises `ValueError` for arrays that `encode` cannot give."""
+        return stored
+
+    def cost(self, theta: Theta, shape: Shape) -> Cost:
+        count = sum(math.prod(v.shape) for v in self.variables(shape).values() if v.trainable)
+        return Cost(count, sum(a.nbytes for a in self.encode(theta, shape).values()), count)
+
+
+def dense_product(matrix: tf.Tensor, transposed: bool) -> Product:
+    return lambda x: einsum.contract("O,IO->I" if transposed else "I,IO->O", x, matrix)
+
+
+def cast(theta: Theta, dtype: tf.DType) -> dict[str, tf.Tensor]:
+    """Reads `theta` as tensors, with its floating-point entries in `dtype`."""
+    tensors = {name: tf.convert_to_tensor(value) for name, value in theta.items()}
+    return {name: tf.cast(t, dtype) if t.dtype.is_floating else t for name, t in tensors.items()}
+
+
+def arrays(theta: Theta) -> Arrays:
+    with tracing.eagerly():
+        return {name: np.asarray(value) for name, value in theta.items()}
+
+
+def _checked(x: Any, size: int) -> tf.Tensor:
+    x = tf.convert_to_tensor(x)
+    if not x.dtype.is_floating:
+        raise ValueError(f"The input must be floating-point, got {x.dtype.name}; use tf.cast.")
+    if not x.shape.rank or x.shape.rank > einsum.MAX_RANK or x.shape[-1] not in (None, size):
+        raise ValueError(
+            f"The input must have a known rank from 1 to {einsum.MAX_RANK} and a last axis of "
+            f"{size}, got the shape {x.shape}."
+        )
+    return x

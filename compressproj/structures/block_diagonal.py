@@ -1,0 +1,127 @@
+"""Block-diagonal matrices: Lingvo's compression option 10."""
+
+import dataclasses
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import einsum, kernels
+from compressproj.structures.base import (
+    Arrays,
+    Cost,
+    Draw,
+    Product,
+    Shape,
+    Structure,
+    Theta,
+    Variable,
+)
+from compressproj.structures.sizes import require_divisible
+from compressproj.values import one_of, whole_number
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class BlockDiagonal(Structure):
+    """Input block j feeds only block j of each group's outputs.
+
+    With `method="loop"`, `c_matrix` is `[k, inputs / k, outputs / k]`, and the columns of a block
+    run through the groups in turn. With `method="mask"` it is `[inputs, outputs]`, beside a fixed
+    `c_mask` of that shape. Both multiply by the blocks alone, and both store only those in a file.
+    """
+
+    num_blocks: int
+    method: str = "loop"
+
+    def __post_init__(self) -> None:
+        self._set(num_blocks=whole_number("num_blocks", self.num_blocks))
+        one_of("method", self.method, ("loop", "mask"))
+
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        k = self.num_blocks
+        require_divisible(self, shape, [shape.inputs, shape.units], k, "num_blocks")
+        if self.method == "loop":
+            sizes = (k, shape.inputs // k, shape.outputs // k)
+            return {"c_matrix": Variable(sizes, scale=math.sqrt(k))}
+        full = (shape.inputs, shape.outputs)
+        return {"c_matrix": Variable(full), "c_mask": Variable(full, "int32", trainable=False)}
+
+    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        matrix = tf.convert_to_tensor(theta["c_matrix"])
+        if self.method == "mask":
+            return tf.where(tf.cast(theta["c_mask"], tf.bool), matrix, tf.zeros([], matrix.dtype))
+        k = self.num_blocks
+        blocks = tf.reshape(matrix, [k, shape.inputs // k, shape.groups, 1, shape.units // k])
+        on_diagonal = np.eye(k, dtype=bool).reshape(k, 1, 1, k, 1)
+        spread = tf.where(on_diagonal, blocks, tf.zeros([], matrix.dtype))
+        return tf.reshape(spread, [shape.inputs, shape.outputs])
+
+    def init(self, shape: Shape, draw: Draw) -> Arrays:
+        self.variables(shape)
+        return self.decode(
+            {"c_matrix": draw.variable(self._looped.variables(shape)["c_matrix"])}, shape
+        )
+
+    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        return self.decode({"c_matrix": self._diagonal(matrix, shape)}, shape)
+
+    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
+        return kernels.block_diagonal(self._blocks(theta, shape), shape.groups)
+
+    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
+        k, groups = self.num_blocks, shape.groups
+        inputs, units = shape.inputs // k, shape.units // k
+        blocks = tf.reshape(self._blocks(theta, shape), [k, inputs, groups, units])
+
+        def forward(x: tf.Tensor) -> tf.Tensor:
+            y = einsum.contract("KI,KIGU->GKU", einsum.reshape_last(x, 1, [k, inputs]), blocks)
+            return einsum.reshape_last(y, 3, [shape.outputs])
+
+        def backward(dy: tf.Tensor) -> tf.Tensor:
+            dy = einsum.reshape_last(dy, 1, [groups, k, units])
+            dx = einsum.contract("GKU,KIGU->KI", dy, blocks)
+            return einsum.reshape_last(dx, 2, [shape.inputs])
+
+        return backward if transposed else forward
+
+    def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
+        return self._looped, self.encode(theta, shape)
+
+    def encode(self, theta: Theta, shape: Shape) -> Arrays:
+        matrix = np.asarray(theta["c_matrix"])
+        return {"c_matrix": matrix if self.method == "loop" else self._diagonal(matrix, shape)}
+
+    def decode(self, stored: Arrays, shape: Shape) -> Arrays:
+        if self.method == "loop":
+            return stored
+        k, blocks = self.num_blocks, stored["c_matrix"]
+        matrix = np.zeros([k, shape.inputs // k, shape.groups, k, shape.units // k], blocks.dtype)
+        mask = np.zeros(matrix.shape, np.int32)
+        for j in range(k):
+            matrix[j, :, :, j] = blocks[j].reshape(matrix[j, :, :, j].shape)
+            mask[j, :, :, j] = 1
+        full = (shape.inputs, shape.outputs)
+        return {"c_matrix": matrix.reshape(full), "c_mask": mask.reshape(full)}
+
+    def cost(self, theta: Theta, shape: Shape) -> Cost:
+        blocks = self.encode(theta, shape)["c_matrix"]
+        return Cost(blocks.size, blocks.nbytes, blocks.size)
+
+    @property
+    def _looped(self) -> "BlockDiagonal":
+        return BlockDiagonal(self.num_blocks)
+
+    def _diagonal(self, matrix: np.ndarray, shape: Shape) -> np.ndarray:
+        """The `[k, inputs / k, outputs / k]` blocks of a full matrix."""
+        k = self.num_blocks
+        tiles = matrix.reshape(k, shape.inputs // k, shape.groups, k, shape.units // k)
+        return tiles[range(k), :, :, range(k)].reshape(k, shape.inputs // k, shape.outputs // k)
+
+    def _blocks(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        """The same for `theta`, differentiably."""
+        if self.method == "loop":
+            return tf.convert_to_tensor(theta["c_matrix"])
+        k = self.num_blocks
+        bands = tf.reshape(theta["c_matrix"], [k, -1, k, shape.units // k])
+        blocks = [band[:, j] for j, band in enumerate(tf.unstack(bands))]
+        return tf.reshape(tf.stack(blocks), [k, shape.inputs // k, shape.outputs // k])

@@ -1,0 +1,29 @@
+"""No compression."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import kernels
+from compressproj.structures.base import Arrays, Draw, Shape, Structure, Theta, Variable
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Dense(Structure):
+    """An ordinary matrix `w`: the baseline."""
+
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        return {"w": Variable((shape.inputs, shape.outputs))}
+
+    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        return tf.convert_to_tensor(theta["w"])
+
+    def init(self, shape: Shape, draw: Draw) -> Arrays:
+        return {"w": draw.matrix(shape)}
+
+    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        return {"w": matrix}
+
+    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
+        return kernels.dense(theta["w"])

@@ -1,0 +1,45 @@
+"""Fits a structure that has no closed form to a dense matrix."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import tracing
+
+
+def least_squares(
+    to_dense: Callable[[Mapping[str, Any]], tf.Tensor],
+    start: dict[str, np.ndarray],
+    names: Sequence[str],
+    matrix: np.ndarray,
+) -> dict[str, np.ndarray]:
+    """Moves the entries `names` of `start` to a local minimum of `‖to_dense(theta) − matrix‖`."""
+    from scipy import optimize  # Slow to import, and seldom needed.
+
+    ends = np.cumsum([start[name].size for name in names])[:-1]
+    norm = float(np.sum(np.square(matrix, dtype=np.float64))) or 1.0
+
+    def unflatten(flat: np.ndarray) -> dict[str, np.ndarray]:
+        parts = zip(names, np.split(flat, ends), strict=True)
+        return {name: part.reshape(start[name].shape) for name, part in parts}
+
+    def error_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = {name: tf.constant(value) for name, value in unflatten(flat).items()}
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            error = tf.reduce_sum(tf.square(to_dense(fixed | weights) - matrix)) / norm
+        gradients = tape.gradient(error, [weights[name] for name in names])
+        return float(error), np.concatenate([np.ravel(tf.convert_to_tensor(g)) for g in gradients])
+
+    fixed = {k: v.astype(np.float64) if v.dtype.kind == "f" else v for k, v in start.items()}
+    with tracing.eagerly():
+        result = optimize.minimize(
+            error_and_gradient,
+            np.concatenate([fixed[name].ravel() for name in names]),
+            jac=True,
+            method="L-BFGS-B",
+            options={"maxiter": 500, "ftol": 1e-15, "gtol": 1e-12},
+        )
+    return start | unflatten(result.x.astype(matrix.dtype))

@@ -1,0 +1,118 @@
+"""Input and output compression: Lingvo's compression option 9."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import einsum
+from compressproj.structures.base import Arrays, Cost, Product, Shape, Structure, Theta, Variable
+from compressproj.structures.dense import Dense
+from compressproj.structures.sizes import require_divisible
+from compressproj.values import whole_number
+
+_FITTING_ROUNDS = 8
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class InputOutput(Structure):
+    """`W = (I ⊗ B) C (I ⊗ D)`.
+
+    `b_matrix` shrinks each run of `input_block` inputs by `input_factor`, and `c_matrix` maps the
+    result. `d_matrix` widens each run of that by `output_factor`, to `output_block` outputs. A
+    side whose block is None is absent. All groups share B and D.
+    """
+
+    input_block: int | None = None
+    input_factor: int = 1
+    output_block: int | None = None
+    output_factor: int = 1
+
+    def __post_init__(self) -> None:
+        for side in ("input", "output"):
+            factor = whole_number(f"{side}_factor", getattr(self, f"{side}_factor"))
+            block = getattr(self, f"{side}_block")
+            if block is not None:
+                block = whole_number(f"{side}_block", block)
+            if (block or 1) % factor:
+                raise ValueError(
+                    f"{side}_factor={factor} needs an {side}_block that it divides, got {block}; "
+                    f"use for example {side}_block={8 * factor}."
+                )
+            self._set(**{f"{side}_block": block, f"{side}_factor": factor})
+
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        inputs, outputs = shape.inputs // self.input_factor, shape.outputs // self.output_factor
+        variables = {"c_matrix": Variable((inputs, outputs), scale=self.input_factor**0.5)}
+        if block := self.input_block:
+            require_divisible(self, shape, [shape.inputs], block, "input_block")
+            narrow = block // self.input_factor
+            variables["b_matrix"] = Variable((block, narrow), scale=block**-0.5, power=0)
+        if block := self.output_block:
+            require_divisible(self, shape, [shape.units], block, "output_block")
+            narrow = block // self.output_factor
+            variables["d_matrix"] = Variable((narrow, block), scale=narrow**-0.5, power=0)
+        return variables
+
+    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        matrix = tf.convert_to_tensor(theta["c_matrix"])
+        if self.input_block:
+            runs = tf.reshape(matrix, [shape.inputs // self.input_block, -1, matrix.shape[1]])
+            matrix = tf.einsum("ip,rpo->rio", tf.convert_to_tensor(theta["b_matrix"]), runs)
+        if self.output_block:
+            runs = tf.reshape(matrix, [-1, self.output_block // self.output_factor])
+            matrix = tf.matmul(runs, theta["d_matrix"])
+        return tf.reshape(matrix, [shape.inputs, shape.outputs])
+
+    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        """A Tucker decomposition, by alternating the best B for D and the best D for B."""
+        height, width = self.input_block or 1, self.output_block or 1
+        tiles = matrix.astype(np.float64).reshape(shape.inputs // height, height, -1, width)
+        d = np.eye(width)
+        for _ in range(_FITTING_ROUNDS if height > 1 and width > 1 else 1):
+            b = _principal_axes(np.moveaxis(tiles @ d, 1, -1), height // self.input_factor)
+            shrunk = np.einsum("rico,ip->rpco", tiles, b, optimize=True)
+            d = _principal_axes(shrunk, width // self.output_factor)
+        fitted = {"b_matrix": b, "c_matrix": shrunk @ d, "d_matrix": d.T}
+        return {
+            name: fitted[name].reshape(variable.shape).astype(matrix.dtype)
+            for name, variable in self.variables(shape).items()
+        }
+
+    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
+        if path == "reference":
+            return super().product(theta, shape, path, transposed)
+        names = [name for name in ("b_matrix", "c_matrix", "d_matrix") if name in theta]
+        stages = [_on_runs(theta[name], path, transposed) for name in names]
+
+        def chained(x: tf.Tensor) -> tf.Tensor:
+            x = tf.ensure_shape(x, [*x.shape[:-1], shape.outputs if transposed else shape.inputs])
+            for stage in stages[::-1] if transposed else stages:
+                x = stage(x)
+            return x
+
+        return chained
+
+    def cost(self, theta: Theta, shape: Shape) -> Cost:
+        inputs, outputs = shape.inputs // self.input_factor, shape.outputs // self.output_factor
+        sides = inputs * (self.input_block or 0) + outputs * (self.output_block or 0)
+        return super().cost(theta, shape)._replace(multiply_adds=inputs * outputs + sides)
+
+
+def _on_runs(matrix: tf.Tensor, path: str, transposed: bool) -> Product:
+    """Multiplies each run of the last axis by one dense matrix."""
+    product = Dense().product({"w": matrix}, Shape(*matrix.shape), path, transposed)
+    taken, given = matrix.shape[::-1] if transposed else matrix.shape
+
+    def on_runs(x: tf.Tensor) -> tf.Tensor:
+        runs = x.shape[-1] // taken
+        y = product(einsum.reshape_last(x, 1, [runs, taken]))
+        return einsum.reshape_last(y, 2, [runs * given])
+
+    return on_runs
+
+
+def _principal_axes(vectors: np.ndarray, count: int) -> np.ndarray:
+    """Orthonormal columns that span the most of the vectors along the last axis."""
+    rows = vectors.reshape(-1, vectors.shape[-1])
+    return np.linalg.eigh(rows.T @ rows)[1][:, ::-1][:, :count]

@@ -1,0 +1,122 @@
+"""The conformance check that every structure passes, a user's own included."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import kernels, parsing
+from compressproj.structures import Draw, Shape, Structure
+from compressproj.structures.base import Arrays, arrays, cast
+
+__all__ = ["check_structure"]
+
+_ROUNDING = {"float64": 2.0**-53, "float32": 2.0**-24, "bfloat16": 2.0**-8, "float16": 2.0**-11}
+
+
+def check_structure(
+    structure: Structure,
+    shapes: Sequence[tuple[int, ...]] = ((48, 96), (32, 128, 4)),
+    *,
+    paths: Sequence[str] | None = None,
+    dtype: str = "float32",
+    jit_compile: bool = False,
+) -> None:
+    """Raises `AssertionError`, naming the part, where `structure` disagrees with its dense matrix.
+
+    `shapes` are `(inputs, outputs)` or `(inputs, outputs, groups)`. By default every path that
+    can run is checked.
+    """
+    if paths is None:
+        native = dtype == "float32" and not jit_compile and not kernels.load().problem
+        paths = ["reference", "einsum", *(["native"] if native else [])]
+    if parsing.parse(repr(structure)) != structure:
+        raise AssertionError(f"{structure} does not print as the call that builds it.")
+    for sizes in shapes:
+        shape = Shape(*sizes)
+        theta = structure.init(shape, Draw(np.random.default_rng(0), 0.1))
+        _check_storage(structure, theta, shape)
+        for path in paths:
+            _check_products(structure, theta, shape, path, dtype, jit_compile)
+
+
+def _check_storage(structure: Structure, theta: Arrays, shape: Shape) -> None:
+    def dense(holder: Structure, values: Arrays) -> np.ndarray:
+        return np.asarray(holder.to_dense(cast(values, tf.float64), shape))
+
+    def check_layout(part: str, holder: Structure, values: Arrays) -> None:
+        declared = {name: (v.shape, v.dtype) for name, v in holder.variables(shape).items()}
+        given = {name: (np.shape(a), np.asarray(a).dtype.name) for name, a in values.items()}
+        if given != declared:
+            raise AssertionError(f"{part} of {structure} gave {given}, not {declared}.")
+
+    where = f"of {structure} at {shape}"
+    check_layout("init", structure, theta)
+    matrix = dense(structure, theta)
+    ids = np.array([[0, shape.inputs - 1], [shape.inputs // 2, 0]])
+    _close(
+        f"lookup {where}", structure.lookup(cast(theta, tf.float64), ids, shape), matrix[ids], 1e-12
+    )
+    results = {
+        "decode": (structure, structure.decode(structure.encode(theta, shape), shape), 0.0),
+        "freeze": (*structure.freeze(theta, shape), 1e-6),
+        "from_dense": (structure, structure.from_dense(matrix.astype(np.float32), shape), 1e-4),
+    }
+    for part, (holder, values, tolerance) in results.items():
+        check_layout(part, holder, values)
+        _close(f"{part} {where}", dense(holder, values), matrix, tolerance)
+
+
+def _check_products(
+    structure: Structure, start: Arrays, shape: Shape, path: str, dtype: str, jit_compile: bool
+) -> None:
+    rng = np.random.default_rng(1)
+    theta = cast(start, tf.as_dtype(dtype))
+    x, dy = (tf.cast(rng.normal(size=(3, 7, n)), dtype) for n in (shape.inputs, shape.outputs))
+    names = [name for name, variable in structure.variables(shape).items() if variable.trainable]
+
+    def compute(theta: dict[str, tf.Tensor], x: tf.Tensor, dy: tf.Tensor) -> dict[str, Any]:
+        weights = {name: theta[name] for name in names}
+        with tf.GradientTape() as tape:
+            tape.watch([x, weights])
+            y = structure.apply(theta, x, shape, path)
+        dx, dweights = tape.gradient(y, [x, weights], dy)
+        by_hand = structure.weight_gradient(theta, x, dy, shape, path)
+        return {
+            "apply": y,
+            "the gradient of x": dx,
+            "input_gradient": structure.input_gradient(theta, dy, shape, path),
+            **{f"the gradient of {n}": tf.convert_to_tensor(dweights[n]) for n in names},
+            **{f"weight_gradient for {n}": tf.convert_to_tensor(by_hand[n]) for n in names},
+        }
+
+    given = (tf.function(compute, jit_compile=True) if jit_compile else compute)(theta, x, dy)
+
+    exact, exact_x, exact_dy = cast(theta, tf.float64), *(np.float64(t) for t in (x, dy))
+    with tf.GradientTape() as tape:
+        tape.watch([exact[name] for name in names])
+        matrix = structure.to_dense(exact, shape)
+    dmatrix = tf.constant(np.einsum("abi,abo->io", exact_x, exact_dy))
+    dweights = tape.gradient(matrix, {name: exact[name] for name in names}, dmatrix)
+    expected = {"apply": exact_x @ matrix.numpy()}
+    expected["the gradient of x"] = expected["input_gradient"] = exact_dy @ matrix.numpy().T
+    for name, gradient in arrays({n: tf.convert_to_tensor(g) for n, g in dweights.items()}).items():
+        expected[f"the gradient of {name}"] = expected[f"weight_gradient for {name}"] = gradient
+
+    # A sum of n rounded terms is off by about √n roundings. Narrow floats are summed in float32.
+    terms = math.sqrt(max(shape.inputs, shape.outputs)) if dtype in ("float32", "float64") else 1
+    for part, value in expected.items():
+        where = f"{part} of {structure} at {shape} on the {path} path"
+        _close(where, given[part], value, 8 * terms * _ROUNDING[dtype])
+
+
+def _close(what: str, given: Any, expected: np.ndarray, tolerance: float) -> None:
+    given = np.asarray(given, np.float64)
+    if given.shape != expected.shape:
+        raise AssertionError(f"{what} has the shape {given.shape}, not {expected.shape}.")
+    wrong = ~(np.abs(given - expected) <= tolerance * np.abs(expected).max(initial=0))
+    if wrong.any():
+        at = tuple(int(i) for i in np.argwhere(wrong)[0])
+        raise AssertionError(f"{what} is {given[at]:.6g} at {at}, not {expected[at]:.6g}.")

@@ -1,0 +1,58 @@
+"""Immutable values that print as the call that builds them, and checks of their arguments."""
+
+import dataclasses
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Value:
+    """Prints required arguments by position, and the others by name where they were changed."""
+
+    def __repr__(self) -> str:
+        arguments = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.default is dataclasses.MISSING and not field.kw_only:
+                arguments.append(repr(value))
+            elif value != field.default:
+                arguments.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def _set(self, **fields: Any) -> None:
+        """Replaces arguments by their checked forms; for `__post_init__` only."""
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    return int(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    """Checks that `value` lies in [0, 1)."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= value < 1:
+        hint = f"; for {value}% write {value / 100:g}" if is_number and 1 < value < 100 else ""
+        raise ValueError(f"{name} must be a number in [0, 1), got {value!r}{hint}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if value not in choices:
+        raise ValueError(f"Unknown {name} {value!r}; {suggestion(str(value), choices)}")
+    return value
+
+
+def suggestion(given: str, choices: Iterable[str]) -> str:
+    """The end of an error message: the nearest choice, or else all of them."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(given.lower(), by_lowercase, n=1)
+    if nearest:
+        return f"did you mean {by_lowercase[nearest[0]]!r}?"
+    return f"use one of {', '.join(by_lowercase.values())}." if by_lowercase else "there are none."

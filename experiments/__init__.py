@@ -1,0 +1,1 @@
+"""The command line, training runs and benchmarks. Installed as `compressproj_experiments`."""

@@ -1,0 +1,1 @@
+"""One file a cell: the forward step above its hand-rolled gradient."""

@@ -1,0 +1,152 @@
+"""The general driver, with the contract of Lingvo's `Recurrent`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from recurrent.drivers.loop import Nest, loop, shaped_like
+
+_map = tf.nest.map_structure
+
+
+def scan(
+    theta: Nest,
+    state0: Nest,
+    inputs: Nest,
+    cell_fn: Callable[..., tuple[Nest, Nest]],
+    cell_grad: Callable[..., tuple] | None = None,
+    *,
+    reverse: bool = False,
+) -> tuple[Nest, Nest]:
+    """Runs `cell_fn` along axis 0 of `inputs`, and returns all states and the final one.
+
+        cell_fn(theta, state0, inputs_t) -> (state1, extras)
+        cell_grad(theta, state0, inputs_t, extras, dstate1) -> (dtheta, dstate0, dinputs)
+
+    `theta`, the states and `inputs` are any `tf.nest` structure. Without `cell_grad`, `cell_fn`
+    is differentiated. With it, `extras` carries forward values to the backward step, and None
+    stands for no gradient. Under `reverse` the states still line up with the inputs.
+    """
+    theta, state0, inputs = (_map(_tensor, nest) for nest in (theta, state0, inputs))
+    sequence = _check_lengths(inputs)
+
+    def forward(theta: Nest, state0: Nest, inputs: Nest) -> tuple[Nest, Nest, list[Any]]:
+        layouts = []  # How the extras nest, which only a call of cell_fn tells.
+
+        def step(state: Nest, now: Nest) -> tuple[Nest, Nest]:
+            state1, extras = _checked_step(cell_fn(theta, state, now), state)
+            if cell_grad is None:
+                return state1, (state1, [])
+            layouts.append(_map(lambda e: None if e is None else True, extras))
+            kept = [_tensor(e) for e in tf.nest.flatten(extras) if e is not None]
+            return state1, (state1, [state, kept])
+
+        final, (states, saved) = loop(step, state0, inputs, reverse)
+        states = _map(lambda s, like: shaped_like(s, sequence, like), states, state0)
+        return states, final, [*saved, *layouts[-1:]]
+
+    if cell_grad is None:
+        return forward(theta, state0, inputs)[:2]
+
+    arguments = (theta, state0, inputs)
+
+    @tf.custom_gradient
+    def run(*floats: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+        theta, state0, inputs = _fill(arguments, floats)
+        states, final, (previous, kept, layout) = forward(theta, state0, inputs)
+        results.append((states, final))
+
+        def step(carry: Nest, now: Nest) -> tuple[Nest, Nest]:
+            (dtheta, dcarried), (state, inputs_t, kept, demitted) = carry, now
+            dstate1 = [a + b for a, b in zip(dcarried, demitted, strict=True)]
+            dstate1 = _fill(_map(tf.zeros_like, state), dstate1)
+            extras = _fill(layout, kept, wanted=lambda leaf: leaf is not None)
+            given = cell_grad(theta, state, inputs_t, extras, dstate1)
+            dtheta_t, dstate0, dinputs = (
+                _gradients(name, gradient, value)
+                for name, gradient, value in zip(
+                    ("dtheta", "dstate0", "dinputs"), given, (theta, state, inputs_t), strict=False
+                )
+            )
+            return ([a + b for a, b in zip(dtheta, dtheta_t, strict=True)], dstate0), dinputs
+
+        def backward(*arriving: tf.Tensor, variables: Any = None) -> list[tf.Tensor]:
+            if variables:
+                raise ValueError(
+                    f"cell_fn reads the variable {variables[0].name!r}, whose gradient cell_grad "
+                    "cannot return; pass it in theta."
+                )
+            given = _gradients("gradient", _fill((states, final), arriving), (states, final))
+            dstates, dfinal = given[: len(given) // 2], given[len(given) // 2 :]
+            start = ([tf.zeros_like(t) for t in _floats(theta)], dfinal)
+            sequences = (previous, inputs, kept, dstates)
+            (dtheta, dstate0), dinputs = loop(step, start, sequences, not reverse)
+            pairs = zip(dinputs, _floats(inputs), strict=True)
+            return [*dtheta, *dstate0, *(tf.reshape(d, tf.shape(x)) for d, x in pairs)]
+
+        return _floats((states, final)), backward
+
+    results: list[tuple[Nest, Nest]] = []
+    outputs = run(*_floats(arguments))
+    return _fill(results[0], outputs)
+
+
+def _tensor(value: Any) -> tf.Tensor | None:
+    return None if value is None else tf.convert_to_tensor(value)
+
+
+def _is_float(leaf: Any) -> bool:
+    return leaf is not None and leaf.dtype.is_floating
+
+
+def _floats(nest: Nest) -> list[tf.Tensor]:
+    """The leaves that can have a gradient."""
+    return [leaf for leaf in tf.nest.flatten(nest) if _is_float(leaf)]
+
+
+def _fill(nest: Nest, values: Any, wanted: Callable[[Any], bool] = _is_float) -> Nest:
+    """`nest` with its `wanted` leaves replaced by `values`."""
+    supply = iter(values)
+    return _map(lambda leaf: next(supply) if wanted(leaf) else leaf, nest)
+
+
+def _gradients(name: str, gradient: Nest, value: Nest) -> list[tf.Tensor]:
+    """One dense gradient for each floating leaf of `value`; None, at any depth, is zeros."""
+    if gradient is None:
+        return [tf.zeros_like(leaf) for leaf in _floats(value)]
+    if not tf.nest.is_nested(value):
+        if not _is_float(value):
+            return []
+        gradient = tf.convert_to_tensor(gradient, value.dtype)
+        if not gradient.shape.is_compatible_with(value.shape):
+            raise ValueError(f"{name} must have the shape {value.shape}, got {gradient.shape}.")
+        return [gradient]
+    keyed = hasattr(value, "keys")
+    keys = sorted(value) if keyed else list(range(len(value)))
+    if not tf.nest.is_nested(gradient) or keys != (
+        sorted(gradient) if hasattr(gradient, "keys") else list(range(len(gradient)))
+    ):
+        raise ValueError(f"{name} must have the entries {keys}, with None for no gradient.")
+    return [g for key in keys for g in _gradients(f"{name}[{key!r}]", gradient[key], value[key])]
+
+
+def _check_lengths(inputs: Nest) -> tf.Tensor:
+    """Returns one of the sequences."""
+    sequences = tf.nest.flatten(inputs)
+    shapes = [None if sequence is None else sequence.shape for sequence in sequences]
+    if not shapes or any(shape is None or shape.rank == 0 for shape in shapes):
+        raise ValueError(f"inputs must be tensors with time as their first axis, got {shapes}.")
+    if len({sequence.shape[0] for sequence in sequences} - {None}) > 1:
+        raise ValueError(f"All inputs must have as many steps on their first axis, got {shapes}.")
+    return sequences[0]
+
+
+def _checked_step(result: Any, state0: Nest) -> tuple[Nest, Nest]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError("cell_fn must return (state1, extras); give None for no extras.")
+    try:
+        tf.nest.assert_same_structure(state0, result[0], check_types=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cell_fn must return a state that nests like state0. {error}") from None
+    return tf.nest.pack_sequence_as(state0, [*map(_tensor, tf.nest.flatten(result[0]))]), result[1]

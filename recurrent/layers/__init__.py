@@ -1,0 +1,1 @@
+"""Keras 3 layers that own the variables of a cell."""

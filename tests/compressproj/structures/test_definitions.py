@@ -1,0 +1,92 @@
+"""Each structure's matrix, against its definition in NumPy."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import compressproj as cp
+from compressproj.structures import Draw, Shape
+from tests.helpers import assert_close, normal
+
+
+def start(structure, shape):
+    return structure.init(shape, Draw(np.random.default_rng(0), 1.0))
+
+
+def test_block_j_of_every_gate_reads_input_block_j():
+    structure, shape = cp.BlockDiagonal(3), Shape(6, 24, 4)
+    theta = start(structure, shape)
+    gates = [scipy.linalg.block_diag(*b) for b in np.split(theta["c_matrix"], 4, axis=2)]
+    assert_close(structure.to_dense(theta, shape), np.hstack(gates), 0)
+
+
+def test_the_mask_method_keeps_the_diagonal_blocks(rng):
+    structure, shape, matrix = cp.BlockDiagonal(2, method="mask"), Shape(12, 8), normal(rng, 12, 8)
+    theta, mask = structure.from_dense(matrix, shape), np.kron(np.eye(2), np.ones((6, 4)))
+    assert_close([theta["c_mask"], structure.to_dense(theta, shape)], [mask, matrix * mask], 0)
+    assert structure.cost(theta, shape) == (48, 192, 48)
+
+
+def test_input_output_shares_one_matrix_on_each_side():
+    structure = cp.InputOutput(input_block=4, input_factor=2, output_block=4, output_factor=2)
+    theta = start(structure, Shape(12, 8))
+    b, c, d = (theta[f"{name}_matrix"] for name in "bcd")
+    assert (b.shape, c.shape, d.shape) == ((4, 2), (6, 4), (2, 4))
+    expected = np.kron(np.eye(3), b) @ c @ np.kron(np.eye(2), d)
+    assert_close(structure.to_dense(theta, Shape(12, 8)), expected)
+    assert structure.cost(theta, Shape(12, 8)) == (40, 160, 3 * 8 + 24 + 2 * 8)
+
+
+def test_input_compression_is_fitted_as_well_as_an_svd_can(rng):
+    structure, matrix = cp.InputOutput(input_block=4, input_factor=2), normal(rng, 12, 8)
+    fitted = structure.to_dense(structure.from_dense(matrix, Shape(12, 8)), Shape(12, 8))
+    singular = np.linalg.svd(np.hstack(np.split(matrix, 3)), compute_uv=False)
+    assert np.linalg.norm(fitted - matrix) == pytest.approx(np.linalg.norm(singular[2:]), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", [cp.Pruned, cp.BlockSparse])
+@pytest.mark.parametrize("block", [(1, 1), (1, 4), (3, 2), (16, 16)])
+def test_the_blocks_of_largest_mean_magnitude_are_kept(kind, block, rng):
+    structure, shape, matrix = kind(0.6, block), Shape(22, 42, 2), normal(rng, 22, 42)
+    places = [
+        np.s_[i : i + block[0], gate + j : gate + min(j + block[1], 21)]
+        for i in range(0, 22, block[0])
+        for gate in (0, 21)
+        for j in range(0, 21, block[1])
+    ]
+    expected = matrix.copy()
+    for place in sorted(places, key=lambda p: np.abs(matrix[p]).mean())[: round(0.6 * len(places))]:
+        expected[place] = 0
+    theta = structure.from_dense(matrix, shape)
+    assert_close(structure.to_dense(theta, shape), expected, 0)
+    assert structure.cost(theta, shape).parameters == np.count_nonzero(expected)
+
+
+def test_stored_bytes_include_the_indices():
+    structure, shape = cp.BlockSparse(0.75), Shape(300, 40)
+    assert structure.cost(start(structure, shape), shape).stored_bytes == 3000 * (4 + 2) + 40 * 2
+
+
+@pytest.mark.parametrize(
+    "build, message",
+    [
+        (
+            lambda: cp.ProjectionLayer(2600, cp.BlockDiagonal(8), input_dim=650),
+            "divisible by 8, got 650 → 2600; use num_blocks=5 or 10, or a size of 648 or 656",
+        ),
+        (lambda: cp.ProjectionLayer(8, cp.InputOutput(input_block=4), input_dim=7), "4 or 8"),
+        (lambda: cp.InputOutput(input_factor=2), "needs an input_block"),
+        (lambda: cp.InputOutput(output_block=6, output_factor=4), "that it divides, got 6"),
+        (lambda: cp.BlockDiagonal(0), "num_blocks must be a whole number"),
+        (lambda: cp.BlockDiagonal(2.5), "got 2.5"),
+        (lambda: cp.BlockDiagonal(2, "masked"), "did you mean 'mask'"),
+        (lambda: cp.Pruned(90), "for 90% write 0.9"),
+        (lambda: cp.Pruned(1.0), r"in \[0, 1\), got 1.0"),
+        (lambda: cp.Pruned(float("nan")), "got nan"),
+        (lambda: cp.BlockSparse(-0.1), "got -0.1"),
+        (lambda: cp.BlockSparse(0.5, block=16), r"such as \(1, 16\)"),
+    ],
+)
+def test_bad_arguments_are_named_with_a_remedy(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

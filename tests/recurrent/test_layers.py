@@ -1,0 +1,96 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import compressproj as cp
+import recurrent as rc
+from tests.helpers import assert_close, every_structure, normal
+
+PEERS = {rc.LSTM: keras.layers.LSTM, rc.Elman: keras.layers.SimpleRNN}
+every_layer = pytest.mark.parametrize("make", PEERS, ids=lambda layer: layer.__name__)
+
+# Padding on the right, on the left, in the middle, nowhere and everywhere.
+MASK = np.array([[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 0, 1], [1, 1, 1, 1], [0, 0, 0, 0]], bool)
+
+
+def compare_with_keras(make, structure, path, rng, mask=MASK, with_state=True, **options):
+    ours, peer = make(16, structure, input_dim=8, path=path, **options), PEERS[make](16, **options)
+    peer.build((None, None, 8))
+    peer.set_weights(ours.to_dense())
+    x = tf.constant(normal(rng, 5, 4, 8))
+    state = [tf.constant(normal(rng, 5, 16)) for _ in ours.state_size] if with_state else []
+
+    def run(layer):
+        with tf.GradientTape() as tape:
+            tape.watch([x, state])
+            given = None if mask is None else tf.constant(mask)
+            results = tf.nest.flatten(layer(x, initial_state=state or None, mask=given))
+            loss = sum(tf.reduce_sum(tf.sin(result)) for result in results)
+        return results, *tape.gradient(loss, [[x, state], layer.trainable_variables])
+
+    results, dinputs, dweights = run(ours)
+    *expected, dense_gradients = run(peer)
+    assert_close([results, dinputs], expected, 2e-5)
+    with tf.GradientTape() as tape:
+        dense = ours.to_dense()
+    assert_close(dweights, tape.gradient(dense, ours.trainable_variables, dense_gradients), 2e-5)
+
+
+@every_layer
+@every_structure
+@pytest.mark.parametrize("path", ["auto", "einsum"])
+def test_agrees_with_keras_under_a_mask(make, structure, path, rng):
+    compare_with_keras(make, structure, path, rng, return_sequences=True, return_state=True)
+
+
+@every_layer
+@pytest.mark.parametrize("return_sequences", [False, True])
+@pytest.mark.parametrize("go_backwards", [False, True])
+@pytest.mark.parametrize("masking", ["none", "repeat", "zero"])
+def test_follows_keras_conventions(make, return_sequences, go_backwards, masking, rng):
+    compare_with_keras(
+        make,
+        cp.Dense(),
+        "auto",
+        rng,
+        mask=None if masking == "none" else MASK,
+        with_state=masking != "none",
+        return_sequences=return_sequences,
+        go_backwards=go_backwards,
+        zero_output_for_mask=masking == "zero",
+    )
+
+
+@every_layer
+def test_other_activations_and_no_bias(make, rng):
+    compare_with_keras(make, cp.Dense(), "auto", rng, activation="gelu", use_bias=False)
+
+
+def test_starts_as_keras_does():
+    _, recurrent_kernel, bias = rc.LSTM(8, input_dim=4).to_dense()
+    assert_close(recurrent_kernel @ tf.transpose(recurrent_kernel), np.eye(8))
+    assert_close(bias, np.repeat([0, 1, 0, 0], 8), 0)
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_load_dense_inverts_to_dense(use_bias, rng):
+    first, second = (rc.LSTM(8, cp.BlockSparse(0.5), projection=4, use_bias=use_bias) for _ in "ab")
+    x = normal(rng, 2, 3, 6)
+    expected = first(x)
+    second.load_dense(*first.to_dense())
+    assert expected.shape == (2, 4)
+    assert_close(second(x), expected)
+
+
+def test_a_failed_load_changes_nothing():
+    layer = rc.Elman(4, input_dim=3)
+    before = layer.to_dense()
+    with pytest.raises(ValueError, match=r"bias of .* has the shape \(4,\), got \(5,\)"):
+        layer.load_dense(np.ones((3, 4)), np.ones((4, 4)), np.ones(5))
+    assert_close(layer.to_dense(), before, 0)
+
+
+def test_sizes_that_do_not_fit_are_refused_at_once():
+    with pytest.raises(ValueError, match="divisible by 4, got 8 → 4 × 10"):
+        rc.LSTM(10, cp.BlockDiagonal(4), input_dim=8)
