@@ -20,5 +20,5 @@ def exporting() -> bool:
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Runs ops at once, also while tracing and in TensorFlow 1's graph mode."""
-    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
+    with tf.__internal__.eager_context.eager_mode():
         yield

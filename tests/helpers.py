@@ -38,10 +38,14 @@ def assert_close(given, expected, tolerance=1e-5):
     """Compares nests, to within `tolerance` of each expected array's largest entry."""
     pairs = zip(tf.nest.flatten(given), tf.nest.flatten(expected), strict=True)
     for index, pair in enumerate(pairs):
-        a, b = (np.asarray(tf.convert_to_tensor(value), np.float64) for value in pair)
+        a, b = (np.asarray(_dense(value), np.float64) for value in pair)
         assert a.shape == b.shape and np.isfinite(b).all()
         limit = tolerance * max(np.abs(b).max(initial=0), 1e-3)
         np.testing.assert_allclose(a, b, rtol=0, atol=limit, err_msg=f"entry {index}")
+
+
+def _dense(value):
+    return tf.convert_to_tensor(value) if isinstance(value, tf.IndexedSlices) else value
 
 
 def normal(rng, *shape):

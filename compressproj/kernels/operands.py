@@ -24,8 +24,8 @@ class Operand(NamedTuple):
     starts: tf.Tensor
 
 
-def dense(w: tf.Tensor) -> Operand:
-    return Operand(Layout(_DIAGONAL, *w.shape), w, _nothing(), _nothing())
+def dense(w: tf.Tensor, groups: int = 1) -> Operand:
+    return Operand(Layout(_DIAGONAL, w.shape[0], w.shape[1], groups), w, _nothing(), _nothing())
 
 
 def block_diagonal(blocks: tf.Tensor, groups: int) -> Operand:

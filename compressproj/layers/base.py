@@ -30,7 +30,7 @@ class StructuredLayer(keras.layers.Layer):
                 "set KERAS_BACKEND=tensorflow before importing Keras."
             )
         super().__init__(**kwargs)
-        self.path = paths.check(path)
+        self.compute_path = paths.check(path)  # Keras has its own `path`: the place in a model.
         self._theta: dict[str, keras.Variable] = {}
 
     @property
@@ -119,7 +119,8 @@ class StructuredLayer(keras.layers.Layer):
             store[key.replace("/", ".")] = value  # HDF5 would read a slash as a folder.
 
     def load_own_variables(self, store: Any) -> None:
-        stored: Arrays = {key.replace(".", "/"): np.asarray(store[key]) for key in store.keys()}
+        keys = store.keys()  # A store cannot be iterated.
+        stored: Arrays = {key.replace(".", "/"): np.asarray(store[key]) for key in keys}
         if not stored and not self._theta:
             return
         if (found := stored.pop("format", None)) != WEIGHTS_FORMAT:
@@ -140,7 +141,7 @@ class StructuredLayer(keras.layers.Layer):
         self.assign(values)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"path": self.path}
+        return super().get_config() | {"path": self.compute_path}
 
     def _check_shape(self, name: str, value: Any, expected: tuple[int, ...]) -> None:
         if tuple(value.shape) != expected:

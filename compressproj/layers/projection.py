@@ -72,7 +72,7 @@ class ProjectionLayer(StructuredLayer):
         """The layer's output for the given `theta`; its own variables are not read."""
         structure, shape = self.matrices["kernel"]
         x = keras.ops.cast(x, self.compute_dtype)
-        y = structure.apply(part(theta, "kernel"), x, shape, self.path)
+        y = structure.apply(part(theta, "kernel"), x, shape, self.compute_path)
         if self.use_bias:
             bias = tf.cast(tf.convert_to_tensor(theta["bias"]), y.dtype)
             y = tf.nn.bias_add(y, bias) if 2 <= y.shape.rank <= 5 else y + bias

@@ -26,4 +26,4 @@ class Dense(Structure):
         return {"w": matrix}
 
     def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
-        return kernels.dense(theta["w"])
+        return kernels.dense(theta["w"], shape.groups)

@@ -6,7 +6,16 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import einsum
-from compressproj.structures.base import Arrays, Cost, Product, Shape, Structure, Theta, Variable
+from compressproj.structures.base import (
+    Arrays,
+    Cost,
+    Draw,
+    Product,
+    Shape,
+    Structure,
+    Theta,
+    Variable,
+)
 from compressproj.structures.dense import Dense
 from compressproj.structures.sizes import require_divisible
 from compressproj.values import whole_number
@@ -47,11 +56,11 @@ class InputOutput(Structure):
         if block := self.input_block:
             require_divisible(self, shape, [shape.inputs], block, "input_block")
             narrow = block // self.input_factor
-            variables["b_matrix"] = Variable((block, narrow), scale=block**-0.5, power=0)
+            variables["b_matrix"] = Variable((block, narrow), power=0)
         if block := self.output_block:
             require_divisible(self, shape, [shape.units], block, "output_block")
             narrow = block // self.output_factor
-            variables["d_matrix"] = Variable((narrow, block), scale=narrow**-0.5, power=0)
+            variables["d_matrix"] = Variable((narrow, block), power=0)
         return variables
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
@@ -63,6 +72,15 @@ class InputOutput(Structure):
             runs = tf.reshape(matrix, [-1, self.output_block // self.output_factor])
             matrix = tf.matmul(runs, theta["d_matrix"])
         return tf.reshape(matrix, [shape.inputs, shape.outputs])
+
+    def init(self, shape: Shape, draw: Draw) -> Arrays:
+        """B and D are orthogonal: a random draw of so few entries would miss the variance."""
+        theta = super().init(shape, draw)
+        if self.input_block:
+            theta["b_matrix"] = np.linalg.qr(theta["b_matrix"])[0]
+        if self.output_block:
+            theta["d_matrix"] = np.linalg.qr(theta["d_matrix"].T)[0].T * self.output_factor**0.5
+        return theta
 
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
         """A Tucker decomposition, by alternating the best B for D and the best D for B."""

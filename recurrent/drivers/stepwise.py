@@ -24,7 +24,8 @@ class Stepwise:
     reverse: bool
 
     def run(self, theta: Tensors, projected: tf.Tensor, state0: State) -> tuple[tf.Tensor, State]:
-        if self.path == "reference" or tracing.exporting():
+        # Autodiff would find no gradient at all, rather than zeros, in a loop of no steps.
+        if (self.path == "reference" and projected.shape[0] != 0) or tracing.exporting():
             return self._forward(theta, projected, state0, save=False)[:2]
         keys = [
             f"{name}/{key}"

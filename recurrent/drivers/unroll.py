@@ -48,7 +48,8 @@ def run(
     axes = "time, batch" if time_major else "batch, time"
     if x.shape.rank != 3 or x.shape[-1] not in (None, cell.input_dim) or not x.dtype.is_floating:
         raise ValueError(
-            f"x must be floating-point and [{axes}, {cell.input_dim}], got {x.dtype.name} {x.shape}."
+            f"x must be floating-point and [{axes}, {cell.input_dim}], "
+            f"got {x.dtype.name} {x.shape}."
         )
     path = paths.resolve(path, x.dtype)
     theta = _checked_theta(cell, cast(theta, x.dtype))

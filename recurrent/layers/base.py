@@ -148,7 +148,7 @@ class RecurrentLayer(StructuredLayer):
             padding=None if mask is None else ~mask,
             state0=self.states if initial_state is None else initial_state,
             reverse=self.go_backwards,
-            path=self.path,
+            path=self.compute_path,
             time_major=False,
             recurrent_scale=scale,
         )

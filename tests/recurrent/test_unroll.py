@@ -120,7 +120,7 @@ def test_each_loop_holds_one_product():
     cell, x = rc.LSTMCell(4, 6), tf.ones([3, 2, 4])
     step = tf.function(lambda x: run_with_gradients(cell, "einsum", x, None, [tf.ones([2, 6])] * 2))
     functions = step.get_concrete_function(x).graph.as_graph_def().library.function
-    bodies = [f for f in functions if "while_body" in f.signature.name]
+    bodies = [f for f in functions if "_body_" in f.signature.name]
     assert [sum(node.op == "Einsum" for node in body.node_def) for body in bodies] == [1, 1]
 
 

@@ -81,7 +81,7 @@ def test_the_declared_c_api_is_tensorflows(library, tmp_path):
     members = " ".join(header[header.index("using Status") : header.rindex("};")].split())
     members = members.replace('Find( "', "(").replace('Find("', "(").replace('")', ")")
     (tmp_path / "check.cc").write_text(
-        '#include "tensorflow/c/kernels.h"\n#include "tensorflow/c/ops.h"\n'
+        '#include <cstdint>\n#include "tensorflow/c/kernels.h"\n#include "tensorflow/c/ops.h"\n'
         "using DataType = TF_DataType; using StatusCode = TF_Code;\n"
         "using AllocatorAttributes = TF_AllocatorAttributes;\n"
         "static_assert(TF_FLOAT == 1 && TF_UINT8 == 4 && sizeof(TF_DataType) == 4);\n"

@@ -45,9 +45,7 @@ def test_compiles_under_xla(structure, dtype):
 def test_starts_with_the_variance_of_a_dense_layer(structure):
     shape = Shape(240, 640, 2)
     matrix = structure.to_dense(start(structure, shape, 0.05), shape).numpy()
-    # A shared factor has few entries, so its own variance is noisy.
-    tolerance = 0.5 if isinstance(structure, cp.InputOutput) else 0.05
-    assert np.mean(matrix**2) == pytest.approx(0.05**2, rel=tolerance)
+    assert np.mean(matrix**2) == pytest.approx(0.05**2, rel=0.05)
 
 
 @each_kind
