@@ -2,9 +2,13 @@
 
 from compressproj import testing
 from compressproj.layers import ProjectionLayer
+from compressproj.models.compressing import compress, freeze
+from compressproj.models.saving import load, save
 from compressproj.parsing import parse
+from compressproj.pruning.callback import PruningCallback
 from compressproj.pruning.schedules import Polynomial
-from compressproj.pruning.updates import PruningCallback, update
+from compressproj.pruning.updates import update
+from compressproj.reporting.measuring import report
 from compressproj.structures import (
     BlockDiagonal,
     BlockSparse,
@@ -24,7 +28,12 @@ __all__ = [
     "Pruned",
     "PruningCallback",
     "Structure",
+    "compress",
+    "freeze",
+    "load",
     "parse",
+    "report",
+    "save",
     "testing",
     "update",
 ]

@@ -1,36 +1,56 @@
 """Reads a structure back from the text that it prints as."""
 
 import ast
+import contextlib
+import dataclasses
 import inspect
 from typing import Any
 
+from compressproj import plugins
 from compressproj.structures import Structure
 from compressproj.values import Value, suggestion
 
-MAX_LENGTH = 10_000
+MAX_LENGTH = 10_000_000  # A pattern may be spelt out.
 _EXAMPLE = "write a call such as 'Pruned(0.9, block=(1, 16))'"
 
 
 def parse(text: str) -> Structure:
     """`parse("Pruned(0.9, block=(1, 16))")`. Nothing is evaluated.
 
-    The text may hold literals, and calls of the structures and schedules that are imported.
+    The text may hold literals, and calls of structures, schedules and scores: ours, those that
+    are imported, and those of plugins.
     """
-    if not isinstance(text, str):
-        raise ValueError(f"Cannot read {text!r} as a structure; {_EXAMPLE}.")
-    if len(text) > MAX_LENGTH:
-        raise ValueError(f"A structure has at most {MAX_LENGTH} characters, got {len(text)}.")
-    try:
-        value = _read(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, RecursionError, MemoryError):
-        raise ValueError(f"Cannot read {text!r} as a structure; {_EXAMPLE}.") from None
+    value = parse_plan(text)
     if not isinstance(value, Structure):
         raise ValueError(f"{text!r} is not a structure; {_EXAMPLE}.")
     return value
 
 
-def as_structure(structure: Structure | str) -> Structure:
-    """Accepts a structure or its text."""
+def parse_plan(text: str) -> Structure | dict[str, Structure]:
+    """A structure, or a dict from names to structures."""
+    if not isinstance(text, str):
+        raise ValueError(f"Cannot read {text!r} as a structure; {_EXAMPLE}.")
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"A structure has at most {MAX_LENGTH} characters, got {len(text)}.")
+    try:
+        tree = ast.parse(text.strip(), mode="eval").body
+        if isinstance(tree, ast.Dict):
+            pairs = [
+                (k and _read(k), _read(v)) for k, v in zip(tree.keys, tree.values, strict=True)
+            ]
+        else:
+            pairs = [("", _read(tree))]
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(f"Cannot read {text!r} as a structure; {_EXAMPLE}.") from None
+    if not all(isinstance(k, str) and isinstance(v, Structure) for k, v in pairs):
+        raise ValueError(f"{text!r} is not a structure; {_EXAMPLE}.")
+    return dict(pairs) if isinstance(tree, ast.Dict) else pairs[0][1]  # type: ignore[arg-type]
+
+
+def as_structure(structure: Any) -> Structure:
+    """Accepts a structure, or what `spell` gave for one."""
+    if isinstance(structure, _Unspelt):
+        return structure.structure
     if isinstance(structure, Structure):
         return structure
     if isinstance(structure, str):
@@ -38,6 +58,25 @@ def as_structure(structure: Structure | str) -> Structure:
     raise ValueError(
         f"structure must be a structure such as cp.BlockDiagonal(4), got {structure!r}."
     )
+
+
+def spell(structure: Structure) -> Any:
+    """A structure for a config: its text, or else an object that copies but refuses to be saved."""
+    with contextlib.suppress(ValueError):
+        if parse(repr(structure)) == structure:
+            return repr(structure)
+    return _Unspelt(structure)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unspelt:
+    structure: Structure
+
+    def get_config(self) -> None:
+        raise ValueError(
+            f"{self.structure} cannot be written as text, so it cannot be saved; cp.freeze the "
+            "model first, or replace a function by cp.Stepwise or a subclass of cp.Schedule."
+        )
 
 
 def _read(node: ast.expr) -> Any:
@@ -77,11 +116,4 @@ def _call(node: ast.Call) -> Value:
 
 def _classes() -> dict[str, type[Value]]:
     """The concrete subclasses of `Value` by name. Ours win; of a user's namesakes, the newest."""
-    found, pending = [], list(Value.__subclasses__())
-    while pending:
-        cls = pending.pop(0)
-        pending += cls.__subclasses__()
-        if not inspect.isabstract(cls):
-            found.append(cls)
-    found.sort(key=lambda cls: cls.__module__.startswith("compressproj."))
-    return {cls.__name__: cls for cls in found}
+    return {cls.__name__: cls for cls in plugins.subclasses(Value)}

@@ -1,7 +1,8 @@
 """What all layers with structured matrices share: variables, loading and saving."""
 
 import functools
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -9,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import paths
-from compressproj.layers.initial import initial_theta
+from compressproj.layers import initial
 from compressproj.layers.options import WeightOptions
-from compressproj.matrices import Matrix, part, prefixed
-from compressproj.structures.base import Arrays, Theta
+from compressproj.matrices import Matrix, arrange, part, prefixed
+from compressproj.parsing import as_structure, spell
+from compressproj.structures.base import Arrays, Shape, Structure, Theta, Variable
 
 WEIGHTS_FORMAT = 1
 
@@ -20,10 +22,11 @@ WEIGHTS_FORMAT = 1
 class StructuredLayer(keras.layers.Layer):
     """A layer whose `theta` holds structured matrices and plain vectors.
 
-    A subclass defines `matrices`, and calls `add_matrix` and `add_vector` in `build`.
+    A subclass defines `matrices`, and calls `add_matrix` and `add_vector` in `build`. If it also
+    defines `stands_for` and `like`, then `compress` uses it in place of a layer of Keras.
     """
 
-    def __init__(self, *, path: str = "auto", **kwargs: Any) -> None:
+    def __init__(self, structure: Any, *, path: str = "auto", **kwargs: Any) -> None:
         if (backend := keras.backend.backend()) != "tensorflow":
             raise RuntimeError(
                 f"compressproj needs Keras' TensorFlow backend, got {backend!r}; "
@@ -31,7 +34,39 @@ class StructuredLayer(keras.layers.Layer):
             )
         super().__init__(**kwargs)
         self.compute_path = paths.check(path)  # Keras has its own `path`: the place in a model.
+        self.structure = _checked(structure)
         self._theta: dict[str, keras.Variable] = {}
+
+    @classmethod
+    def stands_for(cls, layer: keras.layers.Layer) -> bool:
+        return False
+
+    @classmethod
+    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+        """A layer with the options of `layer`, whose matrices and vectors have the same names."""
+        raise NotImplementedError
+
+    @classmethod
+    def matrix_of(cls, layer: keras.layers.Layer, weight: np.ndarray) -> np.ndarray:
+        """A weight of `layer` as `[inputs, outputs]`."""
+        return weight
+
+    def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:
+        """The inverse of `matrix_of`."""
+        return matrix
+
+    def __getattr__(self, name: str) -> Any:
+        """Code written for Keras' layer may read `kernel`, `embeddings` or `bias`.
+
+        As properties they would be computed whenever Keras looks through a layer to save it.
+        """
+        theta = vars(self).get("_theta", {})
+        if name in theta:
+            return theta[name]
+        if not name.startswith("_") and any(key.startswith(f"{name}/") for key in theta):
+            dtype = self.compute_dtype if self.autocast else self.variable_dtype
+            return tf.cast(self.as_keras_holds(self.dense_matrix(name)), dtype)
+        return object.__getattribute__(self, name)
 
     @property
     def matrices(self) -> dict[str, Matrix]:
@@ -47,6 +82,9 @@ class StructuredLayer(keras.layers.Layer):
             )
         return dict(self._theta)
 
+    def arrange(self, shapes: Mapping[str, Shape]) -> dict[str, Matrix]:
+        return arrange(self.structure, shapes)
+
     def add_matrix(self, name: str, options: WeightOptions) -> None:
         structure, shape = matrix = self.matrices[name]
         variables = structure.variables(shape)
@@ -57,7 +95,7 @@ class StructuredLayer(keras.layers.Layer):
                 f"A constraint needs the whole matrix as one variable, which {structure} does not "
                 f"store; remove the constraint on {name}, or use Dense or Pruned."
             )
-        values = initial_theta(matrix, options.initializer, self.variable_dtype)
+        values = initial.initial_theta(matrix, options.initializer, self.variable_dtype)
         for key, variable in variables.items():
             floating = np.dtype(variable.dtype).kind == "f"
             self._theta[f"{name}/{key}"] = self.add_weight(
@@ -65,13 +103,15 @@ class StructuredLayer(keras.layers.Layer):
                 shape=variable.shape,
                 dtype=self.variable_dtype if floating else variable.dtype,
                 initializer=functools.partial(_constant, values[key]),
-                trainable=variable.trainable,
+                trainable=variable.trainable or variable.probe,
+                overwrite_with_gradient=variable.probe,
+                autocast=variable.trainable,
                 constraint=options.constraint if variable.trainable else None,
-                aggregation="none" if variable.trainable else "only_first_replica",
+                aggregation=_aggregation(variable),
             )
         if options.regularizer:
             self._theta[f"{name}/{weights[0]}"].regularizer = _OnMatrix(
-                lambda: options.regularizer(self.dense_matrix(name))
+                lambda: options.regularizer(self.as_keras_holds(self.dense_matrix(name)))
             )
 
     def add_vector(self, name: str, size: int, options: WeightOptions) -> None:
@@ -81,6 +121,45 @@ class StructuredLayer(keras.layers.Layer):
         theta = part(self.theta, name)
         structure, shape = self.matrices[name]
         return structure.to_dense(theta, shape)
+
+    def tapped(self, theta: Theta, name: str) -> Theta:
+        """The part of `theta` that a call multiplies by, for the matrix `name`."""
+        structure, shape = self.matrices[name]
+        return structure.tap(part(theta, name), shape)
+
+    def set_trainable(self, name: str, trainable: bool) -> None:
+        """Freezes or thaws one matrix or vector."""
+        if name not in self.matrices:
+            self._theta[name].trainable = trainable
+            return
+        structure, shape = self.matrices[name]
+        for key, variable in structure.variables(shape).items():
+            if variable.trainable or variable.probe:
+                self._theta[f"{name}/{key}"].trainable = trainable
+
+    def restructured(self, changes: Mapping[str, tuple[Structure, Arrays]]) -> Any:
+        """A copy, in which the matrices in `changes` have another structure and `theta`."""
+        structures = {name: matrix.structure for name, matrix in self.matrices.items()}
+        structures |= {name: structure for name, (structure, _) in changes.items()}
+        config = self.get_config() | ({"structure": one_or_each(structures)} if structures else {})
+        for name, (structure, _) in changes.items():
+            if structure.variables(self.matrices[name].shape).keys().isdisjoint(["w", "c_mask"]):
+                config = self._without_constraint(config, name)
+        with initial.skipped():
+            new = type(self).from_config(config)
+            if self.built and not new.built:
+                new.build_from_config(self.get_build_config())
+        new.assign({k: v for k, v in self._theta.items() if k.split("/")[0] not in changes})
+        for name, (_, theta) in changes.items():
+            new.assign(prefixed(name, theta))
+        for name in dict.fromkeys(key.split("/")[0] for key in self._theta):
+            own = [v for key, v in self._theta.items() if key.split("/")[0] == name]
+            new.set_trainable(name, any(variable.trainable for variable in own))
+        new.take_state(self)
+        return new
+
+    def take_state(self, layer: keras.layers.Layer) -> None:
+        """Copies what `layer` carries from call to call."""
 
     def load_arrays(self, dense: Mapping[str, Any]) -> None:
         """Fits matrices and sets vectors, by name; None keeps one as it is. All or nothing."""
@@ -141,13 +220,54 @@ class StructuredLayer(keras.layers.Layer):
         self.assign(values)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"path": self.compute_path}
+        given = self.structure
+        spelt = {k: spell(v) for k, v in given.items()} if isinstance(given, dict) else spell(given)
+        return super().get_config() | {"structure": spelt, "path": self.compute_path}
+
+    def _without_constraint(self, config: dict[str, Any], matrix: str) -> dict[str, Any]:
+        key = {"recurrent_kernel": "recurrent", "embeddings": "embeddings"}.get(matrix, "kernel")
+        if config.get(f"{key}_constraint"):
+            warnings.warn(
+                f"{self.name}/{matrix} loses its constraint, which needs a whole matrix.",
+                stacklevel=2,
+            )
+            return config | {f"{key}_constraint": None}
+        return config
 
     def _check_shape(self, name: str, value: Any, expected: tuple[int, ...]) -> None:
         if tuple(value.shape) != expected:
             raise ValueError(
                 f"The {name} of {self.name!r} has the shape {expected}, got {tuple(value.shape)}."
             )
+
+
+def shared_config(
+    layer: keras.layers.Layer, options: Sequence[str], weights: Sequence[str]
+) -> dict[str, Any]:
+    """The arguments that a counterpart takes over from `layer`."""
+    kinds = ("initializer", "regularizer", "constraint")
+    names = [*options, *(f"{weight}_{kind}" for weight in weights for kind in kinds)]
+    config = {n: getattr(layer, n) for n in [*names, "name", "trainable", "activity_regularizer"]}
+    if config.get("kernel_constraint") and layer.weights[0].ndim > 2:
+        raise ValueError("its constraint is written for a kernel of more than two axes; remove it.")
+    return config | {"dtype": layer.dtype_policy}
+
+
+def one_or_each(structures: Mapping[str, Structure]) -> Any:
+    """One structure, if all of a layer's matrices have it."""
+    distinct = set(structures.values())
+    return distinct.pop() if len(distinct) == 1 else dict(structures)
+
+
+def _checked(structure: Any) -> Any:
+    if isinstance(structure, Mapping):
+        return {name: as_structure(value) for name, value in structure.items()}
+    return as_structure(structure)
+
+
+def _aggregation(variable: Variable) -> str:
+    """How the values that several replicas assign become one."""
+    return "none" if variable.trainable else "sum" if variable.probe else "only_first_replica"
 
 
 class _OnMatrix(keras.regularizers.Regularizer):

@@ -1,6 +1,9 @@
 """Carries a Keras initializer over to a structure."""
 
+import contextlib
+import contextvars
 import math
+from collections.abc import Iterator
 
 import keras
 import numpy as np
@@ -9,10 +12,24 @@ from compressproj import tracing
 from compressproj.matrices import Matrix
 from compressproj.structures.base import Arrays, Draw, Shape
 
+_skipping = contextvars.ContextVar("skipping", default=False)
+
+
+@contextlib.contextmanager
+def skipped() -> Iterator[None]:
+    """Layers built inside start as zeros, for a caller that is about to set their weights."""
+    token = _skipping.set(True)
+    try:
+        yield
+    finally:
+        _skipping.reset(token)
+
 
 def initial_theta(matrix: Matrix, initializer: keras.Initializer, dtype: str) -> Arrays:
     """A random initializer sets the output variance; any other gives the matrix to fit."""
     structure, shape = matrix
+    if _skipping.get():
+        return {key: np.zeros(v.shape, v.dtype) for key, v in structure.variables(shape).items()}
 
     def draw(*sizes: int) -> np.ndarray:
         return np.asarray(initializer(sizes, dtype="float64" if dtype == "float64" else "float32"))

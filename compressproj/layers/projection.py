@@ -5,10 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from compressproj.layers.base import StructuredLayer
+from compressproj.layers.base import StructuredLayer, shared_config
 from compressproj.layers.options import WeightOptions
-from compressproj.matrices import Matrix, part
-from compressproj.parsing import as_structure
+from compressproj.matrices import Matrix
 from compressproj.structures import Dense, Shape, Structure
 from compressproj.structures.base import Theta
 from compressproj.values import whole_number
@@ -38,9 +37,8 @@ class ProjectionLayer(StructuredLayer):
         bias_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(path=path, **kwargs)
+        super().__init__(structure, path=path, **kwargs)
         self.output_dim = whole_number("output_dim", output_dim)
-        self.structure = as_structure(structure)
         self.input_dim = input_dim
         self.activation = keras.activations.get(activation)
         self.use_bias = use_bias
@@ -50,11 +48,24 @@ class ProjectionLayer(StructuredLayer):
         if input_dim is not None:
             self.build((None, input_dim))
 
+    @classmethod
+    def stands_for(cls, layer: keras.layers.Layer) -> bool:
+        return type(layer) is keras.layers.Dense
+
+    @classmethod
+    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+        config = shared_config(layer, ["activation", "use_bias"], ["kernel", "bias"])
+        return cls(layer.units, structure, input_dim=layer.kernel.shape[0], **config)
+
+    @property
+    def units(self) -> int:
+        return self.output_dim
+
     @property
     def matrices(self) -> dict[str, Matrix]:
         if self.input_dim is None:
             return {}
-        return {"kernel": Matrix(self.structure, Shape(self.input_dim, self.output_dim))}
+        return self.arrange({"kernel": Shape(self.input_dim, self.output_dim)})
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         if self._theta:
@@ -70,13 +81,15 @@ class ProjectionLayer(StructuredLayer):
 
     def fprop(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         """The layer's output for the given `theta`; its own variables are not read."""
+        return self.activation(self.linear(theta, keras.ops.cast(x, self.compute_dtype)))
+
+    def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         structure, shape = self.matrices["kernel"]
-        x = keras.ops.cast(x, self.compute_dtype)
-        y = structure.apply(part(theta, "kernel"), x, shape, self.compute_path)
+        y = structure.apply(self.tapped(theta, "kernel"), x, shape, self.compute_path)
         if self.use_bias:
             bias = tf.cast(tf.convert_to_tensor(theta["bias"]), y.dtype)
             y = tf.nn.bias_add(y, bias) if 2 <= y.shape.rank <= 5 else y + bias
-        return self.activation(y)
+        return y
 
     def to_dense(self) -> tf.Tensor:
         """The `[input_dim, output_dim]` matrix."""
@@ -94,7 +107,6 @@ class ProjectionLayer(StructuredLayer):
     def get_config(self) -> dict[str, Any]:
         config = {
             "output_dim": self.output_dim,
-            "structure": repr(self.structure),
             "input_dim": self.input_dim,
             "activation": keras.activations.serialize(self.activation),
             "use_bias": self.use_bias,

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from compressproj.values import Value, whole_number
 Theta = Mapping[str, Any]
 Arrays = dict[str, np.ndarray]
 Product = Callable[[tf.Tensor], tf.Tensor]
+Due = tuple[Theta, Any, "Shape"]  # a matrix, with the step to bring it to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,9 @@ class Variable(NamedTuple):
 
     A trainable one starts with the standard deviation `scale · s ** power`, where `s` is that of
     a dense layer's weights. The powers of a product's factors add up to 1.
+
+    A `probe` is no weight: in each training step a Keras optimizer overwrites it with the gradient
+    that `Structure.tap` sends it.
     """
 
     shape: tuple[int, ...]
@@ -55,6 +59,7 @@ class Variable(NamedTuple):
     trainable: bool = True
     scale: float = 1.0
     power: float = 1.0
+    probe: bool = False
 
 
 class Cost(NamedTuple):
@@ -115,7 +120,23 @@ class Structure(Value, abc.ABC):
         names = [name for name, v in self.variables(shape).items() if v.trainable]
         return fitting.least_squares(lambda t: self.to_dense(t, shape), start, names, matrix)
 
+    def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:
+        """`from_dense` for a matrix that may have been pruned before."""
+        return self.from_dense(matrix, shape)
+
+    def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray | None:
+        """One flag a weight, or None for a structure that does not prune."""
+        return None
+
     # Multiplying.
+
+    @property
+    def diagonal_count(self) -> int:
+        return 1
+
+    def diagonal_blocks(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        """The `diagonal_count` blocks outside which the matrix is zero: a convolution's groups."""
+        return self.to_dense(theta, shape)[None]
 
     def operand(self, theta: Theta, shape: Shape) -> kernels.Operand | None:
         """The matrix as the native kernels read it, or None if they have no layout for it."""
@@ -175,12 +196,33 @@ class Structure(Value, abc.ABC):
         """
         return {}
 
+    def update_together(self, matrices: Sequence[Due]) -> list[dict[str, tf.Tensor]]:
+        """`update` for all of a model's matrices that have this structure."""
+        return [self.update(*matrix) for matrix in matrices]
+
+    @property
+    def needs_optimizer(self) -> bool:
+        """If so, `update` also finds and may change the optimizer's state, as "w.0", "w.1", ..."""
+        return False
+
+    def tap(self, theta: Theta, shape: Shape) -> Theta:
+        """`theta` for one call of a layer: the same matrix, but with gradients for the probes."""
+        return theta
+
     def shortfall(self, theta: Theta, shape: Shape) -> str | None:
         """How far an unfinished schedule has come, in words; None if there is nothing left."""
         return None
 
+    def shortfalls(self, matrices: Sequence[tuple[Theta, Shape]]) -> list[str | None]:
+        """`shortfall` for all of a model's matrices that have this structure."""
+        return [self.shortfall(*matrix) for matrix in matrices]
+
     def freeze(self, theta: Theta, shape: Shape) -> tuple["Structure", Arrays]:
         """The structure and `theta` to ship: the same matrix, with no training state."""
+        return self, arrays(theta)
+
+    def for_export(self, theta: Theta, shape: Shape, format: str) -> tuple["Structure", Arrays]:
+        """The same for a frozen matrix, in the form that suits "saved_model" or "tflite" best."""
         return self, arrays(theta)
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
@@ -200,7 +242,7 @@ def dense_product(matrix: tf.Tensor, transposed: bool) -> Product:
     return lambda x: einsum.contract("O,IO->I" if transposed else "I,IO->O", x, matrix)
 
 
-def cast(theta: Theta, dtype: tf.DType) -> dict[str, tf.Tensor]:
+def cast(theta: Theta, dtype: tf.DType | str) -> dict[str, tf.Tensor]:
     """Reads `theta` as tensors, with its floating-point entries in `dtype`."""
     tensors = {name: tf.convert_to_tensor(value) for name, value in theta.items()}
     return {name: tf.cast(t, dtype) if t.dtype.is_floating else t for name, t in tensors.items()}

@@ -66,12 +66,12 @@ class BlockDiagonal(Structure):
         return self.decode({"c_matrix": self._diagonal(matrix, shape)}, shape)
 
     def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
-        return kernels.block_diagonal(self._blocks(theta, shape), shape.groups)
+        return kernels.block_diagonal(self.diagonal_blocks(theta, shape), shape.groups)
 
     def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
         k, groups = self.num_blocks, shape.groups
         inputs, units = shape.inputs // k, shape.units // k
-        blocks = tf.reshape(self._blocks(theta, shape), [k, inputs, groups, units])
+        blocks = tf.reshape(self.diagonal_blocks(theta, shape), [k, inputs, groups, units])
 
         def forward(x: tf.Tensor) -> tf.Tensor:
             y = einsum.contract("KI,KIGU->GKU", einsum.reshape_last(x, 1, [k, inputs]), blocks)
@@ -117,8 +117,11 @@ class BlockDiagonal(Structure):
         tiles = matrix.reshape(k, shape.inputs // k, shape.groups, k, shape.units // k)
         return tiles[range(k), :, :, range(k)].reshape(k, shape.inputs // k, shape.outputs // k)
 
-    def _blocks(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        """The same for `theta`, differentiably."""
+    @property
+    def diagonal_count(self) -> int:
+        return self.num_blocks
+
+    def diagonal_blocks(self, theta: Theta, shape: Shape) -> tf.Tensor:
         if self.method == "loop":
             return tf.convert_to_tensor(theta["c_matrix"])
         k = self.num_blocks

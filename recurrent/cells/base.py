@@ -10,11 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.matrices import Matrix, prefixed, updates
-from compressproj.parsing import as_structure
-from compressproj.structures import Dense
+from compressproj.matrices import Matrix, arrange, prefixed, updates
 from compressproj.structures.base import Draw, Product, Shape, Theta
-from compressproj.values import one_of, whole_number
+from compressproj.values import whole_number
 
 State = Any  # a named tuple of [batch, size] tensors, whose first field is the output
 Tensors = dict[str, tf.Tensor]
@@ -67,13 +65,7 @@ class Cell(abc.ABC):
 
     @functools.cached_property
     def matrices(self) -> dict[str, Matrix]:
-        """Matrices that a dict of structures does not name are dense."""
-        shapes, given = self.shapes, self.structure
-        if not isinstance(given, Mapping):
-            given = dict.fromkeys(shapes, given)
-        for name in given:
-            one_of("matrix", name, shapes)
-        return {n: Matrix(as_structure(given.get(n, Dense())), s) for n, s in shapes.items()}
+        return arrange(self.structure, self.shapes)
 
     def init(self, seed: int = 0) -> Tensors:
         """A new `theta`: matrices with Glorot's variance, and a bias of zeros."""
@@ -87,7 +79,10 @@ class Cell(abc.ABC):
 
     def update(self, theta: Theta, step: Any) -> dict[str, Any]:
         """`theta` with its schedules advanced to `step`."""
-        return dict(theta) | updates(self.matrices, theta, tf.convert_to_tensor(step))
+        for structure, shape in self.matrices.values():
+            if any(variable.probe for variable in structure.variables(shape).values()):
+                raise ValueError(f"{structure} needs a layer to keep its gradient; use cp.update.")
+        return dict(theta) | updates([(self.matrices, theta, tf.convert_to_tensor(step))])[0]
 
     def bias(self, theta: Theta, dtype: tf.DType) -> tf.Tensor:
         """What is added to the projected input."""

@@ -8,33 +8,31 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.layers import StructuredLayer
+from compressproj.layers.base import shared_config
 from compressproj.layers.options import WeightOptions
-from compressproj.matrices import Matrix
-from compressproj.parsing import as_structure
+from compressproj.matrices import Matrix, prefixed
 from compressproj.structures import Dense, Structure
 from compressproj.values import fraction, whole_number
 from recurrent.cells.base import Cell
 from recurrent.drivers import unroll
+from recurrent.layers import foreign
 
 Sizes = tuple[int | None, ...]
 
-_PLAIN_OPTIONS = (
-    "units",
-    "input_dim",
+_SEQUENCE_OPTIONS = (
     "return_sequences",
     "return_state",
     "go_backwards",
     "stateful",
     "zero_output_for_mask",
-    "use_bias",
-    "dropout",
-    "recurrent_dropout",
-    "seed",
 )
+_CELL_OPTIONS = ("units", "activation", "use_bias", "dropout", "recurrent_dropout", "seed")
 
 
 class RecurrentLayer(StructuredLayer):
     """Runs a cell over `[batch, time, features]`. A subclass defines `make_cell`."""
+
+    KERAS_OPTIONS: tuple[str, ...] = ()  # those of its counterpart's cell that not all cells have
 
     def __init__(
         self,
@@ -62,13 +60,8 @@ class RecurrentLayer(StructuredLayer):
         bias_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(structure, **kwargs)
         self.units = whole_number("units", units)
-        self.structure = (
-            {name: as_structure(value) for name, value in structure.items()}
-            if isinstance(structure, Mapping)
-            else as_structure(structure)
-        )
         self.input_dim: int | None = None
         self.return_sequences, self.return_state = return_sequences, return_state
         self.go_backwards, self.stateful = go_backwards, stateful
@@ -86,6 +79,17 @@ class RecurrentLayer(StructuredLayer):
         self._bias = WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint)
         self._state: _CarriedState | None = None
         self.supports_masking = True
+
+    @classmethod
+    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+        weights = ["kernel", "recurrent", "bias"]
+        config = shared_config(layer.cell, [*_CELL_OPTIONS, *cls.KERAS_OPTIONS], weights)
+        config |= shared_config(layer, _SEQUENCE_OPTIONS, [])
+        return cls(structure=structure, input_dim=layer.cell.kernel.shape[0], **config)
+
+    def take_state(self, layer: keras.layers.Layer) -> None:
+        for variable, value in zip(self.states or [], layer.states or [], strict=False):
+            variable.assign(tf.cast(value, variable.dtype))
 
     def make_cell(self, input_dim: int) -> Cell:
         raise NotImplementedError
@@ -143,7 +147,7 @@ class RecurrentLayer(StructuredLayer):
             scale = self._dropout_scale(x, self.state_size[0], self.recurrent_dropout)
         outputs, final = unroll.run(
             self.make_cell(self.input_dim or 0),
-            self.theta,
+            self._tapped_theta(),
             x,
             padding=None if mask is None else ~mask,
             state0=self.states if initial_state is None else initial_state,
@@ -175,6 +179,24 @@ class RecurrentLayer(StructuredLayer):
         self.add_weights(np.shape(kernel)[0])
         self.load_arrays({"kernel": kernel, "recurrent_kernel": recurrent_kernel, "bias": bias})
 
+    def export_weights(self, system: str) -> dict[str, np.ndarray]:
+        """The dense weights under the names, and in the gate order, of another system.
+
+        `system` is "keras" or "pytorch", and for an LSTM also "lingvo", "quagga" or "caffe2".
+        """
+        return foreign.export(self._foreign_kind(), system, self._by_name())
+
+    def import_weights(self, system: str, weights: Mapping[str, Any]) -> None:
+        """The inverse of `export_weights`, for a built layer. Takes the closest that fit."""
+        self.load_arrays(foreign.read(self._foreign_kind(), system, weights, self._by_name()))
+
+    def _foreign_kind(self) -> str:
+        raise ValueError(f"No other system has a {type(self).__name__}; use to_dense.")
+
+    def _by_name(self) -> dict[str, np.ndarray]:
+        vectors = {key: np.asarray(value) for key, value in self.theta.items() if "/" not in key}
+        return {name: np.asarray(self.dense_matrix(name)) for name in self.matrices} | vectors
+
     def compute_output_shape(self, sequences_shape: Sizes, initial_state_shape: Any = None) -> Any:
         states = [(sequences_shape[0], size) for size in self.state_size]
         output = (*sequences_shape[:2], self.state_size[0]) if self.return_sequences else states[0]
@@ -185,15 +207,17 @@ class RecurrentLayer(StructuredLayer):
         return [output, *(None for _ in self.state_size)] if self.return_state else output
 
     def get_config(self) -> dict[str, Any]:
-        config = {name: getattr(self, name) for name in _PLAIN_OPTIONS}
+        config = {name: getattr(self, name) for name in (*_SEQUENCE_OPTIONS, *_CELL_OPTIONS)}
+        config["input_dim"] = self.input_dim
         config["activation"] = keras.activations.serialize(self.activation)
-        config["structure"] = (
-            {name: repr(value) for name, value in self.structure.items()}
-            if isinstance(self.structure, Mapping)
-            else repr(self.structure)
-        )
         config |= self._kernel.config("kernel") | self._recurrent.config("recurrent")
         return super().get_config() | config | self._bias.config("bias")
+
+    def _tapped_theta(self) -> dict[str, Any]:
+        theta = self.theta
+        for name in self.matrices:
+            theta |= prefixed(name, self.tapped(theta, name))
+        return theta
 
     def _bias_options(self) -> WeightOptions:
         return self._bias
@@ -232,3 +256,8 @@ class _CarriedState(keras.layers.Layer):
 
     def fields(self) -> list[keras.Variable]:
         return self.weights
+
+
+def runs_cell(layer: keras.layers.Layer, stock: type, cell: type) -> bool:
+    """Whether `layer` is the `stock` layer, or `keras.layers.RNN` around its `cell`."""
+    return type(layer) in (stock, keras.layers.RNN) and type(layer.cell) is cell

@@ -6,7 +6,7 @@ import keras
 
 from compressproj.structures import Dense
 from recurrent.cells.elman import ElmanCell
-from recurrent.layers.base import RecurrentLayer
+from recurrent.layers.base import RecurrentLayer, runs_cell
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -23,6 +23,10 @@ class Elman(RecurrentLayer):
         super().__init__(units, structure, **kwargs)
         self.add_weights(input_dim)
 
+    @classmethod
+    def stands_for(cls, layer: keras.layers.Layer) -> bool:
+        return runs_cell(layer, keras.layers.SimpleRNN, keras.layers.SimpleRNNCell)
+
     @property
     def state_size(self) -> list[int]:
         return [self.units]
@@ -35,3 +39,6 @@ class Elman(RecurrentLayer):
             activation=self.activation,
             use_bias=self.use_bias,
         )
+
+    def _foreign_kind(self) -> str:
+        return "Elman"

@@ -11,7 +11,7 @@ from compressproj.layers.options import WeightOptions
 from compressproj.structures import Dense
 from compressproj.values import whole_number
 from recurrent.cells.lstm import LSTMCell
-from recurrent.layers.base import RecurrentLayer
+from recurrent.layers.base import RecurrentLayer, runs_cell
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -22,6 +22,8 @@ class LSTM(RecurrentLayer):
     With `projection`, h and the outputs have that size; the matrix has the layer's structure, and
     the kernel's initializer, regularizer and constraint.
     """
+
+    KERAS_OPTIONS = ("recurrent_activation", "unit_forget_bias")
 
     def __init__(
         self,
@@ -39,6 +41,10 @@ class LSTM(RecurrentLayer):
         self.recurrent_activation = keras.activations.get(recurrent_activation)
         self.unit_forget_bias = unit_forget_bias
         self.add_weights(input_dim)
+
+    @classmethod
+    def stands_for(cls, layer: keras.layers.Layer) -> bool:
+        return runs_cell(layer, keras.layers.LSTM, keras.layers.LSTMCell)
 
     @property
     def state_size(self) -> list[int]:
@@ -85,3 +91,6 @@ class LSTM(RecurrentLayer):
             return tf.concat([before, tf.ones_like(before), after], 0)
 
         return dataclasses.replace(self._bias, initializer=open_forget_gate)
+
+    def _foreign_kind(self) -> str:
+        return "LSTM"

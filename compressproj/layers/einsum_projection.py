@@ -1,0 +1,95 @@
+"""The compressed counterpart of `keras.layers.EinsumDense`, from which attention is built."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj import einsum
+from compressproj.layers.base import shared_config
+from compressproj.layers.projection import ProjectionLayer
+from compressproj.structures import Structure
+from compressproj.structures.base import Theta
+
+
+class Contraction(NamedTuple):
+    """An equation that is one matrix product on the last axes of its input."""
+
+    summed: int  # the number of those axes
+    order: tuple[int, ...]  # the kernel's axes: those summed, then those of the output
+
+    @classmethod
+    def find(cls, equation: str) -> "Contraction | None":
+        given, kernel, result = equation.replace("->", ",").replace("...", "*").split(",")
+        summed = "".join(letter for letter in given if letter in kernel)
+        leading = given.removesuffix(summed)
+        made = result.removeprefix(leading)
+        fits = given == leading + summed and result == leading + made
+        if not (fits and summed and made and sorted(summed + made) == sorted(set(kernel))):
+            return None
+        return cls(len(summed), tuple(map(kernel.index, summed + made)))
+
+    def sizes(self, kernel: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the inputs and of the outputs."""
+        ordered = tuple(kernel[axis] for axis in self.order)
+        return ordered[: self.summed], ordered[self.summed :]
+
+
+@keras.saving.register_keras_serializable("compressproj")
+class EinsumProjection(ProjectionLayer):
+    """A projection from the last axes `input_sizes` to the last axes `output_sizes`."""
+
+    def __init__(
+        self,
+        input_sizes: Sequence[int],
+        output_sizes: Sequence[int],
+        structure: Structure | str,
+        **kwargs: Any,
+    ) -> None:
+        inputs, outputs = math.prod(input_sizes), math.prod(output_sizes)
+        super().__init__(outputs, structure, input_dim=inputs, **kwargs)
+        self.input_sizes, self.output_sizes = tuple(input_sizes), tuple(output_sizes)
+        self.input_spec, self.supports_masking = None, False  # As in Keras.
+
+    @classmethod
+    def stands_for(cls, layer: keras.layers.Layer) -> bool:
+        found = type(layer) is keras.layers.EinsumDense and Contraction.find(layer.equation)
+        if not found or not layer.built:
+            return False
+        outputs = found.sizes(layer.kernel.shape)[1]
+        return layer.bias is None or tuple(layer.bias.shape) == outputs
+
+    @classmethod
+    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+        config = shared_config(layer, ["activation"], ["kernel", "bias"])
+        sizes = _contraction(layer).sizes(layer.kernel.shape)
+        return cls(*sizes, structure, use_bias=layer.bias is not None, **config)
+
+    @classmethod
+    def matrix_of(cls, layer: keras.layers.Layer, weight: np.ndarray) -> np.ndarray:
+        contraction = _contraction(layer)
+        return weight.transpose(contraction.order).reshape(
+            [math.prod(sizes) for sizes in contraction.sizes(weight.shape)]
+        )
+
+    def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(matrix, self.input_sizes + self.output_sizes)
+
+    def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
+        x = einsum.reshape_last(x, len(self.input_sizes), [math.prod(self.input_sizes)])
+        return einsum.reshape_last(super().linear(theta, x), 1, self.output_sizes)
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return (*input_shape[: -len(self.input_sizes)], *self.output_sizes)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        del config["input_dim"], config["output_dim"]
+        return config | {"input_sizes": self.input_sizes, "output_sizes": self.output_sizes}
+
+
+def _contraction(layer: keras.layers.Layer) -> Any:
+    return Contraction.find(layer.equation)

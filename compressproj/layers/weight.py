@@ -1,0 +1,69 @@
+"""One weight of another layer, held in a structure."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from compressproj.layers.base import StructuredLayer
+from compressproj.layers.options import WeightOptions
+from compressproj.matrices import Matrix
+from compressproj.structures import Shape, Structure
+
+
+@keras.saving.register_keras_serializable("compressproj")
+class Weight(StructuredLayer):
+    """Stands in for the variable `name`, as a matrix whose outputs are the last axis.
+
+    Its holder reads it as a dense tensor, so it saves bytes but no time.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        structure: Structure | str,
+        *,
+        groups: int = 1,
+        kernel_initializer: Any = "glorot_uniform",
+        kernel_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(structure, **kwargs)
+        self.shape, self.groups = tuple(shape), groups
+        self._kernel = WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.add_matrix(self.name, self._kernel)
+        self.built = True
+
+    @classmethod
+    def of(cls, variable: keras.Variable, structure: Structure, groups: int) -> "Weight":
+        if variable.constraint and variable.ndim > 2:
+            raise ValueError("its constraint is written for more than two axes; remove it.")
+        return cls(
+            variable.shape,
+            structure,
+            groups=groups,
+            kernel_regularizer=variable.regularizer,
+            kernel_constraint=variable.constraint,
+            name=variable.name,
+            dtype=variable.dtype,
+            trainable=variable.trainable,
+        )
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        shape = Shape(math.prod(self.shape[:-1]), self.shape[-1], self.groups)
+        return self.arrange({self.name: shape})
+
+    def call(self) -> tf.Tensor:
+        structure, shape = self.matrices[self.name]
+        return self.as_keras_holds(structure.to_dense(self.tapped(self.theta, self.name), shape))
+
+    def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(matrix, self.shape)
+
+    def get_config(self) -> dict[str, Any]:
+        config = {"shape": self.shape, "groups": self.groups}
+        return super().get_config() | config | self._kernel.config("kernel")

@@ -1,0 +1,1 @@
+"""Whole models: compress, freeze, save, load and export."""

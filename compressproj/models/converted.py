@@ -1,0 +1,108 @@
+"""Keeps a layer compressed although its own `__init__` or `build` makes stock layers.
+
+Attention and users' subclassed layers and models get a subclass whose config records a plan: which
+of their layers and weights were replaced, and by what. Loading builds the stock layer, and applies
+the plan again.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from compressproj.layers import StructuredLayer
+from compressproj.layers.weight import Weight
+from compressproj.models import internals
+from compressproj.models.internals import Layer
+
+SUFFIX = "_structured"  # of the attribute that holds the Weight for a variable
+PLAN_FORMAT = 1
+
+_register = keras.saving.register_keras_serializable("compressproj", "Converted")
+
+
+@_register
+class Converted:
+    stock: Any = None  # the class that was converted
+
+    def get_config(self) -> dict[str, Any]:
+        raise NotImplementedError  # See `subclass`.
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        from compressproj.models.copying import replaced  # It imports this module.
+
+        if "plan_format" not in config:  # Keras' clone_model knows this class by the stock's name.
+            return cls.stock.from_config(config)
+        if config["plan_format"] != PLAN_FORMAT:
+            raise ValueError(
+                f"The plan has the format {config['plan_format']}; upgrade compressproj."
+            )
+        known = {cls.stock.__name__: cls.stock} if cls.stock else None
+        layer = keras.saving.deserialize_keras_object(config["stock"], known)
+        present, replacements = dict(_places(layer)), {}
+        for place, described in config["plan"].items():
+            old = present.get(place, present.get(place.removesuffix(SUFFIX)))
+            if old is None:
+                raise ValueError(
+                    f"{layer.name!r} no longer builds the part that was compressed as "
+                    f"{described['config']['name']!r}; load it with the code that it was saved by."
+                )
+            new = keras.saving.deserialize_keras_object(described)
+            if not (isinstance(old, StructuredLayer) and old.matrices == new.matrices):
+                replacements[id(old)] = new
+        return replaced(layer, replacements, share=True)
+
+    def __getattr__(self, name: str) -> Any:
+        weight = vars(self).get(name + SUFFIX)
+        if weight is None:
+            return object.__getattribute__(self, name)
+        return tf.cast(
+            weight.call(), self.compute_dtype if self.autocast else weight.variable_dtype
+        )
+
+
+@functools.cache
+def subclass(stock: Any) -> Any:
+    """The class for a `stock` layer with replaced parts: itself, if its config holds its layers."""
+    plain = (keras.Sequential, keras.layers.Bidirectional, keras.layers.TimeDistributed)
+    if stock in plain or stock.__name__ == "Functional" or issubclass(stock, Converted):
+        return stock
+
+    def get_config(self: Any) -> dict[str, Any]:
+        described = {
+            "module": stock.__module__,
+            "class_name": stock.__name__,
+            "registered_name": keras.saving.get_registered_name(stock),
+            "config": stock.get_config(self),
+            "build_config": self.get_build_config(),
+        }
+        plan = {
+            place: keras.saving.serialize_keras_object(held)
+            for place, held in _places(self)
+            if isinstance(held, StructuredLayer)
+        }
+        return {"name": self.name, "plan_format": PLAN_FORMAT, "stock": described, "plan": plan}
+
+    # Keras writes a config from the arguments of __init__ only if get_config has this mark.
+    vars(get_config).update(vars(stock.get_config))
+    members = {"stock": stock, "get_config": get_config}
+    if stock.__module__.startswith("keras."):  # Those name the variables that they expect.
+        members |= {n: getattr(Layer, n) for n in ("save_own_variables", "load_own_variables")}
+    made = _register(type(stock.__name__, (Converted, stock), members))
+    _register(Converted)  # The subclass is written under this name, and read through its base.
+    return made
+
+
+def _places(layer: Layer, place: str = "") -> Iterator[tuple[str, Any]]:
+    """Layers by their position, and weights by their attribute: default names change by process."""
+    for name, value in vars(layer).items():
+        if isinstance(value, keras.Variable | Weight):
+            yield f"{place}/{name}", value
+    children = [child for child in internals.sublayers(layer) if not isinstance(child, Weight)]
+    for index, child in enumerate(children):
+        yield f"{place}/{index}", child
+        if not isinstance(child, StructuredLayer):
+            yield from _places(child, f"{place}/{index}")

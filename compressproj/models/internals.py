@@ -1,0 +1,93 @@
+"""Every use of Keras' private record of what a layer holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+Layer = keras.layers.Layer
+
+_COMPILED_METRICS = ("_compile_loss", "_compile_metrics", "_loss_tracker")
+# What ties a layer to its own variables, graphs and optimizer: a copy makes its own.
+_BOOKKEEPING = {
+    *("build", "_lock", "_tracker", "_tracked", "_inbound_nodes", "_outbound_nodes"),
+    *("_trainable_variables", "_non_trainable_variables", "_layers", "_metrics"),
+    *("_seed_generators", "_losses", "_loss_ids", "_losses_override"),
+    *("_saved_model_inputs_spec", "_saved_model_arg_spec", "_distribute_strategy"),
+    *("compiled", "optimizer", "loss", "_compile_config", "_compiled_trainable_state"),
+    *("train_function", "test_function", "predict_function", "history", *_COMPILED_METRICS),
+}
+
+
+def sublayers(layer: Layer) -> list[Layer]:
+    """The layers that `layer` holds directly, in the order in which it was given them."""
+    held = layer._flatten_layers(include_self=False, recursive=False)
+    return [child for child in held if not isinstance(child, keras.layers.InputLayer)]
+
+
+def all_layers(layer: Layer) -> list[Layer]:
+    return layer._flatten_layers()
+
+
+def optimizer_slots(optimizer: Any, variable: keras.Variable) -> list[keras.Variable]:
+    """Keras' optimizers keep lists, in the order of the variables that they train."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    trained = optimizer._trainable_variables
+    index = next((i for i, each in enumerate(trained) if each is variable), None)
+    own = {id(slot) for slot in optimizer.variables}
+    lists = [v for k, v in vars(optimizer).items() if isinstance(v, list) and k != "_variables"]
+    slots = [each[index] for each in lists if index is not None and len(each) == len(trained)]
+    return [slot for slot in slots if id(slot) in own and slot.shape == variable.shape]
+
+
+def own_variables(layer: Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def attributes(layer: Layer, new: Layer) -> dict[str, Any]:
+    """The attributes of `layer` that its copy `new`, as `initialize` left it, still needs."""
+    graph = isinstance(layer, keras.Sequential | keras.Function)
+    own = _BOOKKEEPING | (set(vars(new)) - {"_auto_config", "_trainable"} if graph else set())
+    return {k: v for k, v in vars(layer).items() if k not in own and not k.startswith("_self_")}
+
+
+def initialize(new: Layer, old: Layer, copy: Callable[[Any], Any]) -> None:
+    """Runs Keras' part of `new.__init__`, and gives it copies of what `old` tracks, in order."""
+    if isinstance(old, keras.Sequential):
+        first = old._layers[:1] if old._layers[:1] != old.layers[:1] else []
+        inputs = [_input_like(layer.output) for layer in first]
+        keras.Sequential.__init__(new, [*inputs, *map(copy, old.layers)], name=old.name)
+        new.built = new.built or old.built
+    elif isinstance(old, keras.Function):
+        inputs = keras.tree.map_structure(_input_like, old.input)
+        outputs = old._run_through_graph(inputs, operation_fn=copy)
+        functional = next(c for c in type(old).__mro__ if c.__name__ == "Functional")
+        functional.__init__(new, inputs, outputs, name=old.name)
+    else:
+        (keras.Model if isinstance(old, keras.Model) else Layer).__init__(new, name=old.name)
+        compiled = [getattr(old, name, None) for name in _COMPILED_METRICS]
+        for store in ("trainable_variables", "non_trainable_variables", "layers", "metrics"):
+            for held in getattr(old, f"_{store}"):
+                if not any(held is metric for metric in compiled):
+                    item = copy(held)
+                    new._tracker.add_to_store("layers" if isinstance(item, Layer) else store, item)
+
+
+def copy_variable(old: keras.Variable) -> keras.Variable:
+    options = {"autocast": old._autocast, "aggregation": old.aggregation}
+    new = keras.Variable(old.numpy(), dtype=old.dtype, name=old.name, **options)
+    new.trainable, new._path = old.trainable, old.path
+    new.regularizer, new.constraint = old.regularizer, old.constraint
+    return new
+
+
+def build_like(new: Layer, old: Layer) -> None:
+    """Builds `new` for the shapes that `old` was built for."""
+    if not new.built and old._build_shapes_dict:
+        new.build(next(iter(old._build_shapes_dict.values())))
+
+
+def _input_like(x: keras.KerasTensor) -> keras.KerasTensor:
+    layer = x._keras_history.operation
+    options = {"optional": True} if getattr(layer, "optional", False) else {}
+    return keras.Input(batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, **options)

@@ -1,0 +1,116 @@
+"""The layers of a model by path, and the matrices of each, structured or plain."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from compressproj.layers import StructuredLayer, counterparts
+from compressproj.layers.weight import Weight
+from compressproj.matrices import part
+from compressproj.models import internals
+from compressproj.models.internals import Layer
+from compressproj.structures import Dense, Shape, Structure
+from compressproj.structures.base import Theta, cast
+
+
+class Held(NamedTuple):
+    """A matrix with its values."""
+
+    structure: Structure
+    shape: Shape
+    theta: Theta
+    source: Any = None  # the StructuredLayer or the plain variable that holds them
+
+    @classmethod
+    def plain(cls, weight: Any, groups: int = 1) -> "Held":
+        """A tensor of rank 2 or more, whose last axis is the outputs."""
+        shape = Shape(math.prod(weight.shape[:-1]), weight.shape[-1], groups)
+        return cls(Dense(), shape, {"w": np.asarray(weight).reshape(-1, shape.outputs)}, weight)
+
+    def dense(self) -> np.ndarray:
+        values = {key: np.asarray(value) for key, value in self.theta.items()}
+        wide = any(value.dtype == np.float64 for value in values.values())
+        theta = cast(values, "float64" if wide else "float32")
+        return np.asarray(self.structure.to_dense(theta, self.shape))
+
+
+def check_model(model: Any, name: str = "model") -> None:
+    if not isinstance(model, Layer):
+        legacy = type(model).__module__.startswith("tf_keras")
+        remedy = "; convert a tf_keras model with cp.from_tfmot" if legacy else ""
+        raise ValueError(f"{name} must be a Keras 3 model or layer, got {type(model)}{remedy}.")
+    if not model.built and not model.weights:
+        raise ValueError(f"{model.name!r} has no weights yet; build it, or call it once, first.")
+
+
+def walk(model: Layer) -> Iterator[tuple[str, Layer]]:
+    """Each layer once, with its path: the names from below `model` down to it.
+
+    A recurrent layer's cell counts as part of that layer.
+    """
+    seen, pending = {id(model)}, [("", model)]
+    while pending:
+        path, layer = pending.pop()
+        yield path or model.name, layer
+        held = [] if isinstance(layer, StructuredLayer) else _sublayers(layer)
+        children = [c for c in held if id(c) not in seen and not isinstance(c, Weight)]
+        seen.update(map(id, children))
+        pending += [(f"{path}/{c.name}".removeprefix("/"), c) for c in reversed(children)]
+
+
+def matrices(layer: Layer) -> dict[str, Held]:
+    """The layer's own matrices, by name. Its sublayers have theirs."""
+    found: dict[str, Held] = {}
+    for variable in [] if isinstance(layer, StructuredLayer) else variables(layer):
+        if _is_matrix(variable):
+            name = variable.name
+            found[f"{name}_{len(found)}" if name in found else name] = _plain(layer, variable)
+    return found | structured_matrices(layer)
+
+
+def structured_matrices(layer: Layer) -> dict[str, Held]:
+    weights = [child for child in _sublayers(layer) if isinstance(child, Weight)]
+    return {
+        name: Held(*matrix, part(owner.theta, name), owner)
+        for owner in ([layer] if isinstance(layer, StructuredLayer) else weights)
+        for name, matrix in owner.matrices.items()
+    }
+
+
+def vectors(layer: Layer) -> list[keras.Variable]:
+    """The layer's own weights that are no matrices."""
+    if isinstance(layer, StructuredLayer):
+        theta = layer.theta if layer.matrices else {}
+        return [value for key, value in theta.items() if "/" not in key]
+    return [variable for variable in variables(layer) if not _is_matrix(variable)]
+
+
+def variables(layer: Layer) -> list[keras.Variable]:
+    return [variable for piece in _pieces(layer) for variable in internals.own_variables(piece)]
+
+
+def _pieces(layer: Layer) -> list[Layer]:
+    return [layer, layer.cell] if isinstance(layer, keras.layers.RNN) else [layer]
+
+
+def _sublayers(layer: Layer) -> list[Layer]:
+    pieces = _pieces(layer)
+    return [c for piece in pieces for c in internals.sublayers(piece) if c not in pieces]
+
+
+def _is_matrix(variable: keras.Variable) -> bool:
+    wide_axes = sum(size > 1 for size in variable.shape)
+    if variable.ndim < 2 or 0 in variable.shape or "float" not in variable.dtype:
+        return False
+    return "kernel" in variable.name or (wide_axes > 1 and "bias" not in variable.name)
+
+
+def _plain(layer: Layer, variable: keras.Variable) -> Held:
+    units = getattr(_pieces(layer)[-1], "units", None) if len(_pieces(layer)) > 1 else None
+    gates = variable.shape[-1] // units if units and variable.shape[-1] % units == 0 else 1
+    kind, weight = counterparts.find(layer), np.asarray(variable)
+    matrix = kind.matrix_of(layer, weight) if kind else weight
+    return Held.plain(matrix, gates)._replace(source=variable)

@@ -1,0 +1,68 @@
+"""Advances the schedules during `model.fit`."""
+
+import importlib.util
+import os
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.models import tree
+from compressproj.pruning import updates
+
+
+class PruningCallback(keras.callbacks.Callback):
+    """Advances the schedules after each batch, and warns if `fit` ends before they do.
+
+    Each layer counts the steps that it has trained since it was built, so a second `fit`, a new
+    optimizer and a reloaded model all go on from where the schedule was.
+
+    After each epoch it logs "sparsity/<layer>" for each pruned layer, which `History` and the
+    callbacks listed after this one receive. With `log_dir`, TensorBoard does too.
+    """
+
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        if log_dir is not None and importlib.util.find_spec("tensorboard") is None:
+            raise ValueError(
+                f"log_dir={str(log_dir)!r} needs TensorBoard; pip install tensorboard."
+            )
+        self.log_dir = log_dir
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._seen = self._iterations()
+        self._advance = tf.function(self._advance_layers, autograph=False)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # One call may stand for several steps (steps_per_execution), or for none.
+        iterations = self._iterations()
+        self._advance(tf.constant(iterations - self._seen, tf.int32))
+        self._seen = iterations
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        scalars = {}
+        for path, layer in tree.walk(self.model):
+            held = tree.structured_matrices(layer).values()
+            kept = [matrix.structure.unpruned(matrix.theta, matrix.shape) for matrix in held]
+            if flags := [np.ravel(matrix) for matrix in kept if matrix is not None]:
+                scalars[f"sparsity/{path}"] = 1 - float(np.concatenate(flags).mean())
+        if logs is not None:
+            logs.update(scalars)
+        if self.log_dir is not None:
+            writer = tf.summary.create_file_writer(os.fspath(self.log_dir))
+            with writer.as_default(step=self._seen):
+                for name, value in scalars.items():
+                    tf.summary.scalar(name, value)
+            writer.close()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        updates.warn_if_unfinished(self.model, "Training ended before pruning did.")
+
+    def _iterations(self) -> int:
+        return int(self.model.optimizer.iterations)
+
+    def _advance_layers(self, steps: tf.Tensor) -> None:
+        layers = [layer for layer in updates.structured_layers(self.model) if layer.trainable]
+        due = [updates.steps_taken(layer) + steps for layer in layers]
+        updates.advance(layers, due, self.model.optimizer)

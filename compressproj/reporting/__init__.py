@@ -1,0 +1,1 @@
+"""Measures models, then renders what was measured."""

@@ -1,0 +1,119 @@
+"""Counts what each layer stores: the `layers` of a report."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from compressproj.models import tree
+from compressproj.models.internals import Layer
+from compressproj.models.tree import Held
+from compressproj.structures import Structure
+
+Row = dict[str, Any]
+Contents = dict[str, tuple[dict[str, Held], list[Any]]]  # each layer's matrices and vectors
+
+TOTALS = ("parameters", "dense_parameters", "stored_bytes", "multiply_adds")
+_PICTURE = (64, 192)  # pixels
+_CORNER = (24, 72)  # weights
+
+
+def contents(model: Layer) -> Contents:
+    """What several layers share goes to the first."""
+    found: Contents = {}
+    owners: dict[int, Layer] = {}
+    for path, layer in tree.walk(model):
+        matrices = {
+            name: held
+            for name, held in tree.matrices(layer).items()
+            if owners.setdefault(id(held.source), layer) is layer
+        }
+        vectors = [v for v in tree.vectors(layer) if owners.setdefault(id(v), layer) is layer]
+        if matrices or vectors:
+            found[f"{path} ({len(found)})" if path in found else path] = matrices, vectors
+    return found
+
+
+def rows(layers: Contents, baseline: Contents | None = None) -> list[Row]:
+    """One row a layer. Errors are against the matrices of the same name in `baseline`."""
+    return [
+        _row(name, matrices, vectors, (baseline or {}).get(name, ({}, []))[0])
+        for name, (matrices, vectors) in layers.items()
+    ]
+
+
+def totals(layers: Sequence[Row]) -> Row:
+    total = {key: sum(row[key] for row in layers) for key in TOTALS}
+    return total | _summary([matrix for row in layers for matrix in row["matrices"]])
+
+
+def relative_error(matrix: np.ndarray, original: np.ndarray) -> float:
+    """In the Frobenius norm."""
+    return float(np.linalg.norm(matrix - original) / (np.linalg.norm(original) or 1))
+
+
+def _row(
+    name: str, matrices: Mapping[str, Held], vectors: Sequence[Any], baseline: Mapping[str, Held]
+) -> Row:
+    described = [_matrix(key, held, baseline.get(key)) for key, held in matrices.items()]
+    arrays = [np.asarray(vector) for vector in vectors]
+    count, size = sum(a.size for a in arrays), sum(a.nbytes for a in arrays)
+    row = {
+        key: rest + sum(matrix[key] for matrix in described)
+        for key, rest in zip(TOTALS, (count, count, size, 0), strict=True)
+    }
+    dense_bytes = size + sum(matrix["dense_bytes"] for matrix in described)
+    ratio = {"compression_ratio": dense_bytes / max(row["stored_bytes"], 1)}
+    return {"name": name} | _summary(described) | row | ratio | {"matrices": described}
+
+
+def _summary(matrices: Sequence[Row]) -> Row:
+    """The sparsity and error of several matrices together, and their structures."""
+    structures = dict.fromkeys(matrix["structure"] for matrix in matrices)
+    compressed = [structure for structure in structures if structure != "Dense()"]
+    zeros, size = (sum(matrix[key] for matrix in matrices) for key in ("zeros", "dense_parameters"))
+    compared = [(m["error"], m["baseline_norm"]) for m in matrices if m["error"] is not None]
+    errors, norms = np.reshape(compared, (-1, 2)).T
+    return {
+        "structure": " + ".join(compressed or structures),
+        "zeros": zeros,
+        "sparsity": zeros / max(size, 1),
+        "error": relative_error(norms * (1 + errors), norms) if compared else None,
+    }
+
+
+def _matrix(name: str, held: Held, baseline: Held | None) -> Row:
+    dense = held.dense()
+    original = baseline.dense() if baseline else None
+    comparable = original is not None and original.shape == dense.shape
+    cost = held.structure.cost(held.theta, held.shape)
+    return cost._asdict() | {
+        "name": name,
+        "structure": repr(held.structure),
+        "shape": list(dense.shape),
+        "dense_parameters": dense.size,
+        "dense_bytes": dense.size * _itemsize(held.structure, held),
+        "zeros": dense.size - int(np.count_nonzero(dense)),
+        "error": relative_error(dense, original) if original is not None and comparable else None,
+        "baseline_norm": float(np.linalg.norm(original)) if original is not None else None,
+        "pattern": picture(dense != 0),
+        "corner": picture(dense[: _CORNER[0], : _CORNER[1]] != 0),
+    }
+
+
+def _itemsize(structure: Structure, held: Held) -> int:
+    name = next(key for key, v in structure.variables(held.shape).items() if v.trainable)
+    return np.asarray(held.theta[name]).itemsize
+
+
+def picture(kept: np.ndarray) -> str:
+    """A PNG in base 64, darker where more weights are kept."""
+    from PIL import Image
+
+    image = Image.fromarray(np.where(kept, np.uint8(40), np.uint8(255)))
+    size = np.minimum(kept.shape, _PICTURE).tolist()
+    file = io.BytesIO()
+    image.resize(size[::-1], Image.Resampling.BOX).save(file, "png", optimize=True)
+    return base64.b64encode(file.getvalue()).decode()

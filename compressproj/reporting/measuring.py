@@ -1,0 +1,159 @@
+"""Reports on any Keras model: what it stores, and how long it takes."""
+
+import contextlib
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.models import tree
+from compressproj.models.internals import Layer
+from compressproj.models.recording import Call, record
+from compressproj.pruning.updates import shortfalls
+from compressproj.reporting import inventory, timing
+from compressproj.reporting.inventory import Contents, Row
+from compressproj.reporting.report import Report
+from compressproj.reporting.timing import Traced
+
+
+def report(
+    model: Layer,
+    baseline: Layer | None = None,
+    sample: Any = None,
+    *,
+    evaluate: Callable[[Any], Any] | None = None,
+    training: bool = True,
+) -> Report:
+    """Compares `model` with `baseline`, in total and layer by layer.
+
+    `sample` is a batch of inputs, on which times are measured: inference, and with `training` the
+    forward pass and the gradients too. `evaluate(model)` returns a number, or a dict from the
+    metric's name to one.
+    """
+    models = {"model": model} if baseline is None else {"baseline": baseline, "model": model}
+    for name, each in models.items():
+        tree.check_model(each, name)
+    contents = {name: inventory.contents(each) for name, each in models.items()}
+    arms = {
+        name: describe(name, contents[name], contents.get("baseline") if name == "model" else None)
+        for name in models
+    }
+    if sample is not None:
+        with preserved(*models.values()):
+            _time(models, arms, as_tensors(sample), training)
+    for name, each in models.items() if evaluate else ():
+        arms[name]["metric"] = quality(evaluate, each)
+    shapes = keras.tree.map_structure(lambda x: list(np.shape(x)), sample)
+    summary = "No sample was given, so nothing was timed."
+    if sample is not None:
+        summary = (
+            f"Times are for one batch of the shape {shapes}; training is without an optimizer."
+        )
+    notes = [*shortfalls(model), *layer_notes(arms["model"])]
+    return Report.of(f"Compression report: {model.name}", summary, list(arms.values()), notes)
+
+
+def describe(
+    name: str, layers: Contents, baseline: Contents | None = None, inference: Traced | None = None
+) -> Row:
+    """An arm, without its times."""
+    rows = inventory.rows(layers, baseline)
+    path = _path(inference, rows) if inference else None
+    return {"name": name, "path": path} | inventory.totals(rows) | {"layers": rows}
+
+
+def layer_notes(arm: Row) -> list[str]:
+    """Names the layers left dense, and those that got slower."""
+    layers = [row for row in arm["layers"] if row["matrices"]]
+    dense = [
+        row["name"] if row["structure"] == "Dense()" else f"{row['name']}/{matrix['name']}"
+        for row in layers
+        for matrix in row["matrices"]
+        if matrix["structure"] == "Dense()"
+    ]
+    slower = [
+        f"{row['name']} ({row['inference_speedup']:.2f}×)"
+        for row in layers
+        if row["structure"] != "Dense()" and (row.get("inference_speedup") or 1) < 0.995
+    ]
+    groups = {"Left dense": dict.fromkeys(dense), "Slower than in the baseline": slower}
+    return [f"{title}: {', '.join(names)}." for title, names in groups.items() if names]
+
+
+def quality(evaluate: Any, model: Layer) -> Row:
+    result, name = evaluate(model), "quality"
+    if isinstance(result, Mapping) and len(result) == 1:
+        ((name, result),) = result.items()
+    if not isinstance(np.asarray(result)[()], numbers.Real):
+        raise ValueError(f"evaluate must return a number, or {{name: number}}, got {result!r}.")
+    return {"name": str(name), "valid": float(result), "test": None}
+
+
+def as_tensors(sample: Any) -> Any:
+    return keras.tree.map_structure(tf.convert_to_tensor, sample)
+
+
+@contextlib.contextmanager
+def preserved(*models: Layer) -> Iterator[None]:
+    """Puts back what a call may change: carried state, moving averages and seeds."""
+    state = [v for model in models for v in model.non_trainable_variables]
+    values = [tf.identity(tf.convert_to_tensor(v)) for v in state]
+    try:
+        yield
+    finally:
+        for variable, value in zip(state, values, strict=True):
+            variable.assign(value)
+
+
+def layer_functions(model: Layer, sample: Any) -> dict[str, Traced]:
+    """Each layer that has matrices, alone, on the inputs that `sample` gives it."""
+    paths = {id(layer): path for path, layer in tree.walk(model) if tree.matrices(layer)}
+    calls: dict[str, list[Call]] = {}
+    for call in record(model, lambda: model(sample)):
+        if id(call.layer) in paths:
+            calls.setdefault(paths[id(call.layer)], []).append(call)
+    return {
+        path: Traced(
+            lambda tensors, made=made: [c.repeat(t) for c, t in zip(made, tensors, strict=True)],
+            [call.tensors() for call in made],
+        )
+        for path, made in calls.items()
+    }
+
+
+def _time(models: dict[str, Layer], arms: dict[str, Row], sample: Any, training: bool) -> None:
+    whole = {}
+    for name, model in models.items():
+        whole[name, "inference"] = Traced(model, sample)
+        arms[name]["path"] = _path(whole[name, "inference"], arms[name]["layers"])
+        if training and model.trainable_variables:
+            whole[name, "train_step"] = Traced(_gradients(model), sample)
+    for (name, phase), measured in timing.interleaved(whole).items():
+        arms[name] |= measured.entries(phase)
+    alone = {name: layer_functions(model, sample) for name, model in models.items()}
+    for path in dict.fromkeys(path for functions in alone.values() for path in functions):
+        times = timing.interleaved({n: f[path] for n, f in alone.items() if path in f}, 5, 0.02)
+        for name, measured in times.items():
+            for row in (row for row in arms[name]["layers"] if row["name"] == path):
+                row |= measured.entries("inference")
+                if "baseline" in times:
+                    row["inference_speedup"] = times["baseline"].median / measured.median
+
+
+def _gradients(model: Layer) -> Callable[[Any], Any]:
+    def step(sample: Any) -> Any:
+        with tf.GradientTape() as tape:
+            outputs = [y for y in tf.nest.flatten(model(sample, training=True)) if y is not None]
+        floats = [y for y in outputs if y.dtype.is_floating]
+        return tape.gradient(floats, model.trainable_variables)
+
+    return step
+
+
+def _path(inference: Traced, rows: list[Row]) -> str:
+    if inference.is_native():
+        return "native"
+    return "einsum" if any(row["structure"] not in ("", "Dense()") for row in rows) else "stock"

@@ -1,0 +1,143 @@
+"""A finished report: plain data, which can be printed, written and read back."""
+
+import copy
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compressproj import files
+from compressproj.reporting import machine, tables
+
+FORMAT = 1
+FILES = ("report.json", "report.md", "report.html", "report.csv")
+
+_CSV = (
+    *("arm", "name", "structure", "parameters", "dense_parameters", "sparsity", "stored_bytes"),
+    *("compression_ratio", "multiply_adds", "error", "inference_ms", "inference_speedup"),
+)
+_RATIOS = {
+    "compression_ratio": "stored_bytes",
+    "train_speedup": "train_step_ms",
+    "inference_speedup": "inference_ms",
+}
+_METHOD = (
+    "Ratios are against the first arm; a layer's size is against that layer stored dense. Sizes "
+    "are of the frozen model, indices included. Multiply-adds are for one input vector a matrix. "
+    "The error is that of a layer's matrices against the baseline's, in the Frobenius norm.",
+    "Times are measured with the arms taking turns, after a warm-up: the median, ± half the "
+    "distance between the quartiles.",
+)
+
+
+class Report:
+    """Print it, show it in a notebook, or `write` it. `docs/formats.md` lists its keys."""
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        self._data = _plain(data)
+
+    @classmethod
+    def of(
+        cls,
+        title: str,
+        summary: str,
+        arms: Sequence[Mapping[str, Any]],
+        notes: Sequence[str] = (),
+        **more: Any,
+    ) -> "Report":
+        """Adds each arm's ratios to the first, and names what became slower."""
+        blank = dict.fromkeys(["path", "metric", *_RATIOS.values()])
+        filled = [blank | dict(arm) for arm in arms]
+        for arm in filled:
+            for ratio, key in _RATIOS.items():
+                arm[ratio] = filled[0][key] / arm[key] if filled[0][key] and arm[key] else None
+        slower = [
+            f"{arm['name']} is slower than {filled[0]['name']} in {phase}: {arm[ratio]:.2f}×."
+            for arm in filled
+            for phase, ratio in [("training", "train_speedup"), ("inference", "inference_speedup")]
+            if (arm[ratio] or 1) < 0.995
+        ]
+        head = {"format": FORMAT, "title": title, "summary": summary, "machine": machine.describe()}
+        return cls(head | more | {"notes": [*notes, *slower], "arms": filled})
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Report":
+        """From a `report.json`, or the folder that holds one."""
+        file = Path(path, FILES[0]) if Path(path).is_dir() else Path(path)
+        remedy = "give the folder of a run or of report.write()"
+        if not file.is_file():
+            raise ValueError(f"{file} does not exist; {remedy}.")
+        try:
+            report = cls(json.loads(file.read_bytes()))
+            found = report._data["format"]
+            if found == FORMAT:
+                report.markdown()  # Reads every key that is needed.
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{file} is not a whole report ({cause}); {remedy}.") from None
+        if found != FORMAT:
+            raise ValueError(
+                f"{file} has the format {found!r}, not {FORMAT}; upgrade compressproj."
+            )
+        return report
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._data)
+
+    def write(self, folder: str | os.PathLike[str]) -> None:
+        """Writes `report.json`, `.md`, `.html` and `.csv`, in place of any that are there."""
+        rows = [{**r, "arm": a["name"]} for a in self._data["arms"] for r in tables.layer_rows(a)]
+        data = json.dumps(self._data, indent=1) + "\n"
+        texts = data, self.markdown(), self._html(whole=True), tables.spreadsheet(rows, _CSV)
+        for name, text in zip(FILES, texts, strict=True):
+            files.write_text(Path(folder, name), text)
+
+    def markdown(self) -> str:
+        data, text = self._data, tables.markdown
+        parts = [f"# {text(data['title'])}", text(data["summary"])]
+        parts += [tables.arms(data["arms"]).markdown()]
+        parts += ["\n".join(f"- {text(note)}" for note in data["notes"]), "## Layers"]
+        for arm in data["arms"]:
+            parts += [f"### {text(arm['name'])}", tables.layers(arm).markdown()]
+        parts += ["## Method", *map(text, self._method())]
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def __repr__(self) -> str:
+        data = self._data
+        parts = [tables.arms(data["arms"]).text(), "\n".join(data["notes"])]
+        if "run" not in data:
+            parts.insert(0, tables.layers(data["arms"][-1]).text())
+        return "\n\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        return self._html(whole=False)
+
+    def _html(self, whole: bool) -> str:
+        import jinja2
+
+        from compressproj.reporting import plots  # Matplotlib is slow to import.
+
+        source = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
+        data = self._data
+        return jinja2.Template(source, autoescape=True).render(
+            {key: data[key] for key in ("title", "summary", "notes")},
+            whole=whole,
+            arms=tables.arms(data["arms"]),
+            layers=[(arm, tables.layers(arm)) for arm in data["arms"]],
+            plots=plots.all_plots(data["arms"]),
+            method=self._method(),
+        )
+
+    def _method(self) -> list[str]:
+        return [*_METHOD, machine.sentence(self._data["machine"])]
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN and no infinity: those become None."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

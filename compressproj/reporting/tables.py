@@ -1,0 +1,135 @@
+"""A report's tables, and their forms as plain text, Markdown and CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+Row = Mapping[str, Any]
+
+
+class Table(NamedTuple):
+    """Cells are plain text. The first `labels` columns are words, and the others figures."""
+
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[Row], columns: Mapping[str, Callable[[Row], str]], labels: int = 1
+    ) -> "Table":
+        """Leaves out the columns of figures that no row has."""
+        cells = {title: [cell(row) for row in rows] for title, cell in columns.items()}
+        kept = {t: c for i, (t, c) in enumerate(cells.items()) if i < labels or any(c)}
+        return cls(list(kept), [list(row) for row in zip(*kept.values(), strict=True)], labels)
+
+    def text(self) -> str:
+        lines = [[_one_line(cell) for cell in row] for row in [self.header, *self.rows]]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines.insert(1, ["-" * width for width in widths])
+        return "\n".join(
+            "  ".join(
+                cell.ljust(width) if i < self.labels else cell.rjust(width)
+                for i, (cell, width) in enumerate(zip(line, widths, strict=True))
+            ).rstrip()
+            for line in lines
+        )
+
+    def markdown(self) -> str:
+        rule = ["---" if i < self.labels else "--:" for i in range(len(self.header))]
+        header, *rows = ([markdown(cell) for cell in row] for row in [self.header, *self.rows])
+        return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *rows])
+
+
+def markdown(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def spreadsheet(rows: Sequence[Row], keys: Sequence[str]) -> str:
+    """CSV, with an apostrophe before text that a spreadsheet would take for a formula."""
+
+    def cell(value: Any) -> Any:
+        risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+        return f"'{value}" if risky else value
+
+    file = io.StringIO()
+    csv.writer(file).writerows([keys, *([cell(row.get(key)) for key in keys] for row in rows)])
+    return file.getvalue()
+
+
+def figure(key: str, form: str) -> Callable[[Row], str]:
+    return lambda row: "" if row.get(key) is None else form.format(row[key])
+
+
+def digits(value: float) -> str:
+    """Three significant digits, or all those before the point."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def size(row: Row) -> str:
+    count = row["stored_bytes"]
+    unit, scale = ("MB", 1e6) if count >= 999_500 else ("kB", 1e3)
+    return f"{digits(count / scale)} {unit}" if count >= 1000 else f"{count} B"
+
+
+def milliseconds(name: str) -> Callable[[Row], str]:
+    """The median, and half the distance between the quartiles."""
+
+    def cell(row: Row) -> str:
+        if row.get(f"{name}_ms") is None:
+            return ""
+        low, high = row[f"{name}_spread_ms"]
+        median = row[f"{name}_ms"]
+        return f"{digits(median)} ±{(high - low) / 2 / median:.0%}"
+
+    return cell
+
+
+def arms(rows: Sequence[Row]) -> Table:
+    metric = next((row["metric"]["name"] for row in rows if row["metric"]), "quality")
+
+    def quality(split: str) -> Callable[[Row], str]:
+        return lambda row: figure(split, "{:.4g}")(row["metric"] or {})
+
+    columns = {
+        "arm": figure("name", "{}"),
+        "path": figure("path", "{}"),
+        f"valid {metric}": quality("valid"),
+        f"test {metric}": quality("test"),
+        "weights": figure("parameters", "{:,}"),
+        "size": size,
+        "smaller": figure("compression_ratio", "{:.1f}×"),
+        "train ms": milliseconds("train_step"),
+        "train gain": figure("train_speedup", "{:.2f}×"),
+        "inference ms": milliseconds("inference"),
+        "inference gain": figure("inference_speedup", "{:.2f}×"),
+    }
+    return Table.of(rows, columns, labels=2)
+
+
+def layer_rows(arm: Row) -> list[Row]:
+    return [*arm["layers"], {**arm, "name": "total", "structure": ""}]
+
+
+def layers(arm: Row) -> Table:
+    columns = {
+        "layer": figure("name", "{}"),
+        "structure": figure("structure", "{}"),
+        "weights": figure("parameters", "{:,}"),
+        "sparsity": figure("sparsity", "{:.1%}"),
+        "size": size,
+        "smaller": figure("compression_ratio", "{:.1f}×"),
+        "multiply-adds": figure("multiply_adds", "{:,}"),
+        "error": figure("error", "{:.1%}"),
+        "inference ms": milliseconds("inference"),
+        "gain": figure("inference_speedup", "{:.2f}×"),
+    }
+    return Table.of(layer_rows(arm), columns, labels=2)
+
+
+def _one_line(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

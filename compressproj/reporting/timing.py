@@ -1,0 +1,82 @@
+"""Times functions side by side, so that a machine's drift falls on all of them alike."""
+
+import gc
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Timing(NamedTuple):
+    """Milliseconds a call: the median, the quartiles and the 99th percentile."""
+
+    median: float
+    low: float
+    high: float
+    p99: float
+    calls: int
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Timing":
+        median, low, high, p99 = np.percentile(seconds, [50, 25, 75, 99]) * 1000
+        return cls(float(median), float(low), float(high), float(p99), len(seconds))
+
+    def entries(self, name: str) -> dict[str, Any]:
+        """As a report holds it."""
+        return {f"{name}_ms": self.median, f"{name}_spread_ms": [self.low, self.high]}
+
+
+def interleaved(
+    functions: Mapping[Key, Callable[[], Any]], rounds: int = 7, turn: float = 0.05
+) -> dict[Key, Timing]:
+    """Gives each function `rounds` turns of at least `turn` seconds, after a warm-up."""
+    for function in functions.values():
+        function()
+        function()
+    seconds: dict[Key, list[float]] = {key: [] for key in functions}
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for _ in range(rounds):
+            for key, function in functions.items():
+                seconds[key] += take_turn(function, turn)
+    finally:
+        if collecting:
+            gc.enable()
+    return {key: Timing.of(times) for key, times in seconds.items()}
+
+
+def take_turn(function: Callable[[], Any], turn: float) -> list[float]:
+    """The seconds of each call. The first, which meets another's caches, counts only if alone."""
+    seconds: list[float] = []
+    start = before = time.perf_counter()
+    while not seconds or before - start < turn:
+        function()
+        now = time.perf_counter()
+        seconds.append(now - before)
+        before = now
+    return seconds[1:] or seconds
+
+
+class Traced:
+    """A function inside `tf.function`, bound to its arguments."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        self.arguments = arguments
+        self.function = tf.function(function, **options).get_concrete_function(*arguments)
+        self._wait = any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
+
+    def __call__(self) -> Any:
+        result = self.function(*self.arguments)
+        if self._wait:
+            tf.test.experimental.sync_devices()
+        return result
+
+    def is_native(self) -> bool:
+        return any(
+            op.type.startswith("Compressproj") for op in self.function.graph.get_operations()
+        )

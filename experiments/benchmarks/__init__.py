@@ -1,0 +1,1 @@
+"""`compressproj bench`: our layers beside their peers, in one run."""

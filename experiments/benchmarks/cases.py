@@ -1,0 +1,134 @@
+"""The list of benchmarks."""
+
+import dataclasses
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import compressproj as cp
+
+from . import frames, projections, sequences
+from .contenders import Case, Contender, Process
+from .projections import Chain
+from .sequences import Task
+
+SMALL, MEDIUM, LARGE = Task(20, 20, 200), Task(35, 20, 650), Task(35, 32, 1024)
+STREAM, BATCH = Task(100, 1, 1024, training=False), Task(50, 32, 1024, training=False)
+
+DENSE, DIAGONAL = cp.Dense(), cp.BlockDiagonal(8)
+PRUNED = {width: cp.Pruned(0.9, block=(1, width)) for width in (16, 4, 1)}
+SPARSE = {width: cp.BlockSparse(0.9, block=(1, width)) for width in (16, 4, 1)}
+
+_AVX2 = Process(
+    {
+        "COMPRESSPROJ_ISA": "avx2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    }
+)
+
+
+def all_cases() -> dict[str, Case]:
+    groups = (_lstms(), _projections(), _conditions(), _scaling())
+    return {case.name: case for group in groups for case in group}
+
+
+def _threads() -> int:
+    return cp.kernels.load().threads
+
+
+def _ours(task: Task, *structures: cp.Structure, **options: Any) -> list[Contender]:
+    return [Contender(repr(s), partial(sequences.ours, task, s), **options) for s in structures]
+
+
+def _torch(task: Task, **options: Any) -> Contender:
+    make = partial(sequences.in_torch, task, _threads())
+    return Contender("PyTorch", make, baseline=True, needs="torch", **options)
+
+
+def _peers(task: Task) -> list[Contender]:
+    return [
+        _torch(task),
+        Contender("Keras", partial(sequences.in_keras, task), baseline=True),
+        Contender("Keras + XLA", partial(sequences.in_keras, task, True), baseline=True),
+    ]
+
+
+def _lstms() -> Iterator[Case]:
+    tfmot = Contender(
+        "tfmot at 90%",
+        partial(sequences.in_tfmot, MEDIUM),
+        baseline=True,
+        needs="tensorflow_model_optimization",
+        process=Process(),
+    )
+    for name, task, others in [
+        ("train-small", SMALL, _ours(SMALL, DENSE, PRUNED[16])),
+        ("train-medium", MEDIUM, [tfmot, *_ours(MEDIUM, DENSE, PRUNED[16])]),
+        ("train-large", LARGE, _ours(LARGE, DENSE, DIAGONAL, *PRUNED.values(), SPARSE[16])),
+        ("stream", STREAM, _ours(STREAM, DENSE, PRUNED[16], SPARSE[16], SPARSE[1])),
+        ("batch", BATCH, _ours(BATCH, DENSE, SPARSE[16])),
+    ]:
+        yield Case(name, str(task), [*_peers(task), *others])
+    for name, task in [
+        ("adam", dataclasses.replace(LARGE, adam=True)),
+        ("projected-train", Task(35, 32, 2048, projection=640)),
+        ("projected-stream", Task(100, 1, 2048, training=False, projection=640)),
+    ]:
+        yield Case(name, str(task), [_torch(task), *_ours(task, DENSE, PRUNED[16], SPARSE[16])])
+    frame = dataclasses.replace(STREAM, steps=1)
+    peer = Contender("PyTorch", partial(frames.in_torch, frame, _threads()), True, "torch")
+    mine = [Contender(repr(s), partial(frames.ours, frame, s)) for s in (DENSE, SPARSE[16])]
+    yield Case("frame", f"One frame a call. {frame}", [peer, *mine], turn=0.5)
+    for width in PRUNED:
+        levels = [cp.Pruned(s, (1, width)) for s in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)]
+        contenders = [*_ours(MEDIUM, DENSE, baseline=True), *_ours(MEDIUM, *levels)]
+        yield Case(f"sparsity-1x{width}", str(MEDIUM), contenders)
+
+
+def _projections() -> Iterator[Case]:
+    for chain in (Chain(1, 64), Chain(32, 32), Chain(512, 8)):
+        dense = Contender("dense matmul", partial(projections.matmul, chain), baseline=True)
+        csr = partial(projections.torch_csr, chain, _threads())
+        blocks = [DENSE, DIAGONAL, SPARSE[16], SPARSE[4], PRUNED[16]]
+        for name, peers, structures in [
+            ("projection", [dense], blocks),
+            ("single", [dense, Contender("PyTorch CSR", csr, True, "torch")], [SPARSE[1]]),
+        ]:
+            mine = [Contender(repr(s), partial(projections.ours, chain, s)) for s in structures]
+            yield Case(f"{name}-{chain.batch}", str(chain), [*peers, *mine])
+
+
+def _conditions() -> Iterator[Case]:
+    for name, task, sparse in [("train", LARGE, PRUNED[16]), ("stream", STREAM, SPARSE[16])]:
+        if "avx2" in cp.kernels.load().instruction_sets:
+            contenders = [_torch(task, process=_AVX2), *_ours(task, DENSE, sparse, process=_AVX2)]
+            yield Case(f"avx2-{name}", f"All held to AVX2. {task}", contenders)
+        contenders = [
+            Contender(
+                label,
+                partial(sequences.ours, task, sparse),
+                baseline=threads == 1,
+                process=Process({"TF_NUM_INTRAOP_THREADS": str(threads)}, pinned),
+            )
+            for label, threads, pinned in [
+                ("1 thread on 1 core", 1, True),
+                ("2 threads on 1 core", 2, True),
+                ("8 threads on 1 core", 8, True),
+                ("2 threads, not pinned", 2, False),
+            ]
+        ]
+        yield Case(f"pinned-{name}", f"{sparse}. {task}", contenders)
+
+
+def _scaling() -> Iterator[Case]:
+    """A contender in a process of its own also reports its peak memory."""
+    alone = {"process": Process()}
+    for name, task in [
+        ("base", LARGE),
+        ("steps", dataclasses.replace(LARGE, steps=10 * LARGE.steps)),
+        ("batch", dataclasses.replace(LARGE, batch=10 * LARGE.batch)),
+    ]:
+        contenders = [_torch(task, **alone), *_ours(task, DENSE, PRUNED[16], **alone)]
+        yield Case(f"scaling-{name}", str(task), contenders)

@@ -1,0 +1,80 @@
+"""One square projection, chained so that the cost of a call drops out."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import compressproj as cp
+from compressproj.reporting.timing import Traced
+
+from .contenders import Runner, normal
+
+SIZE = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    batch: int
+    length: int
+
+    def __str__(self) -> str:
+        return f"{self.length} chained {SIZE} → {SIZE} projections, batch {self.batch}"
+
+    @property
+    def x(self) -> np.ndarray:
+        return normal(0, self.batch, SIZE)
+
+    def apply(self, product: Callable[[Any], Any], x: Any) -> list[Any]:
+        for _ in range(self.length):
+            x = product(x)
+        return [x]
+
+    def runner(self, call: Callable[[], Any], layer: cp.ProjectionLayer) -> Runner:
+        def expected() -> list[np.ndarray]:
+            matrix = np.float64(layer.to_dense())
+            return self.apply(lambda x: x @ matrix, self.x)
+
+        cost = cp.report(layer).to_dict()["arms"][0]["multiply_adds"]
+        return Runner(call, expected, float(cost * self.batch * self.length))
+
+
+def _layer(structure: cp.Structure) -> cp.ProjectionLayer:
+    initializer = keras.initializers.GlorotUniform(1)
+    return cp.ProjectionLayer(
+        SIZE, structure, input_dim=SIZE, use_bias=False, kernel_initializer=initializer
+    )
+
+
+def ours(chain: Chain, structure: cp.Structure) -> Runner:
+    layer = _layer(structure)
+    return chain.runner(Traced(lambda x: chain.apply(layer, x), tf.constant(chain.x)), layer)
+
+
+def matmul(chain: Chain) -> Runner:
+    layer = _layer(cp.Dense())
+    w = tf.Variable(layer.to_dense())
+    call = Traced(lambda x: chain.apply(lambda x: tf.matmul(x, w), x), tf.constant(chain.x))
+    return chain.runner(call, layer)
+
+
+def torch_csr(chain: Chain, threads: int) -> Runner:
+    """The weights on the left and the batch last, which is PyTorch's fast way."""
+    import torch
+
+    torch.set_num_threads(threads)
+    layer = _layer(cp.BlockSparse(0.9))
+    with warnings.catch_warnings(action="ignore"):  # It says that CSR is in beta.
+        csr = torch.tensor(layer.to_dense().numpy().T.copy()).to_sparse_csr()
+        indices = (csr.crow_indices().int(), csr.col_indices().int())
+        w = torch.sparse_csr_tensor(*indices, csr.values(), csr.shape)
+    x = torch.tensor(chain.x.T.copy()).squeeze(1)
+
+    def call() -> list[Any]:
+        return [chain.apply(lambda x: w @ x, x)[0].reshape(SIZE, -1).T]
+
+    return chain.runner(call, layer)

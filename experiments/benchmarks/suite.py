@@ -1,0 +1,92 @@
+"""Runs the benchmarks: checks each contender's result, then lets them take turns."""
+
+import contextlib
+import fnmatch
+import gc
+import importlib.metadata
+import importlib.util
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from compressproj.reporting import machine, timing
+from compressproj.values import suggestion
+
+from .cases import all_cases
+from .contenders import Case, Contender, normal
+from .worker import Local, Remote
+
+FORMAT = 1
+TOLERANCE = 1e-4  # of the largest entry, against float64
+_PAUSE = 0.02  # seconds between turns, in which the last contender's threads stop spinning
+
+
+def run(globs: Sequence[str], rounds: int, show: Callable[[Any], None]) -> dict[str, Any]:
+    cases = all_cases()
+    for glob in globs:
+        if not fnmatch.filter(cases, glob):
+            raise ValueError(f"--case {glob!r} matches no case; {suggestion(glob, cases)}")
+    chosen = [c for n, c in cases.items() if any(fnmatch.fnmatch(n, g) for g in globs or "*")]
+    facts = machine.describe() | {"matmul_gflops": round(matmul_rate(), 1)}
+    if importlib.util.find_spec("torch"):
+        facts["torch"] = importlib.metadata.version("torch")
+    print(f"{machine.sentence(facts)}\n")
+    results = []
+    for case in chosen:
+        results.append(measure(case, rounds, facts["matmul_gflops"]))
+        show(results[-1])
+    return {"format": FORMAT, "machine": facts, "rounds": rounds, "cases": results}
+
+
+def matmul_rate(size: int = 2048) -> float:
+    """GFLOP/s of TensorFlow's matmul on large squares."""
+    call = timing.Traced(tf.matmul, *(tf.constant(normal(seed, size, size)) for seed in (0, 1)))
+    return 2 * size**3 / timing.interleaved({"": call}, turn=0.3)[""].low / 1e6
+
+
+def measure(case: Case, rounds: int, gflops: float) -> dict[str, Any]:
+    absent = {c.name: reason for c in case.contenders if (reason := _absence(c))}
+    present = [contender for contender in case.contenders if contender.name not in absent]
+    rows: list[dict[str, Any]] = []
+    with contextlib.ExitStack() as stack:
+        players: list[Local | Remote] = []
+        for contender in present:
+            process = contender.process
+            players.append(Remote(case, contender, process) if process else Local(contender))
+            stack.callback(players[-1].close)
+        for contender, player in zip(present, players, strict=True):
+            rows.append({"name": contender.name, "baseline": contender.baseline} | player.prepare())
+            if not rows[-1]["error"] <= TOLERANCE:
+                raise ValueError(
+                    f"{contender.name} is off by {rows[-1]['error']:.1e} in {case.name}, "
+                    "so its time would mean nothing; please report this."
+                )
+        gc.collect()
+        seconds: list[list[float]] = [[] for _ in players]
+        for _ in range(rounds):
+            for times, player in zip(seconds, players, strict=True):
+                time.sleep(_PAUSE)
+                times += player.take_turn(case.turn)
+    for row, times in zip(rows, seconds, strict=True):
+        measured = timing.Timing.of(times)
+        row |= measured.entries("call") | {"p99_ms": measured.p99, "calls": measured.calls}
+        row["matmul_share"] = 2 * row["multiply_adds"] / measured.median / 1e6 / gflops
+    best = min((row for row in rows if row["baseline"]), key=lambda r: r["call_ms"], default=None)
+    for row in rows:
+        row["speedup"] = best and best["call_ms"] / row["call_ms"]
+    head = {"name": case.name, "title": case.title, "against": best and best["name"]}
+    return head | {"contenders": rows, "absent": absent}
+
+
+def _absence(contender: Contender) -> str | None:
+    process = contender.process
+    if contender.needs and importlib.util.find_spec(contender.needs) is None:
+        return f"it needs the package {contender.needs}"
+    if process and process.python and process.python not in os.environ:
+        return f"{process.python} must name a Python that has it"
+    if process and process.pinned and not hasattr(os, "sched_setaffinity"):
+        return "this system cannot pin a process"
+    return None

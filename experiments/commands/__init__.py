@@ -1,0 +1,1 @@
+"""One file a command. None imports TensorFlow before it has checked what it can without."""

@@ -1,0 +1,29 @@
+"""Say which path and instruction set are in use, or why not."""
+
+from absl import flags
+
+from .. import startup
+
+USAGE, POSITIONAL = "", ()
+
+
+def define(options: flags.FlagValues) -> None:
+    pass
+
+
+def execute(options: flags.FlagValues) -> None:
+    startup.start_tensorflow()
+    from compressproj import kernels, paths
+    from compressproj.reporting import machine
+
+    library, lines = kernels.load(), machine.describe()
+    if library.problem:
+        path = f"einsum, because {library.problem}"
+    elif paths.accelerators():
+        path = "einsum, because an accelerator is visible; the native path is for the CPU"
+    else:
+        path = "native"
+    found = {"available": ", ".join(library.instruction_sets), "library": library.file}
+    head = {"path": path, "instruction_set": lines["instruction_set"]}
+    for key, value in (head | found | lines).items():
+        print(f"{key.replace('_', ' '):17}{value or 'none'}")

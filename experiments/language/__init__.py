@@ -1,0 +1,1 @@
+"""The main job: character language models, dense and compressed, trained side by side."""

@@ -1,0 +1,71 @@
+"""The weights of recurrent layers as other systems hold them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from compressproj.values import one_of
+
+Arrays = dict[str, np.ndarray]
+
+# The order of the gates along the last axis, in Keras' letters.
+_ORDERS = {
+    "LSTM": {"keras": "ifgo", "pytorch": "ifgo", "lingvo": "gifo", "quagga": "gifo", "caffe2": "ifog"},
+    "GRU": {"keras": "zrh", "pytorch": "rzh"},
+    "Elman": {"keras": "h", "pytorch": "h"},
+}
+_NAMES = {
+    "keras": ("kernel", "recurrent_kernel", "bias", "projection"),
+    "pytorch": ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "weight_hr_l0"),
+    "lingvo": ("kernel", "recurrent_kernel", "b", "w_proj"),  # The first two are joined as "wm".
+    "quagga": ("W", "R", "b", None),
+    "caffe2": ("i2h_w", "gates_t_w", "i2h_b", None),
+}
+_SECOND_BIAS = {"pytorch": "bias_hh_l0", "caffe2": "gates_t_b"}  # These also hold transposes.
+
+
+def export(cell: str, system: str, ours: Arrays) -> Arrays:
+    """`ours` is by Keras' names."""
+    order, theirs = _order(cell, system), {}
+    for own, name in zip(_NAMES["keras"], _NAMES[system], strict=True):
+        if own not in ours:
+            continue
+        if name is None:
+            raise ValueError(f"{system} has no {cell} with a projection; use pytorch or lingvo.")
+        value = ours[own] if own == "projection" else _reorder(ours[own], _order(cell), order)
+        if system in _SECOND_BIAS and own == "bias":
+            value, theirs[_SECOND_BIAS[system]] = value if value.ndim == 2 else (value, 0 * value)
+        theirs[name] = np.ascontiguousarray(value.T if system in _SECOND_BIAS else value)
+    if system == "lingvo":
+        theirs["wm"] = np.concatenate([theirs.pop("kernel"), theirs.pop("recurrent_kernel")])
+    return theirs
+
+
+def read(cell: str, system: str, given: Mapping[str, Any], like: Arrays) -> Arrays:
+    """The inverse of `export`, for a layer whose weights have the names and shapes of `like`."""
+    theirs = {name: np.asarray(value) for name, value in given.items()}
+    expected = {name: value.shape for name, value in export(cell, system, like).items()}
+    if (found := {name: value.shape for name, value in theirs.items()}) != expected:
+        raise ValueError(f"In {system}'s form this layer's weights are {expected}, got {found}.")
+    if system == "lingvo":
+        theirs["kernel"], theirs["recurrent_kernel"] = np.split(theirs["wm"], [len(like["kernel"])])
+    ours = {}
+    for own, name in zip(_NAMES["keras"], _NAMES[system], strict=True):
+        if own in like and name:
+            value = theirs[name].T if system in _SECOND_BIAS else theirs[name]
+            if system in _SECOND_BIAS and own == "bias":
+                both = np.stack([value, theirs[_SECOND_BIAS[system]]])
+                value = both if like[own].ndim == 2 else both.sum(0)
+            gates = own != "projection"
+            ours[own] = _reorder(value, _order(cell, system), _order(cell)) if gates else value
+    return ours
+
+
+def _order(cell: str, system: str = "keras") -> str:
+    return _ORDERS[cell][one_of(f"system for a {cell}", system, _ORDERS[cell])]
+
+
+def _reorder(value: np.ndarray, given: str, wanted: str) -> np.ndarray:
+    gates = dict(zip(given, np.split(value, len(given), -1), strict=True))
+    return np.concatenate([gates[letter] for letter in wanted], -1)
