@@ -1,6 +1,7 @@
 """One square projection, chained so that the cost of a call drops out."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -58,8 +59,8 @@ def ours(chain: Chain, structure: cp.Structure) -> Runner:
 def matmul(chain: Chain) -> Runner:
     layer = _layer(cp.Dense())
     w = tf.Variable(layer.to_dense())
-    call = Traced(lambda x: chain.apply(lambda x: tf.matmul(x, w), x), tf.constant(chain.x))
-    return chain.runner(call, layer)
+    product = functools.partial(chain.apply, functools.partial(tf.matmul, b=w))
+    return chain.runner(Traced(product, tf.constant(chain.x)), layer)
 
 
 def torch_csr(chain: Chain, threads: int) -> Runner:
