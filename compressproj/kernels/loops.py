@@ -8,7 +8,7 @@ from compressproj.kernels import operands, products
 from compressproj.kernels.loader import load
 from compressproj.kernels.operands import Operand
 
-CELLS = ("elman", "lstm")
+CELLS = ("elman", "lstm", "coupled lstm", "gru", "reset-first gru")
 ACTIVATIONS = ("linear", "tanh", "sigmoid", "relu")
 
 
@@ -16,8 +16,9 @@ class Gates(NamedTuple):
     """What a step does with its pre-activations."""
 
     cell: str
-    activation: str  # Elman's; for the LSTM, the one between c and the output
+    activation: str  # for the LSTM, the one between c and the output
     cap: float = 0.0  # The LSTM clips c to ±cap, unless that is 0.
+    clip: float = 0.0  # And so the gradient of its pre-activations.
 
 
 def loop(
@@ -29,27 +30,31 @@ def loop(
     projection: Operand | None = None,
     *,
     padding: tf.Tensor | None = None,
+    reset: tf.Tensor | None = None,
     recurrent_scale: tf.Tensor | None = None,
+    noise: tf.Tensor | None = None,
     reverse: bool = False,
     time_major: bool = True,
 ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
     """Runs a cell over `inputs`, the input projection of all steps.
 
-    `state0` is `(h,)` or `(h, c)`. `padding` is boolean, with the two leading axes of `inputs`.
-    `recurrent_scale` multiplies h before the recurrent product. Returns every step's h, and the
-    final state.
+    `state0` is `(h,)` or `(h, c)`. `padding` and `reset` are boolean, with the two leading axes of
+    `inputs`. `recurrent_scale` multiplies h before the recurrent product, and `noise`, which is
+    always time-major, an LSTM's update. Returns every step's h, and the final state.
     """
-    nothing = tf.constant([], tf.float32)
+    nothing, never = tf.constant([], tf.float32), tf.constant([], tf.bool)
     absent = operands.dense(tf.zeros([0, 0]))
     outputs, h, c, *_ = load().ops.compressproj_loop(
         inputs,
         bias,
         state0[0],
         state0[1] if len(state0) > 1 else nothing,
-        tf.constant([], tf.bool) if padding is None else padding,
+        never if padding is None else padding,
         nothing if recurrent_scale is None else recurrent_scale,
         *recurrent[1:],
         *(projection or absent)[1:],
+        never if reset is None else reset,
+        nothing if noise is None else noise,
         layout=list(recurrent.layout),
         projection_layout=list((projection or absent).layout),
         options=[
@@ -59,6 +64,7 @@ def loop(
             int(time_major),
         ],
         cap=gates.cap,
+        clip=gates.clip,
         **load().settings(),
     )
     outputs.set_shape([*inputs.shape[:2], recurrent.layout.inputs])
@@ -75,12 +81,12 @@ def _loop_gradient(
     outputs, _, _, activations, cells, hidden = op.outputs
     recurrent = products.operand_of(op, 6)
     projection = products.operand_of(op, 9, "projection_layout")
-    names = ("layout", "projection_layout", "options", "cap", "isa", "threads")
+    names = ("layout", "projection_layout", "options", "cap", "clip", "isa", "threads")
     arriving = [
         tf.zeros_like(value) if gradient is None else tf.convert_to_tensor(gradient)
         for gradient, value in zip((doutputs, dh, dc), op.outputs, strict=False)
     ]
-    *gradients, previous, dprojected = load().ops.compressproj_loop_gradient(
+    *gradients, previous, dproduct = load().ops.compressproj_loop_gradient(
         activations,
         *op.inputs[1:],
         outputs,
@@ -92,8 +98,12 @@ def _loop_gradient(
         gradient.set_shape(value.shape)
     unwanted = getattr(op, "skip_input_indices", None) or ()  # Set by an eager tape.
     drecurrent = dprojection = None
+    cell = CELLS[op.get_attr("options")[0]]
     if 6 not in unwanted:
-        drecurrent = products.weight_gradient(previous, gradients[0], recurrent)
+        dz = dproduct if cell.endswith("gru") else gradients[0]
+        drecurrent = products.weight_gradient(previous, dz, recurrent)
+        if cell == "reset-first gru":  # Its second product.
+            drecurrent += products.weight_gradient(cells, gradients[0] - dz, recurrent)
     if projection.layout.inputs and 9 not in unwanted:
-        dprojection = products.weight_gradient(hidden, dprojected, projection)
-    return [*gradients, None, None, drecurrent, None, None, dprojection, None, None]
+        dprojection = products.weight_gradient(hidden, dproduct, projection)
+    return [*gradients, None, None, drecurrent, None, None, dprojection, *[None] * 4]

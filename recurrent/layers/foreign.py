@@ -11,7 +11,13 @@ Arrays = dict[str, np.ndarray]
 
 # The order of the gates along the last axis, in Keras' letters.
 _ORDERS = {
-    "LSTM": {"keras": "ifgo", "pytorch": "ifgo", "lingvo": "gifo", "quagga": "gifo", "caffe2": "ifog"},
+    "LSTM": {
+        "keras": "ifgo",
+        "pytorch": "ifgo",
+        "lingvo": "gifo",
+        "quagga": "gifo",
+        "caffe2": "ifog",
+    },
     "GRU": {"keras": "zrh", "pytorch": "rzh"},
     "Elman": {"keras": "h", "pytorch": "h"},
 }

@@ -30,7 +30,7 @@ def test_prints_the_shortest_call():
         ("Polynomial(0.9, end_step=3)", "is not a structure"),
         ("print('evaluated')", "Unknown structure 'print'"),
         ("(" * 500 + ")" * 500, "Cannot read"),
-        ("x" * 20_000, "at most 10000 characters"),
+        ("x" * 10_000_001, "at most 10000000 characters"),
     ],
     ids=lambda value: value[:30],
 )

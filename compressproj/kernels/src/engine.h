@@ -24,7 +24,8 @@ class Workspace {
   virtual void* AllocateBytes(Size bytes) = 0;
 };
 
-enum class CellKind { kElman, kLstm };
+// A GRU applies its reset gate to the recurrent product, or else first, to that product's input.
+enum class CellKind { kElman, kLstm, kCoupledLstm, kGru, kResetFirstGru };
 enum class Activation { kLinear, kTanh, kSigmoid, kRelu };
 
 // What both directions of a loop read. Sequences are [steps][batch][...] if time_major, and else
@@ -33,19 +34,28 @@ struct Loop {
   CellKind cell;
   Activation activation;
   bool reverse, time_major;
-  float cap;
+  float cap, clip;  // of c, and of the pre-activations' gradient; 0 for none
   Size steps, batch;
   Matrix recurrent;
   const Matrix* projection;  // m -> h, or null
   const float *bias, *h0, *c0;
   const bool* padding;  // a sequence, or null
+  const bool* reset;    // likewise: the steps that begin from a state of zeros
   const float* scale;   // [batch][h], applied before the recurrent product, or null
+  const float* noise;   // [steps][batch][units], always: scales an LSTM's update; or null
+
+  bool lstm() const { return cell == CellKind::kLstm || cell == CellKind::kCoupledLstm; }
+  bool gru() const { return cell == CellKind::kGru || cell == CellKind::kResetFirstGru; }
+
+  // A GRU's candidate has one more bias, which goes under the reset gate.
+  Size biases() const { return recurrent.outputs + (cell == CellKind::kGru) * recurrent.units(); }
 };
 
 struct LoopForward {
   const float* inputs;  // may be the same array as `activations`
   float *outputs, *h, *c;
-  float *activations, *cells, *hidden;  // the gates, c, and (with a projection) m of all steps
+  // Of all steps: the gates; c, or what a GRU's reset gate meets or makes; m, with a projection.
+  float *activations, *cells, *hidden;
 };
 
 struct LoopBackward {
@@ -53,7 +63,8 @@ struct LoopBackward {
   const float *doutputs, *dh, *dc;
   float* dinputs;  // may be the same array as `activations`
   float *dbias, *dh0, *dc0;
-  float *previous, *dprojected;  // the recurrent product's input; the projection's gradient
+  float* previous;  // the recurrent product's input
+  float* dproduct;  // the gradient of the projection's result, or of a GRU's product with h
 };
 
 struct Engine {

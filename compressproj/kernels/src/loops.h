@@ -1,10 +1,26 @@
 // The forward and backward loops over time.
 #pragma once
 
-#include "cells.h"
+#include "gru.h"
+#include "lstm.h"
 #include "products.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
+
+// A step is one or two halves. Each is a product with the recurrent matrix, and then these.
+struct Half {
+  void (*step)(const Loop&, StepRow, Size, Size);
+  void (*gradient)(const Loop&, GradientRow, Size, Size);
+};
+
+constexpr Half kHalves[][2] = {
+    // by CellKind
+    {{ElmanStep, ElmanGradient}},
+    {{LstmStep<false>, LstmGradient<false>}},
+    {{LstmStep<true>, LstmGradient<true>}},
+    {{GruStep, GruGradient}},
+    {{GruGates, GruGatesGradient}, {GruCandidate, GruCandidateGradient}},
+};
 
 // What both directions share. Steps count in the order in which the forward loop takes them.
 class Stepper {
@@ -15,13 +31,20 @@ class Stepper {
         h_(loop.recurrent.inputs),
         units_(loop.recurrent.units()),
         gates_(loop.recurrent.outputs),
-        c_(loop.cell == CellKind::kLstm ? units_ : 0),
-        bands_(Runs::OfAtMost(loop.batch, std::max<Size>(4, CeilDiv(loop.batch, 16)))) {}
+        c_(loop.lstm() ? units_ : 0),
+        kept_(loop.cell == CellKind::kElman ? 0 : units_),
+        bands_(Runs::OfAtMost(loop.batch, std::max<Size>(4, CeilDiv(loop.batch, 16)))),
+        halves_(kHalves[static_cast<int>(loop.cell)]),
+        zeros_(workspace.Allocate<float>(std::max(h_, units_))) {
+    Zero(zeros_, std::max(h_, units_));
+  }
+
+  Size Time(Size step) const { return loop_.reverse ? loop_.steps - 1 - step : step; }
 
   // The [batch][size] rows of a sequence at one step.
   template <typename T>
   Rows<T> At(T* sequence, Size size, Size step) const {
-    const Size t = loop_.reverse ? loop_.steps - 1 - step : step;
+    const Size t = Time(step);
     if (loop_.time_major) return {sequence + t * loop_.batch * size, size};
     return {sequence + t * size, loop_.steps * size};
   }
@@ -34,6 +57,21 @@ class Stepper {
   bool Padded(Size step, Size row) const {
     return loop_.padding && *At(loop_.padding, 1, step)[row];
   }
+
+  bool Reset(Size step, Size row) const {
+    return loop_.reset && *At(loop_.reset, 1, step)[row] && !Padded(step, row);
+  }
+
+  // A row of a state, as `step` reads it.
+  const float* Read(In state, Size step, Size row) const {
+    return Reset(step, row) ? zeros_ : state[row];
+  }
+
+  const float* Noise(Size step, Size row) const {
+    return loop_.noise ? loop_.noise + (Time(step) * loop_.batch + row) * units_ : nullptr;
+  }
+
+  const float* ScaleOf(Size row) const { return loop_.scale ? loop_.scale + row * h_ : nullptr; }
 
   // [batch][size], with rows that do not share cache sets.
   Out Scratch(Size size) const {
@@ -69,7 +107,10 @@ class Stepper {
   Workspace& workspace_;
   const Loop& loop_;
   const Size h_, units_, gates_, c_;  // the sizes of h, m, the pre-activations and c
+  const Size kept_;                   // and of a row of `cells`
   const Runs bands_;                  // of the batch
+  const Half* const halves_;
+  float* const zeros_;
 };
 
 class Forward : Stepper {
@@ -88,23 +129,29 @@ class Forward : Stepper {
  private:
   void Step(Size step) {
     const In h0 = Before(io_.outputs, loop_.h0, h_, step);
-    const In c0 = Before(io_.cells, loop_.c0, c_, step), inputs = At(io_.inputs, gates_, step);
-    const Out h = At(io_.outputs, h_, step), c = At(io_.cells, c_, step);
+    const In before = c_ ? Before(io_.cells, loop_.c0, c_, step) : h0;
+    const In inputs = At(io_.inputs, gates_, step);
+    const Out h = At(io_.outputs, h_, step), c = At(io_.cells, kept_, step);
     const Out m = projection_ ? At(io_.hidden, units_, step) : h;
     const Out activations = At(io_.activations, gates_, step);
-    if (loop_.scale) {
-      ForRows(h_,
-              [&](Size r, Size begin, Size end, Size) { Scale(r, h0[r], begin, end, scaled_[r]); });
+    if (scaled_.data) {
+      ForRows(h_, [&](Size r, Size begin, Size end, Size) {
+        Scale(r, Read(h0, step, r), begin, end, scaled_[r]);
+      });
     }
-    recurrent_->Run(loop_.scale ? In(scaled_) : h0, z_);
-    const auto cell = loop_.cell == CellKind::kLstm ? LstmStep : ElmanStep;
-    ForRows(units_, [&](Size r, Size begin, Size end, Size) {
-      if (!Padded(step, r)) {
-        return cell(loop_, {inputs[r], z_[r], c0[r], activations[r], c[r], m[r]}, begin, end);
-      }
-      Zero(m[r] + begin, end - begin);
-      if (c_) Copy(c0[r] + begin, end - begin, c[r] + begin);
-    });
+    for (int half = 0; half < 2 && halves_[half].step; ++half) {
+      recurrent_->Run(half ? In(c) : scaled_.data ? In(scaled_) : h0, z_);
+      ForRows(units_, [&](Size r, Size begin, Size end, Size) {
+        if (!Padded(step, r)) {
+          const StepRow row{inputs[r],      z_[r],      Read(before, step, r),
+                            Noise(step, r), ScaleOf(r), activations[r],
+                            c[r],           m[r]};
+          return halves_[half].step(loop_, row, begin, end);
+        }
+        Zero(m[r] + begin, end - begin);
+        if (kept_) Copy((c_ ? before[r] : zeros_) + begin, end - begin, c[r] + begin);
+      });
+    }
     if (projection_) projection_->Run(m, h);
     for (Size r = 0; r < loop_.batch; ++r) {
       if (Padded(step, r)) Copy(h0[r], h_, h[r]);
@@ -114,7 +161,7 @@ class Forward : Stepper {
   const LoopForward& io_;
   const std::unique_ptr<Product> recurrent_ = Prepare(&loop_.recurrent, false);
   const std::unique_ptr<Product> projection_ = Prepare(loop_.projection, false);
-  const Out z_ = Scratch(gates_), scaled_ = loop_.scale ? Scratch(h_) : Out{};
+  const Out z_ = Scratch(gates_), scaled_ = loop_.scale || loop_.reset ? Scratch(h_) : Out{};
 };
 
 class Backward : Stepper {
@@ -125,19 +172,25 @@ class Backward : Stepper {
   void Run() {
     Copy(io_.dh, loop_.batch * h_, io_.dh0);
     Copy(io_.dc, loop_.batch * c_, io_.dc0);
-    Zero(dbias_.data, bands_.count * gates_);
+    Zero(dbias_.data, bands_.count * dbias_.stride);
     for (Size step = loop_.steps - 1; recurrent_ && step >= 0; --step) Step(step);
     for (Size row = 0; row < loop_.batch; ++row) Receive(0, row, 0, h_);
-    Zero(io_.dbias, gates_);
+    Zero(io_.dbias, dbias_.stride);
     for (Size band = 0; band < bands_.count; ++band) {
-      for (Size j = 0; j < gates_; ++j) io_.dbias[j] += dbias_[band][j];
+      for (Size j = 0; j < dbias_.stride; ++j) io_.dbias[j] += dbias_[band][j];
     }
   }
 
  private:
   // Makes dh_ the gradient of the h that `step` began with. A padded step passes it through.
   void Receive(Size step, Size row, Size begin, Size end) const {
-    if (step < loop_.steps && !Padded(step, row)) Scale(row, sent_[row], begin, end, dh_[row]);
+    if (step == loop_.steps || Padded(step, row)) return;
+    float *dh = dh_[row], *sent = sent_[row];
+    if (Reset(step, row)) return Zero(dh + begin, end - begin);
+    if (!loop_.gru()) return Scale(row, sent, begin, end, dh);
+    const float* scale = ScaleOf(row);  // A GRU has left in dh what went round the product.
+    ForVectors(begin, end,
+               [&](Size u, auto n) { Add(dh + u, Scaled(Load(sent + u, n), scale, u, n), n); });
   }
 
   // Makes dh_ the gradient of the h that `step` gave, and notes the h that it multiplied.
@@ -147,12 +200,12 @@ class Backward : Stepper {
     float* dh = dh_[row];
     for (Size u = begin; u < end; ++u) dh[u] += arriving[u];
     const In h0 = Before(io_.outputs, loop_.h0, h_, step);
-    Scale(row, h0[row], begin, end, At(io_.previous, h_, step)[row]);
+    Scale(row, Read(h0, step, row), begin, end, At(io_.previous, h_, step)[row]);
   }
 
   void Step(Size step) {
     if (projection_) {
-      const Out dprojected = At(io_.dprojected, h_, step);
+      const Out dprojected = At(io_.dproduct, h_, step);
       ForRows(h_, [&](Size r, Size begin, Size end, Size) {
         Begin(step, r, begin, end);
         if (Padded(step, r)) return Zero(dprojected[r] + begin, end - begin);
@@ -161,18 +214,30 @@ class Backward : Stepper {
       projection_->Run(dprojected, dm_);
     }
     const In activations = At(io_.activations, gates_, step), h = At(io_.outputs, h_, step);
-    const In c0 = Before(io_.cells, loop_.c0, c_, step);
+    const In c = At(io_.cells, kept_, step);
+    const In before =
+        c_ ? Before(io_.cells, loop_.c0, c_, step) : Before(io_.outputs, loop_.h0, h_, step);
     const Out dz = At(io_.dinputs, gates_, step), dc{io_.dc0, c_};
-    const auto cell = loop_.cell == CellKind::kLstm ? LstmGradient : ElmanGradient;
-    ForRows(units_, [&](Size r, Size begin, Size end, Size band) {
-      if (!projection_) Begin(step, r, begin, end);
-      if (!Padded(step, r)) {
-        const GradientRow row{activations[r], h[r], c0[r], dm_[r], dc[r], dz[r], dbias_[band]};
-        return cell(loop_, row, begin, end);
-      }
-      for (Size gate = 0; gate < gates_; gate += units_) Zero(dz[r] + gate + begin, end - begin);
-    });
-    recurrent_->Run(dz, sent_);
+    const Out dproduct = loop_.gru() ? At(io_.dproduct, gates_, step) : dz;
+    const int last = halves_[1].step ? 1 : 0;
+    for (int half = last; half >= 0; --half) {
+      ForRows(units_, [&](Size r, Size begin, Size end, Size band) {
+        if (!projection_ && half == last) Begin(step, r, begin, end);
+        if (Padded(step, r)) {
+          for (Size gate = 0; gate < gates_; gate += units_) {
+            Zero(dz[r] + gate + begin, end - begin);
+            Zero(dproduct[r] + gate + begin, end - begin);
+          }
+          return;
+        }
+        const GradientRow row{activations[r], h[r],       c[r],        Read(before, step, r),
+                              Noise(step, r), ScaleOf(r), sent_[r],    dm_[r],
+                              dc[r],          dz[r],      dproduct[r], dbias_[band]};
+        halves_[half].gradient(loop_, row, begin, end);
+        if (c_ && Reset(step, r)) Zero(dc[r] + begin, end - begin);
+      });
+      recurrent_->Run(dproduct, sent_);
+    }
   }
 
   const LoopBackward& io_;
@@ -180,7 +245,7 @@ class Backward : Stepper {
   const std::unique_ptr<Product> projection_ = Prepare(loop_.projection, true);
   const Out dh_{io_.dh0, h_}, sent_ = Scratch(h_), dm_ = projection_ ? Scratch(units_) : dh_;
   // One sum for each band of rows, added in a fixed order at the end.
-  const Out dbias_{workspace_.Allocate<float>(bands_.count * gates_), gates_};
+  const Out dbias_{workspace_.Allocate<float>(bands_.count * loop_.biases()), loop_.biases()};
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

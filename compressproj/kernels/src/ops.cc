@@ -73,11 +73,11 @@ void WeightGradientOp(const Attributes& attributes, const Call& call) {
   EngineFor(attributes).weight_gradient(workspace, matrix, rows, in, dy, dvalues);
 }
 
-// The first twelve inputs of both loop ops, and the shapes that follow from them.
+// The first fourteen inputs of both loop ops, and the shapes that follow from them.
 struct LoopCall {
   LoopCall(const Attributes& attributes, const Call& call) {
     const Dims& options = attributes.options;
-    Require(options.size() == 4 && options[0] >= 0 && options[0] <= 1 && options[1] >= 0 &&
+    Require(options.size() == 4 && options[0] >= 0 && options[0] <= 4 && options[1] >= 0 &&
                 options[1] <= 3,
             "Unknown cell or activation.");
     loop.cell = static_cast<CellKind>(options[0]);
@@ -85,7 +85,8 @@ struct LoopCall {
     loop.reverse = options[2];
     loop.time_major = options[3];
     loop.cap = attributes.cap;
-    const bool lstm = loop.cell == CellKind::kLstm;
+    loop.clip = attributes.clip;
+    const bool lstm = loop.lstm();
 
     const Matrix& recurrent = loop.recurrent = ReadMatrix(call, attributes.layout, 6);
     if (attributes.projection_layout.size() > 1 && attributes.projection_layout[1] > 0) {
@@ -93,7 +94,8 @@ struct LoopCall {
       loop.projection = &*projection;
     }
     const Size units = recurrent.units();
-    Require(recurrent.groups == (lstm ? 4 : 1), "The recurrent matrix needs one group a gate.");
+    const Size groups = loop.cell == CellKind::kElman ? 1 : loop.cell == CellKind::kLstm ? 4 : 3;
+    Require(recurrent.groups == groups, "The recurrent matrix needs one group a gate.");
     Require(projection
                 ? lstm && projection->inputs == units && projection->outputs == recurrent.inputs
                 : recurrent.inputs == units,
@@ -105,15 +107,17 @@ struct LoopCall {
     loop.batch = inputs.dims[loop.time_major ? 1 : 0];
     gates = WithLast(inputs.dims, recurrent.outputs);
     outputs = WithLast(gates, recurrent.inputs);
-    cells = WithLast(gates, lstm ? units : 0);
+    cells = WithLast(gates, groups > 1 ? units : 0);
     h = {loop.batch, recurrent.inputs};
     c = lstm ? Dims{loop.batch, units} : Dims{0};
     first = inputs.Shaped(gates, "The projected input");
-    loop.bias = call.input(1).Shaped({recurrent.outputs}, "The bias");
+    loop.bias = call.input(1).Shaped({loop.biases()}, "The bias");
     loop.h0 = call.input(2).Shaped(h, "The initial h");
     loop.c0 = call.input(3).Shaped(c, "The initial c");
     loop.padding = call.input(4).Optional<bool>({gates[0], gates[1]}, "The padding");
     loop.scale = call.input(5).Optional(h, "The recurrent scale");
+    loop.reset = call.input(12).Optional<bool>({gates[0], gates[1]}, "The resets");
+    loop.noise = call.input(13).Optional({loop.steps, loop.batch, units}, "The noise");
   }
 
   double work() const {
@@ -141,18 +145,19 @@ void LoopOp(const Attributes& attributes, const Call& call) {
 
 void LoopGradientOp(const Attributes& attributes, const Call& call) {
   const LoopCall given(attributes, call);
+  const Dims dproduct = given.projection ? given.outputs : given.loop.gru() ? given.gates : Dims{0};
   const LoopBackward io{given.first,
-                        call.input(12).Shaped(given.outputs, "The outputs"),
-                        call.input(13).Shaped(given.cells, "The cell states"),
-                        call.input(14).Shaped(given.outputs, "The gradient of the outputs"),
-                        call.input(15).Shaped(given.h, "The gradient of h"),
-                        call.input(16).Shaped(given.c, "The gradient of c"),
+                        call.input(14).Shaped(given.outputs, "The outputs"),
+                        call.input(15).Shaped(given.cells, "The cell states"),
+                        call.input(16).Shaped(given.outputs, "The gradient of the outputs"),
+                        call.input(17).Shaped(given.h, "The gradient of h"),
+                        call.input(18).Shaped(given.c, "The gradient of c"),
                         call.OutputInPlace(0, given.gates),
-                        call.Output(1, {given.gates[2]}),
+                        call.Output(1, {given.loop.biases()}),
                         call.Output(2, given.h),
                         call.Output(3, given.c),
                         call.Output(4, given.outputs),
-                        call.Output(5, given.projection ? given.outputs : Dims{0})};
+                        call.Output(5, dproduct)};
   TfWorkspace workspace(call, attributes.threads, given.work());
   EngineFor(attributes).backward(workspace, given.loop, io);
 }
@@ -169,16 +174,19 @@ std::string RegisterOps() try {
                           "c0: float",       "padding: bool", "scale: float"};
   const Specs projection = {"projection_values: float", "projection_index: int32",
                             "projection_starts: int32"};
-  const Specs options = {"projection_layout: list(int)", "options: list(int)", "cap: float"};
-  RegisterOp<LoopOp>("CompressprojLoop", {sequence, matrix, projection},
+  const Specs options = {"projection_layout: list(int)", "options: list(int)", "cap: float",
+                         "clip: float"};
+  const Specs steps = {"reset: bool", "noise: float"};
+  RegisterOp<LoopOp>("CompressprojLoop", {sequence, matrix, projection, steps},
                      {"outputs: float", "h: float", "c: float", "activations: float",
                       "cells: float", "hidden: float"},
                      options);
   const Specs saved = {"outputs: float", "cells: float", "doutputs: float", "dh: float",
                        "dc: float"};
-  RegisterOp<LoopGradientOp>("CompressprojLoopGradient", {sequence, matrix, projection, saved},
+  RegisterOp<LoopGradientOp>("CompressprojLoopGradient",
+                             {sequence, matrix, projection, steps, saved},
                              {"dinputs: float", "dbias: float", "dh0: float", "dc0: float",
-                              "previous: float", "dprojected: float"},
+                              "previous: float", "dproduct: float"},
                              options);
   return "";
 } catch (const std::exception& error) {

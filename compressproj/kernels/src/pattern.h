@@ -10,6 +10,7 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 
 constexpr Size kPanel = 16;
+constexpr Size kSlab = 256;  // the most columns of a masked matrix that are walked together
 
 // The entries that feed a few neighbouring outputs: entry k multiplies input rows[k] by the
 // weights at offset + k * stride.
@@ -20,7 +21,8 @@ struct Strip {
 
 // Up to kPanel outputs of one group.
 struct Panel {
-  Size group, unit, feature, count;
+  Size feature, count;
+  Size column, within;  // the grid column of its first output, and that output's place in it
 };
 
 // The widest strip that never straddles two blocks.
@@ -42,15 +44,17 @@ inline void WithStripWidth(Size block_width, const F& f) {
 // vector must be padded with zeros to `inputs()`.
 class Pattern {
  public:
-  Pattern(Workspace& workspace, const Matrix& matrix)
+  // With `check_later`, the caller asks Inside of each strip before it reads the strip's inputs.
+  Pattern(Workspace& workspace, const Matrix& matrix, bool check_later = false)
       : matrix(matrix), team_(workspace.team), units_(matrix.units()) {
     if (matrix.kind == Kind::kMasked) {
       ListMask(workspace);
     } else {
       starts_ = matrix.starts, rows_ = matrix.index;
-      CheckRows();
+      if (!check_later) CheckRows();
     }
     if (matrix.height > 1) ExpandRows(workspace);
+    ListPanels(workspace);
   }
 
   Size inputs() const { return RoundUp(matrix.grid_rows() * matrix.height, kLanes); }
@@ -58,26 +62,38 @@ class Pattern {
   Size panels() const { return matrix.groups * CeilDiv(units_, kPanel); }
 
   // Panels run through the groups first, so that a thread's share is all the gates of some units.
-  Panel panel(Size index) const {
-    const Size group = index % matrix.groups, unit = index / matrix.groups * kPanel;
-    return {group, unit, group * units_ + unit, std::min(kPanel, units_ - unit)};
-  }
+  // One more follows the last, for those who look ahead.
+  const Panel& panel(Size index) const { return panels_[index]; }
 
   // The strip that begins at output `j` of the panel.
   Strip strip(const Panel& panel, Size j) const {
-    const std::uint32_t unit = panel.unit + j, width = matrix.width;
-    const Size column = panel.group * group_columns_ + unit / width;
+    const std::uint32_t unit = panel.within + j, width = matrix.width;
+    const std::uint32_t step = width == 1 ? unit : unit < width ? 0 : unit / width;
+    const Size column = panel.column + step;
     const Size first = starts_[column] * matrix.height, last = starts_[column + 1] * matrix.height;
-    return {rows_ + first, last - first, first * width + unit % width, width};
+    return {rows_ + first, last - first, first * width + unit - step * width, width};
+  }
+
+  bool Inside(const std::int32_t* rows, Size count) const {
+    std::uint32_t largest = 0;
+    for (Size k = 0; k < count; ++k) largest = std::max<std::uint32_t>(largest, rows[k]);
+    return largest < matrix.grid_rows();
+  }
+
+  static void RequireInside(bool inside) {
+    Require(inside, "A row index of a sparse matrix lies outside it.");
   }
 
   // The weights, as [entry][width].
   const float* Values(Workspace& workspace) const {
     if (matrix.kind == Kind::kSparse) return matrix.values;
-    float* values = workspace.Allocate<float>(entries() * matrix.width);
-    ForEachEntry(matrix.values, [&](Size offset, Size place, Size count) {
-      for (Size j = 0; j < matrix.width; j += kLanes) {
-        Store(values + offset + j, Load(matrix.values + place + j, count - j), matrix.width - j);
+    const Size width = matrix.width, outputs = matrix.outputs;
+    float* values = workspace.Allocate<float>(entries() * width);
+    const float* full = matrix.values;
+    ForEachEntry(width < kLine ? full : nullptr, [=](Size offset, Size place, Size count) {
+      if (width == 1) return void(values[offset] = count ? full[place] : 0);
+      for (Size j = 0; j < width; j += kLanes) {
+        Store(values + offset + j, Load(full + place + j, count - j), width - j);
       }
     });
     return values;
@@ -87,7 +103,8 @@ class Pattern {
   void Scatter(const float* values, float* full) const {
     const Runs runs = Runs::OfAtMost(matrix.inputs * matrix.outputs, kCacheFloats);
     team_.For(runs.count, [&](Size run, int) { Zero(full + runs.begin(run), runs.size(run)); });
-    ForEachEntry(full, [&](Size offset, Size place, Size count) {
+    ForEachEntry(matrix.width < kLine ? full : nullptr, [=](Size offset, Size place, Size count) {
+      if (count == 1) return void(full[place] = values[offset]);
       for (Size j = 0; j < count; j += kLanes) {
         Store(full + place + j, Load(values + offset + j, count - j), count - j);
       }
@@ -97,35 +114,62 @@ class Pattern {
   const Matrix matrix;
 
  private:
-  // f(offset among the entries' weights, place in the full matrix, weights that lie inside it)
+  // Walks a masked matrix in slabs of columns, each row by row, which is how its memory runs.
+  // Calls f(offset among the entries' weights, place in the matrix, weights that lie inside it).
+  // The rows that come next are fetched from `ahead`, if it is given.
   template <typename F>
-  void ForEachEntry(const float* full, const F& f) const {
-    team_.For(panels(), [&](Size index, int) {
-      const Panel p = panel(index);
-      const Size width = matrix.width, inputs = matrix.inputs, outputs = matrix.outputs;
-      for (Size j = RoundUp(p.unit, width) - p.unit; j < p.count; j += width) {
-        const Strip s = strip(p, j);
-        const Size feature = p.feature + j, count = std::min(width, units_ - p.unit - j);
-        for (Size k = 0; k < s.count; ++k) {
-          if (k + 16 < s.count) Prefetch(full, s.rows[k + 16] * outputs + feature);
-          const bool inside = s.rows[k] < inputs;
-          f(s.offset + k * width, inside ? s.rows[k] * outputs + feature : 0, inside ? count : 0);
+  void ForEachEntry(const float* ahead, const F& f) const {
+    const Size width = matrix.width, words = matrix.words(), slab = width < 4 ? kSlab : kSlab / 4;
+    team_.For(CeilDiv(matrix.grid_columns(), slab), [&](Size task, int) {
+      const Size first = task * slab, columns = std::min(slab, matrix.grid_columns() - first);
+      Size offsets[kSlab], features[kSlab + 1];
+      for (Size c = 0; c <= columns; ++c) {
+        const Size column = first + c;
+        features[c] = column / group_columns_ * units_ + column % group_columns_ * width;
+        if (c < columns) offsets[c] = starts_[column] * matrix.height * width;
+      }
+      for (Size row = 0, input = 0; row < matrix.grid_rows(); ++row) {
+        const std::int32_t* mask = matrix.index + row * words + first / 32;
+        for (Size i = 0; i < matrix.height; ++i, ++input) {
+          const bool inside = input < matrix.inputs;
+          const Size place = inside ? input * matrix.outputs : 0;
+          for (Size j = features[0]; ahead && j < features[columns]; j += kLine) {
+            Prefetch(ahead, place + 4 * matrix.outputs + j);
+          }
+          for (Size base = 0; base < columns; base += 64) {
+            std::uint64_t bits = static_cast<std::uint32_t>(mask[base / 32]);
+            if (columns - base > 32) bits |= static_cast<std::uint64_t>(mask[base / 32 + 1]) << 32;
+            if (columns - base < 64) bits &= (std::uint64_t{1} << (columns - base)) - 1;
+            for (; bits; bits &= bits - 1) {
+              const Size c = base + __builtin_ctzll(bits);
+              f(offsets[c], place + features[c], inside ? features[c + 1] - features[c] : 0);
+              offsets[c] += width;
+            }
+          }
         }
       }
     });
   }
 
   void CheckRows() const {
-    std::atomic<bool> outside{false};
+    std::atomic<bool> inside{true};
     const Runs runs = Runs::OfAtMost(starts_[matrix.grid_columns()], 32768);
     team_.For(runs.count, [&](Size run, int) {
-      std::uint32_t largest = 0;
-      for (Size k = runs.begin(run), end = runs.begin(run + 1); k < end; ++k) {
-        largest = std::max(largest, static_cast<std::uint32_t>(rows_[k]));
-      }
-      if (largest >= matrix.grid_rows()) outside = true;
+      if (!Inside(rows_ + runs.begin(run), runs.size(run))) inside = false;
     });
-    Require(!outside, "A row index of a sparse matrix lies outside it.");
+    RequireInside(inside);
+  }
+
+  void ListPanels(Workspace& workspace) {
+    Panel* next = panels_ = workspace.Allocate<Panel>(panels() + 1);
+    for (Size unit = 0; unit < units_; unit += kPanel) {
+      const Size column = unit / matrix.width, count = std::min(kPanel, units_ - unit);
+      for (Size group = 0; group < matrix.groups; ++group) {
+        *next++ = {group * units_ + unit, count, group * group_columns_ + column,
+                   unit - column * matrix.width};
+      }
+    }
+    *next = {};
   }
 
   // Turns the mask, which runs along the rows, into a list of rows for each column.
@@ -191,6 +235,7 @@ class Pattern {
   Team& team_;
   const Size units_, group_columns_ = matrix.group_columns();
   const std::int32_t *starts_, *rows_;
+  Panel* panels_;
 };
 
 // Fills the features [begin, end) of a tile, with zeros past the matrix's inputs.

@@ -4,7 +4,9 @@
 #include <memory>
 
 #include "dense_gradient.h"
+#include "dense_rows.h"
 #include "sparse_gradient.h"
+#include "sparse_rows.h"
 #include "sparse_transposed.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
@@ -42,9 +44,15 @@ inline bool UseSparse(const Matrix& matrix, Pass pass, Size rows, Size calls) {
 inline std::unique_ptr<Product> MakeProduct(Workspace& workspace, const Matrix& matrix,
                                             bool transposed, Size rows, Size calls) {
   if (!UseSparse(matrix, transposed ? Pass::kTransposed : Pass::kForward, rows, calls)) {
+    // Packing pays if it is used often, except for one row of a matrix that outgrows the caches.
+    const bool unpacked = calls <= 8 || (rows == 1 && matrix.value_count > 8 * kCacheFloats);
+    if (!transposed && rows <= DenseRows::kMostRows && unpacked) {
+      return std::make_unique<DenseRows>(workspace, matrix, rows);
+    }
     return std::make_unique<DenseProduct>(workspace, matrix, transposed, rows, calls);
   }
   if (transposed) return std::make_unique<SparseTransposed>(workspace, matrix, rows);
+  if (rows <= SparseRows::kMostRows) return std::make_unique<SparseRows>(workspace, matrix, rows);
   return std::make_unique<SparseProduct>(workspace, matrix, rows);
 }
 

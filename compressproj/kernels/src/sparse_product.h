@@ -9,7 +9,8 @@ constexpr Size kTile = 2 * kLanes;  // rows of x in a tile
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kWideRows = 3 * kRegisters / 4 / kPanelVectors;
 
-// A strip as wide as a panel: its outputs are the vector, so that no row is padding.
+// A strip as wide as a panel, and part of a tile: its outputs are the vector, so that no row is
+// padding.
 template <int R>
 [[gnu::flatten, gnu::noinline]] void GatherWide(const Strip& strip, const float* values,
                                                 const float* tile, Out y, Size columns) {
@@ -39,6 +40,7 @@ template <int W, int V>
   const float* w = values + strip.offset;
   const auto add = [&](Size k, auto chain) {
     const float* x = tile + strip.rows[k] * kTile;
+    if constexpr (W >= 8) Prefetch(w, 1024);
     Unroll<V>([&](auto v) {
       const Vec inputs = Load(x + v * kLanes);
       Unroll<W>([&](auto j) { sums[chain][j][v] += w[j] * inputs; });
@@ -56,43 +58,6 @@ template <int W, int V>
   });
 }
 
-// One row of x, and a strip of W outputs. Writes to[W].
-template <int W>
-[[gnu::flatten]] inline void GatherRow(const Strip& strip, const float* values, const float* x,
-                                       float* to) {
-  constexpr int kWidth = std::min(W, kLanes), kParts = W / kWidth, kChains = 4 / kParts;
-  using Part = std::conditional_t<W == 1, float, typename VectorOf<std::max(kWidth, 2)>::Type>;
-  Part sums[kChains][kParts] = {};
-  const float* w = values + strip.offset;
-  Size k = 0;
-#if defined(__AVX2__)
-  if constexpr (W == 1) {
-    Vec sum{};
-    for (; strip.stride == 1 && k + kLanes <= strip.count; k += kLanes, w += kLanes) {
-#if defined(__AVX512F__)
-      const auto rows = Load<__m512i>(strip.rows + k);
-      sum += Load(w) * _mm512_mask_i32gather_ps(Vec{}, 0xffff, rows, x, 4);
-#else
-      sum += Load(w) * _mm256_i32gather_ps(x, Load<__m256i>(strip.rows + k), 4);
-#endif
-    }
-    sums[1][0] = SumEach<1>(&sum)[0];
-  }
-#endif
-  const auto add = [&](Size entry, auto chain) {
-    const float input = x[strip.rows[entry]];
-    Unroll<kParts>([&](auto p) { sums[chain][p] += input * Load<Part>(w + p * kWidth); });
-    w += strip.stride;
-  };
-  for (; k + kChains <= strip.count; k += kChains) Unroll<kChains>([&](auto c) { add(k + c, c); });
-  for (; k < strip.count; ++k) add(k, std::integral_constant<int, 0>{});
-  Unroll<kParts>([&](auto p) {
-    Unroll<kChains - 1>([&](auto c) { sums[0][p] += sums[c + 1][p]; });
-    const Part total = sums[0][p];
-    std::memcpy(to + p * kWidth, &total, sizeof total);
-  });
-}
-
 // The rows that go through the weights together: whole tiles that fit the cache.
 inline Size SparseChunk(const Pattern& pattern, Size rows) {
   const Size tiles = std::clamp<Size>(kCacheFloats / (pattern.inputs() * kTile), 1, 8);
@@ -106,7 +71,7 @@ class SparseProduct : public Product {
         pattern_(workspace, matrix),
         values_(pattern_.Values(workspace)),
         rows_(rows),
-        chunk_(rows <= kFewRows ? rows : SparseChunk(pattern_, rows)),
+        chunk_(SparseChunk(pattern_, rows)),
         x_(workspace.Allocate<float>(chunk_ * pattern_.inputs())) {}
 
   void Run(In x, Out y) override {
@@ -114,7 +79,8 @@ class SparseProduct : public Product {
       const Size rows = std::min(chunk_, rows_ - first);
       Pack(x.At(first, 0), rows);
       backwards_ = !backwards_;  // Begin with the weights that the last pass left in the cache.
-      const Runs runs = Runs::OfAtMost(pattern_.panels(), rows_ <= kFewRows ? 8 : 2);
+      const Runs runs = Runs::OfAtMost(
+          pattern_.panels(), std::clamp<Size>(pattern_.panels() / (8 * team_.size()), 1, 8));
       WithStripWidth(pattern_.matrix.width, [&](auto width) {
         const auto task = [&](Size run, int) {
           for (Size index = runs.begin(run); index < runs.begin(run + 1); ++index) {
@@ -128,17 +94,8 @@ class SparseProduct : public Product {
   }
 
  private:
-  static constexpr Size kFewRows = 2;  // These are multiplied one by one, not as a tile.
-
   void Pack(In x, Size rows) {
-    const Size inputs = pattern_.inputs(), real = pattern_.matrix.inputs;
-    if (rows_ <= kFewRows) {
-      for (Size r = 0; r < rows; ++r) {
-        Copy(x[r], real, x_ + r * inputs);
-        Zero(x_ + r * inputs + real, inputs - real);
-      }
-      return;
-    }
+    const Size inputs = pattern_.inputs();
     const Size runs = CeilDiv(inputs, kPackRun);
     team_.For(CeilDiv(rows, kTile) * runs, [&](Size task, int) {
       const Size row = task / runs * kTile;
@@ -153,19 +110,10 @@ class SparseProduct : public Product {
     for (Size j = 0; j < panel.count; j += W) strips[j / W] = pattern_.strip(panel, j);
     const Size inputs = pattern_.inputs();
     alignas(64) float sums[kPanel * kTile];
-    if (rows_ <= kFewRows) {
-      for (Size r = 0; r < rows; ++r) {
-        for (Size j = 0; j < kPanel; j += W) {
-          GatherRow<W>(strips[j / W], values_, x_ + r * inputs, sums + j);
-        }
-        for (Size j = 0; j < kPanel; j += kLanes) Store(y[r] + j, Load(sums + j), panel.count - j);
-      }
-      return;
-    }
     for (Size row = 0; row < rows; row += kTile) {
       const Size count = std::min(kTile, rows - row);
       const float* tile = x_ + row * inputs;
-      if constexpr (W == kPanel) {
+      if (W == kPanel && count < kTile) {
         const Runs passes = Runs::OfAtMost(count, kWideRows);
         for (Size pass = 0, r = 0; pass < passes.count; r += passes.size(pass++)) {
           WithConstant<kWideRows>(passes.size(pass), [&](auto size) {
@@ -173,10 +121,12 @@ class SparseProduct : public Product {
           });
         }
       } else {
-        for (Size j = 0; j < kPanel; j += W) {
-          for (Size r = count * j / kPanel; r < count * (j + W) / kPanel; ++r) Prefetch(y[row + r]);
+        constexpr int kWidth = std::min(W, kRegisters / 4);
+        for (Size j = 0; j < kPanel; j += kWidth) {
+          for (Size r = count * j / kPanel; r < count * (j + kWidth) / kPanel; ++r)
+            Prefetch(y[row + r]);
           WithConstant<2>(CeilDiv(count, kLanes), [&](auto vectors) {
-            GatherNarrow<W, vectors>(strips[j / W], values_, tile, sums + j * kTile);
+            GatherNarrow<kWidth, vectors>(strips[j / W], values_ + j % W, tile, sums + j * kTile);
           });
         }
         FromTile({sums, kTile}, count, panel.count, y.At(row, 0));

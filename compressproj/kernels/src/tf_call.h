@@ -45,11 +45,12 @@ struct Attributes {
     Tf().GetInt(construction, "threads", &threads, Status());
     Tf().GetInt(construction, "transposed", &transposed, Status());
     Tf().GetFloat(construction, "cap", &cap, Status());
+    Tf().GetFloat(construction, "clip", &clip, Status());
   }
 
   Dims layout, projection_layout, options;
   Size isa = 0, threads = 1, transposed = 0;
-  float cap = 0;
+  float cap = 0, clip = 0;
 };
 
 inline Size Count(const Dims& dims) {

@@ -88,6 +88,14 @@ inline void Store(float* p, Vec v, Size count) {
 #endif
 }
 
+// Calls f(first, count) for each vector; `count` is a constant for all but a last, partial one.
+template <typename F>
+inline void ForVectors(Size begin, Size end, const F& f) {
+  Size u = begin;
+  for (; u + kLanes <= end; u += kLanes) f(u, std::integral_constant<Size, kLanes>{});
+  if (u < end) f(u, end - u);
+}
+
 inline void Zero(float* p, Size count) { std::fill_n(p, count, 0.0f); }
 inline void Copy(const float* from, Size count, float* to) { std::copy_n(from, count, to); }
 
