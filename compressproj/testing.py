@@ -56,7 +56,7 @@ def _check_storage(structure: Structure, theta: Arrays, shape: Shape) -> None:
     check_layout("init", structure, theta)
     matrix = dense(structure, theta)
     ids = np.array([[0, shape.inputs - 1], [shape.inputs // 2, 0]])
-    _close(
+    assert_near(
         f"lookup {where}", structure.lookup(cast(theta, tf.float64), ids, shape), matrix[ids], 1e-12
     )
     results = {
@@ -66,7 +66,7 @@ def _check_storage(structure: Structure, theta: Arrays, shape: Shape) -> None:
     }
     for part, (holder, values, tolerance) in results.items():
         check_layout(part, holder, values)
-        _close(f"{part} {where}", dense(holder, values), matrix, tolerance)
+        assert_near(f"{part} {where}", dense(holder, values), matrix, tolerance)
 
 
 def _check_products(
@@ -109,10 +109,10 @@ def _check_products(
     terms = math.sqrt(max(shape.inputs, shape.outputs)) if dtype in ("float32", "float64") else 1
     for part, value in expected.items():
         where = f"{part} of {structure} at {shape} on the {path} path"
-        _close(where, given[part], value, 8 * terms * _ROUNDING[dtype])
+        assert_near(where, given[part], value, 8 * terms * _ROUNDING[dtype])
 
 
-def _close(what: str, given: Any, expected: np.ndarray, tolerance: float) -> None:
+def assert_near(what: str, given: Any, expected: np.ndarray, tolerance: float) -> None:
     given = np.asarray(given, np.float64)
     if given.shape != expected.shape:
         raise AssertionError(f"{what} has the shape {given.shape}, not {expected.shape}.")

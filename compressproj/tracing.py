@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import tensorflow as tf
+from tensorflow.python.eager import context, record
 from tensorflow.python.saved_model import save_context
 
 
@@ -22,3 +23,20 @@ def eagerly() -> Iterator[None]:
     """Runs ops at once, also while tracing and in TensorFlow 1's graph mode."""
     with tf.__internal__.eager_context.eager_mode():
         yield
+
+
+def may_need_gradient(tensor: tf.Tensor) -> bool:
+    """An eager tape knows what it watches. A graph drops the gradients that nothing asks for."""
+    return not tf.executing_eagerly() or record.should_record_backprop([tensor])
+
+
+def with_row(buffer: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+    """`buffer` with `buffer[index] = row`, in an op that TFLite has built in."""
+    return tf.tensor_scatter_nd_update(buffer, tf.reshape(index, [1, 1]), row[None])
+
+
+def global_seed() -> int | None:
+    """What `tf.random.set_seed` was given."""
+    return (
+        context.global_seed() if tf.executing_eagerly() else tf.compat.v1.get_default_graph().seed
+    )

@@ -114,8 +114,8 @@ class StructuredLayer(keras.layers.Layer):
                 lambda: options.regularizer(self.as_keras_holds(self.dense_matrix(name)))
             )
 
-    def add_vector(self, name: str, size: int, options: WeightOptions) -> None:
-        self._theta[name] = self.add_weight(name=name, shape=(size,), **vars(options))
+    def add_vector(self, name: str, shape: tuple[int, ...], options: WeightOptions) -> None:
+        self._theta[name] = self.add_weight(name=name, shape=shape, **vars(options))
 
     def dense_matrix(self, name: str) -> tf.Tensor:
         theta = part(self.theta, name)
@@ -169,6 +169,7 @@ class StructuredLayer(keras.layers.Layer):
                 continue
             if name not in matrices and name not in theta:
                 raise ValueError(f"The layer {self.name!r} was built without a {name}; pass None.")
+            given = given.toarray() if hasattr(given, "toarray") else given  # scipy.sparse
             array = np.asarray(given, "float64" if self.variable_dtype == "float64" else "float32")
             if name in matrices:
                 structure, shape = matrices[name]

@@ -73,7 +73,7 @@ class ProjectionLayer(StructuredLayer):
         self.input_dim = whole_number("input_dim", input_shape[-1])
         self.add_matrix("kernel", self._kernel)
         if self.use_bias:
-            self.add_vector("bias", self.output_dim, self._bias)
+            self.add_vector("bias", (self.output_dim,), self._bias)
         self.input_spec = keras.InputSpec(min_ndim=1, axes={-1: self.input_dim})
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:

@@ -33,6 +33,7 @@ class PruningCallback(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._seen = self._iterations()
         self._advance = tf.function(self._advance_layers, autograph=False)
+        self._advance(tf.constant(0))  # What is due before the first step.
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # One call may stand for several steps (steps_per_execution), or for none.

@@ -73,10 +73,29 @@ class Grid:
         return tf.gather(flags, np.repeat(np.arange(self.columns), self.widths()), axis=-1)
 
     def magnitudes(self, matrix: tf.Tensor) -> tf.Tensor:
-        """The mean |w| of each block, `[rows, columns]`."""
-        if matrix.dtype != tf.float64:
-            matrix = tf.cast(matrix, tf.float32)
+        """The mean |w| of each block."""
+        return self.pool(tf.abs(matrix))
+
+    def pool(self, values: tf.Tensor, pooling: str = "mean") -> tf.Tensor:
+        """From one value a weight to one a block, `[rows, columns]`. "max" takes none below 0."""
+        if values.dtype != tf.float64:
+            values = tf.cast(values, tf.float32)
         if self.block == (1, 1):
-            return tf.abs(matrix)
-        sums = tf.reduce_sum(self.cut(tf.abs(matrix)), [1, 3])
+            return values
+        if pooling == "max":
+            return tf.reduce_max(self.cut(values), [1, 3])
+        sums = tf.reduce_sum(self.cut(values), [1, 3])
         return sums / tf.cast(tf.constant(self.heights()[:, None]) * self.widths(), sums.dtype)
+
+    def weights(self, flags: tf.Tensor) -> tf.Tensor:
+        """From one flag a block to one a weight."""
+        return self.spread(tf.gather(flags, np.arange(self.inputs) // self.block[0]))
+
+    def diagonal(self) -> np.ndarray:
+        """Flags the blocks that hold the diagonal of a group."""
+        flags, units = (
+            np.zeros([self.rows, self.columns // self.groups], bool),
+            np.arange(self.units),
+        )
+        flags[units // self.block[0], units // self.block[1]] = True
+        return np.tile(flags, self.groups)

@@ -36,14 +36,15 @@ def count(mask: tf.Tensor) -> tf.Tensor:
 
 
 def keep_largest(scores: tf.Tensor, kept: Any, allowed: tf.Tensor | None = None) -> tf.Tensor:
-    """Flags exactly `kept` of the non-negative `scores`, those not `allowed` last.
+    """Flags exactly `kept` of the `scores`, those not `allowed` last.
 
     Ties go to the lower row, then the lower column. NaN ranks highest, so that pruning cannot
     hide a run that has diverged.
     """
     scores = tf.where(tf.math.is_nan(scores), tf.constant(np.inf, scores.dtype), scores)
     if allowed is not None:
-        scores = tf.where(allowed, scores, tf.constant(-1, scores.dtype))
+        lowest = tf.constant(-np.inf, scores.dtype)
+        scores = tf.where(allowed, tf.maximum(scores, scores.dtype.min), lowest)
     flat = tf.reshape(scores, [-1])
     kept = tf.cast(kept, tf.int32)
     position = tf.maximum(kept - 1, 0)

@@ -2,13 +2,18 @@
 
 import abc
 import dataclasses
+import itertools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from compressproj.values import Value, fraction, whole_number
+
+LAST_STEP = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -19,9 +24,9 @@ class Schedule(Value, abc.ABC):
     def __call__(self, step: Any) -> Any:
         """The curve at `step`."""
 
-    @abc.abstractmethod
     def target(self, step: Any) -> Any:
         """The sparsity that masks have at `step`: the curve at the last update, or 0 before any."""
+        return self(step)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -65,10 +70,118 @@ class Polynomial(Schedule):
         return self.final + (self.initial - self.final) * left**self.power
 
     def target(self, step: Any) -> Any:
-        step = as_float(step)
-        on_grid = step - (step - self.begin_step) % self.frequency
-        last_update = select(step >= self.end_step, step, on_grid)
-        return select(step < self.begin_step, 0.0, self(last_update))
+        return _at_last_update(self, step)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class OneShot(Schedule):
+    """Dense before `step`, and at `sparsity` from there on."""
+
+    sparsity: float
+    step: int
+
+    def __post_init__(self) -> None:
+        sparsity, step = fraction("sparsity", self.sparsity), whole_number("step", self.step, 0)
+        self._set(sparsity=sparsity, step=step)
+
+    def __call__(self, step: Any) -> Any:
+        return select(as_float(step) < self.step, 0.0, self.sparsity)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Stepwise(Schedule):
+    """`Stepwise([(100, 0.5), (200, 0.9)])`: each sparsity holds from its step on."""
+
+    stages: tuple[tuple[int, float], ...]
+
+    def __post_init__(self) -> None:
+        given = self.stages
+        pairs = isinstance(given, tuple | list) and all(
+            isinstance(p, tuple | list) and len(p) == 2 for p in given
+        )
+        if not given or not pairs:
+            raise ValueError(f"stages must be pairs of a step and a sparsity, got {given!r}.")
+        stages = tuple((whole_number("A step", t, 0), fraction("A sparsity", s)) for t, s in given)
+        if any(a[0] >= b[0] or a[1] > b[1] for a, b in itertools.pairwise(stages)):
+            raise ValueError(f"Steps must rise and sparsities must not fall, got {given!r}.")
+        self._set(stages=stages)
+
+    def __call__(self, step: Any) -> Any:
+        sparsity = 0.0
+        for first, value in self.stages:
+            sparsity = select(as_float(step) < first, sparsity, value)
+        return sparsity
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Window(Schedule):
+    """Follows `curve` at `begin_step`, every `frequency` steps from there, and last at `end_step`."""
+
+    curve: Schedule
+    _: dataclasses.KW_ONLY
+    begin_step: int = 0
+    end_step: int = LAST_STEP
+    frequency: int = 100
+
+    def __post_init__(self) -> None:
+        if (curve := as_schedule(self.curve)) is None:
+            raise ValueError(f"curve must be a schedule, got {self.curve!r}.")
+        begin_step = whole_number("begin_step", self.begin_step, minimum=0)
+        self._set(
+            curve=curve,
+            begin_step=begin_step,
+            end_step=whole_number("end_step", self.end_step, minimum=begin_step),
+            frequency=whole_number("frequency", self.frequency),
+        )
+
+    def __call__(self, step: Any) -> Any:
+        return self.curve(step)
+
+    def target(self, step: Any) -> Any:
+        return _at_last_update(self, step)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Function(Schedule):
+    """A Python function of the step. It runs outside the graph, so not under XLA."""
+
+    function: Callable[[int], float]
+
+    def __call__(self, step: Any) -> Any:
+        if not tf.is_tensor(step):
+            return fraction(f"The sparsity at step {step}", float(self.function(int(step))))
+        sparsity = tf.numpy_function(lambda t: np.float64(self(t)), [step], tf.float64)
+        return tf.ensure_shape(sparsity, [])
+
+    def __repr__(self) -> str:
+        return f"<{getattr(self.function, '__name__', 'function')}>"
+
+
+def as_schedule(given: Any) -> Schedule | None:
+    """From one of ours, one of tfmot's, or a function; None for anything else."""
+    if isinstance(given, Schedule):
+        return given
+    if type(given).__module__.startswith("tensorflow_model_optimization."):
+        return from_tfmot_config({"class_name": type(given).__name__} | given.get_config())
+    return _Function(given) if callable(given) and not isinstance(given, type) else None
+
+
+def from_tfmot_config(described: dict[str, Any]) -> Schedule:
+    kind, config = described["class_name"], described["config"]
+    if kind == "ConstantSparsity":
+        final, begin = config["target_sparsity"], config["begin_step"]
+        return Polynomial(final, initial=final, begin_step=begin, end_step=begin)
+    if kind != "PolynomialDecay":
+        raise ValueError(f"tfmot's schedule {kind} is unknown; give a function of the step.")
+    shared = {key: config[key] for key in ("begin_step", "end_step", "power", "frequency")}
+    return Polynomial(config["final_sparsity"], initial=config["initial_sparsity"], **shared)
+
+
+def _at_last_update(schedule: Polynomial | Window, step: Any) -> Any:
+    step, begin = as_float(step), schedule.begin_step
+    on_grid = step - (step - begin) % schedule.frequency
+    last_update = select(step >= schedule.end_step, float(schedule.end_step), on_grid)
+    return select(step < begin, 0.0, schedule(select(step < begin, float(begin), last_update)))
 
 
 def as_float(step: Any) -> Any:
@@ -83,3 +196,8 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     if not tf.is_tensor(condition):
         return if_true if condition else if_false
     return tf.where(condition, *(tf.convert_to_tensor(v, tf.float64) for v in (if_true, if_false)))
+
+
+def as_step(step: Any) -> tf.Tensor:
+    """As `theta` holds it."""
+    return tf.cast(tf.minimum(tf.cast(step, tf.int64), LAST_STEP), tf.int32)

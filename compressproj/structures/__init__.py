@@ -3,17 +3,26 @@
 from compressproj.structures.base import Cost, Draw, Shape, Structure, Variable
 from compressproj.structures.block_diagonal import BlockDiagonal
 from compressproj.structures.block_sparse import BlockSparse
+from compressproj.structures.clustered import Clustered
 from compressproj.structures.dense import Dense
 from compressproj.structures.input_output import InputOutput
+from compressproj.structures.low_rank import HandOver, LowRank
+from compressproj.structures.mixed_block import MixedBlock
+from compressproj.structures.monarch import Monarch
 from compressproj.structures.pruned import Pruned
 
 __all__ = [
     "BlockDiagonal",
     "BlockSparse",
+    "Clustered",
     "Cost",
     "Dense",
     "Draw",
+    "HandOver",
     "InputOutput",
+    "LowRank",
+    "MixedBlock",
+    "Monarch",
     "Pruned",
     "Shape",
     "Structure",

@@ -262,4 +262,5 @@ def _checked(x: Any, size: int) -> tf.Tensor:
             f"The input must have a known rank from 1 to {einsum.MAX_RANK} and a last axis of "
             f"{size}, got the shape {x.shape}."
         )
+    x.set_shape([*x.shape[:-1], size])
     return x

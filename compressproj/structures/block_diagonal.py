@@ -114,8 +114,7 @@ class BlockDiagonal(Structure):
     def _diagonal(self, matrix: np.ndarray, shape: Shape) -> np.ndarray:
         """The `[k, inputs / k, outputs / k]` blocks of a full matrix."""
         k = self.num_blocks
-        tiles = matrix.reshape(k, shape.inputs // k, shape.groups, k, shape.units // k)
-        return tiles[range(k), :, :, range(k)].reshape(k, shape.inputs // k, shape.outputs // k)
+        return tiles(matrix, shape, k)[range(k), range(k)]
 
     @property
     def diagonal_count(self) -> int:
@@ -128,3 +127,9 @@ class BlockDiagonal(Structure):
         bands = tf.reshape(theta["c_matrix"], [k, -1, k, shape.units // k])
         blocks = [band[:, j] for j, band in enumerate(tf.unstack(bands))]
         return tf.reshape(tf.stack(blocks), [k, shape.inputs // k, shape.outputs // k])
+
+
+def tiles(matrix: np.ndarray, shape: Shape, k: int) -> np.ndarray:
+    """`[input block, output block, inputs / k, outputs / k]`. A tile's columns run through the groups."""
+    cut = matrix.reshape(k, shape.inputs // k, shape.groups, k, shape.units // k)
+    return cut.transpose(0, 3, 1, 2, 4).reshape(k, k, shape.inputs // k, shape.outputs // k)

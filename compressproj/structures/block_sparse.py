@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +10,7 @@ import tensorflow as tf
 from compressproj import kernels, tracing
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid, block_shape
+from compressproj.structures import indices, patterns
 from compressproj.structures.base import (
     Arrays,
     Cost,
@@ -27,15 +29,58 @@ class BlockSparse(Structure):
     """Blocks of `block = (inputs, outputs)`, stored column by column.
 
     Column c of the grid holds `values[starts[c]:starts[c + 1]]`, in the rising grid rows
-    `rows[starts[c]:starts[c + 1]]`. A new pattern is random, with columns equally full. Loading a
-    dense matrix keeps its blocks of largest mean magnitude.
+    `rows[starts[c]:starts[c + 1]]`.
+
+    `pattern` is one of:
+      "random": with columns equally full. Loading a dense matrix keeps its largest blocks instead.
+      "banded": the blocks nearest the diagonal of each group, which wraps round.
+      "small_world": that band, with a fifth of its blocks moved to random places.
+      rows of 0 and 1, one digit a block, such as `("110", "011")`. `BlockSparse.of` writes them.
     """
 
     sparsity: float
     block: tuple[int, int] = (1, 1)
+    _: dataclasses.KW_ONLY
+    pattern: str | tuple[str, ...] = "random"
 
     def __post_init__(self) -> None:
         self._set(sparsity=fraction("sparsity", self.sparsity), block=block_shape(self.block))
+        self._set(pattern=patterns.checked(self.pattern))
+
+    @classmethod
+    def of(cls, flags: Any, block: tuple[int, int] = (1, 1)) -> "BlockSparse":
+        """With a pattern of one's own: an array with one flag a block."""
+        flags = np.asarray(flags) != 0
+        return cls(sparsity_of(int(flags.sum()), flags.size), block, pattern=patterns.spell(flags))
+
+    @classmethod
+    def from_scipy(
+        cls, matrix: Any, block: tuple[int, int] = (1, 1)
+    ) -> tuple["BlockSparse", Arrays]:
+        """The structure and `theta` that keep each block in which `matrix` has a stored entry."""
+        from scipy import sparse
+
+        if not sparse.issparse(matrix) or matrix.ndim != 2:
+            raise ValueError(f"Expected a matrix of scipy.sparse, got {type(matrix).__name__}.")
+        entries, (height, width) = sparse.coo_array(matrix), block_shape(block)
+        grid = Grid(matrix.shape[0], 1, matrix.shape[1], (height, width))
+        places = entries.col.astype(np.int64) // width * grid.rows + entries.row // height
+        kept, index = np.unique(places, return_inverse=True)
+        values = np.zeros([len(kept), height, width], np.float32)
+        np.add.at(values, (index, entries.row % height, entries.col % width), entries.data)
+        structure = cls(sparsity_of(len(kept), grid.rows * grid.columns), block)
+        return structure, {"values": values} | indices.from_places(kept, grid)
+
+    def to_scipy(self, theta: Theta, shape: Shape) -> Any:
+        """A `scipy.sparse.csr_array` of the weights kept."""
+        from scipy import sparse
+
+        grid, stored = self.grid(shape), arrays(theta)
+        columns = np.repeat(np.arange(grid.columns), np.diff(stored["starts"]))
+        k, i, j = np.nonzero(indices.inside(stored["rows"], stored["starts"], grid))
+        outputs = (np.cumsum(grid.widths()) - grid.widths())[columns[k]] + j
+        places = (stored["rows"][k] * self.block[0] + i, outputs)
+        return sparse.csr_array((stored["values"][k, i, j], places), (shape.inputs, shape.outputs))
 
     def grid(self, shape: Shape) -> Grid:
         return Grid(shape.inputs, shape.groups, shape.units, self.block)
@@ -43,6 +88,7 @@ class BlockSparse(Structure):
     def variables(self, shape: Shape) -> dict[str, Variable]:
         grid = self.grid(shape)
         kept = grid.kept(self.sparsity)
+        patterns.check_fits(self.pattern, grid, kept)
         scale = math.sqrt(grid.rows * grid.columns / max(kept, 1))
         return {
             "values": Variable((kept, *self.block), scale=scale),
@@ -51,65 +97,86 @@ class BlockSparse(Structure):
         }
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        grid = self.grid(shape)
-        values, starts = (tf.convert_to_tensor(theta[name]) for name in ("values", "starts"))
-        kept = values.shape[0]
-        # A block's column is the number of columns that end at or before it.
-        ends = tf.math.unsorted_segment_sum(tf.ones_like(starts[1:]), starts[1:], kept + 1)
-        places = tf.stack([tf.convert_to_tensor(theta["rows"]), tf.cumsum(ends)[:kept]], 1)
+        grid, values = self.grid(shape), tf.convert_to_tensor(theta["values"])
+        places = tf.stack([tf.convert_to_tensor(theta["rows"]), indices.columns(theta)], 1)
         blocks = tf.scatter_nd(places, values, [grid.rows, grid.columns, *self.block])
         return grid.join(tf.transpose(blocks, [0, 2, 1, 3]))
 
     def init(self, shape: Shape, draw: Draw) -> Arrays:
-        grid = self.grid(shape)
-        each, extra = divmod(grid.kept(self.sparsity), grid.columns)
-        counts = each + (draw.rng.permutation(grid.columns) < extra)
-        rows = [np.sort(draw.rng.choice(grid.rows, n, replace=False)) for n in counts]
-        return {
-            "values": draw.variable(self.variables(shape)["values"]),
-            "rows": np.concatenate(rows, dtype=np.int32),
-            "starts": np.cumsum([0, *counts], dtype=np.int32),
-        }
+        grid, values = self.grid(shape), self.variables(shape)["values"]
+        places = patterns.places(self.pattern, grid, values.shape[0], draw.rng)
+        return {"values": draw.variable(values)} | indices.from_places(places, grid)
 
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
-        grid = self.grid(shape)
-        with tracing.eagerly():
-            scores = grid.magnitudes(tf.constant(matrix))
-            flags = masks.keep_largest(scores, grid.kept(self.sparsity)).numpy()
+        return self.refit(matrix, shape, None)
+
+    def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:
+        grid, kept = self.grid(shape), self.variables(shape)["rows"].shape[0]
+        if self.pattern == "random":
+            with tracing.eagerly():
+                scores = grid.magnitudes(tf.constant(matrix))
+                flags = masks.keep_largest(scores, kept, blocks_of(unpruned, grid)).numpy()
+        else:
+            flags = np.zeros([grid.columns, grid.rows], bool)
+            flags.flat[patterns.places(self.pattern, grid, kept, None)] = True
+            flags = flags.T
         return gather_blocks(matrix, flags, grid)
+
+    def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray:
+        stored = arrays(theta)
+        ones = np.ones(stored["values"].shape, np.float32)
+        with tracing.eagerly():
+            return self.to_dense(stored | {"values": ones}, shape).numpy() != 0
+
+    def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
+        """Builds only the rows of blocks that are asked for, where sizes may depend on the data."""
+        if tracing.compiling():
+            return super().lookup(theta, ids, shape)
+        grid, (height, width) = self.grid(shape), self.block
+        ids = tf.cast(ids, tf.int32)
+        wanted, inverse = tf.unique(tf.reshape(ids, [-1]) // height)
+        count, rows = tf.size(wanted), tf.convert_to_tensor(theta["rows"])
+        slots = tf.gather(tf.scatter_nd(wanted[:, None], tf.range(count) + 1, [grid.rows]), rows)
+        hits = tf.reshape(tf.where(slots > 0), [-1])
+        places = tf.stack([tf.gather(slots, hits) - 1, tf.gather(indices.columns(theta), hits)], 1)
+        values = tf.gather(tf.convert_to_tensor(theta["values"]) * 1, hits)  # A dense gradient.
+        blocks = tf.scatter_nd(places, values, [count, grid.columns, height, width])
+        padded = [count * height, shape.groups, grid.columns // shape.groups * width]
+        table = tf.reshape(tf.transpose(blocks, [0, 2, 1, 3]), padded)[:, :, : shape.units]
+        table = tf.reshape(table, [count * height, shape.outputs])
+        return tf.gather(table, tf.reshape(inverse, tf.shape(ids)) * height + ids % height)
 
     def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
         sizes = (shape.inputs, shape.outputs, shape.groups)
         return kernels.sparse(theta["values"], theta["rows"], theta["starts"], sizes, self.block)
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
-        """Indices take the narrowest dtype that holds them, and `starts` becomes `counts`."""
-        stored, rows = arrays(theta), self.grid(shape).rows
-        return {
-            "values": stored["values"],
-            "rows": stored["rows"].astype(np.min_scalar_type(rows - 1)),
-            "counts": np.diff(stored["starts"]).astype(np.min_scalar_type(rows)),
-        }
+        stored = arrays(theta)
+        packed = indices.encode(stored["rows"], stored["starts"], self.grid(shape))
+        return {"values": stored["values"]} | packed
 
     def decode(self, stored: Arrays, shape: Shape) -> Arrays:
-        grid, rows, counts = self.grid(shape), stored["rows"], stored["counts"]
-        if not (rows.dtype.kind == counts.dtype.kind == "u" and counts.shape == (grid.columns,)):
-            raise ValueError(f"The indices are not those of a {shape} matrix in {self}.")
-        if (
-            rows.shape != (counts.sum(),)
-            or max(rows.max(initial=0) + 1.0, counts.max()) > grid.rows
-        ):
-            raise ValueError(f"The indices point outside a {shape} matrix in {self}.")
-        starts = np.cumsum([0, *counts.tolist()], dtype=np.int32)
-        if not np.isin(np.flatnonzero(rows[1:] <= rows[:-1]) + 1, starts).all():
-            raise ValueError(f"The indices of {self} do not rise within a column.")
-        return {"values": stored["values"], "rows": rows.astype(np.int32), "starts": starts}
+        return {"values": stored["values"]} | indices.decode(stored, self.grid(shape))
 
     def cost(self, theta: Theta, shape: Shape) -> Cost:
-        grid, stored = self.grid(shape), self.encode(theta, shape)
-        widths = np.repeat(grid.widths(), stored["counts"].astype(np.int64))
+        grid, stored = self.grid(shape), arrays(theta)
+        widths = np.repeat(grid.widths(), np.diff(stored["starts"]))
         count = int(grid.heights()[stored["rows"]] @ widths)
-        return Cost(count, sum(array.nbytes for array in stored.values()), count)
+        return Cost(count, sum(a.nbytes for a in self.encode(stored, shape).values()), count)
+
+
+def sparsity_of(kept: int, blocks: int) -> float:
+    """The shortest decimal that keeps so many blocks."""
+    exact = 1 - max(kept, 0.25) / blocks  # A sparsity is below 1 even with none kept.
+    rounded = (round(exact, digits) for digits in range(1, 17))
+    return next(
+        (s for s in rounded if s < 1 and blocks - math.floor(s * blocks + 0.5) == kept), exact
+    )
+
+
+def blocks_of(unpruned: np.ndarray | None, grid: Grid) -> tf.Tensor | None:
+    """Flags the blocks in which a weight is left."""
+    return None if unpruned is None else grid.pool(tf.constant(unpruned), "max") > 0
 
 
 def gather_blocks(matrix: np.ndarray, flags: np.ndarray, grid: Grid) -> Arrays:
@@ -117,8 +184,5 @@ def gather_blocks(matrix: np.ndarray, flags: np.ndarray, grid: Grid) -> Arrays:
     columns, rows = np.nonzero(flags.T)
     with tracing.eagerly():
         blocks = grid.cut(tf.constant(matrix)).numpy()
-    return {
-        "values": blocks[rows, :, columns, :],
-        "rows": rows.astype(np.int32),
-        "starts": np.cumsum([0, *flags.sum(0)], dtype=np.int32),
-    }
+    places = columns * grid.rows + rows
+    return {"values": blocks[rows, :, columns, :]} | indices.from_places(places, grid)

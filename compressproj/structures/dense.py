@@ -1,12 +1,14 @@
 """No compression."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.structures.base import Arrays, Draw, Shape, Structure, Theta, Variable
+from compressproj.structures.base import Arrays, Draw, Product, Shape, Structure, Theta, Variable
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,3 +29,13 @@ class Dense(Structure):
 
     def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
         return kernels.dense(theta["w"], shape.groups)
+
+
+def dense_stage(matrix: tf.Tensor, path: str, transposed: bool) -> Product:
+    """The product with one factor of another structure."""
+    return Dense().product({"w": matrix}, Shape(*matrix.shape), path, transposed)
+
+
+def chain(stages: Sequence[Product], transposed: bool) -> Product:
+    ordered = stages[::-1] if transposed else stages
+    return lambda x: functools.reduce(lambda y, stage: stage(y), ordered, x)

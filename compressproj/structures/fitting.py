@@ -1,4 +1,4 @@
-"""Fits a structure that has no closed form to a dense matrix."""
+"""Fits factors to a dense matrix."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -43,3 +43,11 @@ def least_squares(
             options={"maxiter": 500, "ftol": 1e-15, "gtol": 1e-12},
         )
     return start | unflatten(result.x.astype(matrix.dtype))
+
+
+def truncated_svd(matrices: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """Two factors of equal norm, whose product is the closest of that rank, on the last two axes."""
+    left, values, right = np.linalg.svd(matrices.astype(np.float64), full_matrices=False)
+    roots = np.sqrt(values[..., None, :rank])
+    factors = left[..., :rank] * roots, roots.swapaxes(-1, -2) * right[..., :rank, :]
+    return factors[0].astype(matrices.dtype), factors[1].astype(matrices.dtype)

@@ -1,6 +1,7 @@
 """Input and output compression: Lingvo's compression option 9."""
 
 import dataclasses
+import math
 
 import numpy as np
 import tensorflow as tf
@@ -16,11 +17,12 @@ from compressproj.structures.base import (
     Theta,
     Variable,
 )
-from compressproj.structures.dense import Dense
+from compressproj.structures.dense import chain, dense_stage
 from compressproj.structures.sizes import require_divisible
 from compressproj.values import whole_number
 
 _FITTING_ROUNDS = 8
+_VECTOR = 32  # the outputs that the dense kernel makes at once
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -101,15 +103,10 @@ class InputOutput(Structure):
         if path == "reference":
             return super().product(theta, shape, path, transposed)
         names = [name for name in ("b_matrix", "c_matrix", "d_matrix") if name in theta]
-        stages = [_on_runs(theta[name], path, transposed) for name in names]
-
-        def chained(x: tf.Tensor) -> tf.Tensor:
-            x = tf.ensure_shape(x, [*x.shape[:-1], shape.outputs if transposed else shape.inputs])
-            for stage in stages[::-1] if transposed else stages:
-                x = stage(x)
-            return x
-
-        return chained
+        runs = {"b_matrix": shape.inputs // (self.input_block or 1), "c_matrix": 1}
+        runs["d_matrix"] = shape.outputs // (self.output_block or 1)
+        stages = [_on_runs(theta[name], runs[name], path, transposed) for name in names]
+        return chain(stages, transposed)
 
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         inputs, outputs = shape.inputs // self.input_factor, shape.outputs // self.output_factor
@@ -117,17 +114,20 @@ class InputOutput(Structure):
         return super().cost(theta, shape)._replace(multiply_adds=inputs * outputs + sides)
 
 
-def _on_runs(matrix: tf.Tensor, path: str, transposed: bool) -> Product:
-    """Multiplies each run of the last axis by one dense matrix."""
-    product = Dense().product({"w": matrix}, Shape(*matrix.shape), path, transposed)
+def _on_runs(matrix: tf.Tensor, runs: int, path: str, transposed: bool) -> Product:
+    """Multiplies each of the `runs` of the last axis by one dense matrix."""
+    together = math.gcd(runs, max(_VECTOR // min(matrix.shape), 1)) if path == "native" else 1
+    if together > 1:  # Multiplying by some zeros is cheaper than leaving a vector's lanes empty.
+        spread = tf.eye(together)[:, None, :, None] * matrix[:, None]
+        matrix, runs = tf.reshape(spread, [together * n for n in matrix.shape]), runs // together
+    product = dense_stage(matrix, path, transposed)
     taken, given = matrix.shape[::-1] if transposed else matrix.shape
 
     def on_runs(x: tf.Tensor) -> tf.Tensor:
-        runs = x.shape[-1] // taken
         y = product(einsum.reshape_last(x, 1, [runs, taken]))
         return einsum.reshape_last(y, 2, [runs * given])
 
-    return on_runs
+    return on_runs if runs > 1 else product
 
 
 def _principal_axes(vectors: np.ndarray, count: int) -> np.ndarray:

@@ -1,149 +1,263 @@
-"""Magnitude pruning: a full matrix under a mask that a schedule shrinks."""
+"""Pruning: a score, a budget and a schedule, brought together on a masked matrix."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels, tracing
-from compressproj.pruning import masks
+from compressproj import tracing
+from compressproj.pruning import budgets, masks
+from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import Grid, block_shape
-from compressproj.pruning.schedules import Schedule
-from compressproj.structures.base import (
-    Arrays,
-    Cost,
-    Draw,
-    Shape,
-    Structure,
-    Theta,
-    Variable,
-    arrays,
-)
-from compressproj.structures.block_sparse import BlockSparse, gather_blocks
-from compressproj.values import fraction
-
-LAST_STEP = 2**31 - 1
+from compressproj.pruning.regrowth import Regrowth
+from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_step
+from compressproj.pruning.scores import Magnitude, NofM, Score, Tensors
+from compressproj.structures.base import Arrays, Draw, Due, Shape, Theta, Variable, arrays
+from compressproj.structures.block_sparse import blocks_of
+from compressproj.structures.masked import Masked
+from compressproj.values import fraction, one_of, whole_number
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Pruned(Structure):
-    """Keeps the blocks of largest mean magnitude, ranked across all groups.
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Pruned(Masked):
+    """Keeps the blocks of highest score. A pruned block returns only under `regrow`.
 
-    `sparsity` is a schedule, or a number that holds from the start. `block` is
-    `(inputs, outputs)`. No product reads a weight under the mask, so whatever an optimizer does
-    to it has no effect, and a pruned block never returns.
+    Args:
+      sparsity: a number, which holds from the start; a schedule, ours or tfmot's; a function of the
+        step; or a tuple of those, one a gate.
+      block: `(inputs, outputs)`.
+      budget: "uniform"; or "global" or "erdos_renyi", under which the sparsity is that of all the
+        model's matrices with this structure together, from the first `update` or `compress` on.
+      keep_diagonal: never prunes the diagonal of a gate.
+      regrow: `RigL(...)` or `SET(...)`.
+      rewind_to: when the final sparsity is reached, the weights go back to what they were at this step.
     """
 
-    sparsity: float | Schedule
-    block: tuple[int, int] = (1, 1)
+    score: Score = Magnitude()
+    budget: str = "uniform"
+    keep_diagonal: bool = False
+    regrow: Regrowth | None = None
+    rewind_to: int | None = None
 
     def __post_init__(self) -> None:
-        self._set(block=block_shape(self.block))
-        if not isinstance(self.sparsity, Schedule):
-            self._set(sparsity=fraction("sparsity", self.sparsity))
+        by_gate = isinstance(self.sparsity, tuple | list) and len(self.sparsity) > 0
+        given = self.sparsity if by_gate else [self.sparsity]
+        checked = tuple(as_schedule(each) or fraction("sparsity", each) for each in given)
+        self._set(sparsity=checked if by_gate else checked[0], block=block_shape(self.block))
+        one_of("budget", self.budget, budgets.BUDGETS)
+        if not isinstance(self.score, Score):
+            raise ValueError(f"score must be a score such as cp.Magnitude(), got {self.score!r}.")
+        if not isinstance(self.regrow, Regrowth | None):
+            raise ValueError(f"regrow must be cp.RigL(...) or cp.SET(...), got {self.regrow!r}.")
+        if self.rewind_to is not None:
+            self._set(rewind_to=whole_number("rewind_to", self.rewind_to, minimum=0))
+            if self.targets(self.rewind_to) == self.targets(LAST_STEP):
+                raise ValueError(f"rewind_to={self.rewind_to} needs a schedule that ends later.")
+        shapes_it = isinstance(self.score, NofM) or type(self.score).kept is not Score.kept
+        if shapes_it and (by_gate or self.budget != "uniform" or self.keep_diagonal or self.regrow):
+            raise ValueError(
+                f"{self.score} decides the pattern itself; give it one sparsity alone."
+            )
+        if by_gate and (self.budget != "uniform" or self.regrow):
+            raise ValueError("A sparsity for each gate cannot go with a budget or with regrow.")
 
-    def grid(self, shape: Shape) -> Grid:
-        return Grid(shape.inputs, shape.groups, shape.units, self.block)
-
-    def target(self, step: Any) -> Any:
-        """The sparsity that the mask has at `step`."""
-        return self.sparsity.target(step) if isinstance(self.sparsity, Schedule) else self.sparsity
+    def targets(self, step: Any) -> list[Any]:
+        """The sparsity that the mask has at `step`: one, or one a gate."""
+        given = self.sparsity if isinstance(self.sparsity, tuple) else [self.sparsity]
+        return [each.target(step) if isinstance(each, Schedule) else each for each in given]
 
     def variables(self, shape: Shape) -> dict[str, Variable]:
-        grid = self.grid(shape)
-        return {
-            "w": Variable((shape.inputs, shape.outputs)),
-            "mask": Variable((grid.rows, masks.words(grid.columns)), "int32", trainable=False),
-            "step": Variable((), "int32", trainable=False),
+        grid, finals = self.grid(shape), self.targets(LAST_STEP)
+        if isinstance(self.sparsity, tuple) and len(finals) != shape.groups:
+            raise ValueError(
+                f"{shape} needs {shape.groups} sparsities, one a gate, got {len(finals)}."
+            )
+        if self.keep_diagonal and (
+            shape.inputs != shape.units or grid.diagonal().sum() > grid.kept(max(finals))
+        ):
+            raise ValueError(
+                f"keep_diagonal needs square gates with room for their diagonal, got {shape} at "
+                f"{max(finals)}; give it to the recurrent_kernel alone, or lower the sparsity."
+            )
+        counter, like_w = (
+            Variable((), "int32", trainable=False),
+            Variable((shape.inputs, shape.outputs), trainable=False),
+        )
+        optional = {
+            "gradient": self._probed and like_w._replace(probe=True),
+            "regrown": self.regrow and counter,
+            "early": self.rewind_to is not None and like_w,
         }
-
-    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        w = tf.convert_to_tensor(theta["w"])
-        return tf.where(self._kept_weights(theta["mask"], shape), w, tf.zeros([], w.dtype))
+        return {
+            "w": Variable(like_w.shape),
+            "mask": Variable((grid.rows, masks.words(grid.columns)), "int32", trainable=False),
+            "step": counter,
+            **self.score.variables(grid, finals[0]),
+            **{name: variable for name, variable in optional.items() if variable},
+        }
 
     def init(self, shape: Shape, draw: Draw) -> Arrays:
         matrix = draw.matrix(shape)
         theta = self.from_dense(matrix, shape)
         if norm := np.linalg.norm(theta["w"]):
-            theta["w"] = theta["w"] * (np.linalg.norm(matrix) / norm)
+            theta |= self._starting_from(theta["w"] * (np.linalg.norm(matrix) / norm))
         return theta
 
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        return self.refit(matrix, shape, None, step)
+
+    def refit(self, matrix: np.ndarray, shape: Shape, unpruned: Any, step: int = 0) -> Arrays:
         grid = self.grid(shape)
+        theta = {
+            name: np.full(v.shape, step * (name in ("step", "regrown")), v.dtype)
+            for name, v in self.variables(shape).items()
+        } | self._starting_from(matrix)
         with tracing.eagerly():
-            w = tf.constant(matrix)
-            flags = masks.keep_largest(grid.magnitudes(w), grid.kept(self.target(step)))
-            theta = {"w": w, "mask": masks.pack(flags), "step": np.int32(step)}
-            return arrays(theta | {"w": self.to_dense(theta, shape)})
+            tensors, left = {k: tf.constant(v) for k, v in theta.items()}, blocks_of(unpruned, grid)
+            tensors["mask"] = masks.pack(
+                tf.ones([grid.rows, grid.columns], tf.bool) if left is None else left
+            )
+            if self.budget == "uniform":
+                tensors["mask"] = self._shrunk([(tensors, step, shape)])[0]
+            theta |= arrays({"w": self.to_dense(tensors, shape), "mask": tensors["mask"]})
+        return theta
 
-    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
-        return kernels.masked(theta["w"], theta["mask"], shape.groups, self.block)
+    def update(self, theta: Theta, step: Any, shape: Shape) -> Tensors:
+        return self.update_together([(theta, step, shape)])[0]
 
-    def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
-        rows = tf.gather(theta["w"], ids)
-        kept = self._kept_weights(theta["mask"], shape, tf.convert_to_tensor(ids))
-        return tf.where(kept, rows, tf.zeros([], rows.dtype))
+    def update_together(self, matrices: Sequence[Due]) -> list[Tensors]:
+        read = [
+            ({k: tf.convert_to_tensor(v) for k, v in t.items()}, as_step(s), shape)
+            for t, s, shape in matrices
+        ]
+        changes = [self._observed(*matrix) for matrix in read]
+        due = [
+            (theta | own, step, shape)
+            for (theta, step, shape), own in zip(read, changes, strict=True)
+        ]
+        for (theta, step, shape), own, mask in zip(due, changes, self._shrunk(due), strict=True):
+            own["mask"] = mask
+            if self.regrow:
+                own |= self._regrown(self.regrow, theta | own, step, shape)
+            if self.rewind_to is not None:
+                own |= self._rewound(theta | own, step)
+            own["step"] = step
+        return changes
 
-    def update(self, theta: Theta, step: Any, shape: Shape) -> dict[str, tf.Tensor]:
-        step = tf.cast(tf.minimum(tf.cast(step, tf.int64), LAST_STEP), tf.int32)
-        if not isinstance(self.sparsity, Schedule):
-            return {"step": step}
-        grid, mask = self.grid(shape), tf.convert_to_tensor(theta["mask"])
-        kept = grid.kept(self.target(step))
+    @property
+    def needs_optimizer(self) -> bool:
+        return self.regrow is not None or self.rewind_to is not None
 
-        def prune() -> tf.Tensor:
-            scores = grid.magnitudes(tf.convert_to_tensor(theta["w"]))
-            return masks.pack(masks.keep_largest(scores, kept, masks.unpack(mask, grid.columns)))
+    def tap(self, theta: Theta, shape: Shape) -> Theta:
+        """On the step before RigL regrows, and only then, the product is dense."""
+        if not self._probed:
+            return theta
+        mask, whole = tf.convert_to_tensor(theta["mask"]), tf.constant(False)
+        if self.regrow and self.regrow.NEEDS_GRADIENT:
+            whole = self.regrow.due(theta, tf.cast(theta["step"], tf.int64) + 1)
 
-        # Counts decide, not steps, so an update that fell between two calls is made up for.
-        return {"mask": tf.cond(kept < masks.count(mask), prune, lambda: mask), "step": step}
+        def masked(w: tf.Tensor) -> tf.Tensor:
+            return tf.cond(whole, lambda: self.to_dense({"w": w, "mask": mask}, shape), lambda: w)
+
+        @tf.custom_gradient
+        def tapped(w: tf.Tensor, probe: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+            def gradient(dw: Any) -> tuple[tf.Tensor, tf.Tensor]:
+                dw = tf.convert_to_tensor(dw)
+                return masked(dw), tf.cast(dw, probe.dtype)
+
+            return tf.identity(masked(w)), gradient
+
+        w = tapped(*(tf.convert_to_tensor(theta[key]) for key in ("w", "gradient")))
+        return {**theta, "w": w, "mask": tf.where(whole, -1, mask)}
 
     def shortfall(self, theta: Theta, shape: Shape) -> str | None:
-        grid, kept = self.grid(shape), int(masks.count(theta["mask"]))
-        final = self.target(LAST_STEP)
-        if kept <= grid.kept(final):
-            return None
-        reached = 1 - kept / (grid.rows * grid.columns)
-        return f"{reached:.1%} sparse at step {int(theta['step'])}, short of its target {final:.1%}"
+        return self.shortfalls([(theta, shape)])[0]
 
-    def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
-        grid, values = self.grid(shape), arrays(theta)
-        with tracing.eagerly():
-            flags = masks.unpack(values["mask"], grid.columns).numpy()
-        sparsity, kept = self.target(int(values["step"])), int(flags.sum())
-        if grid.kept(sparsity) != kept:
-            sparsity = (
-                1 - max(kept, 0.25) / flags.size
-            )  # A sparsity is below 1 even with none kept.
-        return BlockSparse(sparsity, self.block), gather_blocks(values["w"], flags, grid)
+    def shortfalls(self, matrices: Sequence[tuple[Theta, Shape]]) -> list[str | None]:
+        if self.budget == "uniform" and len(matrices) > 1:
+            return [self.shortfall(*matrix) for matrix in matrices]
+        grids, finals = [self.grid(shape) for _, shape in matrices], self.targets(LAST_STEP)
+        theta, grid = {k: tf.convert_to_tensor(v) for k, v in matrices[0][0].items()}, grids[0]
+        kept = sum(int(masks.count(tf.convert_to_tensor(t["mask"]))) for t, _ in matrices)
+        if self.budget != "uniform":
+            allowed = budgets.total_kept(grids, finals[0])
+        elif len(finals) > 1:
+            allowed = sum(map(Grid(grid.inputs, 1, grid.units, grid.block).kept, finals))
+        else:
+            allowed = int(self.score.kept(theta, grid, finals[0]))
+        reached, target = 1 - kept / budgets.total_kept(grids, 0), float(np.mean(finals))
+        words = (
+            f"{reached:.1%} sparse at step {int(theta['step'])}, short of its target {target:.1%}"
+        )
+        return [words if kept > allowed else None] * len(matrices)
 
-    def encode(self, theta: Theta, shape: Shape) -> Arrays:
-        """`w` becomes `kept`: the weights that are not masked, row by row."""
-        stored = arrays(theta)
-        with tracing.eagerly():
-            stored["kept"] = stored.pop("w")[self._kept_weights(stored["mask"], shape).numpy()]
-        return stored
+    @property
+    def _probed(self) -> bool:
+        return self.score.NEEDS_GRADIENT or bool(self.regrow and self.regrow.NEEDS_GRADIENT)
 
-    def decode(self, stored: Arrays, shape: Shape) -> Arrays:
-        mask, expected = stored["mask"], self.variables(shape)["mask"]
-        if mask.shape != expected.shape or mask.dtype != expected.dtype:
-            raise ValueError(f"The mask is not that of a {shape} matrix in {self}.")
-        with tracing.eagerly():
-            flags = self._kept_weights(mask, shape).numpy()
-        if stored["kept"].shape != (flags.sum(),):
-            raise ValueError(f"The mask keeps {flags.sum()} weights, not {stored['kept'].size}.")
-        w = np.zeros(flags.shape, stored["kept"].dtype)
-        w[flags] = stored["kept"]
-        return {"w": w, "mask": mask, "step": stored["step"]}
+    def _starting_from(self, w: np.ndarray) -> Arrays:
+        return {"w": w} | self.score.start(w) | ({} if self.rewind_to is None else {"early": w})
 
-    def cost(self, theta: Theta, shape: Shape) -> Cost:
-        """The cost of the frozen matrix: a mask and the weights under it are training state."""
-        structure, frozen = self.freeze(theta, shape)
-        return structure.cost(frozen, shape)
+    def _observed(self, theta: Tensors, step: tf.Tensor, shape: Shape) -> Tensors:
+        """What the score notes, unless no step was taken since the last call."""
+        if type(self.score).observe is Score.observe:
+            return {}
+        seen = self.score.observe(theta | {"w": self.to_dense(theta, shape)}, step)
+        return {key: tf.where(step > theta["step"], new, theta[key]) for key, new in seen.items()}
 
-    def _kept_weights(self, mask: Any, shape: Shape, ids: tf.Tensor | None = None) -> tf.Tensor:
-        """One flag a weight, for the rows `ids` of the matrix or for all of them."""
+    def _member(self, theta: Tensors, shape: Shape) -> Member:
         grid = self.grid(shape)
-        rows = (tf.range(shape.inputs) if ids is None else ids) // self.block[0]
-        return grid.spread(masks.unpack(tf.gather(mask, rows), grid.columns))
+
+        def scores() -> tf.Tensor:
+            found = self.score.blocks(theta | {"w": self.to_dense(theta, shape)}, grid)
+            found = tf.ensure_shape(found, [grid.rows, grid.columns])
+            if self.keep_diagonal:
+                found = tf.where(grid.diagonal(), tf.constant(np.inf, found.dtype), found)
+            return found
+
+        return Member(grid, theta["mask"], scores)
+
+    def _shrunk(self, due: Sequence[tuple[Tensors, Any, Shape]]) -> list[tf.Tensor]:
+        members = [self._member(theta, shape) for theta, _, shape in due]
+        if self.budget != "uniform":
+            share = budgets.globally if self.budget == "global" else budgets.erdos_renyi
+            return share(members, self.targets(due[0][1])[0])
+        return [
+            budgets.by_gate(member, self.targets(step))
+            if isinstance(self.sparsity, tuple)
+            else budgets.shrink(member, self.score.kept(theta, member.grid, self.targets(step)[0]))
+            for member, (theta, step, _) in zip(members, due, strict=True)
+        ]
+
+    def _regrown(self, regrow: Regrowth, theta: Tensors, step: tf.Tensor, shape: Shape) -> Tensors:
+        member, due = self._member(theta, shape), regrow.due(theta, step)
+        if regrow.NEEDS_GRADIENT:  # If steps were skipped, the next one gives the gradient.
+            due &= regrow.due(theta, theta["step"] + 1)
+
+        def move() -> Tensors:
+            flags = regrow.moved(theta, member, step)
+            new = member.grid.weights(flags & ~member.flags())
+            zeroed = {
+                k: tf.where(new, tf.zeros_like(theta[k]), theta[k])
+                for k in _weights_and_slots(theta)
+            }
+            return zeroed | {"mask": masks.pack(flags), "regrown": step}
+
+        keys = [*_weights_and_slots(theta), "mask", "regrown"]
+        return tf.cond(due, move, lambda: {key: theta[key] for key in keys})
+
+    def _rewound(self, theta: Tensors, step: tf.Tensor) -> Tensors:
+        def finished(at: tf.Tensor) -> tf.Tensor:
+            pairs = zip(self.targets(at), self.targets(LAST_STEP), strict=True)
+            return tf.reduce_all([now >= final for now, final in pairs])
+
+        early = tf.where(theta["step"] < self.rewind_to, theta["w"], theta["early"])
+        now, keys = finished(step) & ~finished(theta["step"]), _weights_and_slots(theta)
+        back = {key: early if key == "w" else tf.zeros_like(theta[key]) for key in keys}
+        return {key: tf.where(now, back[key], theta[key]) for key in keys} | {"early": early}
+
+
+def _weights_and_slots(theta: Tensors) -> list[str]:
+    return [key for key in theta if key == "w" or key.startswith("w.")]

@@ -1,40 +1,82 @@
 """What `unroll` needs to know about a cell."""
 
 import abc
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.matrices import Matrix, arrange, prefixed, updates
-from compressproj.structures.base import Draw, Product, Shape, Theta
-from compressproj.values import whole_number
+from compressproj.structures import Dense, Structure
+from compressproj.structures.base import Draw, Shape, Theta
+from compressproj.values import fraction, whole_number
 
 State = Any  # a named tuple of [batch, size] tensors, whose first field is the output
 Tensors = dict[str, tf.Tensor]
+Multiply = Callable[[str, tf.Tensor], tf.Tensor]
 
 
-class StepGradient(NamedTuple):
-    dstate0: State
-    dinput: tf.Tensor  # of the projected input
-    dproducts: Tensors  # of each product's result, by the name of its matrix
+class Vector(NamedTuple):
+    """A weight that is no matrix. It starts at `initial`, plus a uniform draw within ±`spread`."""
+
+    shape: tuple[int, ...]
+    initial: float = 0.0
+    spread: float = 0.0
 
 
+class Step(NamedTuple):
+    """What the driver lends to one step.
+
+    `multiply(name, x)` is the product with a matrix, or in `step_gradient` with its transpose. The
+    driver notes both arguments, and makes the weight gradients from them after the loop. So
+    `step_gradient` calls it once for each call that `step` made, last first.
+    """
+
+    multiply: Multiply
+    constants: Tensors  # the cell's vectors, and what `unroll` was given under this name
+    noise: Tensors
+
+    def dropout(self, name: str, x: tf.Tensor) -> tf.Tensor:
+        """Applies one of the cell's `dropouts` while training. It is its own gradient."""
+        return x * self.noise[name] if name in self.noise else x
+
+
+@dataclasses.dataclass(frozen=True)
 class Cell(abc.ABC):
     """An immutable description of one step. Its weights are in a flat `theta`.
 
-    The matrix "kernel" projects the input, and is applied with the bias to all steps before the
-    loop. A step multiplies once by each of the other matrices.
+    A subclass is a frozen dataclass that defines `shapes`, `state_sizes`, `step` and
+    `step_gradient`. `structure` may be a dict from a matrix's name to its structure. With
+    `zoneout`, each unit of the state keeps its old value with that probability while training, and
+    that share of it otherwise.
     """
+
+    HOISTED: ClassVar[tuple[str, ...]] = ("kernel",)  # the matrices that no step multiplies by
+    OBSERVED: ClassVar[tuple[str, ...]] = ()  # the extras that `unroll` can return, as `fields`
 
     input_dim: int
     hidden_dim: int
-    structure: Any
-    use_bias: bool
+    structure: Structure | Mapping[str, Structure] = Dense()
+    _: dataclasses.KW_ONLY
+    use_bias: bool = True
+    zoneout: float = 0.0
+
+    def __init_subclass__(cls) -> None:
+        if "native" not in vars(cls) and {"project", "step", "step_gradient"} & set(vars(cls)):
+            cls.native = Cell.native  # type: ignore[method-assign]  # It would ignore those.
+
+    def __post_init__(self) -> None:
+        if self.HOISTED:
+            whole_number("input_dim", self.input_dim)
+        whole_number("hidden_dim", self.hidden_dim)
+        fraction("zoneout", self.zoneout)
+        for structure, shape in self.matrices.values():
+            structure.variables(shape)
 
     @property
     @abc.abstractmethod
@@ -47,20 +89,31 @@ class Cell(abc.ABC):
         """The state's named tuple, holding the size of each field."""
 
     @abc.abstractmethod
-    def step(
-        self, products: Mapping[str, Product], state0: State, projected: tf.Tensor
-    ) -> tuple[State, Tensors]:
-        """The next state, and extras. Under a matrix's name they hold what it was multiplied by."""
+    def step(self, step: Step, state0: State, projected: Any) -> tuple[State, Tensors]:
+        """The next state, and the extras that the gradient needs."""
 
     @abc.abstractmethod
     def step_gradient(
-        self, transposed: Mapping[str, Product], extras: Tensors, dstate1: State
-    ) -> StepGradient:
-        """The gradient of `step`. The driver turns `dproducts` into weight gradients."""
+        self, step: Step, extras: Tensors, dstate1: State
+    ) -> tuple[State, Any, Tensors]:
+        """The gradients of `state0`, of `projected`, and of the constants that `step` read."""
 
     @property
-    def gates(self) -> kernels.Gates | None:
-        """The native loop's description of the step, or None if it has none for this cell."""
+    def vectors(self) -> dict[str, Vector]:
+        return {"bias": Vector((self.shapes["kernel"].outputs,))} if self.use_bias else {}
+
+    @property
+    def dropouts(self) -> dict[str, tuple[int, float]]:
+        """The size and rate of each dropout that is drawn anew for every step."""
+        return {}
+
+    def project(self, step: Step, x: tf.Tensor) -> Any:
+        """What is computed from the inputs of all steps at once. Autodiff gives its gradient."""
+        projected = step.multiply("kernel", x)
+        return projected + step.constants["bias"] if self.use_bias else projected
+
+    def native(self, constants: Tensors) -> tuple[kernels.Gates, tf.Tensor] | None:
+        """The step and its bias as the native loop takes them, or None if it cannot."""
         return None
 
     @functools.cached_property
@@ -68,13 +121,13 @@ class Cell(abc.ABC):
         return arrange(self.structure, self.shapes)
 
     def init(self, seed: int = 0) -> Tensors:
-        """A new `theta`: matrices with Glorot's variance, and a bias of zeros."""
+        """A new `theta`, whose matrices have Glorot's variance."""
         rng, theta = np.random.default_rng(seed), {}
         for name, (structure, shape) in self.matrices.items():
             stddev = math.sqrt(2 / (shape.inputs + shape.outputs))
             theta |= prefixed(name, structure.init(shape, Draw(rng, stddev)))
-        if self.use_bias:
-            theta["bias"] = np.zeros(self.matrices["kernel"].shape.outputs, np.float32)
+        for name, (sizes, initial, spread) in self.vectors.items():
+            theta[name] = (initial + rng.uniform(-spread, spread, sizes)).astype(np.float32)
         return {key: tf.constant(value) for key, value in theta.items()}
 
     def update(self, theta: Theta, step: Any) -> dict[str, Any]:
@@ -83,16 +136,3 @@ class Cell(abc.ABC):
             if any(variable.probe for variable in structure.variables(shape).values()):
                 raise ValueError(f"{structure} needs a layer to keep its gradient; use cp.update.")
         return dict(theta) | updates([(self.matrices, theta, tf.convert_to_tensor(step))])[0]
-
-    def bias(self, theta: Theta, dtype: tf.DType) -> tf.Tensor:
-        """What is added to the projected input."""
-        if self.use_bias:
-            return theta["bias"]
-        return tf.zeros([self.matrices["kernel"].shape.outputs], dtype)
-
-    def _check(self) -> None:
-        """Raises at once for sizes that a structure cannot take."""
-        whole_number("input_dim", self.input_dim)
-        whole_number("hidden_dim", self.hidden_dim)
-        for structure, shape in self.matrices.values():
-            structure.variables(shape)

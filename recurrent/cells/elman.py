@@ -1,38 +1,28 @@
 """The Elman cell."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.structures import Dense, Shape, Structure
-from compressproj.structures.base import Product
+from compressproj.structures import Shape
 from recurrent.cells.activations import Activation
-from recurrent.cells.base import Cell, StepGradient, Tensors
+from recurrent.cells.base import Cell, Step, Tensors
 
 
-class ElmanState(NamedTuple):
+class HiddenState(NamedTuple):
     h: Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ElmanCell(Cell):
-    """`h' = activation(x kernel + h recurrent_kernel + bias)`, with Lingvo's sigmoid by default.
+    """`h' = activation(x kernel + h recurrent_kernel + bias)`, with Lingvo's sigmoid by default."""
 
-    `structure` may be a dict from a matrix's name to its structure.
-    """
-
-    input_dim: int
-    hidden_dim: int
-    structure: Structure | Mapping[str, Structure] = Dense()
-    _: dataclasses.KW_ONLY
     activation: Any = "sigmoid"
-    use_bias: bool = True
 
     def __post_init__(self) -> None:
-        self._check()
+        super().__post_init__()
         Activation.get(self.activation)
 
     @property
@@ -43,25 +33,24 @@ class ElmanCell(Cell):
         }
 
     @property
-    def state_sizes(self) -> ElmanState:
-        return ElmanState(self.hidden_dim)
+    def state_sizes(self) -> HiddenState:
+        return HiddenState(self.hidden_dim)
 
-    @property
-    def gates(self) -> kernels.Gates | None:
+    def native(self, constants: Tensors) -> tuple[kernels.Gates, tf.Tensor] | None:
         name = Activation.get(self.activation).name
-        return kernels.Gates("elman", name) if name else None
+        bias = constants["bias"] if self.use_bias else tf.zeros([self.hidden_dim])
+        return (kernels.Gates("elman", name), bias) if name else None
 
     def step(
-        self, products: Mapping[str, Product], state0: ElmanState, projected: tf.Tensor
-    ) -> tuple[ElmanState, Tensors]:
+        self, step: Step, state0: HiddenState, projected: tf.Tensor
+    ) -> tuple[HiddenState, Tensors]:
         activation = Activation.get(self.activation)
-        z = projected + products["recurrent_kernel"](state0.h)
+        z = projected + step.multiply("recurrent_kernel", state0.h)
         h = activation(z)
-        return ElmanState(h), {"recurrent_kernel": state0.h, "h": activation.saved(z, h)}
+        return HiddenState(h), {"h": activation.saved(z, h)}
 
     def step_gradient(
-        self, transposed: Mapping[str, Product], extras: Tensors, dstate1: ElmanState
-    ) -> StepGradient:
+        self, step: Step, extras: Tensors, dstate1: HiddenState
+    ) -> tuple[HiddenState, tf.Tensor, Tensors]:
         dz = Activation.get(self.activation).gradient(extras["h"], dstate1.h)
-        dstate0 = ElmanState(transposed["recurrent_kernel"](dz))
-        return StepGradient(dstate0, dz, {"recurrent_kernel": dz})
+        return HiddenState(step.multiply("recurrent_kernel", dz)), dz, {}

@@ -7,27 +7,35 @@ import tensorflow as tf
 
 Nest = Any
 Step = Callable[[Nest, Nest], tuple[Nest, Nest]]
-
 _map = tf.nest.map_structure
 
 
-def loop(step: Step, carry: Nest, sequences: Nest, reverse: bool) -> tuple[Nest, Nest]:
+def loop(
+    step: Step,
+    carry: Nest,
+    sequences: Nest,
+    reverse: bool,
+    stop: Callable[[Any, Nest], Any] | None = None,
+    last: Any = None,
+) -> tuple[Nest, Nest, Any]:
     """Runs `carry, results = step(carry, slices)` along axis 0 of `sequences`.
 
-    Returns the last carry and the stacked results, which are in the order of `sequences` in
-    either direction. With no steps, sizes of the results that only a step could tell are 0.
+    Returns the last carry; the stacked results, which are in the order of `sequences` in either
+    direction; and the number of steps taken. The loop ends before the step t for which
+    `stop(t, carry)` holds. With `last`, it takes only that many steps, the last ones. The results
+    of a step not taken are zeros. With no steps, sizes that only a step could tell are 0.
     """
     first = tf.nest.flatten(sequences)[0]
-    if tf.executing_eagerly() and first.shape[0]:
+    steps = tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
+    if tf.executing_eagerly() and steps and stop is None and last is None:
         results: list[Nest] = []
         slices = list(zip(*map(tf.unstack, tf.nest.flatten(sequences)), strict=True))
         for now in reversed(slices) if reverse else slices:
             carry, result = step(carry, tf.nest.pack_sequence_as(sequences, now))
             results.append(result)
-        return carry, _map(lambda *r: tf.stack(r), *(results[::-1] if reverse else results))
+        return carry, _map(lambda *r: tf.stack(r), *(results[::-1] if reverse else results)), steps
 
-    specs = _result_specs(step, carry, sequences)
-    steps = tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
+    specs = result_specs(step, carry, sequences)
     # Reading from lists keeps autodiff linear in time: a slice's gradient is a whole sequence.
     sources = [
         tf.raw_ops.TensorListFromTensor(tensor=s, element_shape=_sizes(s.shape[1:], -1))
@@ -40,8 +48,21 @@ def loop(step: Step, carry: Nest, sequences: Nest, reverse: bool) -> tuple[Nest,
         for spec in tf.nest.flatten(specs)
     ]
 
+    def time(count: tf.Tensor) -> tf.Tensor:
+        return steps - 1 - count if reverse else count
+
+    def goes_on(count: tf.Tensor, flat: list[tf.Tensor], _: Any) -> tf.Tensor:
+        if stop is None:
+            return count < steps
+
+        def unstopped() -> tf.Tensor:
+            stopped = stop(time(count), tf.nest.pack_sequence_as(carry, flat))
+            return tf.logical_not(tf.reshape(stopped, []))
+
+        return tf.cond(count < steps, unstopped, lambda: tf.constant(False))
+
     def body(count: tf.Tensor, flat: list[tf.Tensor], stacks: list[tf.Tensor]) -> tuple:
-        t = steps - 1 - count if reverse else count
+        t = time(count)
         now = [
             _read(s, t, like) for s, like in zip(sources, tf.nest.flatten(sequences), strict=True)
         ]
@@ -57,28 +78,38 @@ def loop(step: Step, carry: Nest, sequences: Nest, reverse: bool) -> tuple[Nest,
             new.set_shape(old.shape)
         return count + 1, carried, stacks
 
-    _, flat, stacks = tf.while_loop(
-        lambda count, *_: count < steps,
+    start = tf.constant(0) if last is None else steps - last
+    end, flat, stacks = tf.while_loop(
+        goes_on,
         body,
-        (0, tf.nest.flatten(carry), stacks),
+        (start, tf.nest.flatten(carry), stacks),
         maximum_iterations=steps,
         parallel_iterations=1,
     )
+    taken = steps if stop is None and last is None else end - start
     stacked = [
-        _stack(stack, spec, steps, first.shape[0])
+        _stack(stack, spec, taken, first.shape[0])
         for stack, spec in zip(stacks, tf.nest.flatten(specs), strict=True)
     ]
-    return tf.nest.pack_sequence_as(carry, flat), tf.nest.pack_sequence_as(specs, stacked)
+    return tf.nest.pack_sequence_as(carry, flat), tf.nest.pack_sequence_as(specs, stacked), taken
 
 
-def shaped_like(stacked: tf.Tensor, sequence: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
-    """Gives a result of `loop` the shape `[time, *item.shape]`, which matters with no steps."""
-    stacked = tf.reshape(stacked, tf.concat([tf.shape(sequence)[:1], tf.shape(item)], 0))
+def shaped(stacked: tf.Tensor, shape: Any, cut_short: bool) -> tf.Tensor:
+    """Gives a result of `loop` the sizes that it could not know if it took no step."""
+    if cut_short:
+        stacked = tf.reshape(stacked, [-1])
+        stacked = tf.pad(stacked, [(0, tf.reduce_prod(shape) - tf.size(stacked))])
+    return tf.reshape(stacked, shape)
+
+
+def shaped_like(stacked: tf.Tensor, sequence: tf.Tensor, item: tf.Tensor, cut_short: bool) -> Any:
+    """The same, for the shape `[time, *item.shape]`."""
+    stacked = shaped(stacked, tf.concat([tf.shape(sequence)[:1], tf.shape(item)], 0), cut_short)
     stacked.set_shape(sequence.shape[:1].concatenate(item.shape))
     return stacked
 
 
-def _result_specs(step: Step, carry: Nest, sequences: Nest) -> Nest:
+def result_specs(step: Step, carry: Nest, sequences: Nest) -> Nest:
     """Traces one step, without running it, to learn what it returns."""
     specs = []
 
@@ -106,10 +137,10 @@ def _read(source: tf.Tensor, t: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return item
 
 
-def _stack(stack: tf.Tensor, spec: tf.TensorSpec, steps: Any, known_steps: int | None) -> tf.Tensor:
+def _stack(stack: tf.Tensor, spec: tf.TensorSpec, taken: Any, known_steps: int | None) -> tf.Tensor:
     sizes = _sizes(spec.shape, 0 if known_steps == 0 else -1)
-    if known_steps is None and spec.shape.rank and not spec.shape.is_fully_defined():
-        sizes = tf.where(steps > 0, sizes, _sizes(spec.shape, 0))
+    if tf.is_tensor(taken) and spec.shape.rank and not spec.shape.is_fully_defined():
+        sizes = tf.where(taken > 0, sizes, _sizes(spec.shape, 0))
     stacked = tf.raw_ops.TensorListStack(
         input_handle=stack, element_shape=sizes, element_dtype=spec.dtype
     )

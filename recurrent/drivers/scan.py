@@ -1,11 +1,13 @@
 """The general driver, with the contract of Lingvo's `Recurrent`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
 
-from recurrent.drivers.loop import Nest, loop, shaped_like
+from compressproj.values import one_of
+from recurrent.drivers import captures
+from recurrent.drivers.loop import Nest, loop, shaped, shaped_like
 
 _map = tf.nest.map_structure
 
@@ -18,6 +20,8 @@ def scan(
     cell_grad: Callable[..., tuple] | None = None,
     *,
     reverse: bool = False,
+    stop_fn: Callable[[Any, Nest, Nest], Any] | None = None,
+    omit: Collection[str] = (),
 ) -> tuple[Nest, Nest]:
     """Runs `cell_fn` along axis 0 of `inputs`, and returns all states and the final one.
 
@@ -27,9 +31,17 @@ def scan(
     `theta`, the states and `inputs` are any `tf.nest` structure. Without `cell_grad`, `cell_fn`
     is differentiated. With it, `extras` carries forward values to the backward step, and None
     stands for no gradient. Under `reverse` the states still line up with the inputs.
+
+    The loop ends before the first step t for which `stop_fn(t, theta, state)` holds; the states
+    from there on are zeros. The fields of the state named in `omit` are not stacked, but None.
     """
     theta, state0, inputs = (_map(_tensor, nest) for nest in (theta, state0, inputs))
     sequence = _check_lengths(inputs)
+    stopping = stop_fn is not None
+    stacked = _stacked_fields(state0, omit)
+
+    def chosen(state: Nest) -> list[tf.Tensor]:
+        return [leaf for leaf, kept in zip(tf.nest.flatten(state), stacked, strict=True) if kept]
 
     def forward(theta: Nest, state0: Nest, inputs: Nest) -> tuple[Nest, Nest, list[Any]]:
         layouts = []  # How the extras nest, which only a call of cell_fn tells.
@@ -37,14 +49,17 @@ def scan(
         def step(state: Nest, now: Nest) -> tuple[Nest, Nest]:
             state1, extras = _checked_step(cell_fn(theta, state, now), state)
             if cell_grad is None:
-                return state1, (state1, [])
+                return state1, (chosen(state1), [])
             layouts.append(_map(lambda e: None if e is None else True, extras))
             kept = [_tensor(e) for e in tf.nest.flatten(extras) if e is not None]
-            return state1, (state1, [state, kept])
+            return state1, (chosen(state1), [state, kept])
 
-        final, (states, saved) = loop(step, state0, inputs, reverse)
-        states = _map(lambda s, like: shaped_like(s, sequence, like), states, state0)
-        return states, final, [*saved, *layouts[-1:]]
+        stop = (lambda t, state: stop_fn(t, theta, state)) if stop_fn else None
+        final, (states, saved), taken = loop(step, state0, inputs, reverse, stop)
+        pairs = zip(states, chosen(state0), strict=True)
+        supply = (shaped_like(s, sequence, like, stopping) for s, like in pairs)
+        states = tf.nest.pack_sequence_as(state0, [next(supply) if s else None for s in stacked])
+        return states, final, [*saved, *layouts[-1:], taken if stopping else None]
 
     if cell_grad is None:
         return forward(theta, state0, inputs)[:2]
@@ -54,12 +69,18 @@ def scan(
     @tf.custom_gradient
     def run(*floats: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         theta, state0, inputs = _fill(arguments, floats)
-        states, final, (previous, kept, layout) = forward(theta, state0, inputs)
+        states, final, (previous, kept, layout, taken) = forward(theta, state0, inputs)
         results.append((states, final))
 
         def step(carry: Nest, now: Nest) -> tuple[Nest, Nest]:
             (dtheta, dcarried), (state, inputs_t, kept, demitted) = carry, now
-            dstate1 = [a + b for a, b in zip(dcarried, demitted, strict=True)]
+            supply = iter(demitted)
+            emits = [
+                s
+                for s, leaf in zip(stacked, tf.nest.flatten(state), strict=True)
+                if _is_float(leaf)
+            ]
+            dstate1 = [d + next(supply) if s else d for d, s in zip(dcarried, emits, strict=True)]
             dstate1 = _fill(_map(tf.zeros_like, state), dstate1)
             extras = _fill(layout, kept, wanted=lambda leaf: leaf is not None)
             given = cell_grad(theta, state, inputs_t, extras, dstate1)
@@ -72,24 +93,35 @@ def scan(
             return ([a + b for a, b in zip(dtheta, dtheta_t, strict=True)], dstate0), dinputs
 
         def backward(*arriving: tf.Tensor, variables: Any = None) -> list[tf.Tensor]:
-            if variables:
-                raise ValueError(
-                    f"cell_fn reads the variable {variables[0].name!r}, whose gradient cell_grad "
-                    "cannot return; pass it in theta."
-                )
+            captures.refuse_variables(variables, "cell_fn", "theta")
             given = _gradients("gradient", _fill((states, final), arriving), (states, final))
-            dstates, dfinal = given[: len(given) // 2], given[len(given) // 2 :]
+            dstates, dfinal = given[: len(_floats(states))], given[len(_floats(states)) :]
             start = ([tf.zeros_like(t) for t in _floats(theta)], dfinal)
             sequences = (previous, inputs, kept, dstates)
-            (dtheta, dstate0), dinputs = loop(step, start, sequences, not reverse)
+            (dtheta, dstate0), dinputs, _ = loop(step, start, sequences, not reverse, last=taken)
             pairs = zip(dinputs, _floats(inputs), strict=True)
-            return [*dtheta, *dstate0, *(tf.reshape(d, tf.shape(x)) for d, x in pairs)]
+            return [*dtheta, *dstate0, *(shaped(d, tf.shape(x), stopping) for d, x in pairs)]
 
         return _floats((states, final)), backward
 
     results: list[tuple[Nest, Nest]] = []
     outputs = run(*_floats(arguments))
+    first = _map(lambda s: tf.TensorSpec(s.shape[1:], s.dtype), inputs)
+    outputs = captures.guard(outputs, cell_fn, (theta, state0, first), "cell_fn", "theta")
     return _fill(results[0], outputs)
+
+
+def _stacked_fields(state: Nest, omit: Collection[str]) -> list[bool]:
+    """One flag for each leaf of `state`."""
+    if not omit:
+        return [True] * len(tf.nest.flatten(state))
+    fields = dict(state.items()) if hasattr(state, "items") else getattr(state, "_asdict", dict)()
+    omit = [
+        one_of("field to omit", name, fields)
+        for name in ([omit] if isinstance(omit, str) else omit)
+    ]
+    names = sorted(fields) if hasattr(state, "items") else fields  # The order of tf.nest.
+    return [name not in omit for name in names for _ in tf.nest.flatten(fields[name])]
 
 
 def _tensor(value: Any) -> tf.Tensor | None:

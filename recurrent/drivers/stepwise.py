@@ -1,6 +1,7 @@
 """A cell's loop in stock ops: the twin of the native loop, for any cell, structure and device."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,117 +9,199 @@ import tensorflow as tf
 
 from compressproj import tracing
 from compressproj.matrices import part, prefixed
-from compressproj.structures.base import Product
-from recurrent.cells.base import Cell, State, Tensors
-from recurrent.drivers.loop import loop, shaped_like
+from recurrent.cells.base import Multiply, State, Step, Tensors
+from recurrent.drivers import captures
+from recurrent.drivers.buffered import buffered_loop
+from recurrent.drivers.loop import loop, shaped, shaped_like
+from recurrent.drivers.plan import Plan
+
+Notes = dict[str, list[tf.Tensor]]  # for each matrix, the argument of each of a step's products
+_map = tf.nest.map_structure
 
 
 @dataclasses.dataclass(frozen=True)
 class Stepwise:
-    """Time-major. `padding` is boolean, and `path` is resolved."""
+    """Time-major. `controls` holds sequences: "padding", "reset", "noise" and "zoneout"."""
 
-    cell: Cell
-    path: str
-    padding: tf.Tensor | None
-    recurrent_scale: tf.Tensor | None
-    reverse: bool
+    plan: Plan
+    controls: dict[str, Any]
 
-    def run(self, theta: Tensors, projected: tf.Tensor, state0: State) -> tuple[tf.Tensor, State]:
+    def run(self, theta: Tensors, projected: Any, state0: State) -> tuple[Tensors, State]:
+        """`theta` holds the constants too."""
+        plan, inputs = self.plan, tf.nest.flatten(projected)
         # Autodiff would find no gradient at all, rather than zeros, in a loop of no steps.
-        if (self.path == "reference" and projected.shape[0] != 0) or tracing.exporting():
-            return self._forward(theta, projected, state0, save=False)[:2]
-        keys = [
-            f"{name}/{key}"
-            for name, (structure, shape) in self.cell.matrices.items()
-            for key, variable in structure.variables(shape).items()
-            if variable.trainable and name != "kernel"
-        ]
-        as_state = type(state0)._make
+        if (plan.path == "reference" and inputs[0].shape[0] != 0) or tracing.exporting():
+            outputs, final, _, taken = self._forward(theta, projected, state0, save=False)
+            return self._carried_on(outputs, final, taken), final
+        keys = [key for key, value in theta.items() if self._is_wanted(key, value)]
+        arguments = (projected, {key: theta[key] for key in keys}, state0)
+        unused = []  # the results that have no gradient
 
         @tf.custom_gradient
-        def run(projected: tf.Tensor, *flat: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-            weights = theta | dict(zip(keys, flat, strict=False))
-            state = as_state(flat[len(keys) :])
-            outputs, final, extras = self._forward(weights, projected, state, save=True)
+        def run(*flat: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+            projected, weights, state = tf.nest.pack_sequence_as(arguments, flat)
+            outputs, final, saved, taken = self._forward(theta | weights, projected, state, True)
+            results = ({k: v for k, v in outputs.items() if k in final._fields}, final)
+            unused.append((outputs, results, taken))
 
-            def backward(*arriving: tf.Tensor) -> list[tf.Tensor]:
-                doutputs, *dfinal = map(_dense, arriving, (outputs, *final))
-                dtheta, dinputs, dstate0 = self._backward(
-                    weights, extras, doutputs, as_state(dfinal)
+            def backward(*arriving: tf.Tensor, variables: Any = None) -> list[tf.Tensor]:
+                captures.refuse_variables(variables, "The cell", "constants")
+                dense = list(map(_dense, arriving, tf.nest.flatten(results)))
+                dresults = tf.nest.pack_sequence_as(results, dense)
+                dinputs, dtheta, dstate0 = self._backward(
+                    theta | weights, keys, saved, *dresults, taken
                 )
-                dinputs = tf.reshape(dinputs, tf.shape(projected))
-                return [dinputs, *(dtheta[key] for key in keys), *dstate0]
+                dinputs = _map(lambda d, x: shaped(d, tf.shape(x), plan.stops), dinputs, projected)
+                return tf.nest.flatten((dinputs, dtheta, dstate0))
 
-            return (outputs, *final), backward
+            return tf.nest.flatten(results), backward
 
-        outputs, *final = run(projected, *(theta[key] for key in keys), *state0)
-        return outputs, as_state(final)
+        flat = run(*tf.nest.flatten(arguments))
+        ((outputs, results, taken),) = unused
+        fields, final = tf.nest.pack_sequence_as(results, flat)
+        return self._carried_on(outputs | fields, final, taken), final
+
+    def _is_wanted(self, key: str, value: tf.Tensor) -> bool:
+        matrix, _, entry = key.partition("/")
+        if not value.dtype.is_floating or not tracing.may_need_gradient(value):
+            return False
+        if not entry:
+            return True
+        structure, shape = self.plan.cell.matrices[matrix]
+        return matrix not in self.plan.cell.HOISTED and structure.variables(shape)[entry].trainable
 
     def _forward(
-        self, theta: Tensors, projected: tf.Tensor, state0: State, save: bool
-    ) -> tuple[tf.Tensor, State, Tensors]:
-        products = self._products(theta, transposed=False)
+        self, theta: Tensors, projected: Any, state0: State, save: bool
+    ) -> tuple[Tensors, State, Any, Any]:
+        plan, products = self.plan, self.plan.products(theta, transposed=False)
 
-        def step(state: State, now: dict[str, tf.Tensor]) -> tuple[State, Any]:
-            state1, extras = self.cell.step(products, state, now["projected"])
-            if "padded" in now:
-                state1 = _where(now["padded"], state, state1)
-            return state1, (state1[0], extras if save else {})
+        def step(carried: State, now: dict[str, Any]) -> tuple[State, Any]:
+            notes: Notes = {}
+            lent = Step(_noting(products, notes), _constants(theta), now["noise"])
+            state = _where(now.get("reset"), _map(tf.zeros_like, carried), carried)
+            state1, extras = plan.cell.step(lent, state, now["projected"])
+            if plan.cell.zoneout:
+                kept = self._kept(now, state)
+                state1 = _map(lambda k, old, new: k * old + (1 - k) * new, kept, state, state1)
+            state1 = _where(now.get("padding"), carried, state1)
+            observed = {name: extras[name] for name in plan.fields if name not in state1._fields}
+            observed = _map(tf.stop_gradient, observed)
+            observed = _where(now.get("padding"), _map(tf.zeros_like, observed), observed)
+            emitted = {name: (state1._asdict() | observed)[name] for name in plan.fields}
+            return state1, (emitted, (extras, notes) if save else ())
 
-        sequences = {"projected": projected} | self._padded()
-        final, (outputs, extras) = loop(step, state0, sequences, self.reverse)
-        return shaped_like(outputs, projected, state0[0]), final, extras
+        sequences, first = self._sequences(projected=projected), tf.nest.flatten(projected)[0]
+        if tracing.exporting() and not plan.stops and set(plan.fields) <= set(state0._fields):
+            like = {name: getattr(state0, name) for name in plan.fields}
+            final, outputs = buffered_loop(step, state0, sequences, plan.reverse, like)
+            return outputs, final, (), None
+        final, (outputs, saved), taken = loop(step, state0, sequences, plan.reverse, plan.stop_fn)
+        for name in set(plan.fields) & set(state0._fields):
+            outputs[name] = shaped_like(outputs[name], first, getattr(state0, name), plan.stops)
+        return outputs, final, saved, taken if plan.stops else None
 
     def _backward(
-        self, theta: Tensors, extras: Tensors, doutputs: tf.Tensor, dfinal: State
-    ) -> tuple[Tensors, tf.Tensor, State]:
-        transposed = self._products(theta, transposed=True)
+        self,
+        theta: Tensors,
+        keys: list[str],
+        saved: tuple[Tensors, Notes],
+        doutputs: Tensors,
+        dfinal: State,
+        taken: Any,
+    ) -> tuple[Any, Tensors, State]:
+        plan, (extras, multiplied) = self.plan, saved
+        transposed = plan.products(theta, transposed=True)
+        matrices = [name for name in multiplied if any(k.startswith(f"{name}/") for k in keys)]
 
-        def step(dstate: State, now: dict[str, Any]) -> tuple[State, Any]:
-            dstate1 = arriving = dstate._make([dstate[0] + now["doutput"], *dstate[1:]])
-            if "padded" in now:
-                dstate1 = _where(now["padded"], dstate._make(map(tf.zeros_like, dstate)), dstate1)
-            dstate0, dinput, dproducts = self.cell.step_gradient(transposed, now["extras"], dstate1)
-            if "padded" in now:
-                dstate0 = _where(now["padded"], arriving, dstate0)
+        def step(carry: tuple[State, Tensors], now: dict[str, Any]) -> tuple[Any, Any]:
+            (dstate, sums), notes = carry, Notes()
+            emitted = {k: getattr(dstate, k) + d for k, d in now["doutputs"].items()}
+            arriving, zeros = dstate._replace(**emitted), _map(tf.zeros_like, dstate)
+            dstate1 = dnew = _where(now.get("padding"), zeros, arriving)
+            if plan.cell.zoneout:
+                dnew = _map(lambda k, d: (1 - k) * d, self._kept(now, dstate), dstate1)
+            lent = Step(_noting(transposed, notes), _constants(theta), now["noise"])
+            dstate0, dinput, dconstants = plan.cell.step_gradient(lent, now["extras"], dnew)
+            _check_calls(multiplied, notes)
+            if plan.cell.zoneout:
+                dstate0 = _map(lambda d0, d1, d: d0 + d1 - d, dstate0, dstate1, dnew)
+            dstate0 = _where(now.get("padding"), arriving, _where(now.get("reset"), zeros, dstate0))
+            sums = {key: s + dconstants[key] if key in dconstants else s for key, s in sums.items()}
             # What equals the input's gradient is stacked only once.
-            return dstate0, (dinput, {k: d for k, d in dproducts.items() if d is not dinput})
+            dproducts = {
+                name: {k: d for k, d in enumerate(reversed(notes[name])) if d is not dinput}
+                for name in matrices
+            }
+            return (dstate0, sums), (dinput, dproducts)
 
-        sequences = {"doutput": doutputs, "extras": extras} | self._padded()
-        dstate0, (dinputs, dproducts) = loop(step, dfinal, sequences, not self.reverse)
-        dtheta = {}
-        for name in transposed:
-            structure, shape = self.cell.matrices[name]
-            steps_and_batch = tf.shape(doutputs)[:2]
+        sums = {key: tf.zeros_like(theta[key]) for key in keys if "/" not in key}
+        sequences = self._sequences(doutputs=doutputs, extras=extras)
+        (dstate0, dtheta), (dinputs, dproducts), _ = loop(
+            step, (dfinal, sums), sequences, not plan.reverse, last=taken
+        )
+        steps = tf.shape(tf.nest.flatten(sequences)[0])[0]
+        leading = [steps, tf.shape(dfinal[0])[0]]
+        for name in matrices:
+            structure, shape = plan.cell.matrices[name]
+            uses = [(x, dproducts[name].get(k, dinputs)) for k, x in enumerate(multiplied[name])]
             x, dy = (
-                tf.reshape(stacked, tf.concat([steps_and_batch, [stacked.shape[-1]]], 0))
-                for stacked in (extras[name], dproducts.get(name, dinputs))
+                tf.concat([shaped(stacked, [*leading, size], plan.stops) for stacked in side], 0)
+                for side, size in zip(
+                    zip(*uses, strict=True), (shape.inputs, shape.outputs), strict=True
+                )
             )
-            if name == "recurrent_kernel" and self.recurrent_scale is not None:
-                x *= self.recurrent_scale
-            gradients = structure.weight_gradient(part(theta, name), x, dy, shape, self.path)
-            dtheta |= prefixed(name, gradients)
-        return dtheta, dinputs, dstate0
-
-    def _products(self, theta: Tensors, transposed: bool) -> dict[str, Product]:
-        products = {
-            name: structure.product(part(theta, name), shape, self.path, transposed)
-            for name, (structure, shape) in self.cell.matrices.items()
-            if name != "kernel"
-        }
-        if (scale := self.recurrent_scale) is not None:
-            plain = products["recurrent_kernel"]
-            products["recurrent_kernel"] = (
-                (lambda dz: plain(dz) * scale) if transposed else (lambda h: plain(h * scale))
+            x = plan.scaled(name, x)
+            dtheta |= prefixed(
+                name, structure.weight_gradient(part(theta, name), x, dy, shape, plan.path)
             )
-        return products
+        return (
+            dinputs,
+            {k: dtheta[k] if k in dtheta else tf.zeros_like(theta[k]) for k in keys},
+            dstate0,
+        )
 
-    def _padded(self) -> dict[str, tf.Tensor]:
-        return {} if self.padding is None else {"padded": self.padding[:, :, None]}
+    def _sequences(self, **sequences: Any) -> dict[str, Any]:
+        flags = {k: v[:, :, None] for k, v in self.controls.items() if k in ("padding", "reset")}
+        return sequences | self.controls | flags
+
+    def _kept(self, now: dict[str, Any], like: State) -> State:
+        """The share of the old state that zoneout keeps."""
+        return like._make(now.get("zoneout") or [self.plan.cell.zoneout] * len(like))
+
+    def _carried_on(self, outputs: Tensors, final: State, taken: Any) -> Tensors:
+        """The steps after a stop emit the carried state, as padded ones do."""
+        for name in set(outputs) & set(final._fields) if self.plan.stops else ():
+            times = tf.range(tf.shape(outputs[name])[0])
+            real = (times[::-1] if self.plan.reverse else times) < taken
+            outputs[name] = tf.where(real[:, None, None], outputs[name], getattr(final, name))
+        return outputs
 
 
-def _where(condition: tf.Tensor, if_true: State, if_false: State) -> State:
-    return if_true._make(tf.where(condition, a, b) for a, b in zip(if_true, if_false, strict=True))
+def _constants(theta: Tensors) -> Tensors:
+    return {key: value for key, value in theta.items() if "/" not in key}
+
+
+def _noting(multiply: Multiply, notes: Notes) -> Multiply:
+    def noted(name: str, x: tf.Tensor) -> tf.Tensor:
+        notes.setdefault(name, []).append(x)
+        return multiply(name, x)
+
+    return noted
+
+
+def _check_calls(forward: Notes, backward: Notes) -> None:
+    counts = [{name: len(calls) for name, calls in notes.items()} for notes in (forward, backward)]
+    if counts[0] != counts[1]:
+        raise ValueError(
+            f"step multiplies {counts[0]} times by its matrices, but step_gradient {counts[1]} "
+            "times; call step.multiply there once for each product, last first."
+        )
+
+
+def _where(condition: tf.Tensor | None, if_true: Any, if_false: Any) -> Any:
+    if condition is None:
+        return if_false
+    return _map(functools.partial(tf.where, condition), if_true, if_false)
 
 
 def _dense(gradient: Any, value: tf.Tensor) -> tf.Tensor:

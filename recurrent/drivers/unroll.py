@@ -1,137 +1,147 @@
 """The fast driver: the input projection before the loop, the weight gradients after it."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from compressproj import kernels, paths
-from compressproj.matrices import part
-from compressproj.structures.base import Theta, cast
-from recurrent.cells.base import Cell, State, Tensors
-from recurrent.drivers.stepwise import Stepwise
+from compressproj import paths, tracing
+from compressproj.structures.base import Theta
+from compressproj.values import whole_number
+from recurrent.cells.base import Cell, State, Step, Tensors
+from recurrent.drivers import arguments, captures, noise
+from recurrent.drivers.plan import Plan
+from recurrent.drivers.recomputing import run_recomputing
+from recurrent.drivers.segment import run_segment
 
 
 def unroll(
     cell: Cell,
     theta: Theta,
-    x: tf.Tensor,
+    x: Any = None,
     *,
-    padding: tf.Tensor | None = None,
+    padding: Any = None,
+    lengths: Any = None,
     state0: Any = None,
     reverse: bool = False,
+    recompute: int | None = None,
     path: str = "auto",
-) -> tuple[tf.Tensor, State]:
+    reset: Any = None,
+    steps: Any = None,
+    fields: Sequence[str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    stop_fn: Callable[[Any, State], Any] | None = None,
+    training: bool = False,
+    seed: Any = None,
+) -> tuple[Any, State]:
     """Runs `cell` over `x[time, batch, input_dim]`, and returns all outputs and the final state.
 
-    `padding[time, batch]` is 1 on padded steps. There the state is carried over and emitted, and
-    the input is never read. `state0` is zeros by default. Under `reverse` the outputs still line
-    up with the inputs.
+    Args:
+      padding: `[time, batch]`, 1 on padded steps. There the state is carried over and emitted, and
+        the input is never read. The loop ends with the batch's longest sequence.
+      lengths: `[batch]`, in place of `padding`.
+      state0: zeros by default.
+      reverse: runs from the last step to the first. The outputs still line up with the inputs.
+      recompute: keeps only every n-th state for the gradient, and computes the others again.
+      reset: `[time, batch]`, 1 on the steps that begin from zeros, as a packed sequence's do.
+      steps: in place of `x`, for a cell that has no input.
+      fields: the fields of the state to stack, or "alignments". The outputs are then a dict.
+      constants: further tensors that every step may read.
+      stop_fn: the first step t for which `stop_fn(t, state)` holds, and all after it, are padding.
+      training: turns on dropout and zoneout, with new masks at each call unless `seed` is given.
     """
-    return run(cell, theta, x, padding=padding, state0=state0, reverse=reverse, path=path)
+    x = arguments.inputs(cell, x, steps, state0)
+    plan = Plan(
+        cell,
+        paths.resolve(path, x.dtype),
+        arguments.fields(cell, fields),
+        reverse,
+        key=noise.key(seed) if training and (cell.dropouts or cell.zoneout) else None,
+        stop_fn=stop_fn,
+    )
+    flags = {"padding": arguments.padding(x, padding, lengths), "reset": reset}
+    outputs, final = run(plan, theta, x, flags, state0, recompute, constants)
+    return outputs[plan.fields[0]] if fields is None else outputs, final
 
 
 def run(
-    cell: Cell,
+    plan: Plan,
     theta: Theta,
     x: tf.Tensor,
-    *,
-    padding: tf.Tensor | None,
+    flags: Mapping[str, Any],
     state0: Any,
-    reverse: bool,
-    path: str,
-    time_major: bool = True,
-    recurrent_scale: tf.Tensor | None = None,
-) -> tuple[tf.Tensor, State]:
-    """`unroll`, with what the layers need besides: batch-major sequences and recurrent dropout."""
-    x = tf.convert_to_tensor(x)
-    axes = "time, batch" if time_major else "batch, time"
-    if x.shape.rank != 3 or x.shape[-1] not in (None, cell.input_dim) or not x.dtype.is_floating:
-        raise ValueError(
-            f"x must be floating-point and [{axes}, {cell.input_dim}], "
-            f"got {x.dtype.name} {x.shape}."
-        )
-    path = paths.resolve(path, x.dtype)
-    theta = _checked_theta(cell, cast(theta, x.dtype))
-    state0 = _initial_state(cell, state0, x, batch_axis=int(time_major))
-    if padding is not None:
-        padding = tf.cast(padding, tf.bool)
-        if not padding.shape.is_compatible_with(x.shape[:2]):
-            raise ValueError(f"Padding must be [{axes}] = {x.shape[:2]}, got {padding.shape}.")
-        x = tf.where(padding[:, :, None], tf.zeros([], x.dtype), x)  # NaN · 0 would be NaN.
-
-    def project(x: tf.Tensor) -> tf.Tensor:
-        structure, shape = cell.matrices["kernel"]
-        return structure.apply(part(theta, "kernel"), x, shape, path)
-
-    bias = cell.bias(theta, x.dtype)
-    if path == "native" and cell.gates and (operands := _operands(cell, theta)):
-        outputs, final = kernels.loop(
-            cell.gates,
-            project(x),
-            bias,
-            state0,
-            *operands,
-            padding=padding,
-            recurrent_scale=recurrent_scale,
-            reverse=reverse,
-            time_major=time_major,
-        )
-        return outputs, state0._make(final)
-
-    def swap(sequence: Any) -> Any:
-        if time_major or sequence is None:
-            return sequence
-        return tf.transpose(sequence, [1, 0, 2][: sequence.shape.rank])
-
-    stepwise = Stepwise(cell, path, swap(padding), recurrent_scale, reverse)
-    outputs, final = stepwise.run(theta, project(swap(x)) + bias, state0)
-    return swap(outputs), final
-
-
-def _operands(cell: Cell, theta: Tensors) -> list[kernels.Operand]:
-    """The matrices inside the loop as the native loop reads them; none if it cannot read one."""
-    operands = []
-    for name, (structure, shape) in cell.matrices.items():
-        if name != "kernel":
-            operand = structure.operand(part(theta, name), shape)
-            if operand is None:
-                return []
-            operands.append(operand)
-    return operands
-
-
-def _checked_theta(cell: Cell, theta: Tensors) -> Tensors:
-    expected = {
-        f"{name}/{key}": variable.shape
-        for name, (structure, shape) in cell.matrices.items()
-        for key, variable in structure.variables(shape).items()
-    }
-    if cell.use_bias:
-        expected["bias"] = (cell.shapes["kernel"].outputs,)
-    given = {key: value.shape for key, value in theta.items()}
-    if given.keys() != expected.keys() or not all(
-        given[key].is_compatible_with(sizes) for key, sizes in expected.items()
+    recompute: int | None = None,
+    constants: Mapping[str, Any] | None = None,
+) -> tuple[Tensors, State]:
+    """`unroll` for the layers too, whose sequences are batch-major."""
+    arguments.check_inputs(plan, x)
+    flags = arguments.flags(plan, x, flags)
+    theta = arguments.theta(plan.cell, theta, constants, x.dtype)
+    state0 = arguments.initial_state(plan, state0, x)
+    driver = functools.partial(run_segment, plan, theta)
+    if recompute is not None and whole_number("recompute", recompute) and not tracing.exporting():
+        if plan.stops or not set(plan.fields) <= set(state0._fields):
+            raise ValueError("recompute cannot go with stop_fn or with alignments; drop one.")
+        driver = functools.partial(run_recomputing, plan, recompute, theta)
+    fixed_sizes = plan.path == "reference" or tracing.compiling() or tracing.exporting()
+    if "padding" in flags and not fixed_sizes:
+        driver = functools.partial(_up_to_the_longest, plan, driver)
+    results = driver(x, flags, state0)
+    if type(plan.cell).__module__.startswith("recurrent.") or (
+        plan.path == "reference" and not recompute
     ):
-        raise ValueError(f"theta must hold {expected}, as from cell.init(), got {given}.")
-    for key, sizes in expected.items():
-        theta[key].set_shape(sizes)
-    return theta
+        return results
+    return _guarded(plan, results, theta, x, state0, hoisted_too=bool(recompute))
 
 
-def _initial_state(cell: Cell, given: Any, x: tf.Tensor, batch_axis: int) -> State:
-    sizes, batch = cell.state_sizes, x.shape[batch_axis]
-    if given is None:
-        rows = tf.shape(x)[batch_axis] if batch is None else batch
-        return sizes._make(tf.zeros([rows, size], x.dtype) for size in sizes)
-    if isinstance(given, Mapping) and set(given) == set(sizes._fields):
-        given = [given[field] for field in sizes._fields]
-    fields = list(given) if isinstance(given, list | tuple | Mapping) else [given]
-    if len(fields) != len(sizes) or isinstance(given, Mapping):
-        raise ValueError(f"The initial state must hold {sizes._fields}, got {len(fields)} entries.")
-    state = sizes._make(tf.cast(tf.convert_to_tensor(field), x.dtype) for field in fields)
-    for name, field, size in zip(sizes._fields, state, sizes, strict=True):
-        if not field.shape.is_compatible_with([batch, size]):
-            raise ValueError(f"The initial {name} must be {[batch, size]}, got {field.shape}.")
-        field.set_shape([batch, size])
-    return state
+def _up_to_the_longest(
+    plan: Plan, driver: Callable[..., Any], x: tf.Tensor, flags: Tensors, state0: State
+) -> tuple[Tensors, State]:
+    axis = plan.time_axis
+    steps = tf.shape(x)[axis]
+    real = ~tf.reduce_all(flags["padding"], 1 - axis)
+    longest = tf.reduce_max(tf.pad(tf.where(real, tf.range(1, steps + 1), 0), [(1, 0)]))
+
+    def cut(sequence: tf.Tensor) -> tf.Tensor:
+        sizes = [longest if a == axis else -1 for a in range(sequence.shape.rank)]
+        piece = tf.slice(sequence, [0] * len(sizes), sizes)
+        piece.set_shape([None if a == axis else size for a, size in enumerate(sequence.shape)])
+        return piece
+
+    outputs, final = driver(cut(x), tf.nest.map_structure(cut, flags), state0)
+    carried = (state0 if plan.reverse else final)._asdict()
+    for name, output in outputs.items():
+        rest = [steps - longest if a == axis else 1 for a in range(3)]
+        if name in carried:
+            output = tf.concat([output, tf.tile(tf.expand_dims(carried[name], axis), rest)], axis)
+        else:
+            output = tf.pad(output, [(0, rest[a] if a == axis else 0) for a in range(3)])
+        output.set_shape([*x.shape[:2], None])
+        outputs[name] = output
+    return outputs, final
+
+
+def _guarded(
+    plan: Plan, results: Any, theta: Tensors, x: tf.Tensor, state0: State, hoisted_too: bool
+) -> Any:
+    """A user's cell may close over tensors, which the hand-rolled gradient would pass by."""
+    cell = plan.cell
+
+    def multiply(name: str, x: tf.Tensor) -> tf.Tensor:
+        return tf.zeros(tf.concat([tf.shape(x)[:-1], [cell.shapes[name].outputs]], 0), x.dtype)
+
+    def project(theta: Tensors, x: tf.Tensor) -> Any:
+        return tf.nest.map_structure(lambda p: p[0], cell.project(Step(multiply, theta, {}), x))
+
+    def step(theta: Tensors, given: Any, state: State) -> None:
+        cell.step(Step(multiply, theta, {}), state, project(theta, given) if hoisted_too else given)
+
+    given = tf.TensorSpec([None, None, cell.input_dim], x.dtype)
+    if not hoisted_too:
+        traced = tf.function(project, autograph=False).get_concrete_function(theta, given)
+        given = traced.structured_outputs
+    flat = captures.guard(
+        tf.nest.flatten(results), step, (theta, given, state0), "The cell", "constants"
+    )
+    return tf.nest.pack_sequence_as(results, flat)

@@ -1,51 +1,57 @@
 """What the recurrent layers share: Keras' conventions for sequences, masks and state."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj import paths
 from compressproj.layers import StructuredLayer
-from compressproj.layers.base import shared_config
 from compressproj.layers.options import WeightOptions
 from compressproj.matrices import Matrix, prefixed
 from compressproj.structures import Dense, Structure
-from compressproj.values import fraction, whole_number
-from recurrent.cells.base import Cell
-from recurrent.drivers import unroll
-from recurrent.layers import foreign
+from compressproj.values import fraction, one_of, whole_number
+from recurrent.cells.base import Tensors, Vector
+from recurrent.drivers import noise, unroll
+from recurrent.drivers.plan import Plan
 
 Sizes = tuple[int | None, ...]
 
-_SEQUENCE_OPTIONS = (
+SEQUENCE_OPTIONS = (
     "return_sequences",
     "return_state",
     "go_backwards",
     "stateful",
     "zero_output_for_mask",
 )
-_CELL_OPTIONS = ("units", "activation", "use_bias", "dropout", "recurrent_dropout", "seed")
+_OPTIONS = ("units", "input_dim", "dropout", "recurrent_dropout", "seed", "recompute")
 
 
 class RecurrentLayer(StructuredLayer):
-    """Runs a cell over `[batch, time, features]`. A subclass defines `make_cell`."""
+    """Runs a `CELL` over `[batch, time, features]`. With `input_dim` it builds at once.
 
-    KERAS_OPTIONS: tuple[str, ...] = ()  # those of its counterpart's cell that not all cells have
+    It takes the options of its cell, and those of Keras' recurrent layers. `recompute` is that of
+    `unroll`.
+    """
+
+    CELL: ClassVar[Any]
+    DEFAULTS: ClassVar[dict[str, Any]] = {}  # where they are not the cell's
 
     def __init__(
         self,
         units: int,
         structure: Structure | str | Mapping[str, Structure | str] = Dense(),
         *,
+        input_dim: int | None = None,
         return_sequences: bool = False,
         return_state: bool = False,
         go_backwards: bool = False,
         stateful: bool = False,
         zero_output_for_mask: bool = False,
-        activation: Any = "tanh",
-        use_bias: bool = True,
+        recompute: int | None = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,
@@ -60,17 +66,25 @@ class RecurrentLayer(StructuredLayer):
         bias_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
+        defaults = cell_options(self.CELL) | self.DEFAULTS
+        chosen = {name: kwargs.pop(name, default) for name, default in defaults.items()}
         super().__init__(structure, **kwargs)
+        for name, value in chosen.items():
+            setattr(self, name, keras.activations.get(value) if _is_activation(name) else value)
+        self.recompute = None if recompute is None else whole_number("recompute", recompute)
         self.units = whole_number("units", units)
         self.input_dim: int | None = None
         self.return_sequences, self.return_state = return_sequences, return_state
         self.go_backwards, self.stateful = go_backwards, stateful
         self.zero_output_for_mask = zero_output_for_mask
-        self.activation, self.use_bias = keras.activations.get(activation), use_bias
         self.dropout = fraction("dropout", dropout)
         self.recurrent_dropout = fraction("recurrent_dropout", recurrent_dropout)
         self.seed = seed
-        if self.dropout or self.recurrent_dropout:
+        cell = self._cell(1, Dense())  # Checks the options before the sizes are known.
+        self.state_size = list(cell.state_sizes)
+        if self.recurrent_dropout and "recurrent_kernel" not in cell.shapes:
+            raise ValueError("recurrent_dropout needs a cell with a recurrent_kernel; remove it.")
+        if self.dropout or self.recurrent_dropout or cell.dropouts or cell.zoneout:
             self.seed_generator = keras.random.SeedGenerator(seed)
         self._kernel = WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint)
         self._recurrent = WeightOptions.get(
@@ -79,28 +93,19 @@ class RecurrentLayer(StructuredLayer):
         self._bias = WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint)
         self._state: _CarriedState | None = None
         self.supports_masking = True
-
-    @classmethod
-    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
-        weights = ["kernel", "recurrent", "bias"]
-        config = shared_config(layer.cell, [*_CELL_OPTIONS, *cls.KERAS_OPTIONS], weights)
-        config |= shared_config(layer, _SEQUENCE_OPTIONS, [])
-        return cls(structure=structure, input_dim=layer.cell.kernel.shape[0], **config)
+        self.add_weights(input_dim)
 
     def take_state(self, layer: keras.layers.Layer) -> None:
         for variable, value in zip(self.states or [], layer.states or [], strict=False):
             variable.assign(tf.cast(value, variable.dtype))
 
-    def make_cell(self, input_dim: int) -> Cell:
-        raise NotImplementedError
-
-    @property
-    def state_size(self) -> list[int]:
-        raise NotImplementedError
+    def make_cell(self) -> Any:
+        """The cell of the built layer, which takes its `theta`."""
+        return self._cell(self.input_dim, self.structure)
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        return self.make_cell(self.input_dim).matrices if self.input_dim else {}
+        return {} if self.input_dim is None else self.make_cell().matrices
 
     @property
     def states(self) -> list[keras.Variable] | None:
@@ -111,11 +116,14 @@ class RecurrentLayer(StructuredLayer):
         """Creates `theta`, once. A stateful layer is built only when it knows its batch size."""
         if self._theta or input_dim is None:
             return
-        self.input_dim = whole_number("input_dim", input_dim)
-        for name in self.matrices:
-            self.add_matrix(name, self._recurrent if name == "recurrent_kernel" else self._kernel)
-        if self.use_bias:
-            self.add_vector("bias", self.matrices["kernel"].shape.outputs, self._bias_options())
+        cell, self.input_dim = self._cell(input_dim, self.structure), int(input_dim)
+        for name in cell.matrices:
+            like_kernel = name in (*cell.HOISTED, "projection")
+            self.add_matrix(name, self._kernel if like_kernel else self._recurrent)
+        for name, vector in cell.vectors.items():
+            self.add_vector(
+                name, vector.shape, self.bias_options() if name == "bias" else _plain(vector)
+            )
         self.built = not self.stateful
 
     def build(self, sequences_shape: Sizes, initial_state_shape: Any = None) -> None:
@@ -137,29 +145,52 @@ class RecurrentLayer(StructuredLayer):
         mask: tf.Tensor | None = None,
         training: bool = False,
     ) -> Any:
-        x = keras.ops.cast(sequences, self.compute_dtype)
+        return self.run(sequences, initial_state, mask, training)
+
+    def run(
+        self,
+        sequences: tf.Tensor,
+        initial_state: Any,
+        mask: Any,
+        training: bool,
+        constants: Tensors | None = None,
+        more: tuple[str, ...] = (),
+    ) -> Any:
+        """`call`, with constants for the cell, and `more` fields to return after the output."""
+        x, cell = keras.ops.cast(sequences, self.compute_dtype), self.make_cell()
         mask = tf.nest.flatten(mask)[0]
         mask = None if mask is None else tf.cast(mask, tf.bool)
-        scale = None
+        scale = key = None
         if training and self.dropout:
             x *= self._dropout_scale(x, self.input_dim, self.dropout)[:, None]
         if training and self.recurrent_dropout:
-            scale = self._dropout_scale(x, self.state_size[0], self.recurrent_dropout)
+            scale = self._dropout_scale(
+                x, cell.shapes["recurrent_kernel"].inputs, self.recurrent_dropout
+            )
+        if training and (cell.dropouts or cell.zoneout):
+            key = noise.key(self.seed_generator.next())
+        fields, path = (
+            (cell.state_sizes._fields[0], *more),
+            paths.resolve(self.compute_path, x.dtype),
+        )
         outputs, final = unroll.run(
-            self.make_cell(self.input_dim or 0),
-            self._tapped_theta(),
+            Plan(cell, path, fields, self.go_backwards, False, key, scale),
+            self.tapped_theta(),
             x,
-            padding=None if mask is None else ~mask,
-            state0=self.states if initial_state is None else initial_state,
-            reverse=self.go_backwards,
-            path=self.compute_path,
-            time_major=False,
-            recurrent_scale=scale,
+            {"padding": None if mask is None else ~mask},
+            self.states if initial_state is None else initial_state,
+            self.recompute,
+            constants,
         )
         for variable, value in zip(self.states or [], final, strict=False):
             variable.assign(tf.cast(value, self.variable_dtype))
-        output = self._sequence(outputs, mask) if self.return_sequences else self._last(final, mask)
-        return (output, *final) if self.return_state else output
+        results = [
+            self._sequence(outputs[name], mask) for name in fields[not self.return_sequences :]
+        ]
+        if not self.return_sequences:
+            results.insert(0, self._last(final, mask))
+        results += final if self.return_state else []
+        return tuple(results) if len(results) > 1 else results[0]
 
     def reset_state(self) -> None:
         for variable in self.states or []:
@@ -168,34 +199,32 @@ class RecurrentLayer(StructuredLayer):
     def reset_states(self) -> None:
         self.reset_state()
 
+    def dense_names(self) -> list[str]:
+        """The order of `to_dense`: Keras' three weights, and then any others."""
+        names = dict.fromkeys(key.partition("/")[0] for key in self.theta)
+        first = [name for name in ("kernel", "recurrent_kernel", "bias") if name in names]
+        return [*first, *(name for name in names if name not in first)]
+
     def to_dense(self) -> list[tf.Tensor]:
         """The weights as the matching Keras layer holds them; a projection comes last."""
-        bias = [tf.convert_to_tensor(self.theta["bias"])] if self.use_bias else []
-        kernel, recurrent_kernel, *others = map(self.dense_matrix, self.matrices or ["kernel"])
-        return [kernel, recurrent_kernel, *bias, *others]
+        theta = self.theta
+        return [
+            tf.convert_to_tensor(theta[name]) if name in theta else self.dense_matrix(name)
+            for name in self.dense_names()
+        ]
 
-    def load_dense(self, kernel: Any, recurrent_kernel: Any, bias: Any = None) -> None:
-        """Takes the closest weights that the structure can hold. Without `bias`, keeps its own."""
-        self.add_weights(np.shape(kernel)[0])
-        self.load_arrays({"kernel": kernel, "recurrent_kernel": recurrent_kernel, "bias": bias})
+    def load_dense(self, *weights: Any, **named: Any) -> None:
+        """Takes the closest weights that the structure can hold, in the order of `to_dense`.
 
-    def export_weights(self, system: str) -> dict[str, np.ndarray]:
-        """The dense weights under the names, and in the gate order, of another system.
-
-        `system` is "keras" or "pytorch", and for an LSTM also "lingvo", "quagga" or "caffe2".
+        They may be given by name too. What is left out, or None, stays as it is.
         """
-        return foreign.export(self._foreign_kind(), system, self._by_name())
-
-    def import_weights(self, system: str, weights: Mapping[str, Any]) -> None:
-        """The inverse of `export_weights`, for a built layer. Takes the closest that fit."""
-        self.load_arrays(foreign.read(self._foreign_kind(), system, weights, self._by_name()))
-
-    def _foreign_kind(self) -> str:
-        raise ValueError(f"No other system has a {type(self).__name__}; use to_dense.")
-
-    def _by_name(self) -> dict[str, np.ndarray]:
-        vectors = {key: np.asarray(value) for key, value in self.theta.items() if "/" not in key}
-        return {name: np.asarray(self.dense_matrix(name)) for name in self.matrices} | vectors
+        first = weights[0] if weights else named.get("kernel")
+        self.add_weights(None if first is None else np.shape(first)[0])
+        names = self.dense_names()
+        if any(extra is not None for extra in weights[len(names) :]):
+            raise ValueError(f"{self.name!r} has only the weights {names}, got {len(weights)}.")
+        named = {one_of("weight", k, names): v for k, v in named.items() if v is not None}
+        self.load_arrays(dict(zip(names, weights, strict=False)) | named)
 
     def compute_output_shape(self, sequences_shape: Sizes, initial_state_shape: Any = None) -> Any:
         states = [(sequences_shape[0], size) for size in self.state_size]
@@ -207,20 +236,26 @@ class RecurrentLayer(StructuredLayer):
         return [output, *(None for _ in self.state_size)] if self.return_state else output
 
     def get_config(self) -> dict[str, Any]:
-        config = {name: getattr(self, name) for name in (*_SEQUENCE_OPTIONS, *_CELL_OPTIONS)}
-        config["input_dim"] = self.input_dim
-        config["activation"] = keras.activations.serialize(self.activation)
+        config = {name: getattr(self, name) for name in (*SEQUENCE_OPTIONS, *_OPTIONS)}
+        for name in cell_options(self.CELL):
+            value = getattr(self, name)
+            config[name] = keras.activations.serialize(value) if _is_activation(name) else value
         config |= self._kernel.config("kernel") | self._recurrent.config("recurrent")
         return super().get_config() | config | self._bias.config("bias")
 
-    def _tapped_theta(self) -> dict[str, Any]:
+    def tapped_theta(self) -> dict[str, Any]:
         theta = self.theta
         for name in self.matrices:
             theta |= prefixed(name, self.tapped(theta, name))
         return theta
 
-    def _bias_options(self) -> WeightOptions:
+    def bias_options(self) -> WeightOptions:
         return self._bias
+
+    def _cell(self, input_dim: int | None, structure: Any) -> Any:
+        options = {name: getattr(self, name) for name in cell_options(self.CELL)}
+        sizes = (input_dim, self.units) if self.CELL.HOISTED else (self.units,)
+        return self.CELL(*sizes, structure, **options)
 
     def _dropout_scale(self, x: tf.Tensor, size: int | None, rate: float) -> tf.Tensor:
         """One draw for all steps of a sequence."""
@@ -258,6 +293,17 @@ class _CarriedState(keras.layers.Layer):
         return self.weights
 
 
-def runs_cell(layer: keras.layers.Layer, stock: type, cell: type) -> bool:
-    """Whether `layer` is the `stock` layer, or `keras.layers.RNN` around its `cell`."""
-    return type(layer) in (stock, keras.layers.RNN) and type(layer.cell) is cell
+def cell_options(cell: type) -> dict[str, Any]:
+    """The arguments of a cell's class that follow the structure, with their defaults."""
+    return {field.name: field.default for field in dataclasses.fields(cell)[3:] if field.init}
+
+
+def _is_activation(name: str) -> bool:
+    return name in ("activation", "recurrent_activation")
+
+
+def _plain(vector: Vector) -> WeightOptions:
+    _, initial, spread = vector
+    if spread:
+        return WeightOptions(keras.initializers.RandomUniform(initial - spread, initial + spread))
+    return WeightOptions(keras.initializers.Constant(initial))

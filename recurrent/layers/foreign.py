@@ -18,6 +18,7 @@ _ORDERS = {
         "quagga": "gifo",
         "caffe2": "ifog",
     },
+    "coupled LSTM": {"keras": "fgo", "lingvo": "gfo"},
     "GRU": {"keras": "zrh", "pytorch": "rzh"},
     "Elman": {"keras": "h", "pytorch": "h"},
 }

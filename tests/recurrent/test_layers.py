@@ -7,7 +7,7 @@ import compressproj as cp
 import recurrent as rc
 from tests.helpers import assert_close, every_structure, normal
 
-PEERS = {rc.LSTM: keras.layers.LSTM, rc.Elman: keras.layers.SimpleRNN}
+PEERS = {rc.LSTM: keras.layers.LSTM, rc.Elman: keras.layers.SimpleRNN, rc.GRU: keras.layers.GRU}
 every_layer = pytest.mark.parametrize("make", PEERS, ids=lambda layer: layer.__name__)
 
 # Padding on the right, on the left, in the middle, nowhere and everywhere.
@@ -94,3 +94,66 @@ def test_a_failed_load_changes_nothing():
 def test_sizes_that_do_not_fit_are_refused_at_once():
     with pytest.raises(ValueError, match="divisible by 4, got 8 → 4 × 10"):
         rc.LSTM(10, cp.BlockDiagonal(4), input_dim=8)
+
+
+def test_the_gru_that_resets_first_agrees_with_keras(path, rng):
+    compare_with_keras(rc.GRU, cp.Pruned(0.5), path, rng, reset_after=False, return_sequences=True)
+
+
+@pytest.mark.parametrize(
+    "system, order",
+    [
+        ("keras", "ifgo"),
+        ("pytorch", "ifgo"),
+        ("lingvo", "gifo"),
+        ("quagga", "gifo"),
+        ("caffe2", "ifog"),
+    ],
+)
+def test_the_gate_orders_of_other_systems(system, order, rng):
+    layer, other = (rc.LSTM(3, input_dim=2, bias_initializer="normal") for _ in "ab")
+    theirs = layer.export_weights(system)
+    bias = dict(
+        zip(order, np.split(sum(v for v in theirs.values() if v.ndim == 1), 4), strict=True)
+    )
+    assert_close(np.concatenate([bias[gate] for gate in "ifgo"]), layer.to_dense()[2], 0)
+    other.import_weights(system, theirs)
+    assert_close(other.to_dense(), layer.to_dense(), 0)
+    with pytest.raises(ValueError, match="weights are"):
+        rc.LSTM(4, input_dim=2).import_weights(system, theirs)
+
+
+def model_around(kind):
+    pruned, x = cp.Pruned(cp.Polynomial(0.5, end_step=4, frequency=1)), keras.Input((5, 8))
+    options = {"return_sequences": True, "name": "ours"}
+    if kind is rc.InputlessLSTM:
+        return keras.Model(x, kind(8, pruned, steps=5, **options)([x[:, 0], x[:, 1]]))
+    if kind is rc.AttentionLSTM:
+        return keras.Model(x, kind(8, pruned, memory_dim=8, **options)(x, x[:, :3]))
+    if kind is rc.RNN:
+        return keras.Model(x, kind(rc.LSTMCell(8, 8, pruned, zoneout=0.1), **options)(x))
+    return keras.Model(x, kind(8, pruned, **options)(x))
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in rc.__all__ if n.endswith(("LSTM", "RNN", "GRU", "Elman"))]
+)
+def test_every_layer_trains_saves_and_freezes(name, rng, tmp_path):
+    model, x = model_around(getattr(rc, name)), normal(rng, 8, 5, 8)
+    model.compile(keras.optimizers.Adam(0.02), "mse")
+    losses = model.fit(
+        x, np.abs(x) / 4, epochs=15, verbose=0, callbacks=[cp.PruningCallback()]
+    ).history
+    assert losses["loss"][-1] < losses["loss"][0] and losses["sparsity/ours"][-1] == 0.5
+    cp.save(cp.freeze(model), tmp_path / "model.keras")
+    assert_close(cp.load(tmp_path / "model.keras")(x), model(x))
+
+
+def test_attention_reads_the_mask_of_the_memory(rng):
+    layer = rc.AttentionLSTM(4, memory_dim=3, return_sequences=True, return_attention=True)
+    x, memory = keras.Input((None, 2)), keras.Input((None, 3))
+    model = keras.Model([x, memory], layer(x, keras.layers.Masking()(memory)))
+    x, memory = normal(rng, 2, 5, 2), normal(rng, 2, 4, 3)
+    *given, alignments = model([x, np.pad(memory, [(0, 0), (0, 2), (0, 0)])])
+    assert_close([*given, alignments[..., :4]], model([x, memory]))
+    assert_close(given[1], np.einsum("bts,bsm->btm", alignments[..., :4], memory))

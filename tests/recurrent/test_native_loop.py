@@ -7,7 +7,7 @@ import tensorflow as tf
 import compressproj as cp
 import recurrent as rc
 from tests.helpers import assert_close, normal, python
-from tests.recurrent.oracles import STEPS, check_cell
+from tests.recurrent.oracles import check_cell
 
 KINDS = [
     cp.Dense(),
@@ -22,9 +22,14 @@ KINDS = [
 @pytest.mark.parametrize("structure", KINDS, ids=repr)
 @pytest.mark.parametrize("batch", [1, 37])
 def test_odd_sizes_on_several_threads(isa, structure, batch):
-    for make in STEPS:
-        check_cell(make(21, 201, structure), "native", steps=3, batch=batch)
-    check_cell(rc.LSTMCell(21, 201, structure, projection=57), "native", steps=3, batch=batch)
+    for cell in [
+        rc.ElmanCell(21, 201, structure),
+        rc.LSTMCell(21, 201, structure),
+        rc.LSTMCell(21, 201, structure, projection=57, coupled_gates=True),
+        rc.GRUCell(21, 201, structure),
+        rc.GRUCell(21, 201, structure, reset_after=False),
+    ]:
+        check_cell(cell, "native", steps=4, batch=batch, resets=batch > 1)
 
 
 @pytest.mark.parametrize(

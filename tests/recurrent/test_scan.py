@@ -92,3 +92,47 @@ def test_mistakes_are_named(rng):
         rc.scan({}, state, x, lambda theta, state, x: ([state, x], None))
     with pytest.raises(ValueError, match=r"dtheta must have the entries \['size', 'w'\]"):
         run(rc.scan, lambda *_: ({"W": None}, None, None), False, *arguments(rng, 2))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("gradient", [None, cell_grad], ids=["autodiff", "cell_grad"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_stop_fn_ends_the_loop(mode, gradient, reverse, rng):
+    w, h, x, padding = arguments(rng, 5)
+    scan = functools.partial(rc.scan, stop_fn=lambda t, theta, state: state["count"] >= 3)
+    states, final, (dw, dh, dx) = MODES[mode](functools.partial(run, scan, gradient, reverse))(
+        w, h, x, padding
+    )
+    taken, rest = (np.s_[2:], np.s_[:2]) if reverse else (np.s_[:3], np.s_[3:])
+    given = [{k: v[taken] for k, v in states.items()}, final, [dw, dh, dx[taken]]]
+    assert_close(given, run(plain, None, reverse, w, h, x[taken], padding[taken]))
+    assert not np.any(states["h"][rest]) and not np.any(dx[rest])
+
+
+@pytest.mark.parametrize("gradient", [None, cell_grad], ids=["autodiff", "cell_grad"])
+def test_omitted_fields_are_not_stacked(gradient, rng):
+    values = arguments(rng, 3)
+    states, *rest = run(functools.partial(rc.scan, omit=["count"]), gradient, False, *values)
+    expected = run(plain, None, False, *values)
+    assert states["count"] is None
+    assert_close([states["h"], *rest], [expected[0]["h"], *expected[1:]])
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize("size", [2, 200])
+def test_a_captured_tensor_gets_its_gradient_or_an_error(mode, size):
+    def gradient(cell_grad, wanted):
+        gain, x = tf.ones([size]) * 2, tf.ones([3, size])
+        with tf.GradientTape() as tape:
+            tape.watch({"gain": gain, "x": x}[wanted])
+            _, final = rc.scan({}, x[0] * 0, x, lambda _, s, x: (s + gain * x, None), cell_grad)
+        return tape.gradient(final, {"gain": gain, "x": x}[wanted])
+
+    def by_hand(theta, state, x, extras, dstate):
+        return None, dstate, 2 * dstate
+
+    gradient = MODES[mode](gradient)
+    assert_close(gradient(None, "gain"), np.full(size, 3))
+    assert_close(gradient(by_hand, "x"), np.full((3, size), 2))
+    with pytest.raises(ValueError, match="reads a tensor .* from outside.*pass it in theta"):
+        gradient(by_hand, "gain")

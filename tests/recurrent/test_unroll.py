@@ -8,34 +8,55 @@ import tensorflow as tf
 import compressproj as cp
 import recurrent as rc
 from compressproj.matrices import part
-from recurrent.cells.base import Cell
 from tests.helpers import assert_close, each_kind, every_structure, normal, op_types, sparsity
-from tests.recurrent.oracles import STEPS, check_cell
+from tests.recurrent.oracles import STEPS, check_cell, make
 
-every_cell = pytest.mark.parametrize("make", STEPS, ids=lambda cell: cell.__name__)
+every_cell = pytest.mark.parametrize("kind", STEPS, ids=lambda cell: cell.__name__)
+plain_cells = pytest.mark.parametrize(
+    "kind", [rc.ElmanCell, rc.LSTMCell, rc.GRUCell, rc.MultiplicativeLSTMCell]
+)
 xla = functools.partial(tf.function, jit_compile=True)
 
 
 def test_no_cell_is_left_out():
     exported = [value for value in vars(rc).values() if inspect.isclass(value)]
-    assert {c for c in exported if issubclass(c, Cell) and not inspect.isabstract(c)} == set(STEPS)
-
-
-@every_cell
-@every_structure
-def test_with_padding_reverse_and_an_initial_state(make, structure, path):
-    check_cell(make(8, 24, structure), path, reverse=True)
-
-
-@every_cell
-def test_forwards_and_unpadded_in_a_graph(make, path):
-    check_cell(make(8, 24), path, padded=False, wrap=tf.function)
+    assert {c for c in exported if issubclass(c, rc.Cell) and not inspect.isabstract(c)} == set(
+        STEPS
+    )
 
 
 @every_cell
 @each_kind
-def test_under_xla(make, structure):
-    check_cell(make(8, 16, structure), "auto", reverse=True, wrap=xla)
+def test_with_padding_reverse_and_an_initial_state(kind, structure, path):
+    check_cell(make(kind, 8, 24, structure), path, reverse=True)
+
+
+@every_cell
+def test_forwards_and_unpadded_in_a_graph(kind, path):
+    check_cell(make(kind, 8, 24), path, padded=False, wrap=tf.function)
+
+
+@every_cell
+@pytest.mark.parametrize("reverse", [False, True])
+def test_resets_inside_packed_sequences(kind, reverse, path):
+    check_cell(make(kind, 8, 8), path, resets=True, reverse=reverse)
+
+
+@every_cell
+@pytest.mark.parametrize("reverse", [False, True])
+def test_recomputing_changes_no_result(kind, reverse, path):
+    check_cell(make(kind, 8, 8), path, steps=8, recompute=3, resets=True, reverse=reverse)
+
+
+@pytest.mark.parametrize("wrap", [tf.function, xla], ids=["graph", "xla"])
+def test_recomputing_in_a_graph(wrap):
+    check_cell(rc.LSTMCell(8, 8, cp.Pruned(0.5)), "auto", steps=8, recompute=3, wrap=wrap)
+
+
+@every_cell
+@each_kind
+def test_under_xla(kind, structure):
+    check_cell(make(kind, 8, 16, structure), "auto", reverse=True, wrap=xla)
 
 
 @every_structure
@@ -49,6 +70,15 @@ def test_a_projected_lstm(structure, path):
         rc.LSTMCell(5, 7, forget_gate_bias=1.5, cell_value_cap=0.5),
         rc.LSTMCell(5, 7, output_nonlinearity=False, use_bias=False),
         rc.LSTMCell(5, 7, activation="silu", recurrent_activation="softsign"),
+        rc.LSTMCell(5, 7, coupled_gates=True, forget_gate_bias=1.0, cell_value_cap=0.5),
+        rc.LSTMCell(5, 7, layer_norm=True, projection=3),
+        rc.LSTMCell(5, 7, zoneout=0.3),
+        rc.GRUCell(5, 7, reset_after=False),
+        rc.GRUCell(5, 7, use_bias=False, activation="relu"),
+        rc.GRUCell(5, 7, use_bias=False, reset_after=False, recurrent_activation="softsign"),
+        rc.MultiplicativeRNNCell(5, 7, internal_steps=4, share_steps=True, input_units=3),
+        rc.MultiplicativeLSTMCell(5, 7, internal_steps=3, layer_norm=True, input_to_gates=False),
+        rc.AttentionLSTMCell(5, 7, memory_dim=3, attention_dim=4, coupled_gates=True),
         rc.LSTMCell(5, 8, {"recurrent_kernel": cp.BlockDiagonal(4)}),
         *(rc.ElmanCell(5, 7, activation=name) for name in ("tanh", "relu", "linear", "silu")),
     ],
@@ -66,10 +96,10 @@ def run_with_gradients(cell, path, x, padding, state0):
     return outputs, list(final), tape.gradient([outputs, *final], sources)
 
 
-@every_cell
+@plain_cells
 @pytest.mark.parametrize("real", [[3, 4, 5], [0, 1, 2], [0, 3, 5]], ids=["left", "right", "middle"])
-def test_padding_never_reaches_the_state(make, real, path, rng):
-    cell, clean = make(8, 8, cp.Pruned(0.5)), normal(rng, 3, 2, 8)
+def test_padding_never_reaches_the_state(kind, real, path, rng):
+    cell, clean = make(kind, 8, 8, cp.Pruned(0.5)), normal(rng, 3, 2, 8)
     state0 = [tf.constant(normal(rng, 2, size)) for size in cell.state_sizes]
     x, padding = np.full((6, 2, 8), np.nan, np.float32), np.ones((6, 2))
     x[real], padding[real] = clean, 0
@@ -80,10 +110,10 @@ def test_padding_never_reaches_the_state(make, real, path, rng):
     assert not gradients[0].numpy()[padding == 1].any()
 
 
-@every_cell
+@plain_cells
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "unknown sizes"])
-def test_all_padding_no_rows_or_no_steps_give_the_initial_state(make, traced, path, rng):
-    cell = make(8, 8, cp.BlockSparse(0.5))
+def test_all_padding_no_rows_or_no_steps_give_the_initial_state(kind, traced, path, rng):
+    cell = make(kind, 8, 8, cp.BlockSparse(0.5))
     run = functools.partial(run_with_gradients, cell, path)
     if traced:
         states = [tf.TensorSpec([None, size]) for size in cell.state_sizes]

@@ -87,7 +87,7 @@ class Pattern {
   // The weights, as [entry][width].
   const float* Values(Workspace& workspace) const {
     if (matrix.kind == Kind::kSparse) return matrix.values;
-    const Size width = matrix.width, outputs = matrix.outputs;
+    const Size width = matrix.width;
     float* values = workspace.Allocate<float>(entries() * width);
     const float* full = matrix.values;
     ForEachEntry(width < kLine ? full : nullptr, [=](Size offset, Size place, Size count) {

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 
 import compressproj as cp
 from compressproj.structures import Draw, Shape
@@ -64,7 +65,9 @@ def test_the_blocks_of_largest_mean_magnitude_are_kept(kind, block, rng):
 
 def test_stored_bytes_include_the_indices():
     structure, shape = cp.BlockSparse(0.75), Shape(300, 40)
-    assert structure.cost(start(structure, shape), shape).stored_bytes == 3000 * (4 + 2) + 40 * 2
+    assert structure.cost(start(structure, shape), shape).stored_bytes == 3000 * 4 + 300 * 40 // 8
+    structure = cp.BlockSparse(0.99)
+    assert structure.cost(start(structure, shape), shape).stored_bytes == 120 * (4 + 2) + 40 * 2
 
 
 @pytest.mark.parametrize(
@@ -90,3 +93,96 @@ def test_stored_bytes_include_the_indices():
 def test_bad_arguments_are_named_with_a_remedy(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def error_of(structure, matrix, groups=1):
+    shape = Shape(*matrix.shape, groups)
+    return np.linalg.norm(structure.to_dense(structure.from_dense(matrix, shape), shape) - matrix)
+
+
+def tail(matrix, rank):
+    return np.linalg.norm(np.linalg.svd(np.float64(matrix), compute_uv=False)[rank:])
+
+
+@pytest.mark.parametrize("rank, kept", [(3, 3), (0.21, 3), (1, 1), (0.1, 1)])
+def test_low_rank_is_fitted_by_svd(rank, kept, rng):
+    matrix = normal(rng, 10, 30)
+    assert error_of(cp.LowRank(rank), matrix) == pytest.approx(tail(matrix, kept), rel=1e-5)
+    assert cp.LowRank(1) != cp.LowRank(1.0)
+
+
+def test_the_hand_over_from_dense_to_low_rank(rng):
+    structure = cp.LowRank(2, hand_over=cp.HandOver(begin_step=2, frequency=2, decrement=0.4))
+    layer = cp.ProjectionLayer(6, structure, input_dim=5)
+    for step, alpha in [(1, 1), (2, 0.6), (4, 0.2), (6, 0)]:
+        w = normal(rng, 5, 6)
+        layer.theta["kernel/w"].assign(w)
+        cp.update(layer, step)
+        left, values, right = np.linalg.svd(np.float64(w))
+        expected = alpha * w + (1 - alpha) * left[:, :2] * values[:2] @ right[:2]
+        frozen = cp.freeze(layer, warn=False)
+        assert_close([layer(np.eye(5)), frozen(np.eye(5))], [expected] * 2)
+        assert frozen.structure == (cp.Dense() if alpha else cp.LowRank(2))
+
+
+def test_mixed_blocks(rng):
+    structure, shape = cp.MixedBlock(2, num_bases=3), Shape(6, 8)
+    blocks, mixer = normal(rng, 3, 4, 2), normal(rng, 2, 2, 3)
+    expected = np.block([[mixer[i, j].sum() * blocks[:, :, j] for i in range(2)] for j in range(2)])
+    assert_close(
+        structure.to_dense({"block_matrices": blocks, "linear_mixer": mixer}, shape), expected
+    )
+
+
+def test_monarch_is_two_block_diagonal_factors_and_is_fitted_tile_by_tile(rng):
+    structure, shape, matrix = cp.Monarch(2), Shape(8, 12), normal(rng, 8, 12)
+    theta, order = start(structure, shape), np.arange(8).reshape(2, 2, 2).swapaxes(0, 1).ravel()
+    left, right = (scipy.linalg.block_diag(*theta[name]) for name in ("left", "right"))
+    assert_close(structure.to_dense(theta, shape), left[:, order] @ right)
+    tails = [tail(tile, 2) for band in np.split(matrix, 2) for tile in np.split(band, 2, 1)]
+    assert error_of(structure, matrix) == pytest.approx(np.linalg.norm(tails), rel=1e-5)
+
+
+def test_clusters_are_the_means_of_their_weights_and_codes_are_packed(rng):
+    structure, shape, matrix = cp.Clustered(5), Shape(40, 50), normal(rng, 40, 50)
+    theta = structure.from_dense(matrix, shape)
+    centres, codes = theta["codebook"][:, 0], theta["codes"]
+    np.testing.assert_array_equal(codes, np.abs(matrix.reshape(-1, 1) - centres).argmin(1))
+    assert_close(centres, np.array([matrix.ravel()[codes == k].mean() for k in range(5)]), 0.01)
+    assert structure.cost(theta, shape).stored_bytes == 5 * 4 + 2000 * 3 // 8
+
+
+def flags_of(structure):
+    shape = Shape(40, 40)
+    return structure.to_dense(start(structure, shape), shape).numpy() != 0
+
+
+def test_fixed_patterns(rng):
+    distance = np.abs((np.arange(40)[:, None] - np.arange(40) + 20) % 40 - 20)
+    np.testing.assert_array_equal(flags_of(cp.BlockSparse(0.875, pattern="banded")), distance <= 2)
+    world = flags_of(cp.BlockSparse(0.875, pattern="small_world"))
+    assert world.sum(0).tolist() == [5] * 40 and world[distance <= 2].mean() == pytest.approx(
+        0.8, abs=0.08
+    )
+    own = rng.random((20, 10)) < 0.3
+    structure = cp.parse(repr(cp.BlockSparse.of(own, (2, 4))))
+    np.testing.assert_array_equal(flags_of(structure), np.kron(own, np.ones((2, 4))))
+    assert_close(
+        structure.to_dense(structure.from_dense(np.ones((40, 40)), Shape(40, 40)), Shape(40, 40)),
+        flags_of(structure),
+        0,
+    )
+
+
+@pytest.mark.parametrize("block", [(1, 1), (3, 4)])
+def test_to_and_from_scipy(block):
+    matrix = scipy.sparse.random(20, 31, 0.05, "csr", np.float32, 0)
+    structure, theta = cp.BlockSparse.from_scipy(matrix, block)
+    layer = cp.ProjectionLayer(31, structure)
+    layer.load_dense(matrix)
+    found = [
+        structure.to_dense(theta, Shape(20, 31)),
+        structure.to_scipy(theta, Shape(20, 31)).toarray(),
+        layer.to_dense(),
+    ]
+    assert_close(found, [matrix.toarray()] * 3, 0)

@@ -1,0 +1,42 @@
+"""Reads the variables of a TensorFlow or Lingvo checkpoint by name."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+_GRAPH, _VALUE = "_CHECKPOINTABLE_OBJECT_GRAPH", "/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+def prefix_of(path: str | os.PathLike[str]) -> str | None:
+    """From a prefix, its `.index` file, or a folder, of which the latest is taken."""
+    path = Path(path)
+    if (path / "checkpoint").is_file():
+        return tf.train.latest_checkpoint(str(path))
+    if (path / "variables" / "variables.index").is_file():
+        return str(path / "variables" / "variables")
+    prefix = str(path).removesuffix(".index")
+    return prefix if Path(f"{prefix}.index").is_file() else None
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """An object-based checkpoint is read by its variables' own names, where those are distinct."""
+    if (prefix := prefix_of(path)) is None:
+        raise ValueError(f"{path} is not a checkpoint; give its folder, prefix or .index file.")
+    try:
+        reader = tf.train.load_checkpoint(prefix)
+        keys = sorted(reader.get_variable_to_shape_map())
+        names = {key: key.removesuffix(_VALUE) for key in keys if key != _GRAPH}
+        if _GRAPH in keys:
+            nodes = TrackableObjectGraph.FromString(reader.get_tensor(_GRAPH)).nodes
+            own = {
+                a.checkpoint_key: a.full_name for n in nodes for a in n.attributes if a.full_name
+            }
+            names |= own if len(set(own.values())) == len(own) else {}
+        return {name: np.asarray(reader.get_tensor(key)) for key, name in names.items()}
+    except (tf.errors.OpError, RuntimeError, IndexError):
+        raise ValueError(
+            f"The checkpoint {prefix} is incomplete or corrupt; copy it again."
+        ) from None

@@ -1,0 +1,97 @@
+"""Advances the schedules of Lingvo layers, and starts them from a dense checkpoint."""
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from lingvo.core import py_utils
+
+from compressproj import checkpoints, tracing
+from compressproj.lingvo.slots import descendants, slots
+from compressproj.matrices import Matrix, prefixed, updates
+from compressproj.reporting.inventory import relative_error
+from compressproj.values import suggestion
+
+
+def update(layer: Any, step: Any) -> Any:
+    """The op that brings the schedules under `layer` to `step`. A task's train op holds it."""
+    owners = []
+    for each in filter(slots, descendants(layer)):
+        held, theta = slots(each), {}
+        for name, slot in held.items():
+            theta |= prefixed(name, slot.theta(each.vars))
+        owners.append(
+            ({name: Matrix(s.structure, s.shape) for name, s in held.items()}, theta, step)
+        )
+    pairs = zip(owners, updates(owners), strict=True)
+    return tf.group(
+        [theta[k].assign(v) for (_, theta, _), changes in pairs for k, v in changes.items()]
+    )
+
+
+def task_update(task: Any) -> Any:
+    if task.params.train.pruning_hparams_dict and not any(map(slots, descendants(task))):
+        warnings.warn(
+            "train.pruning_hparams_dict is set, but no layer is compressed; set apply_pruning or "
+            "pruning_hparams_dict on the layers.",
+            stacklevel=2,
+        )
+    return update(task, py_utils.GetOrCreateGlobalStepVar() + 1)  # It counts this step after.
+
+
+def warm_start(
+    task: Any, checkpoint: str | os.PathLike[str], session: Any = None
+) -> dict[str, float]:
+    """Sets the variables of `task`, or of any layer, from the checkpoint of its dense twin.
+
+    Prints and returns the relative error of each compressed matrix. In graph mode it uses `session`,
+    or the default one; call it after the variables are initialized.
+    """
+    stored, values, errors = checkpoints.read(checkpoint), [], {}
+
+    def read(name: str, *shape: int) -> np.ndarray:
+        if name not in stored:
+            raise ValueError(f"{checkpoint} has no variable {name!r}; {suggestion(name, stored)}")
+        if shape and stored[name].shape != shape:
+            raise ValueError(
+                f"{name} has the shape {stored[name].shape} in {checkpoint}, not {shape}."
+            )
+        return stored[name]
+
+    for layer in descendants(task):
+        own = dict(layer._private_vars)
+        renamed = layer.DenseWeightsFrom(read) if hasattr(type(layer), "DenseWeightsFrom") else {}
+        for name, slot in slots(layer).items():
+            structure, shape = slot.structure, slot.shape
+            dense = (
+                renamed[name]
+                if name in renamed
+                else read(slot.dense_name, shape.inputs, shape.outputs)
+            )
+            with tracing.eagerly():
+                theta = structure.from_dense(dense.astype(np.float32), shape)
+                fitted = np.asarray(structure.to_dense(theta, shape))
+            errors[f"{layer.path}.{name}"] = relative_error(fitted, dense)
+            values += [(own.pop(slot.names[key]), value) for key, value in theta.items()]
+        for name, variable in own.items():
+            value = (
+                renamed[name]
+                if name in renamed
+                else read(variable.name.removesuffix(":0"), *variable.shape)
+            )
+            values.append((variable, value))
+    if (
+        not tf.executing_eagerly()
+        and (session := session or tf.compat.v1.get_default_session()) is None
+    ):
+        raise ValueError("In graph mode warm_start needs a session; pass session=....")
+    for variable, value in values:  # Only now, so that an error above changes nothing.
+        if tf.executing_eagerly():
+            variable.assign(tf.cast(value, variable.dtype))
+        else:
+            session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+    for name, error in errors.items():
+        print(f"{name}: relative error {error:.1%}")
+    return errors

@@ -1,0 +1,72 @@
+"""Prune and regrow: some blocks move, and the sparsity stays."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from compressproj.pruning import masks
+from compressproj.pruning.budgets import Member
+from compressproj.pruning.grid import Grid
+from compressproj.structures.base import Theta
+from compressproj.values import Value, fraction, whole_number
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Regrowth(Value, abc.ABC):
+    """Every `frequency` steps before `end_step`, the blocks of lowest score give way to others.
+
+    Their share falls from `fraction` to 0 along a cosine. New blocks start at zero.
+    """
+
+    NEEDS_GRADIENT: ClassVar[bool] = False
+
+    end_step: int
+    frequency: int = 100
+    fraction: float = 0.3
+
+    def __post_init__(self) -> None:
+        self._set(
+            end_step=whole_number("end_step", self.end_step),
+            frequency=whole_number("frequency", self.frequency),
+            fraction=fraction("fraction", self.fraction),
+        )
+
+    @abc.abstractmethod
+    def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:
+        """One number a block: the absent blocks with the highest are grown."""
+
+    def due(self, theta: Theta, step: Any) -> tf.Tensor:
+        coming = (tf.cast(theta["regrown"], tf.int64) // self.frequency + 1) * self.frequency
+        return (coming < self.end_step) & (tf.cast(step, tf.int64) >= coming)
+
+    def moved(self, theta: Theta, member: Member, step: tf.Tensor) -> tf.Tensor:
+        """The new flags."""
+        grid, flags, kept = member.grid, member.flags(), masks.count(member.mask)
+        angle = math.pi * tf.minimum(tf.cast(step, tf.float64) / self.end_step, 1)
+        share = self.fraction / 2 * (1 + tf.cos(angle))
+        count = tf.cast(share * tf.cast(kept, tf.float64), tf.int64)
+        count = tf.minimum(count, grid.rows * grid.columns - kept)
+        survivors = masks.keep_largest(member.scores(), kept - count, flags)
+        return survivors | masks.keep_largest(self.promise(theta, grid, step), count, ~flags)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class RigL(Regrowth):
+    """Grows where the last step's gradient is largest (Evci et al., 2020)."""
+
+    NEEDS_GRADIENT: ClassVar[bool] = True
+
+    def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:
+        return grid.magnitudes(theta["gradient"])
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SET(Regrowth):
+    """Grows at random (Mocanu et al., 2018)."""
+
+    def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:
+        seed = tf.stack([step, tf.reduce_sum(theta["mask"] % 1021)])  # No two layers share one.
+        return tf.random.stateless_uniform([grid.rows, grid.columns], seed)

@@ -1,0 +1,199 @@
+"""What to remove: the blocks of lowest score."""
+
+import abc
+import dataclasses
+import numbers
+import zlib
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj.pruning import masks
+from compressproj.pruning.grid import Grid
+from compressproj.structures.base import Arrays, Theta, Variable
+from compressproj.values import Value, fraction, one_of, whole_number
+
+Tensors = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Score(Value, abc.ABC):
+    """A subclass is a frozen dataclass that defines `blocks`.
+
+    One that remembers something between steps declares it in `variables`, and keeps it up in
+    `observe`.
+    """
+
+    NEEDS_GRADIENT: ClassVar[bool] = False  # If so, theta["gradient"] is that of the last step.
+
+    @abc.abstractmethod
+    def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
+        """One score a block, `[grid.rows, grid.columns]`. theta["w"] is zero where it is pruned."""
+
+    def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
+        """Its entries of `theta`. Raises `ValueError` for a grid or sparsity that it cannot take."""
+        return {}
+
+    def start(self, matrix: np.ndarray) -> Arrays:
+        """Those of its entries that do not start as zeros."""
+        return {}
+
+    def observe(self, theta: Theta, step: tf.Tensor) -> Tensors:
+        """Its entries after a training step."""
+        return {}
+
+    def kept(self, theta: Theta, grid: Grid, sparsity: Any) -> Any:
+        """The number of blocks to keep when the schedule asks for `sparsity`."""
+        return grid.kept(sparsity)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Magnitude(Score):
+    """The "mean" or the "max" of a block's |w|."""
+
+    pooling: str = "mean"
+
+    def __post_init__(self) -> None:
+        one_of("pooling", self.pooling, ("mean", "max"))
+
+    def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
+        return grid.pool(tf.abs(theta["w"]), self.pooling)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class FirstOrder(Magnitude):
+    """|w| times a moving average of the L2-normalised |w − w₋₁|, or |w| until w has moved."""
+
+    EARLIER: ClassVar[tuple[str, ...]] = ("previous",)
+
+    decay: float = 0.99
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(decay=fraction("decay", self.decay))
+
+    def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
+        return dict.fromkeys(("movement", *self.EARLIER), _like_w(grid))
+
+    def start(self, matrix: np.ndarray) -> Arrays:
+        return dict.fromkeys(self.EARLIER, matrix)
+
+    def difference(self, theta: Theta) -> tf.Tensor:
+        return theta["w"] - theta["previous"]
+
+    def observe(self, theta: Theta, step: tf.Tensor) -> Tensors:
+        change = tf.math.l2_normalize(tf.abs(self.difference(theta)), epsilon=1e-30)
+        shifted = zip(self.EARLIER, ("w", "previous"), strict=False)
+        movement = self.decay * theta["movement"] + (1 - self.decay) * change
+        return {"movement": movement} | {new: theta[old] for new, old in shifted}
+
+    def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
+        unmoved = tf.cast(tf.equal(tf.reduce_max(theta["movement"]), 0), theta["w"].dtype)
+        return grid.pool(tf.abs(theta["w"]) * (theta["movement"] + unmoved), self.pooling)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SecondOrder(FirstOrder):
+    """`FirstOrder` with |w − 2w₋₁ + w₋₂|."""
+
+    EARLIER: ClassVar[tuple[str, ...]] = ("previous", "earlier")
+
+    def difference(self, theta: Theta) -> tf.Tensor:
+        return theta["w"] - 2 * theta["previous"] + theta["earlier"]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class AccumulatedGradient(Score):
+    """Caffe2's FC_Prune. The matrix starts dense, and the sparsity given is the most it reaches.
+
+    After every `frequency` steps, it removes the blocks whose gradient, summed over those steps, is
+    not zero and is below `threshold` in magnitude.
+    """
+
+    NEEDS_GRADIENT: ClassVar[bool] = True
+
+    threshold: float = 1e-5
+    frequency: int = 100
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.threshold, numbers.Real) or not 0 < self.threshold < np.inf:
+            raise ValueError(f"threshold must be a positive number, got {self.threshold!r}.")
+        self._set(frequency=whole_number("frequency", self.frequency))
+
+    def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
+        return {"sum": _like_w(grid), "summed": Variable((), "int32", trainable=False)}
+
+    def observe(self, theta: Theta, step: tf.Tensor) -> Tensors:
+        going_on = theta["summed"] < self.frequency
+        earlier = tf.where(going_on, theta["sum"], tf.zeros_like(theta["sum"]))
+        summed = tf.where(going_on, theta["summed"], 0) + step - theta["step"]
+        return {"sum": earlier + theta["gradient"], "summed": summed}
+
+    def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
+        sums = grid.magnitudes(theta["sum"])
+        return tf.where(sums > 0, sums, tf.constant(np.inf, sums.dtype))
+
+    def kept(self, theta: Theta, grid: Grid, sparsity: Any) -> Any:
+        doomed = (self.blocks(theta, grid) < self.threshold) & (theta["summed"] >= self.frequency)
+        left = tf.math.count_nonzero(masks.unpack(theta["mask"], grid.columns) & ~doomed)
+        return tf.maximum(left, grid.kept(sparsity))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Random(Score):
+    """The control. The order is drawn once, from the first weights; blocks of zeros go first."""
+
+    def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
+        return {"seed": Variable((), "int32", trainable=False)}
+
+    def start(self, matrix: np.ndarray) -> Arrays:
+        return {"seed": np.asarray(zlib.crc32(matrix.tobytes()) // 2, np.int32)}
+
+    def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
+        order = tf.random.stateless_uniform([grid.rows, grid.columns], [theta["seed"], 0], 1, 2)
+        return tf.where(grid.magnitudes(theta["w"]) > 0, order, 0.0)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class NofM(Score):
+    """Keeps the n largest of every m neighbouring inputs, at the final sparsity `1 − n / m`."""
+
+    n: int
+    m: int
+
+    def __post_init__(self) -> None:
+        n = whole_number("n", self.n)
+        self._set(n=n, m=whole_number("m", self.m, minimum=n))
+
+    def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
+        if grid.rows % self.m:
+            raise ValueError(f"{self} needs inputs divisible by {self.m}, got {grid.rows}.")
+        if grid.kept(final) * self.m != grid.rows * grid.columns * self.n:
+            raise ValueError(f"{self} needs the final sparsity {1 - self.n / self.m}, got {final}.")
+        return {}
+
+    def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
+        magnitudes = grid.magnitudes(theta["w"])
+        present = tf.where(masks.unpack(theta["mask"], grid.columns), magnitudes, -1)
+        runs = tf.transpose(tf.reshape(present, [-1, self.m, grid.columns]), [0, 2, 1])
+        ranks = tf.argsort(tf.argsort(runs, direction="DESCENDING", stable=True))
+        safe = tf.reshape(tf.transpose(ranks < self.n, [0, 2, 1]), magnitudes.shape)
+        return tf.where(safe, tf.constant(np.inf, magnitudes.dtype), magnitudes)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Units(Score):
+    """Removes whole outputs, in all gates together, by their mean magnitude."""
+
+    def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
+        by_unit = tf.reshape(grid.magnitudes(theta["w"]), [grid.rows * grid.groups, -1])
+        ranks = tf.argsort(tf.argsort(tf.reduce_mean(by_unit, 0), stable=True))  # No two tie.
+        return tf.tile(tf.cast(ranks, tf.float32)[None], [grid.rows, grid.groups])
+
+    def kept(self, theta: Theta, grid: Grid, sparsity: Any) -> Any:
+        return Grid(1, 1, grid.units, grid.block).kept(sparsity) * grid.rows * grid.groups
+
+
+def _like_w(grid: Grid) -> Variable:
+    return Variable((grid.inputs, grid.groups * grid.units), trainable=False)

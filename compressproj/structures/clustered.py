@@ -1,0 +1,140 @@
+"""Weights from a codebook: Lingvo's compression options 4 and 8."""
+
+import dataclasses
+import math
+import warnings
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import kernels
+from compressproj.structures.base import (
+    Arrays,
+    Cost,
+    Draw,
+    Product,
+    Shape,
+    Structure,
+    Theta,
+    Variable,
+    arrays,
+)
+from compressproj.structures.block_sparse import BlockSparse
+from compressproj.structures.dense import Dense
+from compressproj.structures.sizes import require_divisible
+from compressproj.values import whole_number
+
+_SAMPLE = 50_000  # the vectors that k-means is run on
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Clustered(Structure):
+    """Each run of `width` outputs is an entry of a trainable `codebook`, chosen by fixed `codes`.
+
+    With a `sparsity`, only the runs kept have codes. A file holds ⌈log₂ num_clusters⌉ bits a code.
+    The weights are looked up on each call, so it saves bytes but no time.
+    """
+
+    num_clusters: int
+    sparsity: float = 0.0
+    width: int = 1
+
+    def __post_init__(self) -> None:
+        self._set(
+            num_clusters=whole_number("num_clusters", self.num_clusters, minimum=2),
+            width=whole_number("width", self.width),
+            sparsity=BlockSparse(self.sparsity).sparsity,
+        )
+
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        require_divisible(self, shape, [shape.units], self.width, "width")
+        others = self._inner.variables(shape)
+        count = math.prod(others.pop(self._key).shape) // self.width
+        codes = Variable((count,), "int32", trainable=False)
+        return {"codebook": Variable((self.num_clusters, self.width)), "codes": codes} | others
+
+    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        return self._inner.to_dense(self._looked_up(theta, shape), shape)
+
+    def init(self, shape: Shape, draw: Draw) -> Arrays:
+        self.variables(shape)
+        inner = self._inner.init(shape, draw)
+        theta = self._clustered(inner)
+        if norm := np.linalg.norm(theta["codebook"][theta["codes"]]):  # Clustering loses variance.
+            theta["codebook"] *= np.linalg.norm(inner[self._key]) / norm
+        return theta
+
+    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        return self.refit(matrix, shape, None)
+
+    def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:
+        return self._clustered(self._inner.refit(matrix, shape, unpruned))
+
+    def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray | None:
+        return self._inner.unpruned(self._looked_up(arrays(theta), shape), shape)
+
+    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand | None:
+        return self._inner.operand(self._looked_up(theta, shape), shape)
+
+    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
+        return self._inner.einsum(self._looked_up(theta, shape), shape, transposed)
+
+    def encode(self, theta: Theta, shape: Shape) -> Arrays:
+        stored = self._inner.encode(self._looked_up(theta, shape), shape)
+        del stored[self._key]
+        own = arrays(theta)
+        bits = [(own["codes"] >> bit & 1).astype(bool) for bit in range(self._bits)]
+        return stored | {"codebook": own["codebook"], "codes": np.packbits(np.stack(bits, 1))}
+
+    def decode(self, stored: Arrays, shape: Shape) -> Arrays:
+        (count,), packed = self.variables(shape)["codes"].shape, stored["codes"]
+        if (packed.dtype, packed.shape) != (np.uint8, (-(-count * self._bits // 8),)):
+            raise ValueError(f"The stored codes are not those of a {shape} matrix in {self}.")
+        bits, codes = np.unpackbits(packed, count=count * self._bits), np.zeros(count, np.int32)
+        for bit in range(self._bits):
+            codes |= bits[bit :: self._bits].astype(np.int32) << bit
+        if codes.max(initial=0) >= self.num_clusters:
+            raise ValueError(f"A stored code lies outside the codebook of {self}.")
+        theta = self._inner.decode(stored | {self._key: codes}, shape) | {"codes": codes}
+        return {key: (stored | theta)[key] for key in self.variables(shape)}
+
+    def cost(self, theta: Theta, shape: Shape) -> Cost:
+        multiply_adds = self.variables(shape)["codes"].shape[0] * self.width
+        return super().cost(theta, shape)._replace(multiply_adds=multiply_adds)
+
+    @property
+    def _inner(self) -> Structure:
+        return BlockSparse(self.sparsity, (1, self.width)) if self.sparsity else Dense()
+
+    @property
+    def _key(self) -> str:
+        return "values" if self.sparsity else "w"
+
+    @property
+    def _bits(self) -> int:
+        return (self.num_clusters - 1).bit_length()
+
+    def _looked_up(self, theta: Theta, shape: Shape) -> dict[str, tf.Tensor]:
+        """The `theta` of the inner structure."""
+        inner = self._inner.variables(shape)
+        codebook = tf.convert_to_tensor(theta["codebook"]) * 1  # This makes its gradient dense.
+        weights = tf.reshape(tf.gather(codebook, theta["codes"]), inner.pop(self._key).shape)
+        return {self._key: weights} | {key: theta[key] for key in inner}
+
+    def _clustered(self, inner: Arrays) -> Arrays:
+        from scipy.cluster import vq
+
+        runs, k = inner[self._key].reshape(-1, self.width), self.num_clusters
+        rng = np.random.default_rng(0)
+        sample = runs[rng.permutation(len(runs))[: max(_SAMPLE, 2 * k)]]
+        centres = np.unique(sample, axis=0)
+        if len(centres) <= k:  # Rare values may have been missed.
+            centres = np.unique(runs, axis=0)
+        if len(centres) > k:
+            spread = np.linspace(0, len(centres) - 1, k).round().astype(int)
+            with warnings.catch_warnings(action="ignore"):  # An empty cluster does no harm.
+                centres = vq.kmeans2(sample, centres[spread], iter=40, minit="matrix")[0]
+        codes = vq.vq(runs.astype(float), centres.astype(float))[0] if len(runs) else np.zeros(0)
+        codebook = np.pad(centres, [(0, k - len(centres)), (0, 0)]).astype(runs.dtype)
+        others = {key: value for key, value in inner.items() if key != self._key}
+        return {"codebook": codebook, "codes": codes.astype(np.int32)} | others

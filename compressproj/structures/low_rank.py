@@ -1,0 +1,161 @@
+"""Low rank: Lingvo's compression option 1, and Caffe2's FC_Decomp."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, select
+from compressproj.structures.base import (
+    Arrays,
+    Cost,
+    Draw,
+    Product,
+    Shape,
+    Structure,
+    Theta,
+    Variable,
+    arrays,
+)
+from compressproj.structures.dense import Dense, chain, dense_stage
+from compressproj.structures.fitting import truncated_svd
+from compressproj.values import Value, whole_number
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class HandOver(Value):
+    """α falls from 1 by `decrement` at `begin_step`, and every `frequency` steps up to `end_step`."""
+
+    begin_step: int = 0
+    end_step: int = LAST_STEP
+    frequency: int = 10
+    decrement: float = 0.01
+
+    def __post_init__(self) -> None:
+        whole_number("end_step", self.end_step, whole_number("begin_step", self.begin_step, 0))
+        whole_number("frequency", self.frequency)
+        if not isinstance(self.decrement, int | float) or not 0 < self.decrement <= 1:
+            raise ValueError(f"decrement must be a number in (0, 1], got {self.decrement!r}.")
+
+    def __call__(self, step: Any) -> Any:
+        step = as_float(step)
+        step = select(step > self.end_step, float(self.end_step), step)
+        alpha = 1 - self.decrement * ((step - self.begin_step) // self.frequency + 1)
+        return select(step < self.begin_step, 1.0, select(alpha < 1e-9, 0.0, alpha))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LowRank(Structure):
+    """`W = u v`. All groups share u.
+
+    `rank` is a whole number, or a float in (0, 1]: that share of the smaller size, rounded up.
+    With `hand_over` the matrix is `α w + (1 − α) u v`, for a dense w to which u and v are fitted
+    again each time α falls. Only `freeze` drops w, and with it its cost.
+    """
+
+    rank: int | float
+    _: dataclasses.KW_ONLY
+    hand_over: HandOver | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.rank, float) and 0 < self.rank <= 1):
+            self._set(rank=whole_number("rank, unless it is a share in (0, 1],", self.rank))
+        if not isinstance(self.hand_over, HandOver | None):
+            raise ValueError(f"hand_over must be cp.HandOver(...), got {self.hand_over!r}.")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and repr(other) == repr(self)  # 1 is not 1.0.
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def rank_of(self, shape: Shape) -> int:
+        most = min(shape.inputs, shape.outputs)
+        if isinstance(self.rank, float):
+            return max(math.ceil(most * self.rank - 1e-9), 1)
+        if self.rank > most:
+            raise ValueError(f"{self} is above the full rank of {shape}; use less than {most}.")
+        return self.rank
+
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        rank = self.rank_of(shape)
+        factor = {"scale": rank**-0.25, "power": 0.5}
+        variables = {
+            "u": Variable((shape.inputs, rank))._replace(**factor),  # type: ignore[arg-type]
+            "v": Variable((rank, shape.outputs))._replace(**factor),  # type: ignore[arg-type]
+        }
+        if self.hand_over:
+            variables |= Dense().variables(shape) | {"alpha": Variable((), trainable=False)}
+            variables["step"] = Variable((), "int32", trainable=False)
+        return variables
+
+    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        matrix = tf.matmul(theta["u"], theta["v"])
+        return _blend(theta, tf.convert_to_tensor(theta["w"]), matrix) if self.hand_over else matrix
+
+    def init(self, shape: Shape, draw: Draw) -> Arrays:
+        return (
+            self.from_dense(draw.matrix(shape), shape)
+            if self.hand_over
+            else super().init(shape, draw)
+        )
+
+    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        theta = dict(zip("uv", truncated_svd(matrix, self.rank_of(shape)), strict=True))
+        if self.hand_over:
+            alpha = np.asarray(self.hand_over(step) if step else 1, matrix.dtype)
+            theta |= {"w": matrix, "alpha": alpha, "step": np.asarray(step, np.int32)}
+        return theta
+
+    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
+        if path == "reference":
+            return super().product(theta, shape, path, transposed)
+        factored = chain([dense_stage(theta[name], path, transposed) for name in "uv"], transposed)
+        if not self.hand_over:
+            return factored
+        dense = dense_stage(theta["w"], path, transposed)
+        return lambda x: _blend(theta, dense(x), factored(x))
+
+    def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
+        rows = tf.tensordot(tf.gather(theta["u"], ids), tf.convert_to_tensor(theta["v"]), 1)
+        return _blend(theta, tf.gather(theta["w"], ids), rows) if self.hand_over else rows
+
+    def update(self, theta: Theta, step: Any, shape: Shape) -> dict[str, tf.Tensor]:
+        if not self.hand_over:
+            return {}
+        old = {key: tf.convert_to_tensor(theta[key]) for key in ("u", "v", "alpha")}
+        alpha, rank = (
+            tf.cast(self.hand_over(as_step(step)), old["alpha"].dtype),
+            self.rank_of(shape),
+        )
+
+        def refit() -> dict[str, tf.Tensor]:
+            values, left, right = tf.linalg.svd(tf.convert_to_tensor(theta["w"]))
+            roots = tf.sqrt(values[:rank])
+            return {
+                "u": left[:, :rank] * roots,
+                "v": tf.transpose(right[:, :rank] * roots),
+                "alpha": alpha,
+            }
+
+        return tf.cond(alpha < old["alpha"], refit, lambda: old) | {"step": as_step(step)}
+
+    def shortfall(self, theta: Theta, shape: Shape) -> str | None:
+        alpha = float(theta["alpha"]) if self.hand_over else 0
+        return f"still {alpha:.0%} dense at step {int(theta['step'])}" if alpha else None
+
+    def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
+        values = arrays(theta)
+        if values.get("alpha", 0):
+            return Dense(), {"w": _blend(values, values["w"], values["u"] @ values["v"])}
+        return LowRank(self.rank), {name: values[name] for name in "uv"}
+
+    def cost(self, theta: Theta, shape: Shape) -> Cost:
+        structure, frozen = self.freeze(theta, shape)
+        return Structure.cost(structure, frozen, shape)
+
+
+def _blend(theta: Theta, dense: Any, factored: Any) -> Any:
+    return dense * theta["alpha"] + factored * (1 - theta["alpha"])

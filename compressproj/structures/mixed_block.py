@@ -1,0 +1,91 @@
+"""Diagonal blocks whose results are mixed: Lingvo's compression option 12."""
+
+import dataclasses
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import einsum
+from compressproj.structures.base import (
+    Arrays,
+    Cost,
+    Draw,
+    Product,
+    Shape,
+    Structure,
+    Theta,
+    Variable,
+)
+from compressproj.structures.block_diagonal import BlockDiagonal, tiles
+from compressproj.structures.dense import chain
+from compressproj.structures.fitting import truncated_svd
+from compressproj.structures.sizes import require_divisible
+from compressproj.values import whole_number
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MixedBlock(Structure):
+    """Output block i is `Σ linear_mixer[i, j, b] · (x_j block_matrices[:, :, j])`, over j and b.
+
+    Blocks are contiguous within each group. Further bases add weights, but no expressive power.
+    """
+
+    num_blocks: int
+    num_bases: int = 1
+
+    def __post_init__(self) -> None:
+        self._set(**{n: whole_number(n, getattr(self, n)) for n in ("num_blocks", "num_bases")})
+
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        k = self.num_blocks
+        require_divisible(self, shape, [shape.inputs, shape.units], k, "num_blocks")
+        return {
+            "block_matrices": Variable(
+                (shape.inputs // k, shape.outputs // k, k), scale=math.sqrt(k)
+            ),
+            "linear_mixer": Variable((k, k, self.num_bases), power=0),
+        }
+
+    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        k = self.num_blocks
+        blocks = tf.reshape(theta["block_matrices"], [shape.inputs // k, shape.groups, -1, k])
+        matrix = tf.einsum("aguj,ij->jagiu", blocks, tf.reduce_sum(theta["linear_mixer"], 2))
+        return tf.reshape(matrix, [shape.inputs, shape.outputs])
+
+    def init(self, shape: Shape, draw: Draw) -> Arrays:
+        """The mixer is orthogonal: a random draw of so few entries would miss the variance."""
+        theta = super().init(shape, draw)
+        return theta | self._over_bases(np.linalg.qr(theta["linear_mixer"][:, :, 0])[0])
+
+    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        """The tiles that one input block feeds are multiples of one matrix: an SVD of rank 1."""
+        k = self.num_blocks
+        mixers, blocks = truncated_svd(tiles(matrix, shape, k).reshape(k, k, -1), 1)
+        norms = np.linalg.norm(mixers, axis=1, keepdims=True)
+        mixers, blocks = (
+            np.where(norms > 0, mixers, 1) / np.where(norms > 0, norms, 1),
+            blocks * norms,
+        )
+        blocks = blocks.reshape(k, shape.inputs // k, -1).transpose(1, 2, 0)
+        return {"block_matrices": blocks} | self._over_bases(mixers[:, :, 0].T)
+
+    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
+        if path == "reference":
+            return super().product(theta, shape, path, transposed)
+        k, mixer = self.num_blocks, tf.reduce_sum(theta["linear_mixer"], 2)
+        blocks = {"c_matrix": tf.transpose(theta["block_matrices"], [2, 0, 1])}
+
+        def mix(y: tf.Tensor) -> tf.Tensor:
+            y = einsum.reshape_last(y, 1, [shape.groups, k, shape.units // k])
+            y = einsum.contract("GIU,IJ->GJU" if transposed else "GJU,IJ->GIU", y, mixer)
+            return einsum.reshape_last(y, 3, [shape.outputs])
+
+        return chain([BlockDiagonal(k).product(blocks, shape, path, transposed), mix], transposed)
+
+    def cost(self, theta: Theta, shape: Shape) -> Cost:
+        multiply_adds = (shape.inputs // self.num_blocks + self.num_blocks) * shape.outputs
+        return super().cost(theta, shape)._replace(multiply_adds=multiply_adds)
+
+    def _over_bases(self, mixer: np.ndarray) -> Arrays:
+        return {"linear_mixer": np.repeat(mixer[:, :, None] / self.num_bases, self.num_bases, 2)}

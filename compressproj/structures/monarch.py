@@ -1,0 +1,75 @@
+"""Monarch matrices (Dao et al., 2022)."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import einsum
+from compressproj.structures.base import Arrays, Product, Shape, Structure, Theta, Variable
+from compressproj.structures.block_diagonal import BlockDiagonal, tiles
+from compressproj.structures.dense import chain
+from compressproj.structures.fitting import truncated_svd
+from compressproj.structures.sizes import require_divisible
+from compressproj.values import whole_number
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Monarch(Structure):
+    """Two block-diagonal factors of k blocks, with a permutation between them.
+
+    Each of the k² tiles of the matrix has the rank `max(min(inputs, outputs) // k², 1)`, so a
+    square matrix keeps about 2 / k of its weights, and every input reaches every output.
+    """
+
+    num_blocks: int
+
+    def __post_init__(self) -> None:
+        self._set(num_blocks=whole_number("num_blocks", self.num_blocks))
+
+    def rank_of(self, shape: Shape) -> int:
+        return max(min(shape.inputs, shape.outputs) // self.num_blocks**2, 1)
+
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        k, rank = self.num_blocks, self.rank_of(shape)
+        require_divisible(self, shape, [shape.inputs, shape.units], k, "num_blocks")
+        sizes = {
+            "left": (k, shape.inputs // k, k * rank),
+            "right": (k, k * rank, shape.outputs // k),
+        }
+        return {name: Variable(size, scale=rank**-0.25, power=0.5) for name, size in sizes.items()}
+
+    def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        k, rank = self.num_blocks, self.rank_of(shape)
+        left = tf.reshape(theta["left"], [k, -1, k, rank])
+        right = tf.reshape(theta["right"], [k, k, rank, shape.groups, -1])
+        return tf.reshape(
+            tf.einsum("jair,ijrgu->jagiu", left, right), [shape.inputs, shape.outputs]
+        )
+
+    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
+        """No two tiles share a weight, so the SVD of each is the best fit of the whole."""
+        left, right = truncated_svd(tiles(matrix, shape, self.num_blocks), self.rank_of(shape))
+        fitted = {"left": left.transpose(0, 2, 1, 3), "right": right.transpose(1, 0, 2, 3)}
+        return {name: fitted[name].reshape(v.shape) for name, v in self.variables(shape).items()}
+
+    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
+        if path == "reference":
+            return super().product(theta, shape, path, transposed)
+        k, rank = self.num_blocks, self.rank_of(shape)
+        middle = k * k * rank
+
+        def factor(name: str, *sizes: int) -> Product:
+            return BlockDiagonal(k).product(
+                {"c_matrix": theta[name]}, Shape(*sizes), path, transposed
+            )
+
+        def permute(x: tf.Tensor) -> tf.Tensor:  # It is its own inverse.
+            n = x.shape.rank - 1
+            swapped = tf.transpose(
+                einsum.reshape_last(x, 1, [k, k, rank]), [*range(n), n + 1, n, n + 2]
+            )
+            return einsum.reshape_last(swapped, 3, [middle])
+
+        right = factor("right", middle, shape.outputs, shape.groups)
+        return chain([factor("left", shape.inputs, middle), permute, right], transposed)

@@ -1,0 +1,120 @@
+"""The attention LSTM of GNMT (Wu et al., 2016)."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import tensorflow as tf
+
+from compressproj.matrices import part
+from compressproj.structures import Shape
+from compressproj.structures.base import Theta, cast
+from compressproj.values import whole_number
+from recurrent.cells.base import Step, Tensors, Vector
+from recurrent.cells.gated import GatedCell
+
+
+class AttentionState(NamedTuple):
+    h: Any
+    c: Any
+    context: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionLSTMCell(GatedCell):
+    """An LSTM whose new h attends over a memory, with normalised additive attention.
+
+        h', c'     = gates(x kernel + h recurrent_kernel + context attention_kernel + bias, c)
+        scores     = tanh(memory memory_kernel + h' query_kernel + score_bias) · v
+        alignments = softmax(scores), over the positions that are not masked
+        context'   = alignments memory
+
+    v is `score_vector`, scaled to the length `score_gain`. Give `unroll` or `step` the result of
+    `attend` as `constants`. `attention_dim` is `hidden_dim` by default.
+    """
+
+    HOISTED: ClassVar[tuple[str, ...]] = ("kernel", "memory_kernel")
+    OBSERVED: ClassVar[tuple[str, ...]] = ("alignments",)
+
+    memory_dim: int
+    attention_dim: int | None = None
+
+    def __post_init__(self) -> None:
+        whole_number("memory_dim", self.memory_dim)
+        if self.attention_dim is not None:
+            whole_number("attention_dim", self.attention_dim)
+        super().__post_init__()
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        size = self.attention_dim or self.hidden_dim
+        return {
+            "kernel": self.to_gates(self.input_dim),
+            "recurrent_kernel": self.to_gates(self.hidden_dim),
+            "attention_kernel": self.to_gates(self.memory_dim),
+            "query_kernel": Shape(self.hidden_dim, size),
+            "memory_kernel": Shape(self.memory_dim, size),
+        }
+
+    @property
+    def vectors(self) -> dict[str, Vector]:
+        size = self.shapes["query_kernel"].outputs
+        return super().vectors | {
+            "score_bias": Vector((size,)),
+            "score_vector": Vector((size,), spread=math.sqrt(3 / size)),
+            "score_gain": Vector((1,), math.sqrt(1 / size)),
+        }
+
+    @property
+    def state_sizes(self) -> AttentionState:
+        return AttentionState(self.hidden_dim, self.hidden_dim, self.memory_dim)
+
+    def attend(self, theta: Theta, memory: Any, mask: Any = None, path: str = "auto") -> Tensors:
+        """What all steps share of `memory[batch, position, memory_dim]`. `mask` is 1 where real."""
+        memory = tf.convert_to_tensor(memory)
+        if memory.shape.rank != 3 or memory.shape[2] != self.memory_dim:
+            expected = f"[batch, position, {self.memory_dim}]"
+            raise ValueError(f"The memory must be {expected}, got {memory.shape}.")
+        mask = tf.ones(tf.shape(memory)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
+        if not mask.shape.is_compatible_with(memory.shape[:2]):
+            raise ValueError(f"The memory's mask must be {memory.shape[:2]}, got {mask.shape}.")
+        theta, (structure, shape) = cast(theta, memory.dtype), self.matrices["memory_kernel"]
+        memory = tf.where(mask[:, :, None], memory, tf.zeros([], memory.dtype))
+        keys = structure.apply(part(theta, "memory_kernel"), memory, shape, path)
+        v = theta["score_gain"] * tf.math.l2_normalize(theta["score_vector"])
+        return {"memory": memory, "mask": mask, "keys": keys + theta["score_bias"], "v": v}
+
+    def step(
+        self, step: Step, state0: AttentionState, projected: tf.Tensor
+    ) -> tuple[AttentionState, Tensors]:
+        if "keys" not in step.constants:
+            raise ValueError("An attention cell needs constants=cell.attend(theta, memory, mask).")
+        memory, mask, keys, v = (step.constants[k] for k in ("memory", "mask", "keys", "v"))
+        z = projected + step.multiply("recurrent_kernel", state0.h)
+        z += step.multiply("attention_kernel", state0.context)
+        h, c, extras = self.gate(step, z, state0.c)
+        query = step.multiply("query_kernel", h)
+        scores = tf.einsum("bsa,a->bs", tf.tanh(keys + query[:, None]), v)
+        weights = tf.nn.softmax(tf.where(mask, scores, tf.cast(scores.dtype.min, scores.dtype)))
+        alignments = weights * tf.cast(mask, weights.dtype)  # Zeros, if all of a row is masked.
+        context = tf.einsum("bs,bsm->bm", alignments, memory)
+        return AttentionState(h, c, context), extras | {"query": query, "alignments": alignments}
+
+    def step_gradient(
+        self, step: Step, extras: Tensors, dstate1: AttentionState
+    ) -> tuple[AttentionState, tf.Tensor, Tensors]:
+        memory, keys, v = (step.constants[k] for k in ("memory", "keys", "v"))
+        alignments, dcontext = extras["alignments"], dstate1.context
+        weighted = alignments * tf.einsum("bm,bsm->bs", dcontext, memory)
+        dscores = weighted - alignments * tf.reduce_sum(weighted, 1, keepdims=True)
+        hidden = tf.tanh(keys + extras["query"][:, None])  # Too large to keep for every step.
+        dkeys = dscores[:, :, None] * v * (1 - hidden**2)
+        dh = dstate1.h + step.multiply("query_kernel", tf.reduce_sum(dkeys, 1))
+        dz, dc0 = self.gate_gradient(step, extras, dh, dstate1.c)
+        dconstants = {
+            "memory": alignments[:, :, None] * dcontext[:, None],
+            "keys": dkeys,
+            "v": tf.einsum("bs,bsa->a", dscores, hidden),
+        }
+        dh0, dcontext0 = (step.multiply(f"{n}_kernel", dz) for n in ("recurrent", "attention"))
+        return AttentionState(dh0, dc0, dcontext0), dz, dconstants

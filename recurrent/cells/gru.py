@@ -1,0 +1,103 @@
+"""The GRU cell, in both of Keras' forms."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from compressproj import kernels
+from compressproj.structures import Shape
+from recurrent.cells.activations import Activation
+from recurrent.cells.base import Cell, Step, Tensors, Vector
+from recurrent.cells.elman import HiddenState
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GRUCell(Cell):
+    """With `x_z, x_r, x_g = split(x kernel + bias)`, and U for `recurrent_kernel`:
+
+        z, r = σ(x_z + h U_z), σ(x_r + h U_r)
+        g    = tanh(x_g + r · (h U_g)), or tanh(x_g + (r · h) U_g) without `reset_after`
+        h'   = z · h + (1 − z) · g
+
+    With `reset_after`, `bias` has a second row, which is added to `h U`. Without it, a step
+    multiplies twice by the whole of U, and so is slower.
+    """
+
+    activation: Any = "tanh"
+    recurrent_activation: Any = "sigmoid"
+    reset_after: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._activations()
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        sizes = {"kernel": self.input_dim, "recurrent_kernel": self.hidden_dim}
+        return {name: Shape(inputs, 3 * self.hidden_dim, 3) for name, inputs in sizes.items()}
+
+    @property
+    def vectors(self) -> dict[str, Vector]:
+        rows = (2,) if self.reset_after else ()
+        return {"bias": Vector((*rows, 3 * self.hidden_dim))} if self.use_bias else {}
+
+    @property
+    def state_sizes(self) -> HiddenState:
+        return HiddenState(self.hidden_dim)
+
+    def native(self, constants: Tensors) -> tuple[kernels.Gates, tf.Tensor] | None:
+        gate, update = self._activations()
+        if gate.name != "sigmoid" or not update.name:
+            return None
+        bias = constants.get("bias", tf.zeros([(3 + self.reset_after) * self.hidden_dim]))
+        if self.use_bias and self.reset_after:  # Only the candidate's two biases must stay apart.
+            gates, candidate = tf.split(bias, [2 * self.hidden_dim, self.hidden_dim], 1)
+            bias = tf.concat([tf.reduce_sum(gates, 0), tf.reshape(candidate, [-1])], 0)
+        return kernels.Gates("gru" if self.reset_after else "reset-first gru", update.name), bias
+
+    def project(self, step: Step, x: tf.Tensor) -> tf.Tensor:
+        if self.use_bias and self.reset_after:
+            return step.multiply("kernel", x) + step.constants["bias"][0]
+        return super().project(step, x)
+
+    def step(
+        self, step: Step, state0: HiddenState, projected: tf.Tensor
+    ) -> tuple[HiddenState, Tensors]:
+        (gate, update), h0 = self._activations(), state0.h
+        recurrent = step.multiply("recurrent_kernel", h0)
+        if self.use_bias and self.reset_after:
+            recurrent += step.constants["bias"][1]
+        (x_z, x_r, x_g), (h_z, h_r, h_g) = tf.split(projected, 3, -1), tf.split(recurrent, 3, -1)
+        x_z, x_r = x_z + h_z, x_r + h_r
+        z, r = gate(x_z), gate(x_r)
+        if self.reset_after:
+            x_g += r * h_g
+        else:
+            x_g += tf.split(step.multiply("recurrent_kernel", r * h0), 3, -1)[2]
+        g = update(x_g)
+        extras = {"z": gate.saved(x_z, z), "r": gate.saved(x_r, r), "g": update.saved(x_g, g)}
+        return HiddenState(z * h0 + (1 - z) * g), extras | {"h0": h0, "h_g": h_g}
+
+    def step_gradient(
+        self, step: Step, extras: Tensors, dstate1: HiddenState
+    ) -> tuple[HiddenState, tf.Tensor, Tensors]:
+        (gate, update), h0, dh = self._activations(), extras["h0"], dstate1.h
+        z, r, g = gate.restore(extras["z"]), gate.restore(extras["r"]), update.restore(extras["g"])
+        dx_z = gate.gradient(extras["z"], dh * (h0 - g))
+        dx_g, dh0 = update.gradient(extras["g"], dh * (1 - z)), dh * z
+        if self.reset_after:
+            dr, dh_g = dx_g * extras["h_g"], dx_g * r
+        else:
+            dh_g = tf.zeros_like(dx_g)
+            dreset = step.multiply("recurrent_kernel", tf.concat([dh_g, dh_g, dx_g], -1))
+            dr, dh0 = dreset * h0, dh0 + dreset * r
+        dx_r = gate.gradient(extras["r"], dr)
+        drecurrent, dconstants = tf.concat([dx_z, dx_r, dh_g], -1), {}
+        if self.use_bias and self.reset_after:
+            dconstants["bias"] = tf.pad(tf.reduce_sum(drecurrent, 0)[None], [(1, 0), (0, 0)])
+        dh0 += step.multiply("recurrent_kernel", drecurrent)
+        return HiddenState(dh0), tf.concat([dx_z, dx_r, dx_g], -1), dconstants
+
+    def _activations(self) -> tuple[Activation, Activation]:
+        return Activation.get(self.recurrent_activation), Activation.get(self.activation)

@@ -1,0 +1,94 @@
+"""Keeps every n-th state, and runs each segment again on the way back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from compressproj import tracing
+from recurrent.cells.base import State, Tensors
+from recurrent.drivers import captures
+from recurrent.drivers.loop import loop
+from recurrent.drivers.plan import Plan
+from recurrent.drivers.segment import run_segment
+
+_map = tf.nest.map_structure
+
+
+def run_recomputing(
+    plan: Plan, length: int, theta: Tensors, x: tf.Tensor, flags: Tensors, state0: State
+) -> tuple[Tensors, State]:
+    """`run_segment`, in segments of `length` steps."""
+    axis, sizes = plan.time_axis, tf.unstack(tf.shape(x)[:2])
+    firsts = tf.range(0, sizes[axis], length)
+    keys = [k for k, v in theta.items() if v.dtype.is_floating and tracing.may_need_gradient(v)]
+    arguments = (x, {key: theta[key] for key in keys}, state0)
+
+    def places(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """A segment's indices, and which are real: all have one length, as XLA needs."""
+        ranges = [tf.range(length) + first, tf.range(sizes[1 - axis])]
+        grid = tf.meshgrid(*(ranges if plan.time_major else ranges[::-1]), indexing="ij")
+        real = grid[axis] < sizes[axis]
+        return tf.minimum(tf.stack(grid, -1), tf.stack(sizes) - 1), real
+
+    def segment(first: Any, piece: tf.Tensor, weights: Tensors, state: State) -> Any:
+        at, real = places(first)
+        own = {name: tf.gather_nd(flag, at) & real for name, flag in flags.items()}
+        own["padding"] = own["padding"] | ~real if "padding" in own else ~real
+        return run_segment(plan, theta | weights, piece, own, state, first)
+
+    def take(x: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
+        if x.shape[2] == 0:  # TensorFlow refuses to gather from no features.
+            return tf.zeros(tf.concat([tf.shape(at)[:2], [0]], 0), x.dtype)
+        return tf.gather_nd(x, at)
+
+    def add(whole: tf.Tensor, piece: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+        """In place, where TensorFlow holds the only reference: a list would need a second copy."""
+        at, real = places(first)
+        piece = tf.where(real[:, :, None], piece, tf.zeros([], piece.dtype))
+        return whole if piece.shape[2] == 0 else tf.tensor_scatter_nd_add(whole, at, piece)
+
+    @tf.custom_gradient
+    def run(*flat: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+        x, weights, state0 = tf.nest.pack_sequence_as(arguments, flat)
+
+        def forward(carry: Any, first: tf.Tensor) -> tuple[Any, State]:
+            state, outputs = carry
+            pieces, state1 = segment(first, take(x, places(first)[0]), weights, state)
+            return (state1, _map(lambda o, p: add(o, p, first), outputs, pieces)), state
+
+        empty = {f: tf.zeros([*sizes, getattr(state0, f).shape[1]], x.dtype) for f in plan.fields}
+        results, states, _ = loop(forward, (state0, empty), firsts, plan.reverse)
+
+        def backward(*arriving: tf.Tensor, variables: Any = None) -> list[tf.Tensor]:
+            captures.refuse_variables(variables, "The cell", "constants")
+            dfinal, doutputs = tf.nest.pack_sequence_as(
+                layout, [*map(tf.convert_to_tensor, arriving)]
+            )
+
+            def step(carry: Any, now: tuple[tf.Tensor, State]) -> tuple[Any, tuple[()]]:
+                (dx, dweights, dstate), (first, state) = carry, now
+                at, real = places(first)
+                sources = (take(x, at), _map(tf.identity, weights), state)
+                with tf.GradientTape() as tape:
+                    tape.watch(sources)
+                    again = segment(first, *sources)
+                zero = tf.zeros([], x.dtype)
+                dpieces = _map(
+                    lambda d: tf.where(real[:, :, None], tf.gather_nd(d, at), zero), doutputs
+                )
+                found = tape.gradient(
+                    again, sources, (dpieces, dstate), unconnected_gradients="zero"
+                )
+                dpiece, more, dstate = _map(tf.convert_to_tensor, found)
+                return (add(dx, dpiece, first), _map(tf.add, dweights, more), dstate), ()
+
+            start = (tf.zeros(tf.shape(x), x.dtype), _map(tf.zeros_like, weights), dfinal)
+            return tf.nest.flatten(loop(step, start, (firsts, states), not plan.reverse)[0])
+
+        return tf.nest.flatten(results), backward
+
+    layout = (state0, dict.fromkeys(plan.fields, 0))
+    final, outputs = tf.nest.pack_sequence_as(layout, run(*tf.nest.flatten(arguments)))
+    _map(lambda output: output.set_shape([*x.shape[:2], None]), outputs)
+    return outputs, final

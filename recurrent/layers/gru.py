@@ -1,0 +1,20 @@
+"""The compressed counterpart of `keras.layers.GRU`."""
+
+import keras
+
+from recurrent.cells.gru import GRUCell
+from recurrent.layers.counterpart import Counterpart
+
+
+@keras.saving.register_keras_serializable("compressproj")
+class GRU(Counterpart):
+    """`GRUCell` over `[batch, time, features]`."""
+
+    CELL = GRUCell
+    STOCK = (keras.layers.GRU, keras.layers.GRUCell)
+    KERAS_OPTIONS = ("recurrent_activation", "reset_after")
+
+    def foreign_kind(self, system: str) -> str:
+        if system == "pytorch" and not self.reset_after:
+            raise ValueError("PyTorch's GRU is the form with reset_after=True; use that.")
+        return "GRU"

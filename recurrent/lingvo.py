@@ -1,0 +1,147 @@
+"""A Lingvo layer on the fast loop. Users find it as `compressproj.lingvo.LSTM`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from lingvo.core import base_layer, py_utils, rnn_cell, rnn_layers
+
+from compressproj.hparams import from_hparams
+from compressproj.lingvo import slots
+from compressproj.matrices import prefixed
+from compressproj.structures import Dense
+from recurrent.cells.lstm import LSTMCell
+from recurrent.drivers.unroll import unroll
+from recurrent.layers import foreign
+
+
+class LSTM(base_layer.BaseLayer):
+    """Stands in for `FRNN` around `LSTMCellSimple`, with the same params and `FProp`.
+
+    It has separate input and recurrent matrices, with the gates in Keras' order. `warm_start` loads
+    it from the checkpoint of the `FRNN`.
+    """
+
+    @classmethod
+    def Params(cls) -> Any:
+        p = super().Params()
+        p.Define("cell", rnn_cell.LSTMCellSimple.Params(), "The params of an LSTMCellSimple.")
+        p.Define("reverse", False, "Whether to run from the last step to the first.")
+        p.Define("packed_input", False, "Whether to reset the state where segment_id changes.")
+        p.Define(
+            "structure", None, "A structure, or a dict by matrix; else that of the cell's hparams."
+        )
+        p.Define("path", "auto", "'auto', 'native', 'einsum' or 'reference'.")
+        return p
+
+    def __init__(self, params: Any) -> None:
+        super().__init__(params)
+        p = self.params
+        c = self.CopyBaseParams(p, p.cell)
+        refused = [
+            name
+            for name in ("deterministic", "apply_pruning", "apply_pruning_to_projection")
+            if c.Get(name)
+        ]
+        refused += [
+            f"qdomain.{name}" for name, value in c.qdomain.IterParams() if value is not None
+        ]
+        refused += [c.cls.__name__] * (c.cls is not rnn_cell.LSTMCellSimple)
+        refused += ["variational noise"] * bool(
+            c.vn.scale is not None and (c.vn.global_vn or c.vn.per_step_vn)
+        )
+        refused += ["both a structure and a pruning_hparams_dict"] * bool(
+            p.structure and c.pruning_hparams_dict
+        )
+        if refused:
+            raise ValueError(f"{self.path} cannot run with {refused[0]}; remove it, or use FRNN.")
+        parent = tf.compat.v1.get_variable_scope().name
+        self._cell_name = c.name or "cell"
+        hparams, name = c.pruning_hparams_dict, f"{parent}/{p.name}/{self._cell_name}/wm/var"
+        inputs, outputs, hidden = map(
+            int, py_utils.ToStaticShape([c.num_input_nodes, c.num_output_nodes, c.num_hidden_nodes])
+        )
+        self._lstm = LSTMCell(
+            inputs,
+            hidden or outputs,
+            from_hparams(hparams, name) if hparams else p.structure or Dense(),
+            projection=outputs if hidden else None,
+            use_bias=c.enable_lstm_bias,
+            forget_gate_bias=c.forget_gate_bias,
+            cell_value_cap=c.cell_value_cap,
+            output_nonlinearity=c.output_nonlinearity,
+            coupled_gates=c.couple_input_forget_gates,
+            zoneout=c.zo_prob,
+        )
+
+    def _CreateLayerVariables(self) -> None:
+        super()._CreateLayerVariables()
+        c = self.params.cell
+        for name, (structure, shape) in self._lstm.matrices.items():
+            dense = py_utils.WeightParams([shape.inputs, shape.outputs], c.params_init, c.dtype)
+            slots.create(self, name, structure, dense, f"{name}_{{}}", shape.groups)
+        for name, vector in self._lstm.vectors.items():
+            self.CreateVariable(
+                name, py_utils.WeightParams(list(vector.shape), c.bias_init, c.dtype)
+            )
+        # FRNN puts its cell's variables beside its own scope, not inside it.
+        self._stock_scope = f"{self._parent_variable_scope.name}/{self._cell_name}".removeprefix(
+            "/"
+        )
+
+    def zero_state(self, theta: Any, batch_size: Any) -> Any:
+        c, sizes = self.params.cell, self._lstm.state_sizes
+        options = {
+            "init": c.zero_state_init_params,
+            "dtype": py_utils.FPropDtype(c),
+            "is_eval": self.do_eval,
+        }
+        m, c = (py_utils.InitRNNCellState((batch_size, size), **options) for size in sizes)
+        return py_utils.NestedMap(m=m, c=c)
+
+    def FProp(
+        self, theta: Any, inputs: Any, paddings: Any, state0: Any = None, segment_id: Any = None
+    ) -> tuple[tf.Tensor, Any]:
+        """`inputs[time, batch, features]`, or a list of such, and `paddings[time, batch, 1]`."""
+        p, cell = self.params, self._lstm
+        x = (
+            tf.concat(inputs, -1)
+            if isinstance(inputs, list | tuple)
+            else tf.convert_to_tensor(inputs)
+        )
+        x, leading = tf.cast(x, py_utils.FPropDtype(p.cell)), tf.shape(x)[:2]
+        x.set_shape([None, None, cell.input_dim])
+        reset = None
+        if p.packed_input:
+            if segment_id is None:
+                raise ValueError(f"{self.path} has packed_input=True, so FProp needs segment_id.")
+            goes_on = rnn_layers.GeneratePackedInputResetMask(segment_id, p.reverse)
+            reset = tf.equal(tf.reshape(goes_on, leading), 0)
+        own = {name: theta[name] for name in cell.vectors}
+        for name, slot in slots.slots(self).items():
+            own |= prefixed(name, slot.theta(theta))
+        state0 = state0 or self.zero_state(theta, leading[1])
+        outputs, final = unroll(
+            cell,
+            own,
+            x,
+            padding=tf.reshape(paddings, leading),
+            state0=(state0.m, state0.c),
+            reverse=p.reverse,
+            reset=reset,
+            path=slots.path(p.path),
+            training=not self.do_eval,
+        )
+        return outputs, py_utils.NestedMap(m=final.h, c=final.c)
+
+    def DenseWeightsFrom(self, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+        """For `warm_start`: this layer's weights, from those of the stock cell."""
+        cell = self._lstm
+        like = {name: np.empty((s.inputs, s.outputs), bool) for name, s in cell.shapes.items()}
+        like |= {name: np.empty(vector.shape, bool) for name, vector in cell.vectors.items()}
+        kind = "coupled LSTM" if cell.coupled_gates else "LSTM"
+        names = foreign.export(kind, "lingvo", like)
+        return foreign.read(
+            kind, "lingvo", {n: read(f"{self._stock_scope}/{n}/var") for n in names}, like
+        )
