@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from lingvo.core import base_layer, py_utils
 
-from compressproj import tracing
-from compressproj.structures import Draw, Shape, Structure
+from compressproj import checkpoints, tracing
+from compressproj.structures import Draw, Pruned, Shape, Structure, Variable
 from compressproj.structures.base import Arrays
 
 
@@ -64,6 +64,13 @@ def create(
         raise ValueError(f"{layer.path}.{name}: {error}") from None
     names = {key: name if key == "w" else form.format(_spelling(key)) for key in variables}
     values = _initial(layer, name, structure, shape, dense)
+    created = dict(names)
+    if "mask" in variables and isinstance(structure, Pruned):  # So that a checkpoint explains it.
+        variables["layout"], created["layout"] = (
+            Variable((4,), "int32", False),
+            f"{names['mask']}_layout",
+        )
+        values["layout"] = np.array([checkpoints.MASK_FORMAT, *structure.block, groups], np.int32)
     for key, variable in variables.items():
         floating = np.dtype(variable.dtype).kind == "f"
         params = py_utils.WeightParams(
@@ -72,7 +79,9 @@ def create(
             dtype=dense.dtype if floating else tf.as_dtype(variable.dtype),
             collections=dense.collections,
         )
-        base_layer.BaseLayer.CreateVariable(layer, names[key], params, trainable=variable.trainable)
+        base_layer.BaseLayer.CreateVariable(
+            layer, created[key], params, trainable=variable.trainable
+        )
     vars(layer).setdefault("_compressproj_slots", {})[name] = Slot(
         structure, shape, names, scoped(name)
     )
@@ -113,7 +122,7 @@ def bound(layer: Any, theta: Any) -> Any:
 def _spelling(key: str) -> str:
     if key in ("b_matrix", "c_matrix", "d_matrix", "c_mask"):
         return f"{key}_tfvar"
-    return "pruning_step" if key == "step" else key
+    return {"step": "pruning_step", "values": "kept_values"}.get(key, key)
 
 
 def _initial(layer: Any, name: str, structure: Structure, shape: Shape, dense: Any) -> Arrays:

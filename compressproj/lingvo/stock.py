@@ -113,20 +113,20 @@ def _initialize(stock: Any, self: Any, params: Any, *arguments: Any, **named: An
     plain = params.Copy().Set(pruning_hparams_dict=None, **dict.fromkeys(switches, False))
     if "no_wm_if_compress" in plain:
         plain.no_wm_if_compress = False
-    stock(self, plain, *arguments, **named)
     refused = [name for name in _REFUSED if name in params and params.Get(name)]
     refused += ["device_mesh"] * (params.device_mesh is not None)
     refused += [
         f"qdomain.{name}" for name, value in params.qdomain.IterParams() if value is not None
     ]
     if refused:
-        raise ValueError(f"{self.path} cannot be compressed with {refused[0]}; turn that off.")
+        raise ValueError(f"{params.name} cannot be compressed with {refused[0]}; turn that off.")
     # By the older switches, each of the LSTM's matrices is asked for on its own.
     spared = {"wm": "apply_pruning", "w_proj": "apply_pruning_to_projection"} if switches else {}
     vars(self)["_compressproj_spared"] = [
         name for name, switch in spared.items() if switch not in switches
     ]
     vars(self)["_compressproj_hparams"] = hparams
+    stock(self, plain, *arguments, **named)
 
 
 def _hparams_of_the_task(name: str) -> Any:

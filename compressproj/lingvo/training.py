@@ -1,6 +1,7 @@
 """Advances the schedules of Lingvo layers, and starts them from a dense checkpoint."""
 
 import os
+import re
 import warnings
 from typing import Any
 
@@ -61,7 +62,7 @@ def warm_start(
         return stored[name]
 
     for layer in descendants(task):
-        own = dict(layer._private_vars)
+        own = {k: v for k, v in layer._private_vars.items() if not re.search("mask.*_layout$", k)}
         renamed = layer.DenseWeightsFrom(read) if hasattr(type(layer), "DenseWeightsFrom") else {}
         for name, slot in slots(layer).items():
             structure, shape = slot.structure, slot.shape

@@ -1,7 +1,8 @@
 """Watches what each layer of a model is given, and gives back, in one eager run."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -28,26 +29,40 @@ class Call(NamedTuple):
         return self.layer(*positional, **named)
 
 
-def record(model: Layer, run: Callable[[], Any]) -> list[Call]:
+@contextlib.contextmanager
+def replacing_calls(model: Layer, wrappers: Mapping[int, Callable[..., Any]]) -> Iterator[None]:
+    """`wrappers` are by the `id` of a layer. Each gets that layer's `call`, and then its arguments."""
+    layers = [layer for _, layer in tree.walk(model) if id(layer) in wrappers]
+    before = [vars(layer).get("call") for layer in layers]
+    for layer in layers:
+        wrapped = functools.partial(wrappers[id(layer)], layer.call)
+        vars(layer)["call"] = functools.wraps(layer.call)(wrapped)
+    try:
+        yield
+    finally:
+        for layer, call in zip(layers, before, strict=True):
+            del vars(layer)["call"]
+            vars(layer).update({"call": call} if call else {})
+
+
+def record(
+    model: Layer, run: Callable[[], Any], on_error: Callable[[Layer, Exception], None] | None = None
+) -> list[Call]:
     """The calls that `run` makes, in the order in which they end."""
     calls: list[Call] = []
 
-    def watched(layer: Layer, call: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(call)
-        def watch(*positional: Any, **named: Any) -> Any:
+    def watch(layer: Layer, call: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+        try:
             outputs = call(*positional, **named)
-            if tf.executing_eagerly():
-                calls.append(Call(layer, (positional, named), outputs))
-            return outputs
+        except Exception as error:
+            if on_error:
+                on_error(layer, error)
+            raise
+        if tf.executing_eagerly():
+            calls.append(Call(layer, (positional, named), outputs))
+        return outputs
 
-        return watch
-
-    layers = [layer for _, layer in tree.walk(model) if "call" not in vars(layer)]
-    for layer in layers:
-        vars(layer)["call"] = watched(layer, layer.call)
-    try:
+    watchers = {id(layer): functools.partial(watch, layer) for _, layer in tree.walk(model)}
+    with replacing_calls(model, watchers):
         run()
-    finally:
-        for layer in layers:
-            del vars(layer)["call"]
     return calls

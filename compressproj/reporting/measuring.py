@@ -108,9 +108,13 @@ def preserved(*models: Layer) -> Iterator[None]:
             variable.assign(value)
 
 
-def layer_functions(model: Layer, sample: Any) -> dict[str, Traced]:
+def layer_functions(model: Layer, sample: Any, only: str | None = None) -> dict[str, Traced]:
     """Each layer that has matrices, alone, on the inputs that `sample` gives it."""
-    paths = {id(layer): path for path, layer in tree.walk(model) if tree.matrices(layer)}
+    paths = {
+        id(layer): path
+        for path, layer in tree.walk(model)
+        if only in (None, path) and tree.matrices(layer)
+    }
     calls: dict[str, list[Call]] = {}
     for call in record(model, lambda: model(sample)):
         if id(call.layer) in paths:

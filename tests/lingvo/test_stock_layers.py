@@ -100,7 +100,7 @@ def as_dense(layer, theta):
     dense = py_utils.NestedMap(
         {name: as_dense(child, theta[name]) for name, child in layer.children.items()}
     )
-    own = {name: theta[name] for name in layer._private_vars}
+    own = {name: theta[name] for name in layer._private_vars if not name.endswith("_layout")}
     for name, slot in slots.slots(layer).items():
         matrix = slot.structure.to_dense({k: own.pop(n) for k, n in slot.names.items()}, slot.shape)
         dense[name] = matrix

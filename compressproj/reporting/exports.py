@@ -1,0 +1,61 @@
+"""Opens a SavedModel or a TFLite file, to time it."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from compressproj import kernels
+
+
+def is_tflite(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(8)[4:] == b"TFL3"
+
+
+class Export:
+    """`specs` are those of its first signature's inputs, by name."""
+
+    def __init__(self, path: Path) -> None:
+        self.format = "tflite" if path.is_file() else "saved_model"
+        self.size = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+        try:
+            if path.is_file():
+                self._held = _interpreter(path)
+                self._call = self._held.get_signature_runner(
+                    next(iter(self._held.get_signature_list()))
+                )
+                details = self._call.get_input_details().items()
+                self.specs = {
+                    k: tf.TensorSpec(
+                        [None if n < 0 else n for n in d["shape_signature"]], d["dtype"]
+                    )
+                    for k, d in details
+                }
+            else:
+                self._held = tf.saved_model.load(str(path))
+                self._call = next(iter(self._held.signatures.values()))
+                self.specs = self._call.structured_input_signature[1]
+        except (ValueError, OSError, RuntimeError, StopIteration, tf.errors.OpError) as error:
+            cause = " ".join(str(error).split())[:200] or "it has no signature"
+            raise ValueError(f"Cannot open {path}: {cause}; export it again.") from None
+
+    def bound(self, inputs: dict[str, tf.Tensor]) -> Callable[[], Any]:
+        if inputs.keys() != self.specs.keys():
+            raise ValueError(
+                f"The exports must take the same inputs, got {list(inputs)} and {list(self.specs)}."
+            )
+        given = {k: v.numpy() for k, v in inputs.items()} if self.format == "tflite" else inputs
+        return functools.partial(self._call, **given)
+
+
+def _interpreter(path: Path) -> Any:
+    try:
+        from ai_edge_litert.interpreter import Interpreter
+    except ImportError:
+        Interpreter = tf.lite.Interpreter
+    with warnings.catch_warnings(action="ignore"):  # TensorFlow's says that it is deprecated.
+        return Interpreter(str(path), num_threads=kernels.load().threads)

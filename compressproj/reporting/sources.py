@@ -1,0 +1,182 @@
+"""Reports on what is on disk: a run, a model, an export or a checkpoint."""
+
+import json
+import tokenize
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import checkpoints
+from compressproj.models import saving, signatures
+from compressproj.models.tfmot import from_tfmot
+from compressproj.reporting import exports, inventory, measuring, stored, timing
+from compressproj.reporting.report import Report
+
+
+def report_on(source: Path, baseline: Path | None = None, sample: Path | None = None) -> Report:
+    kind = _kind(source)
+    if baseline and (other := _kind(baseline)) != kind:
+        raise ValueError(
+            f"The baseline must be of the same kind: {source} is a {kind}, {baseline} a {other}."
+        )
+    if (kind == "run" and baseline) or (kind in ("run", "checkpoint") and sample):
+        raise ValueError(f"A {kind} takes no {'--sample' if sample else '--baseline'}; remove it.")
+    if kind == "run":
+        return Report.read(source)
+    paths = ({"baseline": baseline} if baseline else {}) | {"model": source}
+    return _REPORTS[kind](paths, sample and _read_sample(sample))
+
+
+def _kind(path: Path) -> str:
+    if (path / "report.json").is_file() or path.suffix == ".json":
+        return "run"
+    if (path / "saved_model.pb").is_file() or (path.is_file() and exports.is_tflite(path)):
+        return "model export"
+    if checkpoints.prefix_of(path):
+        return "checkpoint"
+    if path.is_file():
+        return "model"
+    cause = "holds no report.json, export or checkpoint" if path.exists() else "does not exist"
+    raise ValueError(f"{path} {cause}; give a run folder, a model file, an export or a checkpoint.")
+
+
+def _read_sample(path: Path) -> list[np.ndarray]:
+    """One array for each input."""
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        return [loaded] if isinstance(loaded, np.ndarray) else list(loaded.values())
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        SyntaxError,
+        zipfile.BadZipFile,
+        tokenize.TokenError,
+    ) as error:
+        cause = getattr(error, "strerror", None) or "it is not a whole array of numbers"
+        raise ValueError(
+            f"Cannot read the sample {path}: {cause}; write it with numpy.save."
+        ) from None
+
+
+def _inputs(specs: Any, sample: list[np.ndarray] | None) -> Any:
+    if not sample:
+        return signatures.made_up(specs)
+    flat = tf.nest.flatten(specs)
+    pairs = list(zip(flat, sample, strict=False))
+    if len(flat) != len(sample) or not all(
+        s.shape.is_compatible_with(a.shape) and a.size for s, a in pairs
+    ):
+        raise ValueError(
+            f"The sample must have the shapes {[s.shape for s in flat]}, got {[a.shape for a in sample]}."
+        )
+    for spec, array in pairs:
+        if array.dtype.kind not in "biuf" or (not spec.dtype.is_floating and np.any(array % 1)):
+            raise ValueError(f"The sample must hold {spec.dtype.name}, got {array.dtype}.")
+    return tf.nest.pack_sequence_as(
+        specs, [tf.constant(a.astype(s.dtype.as_numpy_dtype)) for s, a in pairs]
+    )
+
+
+def _models(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
+    models = {name: _load(path) for name, path in paths.items()}
+    try:
+        specs = signatures.input_specs(models["model"], sample and sample[0])
+    except ValueError:
+        return measuring.report(**models)
+    try:
+        return measuring.report(**models, sample=_inputs(specs, sample))
+    except tf.errors.InvalidArgumentError as error:
+        cause = " ".join(error.message.split())[:300]
+        raise ValueError(
+            f"The model does not run on the sample ({cause}); give one that fits with --sample."
+        ) from None
+
+
+def _load(path: Path) -> Any:
+    if not _is_legacy(path):
+        return saving.load(path)
+    try:
+        import tensorflow_model_optimization as tfmot
+        import tf_keras
+    except ImportError:
+        raise ValueError(
+            f"{path} is a tf_keras model; pip install tf-keras tensorflow-model-optimization."
+        ) from None
+    try:
+        with tfmot.sparsity.keras.prune_scope(), warnings.catch_warnings(action="ignore"):
+            return from_tfmot(tf_keras.models.load_model(path, compile=False))
+    except OSError as error:
+        raise ValueError(
+            f"{path} is truncated or corrupt ({error}); copy or save it again."
+        ) from None
+
+
+def _is_legacy(path: Path) -> bool:
+    """HDF5, or an archive that Keras 2 wrote. One with a Lambda layer would run code as it loads."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                version, config = (
+                    json.loads(archive.read("metadata.json"))["keras_version"],
+                    archive.read("config.json"),
+                )
+        else:
+            import h5py
+
+            with h5py.File(path) as file:
+                version, config = "2", file.attrs["model_config"]
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, zipfile.BadZipFile):
+        return False  # cp.load says what is wrong with it.
+    if version.startswith("2") and '"Lambda"' in (
+        config if isinstance(config, str) else config.decode()
+    ):
+        raise ValueError(
+            f"{path} has a Lambda layer, whose code would run; load it yourself, and call cp.report."
+        )
+    return version.startswith("2")
+
+
+def _exports(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
+    opened = {name: exports.Export(path) for name, path in paths.items()}
+    inputs = _inputs(opened["model"].specs, sample)
+    times = timing.interleaved({name: export.bound(inputs) for name, export in opened.items()})
+    blank = inventory.totals([]) | {
+        "parameters": None,
+        "multiply_adds": None,
+        "sparsity": None,
+        "layers": [],
+    }
+    arms = [
+        blank
+        | {"name": name, "path": export.format, "stored_bytes": export.size}
+        | times[name].entries("inference")
+        for name, export in opened.items()
+    ]
+    shapes = {name: list(x.shape) for name, x in inputs.items()}
+    summary = f"The size is that on disk. Times are for inputs of the shapes {shapes}."
+    return Report.of(f"Compression report: {paths['model'].name}", summary, arms)
+
+
+def _checkpoints(paths: dict[str, Path], _: Any) -> Report:
+    contents = {name: stored.contents(checkpoints.read(path)) for name, path in paths.items()}
+    arms = [
+        measuring.describe(name, found, contents.get("baseline") if name == "model" else None)
+        for name, found in contents.items()
+    ]
+    summary = (
+        "The floating-point variables of a checkpoint, under their masks, without an optimizer's."
+    )
+    return Report.of(f"Compression report: {paths['model'].name}", summary, arms)
+
+
+_REPORTS: dict[str, Callable[..., Report]] = {
+    "model": _models,
+    "model export": _exports,
+    "checkpoint": _checkpoints,
+}

@@ -1,0 +1,54 @@
+"""Finds the matrices among the variables of a checkpoint."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from compressproj.checkpoints import MASK_FORMAT
+from compressproj.models.tree import Held
+from compressproj.reporting.inventory import Contents
+from compressproj.structures import Pruned, Shape
+
+_TRAINING_STATE = re.compile(
+    r"(^|/)(optimizer|\.OPTIMIZER_SLOT|Adam|adam|Adagrad|Adadelta|Momentum|RMSProp|SGD|ExponentialMovingAverage"
+    r"|(proj_)?(mask|threshold)|c_mask_tfvar|beta[12]_power)(_\w+)?(/|$)"
+)
+
+
+def contents(variables: Mapping[str, np.ndarray]) -> Contents:
+    found: Contents = {}
+    for name, value in variables.items():
+        if (
+            value.dtype.kind in "fV"
+            and value.ndim
+            and value.size
+            and not _TRAINING_STATE.search(name)
+        ):
+            value = value.astype(np.float32) if value.dtype.kind == "V" else value  # bfloat16
+            held = {"matrix": _masked(name, value, variables)} if value.ndim > 1 else {}
+            found[name.removesuffix("/var")] = held, [] if held else [value]
+    return found
+
+
+def _masked(name: str, w: np.ndarray, variables: Mapping[str, np.ndarray]) -> Held:
+    """Looks for a mask where Lingvo's layers, model_pruning and tfmot keep theirs."""
+    scope, own, suffix = re.findall(r"^(.*?)([^/]*)(/var|)$", name)[0]
+    usual = {"w_proj": "proj_mask", "c_matrix_tfvar": "c_mask_tfvar"}.get(own, "mask")
+    for stem in (f"{own}_mask", own.replace("weight_", "mask_"), usual):
+        mask = variables.get(f"{scope}{stem}{suffix}") if stem != own else None
+        if (
+            mask is not None
+            and (layout := variables.get(f"{scope}{stem}_layout{suffix}")) is not None
+        ):
+            if layout[0] != MASK_FORMAT:
+                raise ValueError(
+                    f"{name} has a mask of the newer format {layout[0]}; upgrade compressproj."
+                )
+            shape = Shape(w.shape[0], w.shape[1], int(layout[3]))
+            masked = Held(Pruned(0, tuple(layout[1:3])), shape, {"w": w, "mask": mask})
+            structure, theta = masked.structure.freeze(masked.theta, shape)
+            return Held(structure, shape, theta)
+        if mask is not None and mask.shape == w.shape:
+            return Held.plain(w * (mask != 0))
+    return Held.plain(w)
