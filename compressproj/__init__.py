@@ -4,7 +4,9 @@ from compressproj import testing
 from compressproj.hparams import from_hparams
 from compressproj.layers import ProjectionLayer
 from compressproj.models.compressing import compress, freeze
+from compressproj.models.exporting import export
 from compressproj.models.saving import load, save
+from compressproj.models.tfmot import from_tfmot
 from compressproj.parsing import parse
 from compressproj.pruning.callback import PruningCallback
 from compressproj.pruning.regrowth import SET, RigL
@@ -21,6 +23,7 @@ from compressproj.pruning.scores import (
 )
 from compressproj.pruning.updates import update
 from compressproj.reporting.measuring import report
+from compressproj.reporting.sensitivity import sensitivity
 from compressproj.structures import (
     BlockDiagonal,
     BlockSparse,
@@ -69,12 +72,15 @@ __all__ = [
     "Variable",
     "Window",
     "compress",
+    "export",
     "freeze",
     "from_hparams",
+    "from_tfmot",
     "load",
     "parse",
     "report",
     "save",
+    "sensitivity",
     "testing",
     "update",
 ]

@@ -116,4 +116,4 @@ def _call(node: ast.Call) -> Value:
 
 def _classes() -> dict[str, type[Value]]:
     """The concrete subclasses of `Value` by name. Ours win; of a user's namesakes, the newest."""
-    return {cls.__name__: cls for cls in plugins.subclasses(Value)}
+    return {cls.__name__: cls for cls in plugins.subclasses(Value) if cls.__name__[0] != "_"}

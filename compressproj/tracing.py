@@ -1,11 +1,15 @@
 """What TensorFlow is doing at the moment. Every use of its private tracing state is here."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import context, record
 from tensorflow.python.saved_model import save_context
+
+_export = contextvars.ContextVar("export", default="")
 
 
 def compiling() -> bool:
@@ -15,7 +19,16 @@ def compiling() -> bool:
 
 def exporting() -> bool:
     """Whether this trace goes into a SavedModel or a TFLite file."""
-    return save_context.in_save_context()
+    return bool(_export.get()) or save_context.in_save_context()
+
+
+@contextlib.contextmanager
+def exporting_to(format: str) -> Iterator[None]:
+    token = _export.set(format)
+    try:
+        yield
+    finally:
+        _export.reset(token)
 
 
 @contextlib.contextmanager
@@ -32,6 +45,8 @@ def may_need_gradient(tensor: tf.Tensor) -> bool:
 
 def with_row(buffer: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     """`buffer` with `buffer[index] = row`, in an op that TFLite has built in."""
+    if _export.get() == "tflite":  # It copies one row, where a scatter would copy them all.
+        return xla.dynamic_update_slice(buffer, row[None], tf.stack([index, 0, 0]))
     return tf.tensor_scatter_nd_update(buffer, tf.reshape(index, [1, 1]), row[None])
 
 

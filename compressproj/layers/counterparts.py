@@ -7,5 +7,6 @@ from compressproj.layers.base import StructuredLayer
 
 
 def find(layer: keras.layers.Layer) -> type[StructuredLayer] | None:
-    kinds = plugins.subclasses(StructuredLayer)
-    return next((k for k in kinds if "stands_for" in vars(k) and k.stands_for(layer)), None)
+    """Of a class and the subclasses that inherit its answer, the class itself."""
+    kinds = [kind for kind in plugins.subclasses(StructuredLayer) if kind.stands_for(layer)]
+    return min(kinds, key=lambda kind: len(kind.__mro__), default=None)

@@ -24,7 +24,8 @@ class Slot:
 
     def theta(self, theta: Any) -> dict[str, Any]:
         """From the layer's theta, or from its vars."""
-        return {key: theta[name] for key, name in self.names.items()}
+        own = {key: theta[name] for key, name in self.names.items()}
+        return own["w"].parts[0][1] if isinstance(own.get("w"), Product) else own
 
 
 def slots(layer: Any) -> dict[str, Slot]:
@@ -92,6 +93,8 @@ class Product:
 
     The stock layers' products go through `times`. Any other op reads it as the dense matrix.
     """
+
+    name = "compressed"  # Lingvo logs it.
 
     def __init__(self, parts: Sequence[tuple[Slot, dict[str, Any]]]) -> None:
         self.parts = parts

@@ -168,10 +168,10 @@ def _with_products(stock: Any, self: Any, theta: Any, *arguments: Any, **named: 
 
 
 def _add_noise(stock: Any, self: Any, theta: Any) -> Any:
-    noisy = stock(self, slots.bound(self, theta))
     vn = self.params.vn
     if vn.scale is not None and (vn.global_vn or vn.per_step_vn) and not self.do_eval:
         raise ValueError(f"{self.path} cannot be compressed with variational noise; turn vn off.")
+    noisy = stock(self, slots.bound(self, theta))
     theta.update({key: noisy[key] for key in theta if key not in slots.slots(self)})
     return theta
 

@@ -2,7 +2,7 @@
 
 import collections
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,14 @@ def freeze(model: Layer, *, warn: bool = True) -> Any:
     tree.check_model(model)
     if warn:
         updates.warn_if_unfinished(model, "Freezing a model before its schedules have finished.")
+    return transformed(model, lambda structure, theta, shape: structure.freeze(theta, shape))
+
+
+def transformed(model: Layer, change: Callable[[Structure, Any, Any], Any]) -> Any:
+    """A copy, in which `change` gives each structured matrix its new structure and `theta`."""
     replacements = {
         id(layer): layer.restructured(
-            {n: s.freeze(part(layer.theta, n), shape) for n, (s, shape) in layer.matrices.items()}
+            {n: change(s, part(layer.theta, n), shape) for n, (s, shape) in layer.matrices.items()}
         )
         for layer in updates.structured_layers(model)
     }

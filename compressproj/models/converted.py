@@ -42,6 +42,8 @@ class Converted:
             )
         known = {cls.stock.__name__: cls.stock} if cls.stock else None
         layer = keras.saving.deserialize_keras_object(config["stock"], known)
+        if not layer.built and config["stock"].get("build_config"):  # Keras may put that off.
+            layer.build_from_config(config["stock"]["build_config"])
         present, replacements = dict(_places(layer)), {}
         for place, described in config["plan"].items():
             old = present.get(place, present.get(place.removesuffix(SUFFIX)))

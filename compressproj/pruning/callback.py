@@ -61,7 +61,7 @@ class PruningCallback(keras.callbacks.Callback):
         updates.warn_if_unfinished(self.model, "Training ended before pruning did.")
 
     def _iterations(self) -> int:
-        return int(self.model.optimizer.iterations)
+        return int(self.model.optimizer.iterations.numpy())
 
     def _advance_layers(self, steps: tf.Tensor) -> None:
         layers = [layer for layer in updates.structured_layers(self.model) if layer.trainable]

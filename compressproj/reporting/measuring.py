@@ -12,6 +12,7 @@ import tensorflow as tf
 from compressproj.models import tree
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
+from compressproj.models.tfmot import from_tfmot, is_legacy
 from compressproj.pruning.updates import shortfalls
 from compressproj.reporting import inventory, timing
 from compressproj.reporting.inventory import Contents, Row
@@ -20,25 +21,33 @@ from compressproj.reporting.timing import Traced
 
 
 def report(
-    model: Layer,
+    model: Layer | Mapping[str, Layer],
     baseline: Layer | None = None,
     sample: Any = None,
     *,
     evaluate: Callable[[Any], Any] | None = None,
     training: bool = True,
 ) -> Report:
-    """Compares `model` with `baseline`, in total and layer by layer.
+    """Compares `model` with `baseline`, in total and layer by layer. Either may be a tf_keras model.
+
+    `model` may be a dict of several models by name.
 
     `sample` is a batch of inputs, on which times are measured: inference, and with `training` the
     forward pass and the gradients too. `evaluate(model)` returns a number, or a dict from the
     metric's name to one.
     """
-    models = {"model": model} if baseline is None else {"baseline": baseline, "model": model}
+    compared = dict(model) if isinstance(model, Mapping) else {"model": model}
+    if not compared or (baseline is not None and "baseline" in compared):
+        raise ValueError(
+            f"Give at least one model, and none named 'baseline', got {list(compared)}."
+        )
+    models = compared if baseline is None else {"baseline": baseline} | compared
     for name, each in models.items():
-        tree.check_model(each, name)
+        models[name] = from_tfmot(each) if is_legacy(each) else each
+        tree.check_model(models[name], name)
     contents = {name: inventory.contents(each) for name, each in models.items()}
     arms = {
-        name: describe(name, contents[name], contents.get("baseline") if name == "model" else None)
+        name: describe(name, contents[name], contents.get("baseline") if name in compared else None)
         for name in models
     }
     if sample is not None:
@@ -52,8 +61,13 @@ def report(
         summary = (
             f"Times are for one batch of the shape {shapes}; training is without an optimizer."
         )
-    notes = [*shortfalls(model), *layer_notes(arms["model"])]
-    return Report.of(f"Compression report: {model.name}", summary, list(arms.values()), notes)
+    notes = [
+        f"{name}: {note}" if len(compared) > 1 else note
+        for name in compared
+        for note in [*shortfalls(models[name]), *layer_notes(arms[name])]
+    ]
+    title = f"Compression report: {models[next(iter(compared))].name}"
+    return Report.of(title, summary, list(arms.values()), notes)
 
 
 def describe(
@@ -119,13 +133,14 @@ def layer_functions(model: Layer, sample: Any, only: str | None = None) -> dict[
     for call in record(model, lambda: model(sample)):
         if id(call.layer) in paths:
             calls.setdefault(paths[id(call.layer)], []).append(call)
-    return {
-        path: Traced(
-            lambda tensors, made=made: [c.repeat(t) for c, t in zip(made, tensors, strict=True)],
-            [call.tensors() for call in made],
-        )
-        for path, made in calls.items()
-    }
+
+    def alone(made: list[Call]) -> Traced:
+        def repeat(tensors: list[list[tf.Tensor]]) -> list[Any]:
+            return [call.repeat(own) for call, own in zip(made, tensors, strict=True)]
+
+        return Traced(repeat, [call.tensors() for call in made])
+
+    return {path: alone(made) for path, made in calls.items()}
 
 
 def _time(models: dict[str, Layer], arms: dict[str, Row], sample: Any, training: bool) -> None:

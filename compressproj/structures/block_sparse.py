@@ -15,6 +15,7 @@ from compressproj.structures.base import (
     Arrays,
     Cost,
     Draw,
+    Product,
     Shape,
     Structure,
     Theta,
@@ -150,6 +151,13 @@ class BlockSparse(Structure):
         sizes = (shape.inputs, shape.outputs, shape.groups)
         return kernels.sparse(theta["values"], theta["rows"], theta["starts"], sizes, self.block)
 
+    def for_export(self, theta: Theta, shape: Shape, format: str) -> tuple[Structure, Arrays]:
+        stored = arrays(theta)
+        if format != "tflite":
+            return self, stored
+        matrix = np.asarray(self.to_dense(stored, shape))
+        return _SparseConstant(self.sparsity, self.block, matrix=matrix), stored
+
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         stored = arrays(theta)
         packed = indices.encode(stored["rows"], stored["starts"], self.grid(shape))
@@ -165,10 +173,33 @@ class BlockSparse(Structure):
         return Cost(count, sum(a.nbytes for a in self.encode(stored, shape).values()), count)
 
 
+@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class _SparseConstant(BlockSparse):
+    """Multiplies by a constant with zeros in it, which TFLite's converter stores as sparse."""
+
+    matrix: np.ndarray
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<{BlockSparse(self.sparsity, self.block)} as a constant>"
+
+    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
+        matrix = self.matrix.T if transposed else self.matrix
+
+        def product(x: tf.Tensor) -> tf.Tensor:
+            y = tf.reshape(x, [-1, len(matrix)]) @ tf.cast(matrix, x.dtype)
+            y = tf.reshape(y, tf.concat([tf.shape(x)[:-1], matrix.shape[1:]], 0))
+            y.set_shape([*x.shape[:-1], matrix.shape[1]])
+            return y
+
+        return product
+
+
 def sparsity_of(kept: int, blocks: int) -> float:
-    """The shortest decimal that keeps so many blocks."""
+    """The shortest decimal, from whole percents on, that keeps so many blocks."""
     exact = 1 - max(kept, 0.25) / blocks  # A sparsity is below 1 even with none kept.
-    rounded = (round(exact, digits) for digits in range(1, 17))
+    rounded = (round(exact, digits) for digits in range(2, 17))
     return next(
         (s for s in rounded if s < 1 and blocks - math.floor(s * blocks + 0.5) == kept), exact
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -35,6 +36,8 @@ class Clustered(Structure):
     The weights are looked up on each call, so it saves bytes but no time.
     """
 
+    CODES: ClassVar[str] = "int32"  # Narrower variables fail under some distribution strategies.
+
     num_clusters: int
     sparsity: float = 0.0
     width: int = 1
@@ -50,7 +53,7 @@ class Clustered(Structure):
         require_divisible(self, shape, [shape.units], self.width, "width")
         others = self._inner.variables(shape)
         count = math.prod(others.pop(self._key).shape) // self.width
-        codes = Variable((count,), "int32", trainable=False)
+        codes = Variable((count,), self.CODES, trainable=False)
         return {"codebook": Variable((self.num_clusters, self.width)), "codes": codes} | others
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
@@ -78,6 +81,20 @@ class Clustered(Structure):
 
     def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
         return self._inner.einsum(self._looked_up(theta, shape), shape, transposed)
+
+    def for_export(self, theta: Theta, shape: Shape, format: str) -> tuple[Structure, Arrays]:
+        stored = arrays(theta)
+        if format == "tflite":
+            warnings.warn(
+                f"TFLite has no codebooks, so it stores each weight of {self} in full; "
+                "use quantize='int8' to make it smaller.",
+                stacklevel=1,
+            )
+            return self._inner.for_export(arrays(self._looked_up(stored, shape)), shape, format)
+        if self.num_clusters > 256:
+            return self, stored
+        narrow = _ByteCoded(self.num_clusters, self.sparsity, self.width)
+        return narrow, stored | {"codes": stored["codes"].astype(np.uint8)}
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         stored = self._inner.encode(self._looked_up(theta, shape), shape)
@@ -118,7 +135,9 @@ class Clustered(Structure):
         """The `theta` of the inner structure."""
         inner = self._inner.variables(shape)
         codebook = tf.convert_to_tensor(theta["codebook"]) * 1  # This makes its gradient dense.
-        weights = tf.reshape(tf.gather(codebook, theta["codes"]), inner.pop(self._key).shape)
+        weights = tf.reshape(
+            tf.gather(codebook, tf.cast(theta["codes"], tf.int32)), inner.pop(self._key).shape
+        )
         return {self._key: weights} | {key: theta[key] for key in inner}
 
     def _clustered(self, inner: Arrays) -> Arrays:
@@ -138,3 +157,8 @@ class Clustered(Structure):
         codebook = np.pad(centres, [(0, k - len(centres)), (0, 0)]).astype(runs.dtype)
         others = {key: value for key, value in inner.items() if key != self._key}
         return {"codebook": codebook, "codes": codes.astype(np.int32)} | others
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _ByteCoded(Clustered):
+    CODES: ClassVar[str] = "uint8"

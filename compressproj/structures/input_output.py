@@ -120,11 +120,13 @@ def _on_runs(matrix: tf.Tensor, runs: int, path: str, transposed: bool) -> Produ
     if together > 1:  # Multiplying by some zeros is cheaper than leaving a vector's lanes empty.
         spread = tf.eye(together)[:, None, :, None] * matrix[:, None]
         matrix, runs = tf.reshape(spread, [together * n for n in matrix.shape]), runs // together
-    product = dense_stage(matrix, path, transposed)
+    # The gradient of a shared matrix is a very long sum, which XLA may keep in a narrow float.
+    dtype = tf.float32 if runs > 1 and matrix.dtype.size == 2 else matrix.dtype
+    product = dense_stage(tf.cast(matrix, dtype), path, transposed)
     taken, given = matrix.shape[::-1] if transposed else matrix.shape
 
     def on_runs(x: tf.Tensor) -> tf.Tensor:
-        y = product(einsum.reshape_last(x, 1, [runs, taken]))
+        y = tf.cast(product(einsum.reshape_last(tf.cast(x, dtype), 1, [runs, taken])), x.dtype)
         return einsum.reshape_last(y, 2, [runs * given])
 
     return on_runs if runs > 1 else product

@@ -7,7 +7,7 @@ from typing import Any
 
 import compressproj as cp
 
-from . import frames, projections, sequences
+from . import frames, lingvo_layers, mask_updates, projections, sequences
 from .contenders import Case, Contender, Process
 from .projections import Chain
 from .sequences import Task
@@ -19,6 +19,14 @@ DENSE, DIAGONAL = cp.Dense(), cp.BlockDiagonal(8)
 PRUNED = {width: cp.Pruned(0.9, block=(1, width)) for width in (16, 4, 1)}
 SPARSE = {width: cp.BlockSparse(0.9, block=(1, width)) for width in (16, 4, 1)}
 
+# With about an eighth of the weights of a 2048 × 2048 matrix, or of its bytes.
+EIGHTH = [
+    cp.LowRank(128),
+    cp.Monarch(16),
+    cp.MixedBlock(8),
+    cp.InputOutput(input_block=8, input_factor=2, output_block=8, output_factor=4),
+    cp.Clustered(16),
+]
 _AVX2 = Process(
     {
         "COMPRESSPROJ_ISA": "avx2",
@@ -30,7 +38,7 @@ _AVX2 = Process(
 
 
 def all_cases() -> dict[str, Case]:
-    groups = (_lstms(), _projections(), _conditions(), _scaling())
+    groups = (_lstms(), _projections(), _family(), _conditions(), _scaling())
     return {case.name: case for group in groups for case in group}
 
 
@@ -63,6 +71,10 @@ def _lstms() -> Iterator[Case]:
         needs="tensorflow_model_optimization",
         process=Process(),
     )
+    lingvo: dict[str, Any] = {"process": Process(python="COMPRESSPROJ_LINGVO_PYTHON")}
+    stock = Contender("Lingvo FRNN", partial(lingvo_layers.run, MEDIUM, True), True, **lingvo)
+    own = Contender("lingvo.LSTM", partial(lingvo_layers.run, MEDIUM, False), **lingvo)
+    yield Case("lingvo", str(MEDIUM), [stock, own])
     for name, task, others in [
         ("train-small", SMALL, _ours(SMALL, DENSE, PRUNED[16])),
         ("train-medium", MEDIUM, [tfmot, *_ours(MEDIUM, DENSE, PRUNED[16])]),
@@ -91,13 +103,36 @@ def _projections() -> Iterator[Case]:
     for chain in (Chain(1, 64), Chain(32, 32), Chain(512, 8)):
         dense = Contender("dense matmul", partial(projections.matmul, chain), baseline=True)
         csr = partial(projections.torch_csr, chain, _threads())
-        blocks = [DENSE, DIAGONAL, SPARSE[16], SPARSE[4], PRUNED[16]]
+        blocks = [DENSE, DIAGONAL, SPARSE[16], SPARSE[4], PRUNED[16], *EIGHTH]
         for name, peers, structures in [
             ("projection", [dense], blocks),
             ("single", [dense, Contender("PyTorch CSR", csr, True, "torch")], [SPARSE[1]]),
         ]:
             mine = [Contender(repr(s), partial(projections.ours, chain, s)) for s in structures]
             yield Case(f"{name}-{chain.batch}", str(chain), [*peers, *mine])
+
+
+def _family() -> Iterator[Case]:
+    gru = dataclasses.replace(MEDIUM, cell="GRU")
+    yield Case("gru", str(gru), [*_peers(gru), *_ours(gru, DENSE, PRUNED[16])])
+    quarter = Task(140, 20, 650, length=35)
+    full = Contender(
+        "all 140 steps real",
+        partial(sequences.ours, dataclasses.replace(quarter, length=140)),
+        True,
+    )
+    yield Case(
+        "lengths",
+        str(quarter),
+        [full, Contender("35 steps real", partial(sequences.ours, quarter))],
+    )
+    long, alone = Task(2000, 16, 256), Process()
+    plain = Contender("all states kept", partial(sequences.ours, long), True, process=alone)
+    again = Contender("recompute=50", partial(sequences.ours, long, recompute=50), process=alone)
+    yield Case("recompute", str(long), [plain, again])
+    step = Contender("dense train-large step", partial(sequences.ours, LARGE), baseline=True)
+    updates = [Contender(f"update of 1×{w} blocks", partial(mask_updates.run, w)) for w in (1, 16)]
+    yield Case("mask-update", "Pruning a 1024 × 4096 matrix from dense to 90%", [step, *updates])
 
 
 def _conditions() -> Iterator[Case]:

@@ -30,7 +30,7 @@ def _table(case: Result) -> Table:
         "median ms": tables.milliseconds("call"),
         "99th percentile": lambda row: tables.digits(row["p99_ms"]) if enough else "",
         f"against {case['against']}": figure("speedup", "{:.2f}×"),
-        "of the matmul rate": figure("matmul_share", "{:.0%}"),
+        f"of {case['matmul_gflops']:.0f} GFLOP/s": figure("matmul_share", "{:.0%}"),
         "peak MB": figure("peak_megabytes", "{:,.0f}"),
     }
     return Table.of(case["contenders"], columns)

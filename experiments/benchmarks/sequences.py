@@ -82,13 +82,11 @@ class Task:
 
         return step
 
-    def runner(
-        self, call: Callable[[], Any], weights: Callable[[], list[Any]], **options: Any
-    ) -> Runner:
+    def runner(self, call: Callable[[], Any], weights: Callable[[], list[Any]]) -> Runner:
         """Expects the output and the input's gradient of the reference path, in float64."""
 
         def expected() -> list[tf.Tensor]:
-            exact = self.layer(path="reference", dtype="float64", **options)
+            exact = self.layer(path="reference", dtype="float64")
             exact.load_dense(*weights())
             step = dataclasses.replace(self, adam=False).step(exact)
             return step(*(tf.constant(array, tf.float64) for array in self.data()))[:2]
@@ -102,8 +100,7 @@ class Task:
 def ours(task: Task, structure: cp.Structure = cp.Dense(), **options: Any) -> Runner:
     layer = task.layer(structure, **options)
     call = Traced(task.step(layer), *map(tf.constant, task.data()))
-    options.pop("recompute", None)
-    return task.runner(call, layer.to_dense, **options)
+    return task.runner(call, layer.to_dense)
 
 
 def in_keras(task: Task, jit_compile: bool = False) -> Runner:

@@ -21,6 +21,7 @@ from .worker import Local, Remote
 
 FORMAT = 1
 TOLERANCE = 1e-4  # of the largest entry, against float64
+_SQUARE = 2048  # the size of the matmul that gives the machine's rate
 _PAUSE = 0.02  # seconds between turns, in which the last contender's threads stop spinning
 
 
@@ -30,24 +31,18 @@ def run(globs: Sequence[str], rounds: int, show: Callable[[Any], None]) -> dict[
         if not fnmatch.filter(cases, glob):
             raise ValueError(f"--case {glob!r} matches no case; {suggestion(glob, cases)}")
     chosen = [c for n, c in cases.items() if any(fnmatch.fnmatch(n, g) for g in globs or "*")]
-    facts = machine.describe() | {"matmul_gflops": round(matmul_rate(), 1)}
+    facts = machine.describe()
     if importlib.util.find_spec("torch"):
         facts["torch"] = importlib.metadata.version("torch")
     print(f"{machine.sentence(facts)}\n")
     results = []
     for case in chosen:
-        results.append(measure(case, rounds, facts["matmul_gflops"]))
+        results.append(measure(case, rounds))
         show(results[-1])
     return {"format": FORMAT, "machine": facts, "rounds": rounds, "cases": results}
 
 
-def matmul_rate(size: int = 2048) -> float:
-    """GFLOP/s of TensorFlow's matmul on large squares."""
-    call = timing.Traced(tf.matmul, *(tf.constant(normal(seed, size, size)) for seed in (0, 1)))
-    return 2 * size**3 / timing.interleaved({"": call}, turn=0.3)[""].low / 1e6
-
-
-def measure(case: Case, rounds: int, gflops: float) -> dict[str, Any]:
+def measure(case: Case, rounds: int) -> dict[str, Any]:
     absent = {c.name: reason for c in case.contenders if (reason := _absence(c))}
     present = [contender for contender in case.contenders if contender.name not in absent]
     rows: list[dict[str, Any]] = []
@@ -64,12 +59,16 @@ def measure(case: Case, rounds: int, gflops: float) -> dict[str, Any]:
                     f"{contender.name} is off by {rows[-1]['error']:.1e} in {case.name}, "
                     "so its time would mean nothing; please report this."
                 )
+        squares = (tf.constant(normal(seed, _SQUARE, _SQUARE)) for seed in (0, 1))
+        matmul, yardstick = timing.Traced(tf.matmul, *squares), []
         gc.collect()
         seconds: list[list[float]] = [[] for _ in players]
         for _ in range(rounds):
+            yardstick += timing.take_turn(matmul, 0.15)
             for times, player in zip(seconds, players, strict=True):
                 time.sleep(_PAUSE)
                 times += player.take_turn(case.turn)
+    gflops = 2 * _SQUARE**3 / timing.Timing.of(yardstick).median / 1e6
     for row, times in zip(rows, seconds, strict=True):
         measured = timing.Timing.of(times)
         row |= measured.entries("call") | {"p99_ms": measured.p99, "calls": measured.calls}
@@ -78,7 +77,7 @@ def measure(case: Case, rounds: int, gflops: float) -> dict[str, Any]:
     for row in rows:
         row["speedup"] = best and best["call_ms"] / row["call_ms"]
     head = {"name": case.name, "title": case.title, "against": best and best["name"]}
-    return head | {"contenders": rows, "absent": absent}
+    return head | {"matmul_gflops": gflops, "contenders": rows, "absent": absent}
 
 
 def _absence(contender: Contender) -> str | None:

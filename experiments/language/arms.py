@@ -7,6 +7,9 @@ import keras
 
 import compressproj as cp
 import recurrent as rc
+from compressproj.layers import counterparts, initial
+from compressproj.models import plans, tree
+from compressproj.parsing import parse_plan
 
 from .settings import Settings
 
@@ -15,24 +18,43 @@ _SPARSITY = 0.9
 
 class Arm(NamedTuple):
     name: str
-    structure: cp.Structure
+    structure: cp.Structure | dict[str, cp.Structure]
     hidden: int
 
     def model(self, vocabulary: int) -> keras.Model:
-        """From character indices to logits. The structure is that of the LSTM's matrices."""
+        """From character indices to logits. One structure is that of the LSTM's matrices."""
+        by_name = isinstance(self.structure, dict)
         layers = [
             keras.Input((None,), dtype="int32"),
             keras.layers.Embedding(vocabulary, self.hidden, _unit_normal(), name="embedding"),
-            rc.LSTM(self.hidden, self.structure, return_sequences=True, name="lstm"),
+            rc.LSTM(
+                self.hidden,
+                cp.Dense() if by_name else self.structure,
+                return_sequences=True,
+                name="lstm",
+            ),
             cp.ProjectionLayer(vocabulary, name="softmax"),
         ]
-        return keras.Sequential(layers, name="language_model")
+        model = keras.Sequential(layers, name="language_model")
+        return _planned(model, self.structure) if isinstance(self.structure, dict) else model
+
+
+def _planned(model: keras.Model, plan: dict[str, cp.Structure]) -> keras.Model:
+    """The same model, with each matrix that a glob names newly drawn in its structure."""
+    chosen, layers = plans.resolve(model, plan), [keras.Input((None,), dtype="int32")]
+    for layer in model.layers:
+        own = {n: chosen.get(f"{layer.name}/{n}", cp.Dense()) for n in tree.matrices(layer)}
+        if kind := counterparts.find(layer):
+            layers.append(kind.like(layer, own))
+        else:
+            layers.append(type(layer).from_config(layer.get_config() | {"structure": own}))
+    return keras.Sequential(layers, name=model.name)
 
 
 def choose(texts: Sequence[str], settings: Settings, vocabulary: int) -> list[Arm]:
     """The dense baseline, then the structures in `texts` or else the default arms."""
     arms = [Arm("dense", cp.Dense(), settings.hidden)]
-    given = [structure for structure in map(cp.parse, texts) if structure != cp.Dense()]
+    given = [structure for structure in map(parse_plan, texts) if structure != cp.Dense()]
     if repeated := next((s for s in given if given.count(s) > 1), None):
         raise ValueError(f"--arm {repeated} is given twice; remove one.")
     arms += [Arm(repr(structure), structure, settings.hidden) for structure in given]
@@ -40,9 +62,12 @@ def choose(texts: Sequence[str], settings: Settings, vocabulary: int) -> list[Ar
         arms += _defaults(settings, vocabulary)
     for arm in arms:
         try:
-            rc.LSTMCell(arm.hidden, arm.hidden, arm.structure)
+            with initial.skipped():
+                arm.model(vocabulary)
         except ValueError as error:
-            raise ValueError(f"--hidden {arm.hidden} does not fit an arm: {error}") from None
+            raise ValueError(
+                f"An arm does not fit the model (--hidden {arm.hidden}): {error}"
+            ) from None
     return arms
 
 

@@ -37,14 +37,8 @@ class Corpus:
 
 def load(file: str | None, window: int) -> Corpus:
     """Without `file`, the topics of Python's own manual."""
-    if file is None:
-        from pydoc_data.topics import topics
-
-        # Some topics repeat others, which would put held-out text into the training part.
-        paragraphs = [p for key in sorted(topics) for p in topics[key].split("\n\n")]
-        name, text = "Python's manual", "\n\n".join(dict.fromkeys(paragraphs))
-    else:
-        name, text = Path(file).name, read(Path(file).expanduser())
+    name = "Python's manual" if file is None else Path(file).name
+    text = python_manual() if file is None else read(Path(file).expanduser())
     if len(text) < (least := HELD_OUT * (window + 2)):
         raise ValueError(
             f"{file} is too short, at {len(text)} characters; give a text of at least {least}."
@@ -53,6 +47,14 @@ def load(file: str | None, window: int) -> Corpus:
     held = len(text) // HELD_OUT
     parts = np.split(ids.astype(np.int32), [-2 * held, -held])
     return Corpus(name, hashlib.sha256(text.encode()).hexdigest(), "".join(map(chr, codes)), *parts)
+
+
+def python_manual() -> str:
+    from pydoc_data.topics import topics
+
+    # Some topics repeat others, which would put held-out text into the training part.
+    paragraphs = [p for key in sorted(topics) for p in topics[key].split("\n\n")]
+    return "\n\n".join(dict.fromkeys(paragraphs))
 
 
 def read(file: Path) -> str:

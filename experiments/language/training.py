@@ -24,6 +24,7 @@ class Trainer:
         rate = keras.optimizers.schedules.CosineDecay(settings.learning_rate, settings.steps, 0.1)
         self._optimizer = keras.optimizers.Adam(rate, global_clipnorm=settings.clip_norm)
         self._optimizer.build(model.trainable_variables)
+        cp.update(model, 0, optimizer=self._optimizer)
         self.step = Traced(self._step, self.next_batch())
 
     def next_batch(self) -> tf.Tensor:

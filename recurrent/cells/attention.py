@@ -79,7 +79,7 @@ class AttentionLSTMCell(GatedCell):
         if not mask.shape.is_compatible_with(memory.shape[:2]):
             raise ValueError(f"The memory's mask must be {memory.shape[:2]}, got {mask.shape}.")
         theta, (structure, shape) = cast(theta, memory.dtype), self.matrices["memory_kernel"]
-        memory = tf.where(mask[:, :, None], memory, tf.zeros([], memory.dtype))
+        memory = tf.where(tf.expand_dims(mask, 2), memory, tf.zeros([], memory.dtype))
         keys = structure.apply(part(theta, "memory_kernel"), memory, shape, path)
         v = theta["score_gain"] * tf.math.l2_normalize(theta["score_vector"])
         return {"memory": memory, "mask": mask, "keys": keys + theta["score_bias"], "v": v}

@@ -20,7 +20,9 @@ def run_segment(
     steps, batch = sizes[plan.time_axis], sizes[1 - plan.time_axis]
     drawn = noise.draw(cell, plan.key, first, steps, batch, x.dtype)
     if "padding" in flags:
-        x = tf.where(flags["padding"][:, :, None], tf.zeros([], x.dtype), x)  # NaN · 0 is NaN.
+        x = tf.where(
+            tf.expand_dims(flags["padding"], 2), tf.zeros([], x.dtype), x
+        )  # NaN · 0 is NaN.
 
     def multiply(name: str, x: tf.Tensor) -> tf.Tensor:
         structure, shape = cell.matrices[name]

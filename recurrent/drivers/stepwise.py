@@ -161,7 +161,9 @@ class Stepwise:
         )
 
     def _sequences(self, **sequences: Any) -> dict[str, Any]:
-        flags = {k: v[:, :, None] for k, v in self.controls.items() if k in ("padding", "reset")}
+        flags = {
+            k: tf.expand_dims(v, 2) for k, v in self.controls.items() if k in ("padding", "reset")
+        }
         return sequences | self.controls | flags
 
     def _kept(self, now: dict[str, Any], like: State) -> State:

@@ -26,6 +26,7 @@ SEQUENCE_OPTIONS = (
     "go_backwards",
     "stateful",
     "zero_output_for_mask",
+    "supports_masking",
 )
 _OPTIONS = ("units", "input_dim", "dropout", "recurrent_dropout", "seed", "recompute")
 
@@ -34,7 +35,8 @@ class RecurrentLayer(StructuredLayer):
     """Runs a `CELL` over `[batch, time, features]`. With `input_dim` it builds at once.
 
     It takes the options of its cell, and those of Keras' recurrent layers. `recompute` is that of
-    `unroll`.
+    `unroll`. Without `supports_masking` it still obeys a mask, but does not pass it on, as Keras'
+    own layers do in some versions.
     """
 
     CELL: ClassVar[Any]
@@ -51,6 +53,7 @@ class RecurrentLayer(StructuredLayer):
         go_backwards: bool = False,
         stateful: bool = False,
         zero_output_for_mask: bool = False,
+        supports_masking: bool = True,
         recompute: int | None = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
@@ -92,7 +95,7 @@ class RecurrentLayer(StructuredLayer):
         )
         self._bias = WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint)
         self._state: _CarriedState | None = None
-        self.supports_masking = True
+        self.supports_masking = supports_masking
         self.add_weights(input_dim)
 
     def take_state(self, layer: keras.layers.Layer) -> None:
@@ -192,6 +195,25 @@ class RecurrentLayer(StructuredLayer):
         results += final if self.return_state else []
         return tuple(results) if len(results) > 1 else results[0]
 
+    def stream(self, chunk: tf.Tensor, state: list[tf.Tensor], mask: Any) -> tuple[Any, Any]:
+        """What `call` gives for the next part of a sequence that began from zeros, and the state."""
+        cell, x = self.make_cell(), keras.ops.cast(chunk, self.compute_dtype)
+        mask = None if mask is None else tf.cast(tf.nest.flatten(mask)[0], tf.bool)
+        plan = Plan(
+            cell,
+            paths.resolve(self.compute_path, x.dtype),
+            cell.state_sizes._fields[:1],
+            time_major=False,
+        )
+        flags = {"padding": None if mask is None else ~mask}
+        outputs, final = unroll.run(plan, self.theta, x, flags, state)
+        output = outputs[plan.fields[0]] if self.return_sequences else final[0]
+        if mask is not None and self.zero_output_for_mask:
+            output = (
+                self._sequence(output, mask) if self.return_sequences else self._last(final, mask)
+            )
+        return (output, *final) if self.return_state else output, final
+
     def reset_state(self) -> None:
         for variable in self.states or []:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
@@ -267,7 +289,7 @@ class RecurrentLayer(StructuredLayer):
         if mask is not None:
             if not self.zero_output_for_mask:
                 mask = tf.cumsum(tf.cast(mask, tf.int32), 1, reverse=self.go_backwards) > 0
-            outputs = tf.where(mask[:, :, None], outputs, tf.zeros([], outputs.dtype))
+            outputs = tf.where(tf.expand_dims(mask, 2), outputs, tf.zeros([], outputs.dtype))
         return tf.reverse(outputs, [1]) if self.go_backwards else outputs
 
     def _last(self, final: Any, mask: tf.Tensor | None) -> tf.Tensor:

@@ -21,7 +21,7 @@ class Counterpart(RecurrentLayer):
 
     @classmethod
     def stands_for(cls, layer: keras.layers.Layer) -> bool:
-        if "STOCK" not in vars(cls) or not cls.STOCK:
+        if not cls.STOCK:
             return False
         return type(layer) in (cls.STOCK[0], keras.layers.RNN) and type(layer.cell) is cls.STOCK[1]
 

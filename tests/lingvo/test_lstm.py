@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -15,6 +17,13 @@ PADDINGS = tf.constant(
 SEGMENTS = tf.constant(
     np.float32([[1, 1, 1], [1, 1, 1], [2, 1, 1], [2, 1, 1], [3, 1, 1]])[:, :, None]
 )
+
+
+@contextlib.contextmanager
+def cluster_as_evaler():
+    """Zoneout then draws nothing."""
+    with cluster_factory.ForTestingWorker(job="evaler", do_eval=True):
+        yield
 
 
 def cell(**options):
@@ -44,9 +53,8 @@ def test_agrees_with_frnn_and_loads_its_checkpoint(options, reverse, packed_inpu
         "reverse": reverse,
         "packed_input": packed_input,
     }
-    stock, ours = (
-        kind.Params().Set(**shared).Instantiate() for kind in (rnn_layers.FRNN, cpl.LSTM)
-    )
+    ours = cpl.LSTM.Params().Set(**shared).Instantiate()
+    stock = rnn_layers.FRNN.Params().Set(**shared).Instantiate()
     tf.compat.v1.train.Saver(stock.vars.Flatten()).save(None, str(tmp_path / "dense"))
     assert set(cpl.warm_start(ours, tmp_path / "dense").values()) == {0}
     x = tf.constant(normal(rng, 5, 3, 4))
@@ -54,8 +62,9 @@ def test_agrees_with_frnn_and_loads_its_checkpoint(options, reverse, packed_inpu
         lambda s: tf.constant(normal(rng, *s.shape))
     )
 
+    @cluster_as_evaler()
     def run(layer, variables):
-        with tf.GradientTape() as tape, cluster_factory.SetEval(True):
+        with tf.GradientTape() as tape:
             tape.watch([x, state0])
             y, final = layer.FProp(layer.theta, x, PADDINGS, state0, SEGMENTS)
             loss = sum(tf.reduce_sum(tf.sin(t)) for t in (y, final.m, final.c))

@@ -1,4 +1,5 @@
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -83,16 +84,17 @@ def matrices(task):
 
 @contextlib.contextmanager
 def graph(**options):
-    py_utils.SetEagerMode(False)
-    try:
-        with tf.Graph().as_default(), py_utils.VariableStore({}), tf.compat.v1.Session() as session:
-            task = build(**options)
-            task.FPropDefaultTheta()
-            task.BProp()
-            session.run(tf.compat.v1.global_variables_initializer())
-            yield task, session, tf.compat.v1.train.Saver()
-    finally:
-        py_utils.SetEagerMode(True)
+    with (
+        mock.patch.object(py_utils, "IsEagerMode", lambda: False),
+        tf.Graph().as_default(),
+        py_utils.VariableStore({}),
+        tf.compat.v1.Session() as session,
+    ):
+        task = build(**options)
+        task.FPropDefaultTheta()
+        task.BProp()
+        session.run(tf.compat.v1.global_variables_initializer())
+        yield task, session, tf.compat.v1.train.Saver()
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ def sparsities(model):
 
 def masked_twin(name, small):
     """The stock model, with the matrices of `small`."""
+    keras.utils.set_random_seed(0)
     model, _ = zoo.build(name)
     for old, new in zip(matrices(model).values(), matrices(small).values(), strict=True):
         kept = np.isin(old.source.numpy(), new.dense())
@@ -126,7 +127,7 @@ def test_globs_choose_layers_and_matrices_and_the_first_wins():
 def test_one_warning_names_what_stayed_dense_and_what_fits_badly():
     with pytest.warns(UserWarning) as caught:
         cp.compress(zoo.build("sequential")[0], cp.BlockDiagonal(8))
-    (message,) = [str(w.message) for w in caught]
+    (message,) = [str(w.message) for w in caught if w.filename == __file__]
     assert "head/kernel stays as it is: BlockDiagonal(8) needs sizes" in message
     assert "lstm/kernel is fitted badly" in message
     with pytest.warns(UserWarning, match="gate/mixer stays as it is: only a glob"):

@@ -86,11 +86,17 @@ def test_an_export_is_still_small(format, rng, tmp_path):
         large(rng, s)
         for s in (cp.Dense(), cp.Pruned(0.9, (4, 1)), cp.Pruned(0.9), cp.Clustered(16))
     ]
-    dense, *others = check_exports(cases, format, tmp_path)
-    assert all(size < dense / ratio for size, ratio in zip(others, (6, 4, 3), strict=True)), (
+    ratios = (6, 4, 3) if format == "saved_model" else (6, 4)  # TFLite has no codebooks.
+    dense, *others = check_exports(cases[: len(ratios) + 1], format, tmp_path)
+    assert all(size < dense / ratio for size, ratio in zip(others, ratios, strict=True)), (
         dense,
         others,
     )
+
+
+def test_tflite_says_that_it_expands_a_codebook(tmp_path):
+    with pytest.warns(UserWarning, match="no codebooks"):
+        cp.export(cp.compress(zoo.build("tied")[0], cp.Clustered(4)), tmp_path / "m", "tflite")
 
 
 def test_int8(rng, tmp_path):
