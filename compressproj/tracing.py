@@ -5,7 +5,6 @@ import contextvars
 from collections.abc import Iterator
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import context, record
 from tensorflow.python.saved_model import save_context
 
@@ -20,6 +19,10 @@ def compiling() -> bool:
 def exporting() -> bool:
     """Whether this trace goes into a SavedModel or a TFLite file."""
     return bool(_export.get()) or save_context.in_save_context()
+
+
+def for_tflite() -> bool:
+    return _export.get() == "tflite"
 
 
 @contextlib.contextmanager
@@ -41,13 +44,6 @@ def eagerly() -> Iterator[None]:
 def may_need_gradient(tensor: tf.Tensor) -> bool:
     """An eager tape knows what it watches. A graph drops the gradients that nothing asks for."""
     return not tf.executing_eagerly() or record.should_record_backprop([tensor])
-
-
-def with_row(buffer: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    """`buffer` with `buffer[index] = row`, in an op that TFLite has built in."""
-    if _export.get() == "tflite":  # It copies one row, where a scatter would copy them all.
-        return xla.dynamic_update_slice(buffer, row[None], tf.stack([index, 0, 0]))
-    return tf.tensor_scatter_nd_update(buffer, tf.reshape(index, [1, 1]), row[None])
 
 
 def global_seed() -> int | None:

@@ -1,5 +1,6 @@
 """Rebuilds the graph of a tf_keras model from Keras 3 layers."""
 
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -96,7 +97,7 @@ class Translation:
     def _layer(self, old: Any) -> Any:
         old = old.layer if is_wrapper(old) else old
         if getattr(old, "symbol", None) in _OPERATIONS:
-            return _OPERATIONS[old.symbol]
+            return functools.partial(_operation, old)
         if id(old) not in self._made:
             self._made[id(old)] = (
                 old,
@@ -144,6 +145,12 @@ class Translation:
         if name.endswith("Transpose"):
             config.pop("groups", None)
         return cls.from_config(config)
+
+
+def _operation(old: Any, *arguments: Any, **named: Any) -> Any:
+    result = _OPERATIONS[old.symbol](*arguments, *named.values())
+    result._keras_history.operation.name = old.name  # Its default name may be a layer's.
+    return result
 
 
 def _slices(given: Any) -> Any:

@@ -126,7 +126,7 @@ def _family() -> Iterator[Case]:
         str(quarter),
         [full, Contender("35 steps real", partial(sequences.ours, quarter))],
     )
-    long, alone = Task(2000, 16, 256), Process()
+    long, alone = dataclasses.replace(MEDIUM, steps=2000), Process()
     plain = Contender("all states kept", partial(sequences.ours, long), True, process=alone)
     again = Contender("recompute=50", partial(sequences.ours, long, recompute=50), process=alone)
     yield Case("recompute", str(long), [plain, again])

@@ -6,12 +6,14 @@ import tensorflow as tf
 import compressproj as cp
 from compressproj.reporting.timing import Traced
 
-from .contenders import Runner, normal
+from .contenders import Runner
 
 
 def run(width: int) -> Runner:
     structure, shape = cp.Pruned(cp.OneShot(0.9, 1), (1, width)), cp.Shape(1024, 4096, 4)
-    matrix = normal(0, shape.inputs, shape.outputs)
+    # Distinct whole numbers, one a block, so that no rounding decides which block is kept.
+    order = np.random.default_rng(0).permutation(shape.inputs * shape.outputs // width)
+    matrix = np.repeat(order, width).reshape(shape.inputs, -1).astype(np.float32)
     theta = {key: tf.Variable(value) for key, value in structure.from_dense(matrix, shape).items()}
     call = Traced(lambda step: [structure.update(theta, step, shape)["mask"]], tf.constant(1))
 

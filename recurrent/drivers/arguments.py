@@ -31,6 +31,7 @@ def check_inputs(plan: Plan, x: tf.Tensor) -> None:
         raise ValueError(
             f"x must be floating-point and [{_axes(plan)}, {size}], got {x.dtype.name} {x.shape}."
         )
+    x.set_shape([None, None, size])
 
 
 def fields(cell: Cell, given: Sequence[str] | None) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from compressproj import tracing
 from recurrent.cells.base import State, Tensors
-from recurrent.drivers import captures
+from recurrent.drivers import buffers, captures
 from recurrent.drivers.loop import loop
 from recurrent.drivers.plan import Plan
 from recurrent.drivers.segment import run_segment
@@ -43,10 +43,19 @@ def run_recomputing(
         return tf.gather_nd(x, at)
 
     def add(whole: tf.Tensor, piece: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
-        """In place, where TensorFlow holds the only reference: a list would need a second copy."""
         at, real = places(first)
         piece = tf.where(real[:, :, None], piece, tf.zeros([], piece.dtype))
-        return whole if piece.shape[2] == 0 else tf.tensor_scatter_nd_add(whole, at, piece)
+        if piece.shape[2] == 0:
+            return whole
+        rows = tf.reshape(at[:, :, 0] * sizes[1] + at[:, :, 1], [-1])
+        return buffers.add_rows(whole, rows, tf.reshape(piece, [-1, piece.shape[2]]))
+
+    def empty(like: tf.Tensor) -> tf.Tensor:
+        """A whole sequence, as rows that are filled in place: a list would need a second copy."""
+        return buffers.zeros(sizes[0] * sizes[1], like.shape[-1], x.dtype)
+
+    def unflattened(rows: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(rows, [*sizes, rows.shape[1]])
 
     @tf.custom_gradient
     def run(*flat: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
@@ -57,8 +66,9 @@ def run_recomputing(
             pieces, state1 = segment(first, take(x, places(first)[0]), weights, state)
             return (state1, _map(lambda o, p: add(o, p, first), outputs, pieces)), state
 
-        empty = {f: tf.zeros([*sizes, getattr(state0, f).shape[1]], x.dtype) for f in plan.fields}
-        results, states, _ = loop(forward, (state0, empty), firsts, plan.reverse)
+        wholes = {name: empty(getattr(state0, name)) for name in plan.fields}
+        (final, wholes), states, _ = loop(forward, (state0, wholes), firsts, plan.reverse)
+        results = (final, _map(unflattened, wholes))
 
         def backward(*arriving: tf.Tensor, variables: Any = None) -> list[tf.Tensor]:
             captures.refuse_variables(variables, "The cell", "constants")
@@ -83,8 +93,9 @@ def run_recomputing(
                 dpiece, more, dstate = _map(tf.convert_to_tensor, found)
                 return (add(dx, dpiece, first), _map(tf.add, dweights, more), dstate), ()
 
-            start = (tf.zeros(tf.shape(x), x.dtype), _map(tf.zeros_like, weights), dfinal)
-            return tf.nest.flatten(loop(step, start, (firsts, states), not plan.reverse)[0])
+            start = (empty(x), _map(tf.zeros_like, weights), dfinal)
+            dx, *others = loop(step, start, (firsts, states), not plan.reverse)[0]
+            return tf.nest.flatten([unflattened(dx), others])
 
         return tf.nest.flatten(results), backward
 

@@ -11,7 +11,7 @@ from compressproj import tracing
 from compressproj.matrices import part, prefixed
 from recurrent.cells.base import Multiply, State, Step, Tensors
 from recurrent.drivers import captures
-from recurrent.drivers.buffered import buffered_loop
+from recurrent.drivers.exported import exported_loop
 from recurrent.drivers.loop import loop, shaped, shaped_like
 from recurrent.drivers.plan import Plan
 
@@ -93,7 +93,7 @@ class Stepwise:
         sequences, first = self._sequences(projected=projected), tf.nest.flatten(projected)[0]
         if tracing.exporting() and not plan.stops and set(plan.fields) <= set(state0._fields):
             like = {name: getattr(state0, name) for name in plan.fields}
-            final, outputs = buffered_loop(step, state0, sequences, plan.reverse, like)
+            final, outputs = exported_loop(step, state0, sequences, plan.reverse, like)
             return outputs, final, (), None
         final, (outputs, saved), taken = loop(step, state0, sequences, plan.reverse, plan.stop_fn)
         for name in set(plan.fields) & set(state0._fields):

@@ -41,9 +41,10 @@ def sequential():
 
 def functional():
     x, shared = tf_keras.Input((4, 8)), layers.Dense(8, "relu")
-    both = pruning.prune_low_magnitude(layers.Bidirectional(layers.SimpleRNN(4)), DECAY)
+    rnn = pruning.prune_low_magnitude(layers.SimpleRNN(8, return_sequences=True), DECAY)
+    both = layers.Bidirectional(layers.SimpleRNN(4))
     shared = pruning.prune_low_magnitude(shared, DECAY, block_size=(1, 4))
-    return tf_keras.Model(x, layers.Add()([shared(shared(x))[:, 0] * 2, both(x)]) + x[:, 1])
+    return tf_keras.Model(x, layers.Add()([shared(shared(x))[:, 0] * 2, both(rnn(x))]) + x[:, 1])
 
 
 def trained(make, rng):
@@ -68,7 +69,7 @@ def test_a_pruned_model_comes_over_with_its_masks(make, stripped, rng, library):
     new = cp.from_tfmot(old)
     assert_close(new(x), old(x))
     assert "CompressprojLoop" in op_types(new, x)
-    held = [m for _, layer in tree.walk(new) for m in tree.matrices(layer).values()]
+    held = [m for _, layer in tree.walk(new) for m in tree.structured_matrices(layer).values()]
     assert sorted(m.structure.unpruned(m.theta, m.shape).sum() for m in held) == sorted(
         m.sum() for m in masks
     )
@@ -87,7 +88,7 @@ def test_a_pruned_model_comes_over_with_its_masks(make, stripped, rng, library):
 
 def test_a_report_reads_a_pruned_model_its_file_and_its_checkpoint(rng, tmp_path):
     old, _ = trained(sequential, rng)
-    old.save(tmp_path / "pruned.h5")
+    pruning.strip_pruning(old).save(tmp_path / "pruned.h5")
     old.save_weights(tmp_path / "weights")
     zeros = sum(
         np.sum(w.numpy() == 0)

@@ -2,13 +2,13 @@
 
 import tensorflow as tf
 
-from compressproj import tracing
+from recurrent.drivers.buffers import with_row
 from recurrent.drivers.loop import Nest, Step
 
 _map = tf.nest.map_structure
 
 
-def buffered_loop(
+def exported_loop(
     step: Step, carry: Nest, sequences: Nest, reverse: bool, like: Nest
 ) -> tuple[Nest, Nest]:
     """`loop`, for a step whose first result is `like`; the others are dropped."""
@@ -22,7 +22,7 @@ def buffered_loop(
         t = steps - 1 - count if reverse else count
         new, (results, _) = step(state, _map(lambda s: tf.gather(s, t), sequences))
         _map(lambda a, b: a.set_shape(b.shape), new, state)
-        return count + 1, new, _map(lambda b, r: tracing.with_row(b, t, r), buffers, results)
+        return count + 1, new, _map(lambda b, r: with_row(b, t, r), buffers, results)
 
     _, carry, buffers = tf.while_loop(lambda n, *_: n < steps, body, (0, carry, _map(empty, like)))
     _map(lambda b, item: b.set_shape([first.shape[0], *item.shape]), buffers, like)

@@ -1,0 +1,31 @@
+"""Writes into a large tensor without copying it, in the op that each runtime has for that."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from compressproj import tracing
+
+
+def zeros(rows: Any, size: int, dtype: tf.DType) -> tf.Tensor:
+    """For `add_rows`. `tf.zeros` could become a constant that all calls share."""
+    if tracing.compiling():
+        return tf.zeros([rows, size], dtype)
+    return tf.ensure_shape(
+        tf.raw_ops.Empty(shape=[rows, size], dtype=dtype, init=True), [None, size]
+    )
+
+
+def add_rows(buffer: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """It may overwrite `buffer`."""
+    if tracing.compiling():
+        return tf.tensor_scatter_nd_add(buffer, indices[:, None], rows)
+    return tf.raw_ops.InplaceAdd(x=buffer, i=indices, v=rows)
+
+
+def with_row(buffer: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+    """`buffer` with `buffer[index] = row`, in an op that TFLite has built in."""
+    if tracing.for_tflite():  # It copies one row, where a scatter would copy them all.
+        return xla.dynamic_update_slice(buffer, row[None], tf.stack([index, 0, 0]))
+    return tf.tensor_scatter_nd_update(buffer, tf.reshape(index, [1, 1]), row[None])
