@@ -1,6 +1,7 @@
 """The structures that every suite runs over, and small tools."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -79,3 +80,7 @@ def python(*arguments, cwd=ROOT, **environment):
         env=os.environ | environment,
         timeout=600,
     )
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))

@@ -12,7 +12,7 @@ from compressproj.structures import Pruned, Shape
 
 _TRAINING_STATE = re.compile(
     r"(^|/)(optimizer|\.OPTIMIZER_SLOT|Adam|adam|Adagrad|Adadelta|Momentum|RMSProp|SGD|ExponentialMovingAverage"
-    r"|(proj_)?(mask|threshold)|c_mask_tfvar|beta[12]_power)(_\w+)?(/|$)"
+    r"|(proj_)?(mask|threshold)|c_mask_tfvar|pruning_vars/\d+/[12]|beta[12]_power)(_\w+)?(/|$)"
 )
 
 
@@ -26,7 +26,11 @@ def contents(variables: Mapping[str, np.ndarray]) -> Contents:
             and not _TRAINING_STATE.search(name)
         ):
             value = value.astype(np.float32) if value.dtype.kind == "V" else value  # bfloat16
-            held = {"matrix": _masked(name, value, variables)} if value.ndim > 1 else {}
+            held = (
+                {"matrix": _masked(name, value, variables)}
+                if value.ndim > 1 and "bias" not in name
+                else {}
+            )
             found[name.removesuffix("/var")] = held, [] if held else [value]
     return found
 

@@ -1,0 +1,74 @@
+"""That the benchmarks check and compare rightly. No test depends on a time."""
+
+import importlib.util
+from functools import partial
+
+import numpy as np
+import pytest
+
+import compressproj as cp
+from compressproj.reporting import timing
+from experiments.benchmarks import cases, frames, results, sequences, suite
+from experiments.benchmarks.contenders import Case, Contender, Runner
+from experiments.benchmarks.sequences import Task
+
+needs_torch = pytest.mark.skipif(
+    not importlib.util.find_spec("torch"), reason="it needs the extra 'torch'"
+)
+TASKS = [Task(3, 2, 16), Task(3, 2, 16, training=False), Task(3, 2, 16, cell="GRU")]
+
+
+@pytest.mark.parametrize("task", TASKS, ids=str)
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(sequences.ours, structure=cp.Pruned(0.5)),
+        sequences.in_keras,
+        pytest.param(partial(sequences.in_torch, threads=1), marks=needs_torch),
+    ],
+    ids=["ours", "keras", "torch"],
+)
+def test_contenders_agree_with_float64(task, make):
+    assert make(task).error() < 1e-5
+
+
+def test_one_frame_agrees_with_float64():
+    assert frames.ours(Task(1, 1, 16, training=False)).error() < 1e-5
+
+
+def contender(name, seconds, value=1.0, **options):
+    def call():
+        return [np.array([value])]
+
+    call.seconds = seconds
+    return Contender(name, lambda: Runner(call, lambda: [np.array([1.0])], 1.0), **options)
+
+
+def test_ratios_are_against_the_best_peer(monkeypatch):
+    monkeypatch.setattr(timing, "take_turn", lambda call, turn: [getattr(call, "seconds", 1)])
+    contenders = [
+        contender("slow", 8, baseline=True),
+        contender("fast", 4, baseline=True),
+        contender("ours", 2),
+        contender("missing", 1, needs="no_such_package"),
+    ]
+    case = suite.measure(Case("case", "title", contenders), 2)
+    assert [row["speedup"] for row in case["contenders"]] == [0.5, 1, 2]
+    assert "against fast" in results.text(case) and "missing did not run" in results.text(case)
+
+
+@pytest.mark.parametrize("value", [1.001, np.nan])
+def test_a_wrong_result_is_not_timed(value):
+    with pytest.raises(ValueError, match="ours is off by"):
+        suite.measure(Case("case", "title", [contender("ours", 1, value)]), 1)
+
+
+def test_a_contender_in_a_process_of_its_own():
+    case = cases.all_cases()["pinned-stream"]
+    (row,) = suite.measure(Case(case.name, "", case.contenders[1:2]), 1)["contenders"]
+    assert row["error"] < 1e-5 and row["calls"] >= 1
+
+
+def test_a_misspelt_case_is_named():
+    with pytest.raises(ValueError, match="did you mean 'stream'"):
+        suite.run(["straem"], 1, print)

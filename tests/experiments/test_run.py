@@ -1,0 +1,139 @@
+import json
+import re
+
+import pytest
+
+from experiments import cli
+from experiments.language import text
+from tests.helpers import python
+
+PROSE = "".join(f"Café {n % 7} serves {n % 5} teas.\n" for n in range(200))
+
+
+@pytest.fixture
+def prose(tmp_path):
+    (tmp_path / "my text.txt").write_text(PROSE, "utf-8")
+    return tmp_path / "my text.txt"
+
+
+def run(*arguments):
+    cli.main(["run", *map(str, arguments)])
+
+
+def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
+    run("--text", prose, "--steps", 40, "--hidden", 32, "--out", tmp_path / "out")
+    data = json.loads((tmp_path / "out/report.json").read_text("utf-8"))
+    dense, *_, narrow = arms = data["arms"]
+    assert data["format"] == 1 and len(arms) == 6 and dense["structure"] == "Dense()"
+    for arm in arms:
+        assert arm["metric"]["test"] < 0.7 * data["run"]["unigram_perplexity"]
+        assert arm["compression_ratio"] == dense["stored_bytes"] / arm["stored_bytes"]
+        assert arm["train_speedup"] == dense["train_step_ms"] / arm["train_step_ms"]
+        assert arm["inference_speedup"] == dense["inference_ms"] / arm["inference_ms"]
+        assert arm["parameters"] == sum(layer["parameters"] for layer in arm["layers"])
+    assert [arm["layers"][1]["sparsity"] for arm in arms[3:5]] == pytest.approx(
+        [0.9, 0.9], abs=2e-3
+    )
+    assert narrow["parameters"] == pytest.approx(arms[3]["parameters"], rel=0.1)
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert (
+        set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"} and page.count("image/svg") == 4
+    )
+    table = capsys.readouterr().out.partition("\n\nThe full")[0]
+    cli.main(["report", str(tmp_path / "out")])
+    assert capsys.readouterr().out.strip() == table and "pruned 1×16" in table
+
+
+def test_arms_share_the_seed_and_any_method_can_be_spelt(prose, tmp_path):
+    arms = [
+        "Pruned(0)",
+        "Pruned(0.5, regrow=RigL(end_step=9, frequency=2))",
+        "Pruned(OneShot(0.5, 4), score=SecondOrder(), budget='global', rewind_to=1)",
+        "{'lstm/recurrent_kernel': Pruned((0.5, 0.5, 0.25, 0.75), keep_diagonal=True), 'emb*': LowRank(2)}",
+    ]
+    run(
+        "--text",
+        prose,
+        "--steps",
+        6,
+        "--hidden",
+        8,
+        "--out",
+        tmp_path / "out",
+        *(f"--arm={a}" for a in arms),
+    )
+    found = json.loads((tmp_path / "out/report.json").read_text("utf-8"))["arms"]
+    assert found[1]["metric"]["test"] == pytest.approx(found[0]["metric"]["test"], rel=1e-4)
+    assert [arm["layers"][1]["sparsity"] for arm in found] == pytest.approx(
+        [0, 0, 0.5, 0.5, 0.25], abs=0.01
+    )
+    assert found[4]["layers"][0]["structure"] == "LowRank(2)"
+
+
+@pytest.mark.parametrize(
+    "content, arguments, message",
+    [
+        (None, [], "No such file"),
+        (b"", [], "is empty"),
+        (bytes(range(256)) * 9, [], "is binary"),
+        (PROSE.encode("cp1252"), [], "not UTF-8 text"),
+        (b"short", [], "too short, at 5 characters"),
+        (PROSE.encode(), ["--hidden", "100"], "divisible by 8, got 100"),
+        (PROSE.encode(), ["--arm", "Pruned(90)"], "for 90% write 0.9"),
+        (PROSE.encode(), ["--arm", "Prunned(0.9)"], "did you mean 'Pruned'"),
+        (PROSE.encode(), ["--arm", "{'lsmt': Pruned(0.9)}"], "did you mean 'lstm'"),
+        (PROSE.encode(), ["--steps", "0"], "--steps=0"),
+        (PROSE.encode(), ["--step", "5"], "Did you mean: steps"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_ends_in_one_line_before_any_training(content, arguments, message, tmp_path):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=message) as ended:
+        run("--text", tmp_path / "text", "--out", tmp_path / "out", *arguments)
+    assert "\n" not in ended.value.code and not (tmp_path / "out").exists()
+
+
+def test_an_error_is_all_that_the_process_prints(tmp_path):
+    result = python("-m", "experiments", "run", "--arm", "Pruned(1)", "--out", tmp_path)
+    assert result.returncode == 1 and not result.stdout
+    assert result.stderr == "compressproj: sparsity must be a number in [0, 1), got 1.\n"
+
+
+def test_another_run_is_never_overwritten_unasked(tmp_path):
+    (tmp_path / "report.json").write_text("earlier")
+    with pytest.raises(SystemExit, match="already holds results.*--overwrite"):
+        run("--out", tmp_path)
+    assert (tmp_path / "report.json").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_text_as_people_save_it_is_the_same_text(encoding, newline, tmp_path):
+    (tmp_path / "text").write_bytes(PROSE.replace("\n", newline).encode(encoding))
+    assert text.read(tmp_path / "text") == PROSE
+
+
+def test_the_default_text_is_cut_into_parts_that_do_not_overlap():
+    corpus = text.load(None, 48)
+    parts = (
+        "".join(corpus.vocabulary[i] for i in part)
+        for part in (corpus.train, corpus.valid, corpus.test)
+    )
+    assert "".join(parts) == text.python_manual() and len(corpus.train) > 100_000
+
+
+def test_help_needs_no_tensorflow():
+    code = "import sys; from experiments import cli; cli.main(['run', '--help']); assert 'tensorflow' not in sys.modules"
+    result = python("-c", code)
+    assert result.returncode == 0 and "--hidden" in result.stdout
+
+
+def test_info_names_the_path_or_the_reason(library, capsys, tmp_path):
+    cli.main(["info"])
+    assert re.match(
+        rf"path +native\ninstruction set +{library.instruction_set}\n", capsys.readouterr().out
+    )
+    result = python("-m", "experiments", "info", COMPRESSPROJ_LIBRARY=str(tmp_path / "none.so"))
+    assert re.match("path +einsum, because the kernel library .* does not load", result.stdout)

@@ -1,0 +1,42 @@
+"""Writes one small file of each stored format: `python -m tests.stored.make NEW_FOLDER`.
+
+Run it only when a format gains a version. The folders of earlier versions stay as they are.
+"""
+
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import compressproj as cp
+import recurrent as rc
+from tests.helpers import STRUCTURES
+
+
+def main(folder):
+    keras.utils.set_random_seed(0)
+    x = y = keras.Input((3, 8))
+    half_pruned = cp.Pruned(cp.Polynomial(0.75, end_step=8, frequency=2), score=cp.FirstOrder())
+    for structure in [*STRUCTURES, cp.BlockSparse(0.97), half_pruned]:
+        y = y + cp.ProjectionLayer(8, structure, activation="tanh")(y)
+    for kind in (rc.LSTM, rc.GRU, rc.Elman, rc.MultiplicativeLSTM):
+        y = y + kind(8, cp.BlockSparse(0.5), return_sequences=True)(y)
+    y = keras.layers.Conv1D(8, 2, padding="causal", name="convolution")(y)
+    y = keras.layers.MultiHeadAttention(2, 4, name="attention")(y, y)
+    model = cp.compress(
+        keras.Model(x, y), dict.fromkeys(["convolution", "attention"], cp.Pruned(0.5))
+    )
+    cp.update(model, 4)
+    folder.mkdir()
+    cp.save(model, folder / "model.keras")
+    inputs = np.float32(np.random.default_rng(0).normal(size=(2, 3, 8)))
+    np.savez(folder / "model.npz", inputs=inputs, outputs=model(inputs))
+    layer = cp.ProjectionLayer(8, cp.Pruned(0.5), input_dim=8)
+    cp.report(layer, sample=inputs).write(folder)
+    for name in ("report.md", "report.html", "report.csv"):
+        (folder / name).unlink()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
