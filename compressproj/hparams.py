@@ -1,5 +1,6 @@
 """Reads the `pruning_hparams_dict` of Google's model_pruning, which Lingvo's layers take."""
 
+import contextlib
 import numbers
 import re
 import warnings
@@ -22,8 +23,13 @@ from compressproj.structures import (
 from compressproj.values import one_of, whole_number
 
 _WITHOUT_EFFECT = {
-    "name": "model_pruning", "nbins": 256, "use_tpu": False, "use_collection": True, "update_option": 0, "run_update_interval_check": 1,
-}  # fmt: skip
+    "name": "model_pruning",
+    "nbins": 256,
+    "use_tpu": False,
+    "use_collection": True,
+    "update_option": 0,
+    "run_update_interval_check": 1,
+}
 _REFUSED = {
     "threshold_decay": (0.0, "the count of weights kept is exact here, so leave it at 0"),
     "group_pruning": (False, "use cp.Pruned(..., budget='global')"),
@@ -115,7 +121,7 @@ class _Reader:
         """The value of the one "pattern:value" whose pattern is found in the variable's name."""
         if self(key) and self._name is None:
             raise ValueError(
-                f"{key} needs a variable's name; pass name=..., or give cp.compress a dict of globs."
+                f"{key} needs a variable's name; pass name=..., or give cp.compress a dict."
             )
         found = []
         for entry in self(key):
@@ -187,7 +193,7 @@ def _clustered(given: _Reader) -> Clustered:
 
 
 def _input_output(given: _Reader) -> InputOutput:
-    sides = {}
+    sides: dict[str, Any] = {}
     for side in ("input", "output"):
         if given(f"compress_{side}"):
             block, factor = given(f"{side}_block_size"), given(f"{side}_compression_factor")
@@ -215,13 +221,10 @@ def _typed(key: str, value: Any) -> Any:
     """`value` as the type of its default. Text is read; nothing is rounded."""
     kind = type(DEFAULTS[key])
     if isinstance(value, str) and kind is not str:
-        try:
-            value = {bool: lambda text: _TRUTH[text.lower()], list: lambda text: [text]}.get(
-                kind, float
-            )(value)
-        except (KeyError, ValueError):
-            pass
-    number = isinstance(value, numbers.Real) and abs(value) < 2**63
+        readers: dict[type, Any] = {bool: lambda text: _TRUTH[text.lower()], list: lambda t: [t]}
+        with contextlib.suppress(KeyError, ValueError):
+            value = readers.get(kind, float)(value)
+    number = isinstance(value, numbers.Real) and abs(float(value)) < 2**63
     if kind is list and isinstance(value, list | tuple) and all(isinstance(v, str) for v in value):
         return [entry for entry in value if entry]
     if (kind is str and isinstance(value, str)) or (

@@ -40,7 +40,10 @@ def check_gradient(
         named = inputs | {f"state0.{name}": value for name, value in state0._asdict().items()}
         sources = {k: v for k, v in (named | weights | given).items() if v.dtype.is_floating}
         arriving = [normal(steps, *state0[0].shape), *(normal(*s.shape) for s in state0)]
-        options = (inputs or {"steps": steps}) | {"state0": state0, "constants": given}
+        options: dict[str, Any] = (inputs or {"steps": steps}) | {
+            "state0": state0,
+            "constants": given,
+        }
         found = {}
         for path in ("einsum", "reference"):
             with tf.GradientTape() as tape:

@@ -163,7 +163,7 @@ class StructuredLayer(keras.layers.Layer):
 
     def load_arrays(self, dense: Mapping[str, Any]) -> None:
         """Fits matrices and sets vectors, by name; None keeps one as it is. All or nothing."""
-        theta, matrices, values = self.theta, self.matrices, {}
+        theta, matrices, values = self.theta, self.matrices, Arrays()
         for name, given in dense.items():
             if given is None:
                 continue

@@ -53,7 +53,7 @@ class Convolution(ProjectionLayer):
     @classmethod
     def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
         config = shared_config(layer, [*_OPTIONS, "activation", "use_bias"], ["kernel", "bias"])
-        return cls(*layer.kernel.shape[-2:], structure, **config)
+        return cls(layer.kernel.shape[-2], layer.filters, structure, **config)
 
     @classmethod
     def matrix_of(cls, layer: keras.layers.Layer, weight: np.ndarray) -> np.ndarray:

@@ -65,8 +65,8 @@ class EinsumProjection(ProjectionLayer):
     @classmethod
     def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
         config = shared_config(layer, ["activation"], ["kernel", "bias"])
-        sizes = _contraction(layer).sizes(layer.kernel.shape)
-        return cls(*sizes, structure, use_bias=layer.bias is not None, **config)
+        inputs, outputs = _contraction(layer).sizes(layer.kernel.shape)
+        return cls(inputs, outputs, structure, use_bias=layer.bias is not None, **config)
 
     @classmethod
     def matrix_of(cls, layer: keras.layers.Layer, weight: np.ndarray) -> np.ndarray:

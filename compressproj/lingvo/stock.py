@@ -44,7 +44,7 @@ def install() -> None:
             if takes_theta and name not in vars(base_layer.BaseLayer) or name == "FProp":
                 _wrap(cls, name, _if_compressed(_with_products))
         _wrap(cls, "AddGlobalVN", _if_compressed(_add_noise))
-    for cls, name, replacement in [
+    replacements: list[tuple[type, str, Callable[..., Any]]] = [
         (rnn_cell.LSTMCellSimple, "_Mix", _mix),
         (layers.SimpleFullSoftmax, "DenseWeights", _dense_weights),
         (layers.SimpleFullSoftmax, "Logits", _logits),
@@ -55,7 +55,8 @@ def install() -> None:
             "EmbLookupDefaultThetaOnCpu",
             lambda _, self, ids: self.EmbLookupDefaultTheta(ids),
         ),
-    ]:
+    ]
+    for cls, name, replacement in replacements:
         _wrap(cls, name, _if_compressed(replacement))
     _wrap(py_utils, "Matmul", _multiply)
     _wrap(py_utils, "ProjectLastDim", _multiply)
@@ -157,8 +158,8 @@ def _create_variable(stock: Any, self: Any, name: str, dense: Any, **named: Any)
         self._params.no_wm_if_compress = True  # Or it would look for vars.wm, for its summaries.
         if structure.diagonal_count > 1:
             warnings.warn(
-                f"{self.path}: {structure} on the one matrix [x, m] → gates leaves some gates blind "
-                "to x and others to m; compressproj.lingvo.LSTM gives every gate both.",
+                f"{self.path}: {structure} on the one matrix [x, m] → gates leaves some gates "
+                "blind to x and others to m; compressproj.lingvo.LSTM gives every gate both.",
                 stacklevel=2,
             )
 

@@ -20,7 +20,7 @@ def update(layer: Any, step: Any) -> Any:
     """The op that brings the schedules under `layer` to `step`. A task's train op holds it."""
     owners = []
     for each in filter(slots, descendants(layer)):
-        held, theta = slots(each), {}
+        held, theta = slots(each), dict[str, Any]()
         for name, slot in held.items():
             theta |= prefixed(name, slot.theta(each.vars))
         owners.append(
@@ -47,8 +47,8 @@ def warm_start(
 ) -> dict[str, float]:
     """Sets the variables of `task`, or of any layer, from the checkpoint of its dense twin.
 
-    Prints and returns the relative error of each compressed matrix. In graph mode it uses `session`,
-    or the default one; call it after the variables are initialized.
+    Prints and returns the relative error of each compressed matrix. In graph mode it uses
+    `session`, or the default one; call it after the variables are initialized.
     """
     stored, values, errors = checkpoints.read(checkpoint), [], {}
 

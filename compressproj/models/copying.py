@@ -54,7 +54,8 @@ class _Copier:
             return old
         if isinstance(old, StructuredLayer):
             return self._copies.setdefault(id(old), old.restructured({}))
-        cls = converted.subclass(type(old)) if changes else type(old)
+        cls: Any = type(old)
+        cls = converted.subclass(cls) if changes else cls
         new = self._copies[id(old)] = cls.__new__(cls)
         internals.initialize(new, old, self.copy)
         for name, value in internals.attributes(old, new).items():

@@ -40,6 +40,7 @@ def export(
         raise ValueError("quantize='int8' needs format='tflite'.")
     _check_target(Path(path), format)
     specs, shipped = signatures.input_specs(model, sample), _shipped(model, format, streaming)
+    function: Any
     module = tf.Module()
     module.weights = [variable.value for variable in shipped.variables]
     if streaming:
@@ -126,8 +127,8 @@ def _converted(folder: str, model: Layer, quantize: str | None) -> bytes:
     unfit = [name for name, (height, _) in blocks.items() if quantize and height % 16]
     if unfit:
         warnings.warn(
-            f"In int8 TFLite runs only blocks of (16, 1) as sparse, which {unfit[0]} does not have; "
-            "the export is quantized, but stores its zeros. Prune in such blocks, or do not quantize.",
+            f"In int8 TFLite runs only blocks of (16, 1) as sparse, unlike {unfit[0]}; "
+            "the export is quantized, but stores its zeros. Prune so, or do not quantize.",
             stacklevel=3,
         )
     converter = tf.lite.TFLiteConverter.from_saved_model(folder)

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-
-Layer = keras.layers.Layer
+from keras.layers import Layer
 
 _COMPILED_METRICS = ("_compile_loss", "_compile_metrics", "_loss_tracker")
 # What ties a layer to its own variables, graphs and optimizer: a copy makes its own.
@@ -61,7 +60,7 @@ def initialize(new: Layer, old: Layer, copy: Callable[[Any], Any]) -> None:
     elif isinstance(old, keras.Function):
         inputs = keras.tree.map_structure(_input_like, old.input)
         outputs = old._run_through_graph(inputs, operation_fn=copy)
-        functional = next(c for c in type(old).__mro__ if c.__name__ == "Functional")
+        functional: Any = next(c for c in type(old).__mro__ if c.__name__ == "Functional")
         functional.__init__(new, inputs, outputs, name=old.name)
     else:
         (keras.Model if isinstance(old, keras.Model) else Layer).__init__(new, name=old.name)

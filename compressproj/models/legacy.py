@@ -39,7 +39,7 @@ class Translation:
     @property
     def weights(self) -> list[tuple[Any, keras.Variable]]:
         """Each old weight, with the new one that stands for it."""
-        pairs = []
+        pairs: list[tuple[Any, keras.Variable]] = []
         for old, new in self._made.values():
             if isinstance(new, keras.Model):
                 continue
@@ -125,12 +125,10 @@ class Translation:
         config = {k: v for k, v in old.get_config().items() if k not in _DROPPED}
         config["dtype"] = old.dtype_policy.name if old.dtype_policy.name != "_infer" else None
         if config.pop("time_major", False):
-            raise ValueError(
-                f"{old.name} is time-major, which Keras 3 has dropped; rebuild it without."
-            )
+            raise ValueError(f"{old.name} is time-major, which Keras 3 lacks; rebuild it without.")
         if "hard_sigmoid" in config.values():
             raise ValueError(
-                f"{old.name} uses hard_sigmoid, which Keras 3 defines otherwise; use sigmoid."
+                f"{old.name} uses hard_sigmoid, which differs in Keras 3; use sigmoid."
             )
         if name == "BatchNormalization":
             (config["axis"],) = config["axis"]

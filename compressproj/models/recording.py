@@ -31,7 +31,7 @@ class Call(NamedTuple):
 
 @contextlib.contextmanager
 def replacing_calls(model: Layer, wrappers: Mapping[int, Callable[..., Any]]) -> Iterator[None]:
-    """`wrappers` are by the `id` of a layer. Each gets that layer's `call`, and then its arguments."""
+    """`wrappers` are by a layer's `id`. Each gets that layer's `call`, then its arguments."""
     layers = [layer for _, layer in tree.walk(model) if id(layer) in wrappers]
     before = [vars(layer).get("call") for layer in layers]
     for layer in layers:

@@ -22,7 +22,7 @@ def input_specs(model: Layer, sample: Any = None) -> Any:
 
 
 def made_up(specs: Any, batch: int = 1, unknown: int = 32) -> Any:
-    """Normal numbers, and for indices zeros and ones. Other sizes that are not fixed are `unknown`."""
+    """Normal numbers, and for indices zeros and ones. Sizes that are not fixed are `unknown`."""
     rng = np.random.default_rng(0)
 
     def draw(spec: tf.TensorSpec) -> tf.Tensor:

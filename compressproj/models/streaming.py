@@ -107,8 +107,9 @@ class Stream:
 
     def _blame(self, layer: Layer, cause: Any) -> None:
         raise _Refusal(
-            f"{self._paths[id(layer)]} cannot stream: {' '.join(str(cause).split())[:200]}. Use causal "
-            "convolutions of stride 1 and forward recurrent layers, or export without streaming."
+            f"{self._paths[id(layer)]} cannot stream: {' '.join(str(cause).split())[:200]}. "
+            "Use causal convolutions of stride 1 and forward recurrent layers, or export "
+            "without streaming."
         )
 
 

@@ -26,10 +26,10 @@ def is_legacy(model: Any) -> bool:
 
 
 def from_tfmot(model: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
-    """A Keras 3 copy of a Sequential or functional tf_keras model, whose pruned layers are `Pruned`.
+    """A Keras 3 copy of a Sequential or functional tf_keras model, with its masks.
 
-    A wrapped layer keeps its mask, its schedule and its place in that. In a stripped model the zeros
-    are the mask. `custom_objects` gives the Keras 3 class for each layer class of one's own.
+    A wrapped layer keeps its mask, its schedule and its place in that. In a stripped model the
+    zeros are the mask. `custom_objects` gives the Keras 3 class for each layer class of one's own.
     """
     if not is_legacy(model):
         raise ValueError(f"from_tfmot needs a tf_keras model, got {type(model)}; use cp.compress.")

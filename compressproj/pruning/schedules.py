@@ -115,7 +115,7 @@ class Stepwise(Schedule):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Window(Schedule):
-    """Follows `curve` at `begin_step`, every `frequency` steps from there, and last at `end_step`."""
+    """Follows `curve` at `begin_step`, every `frequency` steps after, and last at `end_step`."""
 
     curve: Schedule
     _: dataclasses.KW_ONLY

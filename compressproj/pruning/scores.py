@@ -29,7 +29,7 @@ class Score(Value, abc.ABC):
 
     @abc.abstractmethod
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
-        """One score a block, `[grid.rows, grid.columns]`. theta["w"] is zero where it is pruned."""
+        """One score a block, `[grid.rows, grid.columns]`. theta["w"] is 0 where pruned."""
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
         """Its entries of `theta`. Raises `ValueError` for a grid or sparsity that it cannot take."""

@@ -91,7 +91,7 @@ def _apply(layers: Sequence[StructuredLayer], thetas: Sequence[Any], steps: Sequ
 
 
 def _optimizer_state(layer: StructuredLayer, optimizer: Any) -> dict[str, keras.Variable]:
-    state = {}
+    state: dict[str, keras.Variable] = {}
     for name, (structure, _) in layer.matrices.items():
         if structure.needs_optimizer:
             if optimizer is None:

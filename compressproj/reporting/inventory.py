@@ -75,7 +75,7 @@ def _summary(matrices: Sequence[Row]) -> Row:
     compressed = [structure for structure in structures if structure != "Dense()"]
     zeros, size = (sum(matrix[key] for matrix in matrices) for key in ("zeros", "dense_parameters"))
     compared = [(m["error"], m["baseline_norm"]) for m in matrices if m["error"] is not None]
-    errors, norms = np.reshape(compared, (-1, 2)).T
+    errors, norms = np.array(compared, float).reshape(-1, 2).T
     return {
         "structure": " + ".join(compressed or structures),
         "zeros": zeros,

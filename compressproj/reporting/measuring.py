@@ -28,7 +28,7 @@ def report(
     evaluate: Callable[[Any], Any] | None = None,
     training: bool = True,
 ) -> Report:
-    """Compares `model` with `baseline`, in total and layer by layer. Either may be a tf_keras model.
+    """Compares `model` with `baseline`, in total and layer by layer. Both may be of tf_keras.
 
     `model` may be a dict of several models by name.
 

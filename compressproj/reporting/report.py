@@ -49,7 +49,7 @@ class Report:
     ) -> "Report":
         """Adds each arm's ratios to the first, and names what became slower."""
         blank = dict.fromkeys(["path", "metric", *_RATIOS.values()])
-        filled = [blank | dict(arm) for arm in arms]
+        filled: list[dict[str, Any]] = [blank | dict(arm) for arm in arms]
         for arm in filled:
             for ratio, key in _RATIOS.items():
                 arm[ratio] = filled[0][key] / arm[key] if filled[0][key] and arm[key] else None

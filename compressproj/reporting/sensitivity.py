@@ -121,7 +121,7 @@ class Sensitivity:
             integrality=1,
             bounds=(0, 1),
         )
-        if not found or not found.success:  # type: ignore[union-attr]
+        if not found or not found.success:
             least = [
                 f"{self._total[u] - sum((own * saved[u]).max() for own in layers):,.6g} {u}"
                 for u in budgets
@@ -130,7 +130,7 @@ class Sensitivity:
                 f"No plan meets {budgets}: these structures reach at best {' and '.join(least)}; "
                 "raise the budget, or try smaller structures."
             )
-        return {r["layer"]: r["structure"] for r, x in zip(rows, found.x, strict=True) if x > 0.5}  # type: ignore[union-attr]
+        return {r["layer"]: r["structure"] for r, x in zip(rows, found.x, strict=True) if x > 0.5}
 
     def __repr__(self) -> str:
         columns = {

@@ -73,7 +73,8 @@ def _inputs(specs: Any, sample: list[np.ndarray] | None) -> Any:
         s.shape.is_compatible_with(a.shape) and a.size for s, a in pairs
     ):
         raise ValueError(
-            f"The sample must have the shapes {[s.shape for s in flat]}, got {[a.shape for a in sample]}."
+            f"The sample must have the shapes {[s.shape for s in flat]}, "
+            f"got {[a.shape for a in sample]}."
         )
     for spec, array in pairs:
         if array.dtype.kind not in "biuf" or (not spec.dtype.is_floating and np.any(array % 1)):
@@ -106,7 +107,7 @@ def _load(path: Path) -> Any:
         import tf_keras
     except ImportError:
         raise ValueError(
-            f"{path} is a tf_keras model; pip install tf-keras tensorflow-model-optimization."
+            f"{path} is of tf_keras; pip install tf-keras tensorflow-model-optimization."
         ) from None
     try:
         with tfmot.sparsity.keras.prune_scope(), warnings.catch_warnings(action="ignore"):
@@ -137,7 +138,7 @@ def _is_legacy(path: Path) -> bool:
         config if isinstance(config, str) else config.decode()
     ):
         raise ValueError(
-            f"{path} has a Lambda layer, whose code would run; load it yourself, and call cp.report."
+            f"{path} has a Lambda layer, whose code would run; load it and call cp.report."
         )
     return version.startswith("2")
 
@@ -146,7 +147,7 @@ def _exports(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
     opened = {name: exports.Export(path) for name, path in paths.items()}
     inputs = _inputs(opened["model"].specs, sample)
     times = timing.interleaved({name: export.bound(inputs) for name, export in opened.items()})
-    blank = inventory.totals([]) | {
+    blank: dict[str, Any] = inventory.totals([]) | {
         "parameters": None,
         "multiply_adds": None,
         "sparsity": None,
@@ -169,9 +170,7 @@ def _checkpoints(paths: dict[str, Path], _: Any) -> Report:
         measuring.describe(name, found, contents.get("baseline") if name == "model" else None)
         for name, found in contents.items()
     ]
-    summary = (
-        "The floating-point variables of a checkpoint, under their masks, without an optimizer's."
-    )
+    summary = "The weights of a checkpoint, under their masks, without an optimizer's."
     return Report.of(f"Compression report: {paths['model'].name}", summary, arms)
 
 

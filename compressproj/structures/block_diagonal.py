@@ -130,6 +130,6 @@ class BlockDiagonal(Structure):
 
 
 def tiles(matrix: np.ndarray, shape: Shape, k: int) -> np.ndarray:
-    """`[input block, output block, inputs / k, outputs / k]`. A tile's columns run through the groups."""
+    """`[input block, output block, inputs / k, outputs / k]`, with all groups in each tile."""
     cut = matrix.reshape(k, shape.inputs // k, shape.groups, k, shape.units // k)
     return cut.transpose(0, 3, 1, 2, 4).reshape(k, k, shape.inputs // k, shape.outputs // k)

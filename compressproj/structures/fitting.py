@@ -46,7 +46,7 @@ def least_squares(
 
 
 def truncated_svd(matrices: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """Two factors of equal norm, whose product is the closest of that rank, on the last two axes."""
+    """Two factors of equal norm, whose product is the closest of that rank to each matrix."""
     left, values, right = np.linalg.svd(matrices.astype(np.float64), full_matrices=False)
     roots = np.sqrt(values[..., None, :rank])
     factors = left[..., :rank] * roots, roots.swapaxes(-1, -2) * right[..., :rank, :]

@@ -31,7 +31,7 @@ def inside(rows: np.ndarray, starts: np.ndarray, grid: Grid) -> np.ndarray:
 
 
 def encode(rows: np.ndarray, starts: np.ndarray, grid: Grid) -> Arrays:
-    """The smaller of: one bit a block; or rows and counts, in the narrowest dtype that holds them."""
+    """The smaller of: one bit a block; or rows and counts, in the narrowest dtype."""
     listed = {
         "rows": rows.astype(np.min_scalar_type(grid.rows - 1)),
         "counts": np.diff(starts).astype(np.min_scalar_type(grid.rows)),

@@ -26,7 +26,7 @@ from compressproj.values import Value, whole_number
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class HandOver(Value):
-    """α falls from 1 by `decrement` at `begin_step`, and every `frequency` steps up to `end_step`."""
+    """α falls from 1 by `decrement` at `begin_step`, and each `frequency` steps to `end_step`."""
 
     begin_step: int = 0
     end_step: int = LAST_STEP
@@ -81,10 +81,9 @@ class LowRank(Structure):
 
     def variables(self, shape: Shape) -> dict[str, Variable]:
         rank = self.rank_of(shape)
-        factor = {"scale": rank**-0.25, "power": 0.5}
         variables = {
-            "u": Variable((shape.inputs, rank))._replace(**factor),  # type: ignore[arg-type]
-            "v": Variable((rank, shape.outputs))._replace(**factor),  # type: ignore[arg-type]
+            "u": Variable((shape.inputs, rank), scale=rank**-0.25, power=0.5),
+            "v": Variable((rank, shape.outputs), scale=rank**-0.25, power=0.5),
         }
         if self.hand_over:
             variables |= Dense().variables(shape) | {"alpha": Variable((), trainable=False)}

@@ -32,10 +32,9 @@ def spell(flags: np.ndarray) -> Pattern:
 def check_fits(pattern: Pattern, grid: Grid, kept: int) -> None:
     if isinstance(pattern, str):
         return
-    if (given := (len(pattern), len(pattern[0]))) != (grid.rows, grid.columns):
-        raise ValueError(
-            f"The matrix has {grid.rows, grid.columns} blocks, but its pattern {given}."
-        )
+    given, expected = (len(pattern), len(pattern[0])), (grid.rows, grid.columns)
+    if given != expected:
+        raise ValueError(f"The matrix has {expected} blocks, but its pattern {given}.")
     if (ones := sum(row.count("1") for row in pattern)) != kept:
         raise ValueError(
             f"The pattern keeps {ones} blocks, but its sparsity {kept}; use BlockSparse.of(flags)."
@@ -46,7 +45,7 @@ def places(pattern: Pattern, grid: Grid, kept: int, rng: Any) -> np.ndarray:
     """The rising numbers `column · grid.rows + row` of the blocks kept."""
     if not isinstance(pattern, str):
         digits = np.frombuffer("".join(pattern).encode(), np.uint8).reshape(len(pattern), -1)
-        return np.flatnonzero(digits.T == ord("1"))
+        return np.flatnonzero(np.equal(digits.T, ord("1")))
     rng = rng if pattern == "random" else np.random.default_rng(0)  # The others never change.
     each, extra = divmod(kept, grid.columns)
     counts, within = each + (rng.permutation(grid.columns) < extra), grid.columns // grid.groups

@@ -32,7 +32,7 @@ class Pruned(Masked):
         model's matrices with this structure together, from the first `update` or `compress` on.
       keep_diagonal: never prunes the diagonal of a gate.
       regrow: `RigL(...)` or `SET(...)`.
-      rewind_to: when the final sparsity is reached, the weights go back to what they were at this step.
+      rewind_to: at the final sparsity, the weights go back to what they were at this step.
     """
 
     score: Score = Magnitude()

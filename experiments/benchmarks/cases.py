@@ -20,7 +20,7 @@ PRUNED = {width: cp.Pruned(0.9, block=(1, width)) for width in (16, 4, 1)}
 SPARSE = {width: cp.BlockSparse(0.9, block=(1, width)) for width in (16, 4, 1)}
 
 # With about an eighth of the weights of a 2048 × 2048 matrix, or of its bytes.
-EIGHTH = [
+EIGHTH: list[cp.Structure] = [
     cp.LowRank(128),
     cp.Monarch(16),
     cp.MixedBlock(8),
@@ -103,11 +103,12 @@ def _projections() -> Iterator[Case]:
     for chain in (Chain(1, 64), Chain(32, 32), Chain(512, 8)):
         dense = Contender("dense matmul", partial(projections.matmul, chain), baseline=True)
         csr = partial(projections.torch_csr, chain, _threads())
-        blocks = [DENSE, DIAGONAL, SPARSE[16], SPARSE[4], PRUNED[16], *EIGHTH]
-        for name, peers, structures in [
+        blocks: list[cp.Structure] = [DENSE, DIAGONAL, SPARSE[16], SPARSE[4], PRUNED[16], *EIGHTH]
+        groups: list[tuple[str, list[Contender], list[cp.Structure]]] = [
             ("projection", [dense], blocks),
             ("single", [dense, Contender("PyTorch CSR", csr, True, "torch")], [SPARSE[1]]),
-        ]:
+        ]
+        for name, peers, structures in groups:
             mine = [Contender(repr(s), partial(projections.ours, chain, s)) for s in structures]
             yield Case(f"{name}-{chain.batch}", str(chain), [*peers, *mine])
 

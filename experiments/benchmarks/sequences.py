@@ -154,7 +154,8 @@ def in_torch(task: Task, threads: int) -> Runner:
             y.backward(dy)
             if optimizer:
                 optimizer.step()
-        return [t.detach().transpose(0, 1) for t in [y, x.grad][: 1 + task.training]]
+        results: list[Any] = [y, x.grad] if task.training else [y]
+        return [t.detach().transpose(0, 1) for t in results]
 
     def weights() -> list[Any]:
         converter.import_weights("pytorch", module.state_dict())

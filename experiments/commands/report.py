@@ -21,8 +21,8 @@ def execute(options: flags.FlagValues, source: str) -> None:
     startup.start_tensorflow()
     from compressproj.reporting import sources
 
-    paths = (source, options.baseline, options.sample)
-    report = sources.report_on(*(path and Path(path).expanduser() for path in paths))
+    others = (Path(p).expanduser() if p else None for p in (options.baseline, options.sample))
+    report = sources.report_on(Path(source).expanduser(), *others)
     if folder:
         report.write(folder)
     print(report)

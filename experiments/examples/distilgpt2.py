@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,7 @@ def _study(folder: Path, sequences: np.ndarray, out: Path) -> None:
         return float(np.mean(losses))
 
     calibration, test = sequences[:CALIBRATION], sequences[CALIBRATION:]
+    warnings.filterwarnings("ignore", "compress:")  # The report gives each layer's error.
     dense = gpt2_model.load(folder, LENGTH)
     notes = [_against_the_original(folder, test, math.exp(loss(dense, test)))]
     print(notes[0])

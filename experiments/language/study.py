@@ -21,7 +21,7 @@ from .training import Trainer, perplexity
 
 def run(corpus: Corpus, arms: Sequence[Arm], settings: Settings) -> Report:
     results: list[dict[str, Any]] = []
-    timed, notes = {}, []
+    timed, notes = dict[tuple[int, str], timing.Traced](), list[str]()
     for index, arm in enumerate(arms):
         keras.utils.set_random_seed(settings.seed)
         trainer = Trainer(arm.model(len(corpus.vocabulary)), corpus.train, settings)

@@ -122,7 +122,7 @@ class Cell(abc.ABC):
 
     def init(self, seed: int = 0) -> Tensors:
         """A new `theta`, whose matrices have Glorot's variance."""
-        rng, theta = np.random.default_rng(seed), {}
+        rng, theta = np.random.default_rng(seed), dict[str, Any]()
         for name, (structure, shape) in self.matrices.items():
             stddev = math.sqrt(2 / (shape.inputs + shape.outputs))
             theta |= prefixed(name, structure.init(shape, Draw(rng, stddev)))

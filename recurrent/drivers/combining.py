@@ -20,7 +20,7 @@ def step(cell: Cell, theta: Theta, x: Any, state0: Any = None, **options: Any) -
 def stack(
     cells: Sequence[Cell], thetas: Sequence[Theta], x: Any, *, state0: Any = None, **options: Any
 ) -> tuple[tf.Tensor, list[State]]:
-    """Each cell runs over the outputs of the one before. Returns the last outputs, and all states."""
+    """Each cell runs over the outputs of the one before. Returns the last, and all states."""
     finals = []
     for cell, theta, state, own in _each(cells, thetas, state0, options):
         x, final = unroll(cell, theta, x, state0=state, **own)

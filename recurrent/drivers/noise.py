@@ -1,4 +1,4 @@
-"""The random masks of each step. They depend on the key and the step alone, so they can be redrawn."""
+"""The random masks of each step. They follow from the key and the step, so can be redrawn."""
 
 from typing import Any
 

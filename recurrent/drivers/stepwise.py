@@ -47,9 +47,9 @@ class Stepwise:
             def backward(*arriving: tf.Tensor, variables: Any = None) -> list[tf.Tensor]:
                 captures.refuse_variables(variables, "The cell", "constants")
                 dense = list(map(_dense, arriving, tf.nest.flatten(results)))
-                dresults = tf.nest.pack_sequence_as(results, dense)
+                doutputs, dfinal = tf.nest.pack_sequence_as(results, dense)
                 dinputs, dtheta, dstate0 = self._backward(
-                    theta | weights, keys, saved, *dresults, taken
+                    theta | weights, keys, saved, doutputs, dfinal, taken
                 )
                 dinputs = _map(lambda d, x: shaped(d, tf.shape(x), plan.stops), dinputs, projected)
                 return tf.nest.flatten((dinputs, dtheta, dstate0))

@@ -196,7 +196,7 @@ class RecurrentLayer(StructuredLayer):
         return tuple(results) if len(results) > 1 else results[0]
 
     def stream(self, chunk: tf.Tensor, state: list[tf.Tensor], mask: Any) -> tuple[Any, Any]:
-        """What `call` gives for the next part of a sequence that began from zeros, and the state."""
+        """What `call` gives for the next part of a sequence begun from zeros, and the state."""
         cell, x = self.make_cell(), keras.ops.cast(chunk, self.compute_dtype)
         mask = None if mask is None else tf.cast(tf.nest.flatten(mask)[0], tf.bool)
         plan = Plan(

@@ -30,7 +30,7 @@ class RNN(RecurrentLayer):
             options = own | {"units": cell.hidden_dim} | options
         else:
             raise ValueError(f"RNN needs an rc.Cell, got {cell!r}.")
-        vars(self)["CELL"] = kind
+        self.__dict__["CELL"] = kind
         super().__init__(**options)
 
     def get_config(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ class GatedLayer(RecurrentLayer):
     """With `unit_forget_bias`, as in Keras, the forget gate's bias starts at 1."""
 
     def __init__(self, *arguments: Any, unit_forget_bias: bool = True, **options: Any) -> None:
-        vars(self)["unit_forget_bias"] = unit_forget_bias  # The base may build at once.
+        self.__dict__["unit_forget_bias"] = unit_forget_bias  # The base may build at once.
         super().__init__(*arguments, **options)
 
     def bias_options(self) -> WeightOptions:

@@ -42,7 +42,7 @@ class InputlessLSTM(GatedLayer):
         super().__init__(units, structure, input_dim=0, **options)
         self.steps = whole_number("steps", steps, minimum=0)
 
-    def build(self, state_shape: Any) -> None:
+    def build(self, state_shape: Any) -> None:  # type: ignore[override]
         pass
 
     def call(self, state: Any, training: bool = False) -> Any:  # type: ignore[override]

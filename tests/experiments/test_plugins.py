@@ -31,7 +31,8 @@ for structure in structures:
     cp.testing.check_structure(structure)
 model = keras.Sequential([keras.Input((8,)), *(cp.ProjectionLayer(8, s) for s in structures)])
 model.compile("adam", "mse")
-loss = model.fit(np.eye(8), np.ones((8, 8)), epochs=9, verbose=0, callbacks=[cp.PruningCallback()]).history["loss"]
+options = {"epochs": 9, "verbose": 0, "callbacks": [cp.PruningCallback()]}
+loss = model.fit(np.eye(8), np.ones((8, 8)), **options).history["loss"]
 assert loss[-1] < loss[3]
 cp.save(model, "model.keras")
 np.save("expected.npy", model(np.eye(8)))

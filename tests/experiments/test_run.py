@@ -49,7 +49,8 @@ def test_arms_share_the_seed_and_any_method_can_be_spelt(prose, tmp_path):
         "Pruned(0)",
         "Pruned(0.5, regrow=RigL(end_step=9, frequency=2))",
         "Pruned(OneShot(0.5, 4), score=SecondOrder(), budget='global', rewind_to=1)",
-        "{'lstm/recurrent_kernel': Pruned((0.5, 0.5, 0.25, 0.75), keep_diagonal=True), 'emb*': LowRank(2)}",
+        "{'lstm/recurrent_kernel': Pruned((0.5, 0.5, 0.25, 0.75), keep_diagonal=True), "
+        "'emb*': LowRank(2)}",
     ]
     run(
         "--text",
@@ -125,7 +126,8 @@ def test_the_default_text_is_cut_into_parts_that_do_not_overlap():
 
 
 def test_help_needs_no_tensorflow():
-    code = "import sys; from experiments import cli; cli.main(['run', '--help']); assert 'tensorflow' not in sys.modules"
+    code = "import sys; from experiments import cli; cli.main(['run', '--help'])"
+    code += "; assert 'tensorflow' not in sys.modules"
     result = python("-c", code)
     assert result.returncode == 0 and "--hidden" in result.stdout
 

@@ -125,7 +125,8 @@ def test_a_frozen_layer_keeps_its_weights_and_mask_and_costs_no_gradient(library
 def test_every_replica_has_the_same_mask():
     code = """
 import tensorflow as tf
-tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 import numpy as np
 from tests.compressproj.layers.test_like_keras import fit, language_model
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
