@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if examples(p) and p.stem != "lingvo"], ids=lambda page: page.stem
 )
+@pytest.mark.slow
 def test_examples_run(page, tmp_path):
     if page.stem == "tfmot" and not importlib.util.find_spec("tensorflow_model_optimization"):
         pytest.skip("it needs the extra 'tfmot'")

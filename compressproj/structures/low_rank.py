@@ -148,7 +148,7 @@ class LowRank(Structure):
     def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
         values = arrays(theta)
         if values.get("alpha", 0):
-            return Dense(), {"w": _blend(values, values["w"], values["u"] @ values["v"])}
+            return Dense(), arrays({"w": self.to_dense(values, shape)})
         return LowRank(self.rank), {name: values[name] for name in "uv"}
 
     def cost(self, theta: Theta, shape: Shape) -> Cost:
@@ -157,4 +157,5 @@ class LowRank(Structure):
 
 
 def _blend(theta: Theta, dense: Any, factored: Any) -> Any:
-    return dense * theta["alpha"] + factored * (1 - theta["alpha"])
+    alpha = tf.stop_gradient(tf.convert_to_tensor(theta["alpha"]))
+    return dense * alpha + factored * (1 - alpha)

@@ -7,7 +7,7 @@ from typing import Any
 
 import compressproj as cp
 
-from . import frames, lingvo_layers, mask_updates, projections, sequences
+from . import frames, lingvo_layers, mask_updates, projections, sequences, tflite
 from .contenders import Case, Contender, Process
 from .projections import Chain
 from .sequences import Task
@@ -38,7 +38,7 @@ _AVX2 = Process(
 
 
 def all_cases() -> dict[str, Case]:
-    groups = (_lstms(), _projections(), _family(), _conditions(), _scaling())
+    groups = (_lstms(), _projections(), _family(), _exports(), _conditions(), _scaling())
     return {case.name: case for group in groups for case in group}
 
 
@@ -134,6 +134,21 @@ def _family() -> Iterator[Case]:
     step = Contender("dense train-large step", partial(sequences.ours, LARGE), baseline=True)
     updates = [Contender(f"update of 1×{w} blocks", partial(mask_updates.run, w)) for w in (1, 16)]
     yield Case("mask-update", "Pruning a 1024 × 4096 matrix from dense to 90%", [step, *updates])
+
+
+def _exports() -> Iterator[Case]:
+    for batch in (1, 32):
+        contenders = [Contender("dense", partial(tflite.exported, batch, DENSE), baseline=True)]
+        for height, width in [(1, 1), (4, 1), (1, 16), (16, 16)]:
+            for form, make in [("sparse tensor", tflite.exported), ("gather", tflite.gathered)]:
+                own = partial(make, batch, cp.BlockSparse(0.9, (height, width)))  # type: ignore[arg-type]
+                contenders.append(Contender(f"{height}×{width}, {form}", own))
+        for name, structure in [("dense", DENSE), ("16×1", cp.BlockSparse(0.9, (16, 1)))]:
+            own = partial(tflite.exported, batch, structure, "int8")
+            contenders.append(Contender(f"{name}, int8", own, tolerance=0.03))
+        yield Case(
+            f"tflite-{batch}", f"One 2048 → 2048 projection at 90%, batch {batch}", contenders, 0.1
+        )
 
 
 def _conditions() -> Iterator[Case]:

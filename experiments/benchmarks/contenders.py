@@ -39,6 +39,7 @@ class Contender:
     baseline: bool = False  # Ratios are against the fastest of these.
     needs: str | None = None  # a package
     process: Process | None = None
+    tolerance: float = 1e-4  # of the largest entry, against float64
 
 
 @dataclasses.dataclass(frozen=True)

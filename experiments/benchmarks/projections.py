@@ -44,7 +44,7 @@ class Chain:
         return Runner(call, expected, float(cost * self.batch * self.length))
 
 
-def _layer(structure: cp.Structure) -> cp.ProjectionLayer:
+def layer_of(structure: cp.Structure) -> cp.ProjectionLayer:
     initializer = keras.initializers.GlorotUniform(1)
     return cp.ProjectionLayer(
         SIZE, structure, input_dim=SIZE, use_bias=False, kernel_initializer=initializer
@@ -52,12 +52,12 @@ def _layer(structure: cp.Structure) -> cp.ProjectionLayer:
 
 
 def ours(chain: Chain, structure: cp.Structure) -> Runner:
-    layer = _layer(structure)
+    layer = layer_of(structure)
     return chain.runner(Traced(lambda x: chain.apply(layer, x), tf.constant(chain.x)), layer)
 
 
 def matmul(chain: Chain) -> Runner:
-    layer = _layer(cp.Dense())
+    layer = layer_of(cp.Dense())
     w = tf.Variable(layer.to_dense())
     product = functools.partial(chain.apply, functools.partial(tf.matmul, b=w))
     return chain.runner(Traced(product, tf.constant(chain.x)), layer)
@@ -68,7 +68,7 @@ def torch_csr(chain: Chain, threads: int) -> Runner:
     import torch
 
     torch.set_num_threads(threads)
-    layer = _layer(cp.BlockSparse(0.9))
+    layer = layer_of(cp.BlockSparse(0.9))
     with warnings.catch_warnings(action="ignore"):  # It says that CSR is in beta.
         csr = torch.tensor(layer.to_dense().numpy().T.copy()).to_sparse_csr()
         indices = (csr.crow_indices().int(), csr.col_indices().int())

@@ -20,7 +20,6 @@ from .contenders import Case, Contender, normal
 from .worker import Local, Remote
 
 FORMAT = 1
-TOLERANCE = 1e-4  # of the largest entry, against float64
 _SQUARE = 2048  # the size of the matmul that gives the machine's rate
 _PAUSE = 0.02  # seconds between turns, in which the last contender's threads stop spinning
 
@@ -54,7 +53,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
             stack.callback(players[-1].close)
         for contender, player in zip(present, players, strict=True):
             rows.append({"name": contender.name, "baseline": contender.baseline} | player.prepare())
-            if not rows[-1]["error"] <= TOLERANCE:
+            if not rows[-1]["error"] <= contender.tolerance:
                 raise ValueError(
                     f"{contender.name} is off by {rows[-1]['error']:.1e} in {case.name}, "
                     "so its time would mean nothing; please report this."

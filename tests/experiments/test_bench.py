@@ -63,6 +63,7 @@ def test_a_wrong_result_is_not_timed(value):
         suite.measure(Case("case", "title", [contender("ours", 1, value)]), 1)
 
 
+@pytest.mark.slow
 def test_a_contender_in_a_process_of_its_own():
     case = cases.all_cases()["pinned-stream"]
     (row,) = suite.measure(Case(case.name, "", case.contenders[1:2]), 1)["contenders"]

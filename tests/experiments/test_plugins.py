@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.helpers import python
 
 PLUGIN = """
@@ -46,6 +48,7 @@ main(["run", "--arm", "Kronecker(2)", "--steps", "2", "--hidden", "8", "--out", 
 """
 
 
+@pytest.mark.slow
 def test_a_structure_and_a_score_from_another_package(tmp_path):
     (tmp_path / "mine.py").write_text(PLUGIN)
     (tmp_path / "mine-1.dist-info").mkdir()

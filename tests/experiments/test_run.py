@@ -44,6 +44,7 @@ def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
     assert capsys.readouterr().out.strip() == table and "pruned 1×16" in table
 
 
+@pytest.mark.slow
 def test_arms_share_the_seed_and_any_method_can_be_spelt(prose, tmp_path):
     arms = [
         "Pruned(0)",
@@ -56,7 +57,7 @@ def test_arms_share_the_seed_and_any_method_can_be_spelt(prose, tmp_path):
         "--text",
         prose,
         "--steps",
-        6,
+        7,
         "--hidden",
         8,
         "--out",

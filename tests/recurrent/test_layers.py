@@ -138,6 +138,7 @@ def model_around(kind):
 @pytest.mark.parametrize(
     "name", [n for n in rc.__all__ if n.endswith(("LSTM", "RNN", "GRU", "Elman"))]
 )
+@pytest.mark.slow
 def test_every_layer_trains_saves_and_freezes(name, rng, tmp_path):
     model, x = model_around(getattr(rc, name)), normal(rng, 8, 5, 8)
     model.compile(keras.optimizers.Adam(0.02), "mse")

@@ -72,6 +72,7 @@ for structure in cp.Dense(), cp.BlockDiagonal(2), cp.Pruned(0.9), cp.BlockSparse
 
 
 @pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.slow
 def test_follows_tensorflows_number_of_threads(library, threads):
     result = python("-c", THREADS.format(threads=threads))
     assert result.returncode == 0, result.stderr

@@ -122,6 +122,7 @@ def test_a_frozen_layer_keeps_its_weights_and_mask_and_costs_no_gradient(library
     assert "CompressprojLoop" in op_types(model, tf.ones([2, 3], tf.int32))
 
 
+@pytest.mark.slow
 def test_every_replica_has_the_same_mask():
     code = """
 import tensorflow as tf

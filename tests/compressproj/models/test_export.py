@@ -56,6 +56,7 @@ def check_exports(cases, format, folder, cuts=None, tolerance=2e-5, **options):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_every_model_and_structure_runs_without_compressproj(format, tmp_path):
     models = [zoo.build(name) for name in zoo.MAKERS if (name, format) != ("own_layers", "tflite")]
     cases = [(cp.compress(model, {"*": cp.Pruned(0.75)}), x) for model, x in models]
@@ -81,6 +82,7 @@ def large(rng, structure):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_an_export_is_still_small(format, rng, tmp_path):
     cases = [
         large(rng, s)
@@ -99,6 +101,7 @@ def test_tflite_says_that_it_expands_a_codebook(tmp_path):
         cp.export(cp.compress(zoo.build("tied")[0], cp.Clustered(4)), tmp_path / "m", "tflite")
 
 
+@pytest.mark.slow
 def test_int8(rng, tmp_path):
     cases = [large(rng, cp.Pruned(0.9, block)) for block in ((16, 1), (1, 16))]
     with pytest.warns(UserWarning, match=r"only blocks of \(16, 1\)"):
