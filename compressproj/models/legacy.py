@@ -112,8 +112,8 @@ class Translation:
         cls = self._custom.get(name) or (getattr(keras.layers, name, None) if stock else None)
         if cls is None:
             raise ValueError(
-                f"The layer {old.name!r} ({getattr(old, 'symbol', name)}) has no Keras 3 twin; pass "
-                f"custom_objects={{{name!r}: a Keras 3 layer class}}."
+                f"The layer {old.name!r} ({getattr(old, 'symbol', name)}) has no Keras 3 twin; "
+                f"pass custom_objects={{{name!r}: a Keras 3 layer class}}."
             )
         common = {"name": old.name, "trainable": old.trainable}
         if cls is keras.layers.Bidirectional:

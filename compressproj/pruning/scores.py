@@ -32,7 +32,7 @@ class Score(Value, abc.ABC):
         """One score a block, `[grid.rows, grid.columns]`. theta["w"] is 0 where pruned."""
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
-        """Its entries of `theta`. Raises `ValueError` for a grid or sparsity that it cannot take."""
+        """Its entries of `theta`. Raises `ValueError` for a grid or sparsity that is unfit."""
         return {}
 
     def start(self, matrix: np.ndarray) -> Arrays:

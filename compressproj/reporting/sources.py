@@ -119,7 +119,7 @@ def _load(path: Path) -> Any:
 
 
 def _is_legacy(path: Path) -> bool:
-    """HDF5, or an archive that Keras 2 wrote. One with a Lambda layer would run code as it loads."""
+    """HDF5, or an archive that Keras 2 wrote. A Lambda layer in it would run code."""
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:

@@ -127,10 +127,12 @@ def _family() -> Iterator[Case]:
         str(quarter),
         [full, Contender("35 steps real", partial(sequences.ours, quarter))],
     )
-    long, alone = dataclasses.replace(MEDIUM, steps=2000), Process()
-    plain = Contender("all states kept", partial(sequences.ours, long), True, process=alone)
-    again = Contender("recompute=50", partial(sequences.ours, long, recompute=50), process=alone)
-    yield Case("recompute", str(long), [plain, again])
+    for name, long in [("medium", Task(2000, 20, 650)), ("batch", Task(2000, 64, 256))]:
+        plain = Contender("all states kept", partial(sequences.ours, long), True, process=Process())
+        again = Contender(
+            "recompute=40", partial(sequences.ours, long, recompute=40), process=Process()
+        )
+        yield Case(f"recompute-{name}", str(long), [plain, again])
     step = Contender("dense train-large step", partial(sequences.ours, LARGE), baseline=True)
     updates = [Contender(f"update of 1×{w} blocks", partial(mask_updates.run, w)) for w in (1, 16)]
     yield Case("mask-update", "Pruning a 1024 × 4096 matrix from dense to 90%", [step, *updates])

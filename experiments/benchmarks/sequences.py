@@ -1,6 +1,7 @@
 """One recurrent layer over one batch: ours, and each peer's."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -135,6 +136,7 @@ def in_torch(task: Task, threads: int) -> Runner:
     import torch
 
     torch.set_num_threads(threads)
+    warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
     options = {"proj_size": task.projection} if task.projection else {}
     module = getattr(torch.nn, task.cell)(task.features, task.hidden, **options)
     converter = task.layer()

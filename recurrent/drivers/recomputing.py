@@ -24,6 +24,11 @@ def run_recomputing(
     keys = [k for k, v in theta.items() if v.dtype.is_floating and tracing.may_need_gradient(v)]
     arguments = (x, {key: theta[key] for key in keys}, state0)
 
+    even = x.shape[axis] is not None and x.shape[axis] % length == 0
+
+    def only_real(piece: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+        return piece if even else tf.where(real[:, :, None], piece, tf.zeros([], piece.dtype))
+
     def places(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """A segment's indices, and which are real: all have one length, as XLA needs."""
         ranges = [tf.range(length) + first, tf.range(sizes[1 - axis])]
@@ -34,7 +39,8 @@ def run_recomputing(
     def segment(first: Any, piece: tf.Tensor, weights: Tensors, state: State) -> Any:
         at, real = places(first)
         own = {name: tf.gather_nd(flag, at) & real for name, flag in flags.items()}
-        own["padding"] = own["padding"] | ~real if "padding" in own else ~real
+        if not even:
+            own["padding"] = own["padding"] | ~real if "padding" in own else ~real
         return run_segment(plan, theta | weights, piece, own, state, first)
 
     def take(x: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
@@ -44,7 +50,7 @@ def run_recomputing(
 
     def add(whole: tf.Tensor, piece: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
         at, real = places(first)
-        piece = tf.where(real[:, :, None], piece, tf.zeros([], piece.dtype))
+        piece = only_real(piece, real)
         if piece.shape[2] == 0:
             return whole
         rows = tf.reshape(at[:, :, 0] * sizes[1] + at[:, :, 1], [-1])
@@ -83,10 +89,7 @@ def run_recomputing(
                 with tf.GradientTape() as tape:
                     tape.watch(sources)
                     again = segment(first, *sources)
-                zero = tf.zeros([], x.dtype)
-                dpieces = _map(
-                    lambda d: tf.where(real[:, :, None], tf.gather_nd(d, at), zero), doutputs
-                )
+                dpieces = _map(lambda d: only_real(tf.gather_nd(d, at), real), doutputs)
                 found = tape.gradient(
                     again, sources, (dpieces, dstate), unconnected_gradients="zero"
                 )

@@ -49,8 +49,10 @@ def test_recomputing_changes_no_result(kind, reverse, path):
 
 
 @pytest.mark.parametrize("wrap", [tf.function, xla], ids=["graph", "xla"])
-def test_recomputing_in_a_graph(wrap):
-    check_cell(rc.LSTMCell(8, 8, cp.Pruned(0.5)), "auto", steps=8, recompute=3, wrap=wrap)
+@pytest.mark.parametrize("padded, length", [(True, 3), (False, 3), (False, 4)])
+def test_recomputing_in_a_graph(wrap, padded, length):
+    cell = rc.LSTMCell(8, 8, cp.Pruned(0.5))
+    check_cell(cell, "auto", steps=8, padded=padded, recompute=length, wrap=wrap)
 
 
 @every_cell
