@@ -46,6 +46,7 @@ class DenseProduct : public Product {
         transposed_(transposed),
         in_(transposed ? OutputSide(matrix) : InputSide(matrix)),
         slices_{transposed ? InputSide(matrix) : OutputSide(matrix)},
+        bundle_(std::clamp<Size>(slices_.count() / (4 * team_.size()), 1, kBundle)),
         tiles_(Runs::OfAtMost(rows, kDenseRows)),
         packed_once_(calls > 1 || tiles_.count > kFewTiles),
         pieces_(Runs::OfAtMost(in_.groups * in_.size, packed_once_ ? 1024 : 256)),
@@ -53,10 +54,10 @@ class DenseProduct : public Product {
     const Size depth = pieces_.largest(), total = slices_.count();
     x_ = workspace.Allocate<float>(in_.blocks * chunks_.largest() * depth * kDenseTile);
     packed_ = workspace.Allocate<float>(
-        kSlice * (packed_once_ ? total * pieces_.total : team_.size() * kBundle * depth));
+        kSlice * (packed_once_ ? total * pieces_.total : team_.size() * bundle_ * depth));
     for (Size piece = 0; packed_once_ && piece < pieces_.count; ++piece) {
-      team_.For(CeilDiv(total, kBundle),
-                [&](Size bundle, int) { Pack(piece, bundle, Packed(piece, bundle * kBundle)); });
+      team_.For(CeilDiv(total, bundle_),
+                [&](Size bundle, int) { Pack(piece, bundle, Packed(piece, bundle * bundle_)); });
     }
   }
 
@@ -70,10 +71,10 @@ class DenseProduct : public Product {
           team_.For(slices_.count(), task, backwards_);
           continue;
         }
-        team_.For(CeilDiv(slices_.count(), kBundle), [&](Size bundle, int seat) {
-          float* own = packed_ + seat * kBundle * pieces_.largest() * kSlice;
+        team_.For(CeilDiv(slices_.count(), bundle_), [&](Size bundle, int seat) {
+          float* own = packed_ + seat * bundle_ * pieces_.largest() * kSlice;
           for (Size i = 0, count = Pack(piece, bundle, own); i < count; ++i) {
-            Multiply(chunk, piece, bundle * kBundle + i, own + i * pieces_.size(piece) * kSlice, y);
+            Multiply(chunk, piece, bundle * bundle_ + i, own + i * pieces_.size(piece) * kSlice, y);
           }
         });
       }
@@ -81,7 +82,7 @@ class DenseProduct : public Product {
   }
 
  private:
-  static constexpr Size kBundle = 256 / kSlice;  // slices that are packed together
+  static constexpr Size kBundle = 256 / kSlice;  // the most slices that are packed together
   static constexpr Size kFewTiles = 32;  // Up to here, weights are packed as they are needed.
 
   Size ChunkTiles() const {
@@ -102,9 +103,9 @@ class DenseProduct : public Product {
   // Writes the slices of a bundle as [slice][depth][kSlice], and returns how many there are.
   [[gnu::flatten]] Size Pack(Size piece, Size bundle, float* to) const {
     const Size first = pieces_.begin(piece), depth = pieces_.size(piece);
-    const Size count = std::min(kBundle, slices_.count() - bundle * kBundle);
+    const Size count = std::min(bundle_, slices_.count() - bundle * bundle_);
     Slices::Slice slices[kBundle];
-    for (Size s = 0; s < count; ++s) slices[s] = slices_[bundle * kBundle + s];
+    for (Size s = 0; s < count; ++s) slices[s] = slices_[bundle * bundle_ + s];
     if (transposed_) {
       for (Size s = 0; s < count; ++s)
         PackTransposed(slices[s], first, depth, to + s * depth * kSlice);
@@ -177,7 +178,8 @@ class DenseProduct : public Product {
   const bool transposed_;
   const Side in_;
   const Slices slices_;
-  const Runs tiles_;  // of the rows
+  const Size bundle_;  // so few slices that every thread gets some
+  const Runs tiles_;   // of the rows
   const bool packed_once_;
   const Runs pieces_;  // of a block's inputs
   const Runs chunks_;  // of the tiles
