@@ -143,7 +143,7 @@ def _exports() -> Iterator[Case]:
         contenders = [Contender("dense", partial(tflite.exported, batch, DENSE), baseline=True)]
         for height, width in [(1, 1), (4, 1), (1, 16), (16, 16)]:
             for form, make in [("sparse tensor", tflite.exported), ("gather", tflite.gathered)]:
-                own = partial(make, batch, cp.BlockSparse(0.9, (height, width)))  # type: ignore[arg-type]
+                own = partial(make, batch, cp.BlockSparse(0.9, (height, width)))
                 contenders.append(Contender(f"{height}×{width}, {form}", own))
         for name, structure in [("dense", DENSE), ("16×1", cp.BlockSparse(0.9, (16, 1)))]:
             own = partial(tflite.exported, batch, structure, "int8")
