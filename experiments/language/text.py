@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import hashlib
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ def python_manual() -> str:
 
 
 def read(file: Path) -> str:
-    """UTF-8, or what a byte-order mark names. Every kind of line end becomes a newline."""
+    """UTF-8, or what a byte-order mark names. Line ends and accents take one form."""
     try:
         data = file.read_bytes()
     except OSError as error:
@@ -79,4 +80,4 @@ def read(file: Path) -> str:
         ) from None
     if not text.strip():
         raise ValueError(f"{file} is empty; give --text a file with some text.")
-    return re.sub(r"\r\n?", "\n", text)
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text))

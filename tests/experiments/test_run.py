@@ -1,5 +1,6 @@
 import json
 import re
+import unicodedata
 
 import pytest
 
@@ -113,7 +114,8 @@ def test_another_run_is_never_overwritten_unasked(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_a_text_as_people_save_it_is_the_same_text(encoding, newline, tmp_path):
-    (tmp_path / "text").write_bytes(PROSE.replace("\n", newline).encode(encoding))
+    saved = unicodedata.normalize("NFD", PROSE).replace("\n", newline)
+    (tmp_path / "text").write_bytes(saved.encode(encoding))
     assert text.read(tmp_path / "text") == PROSE
 
 

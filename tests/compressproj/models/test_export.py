@@ -13,7 +13,7 @@ from tests.helpers import ONE_OF_EACH, assert_close, normal, python
 pytestmark = pytest.mark.filterwarnings("ignore:compress:")
 FORMATS = ["saved_model", "tflite"]
 
-# Feeds each export its chunks, where compressproj and Keras cannot be imported.
+# Feeds each export its chunks, where compressproj cannot be imported.
 SERVE = """
 import json, sys
 sys.modules.update(dict.fromkeys(["compressproj", "recurrent"]))
