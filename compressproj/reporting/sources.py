@@ -33,7 +33,7 @@ def report_on(source: Path, baseline: Path | None = None, sample: Path | None = 
 
 
 def _kind(path: Path) -> str:
-    if (path / "report.json").is_file() or path.suffix == ".json":
+    if (path / "report.json").is_file() or path.suffix.lower() == ".json":
         return "run"
     if (path / "saved_model.pb").is_file() or (path.is_file() and exports.is_tflite(path)):
         return "model export"
