@@ -16,7 +16,7 @@ from compressproj.pruning.grid import Grid
 from compressproj.pruning.schedules import as_schedule
 from compressproj.pruning.scores import Magnitude
 from compressproj.structures import Pruned, Shape
-from compressproj.structures.block_sparse import sparsity_of
+from compressproj.structures.block_sparse import blocks_of, sparsity_of
 
 _STRIPPED = 0.02  # A matrix with a larger share of zeros was pruned.
 
@@ -35,6 +35,7 @@ def from_tfmot(model: Any, custom_objects: Mapping[str, Any] | None = None) -> A
         raise ValueError(f"from_tfmot needs a tf_keras model, got {type(model)}; use cp.compress.")
     translation = legacy.Translation(custom_objects or {})
     dense = translation.model(model)
+    weights = translation.weights
     wrappers = [layer for layer in model.submodules if legacy.is_wrapper(layer)]
     pruned = {
         id(w): (mask.numpy(), wrapper)
@@ -43,20 +44,14 @@ def from_tfmot(model: Any, custom_objects: Mapping[str, Any] | None = None) -> A
     }
 
     # A mask takes the same way into a matrix as its weights do.
-    for old, new in translation.weights:
+    for old, new in weights:
         new.assign(pruned[id(old)][0] if id(old) in pruned else old.numpy() != 0)
-    held = {
-        f"{path}/{n}": m
-        for path, layer in tree.walk(dense)
-        for n, m in tree.matrices(layer).items()
-    }
+    held = _matrices(dense)
     flags = {name: matrix.dense() != 0 for name, matrix in held.items()}
-    for old, new in translation.weights:
+    for old, new in weights:
         new.assign(old.numpy() * pruned[id(old)][0] if id(old) in pruned else old.numpy())
 
-    wrapper_of = {
-        id(new): pruned[id(old)][1] for old, new in translation.weights if id(old) in pruned
-    }
+    wrapper_of = {id(new): pruned[id(old)][1] for old, new in weights if id(old) in pruned}
     plan, states = {}, {}
     for name, matrix in held.items():
         wrapper = wrapper_of.get(id(matrix.source))
@@ -64,9 +59,7 @@ def from_tfmot(model: Any, custom_objects: Mapping[str, Any] | None = None) -> A
             plan[name], states[name] = _pruned(flags[name], matrix.shape, wrapper)
     with warnings.catch_warnings(action="ignore"):  # Its fit is replaced below.
         small = compressing.compress(dense, plan)
-    originals = {
-        f"{p}/{n}": m for p, layer in tree.walk(dense) for n, m in tree.matrices(layer).items()
-    }
+    originals = _matrices(dense)  # Read again: `held` has the masks.
     for path, layer in tree.walk(small):
         for name, matrix in tree.structured_matrices(layer).items():
             if (key := f"{path}/{name}") in states:
@@ -77,10 +70,15 @@ def from_tfmot(model: Any, custom_objects: Mapping[str, Any] | None = None) -> A
     return small
 
 
+def _matrices(model: Any) -> dict[str, tree.Held]:
+    layers = tree.walk(model)
+    return {f"{path}/{n}": m for path, layer in layers for n, m in tree.matrices(layer).items()}
+
+
 def _pruned(flags: np.ndarray, shape: Shape, wrapper: Any) -> tuple[Pruned, dict[str, Any]]:
     def blocks(block: tuple[int, int]) -> tf.Tensor | None:
         grid = Grid(shape.inputs, shape.groups, shape.units, block)
-        pooled = grid.pool(tf.constant(flags), "max") > 0
+        pooled = blocks_of(flags, grid)
         return pooled if np.array_equal(grid.weights(pooled), flags) else None
 
     # tfmot's blocks may straddle a gate. Then, and when stripped, the largest that fit are taken.

@@ -37,7 +37,7 @@ def shrink(member: Member, kept: Any) -> tf.Tensor:
 
 def by_gate(member: Member, sparsities: Sequence[Any]) -> tf.Tensor:
     grid = member.grid
-    counts = [Grid(grid.inputs, 1, grid.units, grid.block).kept(s) for s in sparsities]
+    counts = [grid.gate.kept(s) for s in sparsities]
 
     def prune() -> tf.Tensor:
         gates = zip(

@@ -37,6 +37,11 @@ class Grid:
     def columns(self) -> int:
         return self.groups * -(-self.units // self.block[1])
 
+    @property
+    def gate(self) -> "Grid":
+        """The grid of one group."""
+        return dataclasses.replace(self, groups=1)
+
     def kept(self, sparsity: Any) -> Any:
         """The blocks left at `sparsity`; the number pruned is rounded to the nearest."""
         count = self.rows * self.columns

@@ -10,7 +10,7 @@ import tensorflow as tf
 from compressproj import tracing
 from compressproj.pruning import budgets, masks
 from compressproj.pruning.budgets import Member
-from compressproj.pruning.grid import Grid, block_shape
+from compressproj.pruning.grid import block_shape
 from compressproj.pruning.regrowth import Regrowth
 from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_step
 from compressproj.pruning.scores import Magnitude, NofM, Score, Tensors
@@ -184,7 +184,7 @@ class Pruned(Masked):
         if self.budget != "uniform":
             allowed = budgets.total_kept(grids, finals[0])
         elif len(finals) > 1:
-            allowed = sum(map(Grid(grid.inputs, 1, grid.units, grid.block).kept, finals))
+            allowed = sum(map(grid.gate.kept, finals))
         else:
             allowed = int(self.score.kept(theta, grid, finals[0]))
         reached, target = 1 - kept / budgets.total_kept(grids, 0), float(np.mean(finals))
