@@ -2,6 +2,7 @@
 
 from compressproj.kernels.loader import load
 from compressproj.kernels.loops import Gates, loop
+from compressproj.kernels.losses import cross_entropy
 from compressproj.kernels.operands import Operand, block_diagonal, dense, masked, sparse
 from compressproj.kernels.products import product
 
@@ -9,6 +10,7 @@ __all__ = [
     "Gates",
     "Operand",
     "block_diagonal",
+    "cross_entropy",
     "dense",
     "load",
     "loop",

@@ -11,8 +11,12 @@ inline Vec Clip(Vec x, float limit) {
   return x < -limit ? Splat(-limit) : x;
 }
 
-// exp(x) - 1 = 2ⁿ (exp(r) - 1) + (2ⁿ - 1), with x = n ln 2 + r. It keeps its precision near 0.
-inline Vec ExpMinusOne(Vec x) {
+// exp(x) = power (1 + series), with x = n ln 2 + r, power = 2ⁿ and series = exp(r) - 1.
+struct Exponential {
+  Vec power, series;
+};
+
+inline Exponential Expand(Vec x) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   constexpr double kLn2 = 0.693147180559945309;
   constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = kLn2 - kLn2High;
@@ -26,7 +30,17 @@ inline Vec ExpMinusOne(Vec x) {
   series = series * r + 0.5f;
   series = series * (r * r) + r;
   const Bits exponent = (Load<Bits>(&shifted) + 127) << 23;
-  const Vec power = Load(&exponent);
+  return {Load(&exponent), series};
+}
+
+inline Vec Exp(Vec x) {
+  const auto [power, series] = Expand(x);
+  return power * series + power;
+}
+
+// It keeps its precision near 0.
+inline Vec ExpMinusOne(Vec x) {
+  const auto [power, series] = Expand(x);
   return power * series + (power - 1.0f);
 }
 

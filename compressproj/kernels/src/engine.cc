@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that COMPRESSPROJ_ISA names.
 #include "engine.h"
 
+#include "cross_entropy.h"
 #include "loops.h"
 #include "products.h"
 
@@ -17,6 +18,7 @@ void RunBackward(Workspace& workspace, const Loop& loop, const LoopBackward& io)
 
 }  // namespace
 
-const Engine kEngine = {Multiply, WeightGradient, RunForward, RunBackward};
+const Engine kEngine = {Multiply,    WeightGradient, RunForward,
+                        RunBackward, CrossEntropy,   CrossEntropyGradient};
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

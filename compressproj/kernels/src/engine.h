@@ -67,6 +67,12 @@ struct LoopBackward {
   float* dproduct;  // the gradient of the projection's result, or of a GRU's product with h
 };
 
+struct Labelled {
+  Size rows, classes;
+  const float* logits;
+  const std::int32_t* labels;  // all below `classes`
+};
+
 struct Engine {
   // y = x W, or x Wᵀ.
   void (*product)(Workspace&, const Matrix&, bool transposed, Size rows, In x, Out y);
@@ -74,6 +80,9 @@ struct Engine {
   void (*weight_gradient)(Workspace&, const Matrix&, Size rows, In x, In dy, float* dvalues);
   void (*forward)(Workspace&, const Loop&, const LoopForward&);
   void (*backward)(Workspace&, const Loop&, const LoopBackward&);
+  void (*cross_entropy)(Workspace&, const Labelled&, float* losses, float* log_totals);
+  void (*cross_entropy_gradient)(Workspace&, const Labelled&, const float* log_totals,
+                                 const float* dlosses, float* dlogits);
 };
 
 namespace portable {

@@ -162,6 +162,37 @@ void LoopGradientOp(const Attributes& attributes, const Call& call) {
   EngineFor(attributes).backward(workspace, given.loop, io);
 }
 
+// From the first two inputs.
+Labelled ReadLabelled(const Call& call) {
+  const Input logits = call.input(0);
+  Require(!logits.dims.empty() && logits.dims.back() > 0, "The logits need at least one class.");
+  const Dims dims(logits.dims.begin(), logits.dims.end() - 1);
+  const Labelled given{Count(dims), logits.dims.back(), logits.As(),
+                       call.input(1).Shaped<std::int32_t>(dims, "The labels")};
+  const auto inside = [&](std::int32_t label) { return label >= 0 && label < given.classes; };
+  Require(std::all_of(given.labels, given.labels + given.rows, inside),
+          "A label is negative, or not below the number of classes.");
+  return given;
+}
+
+void CrossEntropyOp(const Attributes& attributes, const Call& call) {
+  const Labelled given = ReadLabelled(call);
+  const Dims dims = call.input(1).dims;
+  float *losses = call.Output(0, dims), *log_totals = call.Output(1, dims);
+  TfWorkspace workspace(call, attributes.threads, 20.0 * given.rows * given.classes);
+  EngineFor(attributes).cross_entropy(workspace, given, losses, log_totals);
+}
+
+void CrossEntropyGradientOp(const Attributes& attributes, const Call& call) {
+  const Labelled given = ReadLabelled(call);
+  const float* log_totals = call.input(2).Shaped(call.input(1).dims, "The totals");
+  const float* dlosses = call.input(3).Shaped(call.input(1).dims, "The gradient of the losses");
+  const Dims dims = call.input(0).dims;
+  float* dlogits = call.OutputInPlace(0, dims);
+  TfWorkspace workspace(call, attributes.threads, 20.0 * given.rows * given.classes);
+  EngineFor(attributes).cross_entropy_gradient(workspace, given, log_totals, dlosses, dlogits);
+}
+
 // Returns what went wrong, if anything did.
 std::string RegisterOps() try {
   const Specs matrix = {"values: float", "index: int32", "starts: int32"};
@@ -188,6 +219,13 @@ std::string RegisterOps() try {
                              {"dinputs: float", "dbias: float", "dh0: float", "dc0: float",
                               "previous: float", "dproduct: float"},
                              options);
+
+  const Specs labelled = {"logits: float", "labels: int32"};
+  RegisterOp<CrossEntropyOp>("CompressprojCrossEntropy", {labelled},
+                             {"losses: float", "log_totals: float"}, {});
+  RegisterOp<CrossEntropyGradientOp>("CompressprojCrossEntropyGradient",
+                                     {labelled, Specs{"log_totals: float", "dlosses: float"}},
+                                     {"dlogits: float"}, {});
   return "";
 } catch (const std::exception& error) {
   return error.what();

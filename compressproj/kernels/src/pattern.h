@@ -74,6 +74,9 @@ class Pattern {
     return {rows_ + first, last - first, first * width + unit - step * width, width};
   }
 
+  // The entries of one column of the grid.
+  Strip column(Size index) const { return strip({0, 0, index, 0}, 0); }
+
   bool Inside(const std::int32_t* rows, Size count) const {
     std::uint32_t largest = 0;
     for (Size k = 0; k < count; ++k) largest = std::max<std::uint32_t>(largest, rows[k]);

@@ -5,6 +5,7 @@
 
 #include "dense_gradient.h"
 #include "dense_rows.h"
+#include "single_weights.h"
 #include "sparse_gradient.h"
 #include "sparse_rows.h"
 #include "sparse_transposed.h"
@@ -14,11 +15,17 @@ namespace compressproj::COMPRESSPROJ_ISA {
 enum class Pass { kForward, kTransposed, kGradient };
 
 inline Size KeptBlocks(const Matrix& matrix) {
+  if (matrix.kind == Kind::kSparse) return matrix.starts[matrix.grid_columns()];
   Size kept = 0;
   for (Size i = 0, end = matrix.grid_rows() * matrix.words(); i < end; ++i) {
     kept += __builtin_popcount(static_cast<std::uint32_t>(matrix.index[i]));
   }
   return kept;
+}
+
+inline bool UseTallTiles(const Matrix& matrix, Size rows, Size calls) {
+  return SuitsTallTiles(matrix, rows, calls) &&
+         KeptBlocks(matrix) >= matrix.inputs * matrix.outputs / 64;
 }
 
 // Compares two estimates, in units of one multiply-add of the dense kernel. The choice depends on
@@ -30,7 +37,10 @@ inline bool UseSparse(const Matrix& matrix, Pass pass, Size rows, Size calls) {
   // By pass, for strips of 1, 2, 4 and 16.
   constexpr double kSlowdown[3][4] = {{4.5, 2.6, 1.7, 1.2}, {8, 4.2, 2.4, 1.4}, {5, 3, 2, 1.25}};
   constexpr double kPackWeight = 30, kPackEntry = 400;
-  const double slowdown = kSlowdown[static_cast<int>(pass)][width == kPanel ? 3 : width / 2];
+  constexpr double kTallSlowdown = 3;
+  const double slowdown = SuitsTallTiles(matrix, rows, calls)
+                              ? kTallSlowdown
+                              : kSlowdown[static_cast<int>(pass)][width == kPanel ? 3 : width / 2];
   const bool exact_rows = pass == Pass::kForward && (width == kPanel || rows <= 2);
   const double sparse_rows = exact_rows ? rows : RoundUp(rows, kLanes);
   const double entries = 1.0 * blocks * matrix.height, weights = entries * matrix.width;
@@ -51,6 +61,8 @@ inline std::unique_ptr<Product> MakeProduct(Workspace& workspace, const Matrix& 
     }
     return std::make_unique<DenseProduct>(workspace, matrix, transposed, rows, calls);
   }
+  if (UseTallTiles(matrix, rows, calls))
+    return std::make_unique<SingleProduct>(workspace, matrix, transposed, rows);
   if (transposed) return std::make_unique<SparseTransposed>(workspace, matrix, rows);
   if (rows <= SparseRows::kMostRows) return std::make_unique<SparseRows>(workspace, matrix, rows);
   return std::make_unique<SparseProduct>(workspace, matrix, rows);
@@ -64,8 +76,9 @@ inline void Multiply(Workspace& workspace, const Matrix& matrix, bool transposed
 inline void WeightGradient(Workspace& workspace, const Matrix& matrix, Size rows, In x, In dy,
                            float* dvalues) {
   if (rows == 0) return Zero(dvalues, matrix.value_count);
-  const auto gradient =
-      UseSparse(matrix, Pass::kGradient, rows, 1) ? SparseGradient : DenseGradient;
+  const auto gradient = !UseSparse(matrix, Pass::kGradient, rows, 1) ? DenseGradient
+                        : UseTallTiles(matrix, rows, 1)              ? SingleGradient
+                                                                     : SparseGradient;
   gradient(workspace, matrix, rows, x, dy, dvalues);
 }
 

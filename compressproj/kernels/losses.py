@@ -1,0 +1,23 @@
+"""The native softmax cross-entropy. TensorFlow's own costs as much as a sparse softmax layer."""
+
+import tensorflow as tf
+
+from compressproj.kernels.loader import load
+
+
+def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """Like `tf.nn.sparse_softmax_cross_entropy_with_logits`, with a first derivative only."""
+    losses, _ = load().ops.compressproj_cross_entropy(
+        logits, tf.cast(labels, tf.int32), layout=[], **load().settings()
+    )
+    losses.set_shape(logits.shape[:-1])
+    return losses
+
+
+@tf.RegisterGradient("CompressprojCrossEntropy")
+def _gradient(op: tf.Operation, dlosses: tf.Tensor, _: tf.Tensor) -> list[tf.Tensor | None]:
+    dlogits = load().ops.compressproj_cross_entropy_gradient(
+        *op.inputs, op.outputs[1], dlosses, layout=[], **load().settings()
+    )
+    dlogits.set_shape(op.inputs[0].shape)
+    return [dlogits, None]
