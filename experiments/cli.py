@@ -16,8 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (ValueError, OSError, flags.Error) as error:
         sys.exit(f"compressproj: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        print("\ncompressproj: interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(f"\ncompressproj: interrupted. {stop}".rstrip(), file=sys.stderr)
         sys.exit(130)
 
 
@@ -40,7 +40,7 @@ def _dispatch(arguments: list[str]) -> None:
             print(f"  --{flag.name:11}{flag.help.partition(';' + chr(10))[0]}{default}")
         return
     positional = options(arguments)[1:]
-    if len(positional) != len(command.POSITIONAL):
+    if len(positional) not in command.POSITIONAL:
         cause = f"Unexpected {positional[-1]!r}" if positional else "An argument is missing"
         raise ValueError(f"{cause}; usage: compressproj {name} {command.USAGE}")
     command.execute(options, *positional)

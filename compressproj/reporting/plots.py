@@ -1,7 +1,8 @@
-"""A report's plots, as SVG."""
+"""A report's plots."""
 
-import base64
+import functools
 import io
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +10,18 @@ import matplotlib
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
+from compressproj.reporting import pareto
+
 Arm = Mapping[str, Any]
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ["#000000", "#e69f00", "#56b4e9", "#009e73", "#d55e00", "#cc79a7", "#0072b2"]
 _MARKERS = "osD^vPX*"
+_LEGEND = 40  # entries
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,  # An arm's name may hold dollar signs.
+    "pdf.fonttype": 42,  # Publishers refuse Type 3.
     "svg.hashsalt": "compressproj",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -26,57 +31,97 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def all_plots(arms: Sequence[Arm]) -> dict[str, str]:
-    """The plots that the arms have figures for: base 64 by title."""
-    wanted: dict[str, Callable[[Any], None]] = {
-        "Quality against size": lambda axes: _quality(axes, arms, "stored_bytes", 1e-6, "MB"),
-        "Quality against speed": lambda axes: _quality(
-            axes, arms, "inference_ms", 1, "inference, ms a batch"
-        ),
-        "Sparsity over the steps": lambda axes: _curves(axes, arms, "sparsity"),
-        "Training loss": lambda axes: _curves(axes, arms, "loss"),
-    }
-    plots = {}
-    with matplotlib.rc_context(_STYLE):
-        for title, draw in wanted.items():
-            figure = Figure(figsize=(5.4, 3.7), layout="constrained")
-            axes = figure.subplots()
-            draw(axes)
-            if axes.lines:
-                labels = [str(line.get_label()) for line in axes.lines]
+def drawn(arms: Sequence[Arm], formats: Sequence[str]) -> dict[str, dict[str, bytes]]:
+    """The plots that the arms have figures for, by title and format."""
+    plots: dict[str, dict[str, bytes]] = {}
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables show the name.
+        for title, draw in PLOTS.items():
+            figure = Figure(
+                figsize=(5.4, 3.2 + 0.085 * min(len(arms), _LEGEND)), layout="constrained"
+            )
+            draw(figure.subplots(), arms)
+            if lines := list(figure.axes[0].lines):
+                labels = [str(line.get_label()) for line in lines[:_LEGEND]]
+                labels[-1] += f" (and {len(lines) - _LEGEND} more)" * (len(lines) > _LEGEND)
                 figure.legend(
-                    axes.lines, labels, loc="outside lower center", ncols=2, frameon=False
+                    lines[:_LEGEND], labels, loc="outside lower center", ncols=2, frameon=False
                 )
-                file = io.BytesIO()
-                figure.savefig(file, format="svg", metadata=dict.fromkeys(["Date", "Creator"]))
-                plots[title] = base64.b64encode(file.getvalue()).decode()
+                plots[title] = {format: _saved(figure, format) for format in formats}
     return plots
+
+
+def _saved(figure: Figure, format: str) -> bytes:
+    file, date = io.BytesIO(), "Date" if format == "svg" else "CreationDate"
+    figure.savefig(file, format=format, metadata=dict.fromkeys([date, "Creator"]))
+    return file.getvalue()
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
 
 
 def _look(index: int, arm: Arm) -> dict[str, str]:
     name = arm["name"] if len(arm["name"]) <= 40 else f"{arm['name'][:20]}…{arm['name'][-19:]}"
-    return {"color": _COLOURS[index % len(_COLOURS)], "label": name}
+    return {"color": _colour(index), "label": f" {name}"}  # A first "_" would hide it.
 
 
-def _quality(axes: Any, arms: Sequence[Arm], key: str, scale: float, label: str) -> None:
+def _quality(axes: Any, arms: Sequence[Arm], cost: str, scale: float, label: str) -> None:
+    """The bars are one standard deviation over the seeds."""
     for index, arm in enumerate(arms):
-        metric = arm["metric"] or {}
-        split = "valid" if metric.get("test") is None else "test"
-        if arm.get(key) is not None and metric.get(split) is not None:
-            marker = _MARKERS[index % len(_MARKERS)]
-            axes.plot(arm[key] * scale, metric[split], marker, markersize=7, **_look(index, arm))
-            axes.set(xlabel=label, ylabel=f"{split} {metric['name']}")
+        if arm.get(cost) is not None and (y := pareto.quality(arm)) is not None:
+            x, split = arm[cost] * scale, pareto.split(arm)
+            axes.plot(x, y, _MARKERS[index % len(_MARKERS)], markersize=7, **_look(index, arm))
+            if spread := arm["metric"].get(f"{split}_spread"):
+                axes.vlines(x, y - spread, y + spread, _colour(index), linewidth=1)
+            axes.set(xlabel=label, ylabel=f"{split} {arm['metric']['name']}")
+    if len(front := pareto.front(arms, cost)) > 1:
+        xs, ys = [arm[cost] * scale for arm in front], [pareto.quality(arm) for arm in front]
+        axes.step(xs, ys, where="post", color="#999999", zorder=1, label=" Pareto front")
     axes.margins(0.1)
     axes.set_xlim(left=0)
 
 
-def _curves(axes: Any, arms: Sequence[Arm], key: str) -> None:
+def _lines(axes: Any, arms: Sequence[Arm], key: str, **style: Any) -> None:
     for index, arm in enumerate(arms):
-        points = [(p["step"], p[key]) for p in arm.get("history", []) if p[key] is not None]
-        if points:
-            dashes = ["-", "--", ":", "-."][index % 4]  # Curves often coincide.
-            axes.plot(*zip(*points, strict=True), linestyle=dashes, **_look(index, arm))
-    axes.set(xlabel="step", ylabel=key)
-    if key == "sparsity":
-        axes.set(ylim=(-0.03, 1), ylabel="zeros in the compressed matrices")
-        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        if points := [
+            (p["step"], p[key]) for p in arm.get("history", []) if p.get(key) is not None
+        ]:
+            dashes = {"linestyle": ["-", "--", "-."][index % 3]}  # Curves often coincide.
+            axes.plot(*zip(*points, strict=True), **_look(index, arm) | dashes | style)
+
+
+def _as_sparsity(axes: Any, label: str) -> None:
+    axes.set(xlabel="step", ylim=(-0.03, 1), ylabel=label)
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+
+
+def _sparsity(axes: Any, arms: Sequence[Arm]) -> None:
+    _lines(axes, arms, "sparsity")
+    _as_sparsity(axes, "zeros in the compressed matrices")
+
+
+def _learning(axes: Any, arms: Sequence[Arm], key: str) -> None:
+    """With each arm's schedule dotted in, against an axis of its own."""
+    name = next((arm["metric"]["name"] for arm in arms if arm["metric"]), "quality")
+    _lines(axes, arms, key, **({"marker": "."} if key == "valid" else {}))
+    axes.set(xlabel="step", ylabel=f"valid {name}" if key == "valid" else key)
+    if any(point.get("target") for arm in arms for point in arm.get("history", [])):
+        right = axes.twinx()
+        _lines(right, arms, "target", linestyle=":", linewidth=1, alpha=0.6)
+        _as_sparsity(right, "scheduled sparsity (dotted)")
+        right.grid(False)
+        right.spines["right"].set_visible(True)
+
+
+PLOTS: dict[str, Callable[[Any, Sequence[Arm]], None]] = {
+    "Quality against size": functools.partial(
+        _quality, cost="stored_bytes", scale=1e-6, label="MB"
+    ),
+    "Quality against speed": functools.partial(
+        _quality, cost="inference_ms", scale=1, label="inference, ms a batch"
+    ),
+    "Sparsity over the steps": _sparsity,
+    "Training loss": functools.partial(_learning, key="loss"),
+    "Validation": functools.partial(_learning, key="valid"),
+}

@@ -1,15 +1,17 @@
 """A finished report: plain data, which can be printed, written and read back."""
 
+import base64
 import copy
+import itertools
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from compressproj import files
-from compressproj.reporting import machine, tables
+from compressproj.reporting import machine, pareto, tables
 
 FORMAT = 1
 FILES = ("report.json", "report.md", "report.html", "report.csv")
@@ -18,6 +20,7 @@ _CSV = (
     *("arm", "name", "structure", "parameters", "dense_parameters", "sparsity", "stored_bytes"),
     *("compression_ratio", "multiply_adds", "error", "inference_ms", "inference_speedup"),
 )
+_CURVES = ("arm", "seed", "step", "metric", "value", "target_sparsity", "actual_sparsity")
 _RATIOS = {
     "compression_ratio": "stored_bytes",
     "train_speedup": "train_step_ms",
@@ -59,8 +62,15 @@ class Report:
             for phase, ratio in [("training", "train_speedup"), ("inference", "inference_speedup")]
             if (arm[ratio] or 1) < 0.995
         ]
+        fronts = {c: [arm["name"] for arm in pareto.front(filled, c)] for c in pareto.COSTS}
+        best = [
+            f"The Pareto front of quality against {pareto.COSTS[cost]}: {'; '.join(names)}."
+            for cost, names in fronts.items()
+            if len(names) > 1
+        ]
+        more |= {"pareto": fronts} if any(fronts.values()) else {}
         head = {"format": FORMAT, "title": title, "summary": summary, "machine": machine.describe()}
-        return cls(head | more | {"notes": [*notes, *slower], "arms": filled})
+        return cls(head | more | {"notes": [*notes, *slower, *best], "arms": filled})
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Report":
@@ -87,12 +97,27 @@ class Report:
         return copy.deepcopy(self._data)
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `report.json`, `.md`, `.html` and `.csv`, in place of any that are there."""
-        rows = [{**r, "arm": a["name"]} for a in self._data["arms"] for r in tables.layer_rows(a)]
-        data = json.dumps(self._data, indent=1) + "\n"
-        texts = data, self.markdown(), self._html(whole=True), tables.spreadsheet(rows, _CSV)
+        """Writes `report.json`, `.md`, `.html` and `.csv`, in place of any that are there.
+
+        If there are plots, they go to `plots/` as SVG and PDF, and curves go to `curves.csv`.
+        """
+        from compressproj.reporting import plots  # Matplotlib is slow to import.
+
+        arms = self._data["arms"]
+        rows = [{**row, "arm": arm["name"]} for arm in arms for row in tables.layer_rows(arm)]
+        data, pictures = json.dumps(self._data, indent=1) + "\n", plots.drawn(arms, ["svg", "pdf"])
+        texts = data, self.markdown(), self._html(True, pictures), tables.spreadsheet(rows, _CSV)
         for name, text in zip(FILES, texts, strict=True):
             files.write_text(Path(folder, name), text)
+        if curves := list(_curves(arms)):
+            files.write_text(Path(folder, "curves.csv"), tables.spreadsheet(curves, _CURVES))
+        for title, format in itertools.product(plots.PLOTS, ["svg", "pdf"]):
+            file = Path(folder, "plots", f"{title.lower().replace(' ', '-')}.{format}")
+            if title in pictures:
+                with files.replacing(file) as draft:
+                    draft.write_bytes(pictures[title][format])
+            elif file.is_file():  # It is of the report that this one replaces.
+                file.unlink()
 
     def markdown(self) -> str:
         data, text = self._data, tables.markdown
@@ -112,12 +137,12 @@ class Report:
         return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
-        return self._html(whole=False)
+        from compressproj.reporting import plots
 
-    def _html(self, whole: bool) -> str:
+        return self._html(False, plots.drawn(self._data["arms"], ["svg"]))
+
+    def _html(self, whole: bool, pictures: Mapping[str, Mapping[str, bytes]]) -> str:
         import jinja2
-
-        from compressproj.reporting import plots  # Matplotlib is slow to import.
 
         source = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
         data = self._data
@@ -126,12 +151,25 @@ class Report:
             whole=whole,
             arms=tables.arms(data["arms"]),
             layers=[(arm, tables.layers(arm)) for arm in data["arms"]],
-            plots=plots.all_plots(data["arms"]),
+            plots={k: base64.b64encode(v["svg"]).decode() for k, v in pictures.items()},
             method=self._method(),
         )
 
     def _method(self) -> list[str]:
         return [*_METHOD, machine.sentence(self._data["machine"])]
+
+
+def _curves(arms: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """One row for each value of each curve."""
+    for arm in arms:
+        valid = f"valid {(arm['metric'] or {}).get('name', 'quality')}"
+        names = {"loss": "loss", "valid": valid, "learning_rate": "learning rate"}
+        for trial in arm.get("seeds") or [arm]:
+            for point, key in itertools.product(trial.get("history", []), names):
+                if point.get(key) is not None:
+                    place = [arm["name"], trial.get("seed"), point["step"], names[key]]
+                    values = [point[key], point.get("target"), point["sparsity"]]
+                    yield dict(zip(_CURVES, place + values, strict=True))
 
 
 def _plain(value: Any) -> Any:

@@ -71,7 +71,8 @@ def digits(value: float) -> str:
 
 
 def size(row: Row) -> str:
-    count = row["stored_bytes"]
+    if (count := row["stored_bytes"]) is None:
+        return ""
     unit, scale = ("MB", 1e6) if count >= 999_500 else ("kB", 1e3)
     return f"{digits(count / scale)} {unit}" if count >= 1000 else f"{count} B"
 
@@ -93,7 +94,13 @@ def arms(rows: Sequence[Row]) -> Table:
     metric = next((row["metric"]["name"] for row in rows if row["metric"]), "quality")
 
     def quality(split: str) -> Callable[[Row], str]:
-        return lambda row: figure(split, "{:.4g}")(row["metric"] or {})
+        def cell(row: Row) -> str:
+            found = row["metric"] or {}
+            if row.get("diverged"):
+                return "diverged"
+            return figure(split, "{:.4g}")(found) + figure(f"{split}_spread", " ±{:.2g}")(found)
+
+        return cell
 
     columns = {
         "arm": figure("name", "{}"),

@@ -7,7 +7,7 @@ from absl import flags
 from .. import startup
 
 USAGE = "[--case GLOB]... [--rounds N] [--out DIR]"
-POSITIONAL = ()
+POSITIONAL = range(1)
 
 
 def define(options: flags.FlagValues) -> None:

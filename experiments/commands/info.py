@@ -4,7 +4,7 @@ from absl import flags
 
 from .. import startup
 
-USAGE, POSITIONAL = "", ()
+USAGE, POSITIONAL = "", range(1)
 
 
 def define(options: flags.FlagValues) -> None:

@@ -1,4 +1,4 @@
-"""Report on a run folder, a model file, an export or a checkpoint."""
+"""Report on a model file, an export, a checkpoint or a run folder; or merge several runs."""
 
 from pathlib import Path
 
@@ -6,8 +6,8 @@ from absl import flags
 
 from .. import startup
 
-USAGE = "(RUN_DIR | MODEL_FILE) [--baseline FILE] [--sample FILE.npy] [--out DIR]"
-POSITIONAL = ("source",)
+USAGE = "(RUN_DIR... | MODEL_FILE) [--baseline FILE] [--sample FILE.npy] [--out DIR]"
+POSITIONAL = range(1, 1000)
 
 
 def define(options: flags.FlagValues) -> None:
@@ -16,13 +16,18 @@ def define(options: flags.FlagValues) -> None:
     startup.define_output(options, "a folder for the report's files; else it is only printed")
 
 
-def execute(options: flags.FlagValues, source: str) -> None:
+def execute(options: flags.FlagValues, *given: str) -> None:
     folder = startup.output_folder(options, "report.*")
     startup.start_tensorflow()
     from compressproj.reporting import sources
 
-    others = (Path(p).expanduser() if p else None for p in (options.baseline, options.sample))
-    report = sources.report_on(Path(source).expanduser(), *others)
+    from ..study import merging
+
+    paths = [Path(each).expanduser() for each in given]
+    others = [Path(p).expanduser() if p else None for p in (options.baseline, options.sample)]
+    if len(paths) > 1 and any(others):
+        raise ValueError("A merge of runs takes no --baseline or --sample; remove it.")
+    report = merging.merged(paths) if len(paths) > 1 else sources.report_on(paths[0], *others)
     if folder:
         report.write(folder)
     print(report)

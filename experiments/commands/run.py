@@ -1,13 +1,16 @@
-"""Train a dense LSTM language model and compressed ones, and report on them."""
+"""Train a dense model and compressed ones, and report on them. The same command resumes."""
+
+from pathlib import Path
+from typing import Any
 
 from absl import flags
 
-from .. import startup
-from ..language import text
-from ..language.settings import Settings
+from .. import limits, startup
 
-USAGE = "[--text FILE] [--arm STRUCTURE]... [--steps N] [--hidden N] [--seed N] --out DIR"
-POSITIONAL = ()
+USAGE = (
+    "[CONFIG.toml] [--text FILE] [--arm STRUCTURE]... [--steps N] [--hidden N] [--seed N] --out DIR"
+)
+POSITIONAL = range(2)
 
 
 def define(options: flags.FlagValues) -> None:
@@ -15,27 +18,62 @@ def define(options: flags.FlagValues) -> None:
     arm = "a structure such as 'Pruned(0.9, block=(1, 16))'; repeat it for more arms"
     flags.DEFINE_multi_string("arm", [], arm, options)
     for name, description, least, most in [
-        ("steps", "training steps of each arm", 1, 2**31 - 1),
-        ("hidden", "units of the LSTM, and the size of the embedding", 1, 16_384),
-        ("seed", "of the weights and of the order of the data", 0, 2**31 - 1),
+        ("steps", "training steps of each arm (600 without a config)", 1, limits.STEPS),
+        ("hidden", "units of a layer (256 without a config)", 1, limits.HIDDEN),
+        ("seed", "of the weights and of the order of the data (0 without a config)", 0, 2**31 - 1),
+        ("mirrored", "train each arm on this many GPUs, or parts of the CPU", 1, 1024),
     ]:
-        flags.DEFINE_integer(name, getattr(Settings, name), description, least, most, options)
-    startup.define_output(options, "the folder for the report")
+        flags.DEFINE_integer(name, None, description, least, most, options)
+    flags.DEFINE_multi_string("set", [], "any key of the config, as in training.batch=64", options)
+    flags.DEFINE_string("data", None, "where the config's paths start; else beside it", options)
+    flags.DEFINE_string(
+        "ray", None, "spread the arms over a Ray cluster: its address, or auto", options
+    )
+    flags.DEFINE_bool("dry-run", False, "list the arms, their sizes and the time needed", options)
+    startup.define_output(options, "the folder for the models and the report")
 
 
-def execute(options: flags.FlagValues) -> None:
-    folder = startup.output_folder(options, "report.*")
-    if folder is None:
+def execute(options: flags.FlagValues, config: str | None = None) -> None:
+    dry = options["dry-run"].value
+    out = startup.output_folder(options, None)
+    if out is None and not dry:
         raise ValueError(
             "--out is missing; name the folder for the report, as in --out runs/first."
         )
-    settings = Settings(options.steps, options.hidden, options.seed)
-    corpus = text.load(options.text, settings.window)
     startup.start_tensorflow()
-    from ..language import arms, study
+    from ..config import reading
+    from ..study import estimate, running
+    from ..study.plan import Plan
+    from ..study.replicas import Replicas, is_chief
 
-    chosen = arms.choose(options.arm, settings, len(corpus.vocabulary))
-    folder.mkdir(parents=True, exist_ok=True)
-    report = study.run(corpus, chosen, settings)
-    report.write(folder)
-    print(f"{report}\n\nThe full report is {folder / 'report.html'}")
+    if options.ray is not None and (options.mirrored or is_chief() is not None):
+        raise ValueError("--ray gives each arm one process; drop it, or --mirrored and TF_CONFIG.")
+    file = None if config is None else Path(config).expanduser()
+    home = (file.parent if file else Path()).absolute()
+    data = Path(options.data).expanduser().absolute() if options.data else home
+    plan = Plan(
+        reading.read(file, reading.assignments(options.set) | _overrides(options)), home, data
+    )
+    if out is None or dry:
+        print(estimate.listing(plan, out))
+        return
+    with startup.quiet():
+        replicas = Replicas.start(options.mirrored)
+    if report := running.run(plan, out.absolute(), options.overwrite, replicas, options.ray):
+        print(f"{report}\n\nThe full report is {out / 'report.html'}")
+
+
+def _overrides(options: flags.FlagValues) -> dict[str, Any]:
+    given = {
+        "training.steps": options.steps,
+        "model.hidden": options.hidden,
+        "seeds": None if options.seed is None else [options.seed],
+    }
+    overrides = {key: value for key, value in given.items() if value is not None}
+    if options.arm:
+        others = [text for text in options.arm if text.strip().removeprefix("cp.") != "Dense()"]
+        overrides["arm"] = [{}, *({"structure": text} for text in others)]
+    if options.text is not None:
+        overrides |= dict.fromkeys(["data.train", "data.valid", "data.test"])
+        overrides["data.text"] = str(Path(options.text).expanduser().absolute())
+    return overrides

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import startup
-from ..language import text
+from ..data import text
 
 LENGTH = 128  # tokens in a sequence
 CALIBRATION, TEST = 2, 16  # sequences: those that choose the plan, and those that judge it

@@ -1,0 +1,32 @@
+"""The arms that no other beats in both quality and cost."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Arm = Mapping[str, Any]
+
+COSTS = {"stored_bytes": "size", "inference_ms": "latency"}
+
+
+def split(arm: Arm) -> str:
+    """The one whose quality is shown."""
+    return "valid" if (arm["metric"] or {}).get("test") is None else "test"
+
+
+def quality(arm: Arm) -> float | None:
+    return (arm["metric"] or {}).get(split(arm))
+
+
+def front(arms: Sequence[Arm], cost: str) -> list[Arm]:
+    """By rising cost. It is empty unless the metric says which way is better."""
+    points = [
+        (arm[cost], arm["metric"][split(arm)] * (-1 if higher else 1), index)
+        for index, arm in enumerate(arms)
+        if (higher := (arm["metric"] or {}).get("higher_is_better")) is not None
+        and None not in (arm[cost], quality(arm))
+    ]
+    kept: list[tuple[float, float, int]] = []
+    for point in sorted(points):
+        if not kept or point[1] < kept[-1][1] or point[:2] == kept[-1][:2]:
+            kept.append(point)
+    return [arms[index] for _, _, index in kept]

@@ -1,0 +1,1 @@
+"""What a run is asked to do: a TOML file and flags, checked and expanded into arms."""

@@ -1,0 +1,116 @@
+"""The arms of a config, each with all that decides its result."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import compressproj as cp
+from compressproj.parsing import parse_plan
+from compressproj.values import suggestion
+
+from .. import limits
+from ..tasks.base import Task
+from . import grids, tables
+from .durations import Clock
+from .schema import DURATIONS, ArmTable, Config, Training
+
+
+@dataclasses.dataclass(frozen=True)
+class Arm:
+    """Its durations are all in steps."""
+
+    name: str
+    structure: cp.Structure | dict[str, cp.Structure]
+    model: dict[str, Any]
+    training: Training
+    branch: "Arm | None" = None  # whose trained model it starts from
+    train: bool = True
+
+    def definition(self) -> dict[str, Any]:
+        """As a run folder records it. Arms of equal definition differ in name alone."""
+        return {
+            "structure": repr(self.structure),
+            "model": {
+                k: v if isinstance(v, int | float | None) else str(v) for k, v in self.model.items()
+            },
+            "training": self.training.model_dump(),
+            "branch": self.branch and self.branch.definition(),
+            "train": self.train,
+        }
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.branch is None else self.branch.depth + 1
+
+
+def resolve(config: Config, task: Task) -> list[Arm]:
+    """The first is the dense baseline, which is added if the config does not begin with one."""
+    model = tables.arguments(task.model, config.model, "[model]")
+    given = config.arm or task.default_arms(**model)
+    count = sum(map(grids.size, given)) * len(config.seeds)
+    limits.check("Arms times seeds", count, limits.TRIALS, "split the grid over several runs")
+    checked = [
+        tables.checked(ArmTable, table, f"arm {index + 1}")
+        for index, arm in enumerate(given)
+        for table in grids.expand(arm)
+    ]
+    if checked[0].structure != "Dense()":
+        checked.insert(0, ArmTable())
+    named: dict[str, ArmTable] = {}
+    for table in checked:
+        if named.setdefault(name := _name(table, config, task), table) is not table:
+            raise ValueError(f"The arm {name} is given twice; remove one, or name them apart.")
+    return [_arm(name, named, config, task) for name in named]
+
+
+def _name(table: ArmTable, config: Config, task: Task) -> str:
+    structure = _structure(table, _training(table, config, task)[1])
+    return table.name or ("dense" if structure == cp.Dense() else repr(structure))
+
+
+def _arm(
+    name: str, named: Mapping[str, ArmTable], config: Config, task: Task, below: Sequence[str] = ()
+) -> Arm:
+    table, parent = named[name], None
+    training, clock = _training(table, config, task)
+    model = tables.arguments(task.model, config.model | table.model, f"the model of {name!r}")
+    if table.branch is not None:
+        if table.branch not in named:
+            raise ValueError(
+                f"No arm {table.branch!r} to branch from; {suggestion(table.branch, named)}"
+            )
+        if name in below or len(below) > 100:
+            raise ValueError(f"The branches of {below[0]!r} do not end; remove one branch.")
+        parent = _arm(table.branch, named, config, task, [*below, name])
+        if table.model or not parent.train:
+            raise ValueError(
+                f"{name!r} takes the trained model of {parent.name!r}; give it no model of its "
+                "own, and let that arm train."
+            )
+        model = parent.model
+    return Arm(name, _structure(table, clock), model, training, parent, table.train)
+
+
+def _training(table: ArmTable, config: Config, task: Task) -> tuple[Training, Clock]:
+    """An arm's `steps` may be a share of the run's. Its other shares are of its own steps."""
+    shared = Training(**config.training)
+    own = shared.model_copy(
+        update=table.model_dump(include=set(Training.model_fields), exclude_unset=True)
+    )
+    run = Clock(0, task.steps_in_epoch(shared.batch)).steps(shared.steps)
+    if not run or str(shared.steps).endswith("%"):
+        raise ValueError(f'steps = {shared.steps!r} is no length; write such as 600 or "5 epochs".')
+    epoch = task.steps_in_epoch(own.batch)
+    clock = Clock(Clock(run, epoch).steps(own.steps), epoch)
+    steps = {key: clock.steps(getattr(own, key)) for key in DURATIONS} | {"steps": clock.run}
+    if not steps["steps"] or not steps["decay_every"]:
+        raise ValueError("steps and decay_every must be at least 1, got 0.")
+    if own.optimizer == "sgd" and own.beta_2 is not None:
+        raise ValueError(f"sgd has no beta_2, got {own.beta_2}; remove it, or use adam.")
+    return own.model_copy(update=steps), clock
+
+
+def _structure(table: ArmTable, clock: Clock) -> cp.Structure | dict[str, cp.Structure]:
+    if isinstance(table.structure, str):
+        return parse_plan(clock.spell_out(table.structure))
+    return {glob: cp.parse(clock.spell_out(text)) for glob, text in table.structure.items()}

@@ -1,0 +1,74 @@
+"""Reads a config file, and lets flags override it."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import limits
+from ..data import text
+from . import tables
+from .schema import Config, Training
+
+_DEPTH = 8
+
+
+def read(file: Path | None, overrides: Mapping[str, Any]) -> Config:
+    """`overrides` are by dotted key, such as "training.steps". None removes a key."""
+    table = {} if file is None else _parse(text.read(file, limits.CONFIG_BYTES), str(file))
+    where = "the flags" if file is None else str(file)
+    for dotted, value in overrides.items():
+        *parents, key = dotted.split(".", _DEPTH)
+        inner = table
+        for parent in parents:
+            if not isinstance(inner := inner.setdefault(parent, {}), dict):
+                raise ValueError(f"Cannot set {dotted}, since {parent} is no table; edit {where}.")
+        inner.pop(key, None)
+        inner |= {} if value is None else {key: value}
+    if isinstance(found := table.get("format"), int) and found > 1:
+        raise ValueError(f"{where} has the newer format {found}; upgrade compressproj.")
+    if isinstance(table.get("arm"), dict):
+        raise ValueError(f"{where} has a table [arm]; write [[arm]] above each arm.")
+    config = tables.checked(Config, table, where)
+    tables.checked(Training, config.training, "[training]")
+    if len(set(config.seeds)) < len(config.seeds):
+        raise ValueError(f"seeds = {config.seeds} has one twice; remove it.")
+    return config
+
+
+def assignments(given: Sequence[str]) -> dict[str, Any]:
+    """From `--set key=value`. What is no TOML value is taken for a string."""
+    values = {}
+    for each in given:
+        key, equals, value = map(str.strip, each.partition("="))
+        if not key or not equals:
+            raise ValueError(f"Cannot read --set {each!r}; write such as --set training.batch=64.")
+        try:
+            values[key] = _parse(f"value = {value}", "--set")["value"]
+        except ValueError:
+            values[key] = value
+    return values
+
+
+def _parse(source: str, where: str) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(source)
+        _check_depth(table, _DEPTH)
+    except RecursionError:
+        raise ValueError(f"{where} nests deeper than the limit of {_DEPTH}; flatten it.") from None
+    except ValueError as error:
+        remedy = "mend that line"
+        if "\\" in source and ("'\\'" in str(error) or "hex" in str(error)):
+            remedy = "put a path with backslashes in single quotes"
+        elif set("“”‘’\xa0") & set(source):
+            remedy = "replace its curly quotes or no-break spaces by plain ones"
+        raise ValueError(f"{where} is not valid TOML: {error}; {remedy}.") from None
+    return table
+
+
+def _check_depth(value: Any, depth: int) -> None:
+    if isinstance(value, dict | list):
+        if not depth:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth - 1)

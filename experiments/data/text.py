@@ -1,0 +1,58 @@
+"""Reads a text file, however an editor has saved it."""
+
+import codecs
+import re
+import unicodedata
+from pathlib import Path
+
+from .. import limits
+
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+
+
+def read(file: Path, limit: int = limits.TEXT_BYTES) -> str:
+    """UTF-8, or what a byte-order mark names. Line ends and accents take one form."""
+    data = _bytes(file, limit)
+    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8")
+    binary = f"{file} is binary, or UTF-16 without a byte-order mark; give plain text in UTF-8."
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            binary
+            if encoding == "utf-8" and b"\0" in data
+            else f"{file} is not {error.encoding.upper()} text (byte {data[error.start]:#x} at "
+            f"offset {error.start}); save it with the encoding UTF-8."
+        ) from None
+    if any(chr(code) in text for code in range(7)):
+        raise ValueError(binary)
+    text = text.replace("\ufeff", "")  # Files that were joined have marks inside.
+    if not text or text.isspace():
+        raise ValueError(f"{file} is empty; give a file with some text.")
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text))
+
+
+def python_manual() -> str:
+    from pydoc_data.topics import topics
+
+    # Some topics repeat others, which would put held-out text into the training part.
+    paragraphs = [p for key in sorted(topics) for p in topics[key].split("\n\n")]
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+def _bytes(file: Path, limit: int) -> bytes:
+    data, what = bytearray(), f"The bytes of {file}"
+    try:
+        limits.check(what, file.stat().st_size, limit, "give a part of it")
+        with file.open("rb") as stream:
+            while piece := stream.read(1 << 20):  # A pipe has no size.
+                data += piece
+                limits.check(what, len(data), limit, "give a part of it")
+    except OSError as error:
+        raise ValueError(f"Cannot read {file}: {error.strerror}; give a text file.") from None
+    return bytes(data)

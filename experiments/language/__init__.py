@@ -1,1 +1,0 @@
-"""The main job: character language models, dense and compressed, trained side by side."""

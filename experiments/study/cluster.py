@@ -1,0 +1,66 @@
+"""Spreads trials over a Ray cluster, whose machines share the run folder and the data."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import startup
+from ..config.schema import Config
+from . import folder
+from .plan import Plan
+from .replicas import Replicas
+from .trial import Trial
+
+
+def train(plan: Plan, trials: Sequence[Trial], address: str) -> None:
+    """Each trial takes one CPU, and a GPU if there are any. One that is lost resumes elsewhere."""
+    try:
+        import ray
+    except ImportError:
+        raise ValueError("--ray needs Ray; pip install 'compressproj[ray]'.") from None
+    try:
+        ray.init(address, log_to_driver=False, logging_level="ERROR")
+    except ConnectionError:
+        raise ValueError(
+            f"No Ray cluster answers at {address!r}; start one, with ray start --head."
+        ) from None
+    try:
+        remote = ray.remote(num_cpus=1, num_gpus=int("GPU" in ray.cluster_resources()))(_train)
+        started: dict[Path, Any] = {}
+        for trial in trials:  # Ray starts a task when those among its arguments have ended.
+            before = trial.parent and started.get(trial.parent.place)
+            where = (plan.config.model_dump(), plan.home, plan.data, trial.run)
+            started[trial.place] = remote.remote(*where, trial.arm.name, trial.seed, before)
+        waiting, errors = list(started.values()), []
+        while waiting:
+            done, waiting = ray.wait(waiting)
+            try:
+                print(
+                    f"{len(trials) - len(waiting)}/{len(trials)} {ray.get(done[0])}",
+                    file=sys.stderr,
+                )
+            except ray.exceptions.RayError as error:
+                errors.append(getattr(error, "cause", error))
+        if errors:
+            raise ValueError(
+                f"{len(errors)} of {len(trials)} failed on the cluster, the first with: "
+                f"{errors[0]} The same command tries those again."
+            )
+    finally:
+        ray.shutdown()
+
+
+def _train(config: Any, home: Path, data: Path, run: Path, name: str, seed: int, _: Any) -> str:
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    startup.start_tensorflow()
+    if not (run / folder.RECORD).exists():
+        raise ValueError(f"A worker cannot see the run in {run}; give --out a shared folder.")
+    plan = Plan(Config(**config), home, data)
+    if plan.task.facts()["sha256"] != folder.record(run)["data"]["sha256"]:
+        raise ValueError(f"A worker finds other data in {data}; put them in a shared folder.")
+    (trial,) = (t for t in plan.trials(run) if (t.arm.name, t.seed) == (name, seed))
+    if not trial.finished:
+        trial.train(plan.task, Replicas(), name)
+    return f"{name}, seed {seed}"

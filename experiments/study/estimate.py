@@ -1,0 +1,55 @@
+"""`--dry-run`: the size that each arm will have, and its time from a few measured steps."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compressproj.reporting import inventory, tables, timing
+
+from ..config.arms import Arm
+from . import models
+from .plan import Plan
+from .replicas import Replicas
+from .trainer import Trainer
+
+
+def listing(plan: Plan, out: Path | None) -> str:
+    models.check(plan.task, plan.arms)
+    pending = [t for t in plan.trials(out or Path()) if out is None or not t.finished]
+    rows = [_row(plan, arm, sum(trial.arm is arm for trial in pending)) for arm in plan.arms]
+    columns = {
+        "arm": tables.figure("name", "{}"),
+        "weights": tables.figure("parameters", "{:,}"),
+        "size": tables.size,
+        "steps": tables.figure("steps", "{:,}"),
+        "seeds to train": tables.figure("seeds", "{}"),
+        "time": lambda row: _duration(row["seconds"]),
+    }
+    structures = "\n".join(f"{arm.name}: {arm.structure}" for arm in plan.arms)
+    total = _duration(sum(row["seconds"] for row in rows))
+    return (
+        f"{structures}\n\n{tables.Table.of(rows, columns).text()}\n\n"
+        f"Training takes about {total} here, without evaluation. Nothing was written."
+    )
+
+
+def _row(plan: Plan, arm: Arm, seeds: int) -> dict[str, Any]:
+    """A step's time goes from that at the start to that at the end, as the sparsity does."""
+    model, steps = models.untrained(plan.task, arm), int(arm.training.steps)
+    trainer = Trainer(plan.task, model, arm.training, 0, Replicas())
+    step = functools.partial(trainer.step, trainer.batch(0))
+    start = timing.interleaved({0: step}, 1, 0.1)[0].median
+    trainer.skip_to_end()
+    end = timing.interleaved({0: step}, 1, 0.1)[0].median
+    targets = np.array([models.target(model, round(t)) or 0 for t in np.linspace(0, steps, 50)])
+    done = targets.mean() / targets[-1] if targets[-1] else 0.5
+    seconds = seeds * steps * (start + (end - start) * done) / 1000
+    sizes = inventory.totals(inventory.rows(inventory.contents(model)))
+    return sizes | {"name": arm.name, "steps": steps, "seeds": seeds, "seconds": seconds}
+
+
+def _duration(seconds: float) -> str:
+    unit, length = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 120 else ("s", 1)
+    return f"{seconds / length:.0f} {unit}"

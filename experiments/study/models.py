@@ -1,0 +1,101 @@
+"""Builds the model of an arm."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+import compressproj as cp
+from compressproj.layers import StructuredLayer, counterparts, initial
+from compressproj.models import copying, internals, plans, tree
+
+from ..config.arms import Arm
+from ..tasks.base import Task
+
+
+def build(task: Task, arm: Arm, seed: int, trained: keras.Model | None = None) -> keras.Model:
+    """`trained` is the model that the arm branches from."""
+    keras.utils.set_random_seed(seed)
+    model = task.model(**arm.model) if trained is None else trained
+    tree.check_model(model)
+    plan = _plan(task, arm, model)
+    if trained is None and task.REDRAW:
+        return _redrawn(model, plan, seed)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s)compress:(?!.*stays as it is)")  # It trains on.
+        return cp.compress(model, plan) if plan else model
+
+
+def untrained(task: Task, arm: Arm) -> keras.Model:
+    return build(task, arm, 0, arm.branch and untrained(task, arm.branch))
+
+
+def check(task: Task, arms: Sequence[Arm]) -> None:
+    """Raises if an arm does not fit its model."""
+    dense: dict[str, keras.Model] = {}
+    for arm in arms:
+        if repr(arm.model) not in dense:
+            with initial.skipped():
+                dense[repr(arm.model)] = task.model(**arm.model)
+        tree.check_model(model := dense[repr(arm.model)])
+        try:
+            plan = _plan(task, arm, model)
+            for path, layer in tree.walk(model):
+                for name, held in tree.matrices(layer).items():
+                    plan.get(f"{path}/{name}", held.structure).variables(held.shape)
+        except ValueError as error:
+            options = ", ".join(f"{key} {value}" for key, value in arm.model.items() if value)
+            raise ValueError(
+                f"The arm {arm.name} does not fit the model ({options}): {error}"
+            ) from None
+
+
+def sparsity(model: keras.Model) -> float:
+    """The share of zeros in the compressed matrices."""
+    counts = [(np.count_nonzero(m), m.size) for m in map(tree.Held.dense, _compressed(model))]
+    return 1 - sum(kept for kept, _ in counts) / sum(size for _, size in counts) if counts else 0.0
+
+
+def target(model: keras.Model, step: int) -> float | None:
+    """The sparsity that the pruned matrices should have."""
+    pruned = [
+        (h.structure, h.shape) for h in _compressed(model) if isinstance(h.structure, cp.Pruned)
+    ]
+    sizes = [shape.inputs * shape.outputs for _, shape in pruned]
+    targets = [np.mean(structure.targets(step)) for structure, _ in pruned]
+    return float(np.average(targets, weights=sizes)) if pruned else None
+
+
+def _compressed(model: keras.Model) -> list[tree.Held]:
+    matrices = (
+        h for _, layer in tree.walk(model) for h in tree.structured_matrices(layer).values()
+    )
+    return [held for held in matrices if held.structure != cp.Dense()]
+
+
+def _plan(task: Task, arm: Arm, model: keras.Model) -> dict[str, cp.Structure]:
+    if arm.structure == cp.Dense():
+        return {}
+    given = arm.structure if isinstance(arm.structure, dict) else {task.PARTS: arm.structure}
+    return plans.resolve(model, given)
+
+
+def _redrawn(model: keras.Model, plan: Mapping[str, cp.Structure], seed: int) -> keras.Model:
+    """Each matrix is drawn anew, from a seed that no other layer's structure moves."""
+    replacements: dict[int, Any] = {}
+    for path, layer in tree.walk(model):
+        if own := {n: plan.get(f"{path}/{n}", cp.Dense()) for n in tree.matrices(layer)}:
+            keras.utils.set_random_seed((seed + 1_000_003 * (1 + len(replacements))) % 2**32)
+            kind: Any = (
+                type(layer) if isinstance(layer, StructuredLayer) else counterparts.find(layer)
+            )
+            if isinstance(layer, StructuredLayer):
+                new = kind.from_config(layer.get_config() | {"structure": own})
+            else:
+                new = kind.like(layer, own)
+            internals.build_like(new, layer)
+            new.assign({vector.name: vector for vector in tree.vectors(layer)})
+            replacements[id(layer)] = new
+    return copying.replaced(model, replacements)

@@ -1,0 +1,48 @@
+"""The optimizer and the learning-rate schedule of a [training] table."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ..config.schema import Training
+
+
+class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
+    """Rises over `warmup`, stays until `hold`, and then decays."""
+
+    def __init__(self, training: Training) -> None:
+        self.training: Any = training
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        given, step = self.training, tf.cast(step, tf.float64)
+        start, floor = max(given.warmup, given.hold), given.decay_to
+        done = tf.clip_by_value((step - start) / max(given.steps - start, 1), 0, 1)
+        stairs = tf.maximum(tf.floor((step - start) / given.decay_every) + 1, 0)
+        share = {
+            "cosine": floor + (1 - floor) * (1 + tf.cos(math.pi * done)) / 2,
+            "linear": floor + (1 - floor) * (1 - done),
+            "staircase": tf.constant(floor, tf.float64) ** stairs,
+            "none": 1.0,
+        }[given.decay]
+        rising = tf.minimum((step + 1) / max(given.warmup, 1), 1)
+        return tf.cast(given.learning_rate * rising * share, tf.float32)
+
+
+def build(training: Training, model: keras.Model) -> keras.Optimizer:
+    """Weight decay is decoupled, and spares vectors. The trainer clips the gradients."""
+    kind, names = {
+        "adam": (keras.optimizers.Adam, ("beta_1", "beta_2")),
+        "sgd": (keras.optimizers.SGD, ("momentum", "")),
+        "rmsprop": (keras.optimizers.RMSprop, ("momentum", "rho")),
+    }[training.optimizer]
+    given = zip(names, (training.momentum, training.beta_2), strict=True)
+    optimizer = kind(
+        LearningRate(training),
+        weight_decay=training.weight_decay or None,
+        **{name: value for name, value in given if value is not None},
+    )
+    optimizer.exclude_from_weight_decay([v for v in model.trainable_variables if v.ndim < 2])
+    optimizer.build(model.trainable_variables)
+    return optimizer

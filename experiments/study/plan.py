@@ -1,0 +1,52 @@
+"""A config with its task and arms: all that a run needs, checked before anything is written."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from compressproj.reporting import machine
+
+from ..config import arms
+from ..config.schema import Config
+from ..tasks import finding
+from ..tasks.base import Task
+from .trial import Trial
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    home: Path  # of the config
+    data: Path  # where its relative paths start
+
+    @functools.cached_property
+    def task(self) -> Task:
+        return finding.load(self.config, self.home, self.data)
+
+    @functools.cached_property
+    def arms(self) -> list[arms.Arm]:
+        return arms.resolve(self.config, self.task)
+
+    def trials(self, folder: Path) -> list[Trial]:
+        """Each comes after the one that it branches from."""
+        return [
+            Trial(folder, arm, seed, self.config.checkpoint_seconds)
+            for seed in self.config.seeds
+            for arm in sorted(self.arms, key=lambda arm: arm.depth)
+            if arm.train
+        ]
+
+    def record(self) -> dict[str, Any]:
+        """The contents of `run.json`."""
+        subject, about = self.task.describe()
+        return {
+            "title": self.config.title or f"Compressed {subject}",
+            "about": about,
+            "metric": {"name": self.task.METRIC, "higher_is_better": self.task.HIGHER_IS_BETTER},
+            "config": self.config.model_dump(),
+            "machine": machine.describe(),
+            "seeds": self.config.seeds,
+            "arms": {arm.name: arm.definition() for arm in self.arms},
+            "data": self.task.facts(),
+        }

@@ -1,0 +1,71 @@
+"""An arm of a report, from the results of its seeds."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from compressproj.reporting import inventory
+from compressproj.reporting.measuring import describe
+from compressproj.reporting.timing import Traced
+
+Result = Mapping[str, Any]
+
+
+def row(
+    name: str,
+    definition: Mapping[str, Any],
+    metric: Mapping[str, Any],
+    results: Sequence[Result],
+    model: keras.Model | None,
+    inference: Traced | None,
+) -> dict[str, Any]:
+    """Quality and curves are means over the seeds that did not diverge."""
+    whole, found = [result for result in results if result["metric"]], dict(metric)
+    for split in ("valid", "test"):
+        values = [result["metric"][split] for result in whole]
+        found[split] = statistics.fmean(values) if values else None
+        found[f"{split}_spread"] = statistics.stdev(values) if len(values) > 1 else None
+    sizes = describe(name, inventory.contents(model) if model else {}, inference=inference)
+    if model is None:
+        sizes |= dict.fromkeys([*inventory.TOTALS, "sparsity"])
+    return sizes | {
+        "structure": definition["structure"],
+        "hidden": definition["model"].get("hidden"),
+        "definition": definition,
+        "metric": found,
+        "diverged": bool(results) and not whole,
+        "history": _mean_curve([result["history"] for result in whole or results[:1]]),
+        "seeds": [{k: v for k, v in result.items() if k != "format"} for result in results],
+    }
+
+
+def notes(name: str, results: Sequence[Result]) -> list[str]:
+    """A note that all seeds share stands once."""
+    if not results:
+        return [f"{name} was not trained; it is there for its size and speed."]
+    seeds: dict[str, list[int]] = {}
+    for result in results:
+        for note in result["notes"]:
+            seeds.setdefault(note, []).append(result["seed"])
+    return [
+        f"{name}: {note}" if len(own) == len(results) else f"{name}, seeds {own}: {note}"
+        for note, own in seeds.items()
+    ]
+
+
+def about_quality(metric: Mapping[str, Any], several_seeds: bool) -> str:
+    better = "higher" if metric["higher_is_better"] else "lower"
+    spread = " It is the mean over the seeds, ± their standard deviation." * several_seeds
+    return f"The {metric['name']} is on held-out data, and {better} is better.{spread}"
+
+
+def _mean_curve(histories: Sequence[Sequence[Result]]) -> list[dict[str, Any]]:
+    def mean(points: Sequence[Result], key: str) -> float | None:
+        values = [point[key] for point in points]
+        return None if None in values else statistics.mean(values)
+
+    return [
+        {key: mean(points, key) for key in points[0]} for points in zip(*histories, strict=True)
+    ]

@@ -1,0 +1,68 @@
+"""The report of a finished run, for which all its arms are timed side by side."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import compressproj as cp
+from compressproj import files
+from compressproj.reporting import timing
+from compressproj.reporting.report import Report
+
+from ..config.arms import Arm
+from . import folder, models, rows
+from .plan import Plan
+from .replicas import Replicas
+from .trainer import Trainer
+from .trial import Trial
+
+
+def of_run(plan: Plan, out: Path) -> Report:
+    """Sizes and times are those of an arm's first seed that did not diverge."""
+    record, seeds, shared = folder.record(out), plan.config.seeds, plan.arms[0].training
+    batch = [tf.constant(x) for x in plan.task.batch(0, shared.batch, seeds[0])]
+    sample = plan.task.inputs(batch)
+    with files.replacing(out / folder.SAMPLE) as draft:
+        np.savez(draft, *tf.nest.flatten(sample))
+    arms, notes, timed = [], list[str](), dict[tuple[int, str], Callable[[], Any]]()
+    for index, arm in enumerate(plan.arms):
+        results = [found for seed in seeds if (found := folder.result(out, arm.name, seed))]
+        model, inference = _model(plan, out, arm), None
+        if model is not None:
+            inference = timing.Traced(cp.freeze(model, warn=False), sample)
+        arms.append(
+            rows.row(arm.name, arm.definition(), record["metric"], results, model, inference)
+        )
+        notes += rows.notes(arm.name, results)
+        if model is not None and inference:
+            trainer = Trainer(plan.task, model, arm.training, seeds[0], Replicas())
+            trainer.skip_to_end()
+            timed[index, "train_step"] = functools.partial(trainer.step, batch)
+            timed[index, "inference"] = inference
+    for (index, name), measured in timing.interleaved(timed, rounds=9, turn=0.1).items():
+        arms[index] |= measured.entries(name)
+    summary = (
+        f"{record['about']} The baseline has {shared.steps:,} steps of {shared.batch} examples; "
+        f"the seeds are {seeds}. {rows.about_quality(record['metric'], len(seeds) > 1)} Times are "
+        "for one batch: a training step with its optimizer, at the final sparsity, and the frozen "
+        "model's inference."
+    )
+    facts = shared.model_dump() | {"hidden": arms[0]["hidden"], "seed": seeds[0], "seeds": seeds}
+    return Report.of(record["title"], summary, arms, notes, run=facts | record["data"])
+
+
+def _model(plan: Plan, out: Path, arm: Arm) -> keras.Model | None:
+    """Untrained, if the arm asks for that, or if it is the baseline and diverged."""
+    for seed in plan.config.seeds if arm.train else ():
+        if (model := Trial(out, arm, seed, 0).trained_model()) is not None:
+            return model
+    if arm.train and arm is not plan.arms[0]:
+        return None
+    model = models.untrained(plan.task, arm)
+    Trainer(plan.task, model, arm.training, 0, Replicas()).skip_to_end()
+    return model

@@ -1,0 +1,86 @@
+"""One training step, and all the state that it changes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import compressproj as cp
+
+from ..config.schema import Training
+from ..tasks.base import Task
+from . import optimizers
+from .replicas import Replicas
+
+
+class Trainer:
+    """`model` must have been built in the scope of the replicas' strategy."""
+
+    def __init__(
+        self, task: Task, model: keras.Model, training: Training, seed: int, replicas: Replicas
+    ) -> None:
+        self.task, self.model, self.training = task, model, training
+        self._seed, self._replicas = seed, replicas
+        with replicas.strategy.scope():
+            self.optimizer = optimizers.build(training, model)
+        self._carry = task.carry(model, training.batch)
+        # XLA fuses clipping, decay and update into one pass over the weights.
+        self._apply = (
+            self._update if replicas.distributed else tf.function(self._update, jit_compile=True)
+        )
+        self._step = tf.function(self._all_replicas, reduce_retracing=True)
+        cp.update(model, 0, optimizer=self.optimizer)
+
+    def batch(self, step: int) -> list[tf.Tensor]:
+        return [tf.constant(x) for x in self.task.batch(step, self.training.batch, self._seed)]
+
+    def step(self, batch: Sequence[tf.Tensor]) -> float:
+        """Returns the mean loss."""
+        loss, self._carry = self._step(batch, [tf.convert_to_tensor(x) for x in self._carry])
+        return float(loss)
+
+    def skip_to_end(self) -> None:
+        """Brings the schedules to their last step, in order to measure the model there."""
+        self.optimizer.iterations.assign(self.training.steps)
+        cp.update(self.model, self.training.steps, optimizer=self.optimizer)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Weights, masks, dropout's seeds, the optimizer's state and the carried state."""
+        values = [*self.model.variables, *self.optimizer.variables, *self._carry]
+        return {str(index): np.asarray(value) for index, value in enumerate(values)}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        variables = [*self.model.variables, *self.optimizer.variables]
+        values = [state[str(index)] for index in range(len(state))]
+        if [v.shape for v in values] != [tuple(v.shape) for v in [*variables, *self._carry]]:
+            raise ValueError("it is that of another model")
+        for variable, value in zip(variables, values, strict=False):
+            variable.assign(value)
+        self._carry = values[len(variables) :]
+
+    def _all_replicas(self, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]) -> Any:
+        result = self._replicas.run(self._one_replica, batch, carry)
+        cp.update(self.model, self.optimizer.iterations, optimizer=self.optimizer)
+        return result
+
+    def _one_replica(self, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]) -> Any:
+        replicas, variables = self._replicas, self.model.trainable_variables
+        with tf.GradientTape() as tape:
+            losses, carry = self.task.loss_and_carry(self.model, batch, carry)
+            (count,) = replicas.summed([tf.cast(tf.size(losses), losses.dtype)])
+            loss = tf.reduce_sum(losses) / count
+            total = loss + sum(self.model.losses) / replicas.count
+        gradients = tape.gradient(total, variables, unconnected_gradients="zero")
+        self._apply([tf.convert_to_tensor(gradient) for gradient in gradients])
+        return replicas.summed([loss])[0], replicas.joined(carry)
+
+    def _update(self, gradients: list[tf.Tensor]) -> None:
+        """Keras would clip each replica's gradients apart, before it sums them."""
+        if limit := self.training.clip_norm:
+            real = [not v.overwrite_with_gradient for v in self.model.trainable_variables]
+            whole = self._replicas.summed([g for g, r in zip(gradients, real, strict=True) if r])
+            scale = limit / tf.maximum(tf.linalg.global_norm(whole), limit)
+            gradients = [g * scale if r else g for g, r in zip(gradients, real, strict=True)]
+        self.optimizer.apply(gradients)

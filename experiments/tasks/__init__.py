@@ -1,0 +1,1 @@
+"""What is learnt: data, a model, a loss and a metric."""

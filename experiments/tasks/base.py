@@ -1,0 +1,101 @@
+"""What a run needs of a task."""
+
+import abc
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj import kernels, paths
+
+SPLITS = ("train", "valid", "test")
+
+
+class Task(abc.ABC):
+    """Data, a model, a loss and a metric. As it stands, it classifies.
+
+    A subclass takes the keys of [data] in `__init__`, where it sets `splits`, and those of [model]
+    in `model`. Annotations are checked, and a `Path` starts from the folder of the data.
+    """
+
+    METRIC: ClassVar[str] = "accuracy"
+    HIGHER_IS_BETTER: ClassVar[bool] = True
+    PARTS: ClassVar[str] = "*"  # the layers that a bare structure applies to
+    REDRAW: ClassVar[bool] = False  # whether a structure draws its weights, or fits the model's
+
+    splits: Mapping[str, Any]  # "train", "valid" and "test": each (inputs, labels)
+
+    @abc.abstractmethod
+    def model(self, *arguments: Any, **options: Any) -> keras.Model:
+        """A new, built model."""
+
+    def steps_in_epoch(self, batch: int) -> int:
+        """Batches are whole, so an epoch leaves out a few examples: other ones each time."""
+        if (count := len(self.splits["train"][0])) < batch:
+            raise ValueError(f"batch = {batch} is more than the {count} examples; lower it.")
+        return count // batch
+
+    def batch(self, step: int, size: int, seed: int) -> Sequence[np.ndarray]:
+        """Arrays of `size` rows. They must follow from the arguments alone, for a run to resume."""
+        epoch, index = divmod(step, self.steps_in_epoch(size))
+        rows = shuffled(len(self.splits["train"][0]), seed, epoch)[index * size :][:size]
+        return [np.asarray(array)[rows] for array in self.splits["train"]]
+
+    def loss(self, model: keras.Model, batch: Sequence[tf.Tensor]) -> tf.Tensor:
+        """One number for each example. Training lowers their mean."""
+        inputs, labels = batch
+        return cross_entropy(labels, model(inputs, training=True))
+
+    def evaluate(self, model: keras.Model, split: str) -> float:
+        inputs, labels = self.splits[split]
+        starts = range(0, len(labels), 1000)
+        guesses = [np.argmax(model(inputs[i : i + 1000], training=False), -1) for i in starts]
+        return 100 * float(np.mean(np.concatenate(guesses) == labels))
+
+    def inputs(self, batch: Sequence[Any]) -> Any:
+        """The part of a batch that the model is called on."""
+        return batch[0]
+
+    def carry(self, model: keras.Model, size: int) -> list[np.ndarray]:
+        """The state that training hands from batch to batch, at the start."""
+        return []
+
+    def loss_and_carry(
+        self, model: keras.Model, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        return self.loss(model, batch), carry
+
+    def default_arms(self, **options: Any) -> list[dict[str, Any]]:
+        """Those of a config that has none, as its tables would give them."""
+        return [{"name": "pruned 1×1", "structure": f"Pruned({GRADUAL})"}]
+
+    def facts(self) -> dict[str, Any]:
+        """What a run records of its data. It resumes only if `sha256` is the same."""
+        digest = hashlib.sha256()
+        for array in (np.ascontiguousarray(a) for split in SPLITS for a in self.splits[split]):
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(repr(array.tolist()).encode() if array.dtype == object else array.data)
+        examples = {split: len(self.splits[split][0]) for split in SPLITS}
+        return {"sha256": digest.hexdigest(), "examples": examples}
+
+    def describe(self) -> tuple[str, str]:
+        """The subject of a report's title, and what its reader should know of the data."""
+        return type(self).__name__, f"There are {len(self.splits['train'][0]):,} training examples."
+
+
+GRADUAL = "Polynomial(0.9, begin_step=10%, end_step=60%, frequency=1.6667%)"
+
+
+@functools.lru_cache(maxsize=1)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    if paths.resolve("auto", logits.dtype) == "native":
+        return kernels.cross_entropy(labels, logits)
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(labels, tf.int32), logits)

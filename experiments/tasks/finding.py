@@ -1,0 +1,47 @@
+"""The task that a config names: one of ours, or a class in a user's file."""
+
+import inspect
+import runpy
+from pathlib import Path
+
+from compressproj.values import suggestion
+
+from ..config import tables
+from ..config.schema import Config
+from .base import SPLITS, Task
+from .images import Images
+from .language import Language
+from .translation import Translation
+
+_BUILT_IN: dict[str, type[Task]] = {
+    "language": Language,
+    "translation": Translation,
+    "images": Images,
+}
+
+
+def load(config: Config, home: Path, data: Path) -> Task:
+    """A task's file is looked for in `home`, and its data in `data`."""
+    kind = _BUILT_IN.get(config.task) or _from_file(config.task, home)
+    task = kind(**tables.arguments(kind.__init__, config.data, "[data]", data))
+    if not all(split in getattr(task, "splits", ()) for split in SPLITS):
+        raise ValueError(f"{kind.__name__} must set self.splits, with the keys {SPLITS}.")
+    return task
+
+
+def _from_file(spelt: str, home: Path) -> type[Task]:
+    file, _, name = spelt.rpartition(":")
+    if not file.endswith(".py"):
+        hint = suggestion(spelt, [*_BUILT_IN, "file.py:Class"])
+        raise ValueError(f"Unknown task {spelt!r}; {hint}")
+    if not (path := home / Path(file).expanduser()).is_file():
+        raise ValueError(f"The task's file {path} does not exist; put it beside the config.")
+    defined = runpy.run_path(str(path), run_name=path.stem)
+    tasks = {k: v for k, v in defined.items() if inspect.isclass(v) and issubclass(v, Task)}
+    if name not in tasks:
+        raise ValueError(
+            f"{path} has no subclass of Task named {name!r}; {suggestion(name, tasks)}"
+        )
+    if inspect.isabstract(tasks[name]):
+        raise ValueError(f"{name} in {path} has no method model; add it.")
+    return tasks[name]

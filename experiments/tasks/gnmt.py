@@ -1,0 +1,103 @@
+"""The translation model of Wu et al. (2016), and greedy decoding with it.
+
+The encoder's first layer reads both ways. The decoder's first layer attends, and its context goes
+to the layers above. From the third layer on, each adds its input to its output.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import compressproj as cp
+import recurrent as rc
+
+PAD, START, END = range(3)
+
+Layers = Mapping[str, Any]
+
+
+def build(sources: int, targets: int, hidden: int, depth: int, dropout: float) -> keras.Model:
+    """From source indices and the target indices so far, to logits."""
+    options: dict[str, Any] = {
+        "return_sequences": True,
+        "return_state": True,
+    }
+    memory_dim = hidden if depth > 1 else 2 * hidden
+    normal = keras.initializers.RandomNormal
+    layers = [
+        keras.layers.Embedding(sources, hidden, normal(stddev=0.3), name="source_embedding"),
+        keras.layers.Embedding(targets, hidden, normal(stddev=0.3), name="target_embedding"),
+        rc.LSTM(hidden, go_backwards=True, name="encoder_backward", **options),
+        *(rc.LSTM(hidden, name=f"encoder_{i}", **options) for i in range(depth)),
+        rc.AttentionLSTM(
+            hidden, memory_dim=memory_dim, return_attention=True, name="decoder_0", **options
+        ),
+        *(rc.LSTM(hidden, name=f"decoder_{i}", **options) for i in range(1, depth)),
+        cp.ProjectionLayer(targets, name="softmax"),
+    ]
+
+    def drop(x: Any) -> Any:
+        return keras.layers.Dropout(dropout)(x) if dropout else x
+
+    named = {layer.name: layer for layer in layers}
+    source, target = (keras.Input((None,), dtype="int32", name=n) for n in ("source", "target"))
+    logits, _ = _decode(named, target, *_encode(named, source, drop), {}, drop)
+    return keras.Model([source, target], logits, name="translation_model")
+
+
+def translator(model: keras.Model) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from padded sources to the likeliest words, one after the other."""
+    layers = {layer.name: layer for layer in model.layers}
+
+    @tf.function(reduce_retracing=True)
+    def step(words: Any, memory: Any, mask: Any, state0: Any) -> tuple[tf.Tensor, Any]:
+        logits, state1 = _decode(layers, words[:, None], memory, mask, state0, tf.identity)
+        return END + tf.argmax(logits[:, 0, END:], -1, tf.int32), state1
+
+    def translate(source: np.ndarray) -> np.ndarray:
+        memory, mask = _encode(layers, source, tf.identity)
+        state = {
+            name: [tf.zeros([len(source), size]) for size in layer.state_size]
+            for name, layer in layers.items()
+            if name.startswith("decoder")
+        }
+        words, ended = [tf.fill([len(source)], START)], np.zeros(len(source), bool)
+        while not ended.all() and len(words) <= 2 * source.shape[1] + 5:
+            word, state = step(words[-1], memory, mask, state)
+            ended |= word.numpy() == END
+            words.append(word)
+        return np.stack(words[1:], 1)
+
+    return translate
+
+
+def _encode(layers: Layers, source: Any, drop: Callable[[Any], Any]) -> tuple[Any, Any]:
+    mask, x = keras.ops.not_equal(source, PAD), drop(layers["source_embedding"](source))
+    forward, backward = (layers[f"encoder_{n}"](x, mask=mask)[0] for n in (0, "backward"))
+    x, index = keras.ops.concatenate([forward, keras.ops.flip(backward, 1)], -1), 1
+    while layer := layers.get(f"encoder_{index}"):
+        y = layer(drop(x), mask=mask)[0]
+        x, index = y if index < 2 else x + y, index + 1
+    return x, mask
+
+
+def _decode(
+    layers: Layers, target: Any, memory: Any, mask: Any, state0: Any, drop: Callable[[Any], Any]
+) -> tuple[Any, dict[str, Any]]:
+    x, context, _, *state = layers["decoder_0"](
+        drop(layers["target_embedding"](target)),
+        memory,
+        initial_state=state0.get("decoder_0"),
+        memory_mask=mask,
+    )
+    state1 = {"decoder_0": state}
+    while (name := f"decoder_{len(state1)}") in layers:
+        both = drop(keras.ops.concatenate([x, context], -1))
+        y, *state1[name] = layers[name](both, initial_state=state0.get(name))
+        x = y if len(state1) < 3 else x + y
+    if len(state1) == 1:
+        x = keras.ops.concatenate([x, context], -1)
+    return layers["softmax"](drop(x)), state1

@@ -1,0 +1,227 @@
+"""Language modelling with LSTMs, by character or by word."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+from pydantic import Field
+
+import compressproj as cp
+import recurrent as rc
+
+from .. import limits
+from ..config.tables import Count, Positive, Share
+from ..data import text as texts
+from ..data import tokens
+from . import sizes
+from .base import GRADUAL, SPLITS, Task, cross_entropy
+
+HELD_OUT = 20  # Validation and testing each take one part in this many, from the end.
+_ROWS, _ROW_LENGTH, _CHUNK = 32, 512, 64  # of an evaluation
+
+
+class Language(Task):
+    """Predicts the next token. Each split is one array of indices into `vocabulary`."""
+
+    METRIC, HIGHER_IS_BETTER, PARTS, REDRAW = "perplexity", False, "lstm*", True
+
+    def __init__(
+        self,
+        text: Path | None = None,
+        train: Path | None = None,
+        valid: Path | None = None,
+        test: Path | None = None,
+        unit: Literal["character", "word"] = "character",
+        vocabulary: sizes.Words = 50_000,
+        min_count: Count = 1,
+        window: Annotated[int, Field(ge=1, le=limits.WINDOW)] = 48,
+        carry_state: bool = False,
+    ) -> None:
+        files = [file for file in (text, train, valid, test) if file]
+        if files and len(files) != (1 if text else 3):
+            raise ValueError("[data] needs either text, or all of train, valid and test.")
+        if unit == "character" and (vocabulary, min_count) != (50_000, 1):
+            raise ValueError('vocabulary and min_count are for words; add unit = "word".')
+        self.name = files[0].name if files else "Python's manual"
+        self.unit, self.window, self.carry_state, self.unknown = unit, window, carry_state, 0
+        given = [texts.read(file) for file in files] or [texts.python_manual()]
+        if unit == "character":
+            self.vocabulary, parts = tokens.characters(given)
+        else:
+            words = tokens.Vocabulary(tokens.words(given[0]), [tokens.END], vocabulary, min_count)
+            self.vocabulary, self.unknown = words.words, words.unknown
+            parts = [words.encode(tokens.words(each)) for each in given]
+        least = [HELD_OUT * (window + 2)] if len(parts) == 1 else [window + 2, 2, 2]
+        for file, part, needed in zip(files or [self.name], parts, least, strict=True):
+            if len(part) < needed:
+                raise ValueError(
+                    f"{file} is too short, at {len(part)} {unit}s; give at least {needed}."
+                )
+        if len(parts) == 1:
+            held = len(parts[0]) // HELD_OUT
+            parts = np.split(parts[0], [-2 * held, -held])
+        self.splits = dict(zip(SPLITS, parts, strict=True))
+
+    def model(
+        self,
+        hidden: sizes.Hidden = 256,
+        layers: sizes.Layers = 1,
+        dropout: Share = 0.0,
+        init: Positive | None = None,
+        unigram_bias: bool = False,
+    ) -> keras.Model:
+        """From indices to logits. With `init`, all matrices start uniform within ± that.
+
+        With `unigram_bias`, the softmax's bias starts as the tokens' log frequencies. Otherwise
+        Adam at a high rate saturates the LSTMs in order to make those.
+        """
+        count = len(self.vocabulary)
+        sizes.check_weights(self._weights(hidden, layers))
+
+        def drawn(*names: str) -> dict[str, Any]:
+            uniform = keras.initializers.RandomUniform
+            return {f"{name}_initializer": uniform(-init, init) for name in names} if init else {}
+
+        def dropped(x: Any, index: int) -> Any:
+            return keras.layers.Dropout(dropout, name=f"dropout_{index}")(x) if dropout else x
+
+        ids = keras.Input((None,), dtype="int32")
+        normal = {"embeddings_initializer": keras.initializers.RandomNormal(stddev=1.0)}
+        x = keras.layers.Embedding(
+            count, hidden, name="embedding", **drawn("embeddings") or normal
+        )(ids)
+        for index in range(layers):
+            x, *_ = rc.LSTM(
+                hidden,
+                return_sequences=True,
+                return_state=True,
+                unit_forget_bias=not init,
+                name="lstm" if layers == 1 else f"lstm_{index}",
+                **drawn("kernel", "recurrent"),
+            )(dropped(x, index))
+        softmax = cp.ProjectionLayer(count, name="softmax", **drawn("kernel"))
+        model = keras.Model(ids, softmax(dropped(x, layers)), name="language_model")
+        if unigram_bias:
+            softmax.theta["bias"].assign(self._unigram() - self._unigram().mean())
+        return model
+
+    def steps_in_epoch(self, batch: int) -> int:
+        logits = batch * self.window * len(self.vocabulary)
+        limits.check("The logits of a batch", logits, limits.OUTPUTS, "lower batch or window")
+        steps = (len(self.splits["train"]) // batch - 1) // self.window
+        if steps < 1 and self.carry_state:
+            raise ValueError(
+                f"The text is too short for {batch} rows of {self.window}; lower batch."
+            )
+        return max(steps, 1)
+
+    def batch(self, step: int, size: int, seed: int) -> Sequence[np.ndarray]:
+        """Windows with one more token as their last target, and whether each begins anew.
+
+        With `carry_state`, each row reads its own part of the text from start to end. Otherwise
+        windows begin at random places.
+        """
+        ids, index = self.splits["train"], 0
+        if self.carry_state:
+            index = step % self.steps_in_epoch(size)
+            starts = np.arange(size) * (len(ids) // size) + index * self.window
+        else:
+            starts = np.random.default_rng([seed, step]).integers(len(ids) - self.window, size=size)
+        return [ids[starts[:, None] + np.arange(self.window + 1)], np.full(size, index == 0)]
+
+    def inputs(self, batch: Sequence[Any]) -> Any:
+        return batch[0][:, :-1]
+
+    def carry(self, model: keras.Model, size: int) -> list[np.ndarray]:
+        cells = [layer for layer in model.layers if isinstance(layer, rc.LSTM)]
+        return [np.zeros((size, width), np.float32) for cell in cells for width in cell.state_size]
+
+    def loss_and_carry(
+        self, model: keras.Model, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        ids, anew = batch
+        return _losses(model, ids, [tf.where(anew[:, None], 0.0, s) for s in carry], training=True)
+
+    def evaluate(self, model: keras.Model, split: str) -> float:
+        """Over every token but the first. The split is cut into rows, each from a zero state."""
+        ids = self.splits[split]
+        count = len(ids) - 1
+        length = -(-count // _ROWS) if self.carry_state else min(_ROW_LENGTH, count)
+        total = 0.0
+        for first in range(0, count, _ROWS * length):
+            starts = np.arange(first, min(first + _ROWS * length, count), length)[:, None]
+            state = self.carry(model, len(starts))
+            for column in range(0, length, _CHUNK):
+                places = starts + np.arange(column, min(column + _CHUNK, length) + 1)
+                losses, state = _losses(model, ids[np.minimum(places, count)], state, False)
+                total += losses.numpy()[places[:, 1:] <= count].sum(dtype=np.float64)
+        with np.errstate(over="ignore"):
+            return float(np.exp(total / count))
+
+    def default_arms(self, **options: Any) -> list[dict[str, Any]]:
+        hidden, layers = options["hidden"], options["layers"]
+        pruned = self._weights(hidden, layers, 0.1)
+        narrow = min(range(1, hidden + 1), key=lambda h: abs(self._weights(h, layers) - pruned))
+        sides = "InputOutput(input_block=8, input_factor=2, output_block=8, output_factor=4)"
+        return [
+            {"name": "block-diagonal", "structure": "BlockDiagonal(8)"},
+            {"name": "input/output", "structure": sides},
+            *super().default_arms(),
+            {"name": "pruned 1×16", "structure": f"Pruned({GRADUAL}, block=(1, 16))"},
+            {"name": f"narrow dense ({narrow})", "model": {"hidden": narrow}},
+        ]
+
+    def facts(self) -> dict[str, Any]:
+        digest = hashlib.sha256(repr([self.vocabulary, self.window, self.carry_state]).encode())
+        for split in SPLITS:
+            digest.update(str(len(self.splits[split])).encode())
+            digest.update(self.splits[split].data)
+        return {
+            "text": self.name,
+            "sha256": digest.hexdigest(),
+            f"{self.unit}s": {split: len(ids) for split, ids in self.splits.items()},
+            "window": self.window,
+            "vocabulary": self.vocabulary if self.unit == "word" else "".join(self.vocabulary),
+            "unigram_perplexity": self._unigram_perplexity(),
+        }
+
+    def describe(self) -> tuple[str, str]:
+        unknown = f" {self.unknown:,} rarer words count as {tokens.UNKNOWN}." * bool(self.unknown)
+        return f"language models on {self.name}", (
+            f"LSTMs learn from windows of {self.window} in {len(self.splits['train']):,} "
+            f"{self.unit}s, of {len(self.vocabulary):,} kinds.{unknown} A unigram model has a test "
+            f"perplexity of {self._unigram_perplexity():.1f}."
+        )
+
+    def _unigram(self) -> np.ndarray:
+        """Log probabilities, from the training split's counts plus one."""
+        ids, size = self.splits["train"], len(self.vocabulary)
+        pieces = (ids[i : i + 2**22] for i in range(0, len(ids), 2**22))
+        counts = sum((np.bincount(piece, minlength=size) for piece in pieces), np.ones(size))
+        return np.log(counts / counts.sum())
+
+    def _unigram_perplexity(self) -> float:
+        return float(np.exp(-self._unigram()[self.splits["test"]].mean()))
+
+    def _weights(self, hidden: int, layers: int, density: float = 1.0) -> int:
+        cells = layers * (8 * hidden * density + 4)
+        return round(hidden * (cells + 2 * len(self.vocabulary)))
+
+
+def _losses(
+    model: keras.Model, ids: Any, state0: Sequence[Any], training: bool
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """Runs the model's layers from a state, which the model itself does not take."""
+    x, state1 = ids[:, :-1], list[tf.Tensor]()
+    for layer in model.layers[1:]:
+        if isinstance(layer, rc.LSTM):
+            own = list(state0[len(state1) :][:2])
+            x, *final = layer(x, initial_state=own, training=training)
+            state1 += final
+        else:
+            x = layer(x, training=training)
+    return cross_entropy(ids[:, 1:], x), state1
