@@ -20,7 +20,7 @@ from compressproj.structures import (
     Pruned,
     Structure,
 )
-from compressproj.values import one_of, whole_number
+from compressproj.values import one_of, whole_number, within_limit
 
 _WITHOUT_EFFECT = {
     "name": "model_pruning",
@@ -224,7 +224,7 @@ def _typed(key: str, value: Any) -> Any:
         readers: dict[type, Any] = {bool: lambda text: _TRUTH[text.lower()], list: lambda t: [t]}
         with contextlib.suppress(KeyError, ValueError):
             value = readers.get(kind, float)(value)
-    number = isinstance(value, numbers.Real) and abs(float(value)) < 2**63
+    number = isinstance(value, numbers.Real) and -(2**63) < value < 2**63  # type: ignore[operator]
     if kind is list and isinstance(value, list | tuple) and all(isinstance(v, str) for v in value):
         return [entry for entry in value if entry]
     if (kind is str and isinstance(value, str)) or (
@@ -236,11 +236,12 @@ def _typed(key: str, value: Any) -> Any:
 
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 _SETTING = re.compile(
-    r"\s*(\w+)\s*=\s*(?:\[(.*?)\]|([^,\[]*?))\s*(?:,(?=\s*(?:\w+\s*=|$))|$)", re.S
+    r"\s*+(\w++)\s*+=\s*+(?:\[(.*?)\]|([^,\[]*+))\s*+(?:,(?=\s*+(?:\w++\s*+=|$))|$)", re.S
 )
 
 
 def _parse(text: str) -> dict[str, Any]:
+    within_limit("The characters of the hparams", len(text), 1_000_000, "shorten them")
     settings: dict[str, Any] = {}
     position, text = 0, text.strip()
     while position < len(text):
@@ -249,6 +250,6 @@ def _parse(text: str) -> dict[str, Any]:
             cause = f"{found[1]} is set twice" if found else "write 'name=value,name=[a,b]'"
             raise ValueError(f"Cannot read the hparams from {text[position:][:60]!r}; {cause}.")
         listed = found[2] and [item.strip(" '\"") for item in found[2].split(",")]
-        settings[found[1]] = found[3].strip("'\"") if found[2] is None else listed or []
+        settings[found[1]] = found[3].strip().strip("'\"") if found[2] is None else listed or []
         position = found.end()
     return settings

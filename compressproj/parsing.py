@@ -4,13 +4,15 @@ import ast
 import contextlib
 import dataclasses
 import inspect
+import warnings
 from typing import Any
 
 from compressproj import plugins
 from compressproj.structures import Structure
-from compressproj.values import Value, suggestion
+from compressproj.values import Value, suggestion, within_limit
 
 MAX_LENGTH = 10_000_000  # A pattern may be spelt out.
+MAX_SYNTAX = 400_000  # characters other than its 0 and 1, each of which may become a node
 _EXAMPLE = "write a call such as 'Pruned(0.9, block=(1, 16))'"
 
 
@@ -22,7 +24,7 @@ def parse(text: str) -> Structure:
     """
     value = parse_plan(text)
     if not isinstance(value, Structure):
-        raise ValueError(f"{text!r} is not a structure; {_EXAMPLE}.")
+        raise ValueError(f"{_short(text)} is not a structure; {_EXAMPLE}.")
     return value
 
 
@@ -30,20 +32,22 @@ def parse_plan(text: str) -> Structure | dict[str, Structure]:
     """A structure, or a dict from names to structures."""
     if not isinstance(text, str):
         raise ValueError(f"Cannot read {text!r} as a structure; {_EXAMPLE}.")
-    if len(text) > MAX_LENGTH:
-        raise ValueError(f"A structure has at most {MAX_LENGTH} characters, got {len(text)}.")
+    within_limit("The characters of a structure", len(text), MAX_LENGTH, "shorten it")
+    syntax = len(text) - text.count("0") - text.count("1")
+    within_limit("The characters of a structure, but for 0 and 1", syntax, MAX_SYNTAX, "shorten it")
     try:
-        tree = ast.parse(text.strip(), mode="eval").body
+        with warnings.catch_warnings(action="ignore"):  # They would be about Python's syntax.
+            tree = ast.parse(text.strip(), mode="eval").body
         if isinstance(tree, ast.Dict):
             pairs = [
                 (k and _read(k), _read(v)) for k, v in zip(tree.keys, tree.values, strict=True)
             ]
         else:
             pairs = [("", _read(tree))]
-    except (SyntaxError, RecursionError, MemoryError):
-        raise ValueError(f"Cannot read {text!r} as a structure; {_EXAMPLE}.") from None
+    except (SyntaxError, RecursionError, MemoryError, UnicodeError):
+        raise ValueError(f"Cannot read {_short(text)} as a structure; {_EXAMPLE}.") from None
     if not all(isinstance(k, str) and isinstance(v, Structure) for k, v in pairs):
-        raise ValueError(f"{text!r} is not a structure; {_EXAMPLE}.")
+        raise ValueError(f"{_short(text)} is not a structure; {_EXAMPLE}.")
     return dict(pairs) if isinstance(tree, ast.Dict) else pairs[0][1]  # type: ignore[arg-type]
 
 
@@ -79,6 +83,10 @@ class _Unspelt:
         )
 
 
+def _short(text: str) -> str:
+    return repr(text if len(text) <= 200 else f"{text[:200]}…")
+
+
 def _read(node: ast.expr) -> Any:
     if isinstance(node, ast.Call):
         return _call(node)
@@ -88,7 +96,7 @@ def _read(node: ast.expr) -> Any:
         raise ValueError(f"{node.id} needs brackets: write {node.id}(...).")
     try:
         return ast.literal_eval(node)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         raise SyntaxError from None
 
 

@@ -30,7 +30,14 @@ class Value:
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    within_limit(name, int(value), 2**63 - 1, "give a smaller number")
     return int(value)
+
+
+def within_limit(what: str, value: int, limit: int, remedy: str) -> None:
+    """`docs/limits.md` lists the limits."""
+    if value > limit:
+        raise ValueError(f"{what}: {value:,} is over the limit of {limit:,}; {remedy}.")
 
 
 def fraction(name: str, value: Any) -> float:
@@ -52,7 +59,7 @@ def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
 def suggestion(given: str, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest choice, or else all of them."""
     by_lowercase = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(given.lower(), by_lowercase, n=1)
+    nearest = difflib.get_close_matches(given[:200].lower(), by_lowercase, n=1)
     if nearest:
         return f"did you mean {by_lowercase[nearest[0]]!r}?"
     return f"use one of {', '.join(by_lowercase.values())}." if by_lowercase else "there are none."

@@ -1,24 +1,49 @@
 """The `compressproj` command: picks a command, parses its flags, and turns errors into a line."""
 
 import difflib
+import errno
 import sys
+import traceback
 from collections.abc import Sequence
 
 from absl import flags
 
+from . import startup
 from .commands import bench, info, report, run
 
 COMMANDS = {"run": run, "report": report, "bench": bench, "info": info}
+_REMEDIES = {
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "make room, and repeat the command"),
+    **dict.fromkeys([errno.EROFS, errno.EACCES], "mend the permissions, and repeat the command"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except (ValueError, OSError, flags.Error) as error:
-        sys.exit(f"compressproj: {' '.join(str(error).split())}")
+    except Exception as error:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        in_own_task = any(
+            frame.f_globals.get("__name__") == startup.TASK_MODULE for frame in frames
+        )
+        if in_own_task or (message := _message(error)) is None:
+            raise
+        sys.exit(f"compressproj: {' '.join(message.split())}")
     except KeyboardInterrupt as stop:
         print(f"\ncompressproj: interrupted. {stop}".rstrip(), file=sys.stderr)
         sys.exit(130)
+
+
+def _message(error: Exception) -> str | None:
+    """For the faults of the input and of the machine. Ours keep their traceback."""
+    if isinstance(error, OSError) and error.errno in _REMEDIES:
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror}. What was saved is whole; {_REMEDIES[error.errno]}."
+    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+        return "Out of memory. What was saved is whole; use a smaller model, batch or data set."
+    if type(error).__name__ in ("UnavailableError", "AbortedError"):
+        return "A worker was lost. What was saved is whole; repeat the command on all workers."
+    return str(error) if isinstance(error, ValueError | OSError | flags.Error) else None
 
 
 def _dispatch(arguments: list[str]) -> None:

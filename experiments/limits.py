@@ -13,8 +13,3 @@ WINDOW = 65_536
 STEPS = 2**31 - 1
 WEIGHTS = 2_000_000_000  # of a built-in model, dense
 OUTPUTS = 2**32  # logits or states of a batch
-
-
-def check(what: str, value: int, limit: int, remedy: str) -> None:
-    if value > limit:
-        raise ValueError(f"{what}: {value:,} is over the limit of {limit:,}; {remedy}.")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from absl import flags
 
+TASK_MODULE = "compressproj_task"  # the name under which a user's task is run
+
 
 def define_output(options: flags.FlagValues, description: str) -> None:
     flags.DEFINE_string("out", None, description, options)

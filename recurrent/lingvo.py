@@ -44,13 +44,9 @@ class LSTM(base_layer.BaseLayer):
             for name in ("deterministic", "apply_pruning", "apply_pruning_to_projection")
             if c.Get(name)
         ]
-        refused += [
-            f"qdomain.{name}" for name, value in c.qdomain.IterParams() if value is not None
-        ]
+        refused += slots.quantized(c)
         refused += [c.cls.__name__] * (c.cls is not rnn_cell.LSTMCellSimple)
-        refused += ["variational noise"] * bool(
-            c.vn.scale is not None and (c.vn.global_vn or c.vn.per_step_vn)
-        )
+        refused += ["variational noise"] * slots.noisy(c)
         refused += ["both a structure and a pruning_hparams_dict"] * bool(
             p.structure and c.pruning_hparams_dict
         )

@@ -14,7 +14,14 @@ from compressproj.layers import initial
 from compressproj.layers.options import WeightOptions
 from compressproj.matrices import Matrix, arrange, part, prefixed
 from compressproj.parsing import as_structure, spell
-from compressproj.structures.base import Arrays, Shape, Structure, Theta, Variable
+from compressproj.structures.base import (
+    Arrays,
+    Shape,
+    Structure,
+    Theta,
+    Variable,
+    checked_variables,
+)
 
 WEIGHTS_FORMAT = 1
 
@@ -87,7 +94,7 @@ class StructuredLayer(keras.layers.Layer):
 
     def add_matrix(self, name: str, options: WeightOptions) -> None:
         structure, shape = matrix = self.matrices[name]
-        variables = structure.variables(shape)
+        variables = checked_variables(structure, shape)
         weights = [key for key, variable in variables.items() if variable.trainable]
         full = [(shape.inputs, shape.outputs)]
         if options.constraint and [variables[key].shape for key in weights] != full:

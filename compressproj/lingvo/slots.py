@@ -12,7 +12,7 @@ from lingvo.core import base_layer, py_utils
 
 from compressproj import checkpoints, tracing
 from compressproj.structures import Draw, Pruned, Shape, Structure, Variable
-from compressproj.structures.base import Arrays
+from compressproj.structures.base import Arrays, checked_variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,16 @@ def path(wanted: str = "auto") -> str:
     return "einsum" if py_utils.use_tpu() and wanted == "auto" else wanted
 
 
+def quantized(params: Any) -> list[str]:
+    """The names of the quantization domains that are set."""
+    return [f"qdomain.{name}" for name, value in params.qdomain.IterParams() if value is not None]
+
+
+def noisy(params: Any) -> bool:
+    """Whether variational noise is on."""
+    return bool(params.vn.scale is not None and (params.vn.global_vn or params.vn.per_step_vn))
+
+
 def scoped(name: str) -> str:
     """The name that a variable made here would have in a checkpoint."""
     return f"{tf.compat.v1.get_variable_scope().name}/{name}/var".removeprefix("/")
@@ -58,7 +68,7 @@ def create(
     sizes = [int(size) for size in py_utils.ToStaticShape(dense.shape)]
     try:
         shape = Shape(sizes[0], sizes[1], groups)
-        variables = structure.variables(shape)
+        variables = checked_variables(structure, shape)
         if structure.needs_optimizer or any(variable.probe for variable in variables.values()):
             raise ValueError(f"{structure} needs a Keras optimizer; use a method that does not.")
     except ValueError as error:

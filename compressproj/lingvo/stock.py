@@ -116,9 +116,7 @@ def _initialize(stock: Any, self: Any, params: Any, *arguments: Any, **named: An
         plain.no_wm_if_compress = False
     refused = [name for name in _REFUSED if name in params and params.Get(name)]
     refused += ["device_mesh"] * (params.device_mesh is not None)
-    refused += [
-        f"qdomain.{name}" for name, value in params.qdomain.IterParams() if value is not None
-    ]
+    refused += slots.quantized(params)
     if refused:
         raise ValueError(f"{params.name} cannot be compressed with {refused[0]}; turn that off.")
     # By the older switches, each of the LSTM's matrices is asked for on its own.
@@ -169,8 +167,7 @@ def _with_products(stock: Any, self: Any, theta: Any, *arguments: Any, **named: 
 
 
 def _add_noise(stock: Any, self: Any, theta: Any) -> Any:
-    vn = self.params.vn
-    if vn.scale is not None and (vn.global_vn or vn.per_step_vn) and not self.do_eval:
+    if slots.noisy(self.params) and not self.do_eval:
         raise ValueError(f"{self.path} cannot be compressed with variational noise; turn vn off.")
     noisy = stock(self, slots.bound(self, theta))
     theta.update({key: noisy[key] for key in theta if key not in slots.slots(self)})

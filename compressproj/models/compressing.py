@@ -18,6 +18,7 @@ from compressproj.parsing import as_structure
 from compressproj.pruning import updates
 from compressproj.reporting.inventory import relative_error
 from compressproj.structures import Dense, Structure
+from compressproj.structures.base import checked_variables
 
 _BAD_FIT = 0.5  # a relative error
 
@@ -105,7 +106,7 @@ class _Conversion:
         try:
             if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
                 raise ValueError("it is quantized or has LoRA weights; compress it before that.")
-            structure.variables(held.shape)
+            checked_variables(structure, held.shape)
         except ValueError as error:
             self._stays(name, str(error))
             return False

@@ -15,7 +15,7 @@ from compressproj.models import compressing, signatures, tree
 from compressproj.models import streaming as streams
 from compressproj.models.internals import Layer
 from compressproj.pruning import updates
-from compressproj.structures import BlockSparse, Dense
+from compressproj.structures import Dense
 from compressproj.values import one_of
 
 
@@ -118,10 +118,10 @@ def _named(specs: Any, name: str) -> Any:
 
 def _converted(folder: str, model: Layer, quantize: str | None) -> bytes:
     blocks = {
-        f"{path}/{name}": held.structure.block
+        f"{path}/{name}": block
         for path, layer in tree.walk(model)
         for name, held in tree.structured_matrices(layer).items()
-        if isinstance(held.structure, BlockSparse)
+        if (block := held.structure.stored_block)
     }
     # TFLite writes other sparse int8 tensors too, but its interpreter then refuses the file.
     unfit = [name for name, (height, _) in blocks.items() if quantize and height % 16]

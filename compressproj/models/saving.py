@@ -1,22 +1,26 @@
 """One compact file: Keras' own format, written atomically and checked when it is read."""
 
+import contextlib
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from compressproj import files, plugins
 from compressproj.layers import initial
 from compressproj.models import copying, tree
 from compressproj.models.internals import Layer
 from compressproj.pruning import updates
+from compressproj.values import within_limit
 
 FORMAT = 1
+MAX_BYTES, MAX_CONFIG_BYTES = 64_000_000_000, 250_000_000  # unpacked
 _STAMP = "compressproj.json"
 
 
@@ -45,7 +49,11 @@ def load(path: str | os.PathLike[str], custom_objects: Mapping[str, Any] | None 
     try:
         with file.open("rb") as stream, initial.skipped():
             return _read(stream, custom_objects)
-    except (ValueError, TypeError, LookupError, OSError, AttributeError) as error:
+    except (MemoryError, tf.errors.ResourceExhaustedError):
+        raise ValueError(
+            f"{file} declares more weights than fit in memory; use a larger machine."
+        ) from None
+    except (ValueError, TypeError, LookupError, OSError, AttributeError, RecursionError) as error:
         raise ValueError(f"Cannot load {file}: {_cause(error)}") from error
 
 
@@ -64,27 +72,33 @@ def _check_archive(file: Path) -> None:
     foreign = f"{file} is not a Keras 3 model; give a .keras file from cp.save or model.save."
     if not is_zip:
         raise ValueError(foreign if file.stat().st_size else f"{file} is empty; save it again.")
-    try:
-        with zipfile.ZipFile(file) as archive:
-            names, damaged = set(archive.namelist()), archive.testzip()
-            found = json.loads(archive.read(_STAMP))["format"] if _STAMP in names else FORMAT
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        RuntimeError,
-    ):
-        damaged = True  # type: ignore[assignment]
-    if damaged:
-        raise ValueError(f"{file} is truncated or corrupt; copy or save it again.")
+    with _opened(file) as archive:
+        sizes = [(member.filename, member.file_size) for member in archive.infolist()]
+    remedy, names = "save a smaller model, or its parts apart", {name for name, _ in sizes}
+    within_limit(f"The unpacked bytes of {file}", sum(size for _, size in sizes), MAX_BYTES, remedy)
+    described = sum(size for name, size in sizes if name.endswith(".json"))
+    within_limit(
+        f"The bytes that describe the model in {file}", described, MAX_CONFIG_BYTES, remedy
+    )
+    with _opened(file) as archive:
+        if archive.testzip():
+            raise zipfile.BadZipFile
+        found = json.loads(archive.read(_STAMP))["format"] if _STAMP in names else FORMAT
     if not {"config.json", "model.weights.h5"} <= names:
         raise ValueError(foreign)
     if found != FORMAT:
         raise ValueError(f"{file} has the newer format {found!r}; upgrade compressproj to load it.")
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[zipfile.ZipFile]:
+    """Any fault of reading inside is that of a damaged file."""
+    faults = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            yield archive
+    except (*faults, ValueError, LookupError, TypeError):
+        raise ValueError(f"{file} is truncated or corrupt; copy or save it again.") from None
 
 
 def _cause(error: BaseException) -> str:

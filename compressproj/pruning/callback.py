@@ -1,6 +1,5 @@
 """Advances the schedules during `model.fit`."""
 
-import importlib.util
 import os
 from typing import Any
 
@@ -8,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj import scalars
 from compressproj.models import tree
 from compressproj.pruning import updates
 
@@ -24,10 +24,6 @@ class PruningCallback(keras.callbacks.Callback):
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
-        if log_dir is not None and importlib.util.find_spec("tensorboard") is None:
-            raise ValueError(
-                f"log_dir={str(log_dir)!r} needs TensorBoard; pip install tensorboard."
-            )
         self.log_dir = log_dir
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -42,20 +38,17 @@ class PruningCallback(keras.callbacks.Callback):
         self._seen = iterations
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        scalars = {}
+        found = {}
         for path, layer in tree.walk(self.model):
             held = tree.structured_matrices(layer).values()
             kept = [matrix.structure.unpruned(matrix.theta, matrix.shape) for matrix in held]
             if flags := [np.ravel(matrix) for matrix in kept if matrix is not None]:
-                scalars[f"sparsity/{path}"] = 1 - float(np.concatenate(flags).mean())
+                found[f"sparsity/{path}"] = 1 - float(np.concatenate(flags).mean())
         if logs is not None:
-            logs.update(scalars)
+            logs.update(found)
         if self.log_dir is not None:
-            writer = tf.summary.create_file_writer(os.fspath(self.log_dir))
-            with writer.as_default(step=self._seen):
-                for name, value in scalars.items():
-                    tf.summary.scalar(name, value)
-            writer.close()
+            with scalars.writing(self.log_dir) as add:
+                add(self._seen, found)
 
     def on_train_end(self, logs: Any = None) -> None:
         updates.warn_if_unfinished(self.model, "Training ended before pruning did.")

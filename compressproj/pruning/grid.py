@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj.values import whole_number
+from compressproj.values import whole_number, within_limit
 
 
 def block_shape(block: Any) -> tuple[int, int]:
@@ -28,6 +28,12 @@ class Grid:
     groups: int
     units: int
     block: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        padded = self.rows * self.columns * math.prod(self.block)
+        room = max(4 * self.inputs * self.groups * self.units, 2**28)
+        what = f"The weights in whole blocks of {self.block}"
+        within_limit(what, padded, room, "use blocks that are no larger than the matrix")
 
     @property
     def rows(self) -> int:
@@ -95,6 +101,12 @@ class Grid:
     def weights(self, flags: tf.Tensor) -> tf.Tensor:
         """From one flag a block to one a weight."""
         return self.spread(tf.gather(flags, np.arange(self.inputs) // self.block[0]))
+
+    def flags(self, places: np.ndarray) -> np.ndarray:
+        """One flag a block, from the numbers `column · rows + row` of those that are set."""
+        flags = np.zeros([self.columns, self.rows], bool)
+        flags.flat[places] = True
+        return flags.T
 
     def diagonal(self) -> np.ndarray:
         """Flags the blocks that hold the diagonal of a group."""

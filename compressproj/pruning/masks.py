@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import einsum, tracing
+from compressproj.values import within_limit
 
 _BITS = (np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.int32)
 
@@ -41,6 +42,8 @@ def keep_largest(scores: tf.Tensor, kept: Any, allowed: tf.Tensor | None = None)
     Ties go to the lower row, then the lower column. NaN ranks highest, so that pruning cannot
     hide a run that has diverged.
     """
+    blocks = scores.shape.num_elements()
+    within_limit("The blocks that are ranked together", blocks, 2**31 - 1, "use larger blocks")
     scores = tf.where(tf.math.is_nan(scores), tf.constant(np.inf, scores.dtype), scores)
     if allowed is not None:
         lowest = tf.constant(-np.inf, scores.dtype)

@@ -12,8 +12,10 @@ from typing import Any
 
 from compressproj import files
 from compressproj.reporting import machine, pareto, tables
+from compressproj.values import within_limit
 
 FORMAT = 1
+MAX_BYTES = 2_000_000_000
 FILES = ("report.json", "report.md", "report.html", "report.csv")
 
 _CSV = (
@@ -79,6 +81,7 @@ class Report:
         remedy = "give the folder of a run or of report.write()"
         if not file.is_file():
             raise ValueError(f"{file} does not exist; {remedy}.")
+        within_limit(f"The bytes of {file}", file.stat().st_size, MAX_BYTES, remedy)
         try:
             report = cls(json.loads(file.read_bytes()))
             found = report._data["format"]

@@ -50,7 +50,7 @@ def _kind(path: Path) -> str:
 def _read_sample(path: Path) -> list[np.ndarray]:
     """One array for each input."""
     try:
-        loaded = np.load(path, allow_pickle=False)
+        loaded = np.load(path, "r")  # Mapped, so that a false size allocates nothing.
         return [loaded] if isinstance(loaded, np.ndarray) else list(loaded.values())
     except (
         ValueError,

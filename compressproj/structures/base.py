@@ -12,12 +12,14 @@ import tensorflow as tf
 
 from compressproj import einsum, kernels, paths, tracing
 from compressproj.structures import fitting
-from compressproj.values import Value, whole_number
+from compressproj.values import Value, whole_number, within_limit
 
 Theta = Mapping[str, Any]
 Arrays = dict[str, np.ndarray]
 Product = Callable[[tf.Tensor], tf.Tensor]
 Due = tuple[Theta, Any, "Shape"]  # a matrix, with the step to bring it to
+
+MAX_STORED = 2**33  # numbers, in the variables of one matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Shape:
     def __post_init__(self) -> None:
         for name in ("inputs", "outputs", "groups"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+            within_limit(f"A matrix's {name}", getattr(self, name), 2**30, "give a smaller size")
         if self.outputs % self.groups:
             raise ValueError(f"{self.outputs} outputs do not make {self.groups} equal groups.")
 
@@ -205,6 +208,10 @@ class Structure(Value, abc.ABC):
         """If so, `update` also finds and may change the optimizer's state, as "w.0", "w.1", ..."""
         return False
 
+    def target(self, step: int) -> float | None:
+        """The sparsity that it should have at `step`, or None if it follows no such schedule."""
+        return None
+
     def tap(self, theta: Theta, shape: Shape) -> Theta:
         """`theta` for one call of a layer: the same matrix, but with gradients for the probes."""
         return theta
@@ -225,6 +232,11 @@ class Structure(Value, abc.ABC):
         """The same for a frozen matrix, in the form that suits "saved_model" or "tflite" best."""
         return self, arrays(theta)
 
+    @property
+    def stored_block(self) -> tuple[int, int] | None:
+        """The shape of its blocks, if it stores only those kept."""
+        return None
+
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         """`theta` as a file holds it."""
         return arrays(theta)
@@ -236,6 +248,14 @@ class Structure(Value, abc.ABC):
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         count = sum(math.prod(v.shape) for v in self.variables(shape).values() if v.trainable)
         return Cost(count, sum(a.nbytes for a in self.encode(theta, shape).values()), count)
+
+
+def checked_variables(structure: Structure, shape: Shape) -> dict[str, Variable]:
+    """Raises, before anything is allocated, if the matrix does not fit or is too large."""
+    variables = structure.variables(shape)
+    count = sum(math.prod(variable.shape) for variable in variables.values())
+    within_limit(f"The numbers in a {shape} matrix", count, MAX_STORED, "give smaller sizes")
+    return variables
 
 
 def dense_product(matrix: tf.Tensor, transposed: bool) -> Product:

@@ -118,9 +118,7 @@ class BlockSparse(Structure):
                 scores = grid.magnitudes(tf.constant(matrix))
                 flags = masks.keep_largest(scores, kept, blocks_of(unpruned, grid)).numpy()
         else:
-            flags = np.zeros([grid.columns, grid.rows], bool)
-            flags.flat[patterns.places(self.pattern, grid, kept, None)] = True
-            flags = flags.T
+            flags = grid.flags(patterns.places(self.pattern, grid, kept, None))
         return gather_blocks(matrix, flags, grid)
 
     def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray:
@@ -157,6 +155,10 @@ class BlockSparse(Structure):
             return self, stored
         matrix = np.asarray(self.to_dense(stored, shape))
         return _SparseConstant(self.sparsity, self.block, matrix=matrix), stored
+
+    @property
+    def stored_block(self) -> tuple[int, int]:
+        return self.block
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         stored = arrays(theta)

@@ -38,9 +38,7 @@ def encode(rows: np.ndarray, starts: np.ndarray, grid: Grid) -> Arrays:
     }
     if 8 * sum(array.nbytes for array in listed.values()) <= grid.rows * grid.columns:
         return listed
-    flags = np.zeros(grid.rows * grid.columns, bool)
-    flags[to_places(rows, starts, grid)] = True
-    return {"bits": np.packbits(flags)}
+    return {"bits": np.packbits(grid.flags(to_places(rows, starts, grid)).T)}
 
 
 def decode(stored: Arrays, grid: Grid) -> Arrays:

@@ -58,11 +58,10 @@ class Masked(Structure):
         frozen = sparse.decode(stored, shape)
         if frozen["values"].shape != (len(frozen["rows"]), *self.block):
             raise ValueError(f"The stored weights of {self} do not fit their indices.")
-        flags = np.zeros([grid.columns, grid.rows], bool)
-        flags.flat[indices.to_places(frozen["rows"], frozen["starts"], grid)] = True
+        flags = grid.flags(indices.to_places(frozen["rows"], frozen["starts"], grid))
         with tracing.eagerly():
             own = arrays(
-                {"w": sparse.to_dense(frozen, shape), "mask": masks.pack(tf.constant(flags.T))}
+                {"w": sparse.to_dense(frozen, shape), "mask": masks.pack(tf.constant(flags))}
             )
         return {key: (stored | own)[key] for key in self.variables(shape)}
 

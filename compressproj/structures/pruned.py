@@ -68,6 +68,9 @@ class Pruned(Masked):
         given = self.sparsity if isinstance(self.sparsity, tuple) else [self.sparsity]
         return [each.target(step) if isinstance(each, Schedule) else each for each in given]
 
+    def target(self, step: int) -> float:
+        return float(np.mean(self.targets(step)))
+
     def variables(self, shape: Shape) -> dict[str, Variable]:
         grid, finals = self.grid(shape), self.targets(LAST_STEP)
         if isinstance(self.sparsity, tuple) and len(finals) != shape.groups:
@@ -187,7 +190,7 @@ class Pruned(Masked):
             allowed = sum(map(grid.gate.kept, finals))
         else:
             allowed = int(self.score.kept(theta, grid, finals[0]))
-        reached, target = 1 - kept / budgets.total_kept(grids, 0), float(np.mean(finals))
+        reached, target = 1 - kept / budgets.total_kept(grids, 0), self.target(LAST_STEP)
         words = (
             f"{reached:.1%} sparse at step {int(theta['step'])}, short of its target {target:.1%}"
         )

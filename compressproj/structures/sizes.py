@@ -14,7 +14,8 @@ def require_divisible(
     if misfit is None:
         return
     common = math.gcd(*sizes)
-    divisors = [d for d in range(2, common + 1) if common % d == 0]
+    small = [d for d in range(1, math.isqrt(common) + 1) if common % d == 0]
+    divisors = sorted({*small, *(common // d for d in small)} - {1})
     nearest = sorted(sorted(divisors, key=lambda d: abs(d - divisor))[:2])
     below = misfit - misfit % divisor
     remedies = [f"{argument}={' or '.join(map(str, nearest))}"] if nearest else []

@@ -6,7 +6,7 @@ from typing import Any
 
 import compressproj as cp
 from compressproj.parsing import parse_plan
-from compressproj.values import suggestion
+from compressproj.values import suggestion, within_limit
 
 from .. import limits
 from ..tasks.base import Task
@@ -48,7 +48,7 @@ def resolve(config: Config, task: Task) -> list[Arm]:
     model = tables.arguments(task.model, config.model, "[model]")
     given = config.arm or task.default_arms(**model)
     count = sum(map(grids.size, given)) * len(config.seeds)
-    limits.check("Arms times seeds", count, limits.TRIALS, "split the grid over several runs")
+    within_limit("Arms times seeds", count, limits.TRIALS, "split the grid over several runs")
     checked = [
         tables.checked(ArmTable, table, f"arm {index + 1}")
         for index, arm in enumerate(given)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, NamedTuple
 
 import pydantic
 
+from compressproj.values import within_limit
+
 from .. import limits
 
 _SPELT = r"(?<![\w.])(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12}) ?(%|epochs?\b)"
@@ -35,7 +37,7 @@ class Clock(NamedTuple):
         number, unit = re.findall(_SPELT, duration)[0]
         exact = float(number) * (self.run / 100 if unit == "%" else self.epoch)
         steps = max(round(exact), int(exact > 0))
-        limits.check(f"The steps in {duration!r}", steps, limits.STEPS, "give fewer")
+        within_limit(f"The steps in {duration!r}", steps, limits.STEPS, "give fewer")
         return steps
 
     def spell_out(self, structure: str) -> str:

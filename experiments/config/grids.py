@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from compressproj.values import suggestion
+from compressproj.values import suggestion, within_limit
 
 from .. import limits
 
@@ -63,5 +63,5 @@ def _filled(template: Any, values: Mapping[str, Any]) -> Any:
         return values[names[0]]
     texts = {n: str(tuple(v) if isinstance(v := values[n], list) else v) for n in set(names)}
     length = len(template) + sum(len(texts[name]) for name in names)
-    limits.check("The characters of a grid's entry", length, limits.CONFIG_BYTES, "shorten it")
+    within_limit("The characters of a grid's entry", length, limits.CONFIG_BYTES, "shorten it")
     return _PLACE.sub(lambda found: texts[found[1]], template)

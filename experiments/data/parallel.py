@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from compressproj.values import within_limit
+
 from .. import limits
 from . import text
 
@@ -27,5 +29,5 @@ def read(source: Path, target: Path) -> list[tuple[str, str]]:
     for file, sentences in zip(files, filled, strict=True):
         longest = max(len(sentence.split(None, limits.SENTENCE_WORDS)) for sentence in sentences)
         what = f"The words in a line of {file}"
-        limits.check(what, longest, limits.SENTENCE_WORDS, "give one sentence a line")
+        within_limit(what, longest, limits.SENTENCE_WORDS, "give one sentence a line")
     return list(zip(*filled, strict=True))

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from compressproj.values import within_limit
+
 from .. import limits
 
 Labelled = tuple[np.ndarray, np.ndarray]  # [count, height, width, channels], and [count]
@@ -38,7 +40,7 @@ def read(path: Path) -> tuple[dict[str, Labelled], list[str]]:
     if len(shapes := {x.shape[1:] for x, _ in splits.values()}) > 1:
         raise ValueError(f"{path} has pictures of the shapes {sorted(shapes)}; give them one.")
     count = 1 + max(int(y.max()) for _, y in splits.values())
-    limits.check(f"The classes of {path}", count, limits.VOCABULARY, "number them from 0")
+    within_limit(f"The classes of {path}", count, limits.VOCABULARY, "number them from 0")
     return splits, classes or [str(label) for label in range(count)]
 
 
@@ -65,7 +67,7 @@ def _checked(x: np.ndarray, y: np.ndarray, what: str) -> Labelled:
 def _npz(file: Path) -> dict[str, Labelled]:
     with zipfile.ZipFile(file) as archive:
         size = sum(member.file_size for member in archive.infolist())
-    limits.check(f"The bytes in {file}", size, limits.IMAGE_BYTES, "give a part of it")
+    within_limit(f"The bytes in {file}", size, limits.IMAGE_BYTES, "give a part of it")
     with np.load(file) as arrays:
         splits = [s for s in ("train", "valid", "test") if {f"x_{s}", f"y_{s}"} <= set(arrays)]
         if "train" not in splits or len(arrays) != 2 * len(splits):
@@ -85,7 +87,7 @@ def _idx(folder: Path, stem: str) -> np.ndarray:
         if head not in (b"\0\0\x08\x01", b"\0\0\x08\x03"):
             raise ValueError(f"{file} is not an IDX file of bytes; {_FORMS}.")
         shape = [int.from_bytes(stream.read(4), "big") for _ in range(head[3])]
-        limits.check(f"The bytes in {file}", math.prod(shape), limits.IMAGE_BYTES, "give fewer")
+        within_limit(f"The bytes in {file}", math.prod(shape), limits.IMAGE_BYTES, "give fewer")
         data = stream.read(math.prod(shape) + 1)
     if len(data) != math.prod(shape):
         raise ValueError(f"{file} does not hold the {shape} bytes that it names; copy it again.")
@@ -104,7 +106,7 @@ def _folders(path: Path) -> tuple[dict[str, Labelled], list[str]]:
         raise ValueError(f"{path} has no two folders of pictures; {_FORMS}.")
     first, labels = _picture(files["train"][0]), {name: i for i, name in enumerate(classes)}
     size = first.size * sum(map(len, files.values()))
-    limits.check(f"The bytes in {path}", size, limits.IMAGE_BYTES, "give fewer or smaller pictures")
+    within_limit(f"The bytes in {path}", size, limits.IMAGE_BYTES, "give fewer or smaller pictures")
     splits = {}
     for split, each in files.items():
         x = np.empty((len(each), *first.shape), np.uint8)

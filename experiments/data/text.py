@@ -5,6 +5,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+from compressproj.values import within_limit
+
 from .. import limits
 
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
@@ -48,11 +50,11 @@ def python_manual() -> str:
 def _bytes(file: Path, limit: int) -> bytes:
     data, what = bytearray(), f"The bytes of {file}"
     try:
-        limits.check(what, file.stat().st_size, limit, "give a part of it")
+        within_limit(what, file.stat().st_size, limit, "give a part of it")
         with file.open("rb") as stream:
             while piece := stream.read(1 << 20):  # A pipe has no size.
                 data += piece
-                limits.check(what, len(data), limit, "give a part of it")
+                within_limit(what, len(data), limit, "give a part of it")
     except OSError as error:
         raise ValueError(f"Cannot read {file}: {error.strerror}; give a text file.") from None
     return bytes(data)

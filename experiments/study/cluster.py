@@ -19,7 +19,7 @@ def train(plan: Plan, trials: Sequence[Trial], address: str) -> None:
     try:
         import ray
     except ImportError:
-        raise ValueError("--ray needs Ray; pip install 'compressproj[ray]'.") from None
+        raise ValueError("--ray needs Ray; pip install ray.") from None
     try:
         ray.init(address, log_to_driver=False, logging_level="ERROR")
     except ConnectionError:

@@ -1,5 +1,6 @@
 """Builds the model of an arm."""
 
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import compressproj as cp
 from compressproj.layers import StructuredLayer, counterparts, initial
 from compressproj.models import copying, internals, plans, tree
+from compressproj.structures.base import checked_variables
 
 from ..config.arms import Arm
 from ..tasks.base import Task
@@ -39,12 +41,16 @@ def check(task: Task, arms: Sequence[Arm]) -> None:
         if repr(arm.model) not in dense:
             with initial.skipped():
                 dense[repr(arm.model)] = task.model(**arm.model)
-        tree.check_model(model := dense[repr(arm.model)])
+            if not task.REDRAW:  # A model that cannot be kept must not be trained first.
+                with tempfile.TemporaryDirectory() as scratch:
+                    cp.save(cp.freeze(dense[repr(arm.model)], warn=False), f"{scratch}/model.keras")
+                    cp.load(f"{scratch}/model.keras")
+        model = dense[repr(arm.model)]
         try:
             plan = _plan(task, arm, model)
             for path, layer in tree.walk(model):
                 for name, held in tree.matrices(layer).items():
-                    plan.get(f"{path}/{name}", held.structure).variables(held.shape)
+                    checked_variables(plan.get(f"{path}/{name}", held.structure), held.shape)
         except ValueError as error:
             options = ", ".join(f"{key} {value}" for key, value in arm.model.items() if value)
             raise ValueError(
@@ -60,12 +66,12 @@ def sparsity(model: keras.Model) -> float:
 
 def target(model: keras.Model, step: int) -> float | None:
     """The sparsity that the pruned matrices should have."""
-    pruned = [
-        (h.structure, h.shape) for h in _compressed(model) if isinstance(h.structure, cp.Pruned)
+    pairs = [
+        (asked, held.shape.inputs * held.shape.outputs)
+        for held in _compressed(model)
+        if (asked := held.structure.target(step)) is not None
     ]
-    sizes = [shape.inputs * shape.outputs for _, shape in pruned]
-    targets = [np.mean(structure.targets(step)) for structure, _ in pruned]
-    return float(np.average(targets, weights=sizes)) if pruned else None
+    return sum(a * size for a, size in pairs) / sum(size for _, size in pairs) if pairs else None
 
 
 def _compressed(model: keras.Model) -> list[tree.Held]:

@@ -17,13 +17,13 @@ import numpy as np
 from tqdm import tqdm
 
 import compressproj as cp
+from compressproj import scalars
 from compressproj.pruning.updates import shortfalls
 from compressproj.reporting import machine
 
 from ..config.arms import Arm
 from ..tasks.base import Task
 from . import checkpoints, folder, models
-from .board import board
 from .optimizers import LearningRate
 from .replicas import Replicas
 from .trainer import Trainer
@@ -87,7 +87,7 @@ class Trial:
                     break
             return trainer
         self.place.mkdir(parents=True, exist_ok=True)
-        with board(self.place, progress.history) as show, _deferred_stop() as stop:
+        with _board(self.place, progress.history) as show, _deferred_stop() as stop:
             whole = self._steps(trainer, progress, label, show, stop)
         self._finish(task, model if whole else None, progress, f"diverged at step {progress.step}")
         return trainer
@@ -133,7 +133,10 @@ class Trial:
                     checkpoints.save(self.place / folder.CHECKPOINT, trainer, vars(progress))
                     saved = time.monotonic()
                 if stop.is_set():
-                    raise KeyboardInterrupt(f"{self.arm.name} is saved at step {progress.step}.")
+                    raise KeyboardInterrupt(
+                        f"{self.arm.name} is saved at step {progress.step}; "
+                        "the same command resumes."
+                    )
         return True
 
     def _point(self, trainer: Trainer, progress: _Progress, validate: bool) -> dict[str, Any]:
@@ -171,6 +174,21 @@ class Trial:
             self.place / folder.RESULT, result | times | {"history": progress.history}
         )
         (self.place / folder.CHECKPOINT).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _board(place: Path, history: list[dict[str, Any]]) -> Iterator[Callable[[Any], None]]:
+    """Shows points in TensorBoard. It starts anew from `history`, so that no step is twice."""
+    for file in place.glob("events.out.tfevents.*"):
+        file.unlink()
+    with scalars.writing(place) as add:
+
+        def show(point: dict[str, Any]) -> None:
+            add(point["step"], point | {"step": None})
+
+        for point in history:
+            show(point)
+        yield show
 
 
 @contextlib.contextmanager

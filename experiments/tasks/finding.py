@@ -1,11 +1,16 @@
 """The task that a config names: one of ours, or a class in a user's file."""
 
+import importlib.util
 import inspect
-import runpy
+import sys
 from pathlib import Path
+from typing import Any
+
+import keras
 
 from compressproj.values import suggestion
 
+from .. import startup
 from ..config import tables
 from ..config.schema import Config
 from .base import SPLITS, Task
@@ -36,7 +41,7 @@ def _from_file(spelt: str, home: Path) -> type[Task]:
         raise ValueError(f"Unknown task {spelt!r}; {hint}")
     if not (path := home / Path(file).expanduser()).is_file():
         raise ValueError(f"The task's file {path} does not exist; put it beside the config.")
-    defined = runpy.run_path(str(path), run_name=path.stem)
+    defined = _run(path)
     tasks = {k: v for k, v in defined.items() if inspect.isclass(v) and issubclass(v, Task)}
     if name not in tasks:
         raise ValueError(
@@ -45,3 +50,19 @@ def _from_file(spelt: str, home: Path) -> type[Task]:
     if inspect.isabstract(tasks[name]):
         raise ValueError(f"{name} in {path} has no method model; add it.")
     return tasks[name]
+
+
+def _run(file: Path) -> dict[str, Any]:
+    """Like a script, it can import its neighbours. Its layers are made known to `cp.load`."""
+    sys.path.append(str(file.parent))
+    spec: Any = importlib.util.spec_from_file_location(startup.TASK_MODULE, file)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    for name, value in vars(module).items():
+        if (
+            inspect.isclass(value)
+            and issubclass(value, keras.Layer)
+            and value.__module__ == spec.name
+        ):
+            keras.saving.get_custom_objects().setdefault(name, value)
+    return vars(module)

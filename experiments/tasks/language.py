@@ -12,6 +12,7 @@ from pydantic import Field
 
 import compressproj as cp
 import recurrent as rc
+from compressproj.values import within_limit
 
 from .. import limits
 from ..config.tables import Count, Positive, Share
@@ -111,7 +112,7 @@ class Language(Task):
 
     def steps_in_epoch(self, batch: int) -> int:
         logits = batch * self.window * len(self.vocabulary)
-        limits.check("The logits of a batch", logits, limits.OUTPUTS, "lower batch or window")
+        within_limit("The logits of a batch", logits, limits.OUTPUTS, "lower batch or window")
         steps = (len(self.splits["train"]) // batch - 1) // self.window
         if steps < 1 and self.carry_state:
             raise ValueError(

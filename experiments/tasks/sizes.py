@@ -4,6 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from compressproj.values import within_limit
+
 from .. import limits
 
 Hidden = Annotated[int, Field(ge=1, le=limits.HIDDEN)]
@@ -13,4 +15,4 @@ Words = Annotated[int, Field(ge=4, le=limits.VOCABULARY)]
 
 def check_weights(count: int) -> None:
     remedy = "lower hidden, layers or vocabulary, or give smaller inputs"
-    limits.check("The weights of the dense model", count, limits.WEIGHTS, remedy)
+    within_limit("The weights of the dense model", count, limits.WEIGHTS, remedy)

@@ -10,6 +10,8 @@ import numpy as np
 import sacrebleu
 import tensorflow as tf
 
+from compressproj.values import within_limit
+
 from .. import limits
 from ..config.tables import Count, Share
 from ..data import parallel, tokens
@@ -74,7 +76,7 @@ class Translation(Task):
         ]
         rows = sorted(rows, key=lambda r: (len(targets[r]), len(sources[r])))[index * size :][:size]
         logits = size * len(targets[rows[-1]]) * len(self.vocabularies[1].words)
-        limits.check("The logits of a batch", logits, limits.OUTPUTS, "lower batch or vocabulary")
+        within_limit("The logits of a batch", logits, limits.OUTPUTS, "lower batch or vocabulary")
         started = [np.insert(targets[row], 0, gnmt.START) for row in rows]
         return [_padded([sources[row] for row in rows]), _padded(started)]
 

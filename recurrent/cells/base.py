@@ -13,7 +13,7 @@ import tensorflow as tf
 from compressproj import kernels
 from compressproj.matrices import Matrix, arrange, prefixed, updates
 from compressproj.structures import Dense, Structure
-from compressproj.structures.base import Draw, Shape, Theta
+from compressproj.structures.base import Draw, Shape, Theta, checked_variables
 from compressproj.values import fraction, whole_number
 
 State = Any  # a named tuple of [batch, size] tensors, whose first field is the output
@@ -76,7 +76,7 @@ class Cell(abc.ABC):
         whole_number("hidden_dim", self.hidden_dim)
         fraction("zoneout", self.zoneout)
         for structure, shape in self.matrices.values():
-            structure.variables(shape)
+            checked_variables(structure, shape)
 
     @property
     @abc.abstractmethod

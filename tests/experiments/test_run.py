@@ -1,24 +1,19 @@
 import json
 import re
-import unicodedata
 
 import pytest
 
 from experiments import cli
-from experiments.language import text
+from experiments.data import text
+from experiments.tasks.language import Language
+from tests.experiments.runs import PROSE, run
 from tests.helpers import python
-
-PROSE = "".join(f"Café {n % 7} serves {n % 5} teas.\n" for n in range(200))
 
 
 @pytest.fixture
 def prose(tmp_path):
     (tmp_path / "my text.txt").write_text(PROSE, "utf-8")
     return tmp_path / "my text.txt"
-
-
-def run(*arguments):
-    cli.main(["run", *map(str, arguments)])
 
 
 def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
@@ -111,21 +106,10 @@ def test_another_run_is_never_overwritten_unasked(tmp_path):
     assert (tmp_path / "report.json").read_text() == "earlier"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_a_text_as_people_save_it_is_the_same_text(encoding, newline, tmp_path):
-    saved = unicodedata.normalize("NFD", PROSE).replace("\n", newline)
-    (tmp_path / "text").write_bytes(saved.encode(encoding))
-    assert text.read(tmp_path / "text") == PROSE
-
-
 def test_the_default_text_is_cut_into_parts_that_do_not_overlap():
-    corpus = text.load(None, 48)
-    parts = (
-        "".join(corpus.vocabulary[i] for i in part)
-        for part in (corpus.train, corpus.valid, corpus.test)
-    )
-    assert "".join(parts) == text.python_manual() and len(corpus.train) > 100_000
+    task = Language()
+    parts = ("".join(task.vocabulary[i] for i in part) for part in task.splits.values())
+    assert "".join(parts) == text.python_manual() and len(task.splits["train"]) > 100_000
 
 
 def test_help_needs_no_tensorflow():

@@ -32,6 +32,10 @@ def test_odd_sizes_on_several_threads(isa, structure, batch):
         check_cell(cell, "native", steps=4, batch=batch, resets=batch > 1)
 
 
+def test_single_weights_over_many_rows_and_steps(isa):
+    check_cell(rc.LSTMCell(21, 201, cp.Pruned(0.9), projection=110), "native", steps=9, batch=37)
+
+
 @pytest.mark.parametrize(
     "name, function", [("tanh", np.tanh), ("sigmoid", lambda x: 1 / (1 + np.exp(-x)))]
 )

@@ -1,3 +1,5 @@
+import contextlib
+
 import hypothesis
 import numpy as np
 import pytest
@@ -46,6 +48,18 @@ def check(structure, shape, rows):
 )
 def test_sparse_products(isa, kind, sparsity, block, inputs, units, groups, rows):
     check(kind(sparsity, block), Shape(inputs, groups * units, groups), rows)
+
+
+@reusing_fixtures
+@hypothesis.given(
+    structure=st.sampled_from([cp.Pruned(0.9), cp.BlockSparse(0), cp.BlockSparse(0.97)]),
+    inputs=st.integers(1, 300),
+    units=st.integers(1, 150),
+    groups=st.integers(1, 4),
+    rows=st.integers(256, 320),
+)
+def test_single_weights_with_many_rows(isa, structure, inputs, units, groups, rows):
+    check(structure, Shape(inputs, groups * units, groups), rows)
 
 
 @reusing_fixtures
@@ -126,3 +140,11 @@ def test_bad_shapes_are_refused(library):
         kernels.product(tf.ones([3, 4]), operand._replace(values=tf.ones([3])))
     with pytest.raises(tf.errors.InvalidArgumentError, match="dy must have"):
         products.weight_gradient(tf.ones([3, 4]), tf.ones([2, 2]), operand)
+
+
+def test_a_weight_that_is_listed_very_often_is_summed_or_refused(isa):
+    operand = kernels.sparse(
+        tf.ones([300, 1, 1]), tf.zeros([300], tf.int32), [0, 300], (4, 1, 1), (1, 1)
+    )
+    with contextlib.suppress(tf.errors.InvalidArgumentError):
+        assert_close(kernels.product(tf.ones([300, 4]), operand), np.full((300, 1), 300))

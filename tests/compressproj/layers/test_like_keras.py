@@ -54,7 +54,6 @@ def test_fit_learns_and_reaches_an_exact_sparsity(dtype, jit_compile):
 
 
 def test_sparsity_is_logged_for_each_layer(tmp_path):
-    pytest.importorskip("tensorboard")
     history = fit(language_model(), cp.PruningCallback(tmp_path))
     file = max(tmp_path.iterdir())
     tags = {
