@@ -41,7 +41,7 @@ def check(task: Task, arms: Sequence[Arm]) -> None:
         if repr(arm.model) not in dense:
             with initial.skipped():
                 dense[repr(arm.model)] = task.model(**arm.model)
-            if not task.REDRAW:  # A model that cannot be kept must not be trained first.
+            if not task.built_in:  # A model that cannot be kept must not be trained first.
                 with tempfile.TemporaryDirectory() as scratch:
                     cp.save(cp.freeze(dense[repr(arm.model)], warn=False), f"{scratch}/model.keras")
                     cp.load(f"{scratch}/model.keras")

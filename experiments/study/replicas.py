@@ -80,7 +80,9 @@ class Replicas:
     def meet(self) -> None:
         """Returns when all workers have called it."""
         if self.distributed:
-            self.strategy.reduce("sum", self.strategy.run(tf.function(lambda: tf.ones([]))), None)
+            self.strategy.reduce(
+                "sum", self.strategy.run(tf.function(lambda: tf.ones([]), autograph=False)), None
+            )
 
 
 def is_chief() -> bool | None:

@@ -34,7 +34,9 @@ def of_run(plan: Plan, out: Path) -> Report:
         results = [found for seed in seeds if (found := folder.result(out, arm.name, seed))]
         model, inference = _model(plan, out, arm), None
         if model is not None:
-            inference = timing.Traced(cp.freeze(model, warn=False), sample)
+            inference = timing.Traced(
+                cp.freeze(model, warn=False), sample, autograph=not plan.task.built_in
+            )
         arms.append(
             rows.row(arm.name, arm.definition(), record["metric"], results, model, inference)
         )

@@ -28,9 +28,13 @@ class Trainer:
         self._carry = task.carry(model, training.batch)
         # XLA fuses clipping, decay and update into one pass over the weights.
         self._apply = (
-            self._update if replicas.distributed else tf.function(self._update, jit_compile=True)
+            self._update
+            if replicas.distributed
+            else tf.function(self._update, jit_compile=True, autograph=False)
         )
-        self._step = tf.function(self._all_replicas, reduce_retracing=True)
+        self._step = tf.function(
+            self._all_replicas, reduce_retracing=True, autograph=not task.built_in
+        )
         cp.update(model, 0, optimizer=self.optimizer)
 
     def batch(self, step: int) -> list[tf.Tensor]:

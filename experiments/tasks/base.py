@@ -33,6 +33,11 @@ class Task(abc.ABC):
     def model(self, *arguments: Any, **options: Any) -> keras.Model:
         """A new, built model."""
 
+    @property
+    def built_in(self) -> bool:
+        """Our models need no AutoGraph, which is slow, and are known to save."""
+        return type(self).__module__.startswith(__package__)
+
     def steps_in_epoch(self, batch: int) -> int:
         """Batches are whole, so an epoch leaves out a few examples: other ones each time."""
         if (count := len(self.splits["train"][0])) < batch:

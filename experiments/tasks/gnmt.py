@@ -52,7 +52,7 @@ def translator(model: keras.Model) -> Callable[[np.ndarray], np.ndarray]:
     """A function from padded sources to the likeliest words, one after the other."""
     layers = {layer.name: layer for layer in model.layers}
 
-    @tf.function(reduce_retracing=True)
+    @tf.function(reduce_retracing=True, autograph=False)
     def step(words: Any, memory: Any, mask: Any, state0: Any) -> tuple[tf.Tensor, Any]:
         logits, state1 = _decode(layers, words[:, None], memory, mask, state0, tf.identity)
         return END + tf.argmax(logits[:, 0, END:], -1, tf.int32), state1
@@ -77,10 +77,10 @@ def translator(model: keras.Model) -> Callable[[np.ndarray], np.ndarray]:
 def _encode(layers: Layers, source: Any, drop: Callable[[Any], Any]) -> tuple[Any, Any]:
     mask, x = keras.ops.not_equal(source, PAD), drop(layers["source_embedding"](source))
     forward, backward = (layers[f"encoder_{n}"](x, mask=mask)[0] for n in (0, "backward"))
-    x, index = keras.ops.concatenate([forward, keras.ops.flip(backward, 1)], -1), 1
-    while layer := layers.get(f"encoder_{index}"):
-        y = layer(drop(x), mask=mask)[0]
-        x, index = y if index < 2 else x + y, index + 1
+    x = keras.ops.concatenate([forward, keras.ops.flip(backward, 1)], -1)
+    for index, name in enumerate(_upper(layers, "encoder")):
+        y = layers[name](drop(x), mask=mask)[0]
+        x = x + y if index else y
     return x, mask
 
 
@@ -94,10 +94,15 @@ def _decode(
         memory_mask=mask,
     )
     state1 = {"decoder_0": state}
-    while (name := f"decoder_{len(state1)}") in layers:
+    for name in _upper(layers, "decoder"):
         both = drop(keras.ops.concatenate([x, context], -1))
         y, *state1[name] = layers[name](both, initial_state=state0.get(name))
         x = y if len(state1) < 3 else x + y
     if len(state1) == 1:
         x = keras.ops.concatenate([x, context], -1)
     return layers["softmax"](drop(x)), state1
+
+
+def _upper(layers: Layers, side: str) -> list[str]:
+    """The names of the layers above the first."""
+    return [f"{side}_{i}" for i in range(1, len(layers)) if f"{side}_{i}" in layers]

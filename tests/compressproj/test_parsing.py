@@ -30,7 +30,7 @@ def test_prints_the_shortest_call():
         ("Polynomial(0.9, end_step=3)", "is not a structure"),
         ("print('evaluated')", "Unknown structure 'print'"),
         ("(" * 500 + ")" * 500, "Cannot read"),
-        ("x" * 10_000_001, "at most 10000000 characters"),
+        ("x" * 10_000_001, "over the limit of 10,000,000"),
     ],
     ids=lambda value: value[:30],
 )
