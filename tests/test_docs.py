@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-import compressproj as cp
-import recurrent as rc
+from experiments.study import models
+from tests import reference
+from tests.experiments import runs
 from tests.helpers import ROOT, examples, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,7 +32,15 @@ def test_links_lead_somewhere():
     assert len(links) > 10 and all((page.parent / link).exists() for page, link in links)
 
 
-@pytest.mark.parametrize("alias, package", [("cp", cp), ("rc", rc)])
-def test_the_reference_lists_exactly_the_public_names(alias, package):
-    listed = re.findall(rf"`{alias}\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"))
-    assert set(listed) == set(package.__all__)
+def test_the_reference_holds_the_public_names_and_their_arguments():
+    """To add a name, run `python -m tests.reference`. None may go, and no argument."""
+    assert reference.PAGE.read_text("utf-8") == reference.page()
+
+
+def test_the_config_of_the_manual_gives_its_arms(tmp_path):
+    (config,) = re.findall(
+        r"^```toml\n(.*?)^```", (ROOT / "docs/experiments.md").read_text("utf-8"), re.S | re.M
+    )
+    plan = runs.plan(tmp_path, config.replace("book.txt", "text.txt"))
+    models.check(plan.task, plan.arms)
+    assert len(plan.trials(tmp_path)) == 3 * (1 + 4 + 1)

@@ -12,11 +12,13 @@ from typing import Any
 import filelock
 
 from compressproj import files
+from compressproj.reporting import report
 
 FORMAT = 1
 RECORD, SAMPLE = "run.json", "sample.npz"
 RESULT, CHECKPOINT = "result.json", "checkpoint.npz"
 MODEL, TRAINABLE = "model.keras", "trainable.keras"
+_ARMS = "arms/*-" + "[0-9a-f]" * 8
 
 
 def trial(folder: Path, arm: str, seed: int) -> Path:
@@ -68,14 +70,14 @@ def claimed(folder: Path, new: Mapping[str, Any], overwrite: bool) -> Iterator[N
             f"Another run is writing to {folder}; wait for it, or choose another --out."
         ) from None
     try:
-        if overwrite:
+        if overwrite and not _interrupted(folder, new):
             _clear(folder)
         elif difference := _difference(folder, new):
             raise ValueError(
                 f"{folder} already holds results ({difference}); "
                 "choose another --out, or add --overwrite."
             )
-        for draft in list(folder.glob("arms/*/seed-*/.writing-*")):  # What a killed run left.
+        for draft in list(folder.glob(f"{_ARMS}/seed-*/.writing-*")):  # What a killed run left.
             shutil.rmtree(draft)
         write_json(folder / RECORD, new)
         yield
@@ -84,15 +86,25 @@ def claimed(folder: Path, new: Mapping[str, Any], overwrite: bool) -> Iterator[N
 
 
 def _begun(folder: Path) -> list[Path]:
-    found = folder.glob("arms/*-" + "[0-9a-f]" * 8 + "/seed-*")
+    found = folder.glob(f"{_ARMS}/seed-*")
     return [path for path in found if (path / RESULT).exists() or (path / CHECKPOINT).exists()]
+
+
+def _interrupted(folder: Path, new: Mapping[str, Any]) -> bool:
+    """Whether this very run has stopped short there: a command with --overwrite resumes too."""
+    try:
+        old = record(folder)
+    except (ValueError, OSError):
+        return False
+    same = old == json.loads(json.dumps({"format": FORMAT, **new}))
+    return same and not (folder / "report.json").exists()
 
 
 def _clear(folder: Path) -> None:
     """Only what a run writes."""
-    for arm in list(folder.glob("arms/*-" + "[0-9a-f]" * 8)):
+    for arm in list(folder.glob(_ARMS)):
         shutil.rmtree(arm)
-    for pattern in ("report.json", "report.md", "report.html", "report.csv", "curves.csv"):
+    for pattern in (*report.FILES, "curves.csv"):
         (folder / pattern).unlink(missing_ok=True)
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +47,15 @@ class Plan:
             "about": about,
             "metric": {"name": self.task.METRIC, "higher_is_better": self.task.HIGHER_IS_BETTER},
             "config": self.config.model_dump(),
+            "task_sha256": None
+            if self.task.built_in
+            else _digest(inspect.getfile(type(self.task))),
             "machine": machine.describe(),
             "seeds": self.config.seeds,
             "arms": {arm.name: arm.definition() for arm in self.arms},
             "data": self.task.facts(),
         }
+
+
+def _digest(file: str) -> str:
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()

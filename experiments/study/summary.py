@@ -42,7 +42,8 @@ def of_run(plan: Plan, out: Path) -> Report:
         )
         notes += rows.notes(arm.name, results)
         if model is not None and inference:
-            trainer = Trainer(plan.task, model, arm.training, seeds[0], Replicas())
+            training = arm.training.model_copy(update={"batch": shared.batch})
+            trainer = Trainer(plan.task, model, training, seeds[0], Replicas())
             trainer.skip_to_end()
             timed[index, "train_step"] = functools.partial(trainer.step, batch)
             timed[index, "inference"] = inference

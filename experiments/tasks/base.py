@@ -36,7 +36,7 @@ class Task(abc.ABC):
     @property
     def built_in(self) -> bool:
         """Our models need no AutoGraph, which is slow, and are known to save."""
-        return type(self).__module__.startswith(__package__)
+        return type(self).__module__.startswith(__name__.removesuffix("base"))
 
     def steps_in_epoch(self, batch: int) -> int:
         """Batches are whole, so an epoch leaves out a few examples: other ones each time."""

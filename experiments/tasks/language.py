@@ -1,6 +1,7 @@
 """Language modelling with LSTMs, by character or by word."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -53,7 +54,11 @@ class Language(Task):
         if unit == "character":
             self.vocabulary, parts = tokens.characters(given)
         else:
-            words = tokens.Vocabulary(tokens.words(given[0]), [tokens.END], vocabulary, min_count)
+            count = sum(1 for _ in tokens.words(given[0])) if len(given) == 1 else None
+            seen = itertools.islice(
+                tokens.words(given[0]), count and count - 2 * (count // HELD_OUT)
+            )
+            words = tokens.Vocabulary(seen, [tokens.END], vocabulary, min_count)
             self.vocabulary, self.unknown = words.words, words.unknown
             parts = [words.encode(tokens.words(each)) for each in given]
         least = [HELD_OUT * (window + 2)] if len(parts) == 1 else [window + 2, 2, 2]

@@ -3,14 +3,19 @@
 Run it only when a format gains a version. The folders of earlier versions stay as they are.
 """
 
+import shutil
 import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 
 import compressproj as cp
 import recurrent as rc
+from experiments.study import checkpoints
+from tests.experiments import runs
 from tests.helpers import STRUCTURES
 
 
@@ -36,6 +41,36 @@ def main(folder):
     cp.report(layer, sample=inputs).write(folder)
     for name in ("report.md", "report.html", "report.csv"):
         (folder / name).unlink()
+    run_folder(folder / "run")
+
+
+RUN = """
+data = {text = "text.txt", window = 4, carry_state = true}
+model = {hidden = 4, dropout = 0.1}
+training = {steps = 6, batch = 2}
+arm = [{}, {name = "pruned", structure = "Pruned(OneShot(0.5, 2))"}]
+"""
+
+
+def run_folder(out):
+    """A finished run, with a checkpoint that it wrote half-way beside it."""
+    save = checkpoints.save
+
+    def keep(file, trainer, progress):
+        if progress["step"] == 3:
+            save(out / "checkpoint.npz", trainer, progress)
+
+    with tempfile.TemporaryDirectory() as place, mock.patch.object(checkpoints, "save", keep):
+        runs.run(runs.write(Path(place), RUN), "--set=checkpoint_seconds=0", "--out", out)
+    shutil.rmtree(out / "plots")
+    for file in [
+        *out.rglob("events.*"),
+        *out.glob("*.csv"),
+        *out.glob("report.[hm]*"),
+        *out.glob(".lock"),
+    ]:
+        file.unlink()
+    (out / "config.toml").write_text(RUN.lstrip())
 
 
 if __name__ == "__main__":

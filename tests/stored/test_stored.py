@@ -1,5 +1,6 @@
 """What a release has written opens in every later one."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,10 @@ import pytest
 
 import compressproj as cp
 from compressproj.reporting import sources
+from experiments.study import folder as layout
+from experiments.study import merging
+from experiments.study.replicas import Replicas
+from tests.experiments import runs
 from tests.helpers import assert_close
 
 every_version = pytest.mark.parametrize(
@@ -24,3 +29,24 @@ def test_a_stored_model_gives_the_same_outputs(folder):
 def test_a_stored_report_is_written_again(folder, tmp_path):
     sources.report_on(folder).write(tmp_path)
     assert "| Pruned(0.5) | 40 | 50.0% |" in (tmp_path / "report.md").read_text("utf-8")
+
+
+@every_version
+def test_a_stored_run_is_reported_and_merged(folder):
+    stored = sources.report_on(folder / "run").to_dict()["arms"]
+    merged = merging.merged([folder / "run"]).to_dict()["arms"]
+    for key in ("name", "metric", "history", "parameters"):
+        assert [arm[key] for arm in merged] == [arm[key] for arm in stored]
+
+
+@every_version
+def test_a_stored_checkpoint_resumes_to_the_stored_model(folder, tmp_path):
+    plan = runs.plan(tmp_path, (folder / "run/config.toml").read_text())
+    out = shutil.copytree(folder / "run", tmp_path / "out")
+    trial = plan.trials(out)[1]
+    shutil.rmtree(trial.place)
+    trial.place.mkdir()
+    shutil.move(out / layout.CHECKPOINT, trial.place)
+    with layout.claimed(out, plan.record(), overwrite=False):
+        trial.train(plan.task, Replicas(), "")
+    assert_close(runs.weights(out, "pruned"), runs.weights(folder / "run", "pruned"), 1e-3)

@@ -143,7 +143,9 @@ def ray_cluster(tmp_path):
 @pytest.mark.slow
 def test_a_sweep_over_ray_gives_what_one_process_does(alone, ray_cluster, tmp_path):
     address, environment = ray_cluster
-    config = runs.write(tmp_path, CONFIG + '[[arm]]\nname = "more"\nbranch = "pruned"\nsteps = 2\n')
+    config = runs.write(
+        tmp_path, CONFIG + '[[arm]]\nname = "more"\nbranch = "pruned"\nsteps = 2\nbatch = 2\n'
+    )
     process = runs.start(
         config, "--set=seeds=[0, 1]", "--ray", address, "--out", tmp_path / "out", **environment
     )

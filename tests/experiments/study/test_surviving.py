@@ -93,3 +93,20 @@ def test_a_write_that_does_not_fit_ends_in_one_line(tmp_path):
         "make room, and repeat the command.\n"
     )
     assert not list(tmp_path.rglob(".writing-*"))
+
+
+def test_overwrite_clears_all_but_the_same_run_left_unfinished(tmp_path):
+    record, out = runs.plan(tmp_path, runs.STATEFUL).record(), tmp_path / "out"
+    checkpoint = folder.trial(out, "pruned", 0) / folder.CHECKPOINT
+
+    def survives(new):
+        checkpoint.parent.mkdir(parents=True, exist_ok=True)
+        checkpoint.touch()
+        with folder.claimed(out, new, overwrite=True):
+            return checkpoint.exists()
+
+    assert not survives(record) and survives(record)
+    (out / "report.json").touch()
+    (out / "notes.txt").touch()
+    assert not survives(record) and not survives(record | {"seeds": [1]})
+    assert (out / "notes.txt").exists()

@@ -28,6 +28,12 @@ def test_perplexity_scores_every_token_but_the_first_once(carry_state, length, t
     assert task.evaluate(model, "test") == pytest.approx(np.exp(np.mean(losses)), rel=1e-5)
 
 
+def test_held_out_words_stay_out_of_the_vocabulary(tmp_path):
+    (tmp_path / "text").write_text("a b\n" * 90 + "c d\n" * 10)
+    task = Language(tmp_path / "text", unit="word", window=2)
+    assert task.vocabulary == ["<eos>", "<unk>", "a", "b"] and set(task.splits["test"]) == {0, 1}
+
+
 def test_with_carried_state_an_epoch_reads_each_row_through(tmp_path):
     runs.write(tmp_path, "")
     task = Language(tmp_path / "text.txt", window=5, carry_state=True)
