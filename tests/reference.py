@@ -12,12 +12,12 @@ from tests.helpers import ROOT
 PAGE = ROOT / "docs/reference.md"
 HEAD = """# Reference
 
-These names, their arguments, the keys of a config and the command line's flags keep working in later
-releases. All else may change. `help(cp.Pruned)` says more than the first lines given here.
+These names, their arguments, the keys of a config and the command line's flags keep working in
+later releases. All else may change. `help(cp.Pruned)` says more than the first lines given here.
 
 The commands are `run`, `report`, `bench` and `info`; each answers `--help`.
-[`compressproj.lingvo`](lingvo.md) has `install`, `update`, `warm_start`, `ProjectionLayer` and `LSTM`.
-Layers have `theta`, `to_dense()` and `load_dense(...)`, and take Keras' arguments for a layer.
+[`compressproj.lingvo`](lingvo.md) has `install`, `update`, `warm_start`, `ProjectionLayer` and
+`LSTM`. Layers have `theta`, `to_dense()` and `load_dense(...)`, and take Keras' usual arguments.
 """
 METHODS = {
     cp.ProjectionLayer: ["fprop"],
