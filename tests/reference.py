@@ -7,6 +7,8 @@ import compressproj as cp
 import experiments
 import recurrent as rc
 from compressproj.reporting.report import Report
+from recurrent.layers.base import RecurrentLayer
+from recurrent.layers.gated import GatedLayer
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs/reference.md"
@@ -19,6 +21,7 @@ The commands are `run`, `report`, `bench` and `info`; each answers `--help`.
 [`compressproj.lingvo`](lingvo.md) has `install`, `update`, `warm_start`, `ProjectionLayer` and
 `LSTM`. Layers have `theta`, `to_dense()` and `load_dense(...)`, and take Keras' usual arguments.
 """
+LAYERS = "A layer takes the options of its cell, an LSTM `unit_forget_bias=True` too, and `{}`."
 METHODS = {
     cp.ProjectionLayer: ["fprop"],
     cp.BlockSparse: ["of", "from_scipy", "to_scipy"],
@@ -33,6 +36,8 @@ METHODS = {
 def signature(value):
     """Without annotations, which print differently from one Python to the next."""
     own = value.__init__ if inspect.isclass(value) and inspect.isfunction(value.__init__) else value
+    if value is not RecurrentLayer and own in (RecurrentLayer.__init__, GatedLayer.__init__):
+        return "(units, structure=Dense(), **options)"
     given = [p.replace(annotation=p.empty) for p in inspect.signature(own).parameters.values()]
     return str(inspect.Signature([p for p in given if p.name != "self"]))
 
@@ -66,7 +71,11 @@ def page():
             entry("report.write", Report.write),
             entry("report.to_dict", Report.to_dict),
         ],
-        "recurrent": entries("rc.", rc),
+        "recurrent": [
+            textwrap.fill(LAYERS.format(signature(RecurrentLayer)), 100),
+            "",
+            *entries("rc.", rc),
+        ],
         "compressproj_experiments": entries("", experiments),
     }
     return HEAD + "".join(

@@ -18,7 +18,10 @@ LAST_STEP = 2**31 - 1
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Schedule(Value, abc.ABC):
-    """Steps may be numbers, which give floats, or tensors, which give float64 tensors."""
+    """A sparsity by step. A subclass is a frozen dataclass that defines `__call__`.
+
+    Steps may be numbers, which give floats, or tensors, which give float64 tensors.
+    """
 
     @abc.abstractmethod
     def __call__(self, step: Any) -> Any:

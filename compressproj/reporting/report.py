@@ -97,6 +97,7 @@ class Report:
         return report
 
     def to_dict(self) -> dict[str, Any]:
+        """What `report.json` holds."""
         return copy.deepcopy(self._data)
 
     def write(self, folder: str | os.PathLike[str]) -> None:

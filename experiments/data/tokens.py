@@ -53,3 +53,14 @@ class Vocabulary:
     def encode(self, given: Iterable[str]) -> np.ndarray:
         indices = map(self._indices.get, given, itertools.repeat(self._indices[UNKNOWN]))
         return np.frombuffer(array.array("i", indices), np.int32)
+
+
+def log_frequencies(ids: np.ndarray, size: int) -> np.ndarray:
+    """Of each index below `size`, from its count plus one.
+
+    A softmax that starts with these as its bias learns sooner: Adam at a high rate would otherwise
+    saturate the layers below in order to make them.
+    """
+    pieces = (ids[i : i + _PIECE] for i in range(0, len(ids), _PIECE))
+    counts = sum((np.bincount(piece, minlength=size) for piece in pieces), np.ones(size))
+    return np.log(counts / counts.sum())

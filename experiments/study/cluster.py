@@ -1,5 +1,6 @@
 """Spreads trials over a Ray cluster, whose machines share the run folder and the data."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ def train(plan: Plan, trials: Sequence[Trial], address: str) -> None:
     except ImportError:
         raise ValueError("--ray needs Ray; pip install ray.") from None
     try:
-        ray.init(address, log_to_driver=False, logging_level="ERROR")
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except ConnectionError:
         raise ValueError(
             f"No Ray cluster answers at {address!r}; start one, with ray start --head."

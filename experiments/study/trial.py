@@ -57,7 +57,7 @@ class Trial:
 
     @property
     def parent(self) -> "Trial | None":
-        return self.arm.branch and dataclasses.replace(self, arm=self.arm.branch)
+        return dataclasses.replace(self, arm=self.arm.branch) if self.arm.branch else None
 
     def trained_model(self) -> keras.Model | None:
         """With its masks. None if it diverged."""

@@ -39,7 +39,7 @@ class Task(abc.ABC):
         return type(self).__module__.startswith(__name__.removesuffix("base"))
 
     def steps_in_epoch(self, batch: int) -> int:
-        """Batches are whole, so an epoch leaves out a few examples: other ones each time."""
+        """The whole batches in the training split. Each epoch leaves other examples over."""
         if (count := len(self.splits["train"][0])) < batch:
             raise ValueError(f"batch = {batch} is more than the {count} examples; lower it.")
         return count // batch
@@ -56,6 +56,7 @@ class Task(abc.ABC):
         return cross_entropy(labels, model(inputs, training=True))
 
     def evaluate(self, model: keras.Model, split: str) -> float:
+        """The metric on "valid" or "test"."""
         inputs, labels = self.splits[split]
         starts = range(0, len(labels), 1000)
         guesses = [np.argmax(model(inputs[i : i + 1000], training=False), -1) for i in starts]

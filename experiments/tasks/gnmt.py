@@ -28,8 +28,8 @@ def build(sources: int, targets: int, hidden: int, depth: int, dropout: float) -
     memory_dim = hidden if depth > 1 else 2 * hidden
     normal = keras.initializers.RandomNormal
     layers = [
-        keras.layers.Embedding(sources, hidden, normal(stddev=0.3), name="source_embedding"),
-        keras.layers.Embedding(targets, hidden, normal(stddev=0.3), name="target_embedding"),
+        keras.layers.Embedding(sources, hidden, normal(stddev=0.5), name="source_embedding"),
+        keras.layers.Embedding(targets, hidden, normal(stddev=0.5), name="target_embedding"),
         rc.LSTM(hidden, go_backwards=True, name="encoder_backward", **options),
         *(rc.LSTM(hidden, name=f"encoder_{i}", **options) for i in range(depth)),
         rc.AttentionLSTM(

@@ -62,7 +62,7 @@ class Language(Task):
             self.vocabulary, self.unknown = words.words, words.unknown
             parts = [words.encode(tokens.words(each)) for each in given]
         least = [HELD_OUT * (window + 2)] if len(parts) == 1 else [window + 2, 2, 2]
-        for file, part, needed in zip(files or [self.name], parts, least, strict=True):
+        for file, part, needed in zip(files or [Path(self.name)], parts, least, strict=True):
             if len(part) < needed:
                 raise ValueError(
                     f"{file} is too short, at {len(part)} {unit}s; give at least {needed}."
@@ -80,11 +80,7 @@ class Language(Task):
         init: Positive | None = None,
         unigram_bias: bool = False,
     ) -> keras.Model:
-        """From indices to logits. With `init`, all matrices start uniform within ± that.
-
-        With `unigram_bias`, the softmax's bias starts as the tokens' log frequencies. Otherwise
-        Adam at a high rate saturates the LSTMs in order to make those.
-        """
+        """From indices to logits. With `init`, all matrices start uniform within ± that."""
         count = len(self.vocabulary)
         sizes.check_weights(self._weights(hidden, layers))
 
@@ -204,11 +200,7 @@ class Language(Task):
         )
 
     def _unigram(self) -> np.ndarray:
-        """Log probabilities, from the training split's counts plus one."""
-        ids, size = self.splits["train"], len(self.vocabulary)
-        pieces = (ids[i : i + 2**22] for i in range(0, len(ids), 2**22))
-        counts = sum((np.bincount(piece, minlength=size) for piece in pieces), np.ones(size))
-        return np.log(counts / counts.sum())
+        return tokens.log_frequencies(self.splits["train"], len(self.vocabulary))
 
     def _unigram_perplexity(self) -> float:
         return float(np.exp(-self._unigram()[self.splits["test"]].mean()))

@@ -61,7 +61,10 @@ class Translation(Task):
     ) -> keras.Model:
         sources, targets = (len(each.words) for each in self.vocabularies)
         sizes.check_weights(hidden * (sources + 2 * targets + (20 * layers + 14) * hidden))
-        return gnmt.build(sources, targets, hidden, layers, dropout)
+        model = gnmt.build(sources, targets, hidden, layers, dropout)
+        logs = tokens.log_frequencies(np.concatenate(self.splits["train"][1]), targets)
+        model.get_layer("softmax").theta["bias"].assign(logs - logs.mean())
+        return model
 
     def batch(self, step: int, size: int, seed: int) -> Sequence[np.ndarray]:
         """The sources, and the targets after a start mark."""
@@ -71,10 +74,10 @@ class Translation(Task):
         pool, index = divmod(
             int(np.random.default_rng([seed, epoch, 1]).permutation(steps)[index]), _POOL
         )
-        rows = shuffled(len(sources), seed, epoch)[: steps * size][pool * _POOL * size :][
+        near = shuffled(len(sources), seed, epoch)[: steps * size][pool * _POOL * size :][
             : _POOL * size
         ]
-        rows = sorted(rows, key=lambda r: (len(targets[r]), len(sources[r])))[index * size :][:size]
+        rows = sorted(near, key=lambda r: (len(targets[r]), len(sources[r])))[index * size :][:size]
         logits = size * len(targets[rows[-1]]) * len(self.vocabularies[1].words)
         within_limit("The logits of a batch", logits, limits.OUTPUTS, "lower batch or vocabulary")
         started = [np.insert(targets[row], 0, gnmt.START) for row in rows]

@@ -14,7 +14,9 @@ from recurrent.cells.elman import HiddenState
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRUCell(Cell):
-    """With `x_z, x_r, x_g = split(x kernel + bias)`, and U for `recurrent_kernel`:
+    """The gated recurrent unit.
+
+    With `x_z, x_r, x_g = split(x kernel + bias)`, and U for `recurrent_kernel`:
 
         z, r = σ(x_z + h U_z), σ(x_r + h U_r)
         g    = tanh(x_g + r · (h U_g)), or tanh(x_g + (r · h) U_g) without `reset_after`
