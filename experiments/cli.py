@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import io
 import sys
 import traceback
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ _REMEDIES = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale has no ± or ×.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except Exception as error:

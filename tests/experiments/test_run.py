@@ -115,7 +115,7 @@ def test_the_default_text_is_cut_into_parts_that_do_not_overlap():
 def test_help_needs_no_tensorflow():
     code = "import sys; from experiments import cli; cli.main(['run', '--help'])"
     code += "; assert 'tensorflow' not in sys.modules"
-    result = python("-c", code)
+    result = python("-c", code + "; print('\\xd7')", PYTHONIOENCODING="ascii")
     assert result.returncode == 0 and "--hidden" in result.stdout
 
 
