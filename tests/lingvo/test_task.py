@@ -17,7 +17,7 @@ from lingvo.core import (
 from compressproj import lingvo as cpl
 from compressproj.lingvo import slots
 from compressproj.reporting import sources
-from tests.helpers import assert_close
+from tests.helpers import ROOT, assert_close
 
 HPARAMS = {"target_sparsity": 0.75, "sparsity_function_end_step": 25, "block_width": 4}
 
@@ -153,3 +153,13 @@ def test_warm_start_fits_a_dense_checkpoint_and_prints_the_errors(tmp_path, caps
     (error,) = [error for name, error in errors.items() if name.endswith("wide.w")]
     assert error == pytest.approx(np.linalg.norm([w[8:, :16], w[:8, 16:]]) / np.linalg.norm(w))
     assert len(errors) == 4 and f"wide.w: relative error {error:.1%}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("index", sorted(ROOT.glob("tests/stored/format-*/lingvo.index")))
+def test_a_stored_checkpoint_restores(index):
+    """Each was saved after 100 steps of this task."""
+    with graph(pruning_hparams_dict=HPARAMS) as (task, session, saver):
+        untrained = session.run(task.loss)
+        saver.restore(session, str(index.with_suffix("")))
+        assert [np.mean(m == 0) for m in session.run(matrices(task))] == [0.75] * 4
+        assert session.run(task.loss) < untrained / 2

@@ -1,6 +1,8 @@
 """Writes one small file of each stored format: `python -m tests.stored.make NEW_FOLDER`.
 
 Run it only when a format gains a version. The folders of earlier versions stay as they are.
+`bench.json` is from `compressproj bench --case frame`, and `tests/lingvo/test_task.py` says how the
+Lingvo checkpoint is made.
 """
 
 import shutil

@@ -1,5 +1,6 @@
 """What a release has written opens in every later one."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import compressproj as cp
 from compressproj.reporting import sources
+from experiments.benchmarks import results
 from experiments.study import folder as layout
 from experiments.study import merging
 from experiments.study.replicas import Replicas
@@ -50,3 +52,14 @@ def test_a_stored_checkpoint_resumes_to_the_stored_model(folder, tmp_path):
     with layout.claimed(out, plan.record(), overwrite=False):
         trial.train(plan.task, Replicas(), "")
     assert_close(runs.weights(out, "pruned"), runs.weights(folder / "run", "pruned"), 1e-3)
+
+
+@every_version
+def test_a_stored_lingvo_checkpoint_is_read_under_its_masks(folder):
+    rows = sources.report_on(folder / "lingvo.index").to_dict()["arms"][0]["layers"]
+    assert [row["sparsity"] for row in rows if row["matrices"]] == [0.75] * 4
+
+
+@every_version
+def test_stored_benchmarks_are_shown_again(folder):
+    assert "| Dense() |" in results.markdown(json.loads((folder / "bench.json").read_bytes()))
