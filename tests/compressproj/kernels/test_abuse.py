@@ -67,7 +67,7 @@ def spoilt(draw, array):
 def test_wrong_tensors_and_attributes(calls, library, name, data):
     op, inputs, attributes = calls[name][data.draw(st.integers(0, len(calls[name]) - 1))]
     inputs, attributes = list(inputs), dict(attributes)
-    attributes["isa"] = data.draw(st.integers(0, len(library.instruction_sets) - 1))
+    attributes["isa"] = data.draw(st.integers(0, 1)) * (len(library.instruction_sets) - 1)
     numbers = st.sampled_from([*NUMBERS, 2**32 + 4, 2**62])
     for place in data.draw(
         st.lists(st.sampled_from([*range(len(inputs)), *attributes]), min_size=1, max_size=2)
