@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 import compressproj as cp
-from compressproj.layers import StructuredLayer, counterparts, initial
+from compressproj.layers import counterparts, initial
 from compressproj.models import copying, internals, plans, tree
 from compressproj.structures.base import checked_variables
 
@@ -94,13 +94,10 @@ def _redrawn(model: keras.Model, plan: Mapping[str, cp.Structure], seed: int) ->
     for path, layer in tree.walk(model):
         if own := {n: plan.get(f"{path}/{n}", cp.Dense()) for n in tree.matrices(layer)}:
             keras.utils.set_random_seed((seed + 1_000_003 * (1 + len(replacements))) % 2**32)
-            kind: Any = (
-                type(layer) if isinstance(layer, StructuredLayer) else counterparts.find(layer)
-            )
-            if isinstance(layer, StructuredLayer):
-                new = kind.from_config(layer.get_config() | {"structure": own})
-            else:
+            if kind := counterparts.find(layer):
                 new = kind.like(layer, own)
+            else:
+                new = type(layer).from_config(layer.get_config() | {"structure": own})
             internals.build_like(new, layer)
             new.assign({vector.name: vector for vector in tree.vectors(layer)})
             replacements[id(layer)] = new

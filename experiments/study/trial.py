@@ -64,7 +64,7 @@ class Trial:
         files = [self.place / name for name in (folder.TRAINABLE, folder.MODEL)]
         return next((cp.load(file) for file in files if file.exists()), None)
 
-    def train(self, task: Task, replicas: Replicas, label: str) -> Trainer | None:
+    def train(self, task: Task, replicas: Replicas, label: str) -> None:
         """Only the chief evaluates and writes."""
         with replicas.strategy.scope():
             keras.utils.set_random_seed(self.seed)  # Loading seeds dropout.
@@ -72,12 +72,10 @@ class Trial:
             if self.parent and start is None:
                 if replicas.chief:
                     self._finish(task, None, _Progress(), "has no trained model to branch from")
-                return None
+                return
             model = models.build(task, self.arm, self.seed, start)
-        trainer, progress = (
-            Trainer(task, model, self.arm.training, self.seed, replicas),
-            _Progress(),
-        )
+        trainer = Trainer(task, model, self.arm.training, self.seed, replicas)
+        progress = _Progress()
         if (self.place / folder.CHECKPOINT).exists():
             progress = _Progress(**checkpoints.load(self.place / folder.CHECKPOINT, trainer))
         replicas.meet()
@@ -85,12 +83,11 @@ class Trial:
             for step in range(progress.step, int(self.arm.training.steps)):
                 if not math.isfinite(trainer.step(trainer.batch(step))):
                     break
-            return trainer
+            return
         self.place.mkdir(parents=True, exist_ok=True)
         with _board(self.place, progress.history) as show, _deferred_stop() as stop:
             whole = self._steps(trainer, progress, label, show, stop)
         self._finish(task, model if whole else None, progress, f"diverged at step {progress.step}")
-        return trainer
 
     def _steps(
         self,
