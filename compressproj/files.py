@@ -1,4 +1,4 @@
-"""Writes files whole or not at all."""
+"""Writes files whole or not at all, and checks the versions of those that are read."""
 
 import contextlib
 import os
@@ -40,3 +40,8 @@ def _put_in_place(draft: Path, path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, "utf-8", "backslashreplace", newline="")
+
+
+def check_format(file: Path, found: object, known: int) -> None:
+    if found != known:
+        raise ValueError(f"{file} has the format {found!r}, not {known}; upgrade compressproj.")

@@ -90,10 +90,7 @@ class Report:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{file} is not a whole report ({cause}); {remedy}.") from None
-        if found != FORMAT:
-            raise ValueError(
-                f"{file} has the format {found!r}, not {FORMAT}; upgrade compressproj."
-            )
+        files.check_format(file, found, FORMAT)
         return report
 
     def to_dict(self) -> dict[str, Any]:

@@ -28,9 +28,9 @@ def load(file: Path, trainer: Trainer) -> dict[str, Any]:
         progress = json.loads(str(arrays.pop("progress")))
         if (found := progress.pop("format")) == FORMAT:
             trainer.restore(arrays)
-            return progress
     except (ValueError, LookupError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(
             f"Cannot resume from {file}: {error}; remove it to start that arm anew."
         ) from None
-    raise ValueError(f"{file} has the format {found!r}, not {FORMAT}; upgrade compressproj.")
+    files.check_format(file, found, FORMAT)
+    return progress

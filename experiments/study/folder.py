@@ -41,8 +41,7 @@ def read_json(file: Path, *keys: str) -> dict[str, Any]:
             raise ValueError(f"it lacks {min(missing)!r}")
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise ValueError(f"{file} is damaged ({error}); restore or remove it.") from None
-    if found != FORMAT:
-        raise ValueError(f"{file} has the format {found!r}, not {FORMAT}; upgrade compressproj.")
+    files.check_format(file, found, FORMAT)
     return data
 
 
