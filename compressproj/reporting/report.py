@@ -110,8 +110,7 @@ class Report:
         texts = data, self.markdown(), self._html(True, pictures), tables.spreadsheet(rows, _CSV)
         for name, text in zip(FILES, texts, strict=True):
             files.write_text(Path(folder, name), text)
-        if curves := list(_curves(arms)):
-            files.write_text(Path(folder, "curves.csv"), tables.spreadsheet(curves, _CURVES))
+        _write_curves(Path(folder, "curves.csv"), list(_curves(arms)))
         for title, format in itertools.product(plots.PLOTS, ["svg", "pdf"]):
             file = Path(folder, "plots", f"{title.lower().replace(' ', '-')}.{format}")
             if title in pictures:
@@ -158,6 +157,15 @@ class Report:
 
     def _method(self) -> list[str]:
         return [*_METHOD, machine.sentence(self._data["machine"])]
+
+
+def _write_curves(file: Path, curves: Sequence[Mapping[str, Any]]) -> None:
+    """With none, those of an earlier report go. Its header tells such a file from a user's."""
+    text = tables.spreadsheet(curves, _CURVES)
+    if curves:
+        files.write_text(file, text)
+    elif file.is_file() and file.read_bytes().startswith(text.encode()):
+        file.unlink()
 
 
 def _curves(arms: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:

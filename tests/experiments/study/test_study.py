@@ -82,6 +82,16 @@ def test_curves_go_to_a_tidy_csv_and_to_tensorboard(out):
     assert "scheduled sparsity" in (out / "plots/training-loss.svg").read_text("utf-8")
 
 
+def test_a_report_without_curves_leaves_none_of_the_one_before(out, tmp_path):
+    shutil.copytree(out, tmp_path, dirs_exist_ok=True)
+    report = cp.report(cp.load(folder.trial(out, "dense", 0) / folder.MODEL))
+    report.write(tmp_path)
+    assert not [*tmp_path.glob("curves.csv"), *tmp_path.glob("plots/validation.*")]
+    (tmp_path / "curves.csv").write_text("my,own")
+    report.write(tmp_path)
+    assert (tmp_path / "curves.csv").read_text() == "my,own"
+
+
 @pytest.mark.slow
 def test_finished_arms_are_not_run_again(out, tmp_path, monkeypatch):
     shutil.copytree(out, tmp_path / "out")
