@@ -18,6 +18,7 @@ FORMAT = 1
 RECORD, SAMPLE = "run.json", "sample.npz"
 RESULT, CHECKPOINT = "result.json", "checkpoint.npz"
 MODEL, TRAINABLE = "model.keras", "trainable.keras"
+_CODE, _EARLIER_CODE = "task_sha256", "earlier_task_sha256"
 _ARMS = "arms/*-" + "[0-9a-f]" * 8
 
 
@@ -49,6 +50,15 @@ def record(folder: Path) -> dict[str, Any]:
     return read_json(folder / RECORD, "arms", "seeds", "data", "metric", "title", "about")
 
 
+def notes(folder: Path) -> list[str]:
+    """What a reader of the results must know about the run as a whole."""
+    changed = (
+        f"The code of the task was changed after {folder.resolve().name} had begun, so some of its "
+        "training ran other code. If that matters, start anew with --overwrite."
+    )
+    return [changed] if record(folder).get(_EARLIER_CODE) else []
+
+
 def result(folder: Path, arm: str, seed: int) -> dict[str, Any] | None:
     """None, if that seed of the arm has not finished."""
     file = trial(folder, arm, seed) / RESULT
@@ -78,7 +88,7 @@ def claimed(folder: Path, new: Mapping[str, Any], overwrite: bool) -> Iterator[N
             )
         for draft in list(folder.glob(f"{_ARMS}/seed-*/.writing-*")):  # What a killed run left.
             shutil.rmtree(draft)
-        write_json(folder / RECORD, new)
+        write_json(folder / RECORD, {**new, _EARLIER_CODE: _earlier_code(folder, new)})
         yield
     finally:
         lock.release()
@@ -89,13 +99,22 @@ def _begun(folder: Path) -> list[Path]:
     return [path for path in found if (path / RESULT).exists() or (path / CHECKPOINT).exists()]
 
 
+def _earlier_code(folder: Path, new: Mapping[str, Any]) -> list[str]:
+    """The digests of the task's file under which the folder has been trained before."""
+    if not _begun(folder):
+        return []
+    old = record(folder)
+    before = old.get(_CODE)
+    return old.get(_EARLIER_CODE, []) + ([before] if before and before != new[_CODE] else [])
+
+
 def _interrupted(folder: Path, new: Mapping[str, Any]) -> bool:
     """Whether this very run has stopped short there: a command with --overwrite resumes too."""
     try:
         old = record(folder)
     except (ValueError, OSError):
         return False
-    same = old == json.loads(json.dumps({"format": FORMAT, **new}))
+    same = all(old.get(key) == value for key, value in json.loads(json.dumps(new)).items())
     return same and not (folder / "report.json").exists()
 
 

@@ -68,7 +68,7 @@ def _record(run: Path) -> dict[str, Any]:
 
 def _pools(runs: Sequence[Path], records: Sequence[Any]) -> tuple[list[_Pooled], list[str]]:
     pools: dict[str, _Pooled] = {}
-    notes = []
+    notes = [note for run in runs for note in folder.notes(run)]
     for number, (run, record) in enumerate(zip(runs, records, strict=True), 1):
         for name, definition in record["arms"].items():
             if not definition["train"]:

@@ -37,6 +37,8 @@ def run(
                 f"{len(trials) - len(pending)} of {len(trials)} have finished before.",
                 file=sys.stderr,
             )
+        for note in folder.notes(out) if pending and replicas.chief else ():
+            print(note, file=sys.stderr)
         if ray is not None and pending:
             from . import cluster
 

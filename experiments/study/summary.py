@@ -29,7 +29,7 @@ def of_run(plan: Plan, out: Path) -> Report:
     sample = plan.task.inputs(batch)
     with files.replacing(out / folder.SAMPLE) as draft:
         np.savez(draft, *tf.nest.flatten(sample))
-    arms, notes, timed = [], list[str](), dict[tuple[int, str], Callable[[], Any]]()
+    arms, notes, timed = [], folder.notes(out), dict[tuple[int, str], Callable[[], Any]]()
     for index, arm in enumerate(plan.arms):
         results = [found for seed in seeds if (found := folder.result(out, arm.name, seed))]
         model, inference = _model(plan, out, arm), None

@@ -118,6 +118,16 @@ def test_another_run_does_not_take_the_folder(out, flag, message):
     assert (out / folder.RECORD).read_bytes() == before
 
 
+def test_changed_code_is_remembered_until_the_run_starts_anew(out, tmp_path):
+    def claim(digest, overwrite=False):
+        with folder.claimed(tmp_path, folder.record(out) | {"task_sha256": digest}, overwrite):
+            return folder.record(tmp_path)["earlier_task_sha256"], len(folder.notes(tmp_path))
+
+    shutil.copytree(out, tmp_path, dirs_exist_ok=True)
+    assert [claim(digest) for digest in "aabb"] == [([], 0), ([], 0), (["a"], 1), (["a"], 1)]
+    assert claim("b", overwrite=True) == claim("c") == ([], 0)
+
+
 def test_two_runs_do_not_share_a_folder(out):
     with (
         folder.claimed(out, folder.record(out), False),

@@ -188,3 +188,6 @@ def test_a_task_of_ones_own(tmp_path):
     assert runs.report(tmp_path / "out")["arms"][1]["metric"]["test"] < 1e-3
     model = cp.load(folder.trial(tmp_path / "out", "one", 0) / folder.MODEL)
     assert_close(model.layers[-1].to_dense(), np.float32([[1.5], [0], [0], [0]]), 0.02)
+    (tmp_path / "my task.py").write_text(OWN + "# edited")
+    runs.run(tmp_path / "config.toml", "--out", tmp_path / "out")
+    assert "code of the task was changed" in runs.report(tmp_path / "out")["notes"][0]
