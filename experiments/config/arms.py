@@ -105,6 +105,11 @@ def _training(table: ArmTable, config: Config, task: Task) -> tuple[Training, Cl
     steps = {key: clock.steps(getattr(own, key)) for key in DURATIONS} | {"steps": clock.run}
     if not steps["steps"] or not steps["decay_every"]:
         raise ValueError("steps and decay_every must be at least 1, got 0.")
+    if steps["average_last"] > steps["steps"]:
+        raise ValueError(
+            f"average_last = {own.average_last!r} is longer than the {clock.run:,} steps of "
+            'training; lower it, or give a share such as "40%".'
+        )
     if own.optimizer == "sgd" and own.beta_2 is not None:
         raise ValueError(f"sgd has no beta_2, got {own.beta_2}; remove it, or use adam.")
     return own.model_copy(update=steps), clock

@@ -9,7 +9,7 @@ from .durations import Duration
 from .tables import Positive, Share, Table
 
 _NotNegative = Annotated[float, Field(ge=0)]
-DURATIONS = ("steps", "warmup", "hold", "decay_every", "validate_every")
+DURATIONS = ("steps", "warmup", "hold", "decay_every", "average_last", "validate_every")
 
 
 class Training(Table):
@@ -26,6 +26,7 @@ class Training(Table):
     decay: Literal["cosine", "linear", "staircase", "none"] = "cosine"
     decay_to: Annotated[float, Field(ge=0, le=1)] = 0.1
     decay_every: Duration = "1 epoch"
+    average_last: Duration = 0
     validate_every: Duration = 0
 
 

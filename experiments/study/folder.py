@@ -47,7 +47,12 @@ def read_json(file: Path, *keys: str) -> dict[str, Any]:
 
 
 def record(folder: Path) -> dict[str, Any]:
-    return read_json(folder / RECORD, "arms", "seeds", "data", "metric", "title", "about")
+    found = read_json(folder / RECORD, "arms", "seeds", "data", "metric", "title", "about")
+    for definition in found["arms"].values():
+        while definition:  # A key that a record lacks had no effect on its run.
+            definition["training"].setdefault("average_last", 0)
+            definition = definition["branch"]
+    return found
 
 
 def notes(folder: Path) -> list[str]:

@@ -12,6 +12,7 @@ import compressproj as cp
 from ..config.schema import Training
 from ..tasks.base import Task
 from . import optimizers
+from .averaging import Average
 from .replicas import Replicas
 
 
@@ -26,6 +27,7 @@ class Trainer:
         with replicas.strategy.scope():
             self.optimizer = optimizers.build(training, model)
         self._carry = task.carry(model, training.batch)
+        self.average = Average(model, training)
         # XLA fuses clipping, decay and update into one pass over the weights.
         self._apply = (
             self._update
@@ -51,18 +53,22 @@ class Trainer:
         cp.update(self.model, self.training.steps, optimizer=self.optimizer)
 
     def state(self) -> dict[str, np.ndarray]:
-        """Weights, masks, dropout's seeds, the optimizer's state and the carried state."""
-        values = [*self.model.variables, *self.optimizer.variables, *self._carry]
+        """Weights, masks, dropout's seeds, optimizer state, carried state, and any mean."""
+        variables = [*self.model.variables, *self.optimizer.variables]
+        values = [*variables, *self._carry, *self.average.arrays]
         return {str(index): np.asarray(value) for index, value in enumerate(values)}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         variables = [*self.model.variables, *self.optimizer.variables]
         values = [state[str(index)] for index in range(len(state))]
-        if [v.shape for v in values] != [tuple(v.shape) for v in [*variables, *self._carry]]:
+        always = [*variables, *self._carry]
+        expected = always if len(values) <= len(always) else [*always, *self.average.variables]
+        if [v.shape for v in values] != [tuple(v.shape) for v in expected]:
             raise ValueError("it is that of another model")
         for variable, value in zip(variables, values, strict=False):
             variable.assign(value)
-        self._carry = values[len(variables) :]
+        self._carry = values[len(variables) : len(always)]
+        self.average.arrays = values[len(always) :]
 
     def _all_replicas(self, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]) -> Any:
         result = self._replicas.run(self._one_replica, batch, carry)

@@ -118,6 +118,7 @@ class Trial:
                 progress.step += 1
                 if not math.isfinite(progress.losses[-1]):
                     return False
+                trainer.average.add(progress.step)
                 validate = every > 0 and progress.step % every == 0
                 if validate or progress.step % -(-steps // _POINTS) == 0 or progress.step == steps:
                     mark(validate)
@@ -134,13 +135,18 @@ class Trial:
                         f"{self.arm.name} is saved at step {progress.step}; "
                         "the same command resumes."
                     )
+        trainer.average.apply()
         return True
 
     def _point(self, trainer: Trainer, progress: _Progress, validate: bool) -> dict[str, Any]:
+        valid = None
+        if validate:
+            with trainer.average.applied():
+                valid = float(trainer.task.evaluate(trainer.model, "valid"))
         return {
             "step": progress.step,
             "loss": float(np.mean(progress.losses)) if progress.losses else None,
-            "valid": float(trainer.task.evaluate(trainer.model, "valid")) if validate else None,
+            "valid": valid,
             "learning_rate": float(LearningRate(self.arm.training)(progress.step)),
             "sparsity": models.sparsity(trainer.model),
             "target": models.target(trainer.model, progress.step),

@@ -16,12 +16,12 @@ from tests.helpers import ROOT
 
 PROSE = "".join(f"Café {n % 7} serves {n % 5} teas.\n" for n in range(200))
 
-# All that a resumed run must get right: dropout, carried state, Adam, masks, and regrowth.
+# All that a resumed run must get right: dropout, carried state, Adam, masks, regrowth, a mean.
 STATEFUL = """
 checkpoint_seconds = 0
 data = {text = "text.txt", window = 6, carry_state = true}
 model = {hidden = 8, dropout = 0.2}
-training = {steps = 150, batch = 4, weight_decay = 0.01, clip_norm = 0.1}
+training = {steps = 150, batch = 4, weight_decay = 0.01, clip_norm = 0.1, average_last = "90%"}
 [[arm]]
 train = false
 [[arm]]

@@ -75,6 +75,7 @@ def test_a_trial_comes_after_the_one_that_it_branches_from(tmp_path):
         ("[model]\ndropout = 20", "dropout = 20"),
         ("[training]\nlearning_rate = nan", "learning_rate = nan"),
         ("[training]\nsteps = '50%'", "is no length"),
+        ("[training]\naverage_last = 601", "601 is longer than the 600 steps"),
         ("[training]\nwarmup = 0.1", 'or such as "30%"'),
         ("[training]\noptimizer = 'sgd'\nbeta_2 = 0.9", "sgd has no beta_2"),
         ("[data]\ntrain = 'text.txt'", "all of train, valid and test"),

@@ -1,0 +1,50 @@
+"""The mean of a model's weights over the last steps of its training (Polyak and Juditsky, 1992)."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import keras
+import numpy as np
+
+from ..config.schema import Training
+
+_SAMPLES = 1000  # A long stretch is thinned out, since a sample reads every weight.
+
+
+class Average:
+    """`arrays` is empty until the first sample. Samples are evenly spaced, up to the last step."""
+
+    def __init__(self, model: keras.Model, training: Training) -> None:
+        self.variables = [v for v in model.trainable_variables if not v.overwrite_with_gradient]
+        self.arrays: list[np.ndarray] = []
+        steps, last = int(training.steps), int(training.average_last)
+        self._steps = range(steps, steps - last, -max(-(-last // _SAMPLES), 1))[::-1]
+
+    def add(self, step: int) -> None:
+        """Call it after each step, with the number of steps taken."""
+        if step not in self._steps:
+            return
+        if not self.arrays:
+            self.arrays = self._weights()
+        for mean, variable in zip(self.arrays, self.variables, strict=True):
+            mean += (np.asarray(variable) - mean) / (self._steps.index(step) + 1)
+
+    def apply(self) -> None:
+        self._assign(self.arrays)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Afterwards, the model has its own weights again."""
+        own = self._weights() if self.arrays else []
+        self.apply()
+        try:
+            yield
+        finally:
+            self._assign(own)
+
+    def _weights(self) -> list[np.ndarray]:
+        return [np.array(np.asarray(variable)) for variable in self.variables]
+
+    def _assign(self, arrays: Sequence[np.ndarray]) -> None:
+        for variable, array in zip(self.variables, arrays, strict=False):
+            variable.assign(array.copy())  # TensorFlow may keep the very memory that it is given.
