@@ -83,6 +83,8 @@ class Trial:
             for step in range(progress.step, int(self.arm.training.steps)):
                 if not math.isfinite(trainer.step(trainer.batch(step))):
                     break
+                trainer.average.add(step + 1)
+            trainer.average.apply()
             return
         self.place.mkdir(parents=True, exist_ok=True)
         with _board(self.place, progress.history) as show, _deferred_stop() as stop:
