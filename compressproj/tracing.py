@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import random
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -51,3 +52,19 @@ def global_seed() -> int | None:
     return (
         context.global_seed() if tf.executing_eagerly() else tf.compat.v1.get_default_graph().seed
     )
+
+
+@contextlib.contextmanager
+def own_operation_seeds() -> Iterator[None]:
+    """Random ops inside do not use up the seeds that follow from `tf.random.set_seed`."""
+    eager = context.context()
+    before = vars(eager).get("_rng")
+    reseed_operations(0)
+    try:
+        yield
+    finally:
+        eager._rng = before
+
+
+def reseed_operations(seed: float) -> None:
+    context.context()._rng = random.Random(seed)

@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from compressproj.layers import StructuredLayer, counterparts, initial
 from compressproj.layers.base import one_or_each
 from compressproj.layers.weight import Weight
 from compressproj.matrices import part, prefixed
-from compressproj.models import copying, internals, plans, tree
+from compressproj.models import checking, copying, internals, plans, tree
 from compressproj.models.internals import Layer
 from compressproj.models.tree import Held
 from compressproj.parsing import as_structure
@@ -23,12 +24,21 @@ from compressproj.structures.base import checked_variables
 _BAD_FIT = 0.5  # a relative error
 
 
-def compress(model: Layer, structure: Structure | str | Mapping[str, Structure | str]) -> Any:
+def compress(
+    model: Layer,
+    structure: Structure | str | Mapping[str, Structure | str],
+    *,
+    sample: Any = None,
+    check: bool = True,
+) -> Any:
     """An uncompiled copy of `model`, with the closest weights that `structure` can hold.
 
     A dict maps globs to structures. A glob matches a layer ("encoder/*") or one of its matrices
     ("lstm/recurrent_kernel"); the first match wins, and what nothing matches stays as it is.
     One warning names what had to stay dense, and trained matrices that are fitted badly.
+
+    Unless `check` is off, the copy is compared with `model` on a few rows of `sample`, or of seeded
+    inputs. A `ValueError` names the first layer that computes something else.
     """
     tree.check_model(model)
     conversion = _Conversion(model)
@@ -38,20 +48,26 @@ def compress(model: Layer, structure: Structure | str | Mapping[str, Structure |
         conversion.apply(conversion.everywhere(as_structure(structure)))
     small = copying.replaced(model, conversion.replacements)
     updates.start([new for new in conversion.replacements.values() if isinstance(new, Layer)])
+    if check:
+        checking.check_copy(model, small, sample, "compress", conversion.fitted_values())
     if conversion.notes:
         warnings.warn("\n".join(["compress:", *conversion.notes]), stacklevel=2)
     return small
 
 
-def freeze(model: Layer, *, warn: bool = True) -> Any:
+def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool = True) -> Any:
     """An uncompiled copy with the same outputs, and no masks, dense copies or training state.
 
-    Unless `warn` is off, a warning says which schedules had not finished.
+    Unless `warn` is off, a warning says which schedules had not finished. `sample` and `check` are
+    those of `compress`.
     """
     tree.check_model(model)
     if warn:
         updates.warn_if_unfinished(model, "Freezing a model before its schedules have finished.")
-    return transformed(model, lambda structure, theta, shape: structure.freeze(theta, shape))
+    frozen = transformed(model, lambda structure, theta, shape: structure.freeze(theta, shape))
+    if check:
+        checking.check_copy(model, frozen, sample, "freeze")
+    return frozen
 
 
 def transformed(model: Layer, change: Callable[[Structure, Any, Any], Any]) -> Any:
@@ -74,6 +90,14 @@ class _Conversion:
             id(variable) for _, layer in self._layers for variable in tree.variables(layer)
         )
         self._trained = _looks_trained(model)
+        self._fitted: list[tuple[keras.Variable, StructuredLayer, str]] = []
+        self._refitted = False  # whether a matrix that had a structure was given a lossy one
+
+    def fitted_values(self) -> checking.Values | None:
+        """What the original's variables must hold to equal the copy, if any values can."""
+        if self._refitted:
+            return None
+        return [(old, new.as_keras_holds(new.dense_matrix(n))) for old, new, n in self._fitted]
 
     def everywhere(self, structure: Structure) -> dict[str, Structure]:
         """All kernels and embeddings of Keras' layers and ours. Others must be asked for."""
@@ -135,6 +159,7 @@ class _Conversion:
                 matrix = Held.plain(source, held[name].shape.groups)
                 new.assign(prefixed(new.name, self._fit(f"{path}/{name}", structure, matrix)))
                 self.replacements[id(source)] = new
+                self._fitted.append((source, new, new.name))
 
     def _stand_in(
         self,
@@ -150,6 +175,8 @@ class _Conversion:
         for name, structure in structures.items():
             new.assign(prefixed(name, self._fit(f"{path}/{name}", structure, held[name])))
             new.set_trainable(name, held[name].source.trainable)
+            if structure != Dense():
+                self._fitted.append((held[name].source, new, name))
         for old in tree.vectors(layer):
             new.assign({old.name: old.numpy().reshape(new.theta[old.name].shape)})
             new.set_trainable(old.name, old.trainable)
@@ -160,6 +187,7 @@ class _Conversion:
     def _fit(self, name: str, structure: Structure, held: Held) -> dict[str, np.ndarray]:
         matrix, kept = held.dense(), held.structure.unpruned(held.theta, held.shape)
         theta = structure.refit(matrix, held.shape, kept)
+        self._refitted |= isinstance(held.source, StructuredLayer) and structure != Dense()
         keeps = None if kept is None else structure.unpruned(theta, held.shape)
         if kept is not None and keeps is not None and (keeps & ~kept).any():
             self.notes.append(f"- {name} was pruned; under {structure} some weights can return.")

@@ -95,7 +95,7 @@ def _shipped(model: Layer, format: str, streaming: bool) -> Layer:
         return frozen.for_export(theta, shape, format)
 
     shipped = compressing.transformed(
-        compressing.compress(model, stock) if stock else model, for_export
+        compressing.compress(model, stock, check=False) if stock else model, for_export
     )
     for path, layer in tree.walk(shipped):
         if getattr(layer, "stateful", False) and not streaming:

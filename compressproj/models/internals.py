@@ -1,6 +1,7 @@
 """Every use of Keras' private record of what a layer holds."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -37,6 +38,42 @@ def optimizer_slots(optimizer: Any, variable: keras.Variable) -> list[keras.Vari
     lists = [v for k, v in vars(optimizer).items() if isinstance(v, list) and k != "_variables"]
     slots = [each[index] for each in lists if index is not None and len(each) == len(trained)]
     return [slot for slot in slots if id(slot) in own and slot.shape == variable.shape]
+
+
+def seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
+    return [generator for each in all_layers(layer) for generator in each._seed_generators]
+
+
+def built_shapes(layer: Layer) -> dict[str, Any]:
+    """The shapes that `layer` was built for, by the names of the arguments of its `call`."""
+    shapes = (layer._build_shapes_dict or {}).items()
+    return {name.removesuffix("_shape"): shape for name, shape in shapes if shape is not None}
+
+
+@contextlib.contextmanager
+def as_built_for_any_length(model: Layer) -> Iterator[None]:
+    """Inside, a graph takes inputs of other sizes than it declares, and no layer can be built."""
+
+    def refuse(_: Any) -> None:
+        raise ValueError("The layer is not built.")
+
+    layers = all_layers(model)
+    graphs = [g for lr in layers for g in (lr, getattr(lr, "_functional", None))]
+    patches: list[tuple[Layer, str, Any]] = [
+        *((lr, "_maybe_build", refuse) for lr in layers if not lr.built),
+        *(
+            (graph, "_assert_input_compatibility", lambda _: None)
+            for graph in graphs
+            if isinstance(graph, keras.Function)
+        ),
+    ]
+    for layer, name, replacement in patches:
+        vars(layer)[name] = replacement
+    try:
+        yield
+    finally:
+        for layer, name, _ in patches:
+            vars(layer).pop(name, None)
 
 
 def own_variables(layer: Layer) -> list[keras.Variable]:

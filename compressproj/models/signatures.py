@@ -1,24 +1,53 @@
 """What a model takes as its input, and a made-up batch of that."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.models import internals, samples
 from compressproj.models.internals import Layer
 
 _map = keras.tree.map_structure
 
 
+class Arguments(NamedTuple):
+    """The inputs of a layer whose `call` takes several, such as attention's query and value."""
+
+    by_name: dict[str, Any]
+
+
 def input_specs(model: Layer, sample: Any = None) -> Any:
     """Those that the model declares, or else those of `sample` with any batch size."""
     if declared := _declared(model):
-        return _map(lambda x: tf.TensorSpec(x.shape, x.dtype), declared[0])
+        return _map(_spec, declared[0])
     if sample is not None:
-        tensors = _map(lambda x: tf.convert_to_tensor(_narrowed(x)), sample)
+        tensors = _map(samples.as_tensor, sample)
         return _map(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), tensors)
     raise ValueError(f"{model.name!r} does not declare its inputs; give a batch of them as sample.")
+
+
+def guessed_specs(model: Layer) -> list[Any]:
+    """Those that it declares. Else Keras knows only the shapes, which may hold floats or ids."""
+    if declared := _declared(model):
+        return [_map(_spec, declared[0])]
+    shapes = internals.built_shapes(model)
+
+    def specs(dtype: str) -> Any:
+        by_name = {
+            name: keras.tree.map_shape_structure(lambda s: tf.TensorSpec(s, dtype), shape)
+            for name, shape in shapes.items()
+        }
+        return Arguments(by_name) if len(by_name) > 1 else next(iter(by_name.values()))
+
+    return [specs("float32"), specs("int32")] if shapes else []
+
+
+def fit(inputs: Any, specs: Any) -> bool:
+    given, wanted = keras.tree.flatten(inputs), keras.tree.flatten(specs)
+    pairs = zip(wanted, given, strict=False)
+    return len(given) == len(wanted) and all(spec.is_compatible_with(x) for spec, x in pairs)
 
 
 def made_up(specs: Any, batch: int = 1, unknown: int = 32) -> Any:
@@ -42,5 +71,9 @@ def _declared(model: Layer) -> list[Any]:
         return []
 
 
-def _narrowed(x: Any) -> Any:
-    return x.astype(np.float32) if isinstance(x, np.ndarray) and x.dtype == np.float64 else x
+def _spec(x: keras.KerasTensor) -> tf.TypeSpec:
+    if x.sparse:
+        return tf.SparseTensorSpec(x.shape, x.dtype)
+    if x.ragged:
+        return tf.RaggedTensorSpec(x.shape, x.dtype, x.ragged_rank, x.row_splits_dtype)
+    return tf.TensorSpec(x.shape, x.dtype)

@@ -58,7 +58,7 @@ def from_tfmot(model: Any, custom_objects: Mapping[str, Any] | None = None) -> A
         if wrapper or (not wrappers and flags[name].mean() < 1 - _STRIPPED):
             plan[name], states[name] = _pruned(flags[name], matrix.shape, wrapper)
     with warnings.catch_warnings(action="ignore"):  # Its fit is replaced below.
-        small = compressing.compress(dense, plan)
+        small = compressing.compress(dense, plan, check=False)
     originals = _matrices(dense)  # Read again: `held` has the masks.
     for path, layer in tree.walk(small):
         for name, matrix in tree.structured_matrices(layer).items():

@@ -1,0 +1,203 @@
+"""Convert, then check: a converted model must compute what its original does.
+
+The check runs both on one tiny batch, and names the first layer that differs. It must never turn
+away a valid model. So it is skipped where no input can be made, and it allows any difference that
+the original also shows when its seeds move on and its weights change in their last digits.
+"""
+
+import contextlib
+import dataclasses
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj import tracing
+from compressproj.models import comparing, internals, samples, signatures, tree
+from compressproj.models.internals import Layer
+from compressproj.models.recording import Call, record
+
+Values = Sequence[tuple[keras.Variable, Any]]  # what some variables hold during one run
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """What `model` gives for one batch, with `values` in its variables."""
+
+    model: Layer
+    values: Values
+    inputs: Any
+    outputs: Any
+
+    @classmethod
+    def of(
+        cls, model: Layer, sample: Any = None, values: Values = (), specs: Any = None
+    ) -> "Answer | None":
+        """On `sample`, or else on seeded inputs. None if the model takes none of those.
+
+        With `specs` the batch has just their shapes. Without, a long sequence is cut short.
+        """
+        for inputs in _batches(model, sample, specs):
+            with contextlib.suppress(Exception):  # Any fault here is the batch's.
+                outputs = run(model, inputs, values)
+                if comparing.is_finite(outputs):
+                    return cls(model, values, inputs, outputs)
+        return None
+
+    def deviation(self, found: Any, masks: bool = True) -> float | None:
+        """How far `found` is from the outputs, or None if rounding and chance explain that."""
+        tolerance = comparing.tolerance(internals.all_layers(self.model))
+        off = comparing.deviation(found, self.outputs, masks=masks)
+        if off <= tolerance:
+            return None
+        own = max(self._unsteadiness(sign * tolerance / 100) for sign in (1, -1))
+        return None if off <= 10 * own else off
+
+    def _unsteadiness(self, share: float) -> float:
+        """How far the outputs move with other seeds, and each weight off by up to `share`."""
+        rng, given = np.random.default_rng(0), {id(v): value for v, value in self.values}
+        values = [
+            (v, np.asarray(given.get(id(v), v)) * (1 + share * rng.uniform(-1, 1, v.shape)))
+            for v in self.model.weights
+            if "float" in v.dtype
+        ]
+        with without_effect(self.model, values):
+            keras.random.uniform(())  # This moves the generator that has no layer.
+            for generator in internals.seed_generators(self.model):
+                generator.next()
+            random.seed(share)
+            np.random.seed(int(share > 0))
+            tracing.reseed_operations(share)
+            return comparing.deviation(_call(self.model, self.inputs), self.outputs, masks=True)
+
+
+def check_copy(
+    original: Layer, copy: Layer, sample: Any, doing: str, values: Values | None = ()
+) -> None:
+    """Raises `ValueError`, naming the layer, if `copy` does not compute what `original` does.
+
+    `values` are the weights that the original must have for that: those that a structure was
+    fitted to. With None no outputs are expected, but the copy must run, on its own weights.
+    """
+    if (answer := Answer.of(original, sample, values or ())) is None:
+        return
+    try:
+        with tf.GradientTape() as tape:
+            found = run(copy, answer.inputs)
+    except Exception as error:
+        layer, cause = first_failure(copy, answer.inputs, error)
+        raise ValueError(refusal(doing, layer, f"it no longer runs ({cause})")) from None
+    read = {id(variable) for variable in tape.watched_variables()}
+    for path, layer in tree.walk(original):
+        if any(id(variable.value) in read for variable in tree.variables(layer)):
+            raise ValueError(
+                f"Cannot {doing} {path}: the copy still runs the original's layer, which the model "
+                "reaches by a global name or a traced graph; reach it through self."
+            )
+    if values is None:
+        return
+    if (off := answer.deviation(found)) is not None:
+        raise ValueError(refusal(doing, _first_difference(answer, copy), comparing.describe(off)))
+
+
+def refusal(doing: str, layer: str, cause: str) -> str:
+    return (
+        f"Cannot {doing} {layer}: once converted, {cause}. Leave that layer out of the plan or "
+        "replace it; check=False skips this test."
+    )
+
+
+def run(model: Layer, inputs: Any, values: Values = ()) -> Any:
+    """The outputs in inference, without any effect on the model or on the process."""
+    with without_effect(model, values):
+        return _call(model, inputs)
+
+
+def calls(model: Layer, inputs: Any, values: Values = ()) -> list[tuple[str, Call]]:
+    """What each layer is given and gives in `run`, with its path, in the order of their ends."""
+    paths = {id(layer): path for path, layer in tree.walk(model)}
+    return [(paths[id(c.layer)], c) for c in record(model, lambda: run(model, inputs, values))]
+
+
+def first_failure(model: Layer, inputs: Any, error: Exception) -> tuple[str, str]:
+    """The innermost layer that raises, and its error in one line."""
+    paths = {id(layer): path for path, layer in tree.walk(model)}
+    failures: list[tuple[Layer, Exception]] = []
+    with contextlib.suppress(Exception):
+        record(model, lambda: run(model, inputs), lambda *failure: failures.append(failure))
+    layer, error = failures[0] if failures else (model, error)
+    return paths[id(layer)], one_line(error)
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
+
+
+@contextlib.contextmanager
+def seeds_kept() -> Iterator[None]:
+    """What is drawn inside does not change what Python, NumPy and TensorFlow draw afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with tracing.own_operation_seeds():
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def without_effect(model: Layer, values: Values = ()) -> Iterator[None]:
+    """Inside, the model runs eagerly, builds nothing, warns of nothing and keeps its state."""
+    held = [value for layer in internals.all_layers(model) for value in vars(layer).values()]
+    foreign = [(v, v.read_value()) for v in held if isinstance(v, tf.Variable) and not v.trainable]
+    eager = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)  # A trace made here would keep `values` for good.
+    try:
+        with (
+            seeds_kept(),
+            warnings.catch_warnings(action="ignore"),
+            internals.as_built_for_any_length(model),
+            keras.StatelessScope(values),
+        ):
+            yield
+    finally:
+        tf.config.run_functions_eagerly(eager)
+        for variable, value in foreign:
+            variable.assign(value)
+
+
+def _call(model: Layer, inputs: Any) -> Any:
+    if isinstance(inputs, signatures.Arguments):
+        return model(**inputs.by_name, training=False)
+    return model(inputs, training=False)
+
+
+def _batches(model: Layer, sample: Any, specs: Any) -> Iterator[Any]:
+    if not tf.executing_eagerly():
+        return
+    guesses = signatures.guessed_specs(model) if specs is None else [specs]
+    if sample is not None:
+        known = guesses[0] if len(guesses) == 1 else None
+        for inputs in samples.from_sample(sample, known):
+            if specs is None or signatures.fit(inputs, specs):
+                yield inputs
+    for guess in guesses:
+        for inputs in samples.seeded(guess, internals.all_layers(model), shorten=specs is None):
+            yield inputs
+
+
+def _first_difference(answer: Answer, copy: Layer) -> str:
+    tolerance = comparing.tolerance(internals.all_layers(copy))
+    expected: dict[str, list[Call]] = {}
+    for path, call in calls(answer.model, answer.inputs, answer.values):
+        expected.setdefault(path, []).append(call)
+    for path, call in calls(copy, answer.inputs):
+        if not expected.get(path):
+            continue
+        if comparing.deviation(call.outputs, expected[path].pop(0).outputs, masks=True) > tolerance:
+            return path
+    return copy.name

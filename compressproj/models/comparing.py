@@ -1,0 +1,62 @@
+"""Whether two results are the same but for rounding."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+def tolerance(layers: Iterable[Any]) -> float:
+    """The deviation that rounding explains, in the narrowest float that `layers` compute in."""
+    narrow = any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
+    return 5e-2 if narrow else 1e-3
+
+
+def deviation(found: Any, expected: Any, *, masks: bool = False) -> float:
+    """The largest difference, as a share of the largest entry of that expected array.
+
+    It is infinite where the two nests differ in length, in a shape, or in anything but floats.
+    With `masks`, those that Keras has hung on the tensors count too.
+    """
+    ours, theirs = _all_arrays(found, masks), _all_arrays(expected, masks)
+    if len(ours) != len(theirs):
+        return np.inf
+    return max(map(_deviation, ours, theirs), default=0.0)
+
+
+def is_finite(outputs: Any) -> bool:
+    return all(np.isfinite(a).all() for a in _all_arrays(outputs, False) if a.dtype.kind == "f")
+
+
+def describe(deviation: float) -> str:
+    """For a message: "its outputs ..."."""
+    if np.isfinite(deviation):
+        return f"its outputs are off by {deviation:.1%} of their size"
+    return "its outputs, or the masks on them, are others"
+
+
+def _all_arrays(nest: Any, masks: bool) -> list[np.ndarray]:
+    leaves = keras.tree.flatten(nest)
+    leaves += [getattr(leaf, "_keras_mask", None) for leaf in leaves if masks]
+    return [array for leaf in leaves for array in _arrays(leaf)]
+
+
+def _arrays(leaf: Any) -> list[np.ndarray]:
+    """A sparse or ragged tensor is several. What is no tensor, such as None, is none."""
+    parts = tf.nest.flatten(leaf, expand_composites=True) if tf.is_tensor(leaf) else [leaf]
+    arrays = [np.asarray(p) for p in parts if tf.is_tensor(p) or isinstance(p, np.ndarray)]
+    return [a.astype(np.float64) if "float" in a.dtype.name else a for a in arrays]
+
+
+def _deviation(found: np.ndarray, expected: np.ndarray) -> float:
+    if found.shape != expected.shape:
+        return np.inf
+    if expected.dtype.kind not in "fc":
+        return 0.0 if np.array_equal(found, expected) else np.inf
+    finite = np.isfinite(expected)
+    if not np.isfinite(found[finite]).all():
+        return np.inf
+    size = max(np.abs(expected[finite]).max(initial=0), 1e-6)
+    return float(np.abs(found[finite] - expected[finite]).max(initial=0) / size)

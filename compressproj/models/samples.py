@@ -1,0 +1,102 @@
+"""Tiny batches on which a converted model is compared with its original."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+ROWS = 3  # One is whole, one is padded at its end, and one at its start.
+_SHORT, _LONG = 6, 40  # for a size that is not fixed; a model that pools needs the longer
+_MOST_NUMBERS = 2**24  # in one made-up input
+
+_map = keras.tree.map_structure
+
+
+def from_sample(sample: Any, specs: Any = None) -> Iterator[Any]:
+    """The first rows of a user's batch, and then all of it, in the dtypes of any `specs`."""
+    whole = _map(as_tensor, sample)
+    given, declared = keras.tree.flatten(whole), keras.tree.flatten(specs)
+    if specs is not None and len(given) == len(declared):
+        given = [
+            x if x is None or tf.string in (x.dtype, spec.dtype) else tf.cast(x, spec.dtype)
+            for x, spec in zip(given, declared, strict=True)
+        ]
+        whole = keras.tree.pack_sequence_as(whole, given)
+    if all(isinstance(x, tf.Tensor) and x.shape.rank and len(x) > ROWS for x in given):
+        yield _map(lambda x: x[:ROWS], whole)
+    yield whole
+
+
+def as_tensor(x: Any) -> Any:
+    """NumPy's float64 becomes float32, as it does when a Keras model is called on it."""
+    if x is None or tf.is_tensor(x):
+        return x
+    if hasattr(x, "toarray"):  # scipy.sparse
+        return tf.sparse.from_dense(as_tensor(x.toarray()))
+    array = np.asarray(x)
+    return tf.convert_to_tensor(array.astype(np.float32) if array.dtype == np.float64 else array)
+
+
+def seeded(specs: Any, layers: Sequence[Any], *, shorten: bool = False) -> Iterator[Any]:
+    """Padded batches that fit `specs`, to be tried in turn until the model takes one.
+
+    `layers` are those of the model, of Keras 3 or of tf_keras. They tell which ids and words it
+    knows, and what it takes for padding. With `shorten`, the first batches have short sequences
+    even where `specs` fixes their length.
+    """
+    maker, seen = _Maker(layers), []
+    for unknown, cut in [(_SHORT, shorten), (_SHORT, False), (_LONG, False)]:
+        shapes = [_shape(spec, unknown, cut, maker.reads_ids) for spec in keras.tree.flatten(specs)]
+        if shapes in seen or max(map(math.prod, shapes), default=0) > _MOST_NUMBERS:
+            continue
+        seen.append(shapes)
+        for ids in (True, False) if maker.reads_ids else (False, True):
+            pairs = zip(keras.tree.flatten(specs), shapes, strict=True)
+            made = [maker.tensor(spec, shape, ids) for spec, shape in pairs]
+            yield keras.tree.pack_sequence_as(specs, made)
+
+
+def _shape(spec: tf.TypeSpec, unknown: int, cut: bool, reads_ids: bool) -> list[int]:
+    sizes = [
+        (unknown if axis else ROWS) if size is None else size
+        for axis, size in enumerate(spec.shape)
+    ]
+    has_time = len(sizes) > 2 or (len(sizes) == 2 and reads_ids)
+    if cut and has_time and sizes[1] > _LONG:
+        sizes[1] = unknown
+    return sizes
+
+
+class _Maker:
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._rng = np.random.default_rng(0)
+        tables = [layer.input_dim for layer in layers if hasattr(layer, "mask_zero")]
+        self.reads_ids, self._ids = bool(tables), min([*tables, 100] if tables else [2])
+        self._padding = next((lr.mask_value for lr in layers if hasattr(lr, "mask_value")), 0)
+        self._layers = layers
+
+    def tensor(self, spec: tf.TypeSpec, shape: list[int], ids: bool) -> Any:
+        """With `ids` a float input holds whole numbers too, as `keras.Input`'s default may."""
+        if spec.dtype == tf.string:
+            return tf.constant(self._rng.choice(self._words(), shape))
+        if spec.dtype.is_floating and not (ids and len(shape) <= 2):
+            values, padding = self._rng.normal(size=shape), self._padding
+            values = np.abs(values) + 0.1 if ids else values  # A logarithm takes these.
+        else:
+            values, padding = self._rng.integers(min(1, self._ids - 1), self._ids, shape), 0
+        if len(shape) > 1 and shape[1] > 2:
+            values[1:2, -2:] = values[2:3, :1] = padding
+        dense = tf.cast(values, spec.dtype)
+        if isinstance(spec, tf.SparseTensorSpec):
+            return tf.sparse.from_dense(dense)
+        if isinstance(spec, tf.RaggedTensorSpec):
+            return tf.RaggedTensor.from_tensor(dense)
+        return dense
+
+    def _words(self) -> list[str]:
+        lookups = [layer for layer in self._layers if hasattr(layer, "get_vocabulary")]
+        known = [word for layer in lookups for word in layer.get_vocabulary()[:8]]
+        return [word for word in known if isinstance(word, str)] or ["a", "b"]
