@@ -88,9 +88,10 @@ def from_hparams(hparams: Mapping[str, Any] | str, name: str | None = None) -> S
     options = ("weight", "first_order_gradient", "second_order_gradient", "compression")
     if one_of("prune_option", given("prune_option"), options) != "compression":
         structure: Structure = _pruned(given)
-    elif (option := given("compression_option")) in _OPTIONS:
-        structure = _OPTIONS[option](given)
+    elif given("compression_option") in _OPTIONS:
+        structure = _OPTIONS[given("compression_option")](given)
     else:
+        option = given("compression_option")
         named = {2: " (simhash)", 3: " (dictionary learning)"}.get(option, "")
         raise ValueError(
             f"compression_option={option}{named} is not supported; use one of {list(_OPTIONS)}, "
@@ -163,14 +164,16 @@ def _pruned(given: _Reader) -> Pruned:
         block = int(own.partition("x")[0]), int(own.partition("x")[2])
     function = one_of("block_pooling_function", given("block_pooling_function"), ("AVG", "MAX"))
     score = Magnitude(pooling="mean" if function == "AVG" else "max")
-    if (option := given("prune_option")) != "weight":
+    option = given("prune_option")
+    if option != "weight":
         kind = FirstOrder if option == "first_order_gradient" else SecondOrder
         score = kind(pooling=score.pooling, decay=given("gradient_decay_rate"))
     return Pruned(schedule, block, score=score)
 
 
 def _low_rank(given: _Reader) -> LowRank:
-    if (divisor := whole_number("rank", given("rank"))) <= 100:
+    divisor = whole_number("rank", given("rank"))
+    if divisor <= 100:
         warnings.warn(
             f"rank={divisor} compresses nothing: it is a percentage that divides the full rank, so "
             "400 keeps a quarter.",

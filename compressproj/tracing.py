@@ -3,13 +3,26 @@
 import contextlib
 import contextvars
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context, record
+from tensorflow.python.ops import gradients_util
 from tensorflow.python.saved_model import save_context
 
 _export = contextvars.ContextVar("export", default="")
+
+
+def traced_like(old: Any, function: Callable[..., Any]) -> Any:
+    """A `tf.function` of `function`, with the options of the `tf.function` `old`."""
+    return tf.function(
+        function,
+        input_signature=old.input_signature,
+        autograph=old._autograph,
+        jit_compile=old._jit_compile,
+        reduce_retracing=old._reduce_retracing,
+    )
 
 
 def compiling() -> bool:
@@ -45,6 +58,15 @@ def eagerly() -> Iterator[None]:
 def may_need_gradient(tensor: tf.Tensor) -> bool:
     """An eager tape knows what it watches. A graph drops the gradients that nothing asks for."""
     return not tf.executing_eagerly() or record.should_record_backprop([tensor])
+
+
+def may_need_second_gradient(tensors: Sequence[tf.Tensor]) -> bool:
+    """Eagerly that takes two tapes, or a persistent one."""
+    higher_order = gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
+    return (
+        not tf.executing_eagerly()
+        or gradients_util.PossibleTapeGradientTypes(list(tensors)) == higher_order
+    )
 
 
 def global_seed() -> int | None:

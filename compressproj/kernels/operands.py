@@ -50,5 +50,35 @@ def masked(w: tf.Tensor, mask: tf.Tensor, groups: int, block: tuple[int, int]) -
     return Operand(Layout(_MASKED, inputs, outputs, groups, 1, *block), w, mask, _nothing())
 
 
+def by_gate(operand: Operand) -> list[Operand]:
+    """One matrix for each group of the outputs."""
+    layout, values, index, starts = operand
+    groups, units = layout.groups, layout.outputs // layout.groups
+    gate, columns = layout._replace(outputs=units, groups=1), -(-units // layout.width)
+    if layout.kind == _SPARSE:
+        ends = starts[::columns]
+        counts = ends[1:] - ends[:-1]
+        own = [starts[g * columns : (g + 1) * columns + 1] - ends[g] for g in range(groups)]
+        parts = (tf.split(tensor, counts, num=groups) for tensor in (values, index))
+        return [Operand(gate, *tensors) for tensors in zip(*parts, own, strict=True)]
+    masks = [
+        _bits(index, g * columns, columns) if layout.kind == _MASKED else index
+        for g in range(groups)
+    ]
+    pairs = zip(tf.split(values, groups, -1), masks, strict=True)
+    return [Operand(gate, w, mask, starts) for w, mask in pairs]
+
+
+def _bits(mask: tf.Tensor, first: int, count: int) -> tf.Tensor:
+    """The mask of `count` columns of blocks, from the column `first` on."""
+    (word, shift), words = divmod(first, 32), -(-count // 32)
+    bits = tf.pad(tf.bitcast(mask, tf.uint32), [(0, 0), (0, 1)])[:, word : word + words + 1]
+    moved = tf.bitwise.right_shift(bits[:, :-1], shift)
+    if shift:
+        moved |= tf.bitwise.left_shift(bits[:, 1:], 32 - shift)
+    inside = [2 ** min(32, count - 32 * w) - 1 for w in range(words)]
+    return tf.bitcast(moved & tf.constant(inside, tf.uint32), tf.int32)
+
+
 def _nothing() -> tf.Tensor:
     return tf.constant([], tf.int32)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import paths
-from compressproj.layers import initial
-from compressproj.layers.options import WeightOptions
+from compressproj.layers import initial, probes
+from compressproj.layers.options import AsKerasHolds, OnMatrix, WeightOptions
 from compressproj.matrices import Matrix, arrange, part, prefixed
 from compressproj.parsing import as_structure, spell
 from compressproj.structures.base import (
@@ -34,7 +34,8 @@ class StructuredLayer(keras.layers.Layer):
     """
 
     def __init__(self, structure: Any, *, path: str = "auto", **kwargs: Any) -> None:
-        if (backend := keras.backend.backend()) != "tensorflow":
+        backend = keras.backend.backend()
+        if backend != "tensorflow":
             raise RuntimeError(
                 f"compressproj needs Keras' TensorFlow backend, got {backend!r}; "
                 "set KERAS_BACKEND=tensorflow before importing Keras."
@@ -62,6 +63,14 @@ class StructuredLayer(keras.layers.Layer):
         """The inverse of `matrix_of`."""
         return matrix
 
+    def as_matrix(self, weight: tf.Tensor) -> tf.Tensor:
+        """The inverse of `as_keras_holds`."""
+        return weight
+
+    def keras_weight(self, name: str) -> tf.Tensor:
+        """What the matching Keras layer would have in its attribute `name`."""
+        return self.as_keras_holds(self.dense_matrix(name))
+
     def __getattr__(self, name: str) -> Any:
         """Code written for Keras' layer may read `kernel`, `embeddings` or `bias`.
 
@@ -72,13 +81,18 @@ class StructuredLayer(keras.layers.Layer):
             return theta[name]
         if not name.startswith("_") and any(key.startswith(f"{name}/") for key in theta):
             dtype = self.compute_dtype if self.autocast else self.variable_dtype
-            return tf.cast(self.as_keras_holds(self.dense_matrix(name)), dtype)
+            return tf.cast(self.keras_weight(name), dtype)
         return object.__getattribute__(self, name)
 
     @property
     def matrices(self) -> dict[str, Matrix]:
         """The structure and sizes of each matrix of the built layer, by name."""
         raise NotImplementedError
+
+    @property
+    def has_matrices(self) -> bool:
+        """It has none until it is built."""
+        return any("/" in key for key in self._theta)
 
     @property
     def theta(self) -> dict[str, keras.Variable]:
@@ -105,24 +119,35 @@ class StructuredLayer(keras.layers.Layer):
         values = initial.initial_theta(matrix, options.initializer, self.variable_dtype)
         for key, variable in variables.items():
             floating = np.dtype(variable.dtype).kind == "f"
-            self._theta[f"{name}/{key}"] = self.add_weight(
+            created = self._add_to_theta(
+                f"{name}/{key}",
                 name=f"{name}_{key}",
                 shape=variable.shape,
                 dtype=self.variable_dtype if floating else variable.dtype,
                 initializer=functools.partial(_constant, values[key]),
                 trainable=variable.trainable or variable.probe,
-                overwrite_with_gradient=variable.probe,
                 autocast=variable.trainable,
-                constraint=options.constraint if variable.trainable else None,
                 aggregation=_aggregation(variable),
             )
+            if variable.probe:
+                probes.mark(created)
+
+        def visible(w: tf.Tensor) -> tf.Tensor:
+            """What stands under a mask must not count towards a norm."""
+            theta = part(self.theta, name) | {weights[0]: w}
+            return self.as_keras_holds(structure.stored_matrix(theta, shape))
+
+        if options.constraint:
+            self._theta[f"{name}/{weights[0]}"].constraint = AsKerasHolds(
+                options.constraint, visible, self.as_matrix
+            )
         if options.regularizer:
-            self._theta[f"{name}/{weights[0]}"].regularizer = _OnMatrix(
+            self._theta[f"{name}/{weights[0]}"].regularizer = OnMatrix(
                 lambda: options.regularizer(self.as_keras_holds(self.dense_matrix(name)))
             )
 
     def add_vector(self, name: str, shape: tuple[int, ...], options: WeightOptions) -> None:
-        self._theta[name] = self.add_weight(name=name, shape=shape, **vars(options))
+        self._add_to_theta(name, name=name, shape=shape, **vars(options))
 
     def dense_matrix(self, name: str) -> tf.Tensor:
         theta = part(self.theta, name)
@@ -163,6 +188,7 @@ class StructuredLayer(keras.layers.Layer):
             own = [v for key, v in self._theta.items() if key.split("/")[0] == name]
             new.set_trainable(name, any(variable.trainable for variable in own))
         new.take_state(self)
+        new.autocast = self.autocast
         return new
 
     def take_state(self, layer: keras.layers.Layer) -> None:
@@ -207,10 +233,11 @@ class StructuredLayer(keras.layers.Layer):
 
     def load_own_variables(self, store: Any) -> None:
         keys = store.keys()  # A store cannot be iterated.
-        stored: Arrays = {key.replace(".", "/"): np.asarray(store[key]) for key in keys}
+        stored: Arrays = {self._key_in_theta(key): np.asarray(store[key]) for key in keys}
         if not stored and not self._theta:
             return
-        if (found := stored.pop("format", None)) != WEIGHTS_FORMAT:
+        found = stored.pop("format", None)
+        if found != WEIGHTS_FORMAT:
             cause = "of another kind of layer" if found is None else f"in the newer format {found}"
             remedy = "use load_dense" if found is None else "upgrade compressproj"
             raise ValueError(f"The weights for {self.name!r} are {cause}; {remedy}.")
@@ -231,6 +258,19 @@ class StructuredLayer(keras.layers.Layer):
         given = self.structure
         spelt = {k: spell(v) for k, v in given.items()} if isinstance(given, dict) else spell(given)
         return super().get_config() | {"structure": spelt, "path": self.compute_path}
+
+    def _add_to_theta(self, key: str, **options: Any) -> keras.Variable:
+        variable = self._theta[key] = self.add_weight(**options)
+        self._track_trackable(variable, key)  # tf.train.Checkpoint does not look into a dict.
+        return variable
+
+    def _key_in_theta(self, stored: str) -> str:
+        """A name may hold dots of its own, so only the one after a matrix's name is a slash."""
+        names = [name for name in self.matrices if stored.startswith(f"{name}.")]
+        if stored in self._theta or not names:
+            return stored
+        name = max(names, key=len)
+        return f"{name}/{stored.removeprefix(f'{name}.')}"
 
     def _without_constraint(self, config: dict[str, Any], matrix: str) -> dict[str, Any]:
         key = {"recurrent_kernel": "recurrent", "embeddings": "embeddings"}.get(matrix, "kernel")
@@ -256,8 +296,6 @@ def shared_config(
     kinds = ("initializer", "regularizer", "constraint")
     names = [*options, *(f"{weight}_{kind}" for weight in weights for kind in kinds)]
     config = {n: getattr(layer, n) for n in [*names, "name", "trainable", "activity_regularizer"]}
-    if config.get("kernel_constraint") and layer.weights[0].ndim > 2:
-        raise ValueError("its constraint is written for a kernel of more than two axes; remove it.")
     return config | {"dtype": layer.dtype_policy}
 
 
@@ -276,16 +314,6 @@ def _checked(structure: Any) -> Any:
 def _aggregation(variable: Variable) -> str:
     """How the values that several replicas assign become one."""
     return "none" if variable.trainable else "sum" if variable.probe else "only_first_replica"
-
-
-class _OnMatrix(keras.regularizers.Regularizer):
-    """Hangs on one variable, but penalises the matrix that the structure stands for."""
-
-    def __init__(self, penalty: Callable[[], tf.Tensor]) -> None:
-        self.penalty = penalty
-
-    def __call__(self, _: tf.Tensor) -> tf.Tensor:
-        return self.penalty()
 
 
 def _constant(value: np.ndarray, shape: Any, dtype: str | None = None) -> tf.Tensor:

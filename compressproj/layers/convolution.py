@@ -9,10 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.layers.base import shared_config
+from compressproj.layers.lora import adapter_config
 from compressproj.layers.projection import ProjectionLayer
-from compressproj.structures.base import Theta, cast
+from compressproj.matrices import Matrix
+from compressproj.pruning.grid import Patch
+from compressproj.structures.base import Shape, Theta, cast, dense_product
 
-_OPTIONS = ("kernel_size", "strides", "padding", "dilation_rate")
+_OPTIONS = ("kernel_size", "strides", "padding", "dilation_rate", "supports_masking")
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -21,7 +24,8 @@ class Convolution(ProjectionLayer):
 
     The matrix's inputs are the patch of one channel after that of another, so `BlockDiagonal(k)`
     is a convolution with k groups, and runs as one. A pointwise convolution runs as a projection.
-    Any other is multiplied as a dense kernel: smaller, but no faster.
+    Any other is multiplied as a dense kernel: smaller, but no faster. Keras' convolutions hand no
+    mask on, so one that stands in for them has `supports_masking` off.
     """
 
     def __init__(
@@ -34,15 +38,20 @@ class Convolution(ProjectionLayer):
         strides: Sequence[int],
         padding: str,
         dilation_rate: Sequence[int],
+        supports_masking: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(filters, structure, input_dim=channels * math.prod(kernel_size), **kwargs)
+        super().__init__(filters, structure, **kwargs)
         self.channels, self.filters, self.padding = channels, filters, padding
         self.kernel_size, self.strides = tuple(kernel_size), tuple(strides)
         self.dilation_rate = tuple(dilation_rate)
+        self.rank, self.groups, self.data_format = len(kernel_size), 1, "channels_last"
+        self.build((None, channels * math.prod(kernel_size)))
+        self.supports_masking = supports_masking
         self.input_spec = keras.InputSpec(ndim=len(kernel_size) + 2, axes={-1: channels})
         structure = self.matrices["kernel"].structure
-        if channels % (groups := structure.diagonal_count):
+        groups = structure.diagonal_count
+        if channels % groups:
             raise ValueError(f"{structure} needs channels divisible by {groups}, got {channels}.")
 
     @classmethod
@@ -53,29 +62,56 @@ class Convolution(ProjectionLayer):
     @classmethod
     def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
         config = shared_config(layer, [*_OPTIONS, "activation", "use_bias"], ["kernel", "bias"])
+        config |= adapter_config(layer)
         return cls(layer.kernel.shape[-2], layer.filters, structure, **config)
 
     @classmethod
     def matrix_of(cls, layer: keras.layers.Layer, weight: np.ndarray) -> np.ndarray:
         return np.moveaxis(weight, -2, 0).reshape(-1, weight.shape[-1])
 
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        inputs, patch = self.channels * math.prod(self.kernel_size), Patch(self.kernel_size)
+        return self.arrange({"kernel": Shape(inputs, self.filters, patch=patch)})
+
+    @property
+    def keras_shape(self) -> tuple[int, ...]:
+        return (*self.kernel_size, self.channels, self.filters)
+
+    def as_matrix(self, weight: tf.Tensor) -> tf.Tensor:
+        by_channel = tf.transpose(weight, [self.rank, *range(self.rank), self.rank + 1])
+        return tf.reshape(by_channel, [-1, self.filters])
+
     def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:
-        rank = len(self.kernel_size)
         by_channel = tf.reshape(matrix, [-1, *self.kernel_size, self.filters])
-        return tf.transpose(by_channel, [*range(1, rank + 1), 0, rank + 1])
+        return tf.transpose(by_channel, [*range(1, self.rank + 1), 0, self.rank + 1])
 
     def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         if set(self.kernel_size + self.strides) == {1}:
             return super().linear(theta, x)
         structure, shape = self.matrices["kernel"]
-        theta = cast(theta, x.dtype)
-        blocks = structure.diagonal_blocks(self.tapped(theta, "kernel"), shape)
-        kernel = self.as_keras_holds(tf.transpose(blocks, [1, 0, 2]))
+        kernel = cast(self.tapped(theta, "kernel"), x.dtype)
+        blocks = tf.transpose(structure.diagonal_blocks(kernel, shape), [1, 0, 2])
+        y = self._convolved(x, self.as_keras_holds(blocks))
+        if self.lora_enabled:
+            y += self.adapted(theta, x)
+        return y + keras.ops.cast(theta["bias"], y.dtype) if self.use_bias else y
+
+    def adapted(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
+        a, b = self.adapter(theta, x.dtype)
+        return dense_product(b, False)(self._convolved(x, a))
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        """Keras' method. As there, a causal layer's input is padded beforehand."""
+        padding = "same" if self.padding == "same" else "valid"
+        return keras.ops.conv(
+            inputs, kernel, self.strides, padding, self.data_format, self.dilation_rate
+        )
+
+    def _convolved(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if self.padding == "causal":
             x = tf.pad(x, [(0, 0), (self.dilation_rate[0] * (self.kernel_size[0] - 1), 0), (0, 0)])
-        padding = "same" if self.padding == "same" else "valid"
-        y = keras.ops.conv(x, kernel, self.strides, padding, "channels_last", self.dilation_rate)
-        return y + theta["bias"] if self.use_bias else y
+        return self.convolution_op(x, kernel)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         axes = zip(

@@ -10,9 +10,13 @@ import tensorflow as tf
 
 from compressproj import einsum
 from compressproj.layers.base import shared_config
+from compressproj.layers.lora import adapter_config
+from compressproj.layers.options import AsKerasHolds
 from compressproj.layers.projection import ProjectionLayer
 from compressproj.structures import Structure
-from compressproj.structures.base import Theta
+from compressproj.structures.base import Theta, dense_product
+
+_OPTIONS = ("input_sizes", "output_sizes", "order")
 
 
 class Contraction(NamedTuple):
@@ -40,19 +44,33 @@ class Contraction(NamedTuple):
 
 @keras.saving.register_keras_serializable("compressproj")
 class EinsumProjection(ProjectionLayer):
-    """A projection from the last axes `input_sizes` to the last axes `output_sizes`."""
+    """A projection from the last axes `input_sizes` to the last axes `output_sizes`.
+
+    `order` says where Keras' kernel has those axes, if not one after the other.
+    """
 
     def __init__(
         self,
         input_sizes: Sequence[int],
         output_sizes: Sequence[int],
         structure: Structure | str,
+        *,
+        order: Sequence[int] | None = None,
         **kwargs: Any,
     ) -> None:
-        inputs, outputs = math.prod(input_sizes), math.prod(output_sizes)
-        super().__init__(outputs, structure, input_dim=inputs, **kwargs)
+        super().__init__(math.prod(output_sizes), structure, **kwargs)
         self.input_sizes, self.output_sizes = tuple(input_sizes), tuple(output_sizes)
-        self.input_spec, self.supports_masking = None, False  # As in Keras.
+        self.order = tuple(order or range(len(input_sizes) + len(output_sizes)))
+        self.build((None, math.prod(input_sizes)))
+        last_axes = dict(enumerate(input_sizes, -len(input_sizes)))
+        self.input_spec = keras.InputSpec(min_ndim=len(input_sizes), axes=last_axes)
+        self.supports_masking = False  # As in Keras.
+        if self.use_bias and self.bias_constraint:
+            self.bias.constraint = AsKerasHolds(
+                self.bias_constraint,
+                lambda bias: tf.reshape(bias, self.output_sizes),
+                lambda bias: tf.reshape(bias, [-1]),
+            )
 
     @classmethod
     def stands_for(cls, layer: keras.layers.Layer) -> bool:
@@ -65,6 +83,7 @@ class EinsumProjection(ProjectionLayer):
     @classmethod
     def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
         config = shared_config(layer, ["activation"], ["kernel", "bias"])
+        config |= adapter_config(layer) | {"order": _contraction(layer).order}
         inputs, outputs = _contraction(layer).sizes(layer.kernel.shape)
         return cls(inputs, outputs, structure, use_bias=layer.bias is not None, **config)
 
@@ -75,10 +94,24 @@ class EinsumProjection(ProjectionLayer):
             [math.prod(sizes) for sizes in contraction.sizes(weight.shape)]
         )
 
+    @property
+    def keras_shape(self) -> tuple[int, ...]:
+        sizes = self.input_sizes + self.output_sizes
+        return tuple(sizes[axis] for axis in np.argsort(self.order))
+
     def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(matrix, self.input_sizes + self.output_sizes)
+        ordered = tf.reshape(matrix, self.input_sizes + self.output_sizes)
+        return tf.transpose(ordered, np.argsort(self.order))
+
+    def as_matrix(self, weight: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.transpose(weight, self.order), [self.input_dim, self.output_dim])
+
+    def adapted(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
+        change = tf.tensordot(*self.adapter(theta, x.dtype), 1)
+        return dense_product(self.as_matrix(change), False)(x)
 
     def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
+        x = keras.ops.convert_to_tensor(x, sparse=False)
         x = einsum.reshape_last(x, len(self.input_sizes), [math.prod(self.input_sizes)])
         return einsum.reshape_last(super().linear(theta, x), 1, self.output_sizes)
 
@@ -88,7 +121,7 @@ class EinsumProjection(ProjectionLayer):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         del config["input_dim"], config["output_dim"]
-        return config | {"input_sizes": self.input_sizes, "output_sizes": self.output_sizes}
+        return config | {name: getattr(self, name) for name in _OPTIONS}
 
 
 def _contraction(layer: keras.layers.Layer) -> Any:

@@ -5,16 +5,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from compressproj.layers.base import StructuredLayer, shared_config
+from compressproj.layers.base import shared_config
+from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import WeightOptions
 from compressproj.matrices import Matrix
 from compressproj.structures import Dense, Shape
-from compressproj.structures.base import cast
+from compressproj.structures.base import cast, dense_product
+
+_OPTIONS = ("input_dim", "output_dim", "mask_zero", "reversible")
 
 
 @keras.saving.register_keras_serializable("compressproj")
-class EmbeddingLayer(StructuredLayer):
-    """Rows of a matrix by index. With `reverse=True`, the logits of a softmax tied to it."""
+class EmbeddingLayer(AdaptableLayer):
+    """Rows of a matrix by index. With `reverse=True`, the logits of a softmax tied to it.
+
+    A `reversible` one hands on the mask of `mask_zero` as Keras' `ReversibleEmbedding` does: with
+    the rows, and never with the logits.
+    """
+
+    MATRIX = "embeddings"
 
     def __init__(
         self,
@@ -23,6 +32,7 @@ class EmbeddingLayer(StructuredLayer):
         structure: Any = Dense(),
         *,
         mask_zero: bool = False,
+        reversible: bool = False,
         embeddings_initializer: Any = "uniform",
         embeddings_regularizer: Any = None,
         embeddings_constraint: Any = None,
@@ -33,46 +43,74 @@ class EmbeddingLayer(StructuredLayer):
         self._options = WeightOptions.get(
             embeddings_initializer, embeddings_regularizer, embeddings_constraint
         )
-        self.supports_masking, self.autocast = mask_zero, False
+        vars(self).update(self._options.attributes("embeddings"))
+        self.reversible, self.supports_masking, self.autocast = reversible, mask_zero, False
         self.add_matrix("embeddings", self._options)
+        self.add_adapter_if_asked()
         self.built = True
 
     @classmethod
     def stands_for(cls, layer: keras.layers.Layer) -> bool:
-        if type(layer) is getattr(keras.layers, "ReversibleEmbedding", None):
+        if type(layer) is keras.layers.ReversibleEmbedding:
             return layer.tie_weights and not (layer.reverse_dtype or layer.logit_soft_cap)
         return type(layer) is keras.layers.Embedding
 
     @classmethod
     def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
         config = shared_config(layer, ["input_dim", "output_dim", "mask_zero"], ["embeddings"])
-        return cls(structure=structure, **config)
+        reversible = type(layer) is keras.layers.ReversibleEmbedding
+        return cls(structure=structure, reversible=reversible, **config, **adapter_config(layer))
 
     @property
     def matrices(self) -> dict[str, Matrix]:
         return self.arrange({"embeddings": Shape(self.input_dim, self.output_dim)})
 
-    def call(self, inputs: tf.Tensor, reverse: bool = False) -> tf.Tensor:
-        structure, shape = self.matrices["embeddings"]
-        theta = self.tapped(self.theta, "embeddings")
+    def call(self, inputs: Any, reverse: bool = False) -> Any:
         if reverse:
-            x = tf.cast(inputs, self.compute_dtype)
-            return structure.input_gradient(theta, x, shape, self.compute_path)
-        rows = structure.lookup(cast(theta, self.variable_dtype), tf.cast(inputs, tf.int32), shape)
-        return tf.cast(rows, self.compute_dtype)
+            return self._logits(keras.ops.cast(inputs, self.compute_dtype))
+        if isinstance(inputs, tf.RaggedTensor):
+            rows = inputs.with_flat_values(self._rows(inputs.flat_values))
+        else:
+            rows = self._rows(keras.ops.convert_to_tensor(inputs, sparse=False))
+        if self.reversible and self.mask_zero:
+            rows._keras_mask = keras.ops.not_equal(inputs, 0)
+        return rows
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return keras.ops.not_equal(inputs, 0) if self.mask_zero else None
+        return keras.ops.not_equal(inputs, 0) if self.mask_zero and not self.reversible else None
 
     def compute_output_spec(self, inputs: Any, reverse: bool = False) -> keras.KerasTensor:
-        shape = (
-            (*inputs.shape[:-1], self.input_dim) if reverse else (*inputs.shape, self.output_dim)
-        )
-        return keras.KerasTensor(shape, self.compute_dtype)
+        shape = self.compute_output_shape(inputs.shape, reverse)
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=getattr(inputs, "ragged", False))
 
-    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        return (*input_shape, self.output_dim)
+    def compute_output_shape(
+        self, input_shape: tuple[int | None, ...], reverse: bool = False
+    ) -> tuple[int | None, ...]:
+        return (*input_shape[:-1], self.input_dim) if reverse else (*input_shape, self.output_dim)
 
     def get_config(self) -> dict[str, Any]:
-        config = {name: getattr(self, name) for name in ("input_dim", "output_dim", "mask_zero")}
+        config = {name: getattr(self, name) for name in _OPTIONS}
         return super().get_config() | config | self._options.config("embeddings")
+
+    def _rows(self, ids: tf.Tensor) -> tf.Tensor:
+        """As in Keras, a negative id counts from the end, and one outside the table is an error."""
+        ids = ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int32)
+        ids = tf.where(ids < 0, ids + self.input_dim, ids)
+        if ids.dtype == tf.int64:  # A plain cast could wrap round into the table.
+            ids = tf.saturate_cast(ids, tf.int32)
+        structure, shape = self.matrices["embeddings"]
+        theta = cast(self.tapped(self.theta, "embeddings"), self.variable_dtype)
+        rows = structure.lookup(theta, ids, shape)
+        if self.lora_enabled:
+            a, b = self.adapter(self.theta, rows.dtype)
+            rows += dense_product(b, False)(tf.gather(a, ids))
+        return tf.cast(rows, self.compute_dtype)
+
+    def _logits(self, x: tf.Tensor) -> tf.Tensor:
+        structure, shape = self.matrices["embeddings"]
+        theta = self.tapped(self.theta, "embeddings")
+        logits = structure.input_gradient(theta, x, shape, self.compute_path)
+        if self.lora_enabled:
+            a, b = self.adapter(self.theta, x.dtype)
+            logits += dense_product(a, True)(dense_product(b, True)(x))
+        return logits

@@ -1,20 +1,22 @@
 """The compressed counterpart of `keras.layers.Dense`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from compressproj.layers.base import StructuredLayer, shared_config
+from compressproj.layers.base import shared_config
+from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import WeightOptions
 from compressproj.matrices import Matrix
 from compressproj.structures import Dense, Shape, Structure
-from compressproj.structures.base import Theta
+from compressproj.structures.base import Theta, cast, dense_product
 from compressproj.values import whole_number
 
 
 @keras.saving.register_keras_serializable("compressproj")
-class ProjectionLayer(StructuredLayer):
+class ProjectionLayer(AdaptableLayer):
     """`y = activation(x W + bias)` on the last axis, with `W` in any structure.
 
     Arguments shared with `keras.layers.Dense` mean the same. With `input_dim` it builds at once.
@@ -44,6 +46,9 @@ class ProjectionLayer(StructuredLayer):
         self.use_bias = use_bias
         self._kernel = WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint)
         self._bias = WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint)
+        vars(self).update(self._kernel.attributes("kernel") | self._bias.attributes("bias"))
+        if not use_bias:
+            self.bias = None
         self.supports_masking = True
         if input_dim is not None:
             self.build((None, input_dim))
@@ -55,6 +60,7 @@ class ProjectionLayer(StructuredLayer):
     @classmethod
     def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
         config = shared_config(layer, ["activation", "use_bias"], ["kernel", "bias"])
+        config |= adapter_config(layer)
         return cls(layer.units, structure, input_dim=layer.kernel.shape[0], **config)
 
     @property
@@ -75,25 +81,34 @@ class ProjectionLayer(StructuredLayer):
         if self.use_bias:
             self.add_vector("bias", (self.output_dim,), self._bias)
         self.input_spec = keras.InputSpec(min_ndim=1, axes={-1: self.input_dim})
+        self.add_adapter_if_asked()
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         return self.fprop(self.theta, inputs)
 
     def fprop(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         """The layer's output for the given `theta`; its own variables are not read."""
+        if isinstance(x, tf.RaggedTensor):
+            return x.with_flat_values(self.fprop(theta, x.flat_values))
         return self.activation(self.linear(theta, keras.ops.cast(x, self.compute_dtype)))
 
     def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         structure, shape = self.matrices["kernel"]
-        y = structure.apply(self.tapped(theta, "kernel"), x, shape, self.compute_path)
+        kernel = self.tapped(theta, "kernel")
+        if isinstance(x, tf.SparseTensor):
+            y = _sparse_times(x, lambda ids: structure.lookup(cast(kernel, x.dtype), ids, shape))
+        else:
+            y = structure.apply(kernel, x, shape, self.compute_path)
+        if self.lora_enabled:
+            y += self.adapted(theta, x)
         if self.use_bias:
             bias = tf.cast(tf.convert_to_tensor(theta["bias"]), y.dtype)
             y = tf.nn.bias_add(y, bias) if 2 <= y.shape.rank <= 5 else y + bias
         return y
 
     def to_dense(self) -> tf.Tensor:
-        """The `[input_dim, output_dim]` matrix."""
-        return self.dense_matrix("kernel")
+        """The `[input_dim, output_dim]` matrix, with any LoRA adapter added."""
+        return self.as_matrix(self.keras_weight("kernel"))
 
     def load_dense(self, kernel: Any, bias: Any = None) -> None:
         """Takes the closest weights that the structure can hold. Without `bias`, keeps its own."""
@@ -113,3 +128,19 @@ class ProjectionLayer(StructuredLayer):
         }
         options = self._kernel.config("kernel") | self._bias.config("bias")
         return super().get_config() | config | options
+
+    def adapted(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
+        """What the LoRA adapter adds to the product."""
+        a, b = self.adapter(theta, x.dtype)
+        if isinstance(x, tf.SparseTensor):
+            return dense_product(b, False)(_sparse_times(x, lambda ids: tf.gather(a, ids)))
+        return dense_product(b, False)(dense_product(a, False)(x))
+
+
+def _sparse_times(x: tf.SparseTensor, rows: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """`x W`, from only those `rows` of W for which `x` has an entry."""
+    terms = rows(tf.cast(x.indices[:, -1], tf.int32)) * x.values[:, None]
+    sizes = tf.concat([x.dense_shape[:-1], terms.shape[-1:]], 0)
+    y = tf.scatter_nd(x.indices[:, :-1], terms, sizes)  # It adds up the terms of one row.
+    y.set_shape([*x.shape[:-1], terms.shape[-1]])
+    return y

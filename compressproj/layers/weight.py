@@ -10,6 +10,7 @@ import tensorflow as tf
 from compressproj.layers.base import StructuredLayer
 from compressproj.layers.options import WeightOptions
 from compressproj.matrices import Matrix
+from compressproj.pruning.grid import Patch
 from compressproj.structures import Shape, Structure
 
 
@@ -26,6 +27,7 @@ class Weight(StructuredLayer):
         structure: Structure | str,
         *,
         groups: int = 1,
+        patch: Sequence[Any] | None = None,
         kernel_initializer: Any = "glorot_uniform",
         kernel_regularizer: Any = None,
         kernel_constraint: Any = None,
@@ -33,18 +35,18 @@ class Weight(StructuredLayer):
     ) -> None:
         super().__init__(structure, **kwargs)
         self.shape, self.groups = tuple(shape), groups
+        self.patch = None if patch is None else Patch(tuple(patch[0]), patch[1])
         self._kernel = WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint)
         self.add_matrix(self.name, self._kernel)
         self.built = True
 
     @classmethod
-    def of(cls, variable: keras.Variable, structure: Structure, groups: int) -> "Weight":
-        if variable.constraint and variable.ndim > 2:
-            raise ValueError("its constraint is written for more than two axes; remove it.")
+    def of(cls, variable: keras.Variable, structure: Structure, shape: Shape) -> "Weight":
         return cls(
             variable.shape,
             structure,
-            groups=groups,
+            groups=shape.groups,
+            patch=shape.patch,
             kernel_regularizer=variable.regularizer,
             kernel_constraint=variable.constraint,
             name=variable.name,
@@ -54,7 +56,7 @@ class Weight(StructuredLayer):
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        shape = Shape(math.prod(self.shape[:-1]), self.shape[-1], self.groups)
+        shape = Shape(math.prod(self.shape[:-1]), self.shape[-1], self.groups, patch=self.patch)
         return self.arrange({self.name: shape})
 
     def call(self) -> tf.Tensor:
@@ -64,6 +66,10 @@ class Weight(StructuredLayer):
     def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:
         return tf.reshape(matrix, self.shape)
 
+    def as_matrix(self, weight: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(weight, [-1, self.shape[-1]])
+
     def get_config(self) -> dict[str, Any]:
         config = {"shape": self.shape, "groups": self.groups}
+        config |= {"patch": [list(self.patch.size), self.patch.layout]} if self.patch else {}
         return super().get_config() | config | self._kernel.config("kernel")

@@ -16,12 +16,13 @@ from compressproj.models import checking, copying, internals, plans, tree
 from compressproj.models.internals import Layer
 from compressproj.models.tree import Held
 from compressproj.parsing import as_structure
-from compressproj.pruning import updates
+from compressproj.pruning import shortfalls, updates
 from compressproj.reporting.inventory import relative_error
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
 
 _BAD_FIT = 0.5  # a relative error
+_QUANTIZED = "it is quantized; compress the float model, and export that with quantize='int8'."
 
 
 def compress(
@@ -63,7 +64,7 @@ def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool =
     """
     tree.check_model(model)
     if warn:
-        updates.warn_if_unfinished(model, "Freezing a model before its schedules have finished.")
+        shortfalls.warn_if_unfinished(model, "Freezing a model before its schedules have finished.")
     frozen = transformed(model, lambda structure, theta, shape: structure.freeze(theta, shape))
     if check:
         checking.check_copy(model, frozen, sample, "freeze")
@@ -103,6 +104,10 @@ class _Conversion:
         """All kernels and embeddings of Keras' layers and ours. Others must be asked for."""
         chosen = {}
         for path, layer in self._layers:
+            if layer.quantization_mode and not tree.matrices(layer):
+                self._stays(path, _QUANTIZED)
+            elif not layer.built and counterparts.find(layer):
+                self._stays(path, "it has no weights yet; call the model once, first.")
             for name, held in tree.matrices(layer).items():
                 if isinstance(held.source, StructuredLayer) or _is_known(layer, name):
                     chosen[f"{path}/{name}"] = structure
@@ -128,8 +133,8 @@ class _Conversion:
         if structure is None or id(held.source) in self.replacements:
             return False
         try:
-            if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
-                raise ValueError("it is quantized or has LoRA weights; compress it before that.")
+            if layer.quantization_mode:
+                raise ValueError(_QUANTIZED)
             checked_variables(structure, held.shape)
         except ValueError as error:
             self._stays(name, str(error))
@@ -154,9 +159,9 @@ class _Conversion:
                 new = source.restructured({source.name: (structure, theta)})
                 self.replacements[id(source)] = new
             elif structure != Dense():
+                matrix = tree.as_stored(layer, source)
                 with initial.skipped():
-                    new = Weight.of(source, structure, held[name].shape.groups)
-                matrix = Held.plain(source, held[name].shape.groups)
+                    new = Weight.of(source, structure, matrix.shape)
                 new.assign(prefixed(new.name, self._fit(f"{path}/{name}", structure, matrix)))
                 self.replacements[id(source)] = new
                 self._fitted.append((source, new, new.name))
@@ -182,6 +187,7 @@ class _Conversion:
             new.set_trainable(old.name, old.trainable)
             self.replacements[id(old)] = new.theta[old.name]
         new.take_state(layer)
+        new.autocast = layer.autocast
         self.replacements[id(layer)] = new
 
     def _fit(self, name: str, structure: Structure, held: Held) -> dict[str, np.ndarray]:

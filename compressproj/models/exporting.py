@@ -14,7 +14,7 @@ from compressproj.layers import StructuredLayer, counterparts
 from compressproj.models import compressing, signatures, tree
 from compressproj.models import streaming as streams
 from compressproj.models.internals import Layer
-from compressproj.pruning import updates
+from compressproj.pruning import shortfalls
 from compressproj.structures import Dense
 from compressproj.values import one_of
 
@@ -82,7 +82,7 @@ def _check_target(path: Path, format: str) -> None:
 
 def _shipped(model: Layer, format: str, streaming: bool) -> Layer:
     """A private copy, frozen. Keras' recurrent layers become ours, whose loop TFLite can hold."""
-    updates.warn_if_unfinished(model, "Exporting a model before its schedules have finished.")
+    shortfalls.warn_if_unfinished(model, "Exporting a model before its schedules have finished.")
     stock = {
         f"{path}/{name}": Dense()
         for path, layer in tree.walk(model)

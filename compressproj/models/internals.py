@@ -1,12 +1,17 @@
 """Every use of Keras' private record of what a layer holds."""
 
+import collections
 import contextlib
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.layers import Layer
 
+MOVING_AVERAGE = "_model_variables_moving_average"  # an optimizer's slots under use_ema
 _COMPILED_METRICS = ("_compile_loss", "_compile_metrics", "_loss_tracker")
 # What ties a layer to its own variables, graphs and optimizer: a copy makes its own.
 _BOOKKEEPING = {
@@ -16,6 +21,10 @@ _BOOKKEEPING = {
     *("_saved_model_inputs_spec", "_saved_model_arg_spec", "_distribute_strategy"),
     *("compiled", "optimizer", "loss", "_compile_config", "_compiled_trainable_state"),
     *("train_function", "test_function", "predict_function", "history", *_COMPILED_METRICS),
+    # TensorFlow's record for checkpoints. A user's attribute may begin with "_self_" too.
+    *("_self_setattr_tracking", "_self_update_uid", "_self_name_based_restores"),
+    *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"),
+    *("_self_unconditional_deferred_dependencies", "_self_saveable_object_factories"),
 }
 
 
@@ -29,15 +38,29 @@ def all_layers(layer: Layer) -> list[Layer]:
     return layer._flatten_layers()
 
 
-def optimizer_slots(optimizer: Any, variable: keras.Variable) -> list[keras.Variable]:
-    """Keras' optimizers keep lists, in the order of the variables that they train."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return optimizer._trainable_variables
+
+
+def optimizer_slots(optimizer: Any, variable: keras.Variable) -> dict[str, keras.Variable]:
+    """Those of the shape of `variable`, by attribute. Each is a list, in the weights' order."""
     trained = optimizer._trainable_variables
     index = next((i for i, each in enumerate(trained) if each is variable), None)
     own = {id(slot) for slot in optimizer.variables}
-    lists = [v for k, v in vars(optimizer).items() if isinstance(v, list) and k != "_variables"]
-    slots = [each[index] for each in lists if index is not None and len(each) == len(trained)]
-    return [slot for slot in slots if id(slot) in own and slot.shape == variable.shape]
+    lists = {k: v for k, v in vars(optimizer).items() if isinstance(v, list) and k != "_variables"}
+    slots = {k: v[index] for k, v in lists.items() if index is not None and len(v) == len(trained)}
+    return {
+        k: slot for k, slot in slots.items() if id(slot) in own and slot.shape == variable.shape
+    }
+
+
+def running_callbacks(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
+    """The list that is calling `callback` just now. Keras gives a callback no other way to it."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is keras.callbacks.CallbackList.on_train_begin.__code__:
+            caller = frame.f_locals["self"]
+            return caller if callback in caller.callbacks else None
+    return None
 
 
 def seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
@@ -84,7 +107,7 @@ def attributes(layer: Layer, new: Layer) -> dict[str, Any]:
     """The attributes of `layer` that its copy `new`, as `initialize` left it, still needs."""
     graph = isinstance(layer, keras.Sequential | keras.Function)
     own = _BOOKKEEPING | (set(vars(new)) - {"_auto_config", "_trainable"} if graph else set())
-    return {k: v for k, v in vars(layer).items() if k not in own and not k.startswith("_self_")}
+    return {k: v for k, v in vars(layer).items() if k not in own}
 
 
 def initialize(new: Layer, old: Layer, copy: Callable[[Any], Any]) -> None:
@@ -109,11 +132,31 @@ def initialize(new: Layer, old: Layer, copy: Callable[[Any], Any]) -> None:
                     new._tracker.add_to_store("layers" if isinstance(item, Layer) else store, item)
 
 
+def untrack_extras(new: Layer, old: Layer, copy: Callable[[Any], Any]) -> None:
+    """Setting an attribute tracks what it holds, even if `old` kept that out of its weights."""
+    wanted = {id(copy(variable)) for variable in own_variables(old)}
+    for variable in own_variables(new):
+        if id(variable) not in wanted:
+            new._tracker.untrack(variable)
+
+
+def unwrapped(container: Any) -> Any:
+    """Keras and TensorFlow put classes of their own around the lists and dicts that they track."""
+    container = getattr(container, "__wrapped__", container)
+    if isinstance(container, tf.__internal__.tracking.Trackable) or hasattr(container, "tracker"):
+        kind = next(
+            k for k in (collections.OrderedDict, dict, list, set) if isinstance(container, k)
+        )
+        return kind(container)
+    return container
+
+
 def copy_variable(old: keras.Variable) -> keras.Variable:
     options = {"autocast": old._autocast, "aggregation": old.aggregation}
     new = keras.Variable(old.numpy(), dtype=old.dtype, name=old.name, **options)
     new.trainable, new._path = old.trainable, old.path
     new.regularizer, new.constraint = old.regularizer, old.constraint
+    new.overwrite_with_gradient = old.overwrite_with_gradient
     return new
 
 

@@ -16,7 +16,7 @@ from compressproj import files, plugins
 from compressproj.layers import initial
 from compressproj.models import copying, tree
 from compressproj.models.internals import Layer
-from compressproj.pruning import updates
+from compressproj.pruning import shortfalls
 from compressproj.values import within_limit
 
 FORMAT = 1
@@ -32,7 +32,7 @@ def save(model: Layer, path: str | os.PathLike[str]) -> None:
     tree.check_model(model)
     if Path(path).suffix != ".keras" or Path(path).is_dir():
         raise ValueError(f"Cannot save to {str(path)!r}; give a file name that ends in .keras.")
-    updates.warn_if_unfinished(model, "Saving a model before its schedules have finished.")
+    shortfalls.warn_if_unfinished(model, "Saving a model before its schedules have finished.")
     if any(getattr(layer, "compiled", False) for _, layer in tree.walk(model)):
         model = copying.replaced(model, {})
     with files.replacing(path) as draft:

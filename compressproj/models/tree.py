@@ -12,6 +12,7 @@ from compressproj.layers.weight import Weight
 from compressproj.matrices import part
 from compressproj.models import internals
 from compressproj.models.internals import Layer
+from compressproj.pruning.grid import Patch
 from compressproj.structures import Dense, Shape, Structure
 from compressproj.structures.base import Theta, cast
 
@@ -25,9 +26,9 @@ class Held(NamedTuple):
     source: Any = None  # the StructuredLayer or the plain variable that holds them
 
     @classmethod
-    def plain(cls, weight: Any, groups: int = 1) -> "Held":
+    def plain(cls, weight: Any, groups: int = 1, patch: Patch | None = None) -> "Held":
         """A tensor of rank 2 or more, whose last axis is the outputs."""
-        shape = Shape(math.prod(weight.shape[:-1]), weight.shape[-1], groups)
+        shape = Shape(math.prod(weight.shape[:-1]), weight.shape[-1], groups, patch=patch)
         return cls(Dense(), shape, {"w": np.asarray(weight).reshape(-1, shape.outputs)}, weight)
 
     def dense(self) -> np.ndarray:
@@ -105,12 +106,27 @@ def _is_matrix(variable: keras.Variable) -> bool:
     wide_axes = sum(size > 1 for size in variable.shape)
     if variable.ndim < 2 or 0 in variable.shape or "float" not in variable.dtype:
         return False
+    if variable.name.startswith(("lora_kernel_", "lora_embeddings_")):
+        return False
     return "kernel" in variable.name or (wide_axes > 1 and "bias" not in variable.name)
 
 
-def _plain(layer: Layer, variable: keras.Variable) -> Held:
+def as_stored(layer: Layer, variable: keras.Variable) -> Held:
+    """A plain weight as a matrix, with its axes in the order in which the layer has them."""
     units = getattr(_pieces(layer)[-1], "units", None) if len(_pieces(layer)) > 1 else None
     gates = variable.shape[-1] // units if units and variable.shape[-1] % units == 0 else 1
-    kind, weight = counterparts.find(layer), np.asarray(variable)
-    matrix = kind.matrix_of(layer, weight) if kind else weight
-    return Held.plain(matrix, gates)._replace(source=variable)
+    patch = None
+    if variable.ndim > 2 and hasattr(layer, "kernel_size"):
+        layout = "transposed" if hasattr(layer, "output_padding") else "by_position"
+        patch = Patch(tuple(variable.shape[:-2]), layout)
+    return Held.plain(variable, gates, patch)
+
+
+def _plain(layer: Layer, variable: keras.Variable) -> Held:
+    """The same, in the order of the layer's counterpart if it has one."""
+    held = as_stored(layer, variable)
+    if (kind := counterparts.find(layer)) is None:
+        return held
+    matrix = kind.matrix_of(layer, held.theta["w"].reshape(variable.shape))
+    patch = held.shape.patch and held.shape.patch._replace(layout="by_channel")
+    return Held.plain(matrix, held.shape.groups, patch)._replace(source=variable)

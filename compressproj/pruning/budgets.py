@@ -1,5 +1,6 @@
 """How much to remove where: one sparsity, shared out among several matrices."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class Member(NamedTuple):
     grid: Grid
     mask: tf.Tensor
     scores: Callable[[], tf.Tensor]
+    protected: int = 0  # the number of its blocks that must stay; they have the highest scores
 
     def flags(self) -> tf.Tensor:
         return masks.unpack(self.mask, self.grid.columns)
@@ -76,15 +78,22 @@ def globally(members: Sequence[Member], sparsity: Any) -> list[tf.Tensor]:
 
 
 def erdos_renyi(members: Sequence[Member], sparsity: Any) -> list[tf.Tensor]:
-    """Densities in proportion to (inputs + outputs) / (inputs · outputs), and at most 1."""
+    """Densities in proportion to the sum of a weight's axes over their product, and at most 1.
+
+    For a matrix that is (inputs + outputs) / (inputs · outputs). A convolution's kernel also has
+    the axes of its patch (Evci et al., 2020).
+    """
     grids = [member.grid for member in members]
     blocks = np.array([grid.rows * grid.columns for grid in grids], np.float64)
-    shares = blocks * [1 / grid.inputs + 1 / (grid.groups * grid.units) for grid in grids]
+    shares = blocks * [sum(grid.axes) / math.prod(grid.axes) for grid in grids]
+    least = np.array([member.protected for member in members], np.float64)
+    # Each count is clip(ε · share, least, blocks), which is linear in ε between these bends.
+    bends = np.unique([*(least / shares), *(blocks / shares)])
+    table = np.clip(bends[:, None] * shares, least, blocks)
+    rises, sums = np.diff(table, axis=0), table.sum(1)
     total = tf.cast(total_kept(grids, sparsity), tf.float64)
-    # Σ min(blocks, ε · shares) is concave in ε, so ε is the largest of its pieces' solutions.
-    order = np.argsort(blocks / shares)
-    full, others = np.cumsum(blocks[order]) - blocks[order], np.cumsum(shares[order][::-1])[::-1]
-    exact = tf.minimum(blocks, tf.reduce_max((total - full) / others) * shares)
+    passed = tf.clip_by_value(tf.math.divide_no_nan(total - sums[:-1], np.diff(sums)), 0, 1)
+    exact = table[0] + tf.reduce_sum(passed[:, None] * rises, 0)
     ends = tf.cast(tf.floor(tf.cumsum(exact) + 0.5), tf.int64)  # Rounded so that they add up.
     counts = tf.unstack(ends - tf.pad(ends[:-1], [(1, 0)]))
     return [shrink(member, kept) for member, kept in zip(members, counts, strict=True)]

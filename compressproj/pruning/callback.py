@@ -5,37 +5,54 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from compressproj import scalars
-from compressproj.models import tree
-from compressproj.pruning import updates
+from compressproj.models import internals, tree
+from compressproj.pruning import shortfalls
+from compressproj.pruning.progress import Progress
+
+_SAVERS = (
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.OrbaxCheckpoint,
+)
 
 
 class PruningCallback(keras.callbacks.Callback):
     """Advances the schedules after each batch, and warns if `fit` ends before they do.
 
-    Each layer counts the steps that it has trained since it was built, so a second `fit`, a new
-    optimizer and a reloaded model all go on from where the schedule was.
+    Each layer counts the steps that its optimizer has taken on it since it was built, so a second
+    `fit`, a new optimizer and a reloaded model all go on from where the schedule was. The callback
+    finds the optimizers among the model's attributes; give any other as `optimizer`.
 
     After each epoch it logs "sparsity/<layer>" for each pruned layer, which `History` and the
     callbacks listed after this one receive. With `log_dir`, TensorBoard does too.
     """
 
-    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, log_dir: str | os.PathLike[str] | None = None, *, optimizer: Any = None
+    ) -> None:
         super().__init__()
-        self.log_dir = log_dir
+        self.log_dir, self.optimizer = log_dir, optimizer
+        self._progress: Progress | None = None  # It exists only during fit.
+        self._ends_last = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_progress": None}
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._seen = self._iterations()
-        self._advance = tf.function(self._advance_layers, autograph=False)
-        self._advance(tf.constant(0))  # What is due before the first step.
+        self._progress = Progress(self.model, self.optimizer)
+        self._progress.begin_batch(0)
+        self._ends_last = self._take_places()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._running.begin_epoch()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._running.begin_batch(batch)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        # One call may stand for several steps (steps_per_execution), or for none.
-        iterations = self._iterations()
-        self._advance(tf.constant(iterations - self._seen, tf.int32))
-        self._seen = iterations
+        self._running.end_batch(batch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         found = {}
@@ -48,15 +65,34 @@ class PruningCallback(keras.callbacks.Callback):
             logs.update(found)
         if self.log_dir is not None:
             with scalars.writing(self.log_dir) as add:
-                add(self._seen, found)
+                add(self._running.iterations(), found)
 
     def on_train_end(self, logs: Any = None) -> None:
-        updates.warn_if_unfinished(self.model, "Training ended before pruning did.")
+        if not self._ends_last:
+            self._finish()
 
-    def _iterations(self) -> int:
-        return int(self.model.optimizer.iterations.numpy())
+    @property
+    def _running(self) -> Progress:
+        if self._progress is None:
+            raise ValueError("PruningCallback needs a call of on_train_begin first, as fit makes.")
+        return self._progress
 
-    def _advance_layers(self, steps: tf.Tensor) -> None:
-        layers = [layer for layer in updates.structured_layers(self.model) if layer.trainable]
-        due = [updates.steps_taken(layer) + steps for layer in layers]
-        updates.advance(layers, due, self.model.optimizer)
+    def _finish(self, logs: Any = None) -> None:
+        causes, self._progress = self._running.causes(), None
+        shortfalls.warn_if_unfinished(self.model, "Training ended before pruning did.", causes)
+
+    def _take_places(self) -> bool:
+        """Makes the order of the callbacks irrelevant, and says whether it could.
+
+        The masks must have moved before a batch is saved. And the model must be looked at after
+        every other callback has ended, since one may put earlier weights back.
+        """
+        if (running := internals.running_callbacks(self)) is None:
+            return False
+        listed = list(running.callbacks)
+        before = listed[: listed.index(self)]
+        if savers := [i for i, other in enumerate(before) if isinstance(other, _SAVERS)]:
+            early = keras.callbacks.LambdaCallback(on_train_batch_end=self.on_train_batch_end)
+            listed.insert(savers[0], early)
+        running.callbacks = [*listed, keras.callbacks.LambdaCallback(on_train_end=self._finish)]
+        return True

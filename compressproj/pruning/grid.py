@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +14,18 @@ def block_shape(block: Any) -> tuple[int, int]:
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise ValueError(f"block must be a pair (inputs, outputs) such as (1, 16), got {block!r}.")
     return whole_number("A block's height", block[0]), whole_number("A block's width", block[1])
+
+
+class Patch(NamedTuple):
+    """The positions that a convolution reads for one output, and their order in its matrix.
+
+    "by_channel": the rows are all positions of one input channel, then those of the next.
+    "by_position": the rows are all input channels at one position, then those at the next.
+    "transposed": likewise with the output channels; the input channels are the columns.
+    """
+
+    size: tuple[int, ...]
+    layout: str = "by_channel"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +40,7 @@ class Grid:
     groups: int
     units: int
     block: tuple[int, int]
+    patch: Patch | None = None
 
     def __post_init__(self) -> None:
         padded = self.rows * self.columns * math.prod(self.block)
@@ -47,6 +60,12 @@ class Grid:
     def gate(self) -> "Grid":
         """The grid of one group."""
         return dataclasses.replace(self, groups=1)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The sizes of the weight as a tensor: a convolution's patch, then both sides."""
+        size = self.patch.size if self.patch else ()
+        return (*size, self.inputs // math.prod(size), self.groups * self.units)
 
     def kept(self, sparsity: Any) -> Any:
         """The blocks left at `sparsity`; the number pruned is rounded to the nearest."""

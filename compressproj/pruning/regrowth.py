@@ -22,6 +22,7 @@ class Regrowth(Value, abc.ABC):
     """
 
     NEEDS_GRADIENT: ClassVar[bool] = False
+    MAY_RETURN_AT_ONCE: ClassVar[bool] = False  # whether a block just dropped is a candidate
 
     end_step: int
     frequency: int = 100
@@ -36,7 +37,7 @@ class Regrowth(Value, abc.ABC):
 
     @abc.abstractmethod
     def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:
-        """One number a block: the absent blocks with the highest are grown."""
+        """One number a block: the candidates with the highest are grown."""
 
     def due(self, theta: Theta, step: Any) -> tf.Tensor:
         coming = (tf.cast(theta["regrown"], tf.int64) // self.frequency + 1) * self.frequency
@@ -48,16 +49,23 @@ class Regrowth(Value, abc.ABC):
         angle = math.pi * tf.minimum(tf.cast(step, tf.float64) / self.end_step, 1)
         share = self.fraction / 2 * (1 + tf.cos(angle))
         count = tf.cast(share * tf.cast(kept, tf.float64), tf.int64)
-        count = tf.minimum(count, grid.rows * grid.columns - kept)
+        count = tf.minimum(count, tf.maximum(kept - member.protected, 0))
+        if not self.MAY_RETURN_AT_ONCE:
+            count = tf.minimum(count, grid.rows * grid.columns - kept)
         survivors = masks.keep_largest(member.scores(), kept - count, flags)
-        return survivors | masks.keep_largest(self.promise(theta, grid, step), count, ~flags)
+        candidates = ~survivors if self.MAY_RETURN_AT_ONCE else ~flags
+        return survivors | masks.keep_largest(self.promise(theta, grid, step), count, candidates)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class RigL(Regrowth):
-    """Grows where the last step's gradient is largest (Evci et al., 2020)."""
+    """Grows where the last step's gradient is largest (Evci et al., 2020).
+
+    The blocks just dropped compete too. One that is chosen again simply stays, with its weights.
+    """
 
     NEEDS_GRADIENT: ClassVar[bool] = True
+    MAY_RETURN_AT_ONCE: ClassVar[bool] = True
 
     def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:
         return grid.magnitudes(theta["gradient"])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from compressproj import tracing
 from compressproj.values import Value, fraction, whole_number
 
 LAST_STEP = 2**31 - 1
@@ -127,7 +128,8 @@ class Window(Schedule):
     frequency: int = 100
 
     def __post_init__(self) -> None:
-        if (curve := as_schedule(self.curve)) is None:
+        curve = as_schedule(self.curve)
+        if curve is None:
             raise ValueError(f"curve must be a schedule, got {self.curve!r}.")
         begin_step = whole_number("begin_step", self.begin_step, minimum=0)
         self._set(
@@ -160,12 +162,49 @@ class _Function(Schedule):
         return f"<{getattr(self.function, '__name__', 'function')}>"
 
 
+class _TfmotCurve:
+    """A user's subclass of tfmot's `PruningSchedule`, as the sparsity at its last mask update.
+
+    It is called with a step, and answers whether to prune then, and to what sparsity.
+    """
+
+    def __init__(self, schedule: Any) -> None:
+        self.schedule, self.__name__ = schedule, type(schedule).__name__
+        end = getattr(schedule, "end_step", -1)
+        self._end = end if end >= 0 else LAST_STEP
+        self._targets: list[float] = []  # by step, as far as it has been asked
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _TfmotCurve) and other.schedule is self.schedule
+
+    def __hash__(self) -> int:
+        return id(self.schedule)
+
+    def __call__(self, step: int) -> float:
+        if step >= self._end:  # As with our schedules, the last update is never missed.
+            return self._ask(self._end)[1]
+        for earlier in range(len(self._targets), step + 1):
+            due, sparsity = self._ask(earlier)
+            self._targets.append(sparsity if due else self._targets[-1] if earlier else 0.0)
+        return self._targets[step]
+
+    def _ask(self, step: int) -> tuple[bool, float]:
+        with tracing.eagerly():
+            due, sparsity = self.schedule(tf.constant(step, tf.int64))
+            return bool(due), round(float(sparsity), 6)  # It is a float32.
+
+
 def as_schedule(given: Any) -> Schedule | None:
     """From one of ours, one of tfmot's, or a function; None for anything else."""
     if isinstance(given, Schedule):
         return given
-    if type(given).__module__.startswith("tensorflow_model_optimization."):
+    of_tfmot = [
+        c.__module__.startswith("tensorflow_model_optimization.") for c in type(given).__mro__
+    ]
+    if of_tfmot[0]:
         return from_tfmot_config({"class_name": type(given).__name__} | given.get_config())
+    if any(of_tfmot):
+        return _Function(_TfmotCurve(given))
     return _Function(given) if callable(given) and not isinstance(given, type) else None
 
 

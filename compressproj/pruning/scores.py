@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 import numbers
 import zlib
 from typing import Any, ClassVar
@@ -157,7 +158,10 @@ class Random(Score):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class NofM(Score):
-    """Keeps the n largest of every m neighbouring inputs, at the final sparsity `1 − n / m`."""
+    """Keeps the n largest of every m neighbouring inputs, at the final sparsity `1 − n / m`.
+
+    In a convolution the neighbours are the input channels at one position of the patch.
+    """
 
     n: int
     m: int
@@ -167,7 +171,7 @@ class NofM(Score):
         self._set(n=n, m=whole_number("m", self.m, minimum=n))
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
-        if grid.rows % self.m:
+        if grid.rows % self.m and not (_transposed(grid) and grid.columns % self.m == 0):
             raise ValueError(f"{self} needs inputs divisible by {self.m}, got {grid.rows}.")
         if grid.kept(final) * self.m != grid.rows * grid.columns * self.n:
             raise ValueError(f"{self} needs the final sparsity {1 - self.n / self.m}, got {final}.")
@@ -176,10 +180,21 @@ class NofM(Score):
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
         magnitudes = grid.magnitudes(theta["w"])
         present = tf.where(masks.unpack(theta["mask"], grid.columns), magnitudes, -1)
-        runs = tf.transpose(tf.reshape(present, [-1, self.m, grid.columns]), [0, 2, 1])
+        sizes, order = self._neighbours_last(grid)
+        ordered = tf.transpose(tf.reshape(present, sizes), order)
+        runs = tf.reshape(ordered, [-1, self.m])
         ranks = tf.argsort(tf.argsort(runs, direction="DESCENDING", stable=True))
-        safe = tf.reshape(tf.transpose(ranks < self.n, [0, 2, 1]), magnitudes.shape)
+        safe = tf.transpose(tf.reshape(ranks < self.n, ordered.shape), np.argsort(order))
+        safe = tf.reshape(safe, magnitudes.shape)
         return tf.where(safe, tf.constant(np.inf, magnitudes.dtype), magnitudes)
+
+    def _neighbours_last(self, grid: Grid) -> tuple[list[int], list[int]]:
+        """A shape for the grid, and the order of its axes in which neighbouring inputs touch."""
+        if _transposed(grid) and grid.columns % self.m == 0:
+            return [grid.rows, grid.columns], [0, 1]
+        if grid.patch and grid.patch.layout == "by_channel" and grid.block[0] == 1:
+            return [-1, math.prod(grid.patch.size), grid.columns], [2, 1, 0]
+        return [grid.rows, grid.columns], [1, 0]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -193,6 +208,10 @@ class Units(Score):
 
     def kept(self, theta: Theta, grid: Grid, sparsity: Any) -> Any:
         return Grid(1, 1, grid.units, grid.block).kept(sparsity) * grid.rows * grid.groups
+
+
+def _transposed(grid: Grid) -> bool:
+    return grid.patch is not None and grid.patch.layout == "transposed"
 
 
 def _like_w(grid: Grid) -> Variable:

@@ -1,7 +1,6 @@
 """Advances the schedules of a model, from a custom loop or from `fit`."""
 
 import numbers
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,13 @@ import keras
 import tensorflow as tf
 
 from compressproj.layers import StructuredLayer
-from compressproj.matrices import part, updates
-from compressproj.models import internals, tree
+from compressproj.matrices import updates
+from compressproj.models import internals
+from compressproj.pruning import optimizers
+from compressproj.pruning.optimizers import Optimizer, Slot
 from compressproj.values import whole_number
+
+Slots = dict[str, list[Slot]]  # by the key of a weight in a layer's theta
 
 
 def structured_layers(model: keras.layers.Layer) -> list[StructuredLayer]:
@@ -22,7 +25,7 @@ def structured_layers(model: keras.layers.Layer) -> list[StructuredLayer]:
             "for a cell's theta use cell.update(theta, step)."
         )
     layers = internals.all_layers(model)
-    return [layer for layer in layers if isinstance(layer, StructuredLayer) and layer.matrices]
+    return [layer for layer in layers if isinstance(layer, StructuredLayer) and layer.has_matrices]
 
 
 def update(model: keras.layers.Layer, step: Any, *, optimizer: Any = None) -> None:
@@ -32,23 +35,50 @@ def update(model: keras.layers.Layer, step: Any, *, optimizer: Any = None) -> No
     A mask update that fell between two calls happens at the second. Layers with
     `trainable=False` keep their masks.
 
-    `optimizer` is the one that trains the model. Only methods that regrow or rewind weights need
-    it, to clear its state for those.
+    `optimizer` is the one that trains the model, or a list of them. Methods that regrow or rewind
+    weights need it, to restart its state for those.
     """
     if isinstance(step, numbers.Number):
         step = whole_number("step", step, minimum=0)
     layers = [layer for layer in structured_layers(model) if layer.trainable]
-    advance(layers, [tf.convert_to_tensor(step)] * len(layers), optimizer)
+    training = optimizers.unwrapped(optimizer)
+    if not training:
+        require_no_optimizer(layers, "call cp.update(model, step, optimizer=optimizer)")
+    advance(layers, [tf.convert_to_tensor(step)] * len(layers), training)
 
 
-def advance(layers: Sequence[StructuredLayer], steps: Sequence[Any], optimizer: Any) -> None:
-    _apply(layers, [layer.theta | _optimizer_state(layer, optimizer) for layer in layers], steps)
+def require_no_optimizer(layers: Sequence[StructuredLayer], remedy: str) -> None:
+    for layer in layers:
+        for structure, _ in layer.matrices.values():
+            if structure.needs_optimizer:
+                raise ValueError(
+                    f"{structure} clears the optimizer's state for the weights that it restarts; "
+                    f"{remedy}, with the Keras optimizer that trains {layer.name!r}."
+                )
+
+
+def advance(
+    layers: Sequence[StructuredLayer], steps: Sequence[Any], training: Sequence[Optimizer]
+) -> None:
+    """Brings each layer to its step. `training` are the optimizers whose state follows."""
+    slots = [_slots(layer, training) for layer in layers]
+    thetas = [_theta(layer, own) for layer, own in zip(layers, slots, strict=True)]
+    owners = zip((layer.matrices for layer in layers), thetas, steps, strict=True)
+    for layer, own, theta, changes in zip(
+        layers, slots, thetas, updates(list(owners)), strict=True
+    ):
+        for key, kept in own.items():
+            for index, slot in enumerate(kept):
+                _write_back(slot, key, f"{key}.{index}", theta, changes)
+        for key, variable in layer.theta.items():
+            if key in changes:
+                variable.assign(changes[key])
 
 
 def start(layers: Sequence[Any]) -> None:
     """Shares out the budgets of new layers that are due at once."""
     layers = [layer for layer in layers if isinstance(layer, StructuredLayer)]
-    _apply(layers, [layer.theta for layer in layers], [steps_taken(layer) for layer in layers])
+    advance(layers, [steps_taken(layer) for layer in layers], [])
 
 
 def steps_taken(layer: StructuredLayer) -> tf.Tensor:
@@ -56,50 +86,42 @@ def steps_taken(layer: StructuredLayer) -> tf.Tensor:
     return tf.reduce_max([tf.convert_to_tensor(counter) for counter in [*counters, 0]])
 
 
-def shortfalls(model: keras.layers.Layer) -> list[str]:
-    """One sentence for each matrix whose schedule has not finished."""
-    groups: dict[Any, list[tuple[str, Any]]] = {}
-    seen = set()
-    for path, layer in tree.walk(model):
-        for name, held in tree.structured_matrices(layer).items():
-            if (id(held.source), name) not in seen:
-                seen.add((id(held.source), name))
-                groups.setdefault(held.structure, []).append((f"{path}/{name}", held))
-    sentences = []
-    for structure, members in groups.items():
-        found = structure.shortfalls([(held.theta, held.shape) for _, held in members])
-        sentences += [
-            f"{m[0]} is {words}." for m, words in zip(members, found, strict=True) if words
-        ]
-    return sentences
+def _slots(layer: StructuredLayer, training: Sequence[Optimizer]) -> Slots:
+    """All of them where the structure restarts weights. Elsewhere, those that follow a weight."""
+    found: Slots = {}
+    for name, (structure, shape) in layer.matrices.items():
+        for entry, variable in structure.variables(shape).items():
+            if variable.trainable:
+                weight = layer.theta[f"{name}/{entry}"]
+                every = [slot for each in training for slot in optimizers.slots(each, weight)]
+                found[f"{name}/{entry}"] = [
+                    s for s in every if structure.needs_optimizer or s.slope
+                ]
+    return found
 
 
-def warn_if_unfinished(model: keras.layers.Layer, situation: str) -> None:
-    if unfinished := shortfalls(model):
-        warnings.warn(
-            f"{situation} {' '.join(unfinished)} Train for longer or lower end_step, and check "
-            "that fit has a cp.PruningCallback(), or that your loop calls cp.update.",
-            stacklevel=3,
-        )
+def _theta(layer: StructuredLayer, slots: Slots) -> dict[str, Any]:
+    """A structure sees each slot less its fresh value, so that writing a zero restarts it."""
+    theta: dict[str, Any] = layer.theta
+    for key, kept in slots.items():
+        for index, slot in enumerate(kept):
+            seen = slot.variable
+            if slot.start or slot.slope:
+                seen = tf.convert_to_tensor(seen) - slot.fresh(tf.convert_to_tensor(theta[key]))
+            theta[f"{key}.{index}"] = seen
+    return theta
 
 
-def _apply(layers: Sequence[StructuredLayer], thetas: Sequence[Any], steps: Sequence[Any]) -> None:
-    owners = zip((layer.matrices for layer in layers), thetas, steps, strict=True)
-    for theta, changes in zip(thetas, updates(list(owners)), strict=True):
-        for key, value in changes.items():
-            theta[key].assign(value)
-
-
-def _optimizer_state(layer: StructuredLayer, optimizer: Any) -> dict[str, keras.Variable]:
-    state: dict[str, keras.Variable] = {}
-    for name, (structure, _) in layer.matrices.items():
-        if structure.needs_optimizer:
-            if optimizer is None:
-                raise ValueError(
-                    f"{structure} clears the optimizer's state for the weights that it restarts; "
-                    "call cp.update(model, step, optimizer=optimizer)."
-                )
-            for key, variable in part(layer.theta, name).items():
-                slots = internals.optimizer_slots(optimizer, variable)
-                state |= {f"{name}/{key}.{index}": slot for index, slot in enumerate(slots)}
-    return state
+def _write_back(
+    slot: Slot, weight: str, key: str, theta: dict[str, Any], changes: dict[str, Any]
+) -> None:
+    """The inverse of `_theta`. Entries in which nothing changed keep their bits."""
+    if key not in changes and not (slot.slope and weight in changes):
+        return
+    value = changes.get(key, theta[key])
+    if slot.start or slot.slope:
+        before = tf.convert_to_tensor(theta[weight])
+        after = changes.get(weight, before)
+        same = tf.equal(value, theta[key]) & tf.equal(after, before)
+        value = tf.where(same, tf.convert_to_tensor(slot.variable), value + slot.fresh(after))
+    slot.variable.assign(value)

@@ -13,7 +13,7 @@ from compressproj.models import tree
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
 from compressproj.models.tfmot import from_tfmot, is_legacy
-from compressproj.pruning.updates import shortfalls
+from compressproj.pruning.shortfalls import shortfalls
 from compressproj.reporting import inventory, timing
 from compressproj.reporting.inventory import Contents, Row
 from compressproj.reporting.report import Report

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import einsum, kernels, paths, tracing
+from compressproj.pruning.grid import Patch
 from compressproj.structures import fitting
 from compressproj.values import Value, whole_number, within_limit
 
@@ -21,14 +22,24 @@ Due = tuple[Theta, Any, "Shape"]  # a matrix, with the step to bring it to
 
 MAX_STORED = 2**33  # numbers, in the variables of one matrix
 
+# The members that give the matrix, or its products, without calling `to_dense`.
+_SHORTCUTS = (
+    *("operand", "einsum", "product", "lookup", "diagonal_count", "diagonal_blocks"),
+    *("freeze", "for_export", "stored_block"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """The sizes of a matrix. Its outputs are `groups` equal runs: a cell's gates."""
+    """The sizes of a matrix. Its outputs are `groups` equal runs: a cell's gates.
+
+    The matrix of a convolution also has a `patch`.
+    """
 
     inputs: int
     outputs: int
     groups: int = 1
+    patch: Patch | None = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("inputs", "outputs", "groups"):
@@ -100,6 +111,16 @@ class Structure(Value, abc.ABC):
     follow from those two, and are overridden for speed or for a closed form.
     """
 
+    def __init_subclass__(cls) -> None:
+        """A subclass with its own `to_dense` gives up the shortcuts that it would inherit."""
+
+        def place(name: str) -> int:
+            return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
+
+        for name in _SHORTCUTS:
+            if place("to_dense") < place(name) < cls.__mro__.index(Structure):
+                setattr(cls, name, vars(Structure)[name])
+
     @abc.abstractmethod
     def variables(self, shape: Shape) -> dict[str, Variable]:
         """The entries of `theta`. Raises `ValueError` for sizes that do not fit."""
@@ -107,6 +128,11 @@ class Structure(Value, abc.ABC):
     @abc.abstractmethod
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
         """The equivalent `[inputs, outputs]` matrix."""
+
+    def stored_matrix(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        """For a structure whose one weight is the whole matrix: that, with zeros under any mask."""
+        (name,) = (name for name, v in self.variables(shape).items() if v.trainable)
+        return tf.convert_to_tensor(theta[name])
 
     # Making a theta. These take and return NumPy arrays.
 

@@ -56,6 +56,9 @@ class BlockDiagonal(Structure):
         spread = tf.where(on_diagonal, blocks, tf.zeros([], matrix.dtype))
         return tf.reshape(spread, [shape.inputs, shape.outputs])
 
+    def stored_matrix(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        return BlockDiagonal.to_dense(self, theta, shape)
+
     def init(self, shape: Shape, draw: Draw) -> Arrays:
         self.variables(shape)
         return self.decode(

@@ -125,7 +125,7 @@ class BlockSparse(Structure):
         stored = arrays(theta)
         ones = np.ones(stored["values"].shape, np.float32)
         with tracing.eagerly():
-            return self.to_dense(stored | {"values": ones}, shape).numpy() != 0
+            return BlockSparse.to_dense(self, stored | {"values": ones}, shape).numpy() != 0
 
     def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
         """Builds only the rows of blocks that are asked for, where sizes may depend on the data."""
@@ -133,6 +133,8 @@ class BlockSparse(Structure):
             return super().lookup(theta, ids, shape)
         grid, (height, width) = self.grid(shape), self.block
         ids = tf.cast(ids, tf.int32)
+        if shape.inputs % height:  # An id in the last blocks' padding must fail like any other.
+            ids = tf.where(ids < shape.inputs, ids, grid.rows * height)
         wanted, inverse = tf.unique(tf.reshape(ids, [-1]) // height)
         count, rows = tf.size(wanted), tf.convert_to_tensor(theta["rows"])
         slots = tf.gather(tf.scatter_nd(wanted[:, None], tf.range(count) + 1, [grid.rows]), rows)

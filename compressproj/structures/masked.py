@@ -22,9 +22,12 @@ class Masked(Structure):
     block: tuple[int, int] = (1, 1)
 
     def grid(self, shape: Shape) -> Grid:
-        return Grid(shape.inputs, shape.groups, shape.units, self.block)
+        return Grid(shape.inputs, shape.groups, shape.units, self.block, shape.patch)
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        return self.stored_matrix(theta, shape)
+
+    def stored_matrix(self, theta: Theta, shape: Shape) -> tf.Tensor:
         w = tf.convert_to_tensor(theta["w"])
         return tf.where(self.kept_weights(theta["mask"], shape), w, tf.zeros([], w.dtype))
 
@@ -49,7 +52,7 @@ class Masked(Structure):
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         """The frozen matrix, beside whatever else the method remembers."""
-        structure, frozen = self.freeze(theta, shape)
+        structure, frozen = Masked.freeze(self, theta, shape)
         others = {key: value for key, value in theta.items() if key not in ("w", "mask")}
         return structure.encode(frozen, shape) | arrays(others)
 
@@ -67,7 +70,7 @@ class Masked(Structure):
 
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         """The cost of the frozen matrix: a mask and the weights under it are training state."""
-        structure, frozen = self.freeze(theta, shape)
+        structure, frozen = Masked.freeze(self, theta, shape)
         return structure.cost(frozen, shape)
 
     def kept_weights(self, mask: Any, shape: Shape, ids: tf.Tensor | None = None) -> tf.Tensor:

@@ -35,7 +35,8 @@ def check_fits(pattern: Pattern, grid: Grid, kept: int) -> None:
     given, expected = (len(pattern), len(pattern[0])), (grid.rows, grid.columns)
     if given != expected:
         raise ValueError(f"The matrix has {expected} blocks, but its pattern {given}.")
-    if (ones := sum(row.count("1") for row in pattern)) != kept:
+    ones = sum(row.count("1") for row in pattern)
+    if ones != kept:
         raise ValueError(
             f"The pattern keeps {ones} blocks, but its sparsity {kept}; use BlockSparse.of(flags)."
         )

@@ -124,7 +124,7 @@ class Pruned(Masked):
             )
             if self.budget == "uniform":
                 tensors["mask"] = self._shrunk([(tensors, step, shape)])[0]
-            theta |= arrays({"w": self.to_dense(tensors, shape), "mask": tensors["mask"]})
+            theta |= arrays({"w": self.stored_matrix(tensors, shape), "mask": tensors["mask"]})
         return theta
 
     def update(self, theta: Theta, step: Any, shape: Shape) -> Tensors:
@@ -153,6 +153,10 @@ class Pruned(Masked):
     def needs_optimizer(self) -> bool:
         return self.regrow is not None or self.rewind_to is not None
 
+    @property
+    def observes_every_step(self) -> bool:
+        return type(self.score).observe is not Score.observe
+
     def tap(self, theta: Theta, shape: Shape) -> Theta:
         """On the step before RigL regrows, and only then, the product is dense."""
         if not self._probed:
@@ -162,7 +166,9 @@ class Pruned(Masked):
             whole = self.regrow.due(theta, tf.cast(theta["step"], tf.int64) + 1)
 
         def masked(w: tf.Tensor) -> tf.Tensor:
-            return tf.cond(whole, lambda: self.to_dense({"w": w, "mask": mask}, shape), lambda: w)
+            return tf.cond(
+                whole, lambda: self.stored_matrix({"w": w, "mask": mask}, shape), lambda: w
+            )
 
         @tf.custom_gradient
         def tapped(w: tf.Tensor, probe: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
@@ -205,22 +211,24 @@ class Pruned(Masked):
 
     def _observed(self, theta: Tensors, step: tf.Tensor, shape: Shape) -> Tensors:
         """What the score notes, unless no step was taken since the last call."""
-        if type(self.score).observe is Score.observe:
+        if not self.observes_every_step:
             return {}
-        seen = self.score.observe(theta | {"w": self.to_dense(theta, shape)}, step)
+        seen = self.score.observe(theta | {"w": self.stored_matrix(theta, shape)}, step)
         return {key: tf.where(step > theta["step"], new, theta[key]) for key, new in seen.items()}
 
     def _member(self, theta: Tensors, shape: Shape) -> Member:
         grid = self.grid(shape)
 
         def scores() -> tf.Tensor:
-            found = self.score.blocks(theta | {"w": self.to_dense(theta, shape)}, grid)
+            found = self.score.blocks(theta | {"w": self.stored_matrix(theta, shape)}, grid)
             found = tf.ensure_shape(found, [grid.rows, grid.columns])
             if self.keep_diagonal:
                 found = tf.where(grid.diagonal(), tf.constant(np.inf, found.dtype), found)
             return found
 
-        return Member(grid, theta["mask"], scores)
+        return Member(
+            grid, theta["mask"], scores, int(grid.diagonal().sum()) if self.keep_diagonal else 0
+        )
 
     def _shrunk(self, due: Sequence[tuple[Tensors, Any, Shape]]) -> list[tf.Tensor]:
         members = [self._member(theta, shape) for theta, _, shape in due]

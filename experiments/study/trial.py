@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 import compressproj as cp
 from compressproj import scalars
-from compressproj.pruning.updates import shortfalls
+from compressproj.pruning.shortfalls import shortfalls
 from compressproj.reporting import machine
 
 from ..config.arms import Arm

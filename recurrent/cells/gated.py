@@ -41,7 +41,8 @@ class GatedCell(Cell):
 
     def __post_init__(self) -> None:
         for name in ("cell_value_cap", "gradient_clip"):
-            if (limit := getattr(self, name)) is not None and not limit > 0:
+            limit = getattr(self, name)
+            if limit is not None and not limit > 0:
                 raise ValueError(f"{name} must be positive or None, got {limit}.")
         fraction("update_dropout", self.update_dropout)
         super().__post_init__()

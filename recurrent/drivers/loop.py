@@ -28,12 +28,7 @@ def loop(
     first = tf.nest.flatten(sequences)[0]
     steps = tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
     if tf.executing_eagerly() and steps and stop is None and last is None:
-        results: list[Nest] = []
-        slices = list(zip(*map(tf.unstack, tf.nest.flatten(sequences)), strict=True))
-        for now in reversed(slices) if reverse else slices:
-            carry, result = step(carry, tf.nest.pack_sequence_as(sequences, now))
-            results.append(result)
-        return carry, _map(lambda *r: tf.stack(r), *(results[::-1] if reverse else results)), steps
+        return *written_out(step, carry, sequences, reverse), steps
 
     specs = result_specs(step, carry, sequences)
     # Reading from lists keeps autodiff linear in time: a slice's gradient is a whole sequence.
@@ -92,6 +87,16 @@ def loop(
         for stack, spec in zip(stacks, tf.nest.flatten(specs), strict=True)
     ]
     return tf.nest.pack_sequence_as(carry, flat), tf.nest.pack_sequence_as(specs, stacked), taken
+
+
+def written_out(step: Step, carry: Nest, sequences: Nest, reverse: bool) -> tuple[Nest, Nest]:
+    """The last carry and the stacked results, by a loop in Python over a known length."""
+    results: list[Nest] = []
+    slices = list(zip(*map(tf.unstack, tf.nest.flatten(sequences)), strict=True))
+    for now in reversed(slices) if reverse else slices:
+        carry, result = step(carry, tf.nest.pack_sequence_as(sequences, now))
+        results.append(result)
+    return carry, _map(lambda *r: tf.stack(r), *(results[::-1] if reverse else results))
 
 
 def shaped(stacked: tf.Tensor, shape: Any, cut_short: bool) -> tf.Tensor:

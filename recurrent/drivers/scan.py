@@ -6,12 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 from compressproj.values import one_of
-from recurrent.drivers import captures
+from recurrent.drivers import captures, second_order
 from recurrent.drivers.loop import Nest, loop, shaped, shaped_like
 
 _map = tf.nest.map_structure
 
 
+@tf.autograph.experimental.do_not_convert  # Its control flow is plain Python.
 def scan(
     theta: Nest,
     state0: Nest,
@@ -43,12 +44,12 @@ def scan(
     def chosen(state: Nest) -> list[tf.Tensor]:
         return [leaf for leaf, kept in zip(tf.nest.flatten(state), stacked, strict=True) if kept]
 
-    def forward(theta: Nest, state0: Nest, inputs: Nest) -> tuple[Nest, Nest, list[Any]]:
+    def forward(theta: Nest, state0: Nest, inputs: Nest, save: bool) -> tuple[Nest, Nest, Any]:
         layouts = []  # How the extras nest, which only a call of cell_fn tells.
 
         def step(state: Nest, now: Nest) -> tuple[Nest, Nest]:
             state1, extras = _checked_step(cell_fn(theta, state, now), state)
-            if cell_grad is None:
+            if not save:
                 return state1, (chosen(state1), [])
             layouts.append(_map(lambda e: None if e is None else True, extras))
             kept = [_tensor(e) for e in tf.nest.flatten(extras) if e is not None]
@@ -61,15 +62,18 @@ def scan(
         states = tf.nest.pack_sequence_as(state0, [next(supply) if s else None for s in stacked])
         return states, final, [*saved, *layouts[-1:], taken if stopping else None]
 
+    def by_autodiff(theta: Nest, state0: Nest, inputs: Nest) -> tuple[Nest, Nest]:
+        return forward(theta, state0, inputs, save=False)[:2]
+
     if cell_grad is None:
-        return forward(theta, state0, inputs)[:2]
+        return by_autodiff(theta, state0, inputs)
 
     arguments = (theta, state0, inputs)
 
     @tf.custom_gradient
     def run(*floats: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         theta, state0, inputs = _fill(arguments, floats)
-        states, final, (previous, kept, layout, taken) = forward(theta, state0, inputs)
+        states, final, (previous, kept, layout, taken) = forward(theta, state0, inputs, True)
         results.append((states, final))
 
         def step(carry: Nest, now: Nest) -> tuple[Nest, Nest]:
@@ -104,8 +108,12 @@ def scan(
 
         return _floats((states, final)), backward
 
+    def by_hand(*given: Nest) -> tuple[Nest, Nest]:
+        floats = run(*_floats(given))
+        return _fill(results[0], floats)
+
     results: list[tuple[Nest, Nest]] = []
-    outputs = run(*_floats(arguments))
+    outputs = _floats(second_order.differentiable_twice(by_hand, by_autodiff, *arguments))
     first = _map(lambda s: tf.TensorSpec(s.shape[1:], s.dtype), inputs)
     outputs = captures.guard(outputs, cell_fn, (theta, state0, first), "cell_fn", "theta")
     return _fill(results[0], outputs)

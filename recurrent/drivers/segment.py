@@ -24,22 +24,18 @@ def run_segment(
             tf.expand_dims(flags["padding"], 2), tf.zeros([], x.dtype), x
         )  # NaN · 0 is NaN.
 
-    def multiply(name: str, x: tf.Tensor) -> tf.Tensor:
-        structure, shape = cell.matrices[name]
-        return structure.apply(part(theta, name), x, shape, plan.path)
-
     if native := _native(plan, theta):
         gates, bias, operands = native
         outputs, final = kernels.loop(
             gates,
-            multiply("kernel", x)
+            plan.hoisted_product("kernel", theta, x, plan.time_axis)
             if cell.HOISTED
             else tf.zeros([sizes[0], sizes[1], operands[0].layout.outputs]),
             bias,
             state0,
             *operands,
             **flags,
-            recurrent_scale=plan.recurrent_scale,
+            recurrent_scale=plan.scales.get("recurrent_kernel"),
             noise=drawn["noise"].get("update"),
             reverse=plan.reverse,
             time_major=plan.time_major,
@@ -51,6 +47,9 @@ def run_segment(
         order = [1, 0, *range(2, sequence.shape.rank)]
         return sequence if plan.time_major else tf.transpose(sequence, order)
 
+    def multiply(name: str, x: tf.Tensor) -> tf.Tensor:
+        return plan.hoisted_product(name, theta, x, time_axis=0)
+
     stepwise = Stepwise(plan, tf.nest.map_structure(swap, flags) | drawn)
     outputs, final = stepwise.run(theta, cell.project(Step(multiply, theta, {}), swap(x)), state0)
     return tf.nest.map_structure(swap, outputs), final
@@ -60,7 +59,9 @@ def _native(plan: Plan, theta: Tensors) -> tuple[Any, tf.Tensor, list[kernels.Op
     """The gates, the bias and the matrices inside the loop, if the native loop can take all."""
     cell = plan.cell
     plain = not (plan.stops or cell.zoneout) and plan.fields == cell.state_sizes._fields[:1]
-    if plan.path != "native" or not plain or not (described := cell.native(theta)):
+    plain &= all(scale.shape.rank == 2 for scale in plan.scales.values())  # TEMP
+    described = cell.native(theta) if plan.path == "native" and plain else None
+    if not described:
         return None
     operands = [
         structure.operand(part(theta, name), shape)

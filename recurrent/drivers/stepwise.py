@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from compressproj import tracing
-from compressproj.matrices import part, prefixed
+from compressproj.matrices import prefixed
 from recurrent.cells.base import Multiply, State, Step, Tensors
 from recurrent.drivers import captures
 from recurrent.drivers.exported import exported_loop
-from recurrent.drivers.loop import loop, shaped, shaped_like
+from recurrent.drivers.loop import loop, shaped, shaped_like, written_out
 from recurrent.drivers.plan import Plan
 
 Notes = dict[str, list[tf.Tensor]]  # for each matrix, the argument of each of a step's products
@@ -91,6 +91,9 @@ class Stepwise:
             return state1, (emitted, (extras, notes) if save else ())
 
         sequences, first = self._sequences(projected=projected), tf.nest.flatten(projected)[0]
+        if tracing.exporting() and plan.written_out and first.shape[0]:
+            final, (outputs, _) = written_out(step, state0, sequences, plan.reverse)
+            return outputs, final, (), None
         if tracing.exporting() and not plan.stops and set(plan.fields) <= set(state0._fields):
             like = {name: getattr(state0, name) for name in plan.fields}
             final, outputs = exported_loop(step, state0, sequences, plan.reverse, like)
@@ -142,7 +145,7 @@ class Stepwise:
         steps = tf.shape(tf.nest.flatten(sequences)[0])[0]
         leading = [steps, tf.shape(dfinal[0])[0]]
         for name in matrices:
-            structure, shape = plan.cell.matrices[name]
+            shape = plan.cell.shapes[name]
             uses = [(x, dproducts[name].get(k, dinputs)) for k, x in enumerate(multiplied[name])]
             x, dy = (
                 tf.concat([shaped(stacked, [*leading, size], plan.stops) for stacked in side], 0)
@@ -150,10 +153,7 @@ class Stepwise:
                     zip(*uses, strict=True), (shape.inputs, shape.outputs), strict=True
                 )
             )
-            x = plan.scaled(name, x)
-            dtheta |= prefixed(
-                name, structure.weight_gradient(part(theta, name), x, dy, shape, plan.path)
-            )
+            dtheta |= prefixed(name, plan.weight_gradient(name, theta, x, dy))
         return (
             dinputs,
             {k: dtheta[k] if k in dtheta else tf.zeros_like(theta[k]) for k in keys},

@@ -1,5 +1,6 @@
 """The fast driver: the input projection before the loop, the weight gradients after it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from compressproj import paths, tracing
 from compressproj.structures.base import Theta
 from compressproj.values import whole_number
 from recurrent.cells.base import Cell, State, Step, Tensors
-from recurrent.drivers import arguments, captures, noise
+from recurrent.drivers import arguments, captures, noise, second_order
 from recurrent.drivers.plan import Plan
 from recurrent.drivers.recomputing import run_recomputing
 from recurrent.drivers.segment import run_segment
@@ -69,28 +70,37 @@ def run(
     plan: Plan,
     theta: Theta,
     x: tf.Tensor,
-    flags: Mapping[str, Any],
+    given_flags: Mapping[str, Any],
     state0: Any,
     recompute: int | None = None,
     constants: Mapping[str, Any] | None = None,
 ) -> tuple[Tensors, State]:
     """`unroll` for the layers too, whose sequences are batch-major."""
     arguments.check_inputs(plan, x)
-    flags = arguments.flags(plan, x, flags)
+    flags = arguments.flags(plan, x, given_flags)
     theta = arguments.theta(plan.cell, theta, constants, x.dtype)
     state0 = arguments.initial_state(plan, state0, x)
-    driver = functools.partial(run_segment, plan, theta)
-    if recompute is not None and whole_number("recompute", recompute) and not tracing.exporting():
-        if plan.stops or not set(plan.fields) <= set(state0._fields):
-            raise ValueError("recompute cannot go with stop_fn or with alignments; drop one.")
-        driver = functools.partial(run_recomputing, plan, recompute, theta)
-    fixed_sizes = plan.path == "reference" or tracing.compiling() or tracing.exporting()
-    if "padding" in flags and not fixed_sizes:
-        driver = functools.partial(_up_to_the_longest, plan, driver)
-    results = driver(x, flags, state0)
-    if type(plan.cell).__module__.startswith("recurrent.") or (
-        plan.path == "reference" and not recompute
-    ):
+    if recompute is not None:
+        whole_number("recompute", recompute)
+    if recompute and (plan.stops or not set(plan.fields) <= set(state0._fields)):
+        raise ValueError("recompute cannot go with stop_fn or with alignments; drop one.")
+
+    def fast(theta: Tensors, x: tf.Tensor, state0: State) -> tuple[Tensors, State]:
+        driver = functools.partial(run_segment, plan, theta)
+        if recompute and not tracing.exporting():
+            driver = functools.partial(run_recomputing, plan, recompute, theta)
+        fixed_sizes = plan.path == "reference" or tracing.compiling() or tracing.exporting()
+        if "padding" in flags and not fixed_sizes:
+            driver = functools.partial(_up_to_the_longest, plan, driver)
+        return driver(x, flags, state0)
+
+    def plain(theta: Tensors, x: tf.Tensor, state0: State) -> tuple[Tensors, State]:
+        return run_segment(dataclasses.replace(plan, path="reference"), theta, x, flags, state0)
+
+    if plan.path == "reference" and not recompute:
+        return plain(theta, x, state0)
+    results = second_order.differentiable_twice(fast, plain, theta, x, state0)
+    if type(plan.cell).__module__.startswith("recurrent."):
         return results
     return _guarded(plan, results, theta, x, state0, hoisted_too=bool(recompute))
 

@@ -15,8 +15,11 @@ from compressproj.matrices import Matrix, prefixed
 from compressproj.structures import Dense, Structure
 from compressproj.values import fraction, one_of, whole_number
 from recurrent.cells.base import Tensors, Vector
-from recurrent.drivers import noise, unroll
+from recurrent.drivers import noise
+from recurrent.drivers import unroll as driver
 from recurrent.drivers.plan import Plan
+from recurrent.layers.cell_view import CellView
+from recurrent.layers.state import CarriedState
 
 Sizes = tuple[int | None, ...]
 
@@ -27,6 +30,7 @@ SEQUENCE_OPTIONS = (
     "stateful",
     "zero_output_for_mask",
     "supports_masking",
+    "unroll",
 )
 _OPTIONS = ("units", "input_dim", "dropout", "recurrent_dropout", "seed", "recompute")
 
@@ -36,7 +40,7 @@ class RecurrentLayer(StructuredLayer):
 
     It takes the options of its cell, and those of Keras' recurrent layers. `recompute` is that of
     `unroll`. Without `supports_masking` it still obeys a mask, but does not pass it on, as Keras'
-    own layers do in some versions.
+    own layers do in some versions. With `unroll`, an export holds each step in place of a loop.
     """
 
     CELL: ClassVar[Any]
@@ -54,6 +58,7 @@ class RecurrentLayer(StructuredLayer):
         stateful: bool = False,
         zero_output_for_mask: bool = False,
         supports_masking: bool = True,
+        unroll: bool = False,
         recompute: int | None = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
@@ -79,7 +84,7 @@ class RecurrentLayer(StructuredLayer):
         self.input_dim: int | None = None
         self.return_sequences, self.return_state = return_sequences, return_state
         self.go_backwards, self.stateful = go_backwards, stateful
-        self.zero_output_for_mask = zero_output_for_mask
+        self.zero_output_for_mask, self.unroll = zero_output_for_mask, unroll
         self.dropout = fraction("dropout", dropout)
         self.recurrent_dropout = fraction("recurrent_dropout", recurrent_dropout)
         self.seed = seed
@@ -94,13 +99,26 @@ class RecurrentLayer(StructuredLayer):
             recurrent_initializer, recurrent_regularizer, recurrent_constraint
         )
         self._bias = WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint)
-        self._state: _CarriedState | None = None
+        vars(self).update(self._kernel.attributes("kernel") | self._bias.attributes("bias"))
+        vars(self).update(self._recurrent.attributes("recurrent"))
+        if "bias" not in cell.vectors:
+            self.bias = None
+        self._state: CarriedState | None = None
         self.supports_masking = supports_masking
         self.add_weights(input_dim)
 
     def take_state(self, layer: keras.layers.Layer) -> None:
         for variable, value in zip(self.states or [], layer.states or [], strict=False):
             variable.assign(tf.cast(value, variable.dtype))
+        if hasattr(self, "seed_generator"):
+            self.seed_generator.state.assign(layer.cell.seed_generator.state)
+
+    @property
+    def cell(self) -> CellView:
+        return CellView(self)
+
+    def get_initial_state(self, batch_size: Any) -> list[tf.Tensor]:
+        return [tf.zeros([batch_size, size], self.compute_dtype) for size in self.state_size]
 
     def make_cell(self) -> Any:
         """The cell of the built layer, which takes its `theta`."""
@@ -113,7 +131,7 @@ class RecurrentLayer(StructuredLayer):
     @property
     def states(self) -> list[keras.Variable] | None:
         """The state that a stateful layer carries to its next call."""
-        return None if self._state is None else self._state.fields()
+        return None if self._state is None else self._state.variables
 
     def add_weights(self, input_dim: int | None) -> None:
         """Creates `theta`, once. A stateful layer is built only when it knows its batch size."""
@@ -139,7 +157,7 @@ class RecurrentLayer(StructuredLayer):
                     f"stateful=True needs a fixed batch size, got the shape {sequences_shape}; "
                     "use keras.Input(batch_shape=...)."
                 )
-            self._state = _CarriedState(sequences_shape[0], self.state_size, self.variable_dtype)
+            self._state = CarriedState(sequences_shape[0], self.state_size, self.variable_dtype)
 
     def call(
         self,
@@ -160,31 +178,14 @@ class RecurrentLayer(StructuredLayer):
         more: tuple[str, ...] = (),
     ) -> Any:
         """`call`, with constants for the cell, and `more` fields to return after the output."""
-        x, cell = keras.ops.cast(sequences, self.compute_dtype), self.make_cell()
-        mask = tf.nest.flatten(mask)[0]
-        mask = None if mask is None else tf.cast(mask, tf.bool)
-        scale = key = None
-        if training and self.dropout:
-            x *= self._dropout_scale(x, self.input_dim, self.dropout)[:, None]
-        if training and self.recurrent_dropout:
-            scale = self._dropout_scale(
-                x, cell.shapes["recurrent_kernel"].inputs, self.recurrent_dropout
+        if self.unroll and sequences.shape[1] is None:
+            raise ValueError(
+                f"unroll=True needs a fixed number of steps, got the shape {sequences.shape}; "
+                "give that number to keras.Input."
             )
-        if training and (cell.dropouts or cell.zoneout):
-            key = noise.key(self.seed_generator.next())
-        fields, path = (
-            (cell.state_sizes._fields[0], *more),
-            paths.resolve(self.compute_path, x.dtype),
-        )
-        outputs, final = unroll.run(
-            Plan(cell, path, fields, self.go_backwards, False, key, scale),
-            self.tapped_theta(),
-            x,
-            {"padding": None if mask is None else ~mask},
-            self.states if initial_state is None else initial_state,
-            self.recompute,
-            constants,
-        )
+        mask, state = _flags(mask), self.states if initial_state is None else initial_state
+        outputs, final = self.unrolled(sequences, state, mask, training, constants, more)
+        fields = (final._fields[0], *more)
         for variable, value in zip(self.states or [], final, strict=False):
             variable.assign(tf.cast(value, self.variable_dtype))
         results = [
@@ -195,19 +196,39 @@ class RecurrentLayer(StructuredLayer):
         results += final if self.return_state else []
         return tuple(results) if len(results) > 1 else results[0]
 
-    def stream(self, chunk: tf.Tensor, state: list[tf.Tensor], mask: Any) -> tuple[Any, Any]:
-        """What `call` gives for the next part of a sequence begun from zeros, and the state."""
-        cell, x = self.make_cell(), keras.ops.cast(chunk, self.compute_dtype)
-        mask = None if mask is None else tf.cast(tf.nest.flatten(mask)[0], tf.bool)
+    def unrolled(
+        self,
+        sequences: tf.Tensor,
+        state: Any,
+        mask: tf.Tensor | None,
+        training: bool,
+        constants: Tensors | None = None,
+        more: tuple[str, ...] = (),
+    ) -> tuple[Tensors, Any]:
+        """The stacked fields and the final state, as the driver gives them."""
+        x, cell = keras.ops.cast(sequences, self.compute_dtype), self.make_cell()
+        scales = self._dropout_scales(cell, x) if training else {}
+        if "kernel" in scales and scales["kernel"].shape.rank == 2:  # A cell may have several.
+            x *= scales.pop("kernel")[:, None]
+        noisy = training and (cell.dropouts or cell.zoneout)
         plan = Plan(
             cell,
             paths.resolve(self.compute_path, x.dtype),
-            cell.state_sizes._fields[:1],
+            (cell.state_sizes._fields[0], *more),
+            reverse=self.go_backwards,
             time_major=False,
+            key=noise.key(self.seed_generator.next()) if noisy else None,
+            scales=scales,
+            written_out=self.unroll,
         )
         flags = {"padding": None if mask is None else ~mask}
-        outputs, final = unroll.run(plan, self.theta, x, flags, state)
-        output = outputs[plan.fields[0]] if self.return_sequences else final[0]
+        return driver.run(plan, self.tapped_theta(), x, flags, state, self.recompute, constants)
+
+    def stream(self, chunk: tf.Tensor, state: list[tf.Tensor], mask: Any) -> tuple[Any, Any]:
+        """What `call` gives for the next part of a sequence begun from zeros, and the state."""
+        mask = _flags(mask)
+        outputs, final = self.unrolled(chunk, state, mask, training=False)
+        output = outputs[final._fields[0]] if self.return_sequences else final[0]
         if mask is not None and self.zero_output_for_mask:
             output = (
                 self._sequence(output, mask) if self.return_sequences else self._last(final, mask)
@@ -271,6 +292,11 @@ class RecurrentLayer(StructuredLayer):
             theta |= prefixed(name, self.tapped(theta, name))
         return theta
 
+    @property
+    def drops_by_gate(self) -> bool:
+        """Whether each gate has dropout masks of its own."""
+        return False
+
     def bias_options(self) -> WeightOptions:
         return self._bias
 
@@ -279,10 +305,22 @@ class RecurrentLayer(StructuredLayer):
         sizes = (input_dim, self.units) if self.CELL.HOISTED else (self.units,)
         return self.CELL(*sizes, structure, **options)
 
-    def _dropout_scale(self, x: tf.Tensor, size: int | None, rate: float) -> tf.Tensor:
-        """One draw for all steps of a sequence."""
-        ones = tf.ones([tf.shape(x)[0], size], x.dtype)
-        return keras.random.dropout(ones, rate, seed=self.seed_generator)
+    def _dropout_scales(self, cell: Any, x: tf.Tensor) -> Tensors:
+        """One draw for all steps of a sequence, by the name of the matrix that reads the result."""
+
+        def draw(size: int | None, rate: float) -> tf.Tensor:
+            ones = tf.ones([tf.shape(x)[0], size], x.dtype)
+            count = cell.shapes["recurrent_kernel"].groups if self.drops_by_gate else 1
+            masks = [
+                keras.random.dropout(ones, rate, seed=self.seed_generator) for _ in range(count)
+            ]
+            return tf.stack(masks) if count > 1 else masks[0]
+
+        scales = {"kernel": draw(self.input_dim, self.dropout)} if self.dropout else {}
+        if self.recurrent_dropout:
+            size = cell.shapes["recurrent_kernel"].inputs
+            scales["recurrent_kernel"] = draw(size, self.recurrent_dropout)
+        return scales
 
     def _sequence(self, outputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         """Keras gives outputs in the order computed, and zeros before the first real step."""
@@ -302,17 +340,13 @@ class RecurrentLayer(StructuredLayer):
         return tf.where(real, final[0], tf.zeros([], final[0].dtype))
 
 
-class _CarriedState(keras.layers.Layer):
-    """The state of a stateful layer: saved with the model, but no part of `theta`."""
-
-    def __init__(self, batch: int, sizes: list[int], dtype: str) -> None:
-        super().__init__(name="state", dtype=dtype)
-        for size in sizes:
-            self.add_weight(shape=(batch, size), initializer="zeros", trainable=False)
-        self.built = True
-
-    def fields(self) -> list[keras.Variable]:
-        return self.weights
+def _flags(mask: Any) -> tf.Tensor | None:
+    """Keras' mask as `bool[batch, time]`. It may come in a list, or with a last axis of 1."""
+    mask = tf.nest.flatten(mask)[0]
+    if mask is None:
+        return None
+    mask = tf.cast(mask, tf.bool)
+    return mask[:, :, 0] if mask.shape.rank == 3 and mask.shape[2] == 1 else mask
 
 
 def cell_options(cell: type) -> dict[str, Any]:

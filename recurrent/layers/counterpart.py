@@ -48,3 +48,31 @@ class Counterpart(RecurrentLayer):
 
     def _by_name(self) -> dict[str, np.ndarray]:
         return dict(zip(self.dense_names(), map(np.asarray, self.to_dense()), strict=True))
+
+
+class GatedCounterpart(Counterpart):
+    """The LSTM and the GRU, to which Keras gives two more arguments.
+
+    With `recurrent_dropout`, or with `implementation=1`, each gate has dropout masks of its own.
+    cuDNN is never used, so `use_cudnn=True` is an error at the first call.
+    """
+
+    def __init__(
+        self, *arguments: Any, use_cudnn: Any = "auto", implementation: int = 2, **options: Any
+    ) -> None:
+        if use_cudnn not in ("auto", True, False):
+            raise ValueError(f"use_cudnn must be 'auto', True or False, got {use_cudnn!r}.")
+        super().__init__(*arguments, **options)
+        self.use_cudnn, self.implementation = use_cudnn, implementation
+
+    @property
+    def drops_by_gate(self) -> bool:
+        return self.implementation == 1 or self.recurrent_dropout > 0
+
+    def run(self, *arguments: Any, **named: Any) -> Any:
+        if self.use_cudnn is True:
+            raise ValueError(f"{self.name!r} cannot run on cuDNN; pass use_cudnn='auto'.")
+        return super().run(*arguments, **named)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"implementation": self.implementation}

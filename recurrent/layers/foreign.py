@@ -53,7 +53,8 @@ def read(cell: str, system: str, given: Mapping[str, Any], like: Arrays) -> Arra
     """The inverse of `export`, for a layer whose weights have the names and shapes of `like`."""
     theirs = {name: np.asarray(value) for name, value in given.items()}
     expected = {name: value.shape for name, value in export(cell, system, like).items()}
-    if (found := {name: value.shape for name, value in theirs.items()}) != expected:
+    found = {name: value.shape for name, value in theirs.items()}
+    if found != expected:
         raise ValueError(f"In {system}'s form this layer's weights are {expected}, got {found}.")
     if system == "lingvo":
         theirs["kernel"], theirs["recurrent_kernel"] = np.split(theirs["wm"], [len(like["kernel"])])

@@ -3,16 +3,16 @@
 import keras
 
 from recurrent.cells.gru import GRUCell
-from recurrent.layers.counterpart import Counterpart
+from recurrent.layers.counterpart import GatedCounterpart
 
 
 @keras.saving.register_keras_serializable("compressproj")
-class GRU(Counterpart):
+class GRU(GatedCounterpart):
     """`GRUCell` over `[batch, time, features]`."""
 
     CELL = GRUCell
     STOCK = (keras.layers.GRU, keras.layers.GRUCell)
-    KERAS_OPTIONS = ("recurrent_activation", "reset_after")
+    KERAS_OPTIONS = ("recurrent_activation", "reset_after", "implementation")
 
     def foreign_kind(self, system: str) -> str:
         if system == "pytorch" and not self.reset_after:

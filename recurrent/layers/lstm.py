@@ -8,12 +8,12 @@ import tensorflow as tf
 from compressproj.structures import Dense
 from compressproj.values import whole_number
 from recurrent.cells.lstm import InputlessLSTMCell, LSTMCell
-from recurrent.layers.counterpart import Counterpart
+from recurrent.layers.counterpart import GatedCounterpart
 from recurrent.layers.gated import GatedLayer
 
 
 @keras.saving.register_keras_serializable("compressproj")
-class LSTM(GatedLayer, Counterpart):
+class LSTM(GatedLayer, GatedCounterpart):
     """`LSTMCell` over `[batch, time, features]`. Its state is `[h, c]`.
 
     With `projection`, h and the outputs have that size; the matrix has the layer's structure, and
@@ -22,7 +22,7 @@ class LSTM(GatedLayer, Counterpart):
 
     CELL = LSTMCell
     STOCK = (keras.layers.LSTM, keras.layers.LSTMCell)
-    KERAS_OPTIONS = ("recurrent_activation", "unit_forget_bias")
+    KERAS_OPTIONS = ("recurrent_activation", "unit_forget_bias", "implementation")
 
     def foreign_kind(self, system: str) -> str:
         if self.layer_norm:

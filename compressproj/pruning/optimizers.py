@@ -1,0 +1,94 @@
+"""Finds the optimizers that train a layer, and their state for each of its weights."""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.models import internals
+from compressproj.models.internals import Layer
+
+Optimizer = keras.optimizers.Optimizer
+
+
+class Slot(NamedTuple):
+    """An optimizer's variable with one entry a weight. For a new weight w it is `start + slope·w`.
+
+    Momentum starts at zero, Adagrad's accumulator at a constant, and a moving average at w.
+    """
+
+    variable: keras.Variable
+    start: float = 0.0
+    slope: float = 0.0
+
+    def fresh(self, w: tf.Tensor) -> tf.Tensor:
+        return self.start + self.slope * w
+
+
+def unwrapped(given: Any) -> list[Optimizer]:
+    """The optimizers that update weights, out of any wrappers, lists and dicts."""
+    return list({id(optimizer): optimizer for optimizer in _innermost(given)}.values())
+
+
+def held_by(model: Layer) -> list[Optimizer]:
+    """The one that `model` was compiled with, and any that its own `train_step` keeps."""
+    return unwrapped([list(vars(layer).values()) for layer in internals.all_layers(model)])
+
+
+def trains(optimizer: Optimizer, layer: Layer) -> bool:
+    own = {id(variable) for variable in internals.own_variables(layer)}
+    return any(id(variable) in own for variable in internals.trained_variables(optimizer))
+
+
+def slots(optimizer: Optimizer, variable: keras.Variable) -> list[Slot]:
+    found = internals.optimizer_slots(optimizer, variable)
+    starts = _starts(optimizer) if found else {}
+    return [Slot(slot, *starts.get(name, ())) for name, slot in found.items()]
+
+
+def _innermost(given: Any) -> Iterator[Optimizer]:
+    if isinstance(given, keras.optimizers.LossScaleOptimizer):
+        yield from _innermost(given.inner_optimizer)
+    elif isinstance(given, keras.optimizers.MultiOptimizer):
+        yield from _innermost(given.optimizers)
+    elif isinstance(given, Optimizer):
+        yield given
+    elif isinstance(given, list | tuple | dict):
+        for item in given.values() if isinstance(given, dict) else given:
+            yield from _innermost(item)
+
+
+_known_starts: Any = weakref.WeakKeyDictionary()
+
+
+def _starts(optimizer: Optimizer) -> dict[str, tuple[float, float]]:
+    """The start and the slope of each kind of slot, read from a new optimizer of that config."""
+    if optimizer not in _known_starts:
+        # The average is built as zeros, but the first step sets it to the weights.
+        _known_starts[optimizer] = _tried(optimizer) | {internals.MOVING_AVERAGE: (0.0, 1.0)}
+    return _known_starts[optimizer]
+
+
+def _tried(optimizer: Optimizer) -> dict[str, tuple[float, float]]:
+    with tf.init_scope(), warnings.catch_warnings(action="ignore"):
+        try:
+            twin = type(optimizer).from_config(optimizer.get_config() | {"learning_rate": 1.0})
+        except (TypeError, ValueError, NotImplementedError) as error:
+            twin, cause = None, error
+        else:
+            weight = keras.Variable([[0.0, 1.0], [0.0, 1.0]], name="weight")
+            twin.build([weight])
+            found = internals.optimizer_slots(twin, weight)
+            values = {name: np.asarray(slot, float)[0] for name, slot in found.items()}
+    if twin is None:
+        warnings.warn(
+            f"{type(optimizer).__name__} cannot be made from its config ({cause}), so its state "
+            "is taken to start at zero for the weights that restart; give it a get_config.",
+            stacklevel=2,
+        )
+        return {}
+    return {name: (float(at[0]), float(at[1] - at[0])) for name, at in values.items()}

@@ -1,0 +1,64 @@
+"""Says which schedules have not finished, and why."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import keras
+
+from compressproj.layers import StructuredLayer
+from compressproj.models import tree
+
+NOT_FAR_ENOUGH = (
+    "Train for longer or lower end_step, and check that fit has a cp.PruningCallback(), or that "
+    "your loop calls cp.update."
+)
+FROZEN = (
+    "A layer with trainable=False keeps its mask: make it trainable, or prune it at once with a "
+    "number for its sparsity."
+)
+
+
+class Shortfall(NamedTuple):
+    layer: StructuredLayer
+    sentence: str
+
+
+def shortfalls(model: keras.layers.Layer) -> list[str]:
+    """One sentence for each matrix whose schedule has not finished."""
+    return [shortfall.sentence for shortfall in _find(model)]
+
+
+def warn_if_unfinished(
+    model: keras.layers.Layer, situation: str, causes: Mapping[int, str] | None = None
+) -> None:
+    """`causes` are by the `id` of a layer, where more is known than the layer itself tells."""
+    by_cause: dict[str, list[str]] = {}
+    for layer, sentence in _find(model):
+        cause = (causes or {}).get(id(layer), NOT_FAR_ENOUGH) if layer.trainable else FROZEN
+        by_cause.setdefault(cause, []).append(sentence)
+    if by_cause:
+        parts = [f"{' '.join(_few(sentences))} {cause}" for cause, sentences in by_cause.items()]
+        warnings.warn(" ".join([situation, *parts]), stacklevel=3)
+
+
+def _find(model: keras.layers.Layer) -> list[Shortfall]:
+    groups: dict[Any, list[tuple[str, tree.Held]]] = {}
+    seen = set()
+    for path, layer in tree.walk(model):
+        for name, held in tree.structured_matrices(layer).items():
+            if (id(held.source), name) not in seen:
+                seen.add((id(held.source), name))
+                groups.setdefault(held.structure, []).append((f"{path}/{name}", held))
+    found = []
+    for structure, members in groups.items():
+        said = structure.shortfalls([(held.theta, held.shape) for _, held in members])
+        for (name, held), words in zip(members, said, strict=True):
+            found += [Shortfall(held.source, f"{name} is {words}.")] if words else []
+    return found
+
+
+def _few(sentences: list[str], most: int = 6) -> list[str]:
+    if len(sentences) <= most:
+        return sentences
+    return [*sentences[: most - 1], f"So it is with {len(sentences) - most + 1} more matrices."]

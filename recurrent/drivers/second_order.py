@@ -1,0 +1,99 @@
+"""Second derivatives for a loop whose first derivative is hand-rolled.
+
+Autodiff cannot see how a hand-rolled gradient depends on the loop's inputs. So that gradient is
+handed on as a function of those inputs, whose own gradient comes from a plain twin of the loop.
+The twin runs only when a second derivative is asked for.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from compressproj import tracing
+from recurrent.drivers.loop import Nest
+
+Tensors = list[tf.Tensor]
+Function = Callable[..., Nest]
+
+
+def differentiable_twice(fast: Function, plain: Function, *arguments: Nest) -> Nest:
+    """`fast(*arguments)`. `plain` computes the same, in ops that autodiff can follow."""
+    leaves = tf.nest.flatten(arguments)
+    places = [i for i, leaf in enumerate(leaves) if _is_float(leaf)]
+    places = [i for i in places if tracing.may_need_gradient(leaves[i])]
+    sources = [leaves[i] for i in places]
+    if not sources or tracing.exporting() or not tracing.may_need_second_gradient(sources):
+        return fast(*arguments)
+
+    def on(function: Function, values: Tensors) -> Nest:
+        given = dict(zip(places, values, strict=True))
+        filled = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return function(*tf.nest.pack_sequence_as(arguments, filled))
+
+    arriving = Tensors()  # The gradients of the results, in the backward pass that is under way.
+
+    @tf.custom_gradient
+    def enter(*values: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
+        def backward(*gradients: Any) -> list[Any]:
+            if not any(map(tracing.may_need_gradient, [*sources, *arriving])):
+                return list(gradients)
+            return [
+                _as_function(gradient, index, lambda v: _floats(on(plain, v)), sources, arriving)
+                for index, gradient in enumerate(gradients)
+            ]
+
+        return list(values), backward
+
+    @tf.custom_gradient
+    def leave(*values: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
+        def backward(*gradients: Any) -> list[Any]:
+            pairs = zip(gradients, values, strict=True)
+            arriving[:] = [
+                tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in pairs
+            ]
+            return list(arriving)
+
+        return list(values), backward
+
+    results = on(fast, enter(*sources))
+    supply = iter(leave(*_floats(results)))
+    return tf.nest.map_structure(lambda leaf: next(supply) if _is_float(leaf) else leaf, results)
+
+
+def _as_function(
+    gradient: Any,
+    index: int,
+    plain: Callable[[Tensors], Tensors],
+    sources: Tensors,
+    arriving: Tensors,
+) -> tf.Tensor | None:
+    """`gradient`, which is that of `sources[index]`, as a function of `sources` and `arriving`."""
+    if gradient is None:
+        return None
+
+    @tf.custom_gradient
+    def attached(value: tf.Tensor, *given: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        def backward(dvalue: tf.Tensor) -> list[Any]:
+            own = [tf.identity(tensor) for tensor in given]
+            inputs, doutputs = own[: len(sources)], own[len(sources) :]
+            with tf.GradientTape() as outer:
+                outer.watch(own)
+                with tf.GradientTape() as inner:
+                    inner.watch(inputs[index])
+                    outputs = plain(inputs)
+                first = inner.gradient(outputs, inputs[index], doutputs, "zero")
+                first = tf.convert_to_tensor(first)
+            return [None, *outer.gradient(first, own, tf.convert_to_tensor(dvalue), "zero")]
+
+        return value, backward
+
+    return attached(tf.stop_gradient(tf.convert_to_tensor(gradient)), *sources, *arriving)
+
+
+def _is_float(leaf: Any) -> bool:
+    return tf.is_tensor(leaf) and leaf.dtype.is_floating
+
+
+def _floats(nest: Nest) -> Tensors:
+    return [leaf for leaf in tf.nest.flatten(nest) if _is_float(leaf)]
