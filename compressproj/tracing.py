@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
+import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 from tensorflow.python.eager import context, record
 from tensorflow.python.ops import gradients_util
@@ -31,8 +33,18 @@ def compiling() -> bool:
 
 
 def exporting() -> bool:
-    """Whether this trace goes into a SavedModel or a TFLite file."""
-    return bool(_export.get()) or save_context.in_save_context()
+    """Whether this trace goes into a file that must run where our ops are not."""
+    return bool(_export.get()) or save_context.in_save_context() or _in_keras_export()
+
+
+def _in_keras_export() -> bool:
+    """For ONNX and OpenVINO, `model.export` traces the model and leaves no other sign of that."""
+    if tf.executing_eagerly():
+        return False
+    frame, export = inspect.currentframe(), inspect.unwrap(keras.Model.export).__code__
+    while frame is not None and frame.f_code is not export:
+        frame = frame.f_back
+    return frame is not None
 
 
 def for_tflite() -> bool:

@@ -25,6 +25,9 @@ class EmbeddingLayer(AdaptableLayer):
 
     MATRIX = "embeddings"
 
+    # The options of a ReversibleEmbedding for which this layer stands in.
+    tie_weights, reverse_dtype, logit_soft_cap = True, None, None
+
     def __init__(
         self,
         input_dim: int,

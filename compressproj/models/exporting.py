@@ -1,22 +1,25 @@
 """Writes a model as a SavedModel or a TFLite file, in built-in ops only."""
 
+import contextlib
 import os
+import shutil
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from compressproj import files, tracing
+from compressproj import files
 from compressproj.layers import StructuredLayer, counterparts
-from compressproj.models import compressing, signatures, tree
-from compressproj.models import streaming as streams
+from compressproj.models import building, checking, compressing, signatures, tree
 from compressproj.models.internals import Layer
+from compressproj.models.serving import Served, ServedStream
 from compressproj.pruning import shortfalls
 from compressproj.structures import Dense
 from compressproj.values import one_of
+
+_GRAPH = "saved_model.pb"
 
 
 def export(
@@ -27,44 +30,41 @@ def export(
     streaming: bool = False,
     quantize: str | None = None,
     sample: Any = None,
+    check: bool = True,
 ) -> None:
     """Freezes `model`, and writes it for inference where compressproj is not installed.
 
     The export's function is `serve(input)`, or with `streaming` `serve(chunk, state)`, which gives
     `(output, state)` from a state of zeros. `quantize="int8"` is TFLite's dynamic-range
     quantization. A subclassed model or a single layer needs a `sample` of its inputs.
+
+    Unless `check` is off, the export is run before it is written, on a few rows of `sample` or of
+    seeded inputs. A `ValueError` names the first layer that does not give what `model` does.
     """
     tree.check_model(model)
     one_of("format", format, ("saved_model", "tflite"))
     if quantize is not None and (one_of("quantize", quantize, ["int8"]) and format != "tflite"):
         raise ValueError("quantize='int8' needs format='tflite'.")
     _check_target(Path(path), format)
-    specs, shipped = signatures.input_specs(model, sample), _shipped(model, format, streaming)
-    function: Any
-    module = tf.Module()
-    module.weights = [variable.value for variable in shipped.variables]
+    specs = signatures.input_specs(model, sample)
+    shortfalls.warn_if_unfinished(model, "Exporting a model before its schedules have finished.")
+    ours = _with_our_recurrent_layers(model)
+    shipped = _shipped(ours, format, streaming)
+    if check:
+        checking.check_copy(model, shipped, sample, "export")
     if streaming:
-        stream = streams.stream(shipped, specs)
-        state = tf.TensorSpec([None, stream.state_size], name="state")
-        function, specs = stream.__call__, [_named(stream.specs, "chunk"), state]
-        module.state_size = tf.Variable(stream.state_size, trainable=False)
+        served: Served = ServedStream(shipped, specs)
     else:
-        function, specs = lambda inputs: shipped(inputs, training=False), [_named(specs, "input")]
-
-    def by_name(*arguments: Any) -> dict[str, tf.Tensor]:
-        result = module.serve(*arguments)
-        outputs = _by_name(result[0] if streaming else result, "output")
-        return outputs | ({"state": result[1]} if streaming else {})
-
-    module.serve = module.__call__ = tf.function(function, input_signature=specs)
-    with tracing.exporting_to(format), files.replacing(path) as draft:
-        signature = tf.function(by_name, input_signature=specs)
+        served = Served(shipped, lambda inputs: shipped(inputs, training=False), specs)
+    answer = checking.Answer.of(ours, sample, _zero_states(ours), served.specs) if check else None
+    with tempfile.TemporaryDirectory() as folder:
         if format == "saved_model":
-            tf.saved_model.save(module, str(draft), signature)
+            building.saved_model(served, answer, folder)
+            _deliver(Path(folder), Path(path))
             return
-        with tempfile.TemporaryDirectory() as folder:
-            tf.saved_model.save(module, folder, signature)
-            draft.write_bytes(_converted(folder, shipped, quantize))
+        content = building.tflite_file(served, answer, folder, int8=bool(quantize))
+    with files.replacing(path) as draft:
+        draft.write_bytes(content)
 
 
 def _check_target(path: Path, format: str) -> None:
@@ -72,7 +72,7 @@ def _check_target(path: Path, format: str) -> None:
         free = not path.is_dir()
     else:
         free = not path.exists() or (
-            path.is_dir() and ((path / "saved_model.pb").exists() or not any(path.iterdir()))
+            path.is_dir() and ((path / _GRAPH).exists() or not any(path.iterdir()))
         )
     if not free:
         raise ValueError(
@@ -80,23 +80,37 @@ def _check_target(path: Path, format: str) -> None:
         )
 
 
-def _shipped(model: Layer, format: str, streaming: bool) -> Layer:
-    """A private copy, frozen. Keras' recurrent layers become ours, whose loop TFLite can hold."""
-    shortfalls.warn_if_unfinished(model, "Exporting a model before its schedules have finished.")
+def _deliver(built: Path, target: Path) -> None:
+    """Replaces an earlier export's files, once all new ones are written. Others are the user's."""
+    if not (target / _GRAPH).exists():
+        with files.replacing(target) as draft:
+            shutil.copytree(built, draft, copy_function=shutil.copyfile)
+        return
+    members = [file.relative_to(built) for file in built.rglob("*") if file.is_file()]
+    with contextlib.ExitStack() as drafts:  # They take their places in the reverse order.
+        for member in sorted(members, key=lambda member: member.name != _GRAPH):
+            shutil.copyfile(built / member, drafts.enter_context(files.replacing(target / member)))
+
+
+def _with_our_recurrent_layers(model: Layer) -> Layer:
+    """TFLite can hold their loop, and not that of Keras' layers."""
     stock = {
         f"{path}/{name}": Dense()
         for path, layer in tree.walk(model)
         if isinstance(layer, keras.layers.RNN) and counterparts.find(layer)
         for name in tree.matrices(layer)
     }
+    return compressing.compress(model, stock, check=False) if stock else model
+
+
+def _shipped(model: Layer, format: str, streaming: bool) -> Layer:
+    """A private copy, frozen."""
 
     def for_export(structure: Any, theta: Any, shape: Any) -> Any:
         frozen, theta = structure.freeze(theta, shape)
         return frozen.for_export(theta, shape, format)
 
-    shipped = compressing.transformed(
-        compressing.compress(model, stock, check=False) if stock else model, for_export
-    )
+    shipped = compressing.transformed(model, for_export)
     for path, layer in tree.walk(shipped):
         if getattr(layer, "stateful", False) and not streaming:
             raise ValueError(f"{path} is stateful; export it with streaming=True.")
@@ -105,33 +119,8 @@ def _shipped(model: Layer, format: str, streaming: bool) -> Layer:
     return shipped
 
 
-def _by_name(nest: Any, name: str) -> dict[str, Any]:
-    """Each leaf under `name`, with its key or position added if it is not the only one."""
-    leaves = keras.tree.flatten_with_path(nest)
-    return {"_".join([name, *map(str, path if len(leaves) > 1 else ())]): x for path, x in leaves}
-
-
-def _named(specs: Any, name: str) -> Any:
-    named = [tf.TensorSpec(s.shape, s.dtype, key) for key, s in _by_name(specs, name).items()]
-    return keras.tree.pack_sequence_as(specs, named)
-
-
-def _converted(folder: str, model: Layer, quantize: str | None) -> bytes:
-    blocks = {
-        f"{path}/{name}": block
-        for path, layer in tree.walk(model)
-        for name, held in tree.structured_matrices(layer).items()
-        if (block := held.structure.stored_block)
-    }
-    # TFLite writes other sparse int8 tensors too, but its interpreter then refuses the file.
-    unfit = [name for name, (height, _) in blocks.items() if quantize and height % 16]
-    if unfit:
-        warnings.warn(
-            f"In int8 TFLite runs only blocks of (16, 1) as sparse, unlike {unfit[0]}; "
-            "the export is quantized, but stores its zeros. Prune so, or do not quantize.",
-            stacklevel=3,
-        )
-    converter = tf.lite.TFLiteConverter.from_saved_model(folder)
-    converter.optimizations = [tf.lite.Optimize.DEFAULT] * bool(quantize)
-    converter.optimizations += [tf.lite.Optimize.EXPERIMENTAL_SPARSITY] * bool(blocks and not unfit)
-    return converter.convert()
+def _zero_states(model: Layer) -> checking.Values:
+    """A stream begins from zeros, whatever a stateful layer is carrying."""
+    carried = [getattr(layer, "states", None) for _, layer in tree.walk(model)]
+    variables = [v for v in keras.tree.flatten(carried) if isinstance(v, keras.Variable)]
+    return [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in variables]

@@ -67,6 +67,15 @@ def seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
     return [generator for each in all_layers(layer) for generator in each._seed_generators]
 
 
+def tensorflow_resources(model: Layer) -> list[Any]:
+    """The lookup tables, modules and plain variables that the layers keep beside Keras' own."""
+    kinds = (tf.saved_model.experimental.TrackableResource, tf.Variable, tf.Module)
+    held = [value for layer in all_layers(model) for value in vars(layer).values()]
+    containers = [unwrapped(value) for value in held if isinstance(value, list | tuple | dict)]
+    held += [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    return [value for value in held if isinstance(value, kinds)]
+
+
 def built_shapes(layer: Layer) -> dict[str, Any]:
     """The shapes that `layer` was built for, by the names of the arguments of its `call`."""
     shapes = (layer._build_shapes_dict or {}).items()

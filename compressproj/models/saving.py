@@ -41,14 +41,22 @@ def save(model: Layer, path: str | os.PathLike[str]) -> None:
             archive.writestr(_STAMP, json.dumps({"format": FORMAT}))
 
 
-def load(path: str | os.PathLike[str], custom_objects: Mapping[str, Any] | None = None) -> Any:
-    """Reads a file of `save` or of Keras' `model.save`, uncompiled. No code in it is run."""
+def load(
+    path: str | os.PathLike[str],
+    custom_objects: Mapping[str, Any] | None = None,
+    *,
+    safe_mode: bool = True,
+) -> Any:
+    """Reads a file of `save` or of Keras' `model.save`, uncompiled.
+
+    No code in it is run. A `Lambda` layer's function is code, and needs `safe_mode=False`.
+    """
     file = Path(path)
     _check_archive(file)
     plugins.load()  # They register their layers with Keras.
     try:
         with file.open("rb") as stream, initial.skipped():
-            return _read(stream, custom_objects)
+            return _read(stream, custom_objects, safe_mode)
     except (MemoryError, tf.errors.ResourceExhaustedError):
         raise ValueError(
             f"{file} declares more weights than fit in memory; use a larger machine."
@@ -57,20 +65,26 @@ def load(path: str | os.PathLike[str], custom_objects: Mapping[str, Any] | None 
         raise ValueError(f"Cannot load {file}: {_cause(error)}") from error
 
 
-def _read(stream: Any, custom_objects: Mapping[str, Any] | None) -> Any:
+def _read(stream: Any, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
     # The public load_model insists on a file name's suffix, and unpacks large files beside them.
     from keras.src.saving import saving_lib
 
-    return saving_lib.load_model(stream, custom_objects, compile=False, safe_mode=True)
+    return saving_lib.load_model(stream, custom_objects, compile=False, safe_mode=safe_mode)
 
 
 def _check_archive(file: Path) -> None:
     if not file.is_file():
         raise ValueError(f"{file} is not a file; give a .keras file from cp.save or model.save.")
     with file.open("rb") as stream:
-        is_zip = stream.read(2) == b"PK"
+        start = stream.read(4)
+    if start == b"\x89HDF":
+        raise ValueError(
+            f"{file} is HDF5. Read a model of Keras 2 with cp.from_tfmot(tf_keras.models."
+            "load_model(path)), one of Keras 3 with keras.models.load_model(path), and weights "
+            "alone with model.load_weights(path)."
+        )
     foreign = f"{file} is not a Keras 3 model; give a .keras file from cp.save or model.save."
-    if not is_zip:
+    if not start.startswith(b"PK"):
         raise ValueError(foreign if file.stat().st_size else f"{file} is empty; save it again.")
     with _opened(file) as archive:
         sizes = [(member.filename, member.file_size) for member in archive.infolist()]
@@ -84,8 +98,14 @@ def _check_archive(file: Path) -> None:
         if archive.testzip():
             raise zipfile.BadZipFile
         found = json.loads(archive.read(_STAMP))["format"] if _STAMP in names else FORMAT
+        metadata = json.loads(archive.read("metadata.json")) if "metadata.json" in names else {}
+        written_by = str(dict(metadata).get("keras_version"))
     if not {"config.json", "model.weights.h5"} <= names:
         raise ValueError(foreign)
+    if written_by.startswith("2."):
+        raise ValueError(
+            f"{file} is of Keras 2; read it with cp.from_tfmot(tf_keras.models.load_model(path))."
+        )
     if found != FORMAT:
         raise ValueError(f"{file} has the newer format {found!r}; upgrade compressproj to load it.")
 

@@ -21,7 +21,7 @@ class Arguments(NamedTuple):
 def input_specs(model: Layer, sample: Any = None) -> Any:
     """Those that the model declares, or else those of `sample` with any batch size."""
     if declared := _declared(model):
-        return _map(_spec, declared[0])
+        return _map(lambda x: tf.TensorSpec(x.shape, x.dtype), declared[0])
     if sample is not None:
         tensors = _map(samples.as_tensor, sample)
         return _map(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), tensors)

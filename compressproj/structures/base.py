@@ -173,7 +173,8 @@ class Structure(Value, abc.ABC):
 
     def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
         """The product in stock ops."""
-        return dense_product(self.to_dense(theta, shape), transposed)
+        product = _product_with_computed if tracing.exporting() else dense_product
+        return product(self.to_dense(theta, shape), transposed)
 
     def choose_path(self, path: str, dtype: tf.DType) -> str:
         """The path that one product takes when `path` is asked for."""
@@ -286,6 +287,23 @@ def checked_variables(structure: Structure, shape: Shape) -> dict[str, Variable]
 
 def dense_product(matrix: tf.Tensor, transposed: bool) -> Product:
     return lambda x: einsum.contract("O,IO->I" if transposed else "I,IO->O", x, matrix)
+
+
+def _product_with_computed(matrix: tf.Tensor, transposed: bool) -> Product:
+    """`dense_product` as a batch of one product, for an export.
+
+    Given a plain product with a matrix that is no constant, TFLite's converter may drop the
+    activation that follows, without an error.
+    """
+    taken, given = matrix.shape[::-1] if transposed else matrix.shape
+
+    def product(x: tf.Tensor) -> tf.Tensor:
+        y = tf.matmul(tf.reshape(x, [1, -1, taken]), matrix[None], transpose_b=transposed)
+        y = tf.reshape(y, tf.concat([tf.shape(x)[:-1], [given]], 0))
+        y.set_shape([*x.shape[:-1], given])
+        return y
+
+    return product
 
 
 def cast(theta: Theta, dtype: tf.DType | str) -> dict[str, tf.Tensor]:

@@ -100,7 +100,7 @@ class BlockSparse(Structure):
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
         grid, values = self.grid(shape), tf.convert_to_tensor(theta["values"])
         places = tf.stack([tf.convert_to_tensor(theta["rows"]), indices.columns(theta)], 1)
-        blocks = tf.scatter_nd(places, values, [grid.rows, grid.columns, *self.block])
+        blocks = _placed(places, values, [grid.rows, grid.columns], self.block)
         return grid.join(tf.transpose(blocks, [0, 2, 1, 3]))
 
     def init(self, shape: Shape, draw: Draw) -> Arrays:
@@ -141,7 +141,7 @@ class BlockSparse(Structure):
         hits = tf.reshape(tf.where(slots > 0), [-1])
         places = tf.stack([tf.gather(slots, hits) - 1, tf.gather(indices.columns(theta), hits)], 1)
         values = tf.gather(tf.convert_to_tensor(theta["values"]) * 1, hits)  # A dense gradient.
-        blocks = tf.scatter_nd(places, values, [count, grid.columns, height, width])
+        blocks = _placed(places, values, [count, grid.columns], self.block)
         padded = [count * height, shape.groups, grid.columns // shape.groups * width]
         table = tf.reshape(tf.transpose(blocks, [0, 2, 1, 3]), padded)[:, :, : shape.units]
         table = tf.reshape(table, [count * height, shape.outputs])
@@ -191,13 +191,28 @@ class _SparseConstant(BlockSparse):
     def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
         matrix = self.matrix.T if transposed else self.matrix
 
+        # TFLite's sparse kernels read the inputs in runs, and go wrong if the last is partial.
+        missing = -len(matrix) % (4 if self.block[0] % 16 else 16)
+        padded = np.pad(matrix, [(0, missing), (0, 0)])
+
         def product(x: tf.Tensor) -> tf.Tensor:
-            y = tf.reshape(x, [-1, len(matrix)]) @ tf.cast(matrix, x.dtype)
+            rows = tf.reshape(x, [-1, len(matrix)])
+            rows = tf.pad(rows, [(0, 0), (0, missing)]) if missing else rows
+            y = rows @ tf.cast(padded, x.dtype)
             y = tf.reshape(y, tf.concat([tf.shape(x)[:-1], matrix.shape[1:]], 0))
             y.set_shape([*x.shape[:-1], matrix.shape[1]])
             return y
 
         return product
+
+
+def _placed(places: tf.Tensor, values: tf.Tensor, sizes: Any, block: tuple[int, int]) -> tf.Tensor:
+    """A grid of blocks with `values` at `places`, and zeros elsewhere."""
+    if not tracing.exporting():
+        return tf.scatter_nd(places, values, [*sizes, *block])
+    # Once TFLite has made a model all integers, a scatter fills in a number that is not zero.
+    numbers = tf.scatter_nd(places, tf.range(1, tf.shape(places)[0] + 1), sizes)
+    return tf.gather(tf.concat([tf.zeros([1, *block], values.dtype), values], 0), numbers)
 
 
 def sparsity_of(kept: int, blocks: int) -> float:

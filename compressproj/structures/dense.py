@@ -8,7 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.structures.base import Arrays, Draw, Product, Shape, Structure, Theta, Variable
+from compressproj.structures.base import (
+    Arrays,
+    Draw,
+    Product,
+    Shape,
+    Structure,
+    Theta,
+    Variable,
+    dense_product,
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,6 +38,9 @@ class Dense(Structure):
 
     def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
         return kernels.dense(theta["w"], shape.groups)
+
+    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
+        return dense_product(self.to_dense(theta, shape), transposed)
 
 
 def dense_stage(matrix: tf.Tensor, path: str, transposed: bool) -> Product:

@@ -1,9 +1,19 @@
-"""The forward loop of an exported model: TFLite has no tensor lists of unknown sizes."""
+"""The forward loop of an exported model: TFLite has no tensor lists of unknown sizes.
+
+The results go into buffers instead, and a runtime copies a buffer each time that a loop writes to
+it. One buffer for all steps would make the time grow with the square of their number. So the loops
+are nested: the innermost fills a buffer of 16 steps, the next a buffer of 16 of those, and so on.
+"""
+
+from typing import Any
 
 import tensorflow as tf
 
 from recurrent.drivers.buffers import with_row
 from recurrent.drivers.loop import Nest, Step
+
+_ROWS = 16  # of each buffer but the outermost
+_DEPTH = 4  # of the loops, for an unknown length: the outermost has a row for each 4,096 steps
 
 _map = tf.nest.map_structure
 
@@ -13,17 +23,48 @@ def exported_loop(
 ) -> tuple[Nest, Nest]:
     """`loop`, for a step whose first result is `like`; the others are dropped."""
     first = tf.nest.flatten(sequences)[0]
-    steps = tf.shape(first)[0]
+    known, steps = first.shape[0], tf.shape(first)[0]
+    depth = _depth(known) if tf.nest.flatten(like) else 1
 
-    def empty(item: tf.Tensor) -> tf.Tensor:
-        return tf.zeros([steps, tf.shape(item)[0], item.shape[1]], item.dtype)
+    # spans[level] is the number of steps in one row of that level's buffer, or in all of the last.
+    spans: list[Any] = [1]
+    for level in range(depth):
+        rows = (steps + spans[-1] - 1) // spans[-1]
+        spans.append(
+            spans[-1] * tf.clip_by_value(rows, 1, _ROWS if level < depth - 1 else rows + 1)
+        )
 
-    def body(count: tf.Tensor, state: Nest, buffers: Nest) -> tuple[tf.Tensor, Nest, Nest]:
-        t = steps - 1 - count if reverse else count
-        new, (results, _) = step(state, _map(lambda s: tf.gather(s, t), sequences))
-        _map(lambda a, b: a.set_shape(b.shape), new, state)
-        return count + 1, new, _map(lambda b, r: with_row(b, t, r), buffers, results)
+    def fill(level: int, begin: Any, state: Nest) -> tuple[Nest, Nest]:
+        """Takes up to `spans[level]` steps. Their results lie one batch after the other."""
+        if level == 0:
+            t = steps - 1 - begin if reverse else begin
+            new, (results, _) = step(state, _map(lambda s: tf.gather(s, t), sequences))
+            _map(lambda a, b: a.set_shape(b.shape), new, state)
+            return new, results
+        span, rows = spans[level - 1], spans[level] // spans[level - 1]
+        needed = tf.minimum(rows, (steps - begin + span - 1) // span)
 
-    _, carry, buffers = tf.while_loop(lambda n, *_: n < steps, body, (0, carry, _map(empty, like)))
-    _map(lambda b, item: b.set_shape([first.shape[0], *item.shape]), buffers, like)
-    return carry, buffers
+        def empty(item: tf.Tensor) -> tf.Tensor:
+            return tf.zeros([rows, span * tf.shape(item)[0], item.shape[1]], item.dtype)
+
+        def body(row: tf.Tensor, state: Nest, buffers: Nest) -> tuple[tf.Tensor, Nest, Nest]:
+            state, results = fill(level - 1, begin + row * span, state)
+            return row + 1, state, _map(lambda b, r: with_row(b, row, r), buffers, results)
+
+        start = (0, state, _map(empty, like))
+        _, state, buffers = tf.while_loop(lambda row, *_: row < needed, body, start)
+        return state, _map(lambda b: tf.reshape(b, [-1, b.shape[2]]), buffers)
+
+    def sequence(results: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
+        stacked = tf.reshape(results, [spans[-1], tf.shape(item)[0], item.shape[1]])[:steps]
+        stacked.set_shape([known, *item.shape])
+        return tf.reverse(stacked, [0]) if reverse else stacked
+
+    carry, results = fill(depth, 0, carry)
+    return carry, _map(sequence, results, like)
+
+
+def _depth(steps: int | None) -> int:
+    if steps is None:
+        return _DEPTH
+    return 1 if steps <= 2 * _ROWS else 1 + _depth(-(-steps // _ROWS))

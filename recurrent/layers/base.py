@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj import paths
+from compressproj import paths, tracing
 from compressproj.layers import StructuredLayer
 from compressproj.layers.options import WeightOptions
 from compressproj.matrices import Matrix, prefixed
@@ -210,11 +210,13 @@ class RecurrentLayer(StructuredLayer):
         scales = self._dropout_scales(cell, x) if training else {}
         if "kernel" in scales and scales["kernel"].shape.rank == 2:  # A cell may have several.
             x *= scales.pop("kernel")[:, None]
+        # An export would stack the outputs even where nothing reads them.
+        stacked = self.return_sequences or not tracing.exporting()
         noisy = training and (cell.dropouts or cell.zoneout)
         plan = Plan(
             cell,
             paths.resolve(self.compute_path, x.dtype),
-            (cell.state_sizes._fields[0], *more),
+            (*cell.state_sizes._fields[:stacked], *more),
             reverse=self.go_backwards,
             time_major=False,
             key=noise.key(self.seed_generator.next()) if noisy else None,
