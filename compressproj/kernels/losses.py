@@ -7,8 +7,9 @@ from compressproj.kernels.loader import load
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """Like `tf.nn.sparse_softmax_cross_entropy_with_logits`, with a first derivative only."""
+    labels = tf.saturate_cast(labels, tf.int32)  # A label that wrapped round would not be refused.
     losses, _ = load().ops.compressproj_cross_entropy(
-        logits, tf.cast(labels, tf.int32), layout=[], **load().settings()
+        logits, labels, layout=[], **load().settings()
     )
     losses.set_shape(logits.shape[:-1])
     return losses

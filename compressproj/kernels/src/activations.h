@@ -16,11 +16,11 @@ struct Exponential {
   Vec power, series;
 };
 
-inline Exponential Expand(Vec x) {
+inline Exponential Expand(Vec x, float limit) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   constexpr double kLn2 = 0.693147180559945309;
   constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = kLn2 - kLn2High;
-  x = Clip(x, 87);
+  x = Clip(x, limit);
   const Vec shifted = x * static_cast<float>(1 / kLn2) + kRounder, n = shifted - kRounder;
   const Vec r = x - n * kLn2High - n * kLn2Low;
   Vec series = r * (1.0f / 5040) + 1.0f / 720;
@@ -33,14 +33,15 @@ inline Exponential Expand(Vec x) {
   return {Load(&exponent), series};
 }
 
+// At -88 the bits of the power are those of 0, so a masked logit gets no probability at all.
 inline Vec Exp(Vec x) {
-  const auto [power, series] = Expand(x);
+  const auto [power, series] = Expand(x, 88);
   return power * series + power;
 }
 
 // It keeps its precision near 0.
 inline Vec ExpMinusOne(Vec x) {
-  const auto [power, series] = Expand(x);
+  const auto [power, series] = Expand(x, 87);
   return power * series + (power - 1.0f);
 }
 

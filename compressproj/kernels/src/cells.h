@@ -35,7 +35,9 @@ inline void Emit(const GradientRow& row, Size at, Size count, Vec dz) {
 
 [[gnu::flatten]] inline void ElmanStep(const Loop& loop, const StepRow row, Size begin, Size end) {
   ForVectors(begin, end, [&](Size u, auto n) {
-    Store(row.m + u, Activate(loop.activation, Preactivation(loop.bias, row, u, n)), n);
+    const Vec h = Activate(loop.activation, Preactivation(loop.bias, row, u, n));
+    Store(row.m + u, h, n);
+    Store(row.activations + u, h, n);
   });
 }
 

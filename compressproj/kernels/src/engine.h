@@ -80,8 +80,8 @@ struct Engine {
   void (*weight_gradient)(Workspace&, const Matrix&, Size rows, In x, In dy, float* dvalues);
   void (*forward)(Workspace&, const Loop&, const LoopForward&);
   void (*backward)(Workspace&, const Loop&, const LoopBackward&);
-  void (*cross_entropy)(Workspace&, const Labelled&, float* losses, float* log_totals);
-  void (*cross_entropy_gradient)(Workspace&, const Labelled&, const float* log_totals,
+  void (*cross_entropy)(Workspace&, const Labelled&, float* losses, float* scales);
+  void (*cross_entropy_gradient)(Workspace&, const Labelled&, const float* scales,
                                  const float* dlosses, float* dlogits);
 };
 

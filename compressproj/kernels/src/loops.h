@@ -104,6 +104,11 @@ class Stepper {
     for (Size u = begin; u < end; ++u) to[u] = from[u] * loop_.scale[row * h_ + u];
   }
 
+  // The units [begin, end) of each gate in a row.
+  void ZeroGates(float* row, Size begin, Size end) const {
+    for (Size gate = 0; gate < gates_; gate += units_) Zero(row + gate + begin, end - begin);
+  }
+
   Workspace& workspace_;
   const Loop& loop_;
   const Size h_, units_, gates_, c_;  // the sizes of h, m, the pre-activations and c
@@ -149,6 +154,7 @@ class Forward : Stepper {
           return halves_[half].step(loop_, row, begin, end);
         }
         Zero(m[r] + begin, end - begin);
+        ZeroGates(activations[r], begin, end);
         if (kept_) Copy((c_ ? before[r] : zeros_) + begin, end - begin, c[r] + begin);
       });
     }
@@ -224,11 +230,8 @@ class Backward : Stepper {
       ForRows(units_, [&](Size r, Size begin, Size end, Size band) {
         if (!projection_ && half == last) Begin(step, r, begin, end);
         if (Padded(step, r)) {
-          for (Size gate = 0; gate < gates_; gate += units_) {
-            Zero(dz[r] + gate + begin, end - begin);
-            Zero(dproduct[r] + gate + begin, end - begin);
-          }
-          return;
+          ZeroGates(dz[r], begin, end);
+          return ZeroGates(dproduct[r], begin, end);
         }
         const GradientRow row{activations[r], h[r],       c[r],        Read(before, step, r),
                               Noise(step, r), ScaleOf(r), sent_[r],    dm_[r],

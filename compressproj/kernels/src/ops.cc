@@ -177,20 +177,19 @@ Labelled ReadLabelled(const Call& call) {
 
 void CrossEntropyOp(const Attributes& attributes, const Call& call) {
   const Labelled given = ReadLabelled(call);
-  const Dims dims = call.input(1).dims;
-  float *losses = call.Output(0, dims), *log_totals = call.Output(1, dims);
+  float *losses = call.Output(0, call.input(1).dims), *scales = call.Output(1, {given.rows, 2});
   TfWorkspace workspace(call, attributes.threads, 20.0 * given.rows * given.classes);
-  EngineFor(attributes).cross_entropy(workspace, given, losses, log_totals);
+  EngineFor(attributes).cross_entropy(workspace, given, losses, scales);
 }
 
 void CrossEntropyGradientOp(const Attributes& attributes, const Call& call) {
   const Labelled given = ReadLabelled(call);
-  const float* log_totals = call.input(2).Shaped(call.input(1).dims, "The totals");
+  const float* scales = call.input(2).Shaped({given.rows, 2}, "The scales");
   const float* dlosses = call.input(3).Shaped(call.input(1).dims, "The gradient of the losses");
   const Dims dims = call.input(0).dims;
   float* dlogits = call.OutputInPlace(0, dims);
   TfWorkspace workspace(call, attributes.threads, 20.0 * given.rows * given.classes);
-  EngineFor(attributes).cross_entropy_gradient(workspace, given, log_totals, dlosses, dlogits);
+  EngineFor(attributes).cross_entropy_gradient(workspace, given, scales, dlosses, dlogits);
 }
 
 // Returns what went wrong, if anything did.
@@ -222,9 +221,9 @@ std::string RegisterOps() try {
 
   const Specs labelled = {"logits: float", "labels: int32"};
   RegisterOp<CrossEntropyOp>("CompressprojCrossEntropy", {labelled},
-                             {"losses: float", "log_totals: float"}, {});
+                             {"losses: float", "scales: float"}, {});
   RegisterOp<CrossEntropyGradientOp>("CompressprojCrossEntropyGradient",
-                                     {labelled, Specs{"log_totals: float", "dlosses: float"}},
+                                     {labelled, Specs{"scales: float", "dlosses: float"}},
                                      {"dlogits: float"}, {});
   return "";
 } catch (const std::exception& error) {
@@ -241,4 +240,5 @@ extern "C" {
   return compressproj::kProblem.c_str();
 }
 [[gnu::visibility("default")]] int compressproj_best_isa() { return compressproj::BestIsa(); }
+[[gnu::visibility("default")]] void compressproj_poison(int byte) { compressproj::poison = byte; }
 }

@@ -1,6 +1,8 @@
 // TensorFlow's C API as C++: attributes, tensors, scratch memory, and errors as exceptions.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <initializer_list>
 #include <memory>
 #include <new>
@@ -92,6 +94,10 @@ struct Input {
 
 using Handle = std::unique_ptr<TF_Tensor, void (*)(TF_Tensor*)>;
 
+// Unless it is negative, all memory that an op takes is first filled with this byte. Tests set it
+// to find what an op reads, or hands back, without having written it.
+inline std::atomic<int> poison{-1};
+
 // One run of an op. Its context keeps the inputs and outputs alive.
 class Call {
  public:
@@ -108,22 +114,28 @@ class Call {
 
   float* Output(int index, const Dims& dims) const {
     const Size bytes = Count(dims) * 4;
-    return Floats(Own(
-        Tf().AllocateOutput(context_, index, kFloat, dims.data(), dims.size(), bytes, status_)));
+    const Handle output =
+        Own(Tf().AllocateOutput(context_, index, kFloat, dims.data(), dims.size(), bytes, status_));
+    Poison(output, bytes);
+    return Floats(output);
   }
 
   // Takes over the memory of input 0, if nothing else reads that.
   float* OutputInPlace(int index, const Dims& dims) const {
     const int candidate = 0;
     int taken;
-    return Floats(Own(Tf().ForwardInput(context_, &candidate, 1, index, dims.data(), dims.size(),
-                                        &taken, status_)));
+    const Handle output = Own(Tf().ForwardInput(context_, &candidate, 1, index, dims.data(),
+                                                dims.size(), &taken, status_));
+    if (taken != candidate) Poison(output, Count(dims) * 4);
+    return Floats(output);
   }
 
   Handle Temporary(Size bytes) const {
     AllocatorAttributes attributes;
     Count({bytes});
-    return Own(Tf().AllocateTemp(context_, kUint8, &bytes, 1, &attributes, status_));
+    Handle temporary = Own(Tf().AllocateTemp(context_, kUint8, &bytes, 1, &attributes, status_));
+    Poison(temporary, bytes);
+    return temporary;
   }
 
  private:
@@ -131,6 +143,12 @@ class Call {
     Handle handle(tensor, Tf().DeleteTensor);
     status_.Check();
     return handle;
+  }
+
+  static void Poison(const Handle& handle, Size bytes) {
+    const int byte = poison.load(std::memory_order_relaxed);
+    if (byte < 0) return;
+    std::fill_n(static_cast<unsigned char*>(Tf().TensorData(handle.get())), bytes, byte);
   }
 
   static float* Floats(const Handle& handle) {
