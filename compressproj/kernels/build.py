@@ -9,6 +9,7 @@ import concurrent.futures
 import hashlib
 import os
 import platform
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -60,13 +61,18 @@ def build(folder: Path, extra_flags: Sequence[str] = ()) -> Path:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         objects = [f"{scratch}/{number}.o" for number in range(len(units))]
         jobs = [[*command, "-c", *u, "-o", o] for u, o in zip(units, objects, strict=True)]
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        with concurrent.futures.ThreadPoolExecutor(_cores()) as pool:
             list(pool.map(_run, reversed(jobs)))  # The slowest first.
         _run([*command, "-shared", *objects, "-ldl", "-o", f"{scratch}/library"])
         os.replace(f"{scratch}/library", library)
     for older in set(folder.glob("libcompressproj-*.so")) - {library}:
         older.unlink()
     return library
+
+
+def _cores() -> int:
+    """An import would load the whole package, and TensorFlow with it."""
+    return runpy.run_path(str(Path(__file__).with_name("cores.py")))["usable"]()
 
 
 def _run(command: list[str]) -> None:

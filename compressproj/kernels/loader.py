@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj.kernels import build
+from compressproj.kernels import build, cores
 
 _FOLDER = Path(__file__).parent
 
@@ -37,15 +37,11 @@ class Library:
 
     @property
     def threads(self) -> int:
-        """TensorFlow's number of threads within an op."""
+        """TensorFlow's number of threads within an op if one is set, or else one for each core."""
         setting = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
         chosen = tf.config.threading.get_intra_op_parallelism_threads()
         chosen = chosen or (int(setting) if setting.isdigit() else 0)
-        if chosen > 0:
-            return chosen
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
+        return chosen if chosen > 0 else cores.usable()
 
     def settings(self) -> dict[str, int]:
         """The attributes that every op takes."""
