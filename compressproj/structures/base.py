@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from compressproj import einsum, kernels, paths, tracing
 from compressproj.structures import fitting
+from compressproj.structures.forms import Compact
 from compressproj.values import Value, whole_number, within_limit
 
 Theta = Mapping[str, Any]
@@ -248,6 +249,10 @@ class Structure(Value, abc.ABC):
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         count = sum(math.prod(v.shape) for v in self.variables(shape).values() if v.trainable)
         return Cost(count, sum(a.nbytes for a in self.encode(theta, shape).values()), count)
+
+    def compact(self, theta: Arrays, shape: Shape) -> Compact | None:
+        """The matrix as a report can measure it without `to_dense`, or None if there is no way."""
+        return None
 
 
 def checked_variables(structure: Structure, shape: Shape) -> dict[str, Variable]:

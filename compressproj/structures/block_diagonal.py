@@ -17,6 +17,7 @@ from compressproj.structures.base import (
     Theta,
     Variable,
 )
+from compressproj.structures.forms import Sparse
 from compressproj.structures.sizes import require_divisible
 from compressproj.values import one_of, whole_number
 
@@ -106,6 +107,17 @@ class BlockDiagonal(Structure):
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         blocks = self.encode(theta, shape)["c_matrix"]
         return Cost(blocks.size, blocks.nbytes, blocks.size)
+
+    def compact(self, theta: Arrays, shape: Shape) -> Sparse | None:
+        from scipy import sparse
+
+        if self.method == "mask":
+            return None
+        k, blocks = self.num_blocks, theta["c_matrix"]
+        outputs = np.arange(shape.outputs).reshape(shape.groups, k, -1).swapaxes(0, 1)
+        columns = np.broadcast_to(outputs.reshape(k, 1, -1), blocks.shape).ravel()
+        parts = blocks.ravel(), columns, np.arange(shape.inputs + 1) * blocks.shape[2]
+        return Sparse(sparse.csr_array(parts, (shape.inputs, shape.outputs)))
 
     @property
     def _looped(self) -> "BlockDiagonal":

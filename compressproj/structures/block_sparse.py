@@ -22,6 +22,7 @@ from compressproj.structures.base import (
     Variable,
     arrays,
 )
+from compressproj.structures.forms import Sparse
 from compressproj.values import fraction
 
 
@@ -173,6 +174,17 @@ class BlockSparse(Structure):
         widths = np.repeat(grid.widths(), np.diff(stored["starts"]))
         count = int(grid.heights()[stored["rows"]] @ widths)
         return Cost(count, sum(a.nbytes for a in self.encode(stored, shape).values()), count)
+
+    def compact(self, theta: Arrays, shape: Shape) -> Sparse:
+        """Blocks that are stored column by column are SciPy's BSR format of the transpose."""
+        from scipy import sparse
+
+        grid, (height, width) = self.grid(shape), self.block
+        parts = theta["values"].transpose(0, 2, 1), theta["rows"], theta["starts"]
+        padded = sparse.bsr_array(parts, (grid.columns * width, grid.rows * height))
+        padded.check_format()  # SciPy would follow a wrong index out of its arrays.
+        inside = np.flatnonzero(np.arange(width) < grid.widths()[:, None])
+        return Sparse(padded.tocsr()[inside].T.tocsr()[: shape.inputs])
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -22,6 +22,7 @@ from compressproj.structures.base import (
 )
 from compressproj.structures.block_sparse import BlockSparse
 from compressproj.structures.dense import Dense
+from compressproj.structures.forms import Compact
 from compressproj.structures.sizes import require_divisible
 from compressproj.values import whole_number
 
@@ -118,6 +119,9 @@ class Clustered(Structure):
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         multiply_adds = self.variables(shape)["codes"].shape[0] * self.width
         return super().cost(theta, shape)._replace(multiply_adds=multiply_adds)
+
+    def compact(self, theta: Arrays, shape: Shape) -> Compact | None:
+        return self._inner.compact(arrays(self._looked_up(theta, shape)), shape)
 
     @property
     def _inner(self) -> Structure:

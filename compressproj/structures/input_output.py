@@ -18,6 +18,7 @@ from compressproj.structures.base import (
     Variable,
 )
 from compressproj.structures.dense import chain, dense_stage
+from compressproj.structures.factored import Factored
 from compressproj.structures.sizes import require_divisible
 from compressproj.values import whole_number
 
@@ -112,6 +113,11 @@ class InputOutput(Structure):
         inputs, outputs = shape.inputs // self.input_factor, shape.outputs // self.output_factor
         sides = inputs * (self.input_block or 0) + outputs * (self.output_block or 0)
         return super().cost(theta, shape)._replace(multiply_adds=inputs * outputs + sides)
+
+    def compact(self, theta: Arrays, shape: Shape) -> Factored:
+        b, d = (theta.get(name, np.ones((1, 1))) for name in ("b_matrix", "d_matrix"))
+        c = theta["c_matrix"].reshape(shape.inputs // len(b), b.shape[1], -1, len(d))
+        return Factored("ap,jpiq,qu->ja,iu", b, c, d)
 
 
 def _on_runs(matrix: tf.Tensor, runs: int, path: str, transposed: bool) -> Product:

@@ -20,6 +20,7 @@ from compressproj.structures.base import (
     arrays,
 )
 from compressproj.structures.dense import Dense, chain, dense_stage
+from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
 from compressproj.values import Value, whole_number
 
@@ -154,6 +155,9 @@ class LowRank(Structure):
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         structure, frozen = self.freeze(theta, shape)
         return Structure.cost(structure, frozen, shape)
+
+    def compact(self, theta: Arrays, shape: Shape) -> Factored | None:
+        return None if self.hand_over else Factored("ar,ru->a,u", theta["u"], theta["v"])
 
 
 def _blend(theta: Theta, dense: Any, factored: Any) -> Any:

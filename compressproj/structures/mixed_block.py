@@ -19,6 +19,7 @@ from compressproj.structures.base import (
 )
 from compressproj.structures.block_diagonal import BlockDiagonal, tiles
 from compressproj.structures.dense import chain
+from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
 from compressproj.structures.sizes import require_divisible
 from compressproj.values import whole_number
@@ -86,6 +87,11 @@ class MixedBlock(Structure):
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         multiply_adds = (shape.inputs // self.num_blocks + self.num_blocks) * shape.outputs
         return super().cost(theta, shape)._replace(multiply_adds=multiply_adds)
+
+    def compact(self, theta: Arrays, shape: Shape) -> Factored:
+        k = self.num_blocks
+        blocks = theta["block_matrices"].reshape(shape.inputs // k, shape.groups, -1, k)
+        return Factored("aguj,ij->ja,giu", blocks, theta["linear_mixer"].sum(2))
 
     def _over_bases(self, mixer: np.ndarray) -> Arrays:
         return {"linear_mixer": np.repeat(mixer[:, :, None] / self.num_bases, self.num_bases, 2)}

@@ -9,6 +9,7 @@ from compressproj import einsum
 from compressproj.structures.base import Arrays, Product, Shape, Structure, Theta, Variable
 from compressproj.structures.block_diagonal import BlockDiagonal, tiles
 from compressproj.structures.dense import chain
+from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
 from compressproj.structures.sizes import require_divisible
 from compressproj.values import whole_number
@@ -73,3 +74,9 @@ class Monarch(Structure):
 
         right = factor("right", middle, shape.outputs, shape.groups)
         return chain([factor("left", shape.inputs, middle), permute, right], transposed)
+
+    def compact(self, theta: Arrays, shape: Shape) -> Factored:
+        k, rank = self.num_blocks, self.rank_of(shape)
+        left = theta["left"].reshape(k, -1, k, rank)
+        right = theta["right"].reshape(k, k, rank, shape.groups, -1)
+        return Factored("jair,ijrgu->ja,giu", left, right)
