@@ -1,7 +1,5 @@
 """Counts what each layer stores: the `layers` of a report."""
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,14 +8,13 @@ import numpy as np
 from compressproj.models import tree
 from compressproj.models.internals import Layer
 from compressproj.models.tree import Held
+from compressproj.reporting import figures
 from compressproj.structures import Structure
 
 Row = dict[str, Any]
 Contents = dict[str, tuple[dict[str, Held], list[Any]]]  # each layer's matrices and vectors
 
 TOTALS = ("parameters", "dense_parameters", "stored_bytes", "multiply_adds")
-_PICTURE = (64, 192)  # pixels
-_CORNER = (24, 72)  # weights
 
 
 def contents(model: Layer) -> Contents:
@@ -85,35 +82,21 @@ def _summary(matrices: Sequence[Row]) -> Row:
 
 
 def _matrix(name: str, held: Held, baseline: Held | None) -> Row:
-    dense = held.dense()
-    original = baseline.dense() if baseline else None
-    comparable = original is not None and original.shape == dense.shape
-    cost = held.structure.cost(held.theta, held.shape)
-    return cost._asdict() | {
+    form, size = figures.form_of(held), held.shape.inputs * held.shape.outputs
+    row = held.structure.cost(held.theta, held.shape)._asdict() | {
         "name": name,
         "structure": repr(held.structure),
-        "shape": list(dense.shape),
-        "dense_parameters": dense.size,
-        "dense_bytes": dense.size * _itemsize(held.structure, held),
-        "zeros": dense.size - int(np.count_nonzero(dense)),
-        "error": relative_error(dense, original) if original is not None and comparable else None,
-        "baseline_norm": float(np.linalg.norm(original)) if original is not None else None,
-        "pattern": picture(dense != 0),
-        "corner": picture(dense[: _CORNER[0], : _CORNER[1]] != 0),
+        "shape": list(form.shape),
+        "dense_parameters": size,
+        "dense_bytes": size * _itemsize(held.structure, held),
+        "error": None,
+        "baseline_norm": None,
     }
+    if baseline:
+        row |= figures.comparison(form, figures.form_of(baseline))
+    return row | figures.pattern(form)
 
 
 def _itemsize(structure: Structure, held: Held) -> int:
     name = next(key for key, v in structure.variables(held.shape).items() if v.trainable)
     return np.asarray(held.theta[name]).itemsize
-
-
-def picture(kept: np.ndarray) -> str:
-    """A PNG in base 64, darker where more weights are kept."""
-    from PIL import Image
-
-    image = Image.fromarray(np.where(kept, np.uint8(40), np.uint8(255)))
-    size = np.minimum(kept.shape, _PICTURE).tolist()
-    file = io.BytesIO()
-    image.resize(size[::-1], Image.Resampling.BOX).save(file, "png", optimize=True)
-    return base64.b64encode(file.getvalue()).decode()
