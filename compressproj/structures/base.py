@@ -13,14 +13,13 @@ import tensorflow as tf
 from compressproj import einsum, kernels, paths, tracing
 from compressproj.structures import fitting
 from compressproj.structures.forms import Compact
+from compressproj.structures.limits import check_stored
 from compressproj.values import Value, whole_number, within_limit
 
 Theta = Mapping[str, Any]
 Arrays = dict[str, np.ndarray]
 Product = Callable[[tf.Tensor], tf.Tensor]
 Due = tuple[Theta, Any, "Shape"]  # a matrix, with the step to bring it to
-
-MAX_STORED = 2**33  # numbers, in the variables of one matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -258,8 +257,7 @@ class Structure(Value, abc.ABC):
 def checked_variables(structure: Structure, shape: Shape) -> dict[str, Variable]:
     """Raises, before anything is allocated, if the matrix does not fit or is too large."""
     variables = structure.variables(shape)
-    count = sum(math.prod(variable.shape) for variable in variables.values())
-    within_limit(f"The numbers in a {shape} matrix", count, MAX_STORED, "give smaller sizes")
+    check_stored(sum(math.prod(variable.shape) for variable in variables.values()), shape)
     return variables
 
 

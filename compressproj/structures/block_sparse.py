@@ -23,6 +23,7 @@ from compressproj.structures.base import (
     arrays,
 )
 from compressproj.structures.forms import Sparse
+from compressproj.structures.limits import check_blocks
 from compressproj.values import fraction
 
 
@@ -90,6 +91,7 @@ class BlockSparse(Structure):
     def variables(self, shape: Shape) -> dict[str, Variable]:
         grid = self.grid(shape)
         kept = grid.kept(self.sparsity)
+        check_blocks("that a sparse matrix keeps", kept)
         patterns.check_fits(self.pattern, grid, kept)
         scale = math.sqrt(grid.rows * grid.columns / max(kept, 1))
         return {

@@ -16,6 +16,7 @@ from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_
 from compressproj.pruning.scores import Magnitude, NofM, Score, Tensors
 from compressproj.structures.base import Arrays, Draw, Due, Shape, Theta, Variable, arrays
 from compressproj.structures.block_sparse import blocks_of
+from compressproj.structures.limits import check_blocks, check_stored
 from compressproj.structures.masked import Masked
 from compressproj.values import fraction, one_of, whole_number
 
@@ -77,6 +78,7 @@ class Pruned(Masked):
             raise ValueError(
                 f"{shape} needs {shape.groups} sparsities, one a gate, got {len(finals)}."
             )
+        self._check_size(shape)
         if self.keep_diagonal and (
             shape.inputs != shape.units or grid.diagonal().sum() > grid.kept(max(finals))
         ):
@@ -195,6 +197,13 @@ class Pruned(Masked):
             f"{reached:.1%} sparse at step {int(theta['step'])}, short of its target {target:.1%}"
         )
         return [words if kept > allowed else None] * len(matrices)
+
+    def _check_size(self, shape: Shape) -> None:
+        """Before the diagonal is flagged or a weight is drawn. Gates may be ranked apart."""
+        check_stored(shape.inputs * shape.outputs, shape)
+        grid = self.grid(shape).gate if isinstance(self.sparsity, tuple) else self.grid(shape)
+        if any(self.targets(LAST_STEP)):
+            check_blocks("that are ranked together", grid.rows * grid.columns)
 
     @property
     def _probed(self) -> bool:
