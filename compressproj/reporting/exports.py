@@ -1,7 +1,9 @@
 """Opens a SavedModel or a TFLite file, to time it."""
 
+import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from compressproj import kernels
+from compressproj.aliases import plainly_named
 
 
 def is_tflite(path: Path) -> bool:
@@ -20,11 +23,14 @@ class Export:
     """`specs` are those of its first signature's inputs, by name."""
 
     def __init__(self, path: Path) -> None:
+        stack = contextlib.ExitStack()
+        weakref.finalize(self, stack.close)  # Until then a call may read the export's assets.
+        alias = stack.enter_context(plainly_named(path))
         self.format = "tflite" if path.is_file() else "saved_model"
         self.size = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
         try:
             if path.is_file():
-                self._held = _interpreter(path)
+                self._held = _interpreter(alias)
                 self._call = self._held.get_signature_runner(
                     next(iter(self._held.get_signature_list()))
                 )
@@ -36,7 +42,7 @@ class Export:
                     for k, d in details
                 }
             else:
-                self._held = tf.saved_model.load(str(path))
+                self._held = tf.saved_model.load(str(alias))
                 self._call = next(iter(self._held.signatures.values()))
                 self.specs = self._call.structured_input_signature[1]
         except (ValueError, OSError, RuntimeError, StopIteration, tf.errors.OpError) as error:

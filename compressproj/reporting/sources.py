@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import checkpoints
+from compressproj.aliases import plainly_named
 from compressproj.models import saving, signatures
 from compressproj.models.tfmot import from_tfmot
 from compressproj.reporting import exports, inventory, measuring, stored, timing
@@ -112,8 +113,12 @@ def _load(path: Path) -> Any:
             f"{path} is of tf_keras; pip install tf-keras tensorflow-model-optimization."
         ) from None
     try:
-        with tfmot.sparsity.keras.prune_scope(), warnings.catch_warnings(action="ignore"):
-            return from_tfmot(tf_keras.models.load_model(path, compile=False))
+        with (
+            tfmot.sparsity.keras.prune_scope(),
+            warnings.catch_warnings(action="ignore"),
+            plainly_named(path) as alias,
+        ):
+            return from_tfmot(tf_keras.models.load_model(alias, compile=False))
     except OSError as error:
         raise ValueError(
             f"{path} is truncated or corrupt ({error}); copy or save it again."
@@ -124,6 +129,8 @@ def _is_legacy(path: Path) -> bool:
     """HDF5, or an archive that Keras 2 wrote. A Lambda layer in it would run code."""
     try:
         if zipfile.is_zipfile(path):
+            if _is_too_large(path):
+                return False  # cp.load names the limit.
             with zipfile.ZipFile(path) as archive:
                 version, config = (
                     json.loads(archive.read("metadata.json"))["keras_version"],
@@ -143,6 +150,14 @@ def _is_legacy(path: Path) -> bool:
             f"{path} has a Lambda layer, whose code would run; load it and call cp.report."
         )
     return version.startswith("2")
+
+
+def _is_too_large(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    described = sum(member.file_size for member in members if member.filename.endswith(".json"))
+    unpacked = sum(member.file_size for member in members)
+    return described > saving.MAX_CONFIG_BYTES or unpacked > saving.MAX_BYTES
 
 
 def _exports(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
