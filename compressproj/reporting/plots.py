@@ -9,8 +9,9 @@ from typing import Any
 import matplotlib
 from matplotlib import ticker
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
-from compressproj.reporting import pareto
+from compressproj.reporting import pareto, text
 
 Arm = Mapping[str, Any]
 
@@ -18,9 +19,12 @@ Arm = Mapping[str, Any]
 _COLOURS = ["#000000", "#e69f00", "#56b4e9", "#009e73", "#d55e00", "#cc79a7", "#0072b2"]
 _MARKERS = "osD^vPX*"
 _LEGEND = 40  # entries
+_SHOWN = " "  # Put before a label, which Matplotlib would hide if it began with "_".
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,  # An arm's name may hold dollar signs.
+    "text.usetex": False,
+    "svg.fonttype": "none",  # Text stays text, which a browser shows in any script.
     "pdf.fonttype": 42,  # Publishers refuse Type 3.
     "svg.hashsalt": "compressproj",
     "axes.spines.top": False,
@@ -42,17 +46,24 @@ def drawn(arms: Sequence[Arm], formats: Sequence[str]) -> dict[str, dict[str, by
             )
             draw(figure.subplots(), arms)
             if lines := list(figure.axes[0].lines):
-                labels = [str(line.get_label()) for line in lines[:_LEGEND]]
-                labels[-1] += f" (and {len(lines) - _LEGEND} more)" * (len(lines) > _LEGEND)
-                figure.legend(
-                    lines[:_LEGEND], labels, loc="outside lower center", ncols=2, frameon=False
-                )
+                _legend(figure, lines)
                 plots[title] = {format: _saved(figure, format) for format in formats}
     return plots
 
 
+def _legend(figure: Figure, lines: Sequence[Any]) -> None:
+    shown = lines[:_LEGEND]
+    labels = [line.get_label() for line in shown]
+    labels[-1] += f" (and {len(lines) - _LEGEND} more)" * (len(lines) > _LEGEND)
+    legend = figure.legend(shown, labels, loc="outside lower center", ncols=2, frameon=False)
+    for entry in legend.get_texts():
+        entry.set_text(entry.get_text().removeprefix(_SHOWN))
+
+
 def _saved(figure: Figure, format: str) -> bytes:
     file, date = io.BytesIO(), "Date" if format == "svg" else "CreationDate"
+    for label in figure.findobj(Text) if format == "pdf" else ():
+        label.set_text(label.get_text().replace("\ufeff", ""))  # Invisible, and fatal to a PDF.
     figure.savefig(file, format=format, metadata=dict.fromkeys([date, "Creator"]))
     return file.getvalue()
 
@@ -62,8 +73,9 @@ def _colour(index: int) -> str:
 
 
 def _look(index: int, arm: Arm) -> dict[str, str]:
-    name = arm["name"] if len(arm["name"]) <= 40 else f"{arm['name'][:20]}…{arm['name'][-19:]}"
-    return {"color": _colour(index), "label": f" {name}"}  # A first "_" would hide it.
+    name = str(arm["name"])
+    name = name if len(name) <= 40 else f"{name[:20]}…{name[-19:]}"
+    return {"color": _colour(index), "label": _SHOWN + text.line(name)}
 
 
 def _quality(axes: Any, arms: Sequence[Arm], cost: str, scale: float, label: str) -> None:
@@ -74,10 +86,10 @@ def _quality(axes: Any, arms: Sequence[Arm], cost: str, scale: float, label: str
             axes.plot(x, y, _MARKERS[index % len(_MARKERS)], markersize=7, **_look(index, arm))
             if spread := arm["metric"].get(f"{split}_spread"):
                 axes.vlines(x, y - spread, y + spread, _colour(index), linewidth=1)
-            axes.set(xlabel=label, ylabel=f"{split} {arm['metric']['name']}")
+            axes.set(xlabel=label, ylabel=f"{split} {text.line(arm['metric']['name'])}")
     if len(front := pareto.front(arms, cost)) > 1:
         xs, ys = [arm[cost] * scale for arm in front], [pareto.quality(arm) for arm in front]
-        axes.step(xs, ys, where="post", color="#999999", zorder=1, label=" Pareto front")
+        axes.step(xs, ys, where="post", color="#999999", zorder=1, label="Pareto front")
     axes.margins(0.1)
     axes.set_xlim(left=0)
 
@@ -105,7 +117,7 @@ def _learning(axes: Any, arms: Sequence[Arm], key: str) -> None:
     """With each arm's schedule dotted in, against an axis of its own."""
     name = next((arm["metric"]["name"] for arm in arms if arm["metric"]), "quality")
     _lines(axes, arms, key, **({"marker": "."} if key == "valid" else {}))
-    axes.set(xlabel="step", ylabel=f"valid {name}" if key == "valid" else key)
+    axes.set(xlabel="step", ylabel=f"valid {text.line(name)}" if key == "valid" else key)
     if any(point.get("target") for arm in arms for point in arm.get("history", [])):
         right = axes.twinx()
         _lines(right, arms, "target", linestyle=":", linewidth=1, alpha=0.6)

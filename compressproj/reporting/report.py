@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compressproj import files
-from compressproj.reporting import machine, pareto, tables
+from compressproj.reporting import machine, pareto, tables, text
 from compressproj.values import within_limit
 
 FORMAT = 1
@@ -66,7 +66,8 @@ class Report:
         ]
         fronts = {c: [arm["name"] for arm in pareto.front(filled, c)] for c in pareto.COSTS}
         best = [
-            f"The Pareto front of quality against {pareto.COSTS[cost]}: {'; '.join(names)}."
+            f"The Pareto front of quality against {pareto.COSTS[cost]}: "
+            f"{'; '.join(map(str, names))}."
             for cost, names in fronts.items()
             if len(names) > 1
         ]
@@ -108,8 +109,8 @@ class Report:
         rows = [{**row, "arm": arm["name"]} for arm in arms for row in tables.layer_rows(arm)]
         data, pictures = json.dumps(self._data, indent=1) + "\n", plots.drawn(arms, ["svg", "pdf"])
         texts = data, self.markdown(), self._html(True, pictures), tables.spreadsheet(rows, _CSV)
-        for name, text in zip(FILES, texts, strict=True):
-            files.write_text(Path(folder, name), text)
+        for name, content in zip(FILES, texts, strict=True):
+            files.write_text(Path(folder, name), content)
         _write_curves(Path(folder, "curves.csv"), list(_curves(arms)))
         for title, format in itertools.product(plots.PLOTS, ["svg", "pdf"]):
             file = Path(folder, "plots", f"{title.lower().replace(' ', '-')}.{format}")
@@ -120,18 +121,18 @@ class Report:
                 file.unlink()
 
     def markdown(self) -> str:
-        data, text = self._data, tables.markdown
-        parts = [f"# {text(data['title'])}", text(data["summary"])]
+        data, escaped = self._data, text.markdown
+        parts = [f"# {escaped(data['title'])}", escaped(data["summary"])]
         parts += [tables.arms(data["arms"]).markdown()]
-        parts += ["\n".join(f"- {text(note)}" for note in data["notes"]), "## Layers"]
+        parts += ["\n".join(f"- {escaped(note)}" for note in data["notes"]), "## Layers"]
         for arm in data["arms"]:
-            parts += [f"### {text(arm['name'])}", tables.layers(arm).markdown()]
-        parts += ["## Method", *map(text, self._method())]
+            parts += [f"### {escaped(arm['name'])}", tables.layers(arm).markdown()]
+        parts += ["## Method", *map(escaped, self._method())]
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def __repr__(self) -> str:
         data = self._data
-        parts = [tables.arms(data["arms"]).text(), "\n".join(data["notes"])]
+        parts = [tables.arms(data["arms"]).text(), "\n".join(map(text.line, data["notes"]))]
         if "run" not in data:
             parts.insert(0, tables.layers(data["arms"][-1]).text())
         return "\n\n".join(filter(None, parts))
@@ -146,7 +147,7 @@ class Report:
 
         source = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
         data = self._data
-        return jinja2.Template(source, autoescape=True).render(
+        return jinja2.Template(source, autoescape=True, finalize=text.for_html).render(
             {key: data[key] for key in ("title", "summary", "notes")},
             whole=whole,
             arms=tables.arms(data["arms"]),
@@ -161,10 +162,10 @@ class Report:
 
 def _write_curves(file: Path, curves: Sequence[Mapping[str, Any]]) -> None:
     """With none, those of an earlier report go. Its header tells such a file from a user's."""
-    text = tables.spreadsheet(curves, _CURVES)
+    table = tables.spreadsheet(curves, _CURVES)
     if curves:
-        files.write_text(file, text)
-    elif file.is_file() and file.read_bytes().startswith(text.encode()):
+        files.write_text(file, table)
+    elif file.is_file() and file.read_bytes().startswith(table.encode()):
         file.unlink()
 
 

@@ -4,7 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
+
+from compressproj.reporting import text
 
 Row = Mapping[str, Any]
 
@@ -26,27 +29,20 @@ class Table(NamedTuple):
         return cls(list(kept), [list(row) for row in zip(*kept.values(), strict=True)], labels)
 
     def text(self) -> str:
-        lines = [[_one_line(cell) for cell in row] for row in [self.header, *self.rows]]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines = [[text.line(cell) for cell in row] for row in [self.header, *self.rows]]
+        widths = [max(map(text.width, column)) for column in zip(*lines, strict=True)]
         lines.insert(1, ["-" * width for width in widths])
-        return "\n".join(
-            "  ".join(
-                cell.ljust(width) if i < self.labels else cell.rjust(width)
-                for i, (cell, width) in enumerate(zip(line, widths, strict=True))
-            ).rstrip()
-            for line in lines
-        )
+
+        def padded(index: int, cell: str) -> str:
+            gap = " " * (widths[index] - text.width(cell))
+            return cell + gap if index < self.labels else gap + cell
+
+        return "\n".join("  ".join(starmap(padded, enumerate(line))).rstrip(" ") for line in lines)
 
     def markdown(self) -> str:
         rule = ["---" if i < self.labels else "--:" for i in range(len(self.header))]
-        header, *rows = ([markdown(cell) for cell in row] for row in [self.header, *self.rows])
+        header, *rows = (map(text.markdown, row) for row in [self.header, *self.rows])
         return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *rows])
-
-
-def markdown(text: str) -> str:
-    """Text that Markdown shows as it is."""
-    text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def spreadsheet(rows: Sequence[Row], keys: Sequence[str]) -> str:
@@ -136,7 +132,3 @@ def layers(arm: Row) -> Table:
         "gain": figure("inference_speedup", "{:.2f}×"),
     }
     return Table.of(layer_rows(arm), columns, labels=2)
-
-
-def _one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,42 @@
+"""Users' text, as each format has to be given it to show it as it was written."""
+
+import re
+import unicodedata
+
+# Control characters, the line separators, halves of surrogate pairs, and what else XML forbids.
+_UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+_MARKUP = re.compile(
+    r"""[\\`*\[\]|~$\#]
+    | (?<![^\W_])_ | _(?![^\W_])  # Within a word an underscore is no emphasis.
+    | ^[-+](?=[- ]|$)             # a bullet or a rule
+    | :(?=//) | (?<=www)\.        # GitHub would make a link, and show the backslashes in it.
+    """,
+    re.VERBOSE,
+)
+
+
+def line(text: object) -> str:
+    """On one line. What no font can show is spelt as Python spells it, such as `\\x1b`."""
+    return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def width(text: str) -> int:
+    """The columns that it takes in a terminal."""
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+
+
+def markdown(text: object) -> str:
+    """Good for a paragraph, a heading, an item of a list and a cell of a table."""
+    escaped = _MARKUP.sub(r"\\\g<0>", line(text))
+    escaped = re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", escaped)  # a numbered list
+    escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # Spaces at the ends would be dropped.
+    return re.sub(r"^[\s\ufeff]|[\s\ufeff]$", lambda found: f"&#{ord(found[0])};", escaped)
+
+
+def for_html(value: object) -> object:
+    """A page can show tabs and new lines. Jinja escapes the rest; its own markup passes."""
+    if type(value) is not str:
+        return value
+    return re.sub(r"[^\t\n]+", lambda found: line(found[0]), value)
