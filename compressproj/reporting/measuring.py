@@ -1,8 +1,7 @@
 """Reports on any Keras model: what it stores, and how long it takes."""
 
-import contextlib
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -14,7 +13,7 @@ from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
 from compressproj.models.tfmot import from_tfmot, is_legacy
 from compressproj.pruning.updates import shortfalls
-from compressproj.reporting import inventory, timing
+from compressproj.reporting import inventory, state, timing
 from compressproj.reporting.inventory import Contents, Row
 from compressproj.reporting.report import Report
 from compressproj.reporting.timing import Traced
@@ -51,7 +50,7 @@ def report(
         for name in models
     }
     if sample is not None:
-        with preserved(*models.values()):
+        with state.preserved(*models.values()):
             _time(models, arms, as_tensors(sample), training)
     for name, each in models.items() if evaluate else ():
         arms[name]["metric"] = quality(evaluate, each)
@@ -110,37 +109,23 @@ def as_tensors(sample: Any) -> Any:
     return keras.tree.map_structure(tf.convert_to_tensor, sample)
 
 
-@contextlib.contextmanager
-def preserved(*models: Layer) -> Iterator[None]:
-    """Puts back what a call may change: carried state, moving averages and seeds."""
-    state = [v for model in models for v in model.non_trainable_variables]
-    values = [tf.identity(tf.convert_to_tensor(v)) for v in state]
-    try:
-        yield
-    finally:
-        for variable, value in zip(state, values, strict=True):
-            variable.assign(value)
-
-
-def layer_functions(model: Layer, sample: Any, only: str | None = None) -> dict[str, Traced]:
-    """Each layer that has matrices, alone, on the inputs that `sample` gives it."""
-    paths = {
-        id(layer): path
-        for path, layer in tree.walk(model)
-        if only in (None, path) and tree.matrices(layer)
-    }
+def layer_calls(model: Layer, sample: Any) -> dict[str, list[Call]]:
+    """What `sample` gives each layer that has matrices, by path."""
+    paths = {id(layer): path for path, layer in tree.walk(model) if tree.matrices(layer)}
     calls: dict[str, list[Call]] = {}
     for call in record(model, lambda: model(sample)):
         if id(call.layer) in paths:
             calls.setdefault(paths[id(call.layer)], []).append(call)
+    return calls
 
-    def alone(made: list[Call]) -> Traced:
-        def repeat(tensors: list[list[tf.Tensor]]) -> list[Any]:
-            return [call.repeat(own) for call, own in zip(made, tensors, strict=True)]
 
-        return Traced(repeat, [call.tensors() for call in made])
+def alone(calls: list[Call]) -> Traced:
+    """A layer's calls, without the rest of its model."""
 
-    return {path: alone(made) for path, made in calls.items()}
+    def repeat(tensors: list[list[tf.Tensor]]) -> list[Any]:
+        return [call.repeat(own) for call, own in zip(calls, tensors, strict=True)]
+
+    return Traced(repeat, [call.tensors() for call in calls])
 
 
 def _time(models: dict[str, Layer], arms: dict[str, Row], sample: Any, training: bool) -> None:
@@ -152,11 +137,13 @@ def _time(models: dict[str, Layer], arms: dict[str, Row], sample: Any, training:
             whole[name, "train_step"] = Traced(_gradients(model), sample)
     for (name, phase), measured in timing.interleaved(whole).items():
         arms[name] |= measured.entries(phase)
-    alone = {name: layer_functions(model, sample) for name, model in models.items()}
-    for path in dict.fromkeys(path for functions in alone.values() for path in functions):
-        times = timing.interleaved({n: f[path] for n, f in alone.items() if path in f}, 5, 0.02)
+    calls = {name: layer_calls(model, sample) for name, model in models.items()}
+    rows = {(name, row["name"]): row for name in models for row in arms[name]["layers"]}
+    for path in dict.fromkeys(path for made in calls.values() for path in made):
+        functions = {name: alone(made[path]) for name, made in calls.items() if path in made}
+        times = timing.interleaved(functions, 5, 0.02)
         for name, measured in times.items():
-            for row in (row for row in arms[name]["layers"] if row["name"] == path):
+            if row := rows.get((name, path)):
                 row |= measured.entries("inference")
                 if "baseline" in times:
                     row["inference_speedup"] = times["baseline"].median / measured.median

@@ -1,20 +1,21 @@
 """What compressing each layer alone costs and saves, and the plan that follows from that."""
 
 import copy
+import itertools
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from compressproj.models import tree
-from compressproj.models.compressing import compress, freeze
 from compressproj.models.internals import Layer
+from compressproj.models.recording import Call
 from compressproj.parsing import as_structure
-from compressproj.reporting import inventory, measuring, timing
+from compressproj.reporting import inventory, measuring, state, text, timing
 from compressproj.reporting.inventory import Row
 from compressproj.reporting.tables import Table, figure
+from compressproj.reporting.trials import Exchanges, Trials
 from compressproj.structures import Structure
 
 
@@ -30,44 +31,42 @@ def sensitivity(
 
     `evaluate(model)` gives a loss, or with `higher_is_better` a score. With a `sample` of inputs,
     the time that each layer saves is measured too.
+
+    `evaluate` is handed an uncompiled copy, which is good for that call: `model` never changes.
     """
     tree.check_model(model)
     structures = [
         as_structure(s)
         for s in (structures if isinstance(structures, list | tuple) else [structures])
     ]
-    sample = None if sample is None else measuring.as_tensors(sample)
-    contents, rows, misfits = inventory.contents(model), [], []
-    with measuring.preserved(model):
-        total = {"quality": measuring.quality(evaluate, model)["valid"], "bytes": _bytes(contents)}
-        if sample is not None:
+    trials, rows, misfits = Trials(model), [], []
+
+    def quality(exchanges: Exchanges, remembered: bool = False) -> float:
+        if remembered:
+            return measuring.quality(evaluate, trials.copied(exchanges))["valid"]
+        with trials.trying(exchanges) as tried:
+            return measuring.quality(evaluate, tried)["valid"]
+
+    total, calls = {"quality": quality([]), "bytes": _bytes(trials.contents)}, {}
+    remembered = trials.is_remembered()
+    if sample is not None:
+        sample = measuring.as_tensors(sample)
+        with state.preserved(model):
             total["ms"] = timing.interleaved({"": timing.Traced(model, sample)})[""].median
-        alone = {} if sample is None else measuring.layer_functions(model, sample)
-        for path, structure in (
-            (p, s) for p, (held, _) in contents.items() if held for s in structures
-        ):
-            with warnings.catch_warnings(action="ignore"):  # The table says how well it fits.
-                trial = freeze(
-                    compress(model, {f"{path}/{n}": structure for n in contents[path][0]})
-                )
-            changed = inventory.contents(trial)
-            if [m.structure for m in changed[path][0].values()] == [
-                m.structure for m in contents[path][0].values()
-            ]:
-                misfits.append(f"{structure} leaves {path} as it is.")
-                continue
-            quality = measuring.quality(evaluate, trial)["valid"]
-            row = {"layer": path, "structure": structure, "quality": quality, "saved_ms": None}
-            row["lost"] = (quality - total["quality"]) * (-1 if higher_is_better else 1)
-            row["saved_bytes"] = _bytes({path: contents[path]}) - _bytes({path: changed[path]})
-            if path in alone:
-                pair = {
-                    "before": alone[path],
-                    "after": measuring.layer_functions(trial, sample, path)[path],
-                }
-                times = timing.interleaved(pair, 5, 0.02)
-                row["saved_ms"] = times["before"].median - times["after"].median
-            rows.append(row)
+            calls = measuring.layer_calls(model, sample)
+    paths = [path for path, (matrices, _) in trials.contents.items() if matrices]
+    for path, structure in itertools.product(paths, structures):
+        exchanges, old = trials.compressed(path, structure), trials.contents[path][0]
+        replacement = exchanges[0][1]
+        new = {name: held for name, held in tree.matrices(replacement).items() if name in old}
+        if all(held.structure == old[name].structure for name, held in new.items()):
+            misfits.append(f"{structure} leaves {path} as it is.")
+            continue
+        row = {"layer": path, "structure": structure, "quality": quality(exchanges, remembered)}
+        row["lost"] = (row["quality"] - total["quality"]) * (-1 if higher_is_better else 1)
+        row["saved_bytes"] = _matrix_bytes(old) - _matrix_bytes(new)
+        row["saved_ms"] = _saved_ms(calls[path], replacement) if path in calls else None
+        rows.append(row)
     return Sensitivity(total, rows, misfits)
 
 
@@ -89,7 +88,7 @@ class Sensitivity:
 
         It takes losses and times to add up over the layers. Sizes do; check the rest with a report.
         """
-        from scipy import optimize
+        from scipy import optimize, sparse
 
         budgets = {
             unit: b for unit, b in {"bytes": max_bytes, "ms": max_ms}.items() if b is not None
@@ -100,8 +99,9 @@ class Sensitivity:
         needed = {unit: self._total[unit] - budget for unit, budget in budgets.items()}
         if max(needed.values()) <= 0:
             return {}
-        layers = np.array(
-            [[row["layer"] == other for row in rows] for other in {r["layer"] for r in rows}], float
+        owners = np.unique([row["layer"] for row in rows], return_inverse=True)[1]
+        layers = (
+            sparse.csr_array((np.ones(len(rows)), (owners, range(len(rows))))) if rows else None
         )
         saved = {
             unit: np.array([row[f"saved_{unit}"] or 0 for row in rows], float) for unit in budgets
@@ -122,10 +122,7 @@ class Sensitivity:
             bounds=(0, 1),
         )
         if not found or not found.success:
-            least = [
-                f"{self._total[u] - sum((own * saved[u]).max() for own in layers):,.6g} {u}"
-                for u in budgets
-            ]
+            least = [f"{self._total[u] - _most(saved[u], owners):,.6g} {u}" for u in budgets]
             raise ValueError(
                 f"No plan meets {budgets}: these structures reach at best {' and '.join(least)}; "
                 "raise the budget, or try smaller structures."
@@ -146,12 +143,31 @@ class Sensitivity:
         head = (
             f"The model as it is: quality {total['quality']:.5g}, {total['bytes']:,} bytes{time}."
         )
-        return "\n".join([head, Table.of(self._rows, columns, labels=2).text(), *self._notes])
+        table = Table.of(self._rows, columns, labels=2).text()
+        return "\n".join([head, table, *map(text.line, self._notes)])
+
+
+def _most(saved: np.ndarray, owners: np.ndarray) -> float:
+    """What is saved if each layer takes the row that saves most, or none."""
+    best = np.zeros(len(saved))
+    np.maximum.at(best, owners, saved)
+    return best.sum()
+
+
+def _saved_ms(calls: list[Call], replacement: Layer) -> float:
+    after = [call._replace(layer=replacement) for call in calls]
+    with state.preserved(calls[0].layer):
+        pair = {"before": measuring.alone(calls), "after": measuring.alone(after)}
+        times = timing.interleaved(pair, 5, 0.02)
+    return times["before"].median - times["after"].median
 
 
 def _bytes(contents: inventory.Contents) -> int:
     return sum(
-        sum(m.structure.cost(m.theta, m.shape).stored_bytes for m in matrices.values())
-        + sum(np.asarray(vector).nbytes for vector in vectors)
+        _matrix_bytes(matrices) + sum(np.asarray(vector).nbytes for vector in vectors)
         for matrices, vectors in contents.values()
     )
+
+
+def _matrix_bytes(matrices: Mapping[str, tree.Held]) -> int:
+    return sum(m.structure.cost(m.theta, m.shape).stored_bytes for m in matrices.values())

@@ -77,6 +77,14 @@ def test_timing_reaches_every_layer_and_changes_no_model(name, monkeypatch):
     np.testing.assert_equal(model.get_weights(), before)
 
 
+def test_timing_leaves_a_stateful_layer_its_state(monkeypatch, rng):
+    monkeypatch.setattr(timing, "take_turn", lambda function, turn: [0.001])
+    rnn = keras.layers.SimpleRNN(4, stateful=True)
+    model = keras.Sequential([keras.Input((2, 4), 3), rnn])
+    cp.report(model, sample=normal(rng, 3, 2, 4), training=False)
+    assert not np.any(rnn.states[0])
+
+
 def test_names_stay_text(tmp_path):
     model = two_layers("<script>", "=1+1")
     report = cp.report(cp.compress(model, cp.Pruned(0.5)), model)
