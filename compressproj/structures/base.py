@@ -13,6 +13,8 @@ import tensorflow as tf
 from compressproj import einsum, kernels, paths, tracing
 from compressproj.pruning.grid import Patch
 from compressproj.structures import fitting
+from compressproj.structures.forms import Compact
+from compressproj.structures.limits import check_stored
 from compressproj.values import Value, whole_number, within_limit
 
 Theta = Mapping[str, Any]
@@ -20,12 +22,10 @@ Arrays = dict[str, np.ndarray]
 Product = Callable[[tf.Tensor], tf.Tensor]
 Due = tuple[Theta, Any, "Shape"]  # a matrix, with the step to bring it to
 
-MAX_STORED = 2**33  # numbers, in the variables of one matrix
-
 # The members that give the matrix, or its products, without calling `to_dense`.
 _SHORTCUTS = (
     *("operand", "einsum", "product", "lookup", "diagonal_count", "diagonal_blocks"),
-    *("freeze", "for_export", "stored_block"),
+    *("freeze", "for_export", "stored_block", "compact"),
 )
 
 
@@ -276,12 +276,15 @@ class Structure(Value, abc.ABC):
         count = sum(math.prod(v.shape) for v in self.variables(shape).values() if v.trainable)
         return Cost(count, sum(a.nbytes for a in self.encode(theta, shape).values()), count)
 
+    def compact(self, theta: Arrays, shape: Shape) -> Compact | None:
+        """The matrix as a report can measure it without `to_dense`, or None if there is no way."""
+        return None
+
 
 def checked_variables(structure: Structure, shape: Shape) -> dict[str, Variable]:
     """Raises, before anything is allocated, if the matrix does not fit or is too large."""
     variables = structure.variables(shape)
-    count = sum(math.prod(variable.shape) for variable in variables.values())
-    within_limit(f"The numbers in a {shape} matrix", count, MAX_STORED, "give smaller sizes")
+    check_stored(sum(math.prod(variable.shape) for variable in variables.values()), shape)
     return variables
 
 
