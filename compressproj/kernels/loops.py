@@ -39,8 +39,9 @@ def loop(
     """Runs a cell over `inputs`, the input projection of all steps.
 
     `state0` is `(h,)` or `(h, c)`. `padding` and `reset` are boolean, with the two leading axes of
-    `inputs`. `recurrent_scale` multiplies h before the recurrent product, and `noise`, which is
-    always time-major, an LSTM's update. Returns every step's h, and the final state.
+    `inputs`. `recurrent_scale` multiplies h before the recurrent product: it is `[batch, h]`, or
+    one such for each gate. `noise`, which is always time-major, multiplies an LSTM's update.
+    Returns every step's h, and the final state.
     """
     nothing, never = tf.constant([], tf.float32), tf.constant([], tf.bool)
     absent = operands.dense(tf.zeros([0, 0]))
@@ -101,9 +102,22 @@ def _loop_gradient(
     cell = CELLS[op.get_attr("options")[0]]
     if 6 not in unwanted:
         dz = dproduct if cell.endswith("gru") else gradients[0]
-        drecurrent = products.weight_gradient(previous, dz, recurrent)
+        drecurrent = _recurrent_gradient(op, previous, dz, recurrent)
         if cell == "reset-first gru":  # Its second product.
-            drecurrent += products.weight_gradient(cells, gradients[0] - dz, recurrent)
+            drecurrent += _recurrent_gradient(op, cells, gradients[0] - dz, recurrent)
     if projection.layout.inputs and 9 not in unwanted:
         dprojection = products.weight_gradient(hidden, dproduct, projection)
     return [*gradients, None, None, drecurrent, None, None, dprojection, *[None] * 4]
+
+
+def _recurrent_gradient(
+    op: tf.Operation, x: tf.Tensor, dz: tf.Tensor, recurrent: Operand
+) -> tf.Tensor:
+    """The op has applied a scale that all gates share to `x`, but not those of single gates."""
+    scales, time_major = op.inputs[5], op.get_attr("options")[3]
+    if scales.shape.rank != 3:
+        return products.weight_gradient(x, dz, recurrent)
+    gates = operands.by_gate(recurrent)
+    scales = tf.unstack(tf.expand_dims(scales, 1 if time_major else 2), len(gates))
+    parts = zip(scales, tf.split(dz, len(gates), 2), gates, strict=True)
+    return operands.joined([products.weight_gradient(x * s, d, g) for s, d, g in parts], recurrent)

@@ -69,6 +69,13 @@ def by_gate(operand: Operand) -> list[Operand]:
     return [Operand(gate, w, mask, starts) for w, mask in pairs]
 
 
+def joined(values: list[tf.Tensor], operand: Operand) -> tf.Tensor:
+    """From the values of each of `by_gate(operand)` to those of the whole."""
+    whole = tf.concat(values, 0 if operand.layout.kind == _SPARSE else -1)
+    whole.set_shape(operand.values.shape)
+    return whole
+
+
 def _bits(mask: tf.Tensor, first: int, count: int) -> tf.Tensor:
     """The mask of `count` columns of blocks, from the column `first` on."""
     (word, shift), words = divmod(first, 32), -(-count // 32)

@@ -59,7 +59,6 @@ def _native(plan: Plan, theta: Tensors) -> tuple[Any, tf.Tensor, list[kernels.Op
     """The gates, the bias and the matrices inside the loop, if the native loop can take all."""
     cell = plan.cell
     plain = not (plan.stops or cell.zoneout) and plan.fields == cell.state_sizes._fields[:1]
-    plain &= all(scale.shape.rank == 2 for scale in plan.scales.values())  # TEMP
     described = cell.native(theta) if plan.path == "native" and plain else None
     if not described:
         return None

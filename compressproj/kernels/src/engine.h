@@ -39,10 +39,11 @@ struct Loop {
   Matrix recurrent;
   const Matrix* projection;  // m -> h, or null
   const float *bias, *h0, *c0;
-  const bool* padding;  // a sequence, or null
-  const bool* reset;    // likewise: the steps that begin from a state of zeros
-  const float* scale;   // [batch][h], applied before the recurrent product, or null
-  const float* noise;   // [steps][batch][units], always: scales an LSTM's update; or null
+  const bool* padding;       // a sequence, or null
+  const bool* reset;         // likewise: the steps that begin from a state of zeros
+  const float* scale;        // [batch][h], applied before the recurrent product, or null
+  const float* gate_scales;  // [gates][batch][h], in place of `scale`, or null
+  const float* noise;        // [steps][batch][units], always: scales an LSTM's update; or null
 
   bool lstm() const { return cell == CellKind::kLstm || cell == CellKind::kCoupledLstm; }
   bool gru() const { return cell == CellKind::kGru || cell == CellKind::kResetFirstGru; }

@@ -1,6 +1,7 @@
 // The forward and backward loops over time.
 #pragma once
 
+#include "gatewise.h"
 #include "gru.h"
 #include "lstm.h"
 #include "products.h"
@@ -81,6 +82,10 @@ class Stepper {
 
   std::unique_ptr<Product> Prepare(const Matrix* matrix, bool transposed) const {
     if (!matrix || !loop_.steps || !loop_.batch) return nullptr;
+    if (matrix == &loop_.recurrent && loop_.gate_scales) {
+      return std::make_unique<GatewiseProduct>(workspace_, *matrix, transposed, loop_.batch,
+                                               loop_.steps, loop_.gate_scales);
+    }
     return MakeProduct(workspace_, *matrix, transposed, loop_.batch, loop_.steps);
   }
 

@@ -115,7 +115,12 @@ struct LoopCall {
     loop.h0 = call.input(2).Shaped(h, "The initial h");
     loop.c0 = call.input(3).Shaped(c, "The initial c");
     loop.padding = call.input(4).Optional<bool>({gates[0], gates[1]}, "The padding");
-    loop.scale = call.input(5).Optional(h, "The recurrent scale");
+    const Input scale = call.input(5);
+    if (scale.dims.size() == 3) {
+      loop.gate_scales = scale.Shaped({groups, h[0], h[1]}, "The recurrent scale");
+    } else {
+      loop.scale = scale.Optional(h, "The recurrent scale");
+    }
     loop.reset = call.input(12).Optional<bool>({gates[0], gates[1]}, "The resets");
     loop.noise = call.input(13).Optional({loop.steps, loop.batch, units}, "The noise");
   }
