@@ -44,6 +44,25 @@ def main(folder):
     for name in ("report.md", "report.html", "report.csv"):
         (folder / name).unlink()
     run_folder(folder / "run")
+    in_training(folder)
+
+
+def in_training(folder):
+    """Keras' own file, with an optimizer, a gradient probe, a mask of padding and a carried state."""
+    keras.utils.set_random_seed(0)
+    stack = [
+        keras.Input(batch_shape=(2, 3), dtype="int32"),
+        keras.layers.Embedding(5, 4, mask_zero=True),
+        keras.layers.Conv1D(4, 2, padding="causal"),
+        keras.layers.LSTM(4, stateful=True),
+    ]
+    rigl = cp.Pruned(0.5, regrow=cp.RigL(end_step=9, frequency=2))
+    model, ids = cp.compress(keras.Sequential(stack), rigl), np.int32([[1, 2, 0], [3, 0, 4]])
+    model.compile(keras.optimizers.Adam(0.1, gradient_accumulation_steps=2), "mse")
+    model.fit(ids, np.ones((2, 4)), 2, 6, verbose=0, callbacks=[cp.PruningCallback()])
+    model.save(folder / "training.keras")
+    moments = np.concatenate([np.ravel(v) for v in model.optimizer.variables])
+    np.savez(folder / "training.npz", inputs=ids, outputs=model(ids), optimizer=moments)
 
 
 RUN = """

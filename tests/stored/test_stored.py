@@ -4,10 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
 import compressproj as cp
+from compressproj import plugins
 from compressproj.reporting import sources
 from experiments.benchmarks import results
 from experiments.study import folder as layout
@@ -25,6 +27,18 @@ every_version = pytest.mark.parametrize(
 def test_a_stored_model_gives_the_same_outputs(folder):
     stored = np.load(folder / "model.npz")
     assert_close(cp.load(folder / "model.keras")(stored["inputs"]), stored["outputs"], 1e-4)
+
+
+@every_version
+def test_a_model_stored_in_training_has_its_carried_state_and_its_optimizer(folder):
+    plugins.load()
+    model, stored = (
+        keras.saving.load_model(folder / "training.keras"),
+        np.load(folder / "training.npz"),
+    )
+    assert_close(model(stored["inputs"]), stored["outputs"], 1e-4)
+    moments = np.concatenate([np.ravel(v) for v in model.optimizer.variables])
+    assert_close(moments, stored["optimizer"], 0)
 
 
 @every_version

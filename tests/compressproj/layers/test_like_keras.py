@@ -145,3 +145,74 @@ def test_another_backend_gets_a_clear_error(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(RuntimeError, match="got 'jax'; set KERAS_BACKEND=tensorflow"):
         cp.ProjectionLayer(4)
+
+
+def test_weights_move_between_stateful_models_of_other_batch_sizes(rng, tmp_path):
+    def stateful(batch):
+        return keras.Sequential([keras.Input(batch_shape=(batch, 3, 4)), rc.GRU(4, stateful=True)])
+
+    trained, by_arrays, by_file, x = stateful(2), stateful(1), stateful(1), normal(rng, 2, 3, 4)
+    expected = trained(x)[:1]
+    trained.save_weights(tmp_path / "model.weights.h5")
+    by_arrays.set_weights(trained.get_weights())
+    by_file.load_weights(tmp_path / "model.weights.h5")
+    assert_close([by_arrays(x[:1]), by_file(x[:1])], [expected] * 2)
+
+
+def test_sparse_inputs_multiply_as_dense_ones(rng):
+    layer, x = cp.ProjectionLayer(4, cp.Pruned(0.5), input_dim=9), normal(rng, 3, 9)
+    x *= x > 0.5
+    assert_close(layer(tf.sparse.from_dense(x)), np.float64(x) @ np.float64(layer.to_dense()))
+
+
+def test_lora_trains_beside_a_pruned_matrix_and_survives_a_file(rng, tmp_path):
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8, use_bias=False)])
+    small, x = cp.compress(model, cp.Pruned(0.5)), normal(rng, 4, 8)
+    (layer,), matrix = small.layers, small.layers[0].to_dense()
+    layer.enable_lora(2, 6, b_initializer="uniform")
+    a, b = small.trainable_weights
+    cp.save(cp.freeze(small), tmp_path / "model.keras")
+    assert_close(cp.load(tmp_path / "model.keras")(x), x @ (matrix + 3 * a.numpy() @ b.numpy()))
+
+
+def test_code_for_a_stock_layer_finds_its_initial_state_and_cell(rng):
+    stock, x = keras.layers.LSTM(4), normal(rng, 2, 3, 4)
+    expected, ours = stock(x), cp.compress(stock, cp.Dense())
+    state = ours.get_initial_state(tf.shape(x)[0])
+    for t in range(3):
+        output, state = ours.cell(x[:, t], state)
+    assert_close(output, expected)
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [cp.Dense(), cp.BlockDiagonal(2), cp.Pruned(0.9), cp.BlockSparse(0.6, (3, 16)), cp.LowRank(3)],
+    ids=repr,
+)
+@pytest.mark.parametrize(
+    "kind, options", [("LSTM", {}), ("GRU", {}), ("GRU", {"reset_after": False})]
+)
+def test_each_gate_has_the_dropout_masks_of_keras(library, kind, options, structure, rng):
+    options = options | {"dropout": 0.3, "recurrent_dropout": 0.3, "seed": 1}
+    ours = getattr(rc, kind)(42, structure, input_dim=6, **options)
+    stock, x = getattr(keras.layers, kind)(42, **options), tf.constant(normal(rng, 5, 3, 6))
+    stock.build(x.shape)
+    stock.set_weights(ours.to_dense())
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        found, expected, matrices = ours(x, training=True), stock(x, training=True), ours.to_dense()
+    dmatrices = tape.gradient(expected, stock.weights)
+    assert_close(
+        [found, tape.gradient(found, x), tape.gradient(found, ours.trainable_weights)],
+        [
+            expected,
+            tape.gradient(expected, x),
+            tape.gradient(matrices[:2], ours.trainable_weights[:-1], dmatrices[:2]) + dmatrices[2:],
+        ],
+        1e-4,
+    )
+
+
+def test_recurrent_dropout_stays_on_the_native_loop(library):
+    layer = rc.LSTM(4, input_dim=4, dropout=0.5, recurrent_dropout=0.5)
+    assert "CompressprojLoop" in op_types(lambda x: layer(x, training=True), tf.ones([2, 3, 4]))

@@ -3,10 +3,14 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import compressproj as cp
+import recurrent as rc
+from compressproj import tracing
 from compressproj.reporting import sources
+from recurrent.drivers import buffers, exported
 from tests import zoo
 from tests.helpers import ONE_OF_EACH, assert_close, normal, python
 
@@ -178,3 +182,43 @@ def test_mistakes_are_named_and_nothing_is_overwritten(tmp_path):
     with pytest.raises(ValueError, match="give a batch of them as sample"):
         cp.export(zoo.build("Subclassed")[0], tmp_path / "new")
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_exporting_again_keeps_the_other_files_of_the_folder(rng, tmp_path):
+    models = [keras.Sequential([keras.Input((4,)), layers.Dense(n)]) for n in (4, 2)]
+    cp.export(models[0], tmp_path)
+    mine = [tmp_path / "notes.txt", tmp_path / "variables" / "notes.txt"]
+    for file in mine:
+        file.write_text("mine")
+    cp.export(models[1], tmp_path)
+    x = normal(rng, 2, 4)
+    assert_close(tf.saved_model.load(tmp_path).serve(x), models[1](x))
+    assert [file.read_text() for file in mine] == ["mine"] * 2
+
+
+def test_a_lookup_table_goes_into_the_export(tmp_path):
+    lookup = layers.StringLookup(vocabulary=["up", "down"])
+    model = keras.Sequential([keras.Input((2,), dtype="string"), lookup, layers.Embedding(3, 4)])
+    cp.export(cp.compress(model, cp.Dense()), tmp_path / "export")
+    found = tf.saved_model.load(tmp_path / "export").serve(tf.constant([["down", "across"]]))
+    assert_close(found[0], model.get_weights()[0][[2, 0]])
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_an_exported_loop_copies_in_proportion_to_its_steps(backwards, rng, monkeypatch):
+    """A runtime copies a buffer for each row that is written to it."""
+    copied = tf.Variable(0)
+
+    def counting(buffer, index, row):
+        copied.assign_add(tf.size(buffer))
+        return buffers.with_row(buffer, index, row)
+
+    monkeypatch.setattr(exported, "with_row", counting)
+    layer = rc.Elman(1, input_dim=1, return_sequences=True, go_backwards=backwards)
+    with tracing.exporting_to("saved_model"):
+        serve = tf.function(layer).get_concrete_function(tf.TensorSpec([None, None, 1]))
+    for steps in (0, 1, 16, 17, 300, 9000):
+        x = tf.constant(normal(rng, 2, steps, 1))
+        copied.assign(0)
+        assert_close(serve(x), layer(x))
+        assert int(copied) <= 80 * x.shape.num_elements()

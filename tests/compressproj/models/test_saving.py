@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import compressproj as cp
+from compressproj.layers.weight import Weight
 from tests.helpers import assert_close, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:compress:")
@@ -108,3 +109,32 @@ def test_indices_are_checked_as_they_are_loaded(file, key, value, message):
     rewrite(file, "model.weights.h5", change)
     with pytest.raises(ValueError, match=message):
         cp.load(file)
+
+
+def test_a_weight_may_have_dots_in_its_name(rng, tmp_path):
+    layer = Weight((4, 4), cp.Pruned(0.5), name="attention.w")
+    store = {}
+    layer.save_own_variables(store)
+    other = Weight((4, 4), cp.Pruned(0.5), name="attention.w")
+    other.load_own_variables(store)
+    assert_close(other.call(), layer.call(), 0)
+
+
+def test_a_lambda_loads_as_the_refusal_says(rng, tmp_path):
+    stack = [keras.Input((4,)), keras.layers.Dense(4), keras.layers.Lambda(lambda x: 3 * x)]
+    small, x = cp.compress(keras.Sequential(stack), cp.Pruned(0.5)), normal(rng, 2, 4)
+    cp.save(small, tmp_path / "model.keras")
+    with pytest.raises(ValueError, match="safe_mode=False"):
+        cp.load(tmp_path / "model.keras")
+    assert_close(cp.load(tmp_path / "model.keras", safe_mode=False)(x), small(x))
+
+
+def test_a_file_of_another_keras_format_is_pointed_to_its_reader(tmp_path):
+    keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]).save(tmp_path / "old.h5")
+    with pytest.raises(ValueError, match=r"is HDF5.*cp.from_tfmot\(tf_keras.models.load_model"):
+        cp.load(tmp_path / "old.h5")
+    with zipfile.ZipFile(tmp_path / "old.keras", "w") as archive:
+        for member in ("config.json", "model.weights.h5", "metadata.json"):
+            archive.writestr(member, '{"keras_version": "2.15.0"}')
+    with pytest.raises(ValueError, match="is of Keras 2; read it with cp.from_tfmot"):
+        cp.load(tmp_path / "old.keras")

@@ -211,12 +211,15 @@ def test_prune_and_regrow_in_a_custom_loop(kind, path, rng):
             moment.assign(tf.where(before, moment, 1.0))
         update()
         moved = int(0.25 * (1 + np.cos(np.pi * step / 6)) * 20) if step in (2, 4) else 0
-        grown = kept(layer) & ~before
-        assert grown.sum() == moved and len(moments) == 2
-        assert_close(layer.to_dense(), w * largest(np.abs(w), 20 - moved), 0)
+        grown, left = kept(layer) & ~before, largest(np.abs(w), 20 - moved)
+        assert (kept(layer) & ~left).sum() == moved and len(moments) == 2
+        assert_close(layer.to_dense(), w * (left | kept(layer)), 0)
         assert not any(moment.numpy()[grown].any() for moment in moments)
-        if kind is cp.RigL:
-            np.testing.assert_array_equal(grown, largest(np.abs(x.T @ dy) * ~before, moved))
+        if kind is cp.RigL:  # As in its paper, the blocks just dropped are candidates too.
+            chosen = largest(np.abs(x.T @ dy) * ~left, moved)
+            np.testing.assert_array_equal(kept(layer), left | chosen)
+        else:
+            assert grown.sum() == moved and (kept(layer) >= left).all()
 
 
 @pytest.mark.parametrize(

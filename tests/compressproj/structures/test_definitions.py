@@ -1,13 +1,17 @@
 """Each structure's matrix, against its definition in NumPy."""
 
+import copy
+
 import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse
+import tensorflow as tf
 
 import compressproj as cp
 from compressproj.structures import Draw, Shape
-from tests.helpers import assert_close, normal
+from compressproj.structures.base import cast
+from tests.helpers import assert_close, each_kind, normal
 
 
 def start(structure, shape):
@@ -186,3 +190,24 @@ def test_to_and_from_scipy(block):
         layer.to_dense(),
     ]
     assert_close(found, [matrix.toarray()] * 3, 0)
+
+
+@each_kind
+def test_a_subclass_that_changes_to_dense_alone_has_that_matrix_everywhere(structure, path, rng):
+    def to_dense(self, theta, shape):
+        return tf.sin(9 * type(structure).to_dense(self, theta, shape))
+
+    changed = copy.copy(structure)
+    object.__setattr__(
+        changed, "__class__", type("_Bent", (type(structure),), {"to_dense": to_dense})
+    )
+    shape, x = cp.Shape(16, 16), normal(rng, 2, 16)
+    theta = cast(changed.init(shape, Draw(rng, 0.3)), tf.float32)
+    matrix = np.sin(9 * np.float64(structure.to_dense(theta, shape)))
+    frozen, stored = changed.freeze(theta, shape)
+    assert_close(changed.apply(theta, x, shape, path), x @ matrix)
+    assert_close(changed.lookup(theta, tf.constant([3]), shape), matrix[3:4])
+    assert_close(frozen.to_dense(stored, shape), matrix)
+    assert_close(
+        changed.to_dense(changed.decode(changed.encode(theta, shape), shape), shape), matrix
+    )
