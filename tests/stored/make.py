@@ -48,7 +48,7 @@ def main(folder):
 
 
 def in_training(folder):
-    """Keras' own file, with an optimizer, a gradient probe, a mask of padding and a carried state."""
+    """Keras' own file, with an optimizer, a gradient probe, padding and a carried state."""
     keras.utils.set_random_seed(0)
     stack = [
         keras.Input(batch_shape=(2, 3), dtype="int32"),

@@ -124,7 +124,8 @@ def test_a_checkpoint_holds_weights_masks_and_carried_state(rng, tmp_path):
 
 
 def run_saved_model(path, x):
-    return tf.saved_model.load(path).serve(x)
+    loaded = tf.saved_model.load(path)
+    return loaded.serve(x)
 
 
 def run_onnx(path, x):

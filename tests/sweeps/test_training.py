@@ -163,7 +163,7 @@ def compare_with_the_oracle(method, name, built):
     together = getattr(inner, "gradient_accumulation_steps", None) or 1
     model.compile(optimizer, "mse")
     oracle, rows, masks = Oracle(method, plain), BATCH * together, []
-    watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_: masks.append(kept(layer)))
+    watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: masks.append(kept(layer)))
     for steps in (range(7), range(7, STEPS)):  # The first fit, and the second.
         part = np.s_[steps[0] * rows : (steps[-1] + 1) * rows]
         with warnings.catch_warnings(action="ignore"):
@@ -201,7 +201,7 @@ CALLBACKS = {
     "Callback": lambda _: callbacks.Callback(),
     "EarlyStopping": lambda _: callbacks.EarlyStopping("loss", patience=9),
     "History": lambda _: callbacks.History(),
-    "LambdaCallback": lambda _: callbacks.LambdaCallback(on_epoch_end=lambda *_: None),
+    "LambdaCallback": lambda _: callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: None),
     "LearningRateScheduler": lambda _: callbacks.LearningRateScheduler(lambda _, rate: rate),
     "ModelCheckpoint": lambda folder: callbacks.ModelCheckpoint(
         folder / "m.weights.h5", save_weights_only=True
@@ -258,7 +258,7 @@ def test_another_callback_changes_nothing(method, name, ours_first, tmp_path):
 @pytest.mark.parametrize("save_freq", ["epoch", 4])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_restored_backup_goes_on_to_the_same_weights(method, save_freq, ours_first, tmp_path):
-    def crash(epoch, _):
+    def crash(epoch, logs):
         if epoch == 2:
             raise KeyboardInterrupt
 

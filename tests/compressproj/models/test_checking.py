@@ -97,6 +97,9 @@ class Picky(layers.Layer):
     def call(self, x):
         return self.dense(x) if isinstance(self.dense, layers.Dense) else self.otherwise(x)
 
+    def compute_output_shape(self, shape):
+        return shape
+
 
 @pytest.mark.parametrize(
     "otherwise, cause",
@@ -202,7 +205,7 @@ def test_an_op_that_tflite_lacks_is_refused_in_one_line(capfd, tmp_path):
 def test_sparse_kernels_that_go_wrong_are_not_used(rng, tmp_path):
     """They also take a stock layer that has many zeros, whose inputs we cannot pad."""
     model = keras.Sequential([keras.Input((7,)), layers.Dense(64), layers.Dense(64, name="ours")])
-    model.weights[0].assign(model.weights[0] * (rng.random((7, 64)) < 0.4))
+    model.weights[0].assign(model.weights[0] * (rng.random((7, 64)) < 0.15))
     small, x = cp.compress(model, {"ours": cp.Pruned(0.5)}), normal(rng, 2, 7)
     with pytest.warns(UserWarning, match="so the export stores its zeros"):
         cp.export(small, tmp_path / "model.tflite", "tflite")

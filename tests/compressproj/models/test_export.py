@@ -191,8 +191,8 @@ def test_exporting_again_keeps_the_other_files_of_the_folder(rng, tmp_path):
     for file in mine:
         file.write_text("mine")
     cp.export(models[1], tmp_path)
-    x = normal(rng, 2, 4)
-    assert_close(tf.saved_model.load(tmp_path).serve(x), models[1](x))
+    loaded, x = tf.saved_model.load(tmp_path), normal(rng, 2, 4)
+    assert_close(loaded.serve(x), models[1](x))
     assert [file.read_text() for file in mine] == ["mine"] * 2
 
 
@@ -200,7 +200,8 @@ def test_a_lookup_table_goes_into_the_export(tmp_path):
     lookup = layers.StringLookup(vocabulary=["up", "down"])
     model = keras.Sequential([keras.Input((2,), dtype="string"), lookup, layers.Embedding(3, 4)])
     cp.export(cp.compress(model, cp.Dense()), tmp_path / "export")
-    found = tf.saved_model.load(tmp_path / "export").serve(tf.constant([["down", "across"]]))
+    loaded = tf.saved_model.load(tmp_path / "export")
+    found = loaded.serve(tf.constant([["down", "across"]]))
     assert_close(found[0], model.get_weights()[0][[2, 0]])
 
 

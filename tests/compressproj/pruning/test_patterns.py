@@ -88,7 +88,8 @@ import compressproj as cp
 
 class Linear(tfmot.sparsity.keras.PruningSchedule):
     def __call__(self, step):
-        return self._should_prune_in_step(step, 2, -1, 3), tf.minimum(tf.cast(step, "float32") / 16, 0.5)
+        due = self._should_prune_in_step(step, 2, -1, 3)
+        return due, tf.minimum(tf.cast(step, "float32") / 16, 0.5)
 
     def get_config(self):
         return {}
