@@ -8,7 +8,7 @@ import tensorflow as tf
 from lingvo.core import base_layer, py_utils, rnn_cell, rnn_layers
 
 from compressproj.hparams import from_hparams
-from compressproj.lingvo import slots
+from compressproj.lingvo import slots, stock
 from compressproj.matrices import prefixed
 from compressproj.structures import Dense
 from recurrent.cells.lstm import LSTMCell
@@ -36,6 +36,7 @@ class LSTM(base_layer.BaseLayer):
         return p
 
     def __init__(self, params: Any) -> None:
+        stock.install()  # Or a task's train op would never advance the schedule.
         super().__init__(params)
         p = self.params
         c = self.CopyBaseParams(p, p.cell)
@@ -126,7 +127,7 @@ class LSTM(base_layer.BaseLayer):
             state0=(state0.m, state0.c),
             reverse=p.reverse,
             reset=reset,
-            path=slots.path(p.path),
+            path=slots.slots(self)["kernel"].path(p.path),
             training=not self.do_eval,
         )
         return outputs, py_utils.NestedMap(m=final.h, c=final.c)

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from lingvo.core import activations, base_layer, py_utils
 
-from compressproj.lingvo import slots
+from compressproj.lingvo import slots, stock
 from compressproj.parsing import as_structure
 
 
@@ -23,6 +23,10 @@ class ProjectionLayer(base_layer.BaseLayer):
         p.Define("path", "auto", "'auto', 'native', 'einsum' or 'reference'.")
         return p
 
+    def __init__(self, params: Any) -> None:
+        stock.install()  # Or a task's train op would never advance the schedule.
+        super().__init__(params)
+
     def _CreateLayerVariables(self) -> None:
         super()._CreateLayerVariables()
         p = self.params
@@ -37,6 +41,6 @@ class ProjectionLayer(base_layer.BaseLayer):
         """The outputs are zero where `paddings[..., 1]` is 1."""
         p, slot = self.params, slots.slots(self)["w"]
         x = tf.cast(inputs, py_utils.FPropDtype(p))
-        y = slot.structure.apply(slot.theta(theta), x, slot.shape, slots.path(p.path))
+        y = slot.structure.apply(slot.theta(theta), x, slot.shape, slot.path(p.path))
         y = activations.GetFn(p.activation)(y + theta.b if p.has_bias else y)
         return y if paddings is None else py_utils.ApplyPadding(paddings, y)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from lingvo.core import base_layer, py_utils
+from lingvo.core import base_layer, gshard_layers, py_utils
 
 from compressproj import checkpoints, tracing
 from compressproj.structures import Draw, Pruned, Shape, Structure, Variable
@@ -21,11 +22,22 @@ class Slot:
     shape: Shape
     names: dict[str, str]  # the layer's name for each entry of the structure's theta
     dense_name: str  # of the variable that a dense layer would have, in a checkpoint
+    stack: tuple[int, ...]  # the axes that a repeating layer puts in front of each variable
+    vectorized: bool  # under `tf.vectorized_map`, which has no rule for the native ops
+
+    def path(self, wanted: str = "auto") -> str:
+        return "einsum" if wanted == "auto" and (self.vectorized or py_utils.use_tpu()) else wanted
 
     def theta(self, theta: Any) -> dict[str, Any]:
         """From the layer's theta, or from its vars."""
-        own = {key: theta[name] for key, name in self.names.items()}
-        return own["w"].parts[0][1] if isinstance(own.get("w"), Product) else own
+        return {key: theta[name] for key, name in self.names.items()}
+
+    def stacked(self, copies: Sequence[Arrays]) -> Arrays:
+        """The variables' values, from those of each repeat."""
+        return {
+            key: np.reshape([copy[key] for copy in copies], (*self.stack, *np.shape(value)))
+            for key, value in copies[0].items()
+        }
 
 
 def slots(layer: Any) -> dict[str, Slot]:
@@ -33,14 +45,20 @@ def slots(layer: Any) -> dict[str, Slot]:
     return vars(layer).get("_compressproj_slots", {})
 
 
+def is_stock(layer: Any) -> bool:
+    """Whether it is one of Lingvo's own layers, compressed by its hparams."""
+    return "_compressproj_hparams" in vars(layer)
+
+
 def descendants(layer: Any) -> Iterator[Any]:
     yield layer
-    for child in layer.children.Flatten():
+    for child in py_utils.Flatten(layer.children):
         yield from descendants(child)
 
 
-def path(wanted: str = "auto") -> str:
-    return "einsum" if py_utils.use_tpu() and wanted == "auto" else wanted
+def ancestors(layer: Any) -> Iterator[Any]:
+    while (layer := layer.parent) is not None:
+        yield layer
 
 
 def quantized(params: Any) -> list[str]:
@@ -56,6 +74,29 @@ def noisy(params: Any) -> bool:
 def scoped(name: str) -> str:
     """The name that a variable made here would have in a checkpoint."""
     return f"{tf.compat.v1.get_variable_scope().name}/{name}/var".removeprefix("/")
+
+
+def renamed(name: str) -> str:
+    """`scoped`, after the rules by which a model renames its variables to share them."""
+    return f"{py_utils.GetVariableName(scoped(name).removesuffix('/var'))}/var"
+
+
+def claim(layer: Any, name: str, form: tuple[Any, ...] | None) -> None:
+    """Refuses to share a weight by its name with a layer that stores it in another form.
+
+    A dense layer, whose `form` is None, would read the unmasked weight, or not be tied at all.
+    """
+    store, variable = py_utils._GetVariableStore(), renamed(name)
+    if store is None:
+        return
+    claims = store.setdefault("compressproj claims", {})
+    shares = tf.compat.v1.get_variable_scope().reuse or py_utils.GetOpportunisticVariableReuse()
+    if shares and variable in claims and claims[variable][1] != form:
+        raise ValueError(
+            f"{layer.path} shares {variable} with {claims[variable][0]}, but not its compression; "
+            "give both the same pruning_hparams_dict, and share all of their variables."
+        )
+    claims[variable] = layer.path, form
 
 
 def create(
@@ -74,7 +115,14 @@ def create(
     except ValueError as error:
         raise ValueError(f"{layer.path}.{name}: {error}") from None
     names = {key: name if key == "w" else form.format(_spelling(key)) for key in variables}
-    values = _initial(layer, name, structure, shape, dense)
+    claim(layer, name, (structure, *map(renamed, names.values())))
+    stack = tuple(py_utils.GetVariableShapePrefixes())
+    pipeline = gshard_layers.LayerwiseShardablePipelinedLayer
+    vectorized = any(isinstance(parent, pipeline) for parent in ancestors(layer))
+    slot = Slot(structure, shape, names, renamed(name), stack, vectorized)
+    vars(layer).setdefault("_compressproj_slots", {})[name] = slot
+    repeats = range(math.prod(slot.stack))
+    values = slot.stacked([_initial(layer, name, slot, dense, repeat) for repeat in repeats])
     created = dict(names)
     if "mask" in variables and isinstance(structure, Pruned):  # So that a checkpoint explains it.
         variables["layout"], created["layout"] = (
@@ -93,43 +141,6 @@ def create(
         base_layer.BaseLayer.CreateVariable(
             layer, created[key], params, trainable=variable.trainable
         )
-    vars(layer).setdefault("_compressproj_slots", {})[name] = Slot(
-        structure, shape, names, scoped(name)
-    )
-
-
-class Product:
-    """Stands in `theta` for a dense weight: one matrix, or the shards of one.
-
-    The stock layers' products go through `times`. Any other op reads it as the dense matrix.
-    """
-
-    name = "compressed"  # Lingvo logs it.
-
-    def __init__(self, parts: Sequence[tuple[Slot, dict[str, Any]]]) -> None:
-        self.parts = parts
-        self.dtype = next(v.dtype.base_dtype for v in parts[0][1].values() if v.dtype.is_floating)
-
-    def times(self, x: tf.Tensor) -> tf.Tensor:
-        results = [s.structure.apply(theta, x, s.shape, path()) for s, theta in self.parts]
-        return tf.concat(results, -1) if len(results) > 1 else results[0]
-
-    def dense(self, *_: Any, **__: Any) -> tf.Tensor:
-        return tf.concat([s.structure.to_dense(theta, s.shape) for s, theta in self.parts], 1)
-
-
-tf.register_tensor_conversion_function(Product, Product.dense)
-
-
-def bound(layer: Any, theta: Any) -> Any:
-    """`theta`, with a `Product` under the name of each dense weight."""
-    theta = theta.copy()
-    for name, slot in slots(layer).items():
-        if all(n in theta for n in slot.names.values()) and not isinstance(
-            theta.get(name), Product
-        ):
-            theta[name] = Product([(slot, slot.theta(theta))])
-    return theta
 
 
 def _spelling(key: str) -> str:
@@ -138,12 +149,13 @@ def _spelling(key: str) -> str:
     return {"step": "pruning_step", "values": "kept_values"}.get(key, key)
 
 
-def _initial(layer: Any, name: str, structure: Structure, shape: Shape, dense: Any) -> Arrays:
+def _initial(layer: Any, name: str, slot: Slot, dense: Any, repeat: int) -> Arrays:
     """A random `params_init` sets the output variance; any other gives the matrix to fit."""
+    structure, shape = slot.structure, slot.shape
     init, sizes = dense.init, [shape.inputs, shape.outputs]
     seeds = (init.seed, layer.params.random_seed, tracing.global_seed())
     seed = next((s for s in seeds if s is not None), secrets.randbits(31))
-    variable = scoped(name)
+    variable = f"{scoped(name)}/{repeat}" if repeat else scoped(name)  # It seeds the draw.
     with tracing.eagerly():
         pair = py_utils._GenerateStatelessRngSeed(variable, seed % 2**31)
         draw = py_utils._CreateVarInitStateless(

@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,36 @@ from lingvo.core import py_utils
 
 from compressproj import checkpoints, tracing
 from compressproj.lingvo.slots import descendants, slots
-from compressproj.matrices import Matrix, prefixed, updates
+from compressproj.matrices import Matrix, part, prefixed, updates
 from compressproj.reporting.inventory import relative_error
 from compressproj.values import suggestion
 
 
 def update(layer: Any, step: Any) -> Any:
     """The op that brings the schedules under `layer` to `step`. A task's train op holds it."""
-    owners = []
+    # Layers that share a weight hold the same variables, and it must be updated once.
+    matrices = {}
     for each in filter(slots, descendants(layer)):
-        held, theta = slots(each), dict[str, Any]()
-        for name, slot in held.items():
-            theta |= prefixed(name, slot.theta(each.vars))
-        owners.append(
-            ({name: Matrix(s.structure, s.shape) for name, s in held.items()}, theta, step)
+        for slot in slots(each).values():
+            variables = slot.theta(each._private_vars)
+            matrices[tuple(variable.ref() for variable in variables.values())] = slot, variables
+    owners = [
+        (
+            {"matrix": Matrix(slot.structure, slot.shape)},
+            prefixed("matrix", {k: v[index] if index else v for k, v in variables.items()}),
+            step,
         )
-    pairs = zip(owners, updates(owners), strict=True)
-    return tf.group(
-        [theta[k].assign(v) for (_, theta, _), changes in pairs for k, v in changes.items()]
-    )
+        for slot, variables in matrices.values()
+        for index in np.ndindex(slot.stack)
+    ]
+    changes, assignments = iter(updates(owners)), []
+    for slot, variables in matrices.values():
+        repeats = [part(next(changes), "matrix") for _ in np.ndindex(slot.stack)]
+        for key, value in repeats[0].items():
+            if slot.stack:
+                value = tf.reshape([repeat[key] for repeat in repeats], variables[key].shape)
+            assignments.append(variables[key].assign(value))
+    return tf.group(assignments)
 
 
 def task_update(task: Any) -> Any:
@@ -63,17 +75,18 @@ def warm_start(
 
     for layer in descendants(task):
         own = {k: v for k, v in layer._private_vars.items() if not re.search("mask.*_layout$", k)}
-        renamed = layer.DenseWeightsFrom(read) if hasattr(type(layer), "DenseWeightsFrom") else {}
+        renamed = _renamed(layer, read)
         for name, slot in slots(layer).items():
             structure, shape = slot.structure, slot.shape
             dense = (
                 renamed[name]
                 if name in renamed
-                else read(slot.dense_name, shape.inputs, shape.outputs)
-            )
+                else read(slot.dense_name, *slot.stack, shape.inputs, shape.outputs)
+            ).reshape(-1, shape.inputs, shape.outputs)
             with tracing.eagerly():
-                theta = structure.from_dense(dense.astype(np.float32), shape)
-                fitted = np.asarray(structure.to_dense(theta, shape))
+                repeats = [structure.from_dense(each.astype(np.float32), shape) for each in dense]
+                fitted = np.array([structure.to_dense(each, shape) for each in repeats])
+            theta = slot.stacked(repeats)
             errors[f"{layer.path}.{name}"] = relative_error(fitted, dense)
             values += [(own.pop(slot.names[key]), value) for key, value in theta.items()]
         for name, variable in own.items():
@@ -96,3 +109,16 @@ def warm_start(
     for name, error in errors.items():
         print(f"{name}: relative error {error:.1%}")
     return errors
+
+
+def _renamed(layer: Any, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+    """The dense weights of a layer that stores them otherwise than the stock one does."""
+    if not hasattr(type(layer), "DenseWeightsFrom"):
+        return {}
+    slot = next(iter(slots(layer).values()))
+    return slot.stacked(
+        [
+            layer.DenseWeightsFrom(lambda name, index=index: read(name)[index])
+            for index in np.ndindex(slot.stack)
+        ]
+    )

@@ -8,22 +8,11 @@ import compressproj as cp
 from compressproj import lingvo as cpl
 from compressproj.lingvo import slots
 from tests.helpers import assert_close, normal, op_types, sparsity
+from tests.lingvo.twins import INPUT_OUTPUT, as_dense, instantiate, option
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*blind")
 
 
-def option(number, **more):
-    return {"prune_option": "compression", "compression_option": number} | more
-
-
-INPUT_OUTPUT = option(
-    9,
-    input_block_size=4,
-    input_compression_factor=2,
-    compress_output=True,
-    output_block_size=4,
-    output_compression_factor=2,
-)
 HPARAMS = {
     "weight": {"initial_sparsity": 0.5, "target_sparsity": 0.75},
     "text": "prune_option=first_order_gradient,initial_sparsity=0.5,block_width=4",
@@ -88,24 +77,6 @@ ROUTES = {
         lambda layer, theta: layer.EmbLookup(theta, IDS),
     ),
 }
-
-
-def instantiate(params):
-    with py_utils.VariableStore({}), tf.compat.v1.variable_scope(f"v{np.random.randint(2**31)}"):
-        return params.Instantiate()
-
-
-def as_dense(layer, theta):
-    """The theta of the plain twin."""
-    dense = py_utils.NestedMap(
-        {name: as_dense(child, theta[name]) for name, child in layer.children.items()}
-    )
-    own = {name: theta[name] for name in layer._private_vars if not name.endswith("_layout")}
-    for name, slot in slots.slots(layer).items():
-        matrix = slot.structure.to_dense({k: own.pop(n) for k, n in slot.names.items()}, slot.shape)
-        dense[name] = matrix
-    dense.update(own)
-    return dense
 
 
 @pytest.mark.parametrize("hparams", HPARAMS)

@@ -4,20 +4,25 @@ from unittest import mock
 import numpy as np
 import pytest
 import tensorflow as tf
+from absl.testing import flagsaver
 from lingvo.core import (
     base_input_generator,
     base_model,
+    cluster_factory,
+    inference_graph_exporter,
     layers,
     optimizer,
+    predictor,
     py_utils,
     rnn_cell,
     rnn_layers,
 )
 
 from compressproj import lingvo as cpl
-from compressproj.lingvo import slots
+from compressproj.lingvo import slots, stock
 from compressproj.reporting import sources
 from tests.helpers import ROOT, assert_close
+from tests.lingvo.twins import INPUT_OUTPUT, PRUNED, as_dense, graph_mode
 
 HPARAMS = {"target_sparsity": 0.75, "sparsity_function_end_step": 25, "block_width": 4}
 
@@ -67,6 +72,11 @@ class NextNumber(base_model.BaseTask):
         )
         return {"loss": (found.avg_xent, 1.0)}, {}
 
+    def Inference(self):
+        ids = tf.compat.v1.placeholder(tf.int32, [7, 8])
+        features = self.ComputePredictions(self.theta, py_utils.NestedMap(ids=ids))
+        return {"default": ({"features": features}, {"ids": ids})}
+
 
 def build(**options):
     p = NextNumber.Params().Set(layer_options=options)
@@ -84,12 +94,7 @@ def matrices(task):
 
 @contextlib.contextmanager
 def graph(**options):
-    with (
-        mock.patch.object(py_utils, "IsEagerMode", lambda: False),
-        tf.Graph().as_default(),
-        py_utils.VariableStore({}),
-        tf.compat.v1.Session() as session,
-    ):
+    with graph_mode() as session:
         task = build(**options)
         task.FPropDefaultTheta()
         task.BProp()
@@ -163,3 +168,52 @@ def test_a_stored_checkpoint_restores(index):
         saver.restore(session, str(index.with_suffix("")))
         assert [np.mean(m == 0) for m in session.run(matrices(task))] == [0.75] * 4
         assert session.run(task.loss) < untrained / 2
+
+
+@pytest.mark.parametrize("hparams", [PRUNED, INPUT_OUTPUT], ids=["pruned", "factored"])
+def test_evaluation_uses_the_moving_averages_of_the_compressed_weights(hparams):
+    p = NextNumber.Params().Set(layer_options={"pruning_hparams_dict": hparams})
+    p.train.ema_decay = 0.9
+    with graph_mode() as session:
+        model = base_model.SingleTaskModel.Params(p).Instantiate()
+        model.ConstructFPropBPropGraph()
+        task = model.GetTask()
+        with tf.compat.v1.variable_scope("twin"):
+            twin = build()
+        averages = task.vars.Transform(lambda v: task.ema.average(v) if v.trainable else v)
+        batch = task.input.GetPreprocessedInputBatch()
+        with cluster_factory.SetEval(True):
+            given = task.ComputePredictions(task.theta, batch)
+            expected = twin.ComputePredictions(as_dense(task, averages), batch)
+        session.run(tf.compat.v1.global_variables_initializer())
+        for _ in range(3):
+            session.run(task.train_op)
+        assert_close(*session.run([given, expected]))
+
+
+@pytest.mark.parametrize("hparams", [PRUNED, INPUT_OUTPUT], ids=["pruned", "factored"])
+def test_a_frozen_inference_graph_gives_the_tasks_results(hparams, tmp_path):
+    with graph(pruning_hparams_dict=hparams) as (task, session, saver):
+        session.run(task.train_op)
+        batch = task.input.GetPreprocessedInputBatch()
+        ids, expected = session.run([batch.ids, task.ComputePredictions(task.theta, batch)])
+        checkpoint = saver.save(session, str(tmp_path / "c"))
+    p = NextNumber.Params().Set(layer_options={"pruning_hparams_dict": hparams})
+    with graph_mode(), flagsaver.flagsaver():
+        exported = inference_graph_exporter.InferenceGraphExporter.Export(
+            base_model.SingleTaskModel.Params(p), freeze_checkpoint=checkpoint
+        )
+        given = predictor.Predictor(exported, device_type="cpu").Run("features", ids=ids)
+    assert_close(given, expected)
+
+
+@pytest.mark.parametrize("name", ["ProjectionLayer", "LSTM"])
+def test_our_own_layers_install_the_hook_that_advances_their_schedules(name):
+    sizes = {"input_dim": 4, "output_dim": 4}
+    if name == "LSTM":
+        sizes = {
+            "cell": rnn_cell.LSTMCellSimple.Params().Set(num_input_nodes=4, num_output_nodes=4)
+        }
+    with mock.patch.object(stock, "install") as install:
+        getattr(cpl, name).Params().Set(name="ours", **sizes).Instantiate()
+    install.assert_called_once_with()

@@ -1,0 +1,164 @@
+"""Makes a compressed weight read as its matrix in the methods of Lingvo layers.
+
+`layer.theta` holds a structure's variables, as `layer.vars` does. Under the dense weight's name
+that is the unmasked weight, or nothing. So each method that takes a `theta` has it translated: a
+stock layer sees a `Product` in place of its own variables, and the layers above it see a `View`.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from lingvo.core import base_layer, py_utils
+
+from compressproj.lingvo.slots import Slot, is_stock, slots
+
+
+class Product:
+    """Stands in `theta` for a dense weight: one matrix, or the shards of one.
+
+    The stock layers' products go through `times`. Any other op reads it as the dense matrix.
+    """
+
+    name = "compressed"  # Lingvo logs it.
+
+    def __init__(self, parts: Sequence[tuple[Slot, dict[str, Any]]]) -> None:
+        self.parts = parts
+        self.dtype = next(v.dtype.base_dtype for v in parts[0][1].values() if v.dtype.is_floating)
+        outputs = sum(slot.shape.outputs for slot, _ in parts)
+        self.shape = tf.TensorShape([parts[0][0].shape.inputs, outputs])
+
+    def get_shape(self) -> tf.TensorShape:
+        return self.shape
+
+    def times(self, x: tf.Tensor) -> tf.Tensor:
+        results = [s.structure.apply(theta, x, s.shape, s.path()) for s, theta in self.parts]
+        return tf.concat(results, -1) if len(results) > 1 else results[0]
+
+    def dense(self, *_: Any, **__: Any) -> tf.Tensor:
+        return tf.concat([s.structure.to_dense(theta, s.shape) for s, theta in self.parts], 1)
+
+
+def _on_the_matrix(method: str) -> Callable[..., tf.Tensor]:
+    return lambda self, *others: operator.methodcaller(method, *others)(self.dense())
+
+
+tf.register_tensor_conversion_function(Product, Product.dense)
+for _method in tf.Tensor.OVERLOADABLE_OPERATORS - {"__eq__", "__ne__"}:
+    setattr(Product, _method, _on_the_matrix(_method))
+
+
+class View(py_utils.NestedMap):
+    """A compressed layer's theta, in which the attribute of a dense weight gives its matrix.
+
+    The entries are still the structure's variables, so Lingvo can flatten it, stack it and carry it
+    through loops, and no matrix is formed unless one is read. Lingvo rebuilds a map from its type
+    alone, so each layer has a subclass that knows its slots.
+    """
+
+    _slots: Mapping[str, Slot]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._slots and _is_stored(self, name, slot := self._slots[name]):
+            return slot.structure.to_dense(slot.theta(self), slot.shape)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A matrix that is assigned takes the place of the structure's variables."""
+        if name in self._slots:
+            for entry in self._slots[name].names.values():
+                self.pop(entry, None)
+        self[name] = value
+
+
+def bound(layer: Any, theta: Any) -> Any:
+    """The theta of the layer's dense twin, with a `Product` for each compressed weight."""
+    stored = {name: slot for name, slot in slots(layer).items() if _is_stored(theta, name, slot)}
+    if not stored:
+        return theta
+    theta = py_utils.NestedMap(theta)
+    for name, slot in stored.items():
+        theta[name] = Product([(slot, {key: theta.pop(n) for key, n in slot.names.items()})])
+    return theta
+
+
+def watch(layer: Any) -> None:
+    """Has `theta` translated for a layer that is compressed, or that holds one that is."""
+    if _view_of(layer) or not (
+        slots(layer) or any(map(_view_of, py_utils.Flatten(layer.children)))
+    ):
+        return
+    vars(layer)["_compressproj_view"] = type("View", (View,), {"_slots": slots(layer)})
+    for cls in type(layer).__mro__:
+        if cls not in base_layer.BaseLayer.__mro__:
+            _translate_for(cls)
+
+
+def _view_of(layer: Any) -> type[View] | None:
+    return vars(layer).get("_compressproj_view")
+
+
+def _is_stored(theta: Any, name: str, slot: Slot) -> bool:
+    """Whether `theta` has this weight as the structure's variables."""
+    return all(n in theta for n in slot.names.values()) and not isinstance(theta.get(name), Product)
+
+
+@functools.cache
+def _translate_for(cls: type) -> None:
+    for name, method in list(vars(cls).items()):
+        # AddGlobalVN makes the theta that `layer.theta` returns, which must stay as it is stored.
+        if inspect.isfunction(method) and name != "AddGlobalVN":
+            parameters = list(inspect.signature(method).parameters)
+            if "theta" in parameters:
+                setattr(cls, name, _translating(method, parameters.index("theta") - 1))
+            elif name == "FProp":
+                setattr(cls, name, _translating(method, 0))
+
+
+def _translating(method: Callable[..., Any], place: int) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def translating(self: Any, *arguments: Any, **named: Any) -> Any:
+        arguments, named = _translated(self, place, arguments, named)
+        return method(self, *arguments, **named)
+
+    return translating
+
+
+@tf.autograph.experimental.do_not_convert
+def _translated(
+    layer: Any, place: int, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def translate(theta: Any) -> Any:
+        theta = _viewed(layer, theta)
+        return bound(layer, theta) if is_stock(layer) and isinstance(theta, Mapping) else theta
+
+    if "theta" in named:
+        return arguments, named | {"theta": translate(named["theta"])}
+    return tuple(translate(a) if i == place else a for i, a in enumerate(arguments)), named
+
+
+def _viewed(owner: Any, theta: Any) -> Any:
+    """`theta` with a `View` for each compressed layer. The maps that it was given do not change.
+
+    `owner` is a layer or a nest of layers. A method's `theta` may be a part of the layer's, or
+    something else under that name, so whatever does not fit is left as it is.
+    """
+    if isinstance(owner, base_layer.BaseLayer):
+        if not (view := _view_of(owner)) or not isinstance(theta, Mapping):
+            return theta
+        theta = _viewed(owner.children, theta)
+        stored = any(_is_stored(theta, name, slot) for name, slot in slots(owner).items())
+        return view(theta) if stored and type(theta) is not view else theta
+    if isinstance(owner, Mapping) and isinstance(theta, dict):
+        viewed = {key: _viewed(owner[key], theta[key]) for key in owner if key in theta}
+        if any(value is not theta[key] for key, value in viewed.items()):
+            theta = theta.copy()
+            theta.update(viewed)
+    elif isinstance(owner, Sequence) and isinstance(theta, list | tuple):
+        items = [*map(_viewed, owner, theta), *theta[len(owner) :]]
+        if any(map(operator.is_not, items, theta)):
+            theta = type(theta)(items)
+    return theta
