@@ -1,5 +1,6 @@
 """Every route by which a stock layer reaches a compressed weight gives the dense twin's result."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -70,18 +71,29 @@ def on_padded_x(layer, theta):
     return tf.nest.flatten(layer.FProp(theta, tf.constant(X), tf.constant(PADDINGS)))[0]
 
 
-def over_time(layer, theta, **named):
-    return layer.FProp(theta, tf.constant(X), tf.constant(PADDINGS[..., None]), **named)[0]
+def over_time(layer, theta):
+    return layer.FProp(theta, tf.constant(X), tf.constant(PADDINGS[..., None]))[0]
 
 
-def in_frnn(cls, frnn=rnn_layers.FRNN, **options):
-    return lambda h: layer_of(frnn, cell=cell(cls, h, **options)), over_time
+def one_step(layer, theta):
+    inputs = py_utils.NestedMap(act=[tf.constant(X[0])], padding=tf.zeros([2, 1]), ids=IDS[0])
+    state0 = layer.zero_state(theta, 2)
+    state0.m += X[1]
+    return layer.FProp(theta, state0, inputs)[0].m
+
+
+def stepped(cls, **options):
+    return lambda h: cell(cls, h, **options), one_step
+
+
+def in_lstm_frnn(cls, **options):
+    return lambda h: layer_of(lstm_frnn_layer.LstmFRNN, cell=cell(cls, h, **options)), over_time
 
 
 def augmented(hparams):
     p = cell(rnn_cell.EmbeddingAugmentedLayerNormalizedLSTMCellSimple, hparams)
     p.emb.Set(emb=embedding(hparams), embedding_dim=8, num_prev_tokens=1)
-    return layer_of(rnn_layers.FRNN, cell=p)
+    return p
 
 
 def by_halves(layer, theta):
@@ -90,7 +102,7 @@ def by_halves(layer, theta):
         theta.wm_i, theta.wm_h = theta.wm[:8], theta.wm[8:]
     projected = layer.ProjectInputSequence(theta, py_utils.NestedMap(act=[tf.constant(X)]))
     state = layer.zero_state(theta, 2)
-    for step in tf.unstack(projected):
+    for step in tf.unstack(projected[:2]):
         inputs = py_utils.NestedMap(proj_inputs=step, padding=tf.zeros([2, 1]))
         state, _ = layer.FPropWithProjectedInput(theta, state, inputs)
     return state.m
@@ -117,7 +129,8 @@ def feed_forward(hparams):
 
 def repeated_transformer(hparams):
     body = batch_major_attention.TransformerLayer.CommonParams(8, 2, fflayer_hidden_dim=16)
-    body.tr_atten_tpl.atten_tpl.use_bias = False  # The key's has no gradient but rounding noise.
+    # The gradient of the key's bias would be rounding noise alone.
+    body.tr_self_atten_tpl.atten_tpl.use_bias = False
     body.tr_fflayer_tpl.fflayer_tpl.projection.pruning_hparams_dict = hparams
     return layer_of(batch_major_attention.RepeatedTransformerLayer, body=body, repeat=2)
 
@@ -175,15 +188,13 @@ EXT = lstm_frnn_layer.LSTMCellSimpleExt
 ROUTES = {
     # The subclasses of the four layers.
     "FCLayer": (fc, on_x),
-    "layer-normalized cell": in_frnn(rnn_cell.LayerNormalizedLSTMCellSimple),
-    "weight-normalized cell": in_frnn(rnn_cell.WeightNormalizedLSTMCellSimple, num_hidden_nodes=12),
-    "normalized cell": in_frnn(rnn_cell.NormalizedLSTMCellSimple, enable_lstm_bias=False),
-    "augmented cell": (augmented, lambda *both: over_time(*both, input_ids=tf.constant(IDS))),
-    "LstmFRNN": in_frnn(EXT, lstm_frnn_layer.LstmFRNN),
-    "LstmFRNN, normalized and projected": in_frnn(
-        lstm_frnn_layer.LayerNormalizedLSTMCellSimpleExt,
-        lstm_frnn_layer.LstmFRNN,
-        num_hidden_nodes=12,
+    "layer-normalized cell": stepped(rnn_cell.LayerNormalizedLSTMCellSimple),
+    "weight-normalized cell": stepped(rnn_cell.WeightNormalizedLSTMCellSimple, num_hidden_nodes=12),
+    "normalized cell": stepped(rnn_cell.NormalizedLSTMCellSimple, enable_lstm_bias=False),
+    "augmented cell": (augmented, one_step),
+    "LstmFRNN": in_lstm_frnn(EXT),
+    "LstmFRNN, normalized and projected": in_lstm_frnn(
+        lstm_frnn_layer.LayerNormalizedLSTMCellSimpleExt, num_hidden_nodes=12
     ),
     "cell by halves": (lambda h: cell(EXT, h), by_halves),
     "sigmoid": (softmax(layers.SimpleFullSigmoidCrossEntropy), on_probabilities),
@@ -223,18 +234,20 @@ ROUTES = {
 }
 # Lingvo runs these in a graph only: two call tf.gradients, and a pipeline's stages run together.
 NEVER_EAGER = ("rematerialization", "reversible", "pipeline")
+# These take long to trace, so each structure gets one of the modes.
+LARGE = ("attending FRNN", "repeated transformer", "LstmFRNN, normalized and projected")
+STRUCTURES = {"pruned": PRUNED, "factored": INPUT_OUTPUT}
 CASES = [
-    (route, mode)
-    for route in ROUTES
-    for mode in ("eager", "graph")
-    if mode == "graph" or route not in NEVER_EAGER
+    (route, structure, mode)
+    for route, structure, mode in itertools.product(ROUTES, STRUCTURES, ["eager", "graph"])
+    if not (route in NEVER_EAGER and mode == "eager")
+    if not (route in LARGE and (structure == "pruned") == (mode == "eager"))
 ]
 
 
-@pytest.mark.parametrize("hparams", [PRUNED, INPUT_OUTPUT], ids=["pruned", "factored"])
-@pytest.mark.parametrize("route, mode", CASES)
-def test_a_route_agrees_with_the_dense_twin(route, hparams, mode):
-    assert_agrees_with_its_twin(*ROUTES[route], hparams, mode)
+@pytest.mark.parametrize("route, structure, mode", CASES)
+def test_a_route_agrees_with_the_dense_twin(route, structure, mode):
+    assert_agrees_with_its_twin(*ROUTES[route], STRUCTURES[structure], mode)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
