@@ -16,7 +16,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", type=int, help="run at most this many cases of each sweep")
+    parser.addoption("--sample", type=int, help="the most cases of each sweep; 0 for all")
     parser.addoption("--sample-seed", default="0", help="the seed that chooses those cases")
 
 
