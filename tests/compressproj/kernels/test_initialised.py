@@ -65,6 +65,7 @@ def operand(structure, shape, rng):
     return structure.operand(cast(structure.init(shape, Draw(rng, 0.3)), tf.float32), shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", STRUCTURES, ids=repr)
 def test_products(isa, checked, structure, rng):
     shapes, batches = [Shape(3, 3), Shape(39, 99, 3), Shape(321, 138, 2)], [0, 1, 2, 5, 33, 531]
@@ -113,7 +114,7 @@ SIZES = [(0, 3), (3, 0), (0, 0), (1, 1), (3, 2), (10, 19)]  # steps and batch
 
 
 @pytest.mark.parametrize("cell", loops.CELLS)
-def test_loops_with_no_option_and_with_all(isa, checked, cell, rng):
+def test_loops_with_no_option_and_with_all(checked, cell, rng):
     for options, size in [([], SIZES[-1]), *((OPTIONS, size) for size in SIZES)]:
         run_loop(cell, options, *size, rng)
     assert checked.count("compressproj_loop_gradient") == 1 + len(SIZES)

@@ -67,7 +67,7 @@ def assert_pattern(found, dense):
 
 
 @pytest.mark.parametrize("structure", SMALL + STRUCTURES[:4], ids=repr)
-@pytest.mark.parametrize("zeros", [0, 0.6, 1])
+@pytest.mark.parametrize("zeros", [0.6, *(pytest.param(z, marks=pytest.mark.slow) for z in (0, 1))])
 def test_zeros_and_pictures(short_cuts, structure, zeros, rng):
     held, dense = drawn(structure, rng, zeros)
     assert_pattern(figures.pattern(figures.form_of(held)), dense)
@@ -80,6 +80,7 @@ def test_pictures_of_any_shape(short_cuts, sizes, rng):
         assert_pattern(figures.pattern(figures.form_of(held)), dense)
 
 
+@pytest.mark.slow
 def test_errors_between_any_two_structures(short_cuts, rng):
     matrices = [drawn(structure, rng) for structure in [cp.Dense(), *SMALL]]
     matrices += [drawn(cp.Monarch(4), rng, shape=Shape(216, 432, 3))]
@@ -178,6 +179,7 @@ def test_work_and_memory_follow_the_weights_kept(computed, structure):
         assert (arm["error"] == 0) == (baseline is model)
 
 
+@pytest.mark.slow
 def test_a_file_is_reported_without_its_dense_matrix(computed, library, tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "take_turn", lambda function, turn: [0.001])
     cp.save(large(LARGE[0]), file := tmp_path / "a.keras")

@@ -86,7 +86,8 @@ def all_slow_but(names, *quick):
     return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in names]
 
 
-@pytest.mark.parametrize("name", all_slow_but(zoo.MAKERS, "tied"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", zoo.MAKERS)
 def test_trials_equal_whole_copies_in_models_of_every_make(name, monkeypatch):
     monkeypatch.setattr(timing, "take_turn", lambda function, turn: [0.001])
     model, x = zoo.build(name)
@@ -150,7 +151,8 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("run", all_slow_but(RUNS, "predict", "a trace of a part"))
+@pytest.mark.slow
+@pytest.mark.parametrize("run", RUNS)
 def test_no_trial_meets_what_an_earlier_one_left(run, rng):
     x = keras.Input((8,))
     model = keras.Model(x, keras.layers.Dense(8, name="dense_2")(stack(2)(x)))
@@ -171,6 +173,7 @@ class TracedBlock(keras.layers.Layer):
         return self.dense(x)
 
 
+@pytest.mark.slow
 def test_a_layer_that_traces_itself_does_not_hide_its_compression(rng):
     model = keras.Sequential([keras.Input((8,)), TracedBlock()])
     assert_like_whole_copies(model, distance_from(model, normal(rng, 4, 8)))
@@ -182,6 +185,7 @@ def test_a_trial_of_attention_can_be_saved_and_loaded():
     assert_like_whole_copies(model, distance_from(model, x, through_a_file))
 
 
+@pytest.mark.slow
 def test_models_that_evaluate_keeps_stay_as_they_were_tried(rng):
     model, kept = stack(2), []
     distance = distance_from(model, normal(rng, 4, 8))
@@ -189,7 +193,7 @@ def test_models_that_evaluate_keeps_stay_as_they_were_tried(rng):
     assert list(map(distance, kept)) == [0, *(row["quality"] for row in table.rows)]
 
 
-@pytest.mark.parametrize("failing", [0, 1, None])
+@pytest.mark.parametrize("failing", all_slow_but([0, 1, None], 1))
 def test_the_users_model_never_changes(failing, rng, monkeypatch):
     monkeypatch.setattr(timing, "take_turn", lambda function, turn: [0.001])
     rnn = keras.layers.RNN(zoo.OwnCell(), return_sequences=True, stateful=True)

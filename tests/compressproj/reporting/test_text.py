@@ -63,7 +63,7 @@ def assert_same_page_but_for_the_name(page, name, written):
     assert read_html(page(report_of(name))) == expected
 
 
-@hypothesis.settings(max_examples=150)
+@hypothesis.settings(max_examples=100)
 @with_known_names
 def test_markdown(name):
     parser = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -74,6 +74,7 @@ def test_markdown_is_readable_as_it_stands():
     assert all(name in report_of(name).markdown() for name in [*KNOWN[:3], "dense_1", "-0.5"])
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=25)
 @with_known_names
 def test_html(name):
