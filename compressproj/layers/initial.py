@@ -11,6 +11,7 @@ import numpy as np
 from compressproj import tracing
 from compressproj.matrices import Matrix
 from compressproj.structures.base import Arrays, Draw, Shape
+from compressproj.structures.limits import check_stored
 
 _skipping = contextvars.ContextVar("skipping", default=False)
 
@@ -37,6 +38,7 @@ def initial_theta(matrix: Matrix, initializer: keras.Initializer, dtype: str) ->
     with tracing.eagerly():
         stddev = _stddev(initializer, shape)
         if stddev is None:
+            check_stored(shape.inputs * shape.outputs, shape)  # It is drawn in full, and fitted.
             return structure.from_dense(draw(shape.inputs, shape.outputs), shape)
         # Seeding from a small draw follows the initializer's seed, and Keras' global one.
         rng = np.random.default_rng(np.frombuffer(draw(2, 2).tobytes(), np.uint32))

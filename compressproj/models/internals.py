@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
@@ -119,16 +120,16 @@ def attributes(layer: Layer, new: Layer) -> dict[str, Any]:
     return {k: v for k, v in vars(layer).items() if k not in own}
 
 
-def initialize(new: Layer, old: Layer, copy: Callable[[Any], Any]) -> None:
+def initialize(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
     """Runs Keras' part of `new.__init__`, and gives it copies of what `old` tracks, in order."""
     if isinstance(old, keras.Sequential):
         first = old._layers[:1] if old._layers[:1] != old.layers[:1] else []
         inputs = [_input_like(layer.output) for layer in first]
-        keras.Sequential.__init__(new, [*inputs, *map(copy, old.layers)], name=old.name)
+        keras.Sequential.__init__(new, [*inputs, *map(copied, old.layers)], name=old.name)
         new.built = new.built or old.built
     elif isinstance(old, keras.Function):
         inputs = keras.tree.map_structure(_input_like, old.input)
-        outputs = old._run_through_graph(inputs, operation_fn=copy)
+        outputs = old._run_through_graph(inputs, operation_fn=copied)
         functional: Any = next(c for c in type(old).__mro__ if c.__name__ == "Functional")
         functional.__init__(new, inputs, outputs, name=old.name)
     else:
@@ -137,13 +138,13 @@ def initialize(new: Layer, old: Layer, copy: Callable[[Any], Any]) -> None:
         for store in ("trainable_variables", "non_trainable_variables", "layers", "metrics"):
             for held in getattr(old, f"_{store}"):
                 if not any(held is metric for metric in compiled):
-                    item = copy(held)
+                    item = copied(held)
                     new._tracker.add_to_store("layers" if isinstance(item, Layer) else store, item)
 
 
-def untrack_extras(new: Layer, old: Layer, copy: Callable[[Any], Any]) -> None:
+def untrack_extras(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
     """Setting an attribute tracks what it holds, even if `old` kept that out of its weights."""
-    wanted = {id(copy(variable)) for variable in own_variables(old)}
+    wanted = {id(copied(variable)) for variable in own_variables(old)}
     for variable in own_variables(new):
         if id(variable) not in wanted:
             new._tracker.untrack(variable)
@@ -167,6 +168,32 @@ def copy_variable(old: keras.Variable) -> keras.Variable:
     new.regularizer, new.constraint = old.regularizer, old.constraint
     new.overwrite_with_gradient = old.overwrite_with_gradient
     return new
+
+
+def place_in_graph(layer: Layer) -> dict[str, Any]:
+    """The attributes by which a functional model knows the calls of `layer`."""
+    return {name: vars(layer)[name] for name in ("_inbound_nodes", "_outbound_nodes")}
+
+
+def become(layer: Layer, kind: type, attributes: dict[str, Any]) -> None:
+    object.__setattr__(layer, "__class__", kind)
+    object.__setattr__(layer, "__dict__", attributes)
+
+
+def front(model: Layer) -> Layer:
+    """Another object with the same layers, to which `compile` and `predict` add what they cache."""
+    own = {id(v): copy.copy(v) for v in vars(model).values() if type(v) in (list, dict, set)}
+    for name, record in vars(model).items():
+        if name.startswith("_self_unconditional_"):  # TensorFlow notes each new attribute there.
+            own[id(record)] = dict(record) if isinstance(record, dict) else list(record)
+    tracker = own[id(model._tracker)] = copy.copy(model._tracker)
+    tracker.config = {
+        k: (test, own.get(id(held), held)) for k, (test, held) in tracker.config.items()
+    }
+    tracker.stored_ids = {name: set(ids) for name, ids in tracker.stored_ids.items()}
+    other: Layer = object.__new__(type(model))
+    vars(other).update({name: own.get(id(value), value) for name, value in vars(model).items()})
+    return other
 
 
 def build_like(new: Layer, old: Layer) -> None:

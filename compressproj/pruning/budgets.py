@@ -62,7 +62,9 @@ def total_kept(grids: Sequence[Grid], sparsity: Any) -> Any:
 
 def globally(members: Sequence[Member], sparsity: Any) -> list[tf.Tensor]:
     """Ranks the blocks of all matrices together."""
-    kept = total_kept([member.grid for member in members], sparsity)
+    grids = [member.grid for member in members]
+    masks.check_ranked(sum(grid.rows * grid.columns for grid in grids))
+    kept = total_kept(grids, sparsity)
 
     def prune() -> list[tf.Tensor]:
         scores = tf.concat([tf.reshape(tf.cast(m.scores(), tf.float32), [-1]) for m in members], 0)

@@ -36,14 +36,17 @@ def count(mask: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(tf.raw_ops.PopulationCount(x=mask), tf.int64))
 
 
+def check_ranked(blocks: int) -> None:
+    within_limit("The blocks that are ranked together", blocks, 2**31 - 1, "use larger blocks")
+
+
 def keep_largest(scores: tf.Tensor, kept: Any, allowed: tf.Tensor | None = None) -> tf.Tensor:
     """Flags exactly `kept` of the `scores`, those not `allowed` last.
 
     Ties go to the lower row, then the lower column. NaN ranks highest, so that pruning cannot
     hide a run that has diverged.
     """
-    blocks = scores.shape.num_elements()
-    within_limit("The blocks that are ranked together", blocks, 2**31 - 1, "use larger blocks")
+    check_ranked(scores.shape.num_elements())
     scores = tf.where(tf.math.is_nan(scores), tf.constant(np.inf, scores.dtype), scores)
     if allowed is not None:
         lowest = tf.constant(-np.inf, scores.dtype)

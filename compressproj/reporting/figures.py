@@ -22,12 +22,10 @@ _WHOLE, _IN_BANDS = 4, 8
 
 
 def form_of(held: Held) -> Form:
-    """A subclass that changes `to_dense` cannot use the `compact` that it inherits."""
     structure, shape = held.structure, held.shape
-    nearest = next(c for c in type(structure).__mro__ if {"compact", "to_dense"} & vars(c).keys())
     stored = sum(math.prod(np.shape(value)) for value in held.theta.values())
     large = shape.inputs * shape.outputs > max(_WHOLE * stored, forms.BAND)
-    if large and "compact" in vars(nearest):
+    if large:
         return structure.compact(arrays(cast(held.theta, "float64")), shape) or Full(held.dense())
     return Full(held.dense())
 

@@ -45,14 +45,21 @@ def _masked(name: str, w: np.ndarray, variables: Mapping[str, np.ndarray]) -> He
             mask is not None
             and (layout := variables.get(f"{scope}{stem}_layout{suffix}")) is not None
         ):
-            if layout[0] != MASK_FORMAT:
-                raise ValueError(
-                    f"{name} has a mask of the newer format {layout[0]}; upgrade compressproj."
-                )
-            shape = Shape(w.shape[0], w.shape[1], int(layout[3]))
-            masked = Held(Pruned(0, tuple(layout[1:3])), shape, {"w": w, "mask": mask})
-            structure, theta = masked.structure.freeze(masked.theta, shape)
-            return Held(structure, shape, theta)
+            return _under_bits(name, w, mask, layout)
         if mask is not None and mask.shape == w.shape:
             return Held.plain(w * (mask != 0))
     return Held.plain(w)
+
+
+def _under_bits(name: str, w: np.ndarray, mask: np.ndarray, layout: np.ndarray) -> Held:
+    """Under a repeating layer, all three have the repeats as their leading axes."""
+    if layout.ndim > 1:
+        repeats = zip(w, mask, layout, strict=True)
+        return Held.plain(np.concatenate([_under_bits(name, *each).dense() for each in repeats]))
+    if layout[0] != MASK_FORMAT:
+        raise ValueError(
+            f"{name} has a mask of the newer format {layout[0]}; upgrade compressproj."
+        )
+    shape = Shape(w.shape[0], w.shape[1], int(layout[3]))
+    structure, theta = Pruned(0, tuple(layout[1:3])).freeze({"w": w, "mask": mask}, shape)
+    return Held(structure, shape, theta)

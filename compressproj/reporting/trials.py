@@ -7,7 +7,6 @@ refers to it, be that a graph, a list or a closure, meets the replacement.
 
 import collections
 import contextlib
-import copy
 import gc
 import warnings
 import weakref
@@ -25,14 +24,12 @@ from compressproj.structures import Structure
 
 Exchanges = list[tuple[Layer, Layer]]  # a layer of the working copy, and its replacement
 
-_PLACE_IN_GRAPH = ("_inbound_nodes", "_outbound_nodes")
-
 
 class Trials:
     """The copy is frozen. `contents` are what its layers store."""
 
     def __init__(self, model: Layer) -> None:
-        self._model = freeze(model, warn=False)
+        self._model = freeze(model, warn=False, check=False)
         self._handed: Callable[[], Layer | None] = lambda: None
         self._layers: dict[str, Layer] = {}
         self.contents = inventory.contents(self._model)
@@ -55,7 +52,7 @@ class Trials:
         group = _Group([_Group([layer], name="tried"), _Group(tied, name="tied")], name="group")
         plan = {f"tried/{layer.name}/{name}": structure for name in matrices}
         with warnings.catch_warnings(action="ignore"):  # The table says how well it fits.
-            small = freeze(compress(group, plan), warn=False)
+            small = freeze(compress(group, plan, check=False), warn=False, check=False)
         replacements = [new for part in small.members for new in part.members]
         return list(zip([layer, *tied], replacements, strict=True))
 
@@ -65,16 +62,16 @@ class Trials:
         above = self._above([old for old, _ in exchanges])
         becomes = [(layer, converted.subclass(layer.__class__), vars(layer)) for layer in above]
         for old, new in exchanges:
-            becomes += [(old, type(new), vars(new) | {k: vars(old)[k] for k in _PLACE_IN_GRAPH})]
+            becomes += [(old, type(new), vars(new) | internals.place_in_graph(old))]
         before = [(layer, type(layer), vars(layer)) for layer, _, _ in becomes]
         try:
             for each in becomes:
-                _become(*each)
-            self._handed = weakref.ref(front := _front(self._model))
+                internals.become(*each)
+            self._handed = weakref.ref(front := internals.front(self._model))
             yield front
         finally:
             for each in before:
-                _become(*each)
+                internals.become(*each)
             self._restore()
 
     def copied(self, exchanges: Exchanges) -> Layer:
@@ -114,27 +111,6 @@ class _Group(Layer):
     def __init__(self, members: Sequence[Layer], **options: Any) -> None:
         super().__init__(**options)
         self.members, self.built = list(members), True
-
-
-def _become(layer: Layer, kind: type, attributes: dict[str, Any]) -> None:
-    object.__setattr__(layer, "__class__", kind)
-    object.__setattr__(layer, "__dict__", attributes)
-
-
-def _front(model: Layer) -> Layer:
-    """Another object with the same layers, to which `compile` and `predict` add what they cache."""
-    own = {id(v): copy.copy(v) for v in vars(model).values() if type(v) in (list, dict, set)}
-    for name, record in vars(model).items():
-        if name.startswith("_self_unconditional_"):  # TensorFlow notes each new attribute there.
-            own[id(record)] = dict(record) if isinstance(record, dict) else list(record)
-    tracker = own[id(model._tracker)] = copy.copy(model._tracker)
-    tracker.config = {
-        k: (test, own.get(id(held), held)) for k, (test, held) in tracker.config.items()
-    }
-    tracker.stored_ids = {name: set(ids) for name, ids in tracker.stored_ids.items()}
-    front: Layer = object.__new__(type(model))
-    vars(front).update({name: own.get(id(value), value) for name, value in vars(model).items()})
-    return front
 
 
 def _restoring(variables: Sequence[keras.Variable]) -> Any:

@@ -16,7 +16,7 @@ from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_
 from compressproj.pruning.scores import Magnitude, NofM, Score, Tensors
 from compressproj.structures.base import Arrays, Draw, Due, Shape, Theta, Variable, arrays
 from compressproj.structures.block_sparse import blocks_of
-from compressproj.structures.limits import check_blocks, check_stored
+from compressproj.structures.limits import check_stored
 from compressproj.structures.masked import Masked
 from compressproj.values import fraction, one_of, whole_number
 
@@ -209,7 +209,7 @@ class Pruned(Masked):
         check_stored(shape.inputs * shape.outputs, shape)
         grid = self.grid(shape).gate if isinstance(self.sparsity, tuple) else self.grid(shape)
         if any(self.targets(LAST_STEP)):
-            check_blocks("that are ranked together", grid.rows * grid.columns)
+            masks.check_ranked(grid.rows * grid.columns)
 
     @property
     def _probed(self) -> bool:
