@@ -66,7 +66,7 @@ class EinsumProjection(ProjectionLayer):
         self.input_spec = keras.InputSpec(min_ndim=len(input_sizes), axes=last_axes)
         self.supports_masking = False  # As in Keras.
         if self.use_bias and self.bias_constraint:
-            self.bias.constraint = AsKerasHolds(
+            self.theta["bias"].constraint = AsKerasHolds(
                 self.bias_constraint,
                 lambda bias: tf.reshape(bias, self.output_sizes),
                 lambda bias: tf.reshape(bias, [-1]),

@@ -46,7 +46,7 @@ class EmbeddingLayer(AdaptableLayer):
         self._options = WeightOptions.get(
             embeddings_initializer, embeddings_regularizer, embeddings_constraint
         )
-        vars(self).update(self._options.attributes("embeddings"))
+        self.__dict__.update(self._options.attributes("embeddings"))
         self.reversible, self.supports_masking, self.autocast = reversible, mask_zero, False
         self.add_matrix("embeddings", self._options)
         self.add_adapter_if_asked()

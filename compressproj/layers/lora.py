@@ -35,8 +35,9 @@ class AdaptableLayer(StructuredLayer):
                 "use cp.export(..., quantize='int8')."
             )
         super().__init__(structure, **kwargs)
-        self.lora_rank, self.lora_enabled = lora_rank, False
-        self.lora_alpha = lora_rank if lora_alpha is None else lora_alpha
+        self.lora_enabled = False
+        self.lora_rank: Any = lora_rank  # Both are None without an adapter.
+        self.lora_alpha: Any = lora_rank if lora_alpha is None else lora_alpha
 
     @property
     def keras_shape(self) -> tuple[int, ...]:

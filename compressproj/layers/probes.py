@@ -17,8 +17,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-
-Optimizer = keras.optimizers.Optimizer
+from keras.optimizers import Optimizer
 
 
 def mark(variable: keras.Variable) -> None:

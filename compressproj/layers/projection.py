@@ -46,7 +46,7 @@ class ProjectionLayer(AdaptableLayer):
         self.use_bias = use_bias
         self._kernel = WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint)
         self._bias = WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint)
-        vars(self).update(self._kernel.attributes("kernel") | self._bias.attributes("bias"))
+        self.__dict__.update(self._kernel.attributes("kernel") | self._bias.attributes("bias"))
         if not use_bias:
             self.bias = None
         self.supports_masking = True

@@ -40,7 +40,7 @@ def tflite_file(served: Served, answer: Answer | None, folder: str, int8: bool) 
 
     def fault(int8: bool, sparse: bool) -> str | None:
         file = content(int8, sparse)
-        return answer and _fault(served, answer, lambda: tflite.runners(file), int8)
+        return _fault(served, answer, lambda: tflite.runners(file), int8) if answer else None
 
     if _may_be_sparse(served.model, int8):
         if not fault(int8, True):

@@ -118,7 +118,9 @@ class _Copier:
             return types.MethodType(self._follow(old.__func__), self._follow(old.__self__))
         if isinstance(old, functools.partial):
             keywords = {name: self._follow(value) for name, value in old.keywords.items()}
-            return functools.partial(*map(self._follow, (old.func, *old.args)), **keywords)
+            return functools.partial(
+                self._follow(old.func), *map(self._follow, old.args), **keywords
+            )
         cells = tuple(_following(cell, self._follow) for cell in old.__closure__ or ())
         defaults = tuple(map(self._follow, old.__defaults__ or ()))
         new = types.FunctionType(old.__code__, old.__globals__, None, defaults, cells)

@@ -82,6 +82,7 @@ class _Maker:
         """With `ids` a float input holds whole numbers too, as `keras.Input`'s default may."""
         if spec.dtype == tf.string:
             return tf.constant(self._rng.choice(self._words(), shape))
+        values: np.ndarray
         if spec.dtype.is_floating and not (ids and len(shape) <= 2):
             values, padding = self._rng.normal(size=shape), self._padding
             values = np.abs(values) + 0.1 if ids else values  # A logarithm takes these.

@@ -28,8 +28,21 @@ def pack(flags: tf.Tensor) -> tf.Tensor:
 
 def unpack(mask: tf.Tensor, columns: int) -> tf.Tensor:
     """`int32[..., words] → bool[..., columns]`."""
-    flags = tf.not_equal(tf.bitwise.bitwise_and(tf.expand_dims(mask, -1), _BITS), 0)
+    if tracing.exporting():
+        flags = _bits_by_subtraction(tf.convert_to_tensor(mask))
+    else:
+        flags = tf.not_equal(tf.bitwise.bitwise_and(tf.expand_dims(mask, -1), _BITS), 0)
     return einsum.reshape_last(flags, 2, [32 * words(columns)])[..., :columns]
+
+
+def _bits_by_subtraction(mask: tf.Tensor) -> tf.Tensor:
+    """TFLite and ONNX lack bitwise ops, and runtimes differ in how they divide whole numbers."""
+    bits = [mask < 0]
+    rest = mask - tf.cast(bits[0], tf.int32) * _BITS[31]
+    for value in _BITS[30::-1]:
+        bits.append(rest >= value)
+        rest -= tf.cast(bits[-1], tf.int32) * value
+    return tf.stack([tf.cast(bit, tf.int32) for bit in reversed(bits)], -1) > 0
 
 
 def count(mask: tf.Tensor) -> tf.Tensor:

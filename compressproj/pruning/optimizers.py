@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers import Optimizer
 
 from compressproj.models import internals
 from compressproj.models.internals import Layer
-
-Optimizer = keras.optimizers.Optimizer
 
 
 class Slot(NamedTuple):

@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from compressproj import tracing
 from compressproj.pruning.grid import Grid
 from compressproj.structures.base import Arrays, Theta
 
@@ -20,7 +21,15 @@ def to_places(rows: np.ndarray, starts: np.ndarray, grid: Grid) -> np.ndarray:
 def columns(theta: Theta) -> tf.Tensor:
     """A block's column is the number of columns that end at or before it."""
     ends, kept = tf.convert_to_tensor(theta["starts"])[1:], theta["rows"].shape[0]
-    return tf.cumsum(tf.scatter_nd(ends[:, None], tf.ones_like(ends), [kept + 1]))[:kept]
+    if not tracing.exporting():
+        return tf.cumsum(tf.scatter_nd(ends[:, None], tf.ones_like(ends), [kept + 1]))[:kept]
+    # Empty columns end at the same place, and OpenVINO's scatter does not add what meets there.
+    # So the blocks and the ends of the columns are laid out in one line, each at its own place.
+    line = [kept + ends.shape[0]]
+    is_end = tf.scatter_nd((ends + tf.range(ends.shape[0]))[:, None], tf.ones_like(ends), line)
+    ended = tf.cumsum(is_end)
+    numbers = tf.where(is_end > 0, kept + ended - 1, tf.range(line[0]) - ended)
+    return tf.scatter_nd(numbers[:, None], ended, line)[:kept]
 
 
 def inside(rows: np.ndarray, starts: np.ndarray, grid: Grid) -> np.ndarray:

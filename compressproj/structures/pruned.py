@@ -161,7 +161,7 @@ class Pruned(Masked):
 
     def tap(self, theta: Theta, shape: Shape) -> Theta:
         """On the step before RigL regrows, and only then, the product is dense."""
-        if not self._probed:
+        if not self._probed or tracing.exporting():
             return theta
         mask, whole = tf.convert_to_tensor(theta["mask"]), tf.constant(False)
         if self.regrow and self.regrow.NEEDS_GRADIENT:

@@ -99,8 +99,8 @@ class RecurrentLayer(StructuredLayer):
             recurrent_initializer, recurrent_regularizer, recurrent_constraint
         )
         self._bias = WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint)
-        vars(self).update(self._kernel.attributes("kernel") | self._bias.attributes("bias"))
-        vars(self).update(self._recurrent.attributes("recurrent"))
+        self.__dict__.update(self._kernel.attributes("kernel") | self._bias.attributes("bias"))
+        self.__dict__.update(self._recurrent.attributes("recurrent"))
         if "bias" not in cell.vectors:
             self.bias = None
         self._state: CarriedState | None = None

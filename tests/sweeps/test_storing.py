@@ -24,7 +24,11 @@ HALF_WAY = cp.Pruned(cp.Stepwise([(0, 0.5), (9, 0.75)]), (1, 2), regrow=cp.RigL(
 
 def compressed(name, structure, seed=0):
     keras.utils.set_random_seed(seed)
-    model, x = zoo.build(name)
+    if name == "wide":  # Its masks use every bit of a word.
+        model = keras.Sequential([keras.Input((8,)), layers.Dense(70)])
+        x = normal(np.random.default_rng(0), 3, 8)
+    else:
+        model, x = zoo.build(name)
     if structure == "frozen":
         return cp.freeze(cp.compress(model, {"*": cp.Pruned(0.75)}, check=False), check=False), x
     return cp.compress(model, {"*": structure}, check=False), x
@@ -65,7 +69,9 @@ def by_arrays(model, blank, _):
 
 
 def by_state_tree(model, blank, _):
+    model.compile()  # Keras asks for that.
     twin = copy.deepcopy(model)  # Its variables have the same paths.
+    twin.compile()
     twin.set_weights(blank.get_weights())
     twin.set_state_tree(model.get_state_tree(value_format="numpy_array"))
     return twin
@@ -95,6 +101,7 @@ WAYS = {
     "deepcopy": lambda model, *_: copy.deepcopy(model),
 }
 CASES = [(name, each) for name in zoo.MAKERS for each in (HALF_WAY, "frozen")]
+CASES += [("wide", cp.Pruned(0.5)), ("wide", "frozen")]
 CASES += [("tied", structure) for structure in STRUCTURES]
 every_case = pytest.mark.parametrize("name, structure", CASES, ids=lambda value: str(value)[:28])
 
@@ -172,7 +179,10 @@ def check_keras_export(model, x, format, folder):
 @pytest.mark.parametrize("format", KERAS_FORMATS)
 @every_case
 def test_an_export_by_keras_runs_without_our_ops(name, structure, format, tmp_path):
-    check_keras_export(*compressed(name, structure), format, tmp_path)
+    model, x = compressed(name, structure)
+    if name == "own_layers":  # Only TensorFlow has the tensor lists of Keras' own loop.
+        model.get_layer("rnn").unroll = format != "tf_saved_model"
+    check_keras_export(model, x, format, tmp_path)
 
 
 def test_any_trace_under_keras_export_holds_no_native_op(library, monkeypatch, tmp_path):

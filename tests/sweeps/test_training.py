@@ -161,7 +161,8 @@ def compare_with_the_oracle(method, name, built):
     (optimizer, plain), (model, layer) = OPTIMIZERS[name](), projection(method, built)
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     together = getattr(inner, "gradient_accumulation_steps", None) or 1
-    model.compile(optimizer, "mse")
+    # Built inside a graph, this optimizer loses the first weights, of stock layers too.
+    model.compile(optimizer, "mse", run_eagerly=name == "ScheduleFreeAdamW")
     oracle, rows, masks = Oracle(method, plain), BATCH * together, []
     watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: masks.append(kept(layer)))
     for steps in (range(7), range(7, STEPS)):  # The first fit, and the second.

@@ -202,11 +202,14 @@ def test_an_op_that_tflite_lacks_is_refused_in_one_line(capfd, tmp_path):
     assert "Lgamma" not in capfd.readouterr().err
 
 
-def test_sparse_kernels_that_go_wrong_are_not_used(rng, tmp_path):
-    """They also take a stock layer that has many zeros, whose inputs we cannot pad."""
-    model = keras.Sequential([keras.Input((7,)), layers.Dense(64), layers.Dense(64, name="ours")])
-    model.weights[0].assign(model.weights[0] * (rng.random((7, 64)) < 0.15))
-    small, x = cp.compress(model, {"ours": cp.Pruned(0.5)}), normal(rng, 2, 7)
+def test_sparse_kernels_that_go_wrong_are_not_used(monkeypatch, rng, tmp_path):
+    """They do on 7 inputs, if those are not padded to 8."""
+    monkeypatch.setattr(
+        "compressproj.structures.block_sparse._SparseConstant.einsum",
+        lambda self, *_: lambda x: x @ tf.constant(self.matrix),
+    )
+    model = keras.Sequential([keras.Input((7,)), layers.Dense(64)])
+    small, x = cp.compress(model, cp.Pruned(0.5)), normal(rng, 2, 7)
     with pytest.warns(UserWarning, match="so the export stores its zeros"):
         cp.export(small, tmp_path / "model.tflite", "tflite")
     for runner in tflite.runners((tmp_path / "model.tflite").read_bytes()):
