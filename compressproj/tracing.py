@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from tensorflow.python.eager import context, record
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.saved_model import save_context
@@ -65,6 +66,21 @@ def eagerly() -> Iterator[None]:
     """Runs ops at once, also while tracing and in TensorFlow 1's graph mode."""
     with tf.__internal__.eager_context.eager_mode():
         yield
+
+
+@contextlib.contextmanager
+def creating_variables() -> Iterator[None]:
+    """Variables get their values at once, also while Keras only pretends to run a model.
+
+    A checkpoint that was restored before the model was built can then fill them.
+    """
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        with contextlib.nullcontext() if scope is None else tf.init_scope():
+            yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
 
 
 def may_need_gradient(tensor: tf.Tensor) -> bool:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj import paths
+from compressproj import paths, tracing
 from compressproj.layers import initial, probes
 from compressproj.layers.options import AsKerasHolds, OnMatrix, WeightOptions
 from compressproj.matrices import Matrix, arrange, part, prefixed
@@ -159,6 +159,10 @@ class StructuredLayer(keras.layers.Layer):
         structure, shape = self.matrices[name]
         return structure.tap(part(theta, name), shape)
 
+    def is_trainable(self, name: str) -> bool:
+        """Of one matrix or vector."""
+        return any(v.trainable for key, v in self._theta.items() if key.split("/")[0] == name)
+
     def set_trainable(self, name: str, trainable: bool) -> None:
         """Freezes or thaws one matrix or vector."""
         if name not in self.matrices:
@@ -185,8 +189,7 @@ class StructuredLayer(keras.layers.Layer):
         for name, (_, theta) in changes.items():
             new.assign(prefixed(name, theta))
         for name in dict.fromkeys(key.split("/")[0] for key in self._theta):
-            own = [v for key, v in self._theta.items() if key.split("/")[0] == name]
-            new.set_trainable(name, any(variable.trainable for variable in own))
+            new.set_trainable(name, self.is_trainable(name))
         new.take_state(self)
         new.autocast = self.autocast
         return new
@@ -260,9 +263,8 @@ class StructuredLayer(keras.layers.Layer):
         return super().get_config() | {"structure": spelt, "path": self.compute_path}
 
     def _add_to_theta(self, key: str, **options: Any) -> keras.Variable:
-        variable = self._theta[key] = self.add_weight(**options)
-        self._track_trackable(variable, key)  # tf.train.Checkpoint does not look into a dict.
-        return variable
+        self._theta[key] = add_checkpointed_weight(self, key, **options)
+        return self._theta[key]
 
     def _key_in_theta(self, stored: str) -> str:
         """A name may hold dots of its own, so only the one after a matrix's name is a slash."""
@@ -287,6 +289,14 @@ class StructuredLayer(keras.layers.Layer):
             raise ValueError(
                 f"The {name} of {self.name!r} has the shape {expected}, got {tuple(value.shape)}."
             )
+
+
+def add_checkpointed_weight(layer: keras.layers.Layer, key: str, **options: Any) -> keras.Variable:
+    """`tf.train.Checkpoint` finds only what is an attribute, unless it is told of it."""
+    with tracing.creating_variables():
+        variable = layer.add_weight(**options)
+        layer._track_trackable(variable, key)
+    return variable
 
 
 def shared_config(

@@ -35,8 +35,8 @@ def tflite_file(served: Served, answer: Answer | None, folder: str, int8: bool) 
     def content(int8: bool, sparse: bool) -> bytes:
         try:
             return tflite.converted(folder, int8=int8, sparse=sparse)
-        except Exception:
-            _refuse(served, answer, "tflite", "TFLite has no built-in ops for it")
+        except Exception as error:
+            _refuse(served, answer, "tflite", f"TFLite cannot convert it ({tflite.summary(error)})")
 
     def fault(int8: bool, sparse: bool) -> str | None:
         file = content(int8, sparse)

@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import tracing
+from compressproj.layers.weight import Weight
 from compressproj.models import comparing, internals, samples, signatures, tree
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
@@ -85,12 +86,10 @@ def check_copy(
     """
     if (answer := Answer.of(original, sample, values or ())) is None:
         return
-    try:
-        with tf.GradientTape() as tape:
-            found = run(copy, answer.inputs)
-    except Exception as error:
-        layer, cause = first_failure(copy, answer.inputs, error)
-        raise ValueError(refusal(doing, layer, f"it no longer runs ({cause})")) from None
+    with tf.GradientTape() as tape:
+        found = _run_or_refuse(copy, answer.inputs, doing)
+    if any(isinstance(layer, Weight) for layer in internals.all_layers(copy)):
+        _check_training(original, copy, answer.inputs, doing)
     read = {id(variable) for variable in tape.watched_variables()}
     for path, layer in tree.walk(original):
         if any(id(variable.value) in read for variable in tree.variables(layer)):
@@ -111,10 +110,10 @@ def refusal(doing: str, layer: str, cause: str) -> str:
     )
 
 
-def run(model: Layer, inputs: Any, values: Values = ()) -> Any:
-    """The outputs in inference, without any effect on the model or on the process."""
+def run(model: Layer, inputs: Any, values: Values = (), training: bool = False) -> Any:
+    """The outputs, without any effect on the model or on the process."""
     with without_effect(model, values):
-        return _call(model, inputs)
+        return _call(model, inputs, training)
 
 
 def calls(model: Layer, inputs: Any, values: Values = ()) -> list[tuple[str, Call]]:
@@ -123,17 +122,10 @@ def calls(model: Layer, inputs: Any, values: Values = ()) -> list[tuple[str, Cal
     return [(paths[id(c.layer)], c) for c in record(model, lambda: run(model, inputs, values))]
 
 
-def first_failure(model: Layer, inputs: Any, error: Exception) -> tuple[str, str]:
-    """The innermost layer that raises, and its error in one line."""
-    paths = {id(layer): path for path, layer in tree.walk(model)}
-    failures: list[tuple[Layer, Exception]] = []
-    with contextlib.suppress(Exception):
-        record(model, lambda: run(model, inputs), lambda *failure: failures.append(failure))
-    layer, error = failures[0] if failures else (model, error)
-    return paths[id(layer)], one_line(error)
-
-
 def one_line(error: BaseException) -> str:
+    """Keras wraps an error in one for each enclosing layer, with that layer's arguments."""
+    while error.__suppress_context__ and error.__context__ and not error.__cause__:
+        error = error.__context__
     return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
 
 
@@ -170,10 +162,35 @@ def without_effect(model: Layer, values: Values = ()) -> Iterator[None]:
             variable.assign(value)
 
 
-def _call(model: Layer, inputs: Any) -> Any:
+def _run_or_refuse(copy: Layer, inputs: Any, doing: str, training: bool = False) -> Any:
+    outputs: list[Any] = []
+    failures: list[tuple[Layer, Exception]] = []  # The innermost layer comes first.
+    try:
+        record(
+            copy,
+            lambda: outputs.append(run(copy, inputs, training=training)),
+            lambda *failure: failures.append(failure),
+        )
+    except Exception as error:
+        layer, cause = failures[0] if failures else (copy, error)
+        path = next(path for path, each in tree.walk(copy) if each is layer)
+        raise ValueError(refusal(doing, path, f"it no longer runs ({one_line(cause)})")) from None
+    return outputs[0]
+
+
+def _check_training(original: Layer, copy: Layer, inputs: Any, doing: str) -> None:
+    """A layer's own code reads a compressed weight as a tensor, to which it cannot assign."""
+    try:
+        run(original, inputs, training=True)
+    except Exception:  # It trains on other inputs.
+        return
+    _run_or_refuse(copy, inputs, doing, training=True)
+
+
+def _call(model: Layer, inputs: Any, training: bool = False) -> Any:
     if isinstance(inputs, signatures.Arguments):
-        return model(**inputs.by_name, training=False)
-    return model(inputs, training=False)
+        return model(**inputs.by_name, training=training)
+    return model(inputs, training=training)
 
 
 def _batches(model: Layer, sample: Any, specs: Any) -> Iterator[Any]:

@@ -90,6 +90,10 @@ class _Conversion:
         self._holders = collections.Counter(
             id(variable) for _, layer in self._layers for variable in tree.variables(layer)
         )
+        normalised = keras.layers.SpectralNormalization
+        self._overwritten = {
+            id(lr.kernel) for _, lr in self._layers if isinstance(lr, normalised) and lr.built
+        }
         self._trained = _looks_trained(model)
         self._fitted: list[tuple[keras.Variable, StructuredLayer, str]] = []
         self._refitted = False  # whether a matrix that had a structure was given a lossy one
@@ -135,6 +139,8 @@ class _Conversion:
         try:
             if layer.quantization_mode:
                 raise ValueError(_QUANTIZED)
+            if id(held.source) in self._overwritten:
+                raise ValueError("SpectralNormalization writes to the whole matrix at each step.")
             checked_variables(structure, held.shape)
         except ValueError as error:
             self._stays(name, str(error))

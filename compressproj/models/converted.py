@@ -91,8 +91,9 @@ def subclass(stock: Any) -> Any:
     # Keras writes a config from the arguments of __init__ only if get_config has this mark.
     vars(get_config).update(vars(stock.get_config))
     members = {"stock": stock, "get_config": get_config}
-    if stock.__module__.startswith("keras."):  # Those name the variables that they expect.
-        members |= {n: getattr(Layer, n) for n in ("save_own_variables", "load_own_variables")}
+    for name in ("save_own_variables", "load_own_variables"):
+        if getattr(stock, name).__module__.startswith("keras."):  # It names the stock variables.
+            members[name] = getattr(Layer, name)
     made = _register(type(stock.__name__, (Converted, stock), members))
     _register(Converted)  # The subclass is written under this name, and read through its base.
     return made

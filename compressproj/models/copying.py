@@ -80,6 +80,8 @@ class _Copier:
             moved = isinstance(value, keras.Variable) and isinstance(copied, Weight)
             setattr(new, name + converted.SUFFIX if moved else name, copied)
         internals.untrack_extras(new, old, self.copy)
+        if isinstance(new, converted.Converted):
+            internals.checkpoint_sublayers(new)
         return new
 
     def _changes(self, layer: Layer) -> bool:

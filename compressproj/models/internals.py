@@ -39,14 +39,15 @@ def all_layers(layer: Layer) -> list[Layer]:
     return layer._flatten_layers()
 
 
-def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return optimizer._trainable_variables
+def trained_variables(optimizer: keras.Optimizer) -> list[tf.Variable]:
+    """As TensorFlow's variables, since an optimizer can be given those as well as Keras' own."""
+    return [v.value if isinstance(v, keras.Variable) else v for v in optimizer._trainable_variables]
 
 
 def optimizer_slots(optimizer: Any, variable: keras.Variable) -> dict[str, keras.Variable]:
     """Those of the shape of `variable`, by attribute. Each is a list, in the weights' order."""
-    trained = optimizer._trainable_variables
-    index = next((i for i, each in enumerate(trained) if each is variable), None)
+    trained = trained_variables(optimizer)
+    index = next((i for i, each in enumerate(trained) if each is variable.value), None)
     own = {id(slot) for slot in optimizer.variables}
     lists = {k: v for k, v in vars(optimizer).items() if isinstance(v, list) and k != "_variables"}
     slots = {k: v[index] for k, v in lists.items() if index is not None and len(v) == len(trained)}
@@ -148,6 +149,12 @@ def untrack_extras(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None
     for variable in own_variables(new):
         if id(variable) not in wanted:
             new._tracker.untrack(variable)
+
+
+def checkpoint_sublayers(layer: Layer) -> None:
+    """`tf.train.Checkpoint` would pass by those that are kept in a dict."""
+    for index, child in enumerate(sublayers(layer)):
+        layer._track_trackable(child, f"_sublayer_{index}")
 
 
 def unwrapped(container: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -20,6 +21,12 @@ def converted(folder: str, *, int8: bool = False, sparse: bool = False) -> bytes
     converter._experimental_disable_per_channel_quantization_for_dense_layers = int8 and sparse
     with _quiet():
         return converter.convert()
+
+
+def summary(error: Exception) -> str:
+    """The converter's error runs to pages. The ops that it names are what a user can act on."""
+    ops = sorted(set(re.findall(r"'(tf\.\w+)'", str(error))))
+    return f"it fails on {', '.join(ops)}" if ops else " ".join(str(error).split())[:200]
 
 
 def runners(content: bytes) -> list["Runner"]:

@@ -35,7 +35,7 @@ class PruningCallback(keras.callbacks.Callback):
         super().__init__()
         self.log_dir, self.optimizer = log_dir, optimizer
         self._progress: Progress | None = None  # It exists only during fit.
-        self._ends_last = False
+        self._advances_early = self._ends_last = False  # See `_take_places`.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_progress": None}
@@ -43,7 +43,7 @@ class PruningCallback(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._progress = Progress(self.model, self.optimizer)
         self._progress.begin_batch(0)
-        self._ends_last = self._take_places()
+        self._take_places()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._running.begin_epoch()
@@ -52,7 +52,8 @@ class PruningCallback(keras.callbacks.Callback):
         self._running.begin_batch(batch)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._running.end_batch(batch)
+        if not self._advances_early:
+            self._advance(batch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         found = {}
@@ -77,22 +78,28 @@ class PruningCallback(keras.callbacks.Callback):
             raise ValueError("PruningCallback needs a call of on_train_begin first, as fit makes.")
         return self._progress
 
+    def _advance(self, batch: int, logs: Any = None) -> None:
+        steps = (self.params or {}).get("steps")  # The last of several steps a call may lie beyond.
+        self._running.end_batch(min(batch, steps - 1) if steps else batch)
+
     def _finish(self, logs: Any = None) -> None:
         causes, self._progress = self._running.causes(), None
         shortfalls.warn_if_unfinished(self.model, "Training ended before pruning did.", causes)
 
-    def _take_places(self) -> bool:
-        """Makes the order of the callbacks irrelevant, and says whether it could.
+    def _take_places(self) -> None:
+        """Makes the order of the callbacks irrelevant.
 
         The masks must have moved before a batch is saved. And the model must be looked at after
         every other callback has ended, since one may put earlier weights back.
         """
-        if (running := internals.running_callbacks(self)) is None:
-            return False
+        running = internals.running_callbacks(self)
+        self._advances_early, self._ends_last = False, running is not None
+        if running is None:  # A loop of the user's is calling this callback.
+            return
         listed = list(running.callbacks)
         before = listed[: listed.index(self)]
         if savers := [i for i, other in enumerate(before) if isinstance(other, _SAVERS)]:
-            early = keras.callbacks.LambdaCallback(on_train_batch_end=self.on_train_batch_end)
+            early = keras.callbacks.LambdaCallback(on_train_batch_end=self._advance)
             listed.insert(savers[0], early)
+            self._advances_early = True
         running.callbacks = [*listed, keras.callbacks.LambdaCallback(on_train_end=self._finish)]
-        return True

@@ -39,7 +39,7 @@ def held_by(model: Layer) -> list[Optimizer]:
 
 
 def trains(optimizer: Optimizer, layer: Layer) -> bool:
-    own = {id(variable) for variable in internals.own_variables(layer)}
+    own = {id(variable.value) for variable in internals.own_variables(layer)}
     return any(id(variable) in own for variable in internals.trained_variables(optimizer))
 
 
@@ -54,8 +54,9 @@ def _innermost(given: Any) -> Iterator[Optimizer]:
         yield from _innermost(given.inner_optimizer)
     elif isinstance(given, keras.optimizers.MultiOptimizer):
         yield from _innermost(given.optimizers)
-    elif isinstance(given, Optimizer):
+    elif isinstance(given, Optimizer):  # A user's wrapper may have state of its own.
         yield given
+        yield from _innermost([v for v in vars(given).values() if isinstance(v, Optimizer)])
     elif isinstance(given, list | tuple | dict):
         for item in given.values() if isinstance(given, dict) else given:
             yield from _innermost(item)

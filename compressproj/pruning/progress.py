@@ -42,14 +42,12 @@ class Progress:
 
     def end_batch(self, batch: int) -> None:
         """One call may stand for several steps (`steps_per_execution`), or for none."""
-        if batch < self._next_batch:  # This batch has been counted.
-            return
         if self._stale or self._built != [each.built for each in self._optimizers]:
             self._look()  # The first batch builds the layers and the optimizers.
             self._check()
         now = {id(each): int(each.iterations.numpy()) for each in self._optimizers}
         taken = [now[key] - self._before.get(key, 0) for key in now]
-        batches = batch + 1 - self._next_batch
+        batches = max(batch + 1 - self._next_batch, 1)
         steps = [max((taken[i] for i in own), default=batches) for own in self._trainers]
         if self._layers:
             self._advance = self._advance or tf.function(self._advance_layers, autograph=False)

@@ -22,6 +22,7 @@ FROZEN = (
 class Shortfall(NamedTuple):
     layer: StructuredLayer
     sentence: str
+    frozen: bool
 
 
 def shortfalls(model: keras.layers.Layer) -> list[str]:
@@ -34,8 +35,8 @@ def warn_if_unfinished(
 ) -> None:
     """`causes` are by the `id` of a layer, where more is known than the layer itself tells."""
     by_cause: dict[str, list[str]] = {}
-    for layer, sentence in _find(model):
-        cause = (causes or {}).get(id(layer), NOT_FAR_ENOUGH) if layer.trainable else FROZEN
+    for layer, sentence, frozen in _find(model):
+        cause = FROZEN if frozen else (causes or {}).get(id(layer), NOT_FAR_ENOUGH)
         by_cause.setdefault(cause, []).append(sentence)
     if by_cause:
         parts = [f"{' '.join(_few(sentences))} {cause}" for cause, sentences in by_cause.items()]
@@ -54,7 +55,9 @@ def _find(model: keras.layers.Layer) -> list[Shortfall]:
     for structure, members in groups.items():
         said = structure.shortfalls([(held.theta, held.shape) for _, held in members])
         for (name, held), words in zip(members, said, strict=True):
-            found += [Shortfall(held.source, f"{name} is {words}.")] if words else []
+            trained = any(variable.trainable for variable in held.theta.values())
+            frozen = not held.source.trainable or (structure.needs_optimizer and not trained)
+            found += [Shortfall(held.source, f"{name} is {words}.", frozen)] if words else []
     return found
 
 

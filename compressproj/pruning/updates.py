@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from compressproj.layers import StructuredLayer
-from compressproj.matrices import updates
+from compressproj.matrices import Matrix, updates
 from compressproj.models import internals
 from compressproj.pruning import optimizers
 from compressproj.pruning.optimizers import Optimizer, Slot
@@ -63,7 +63,7 @@ def advance(
     """Brings each layer to its step. `training` are the optimizers whose state follows."""
     slots = [_slots(layer, training) for layer in layers]
     thetas = [_theta(layer, own) for layer, own in zip(layers, slots, strict=True)]
-    owners = zip((layer.matrices for layer in layers), thetas, steps, strict=True)
+    owners = zip((_movable(layer, training) for layer in layers), thetas, steps, strict=True)
     for layer, own, theta, changes in zip(
         layers, slots, thetas, updates(list(owners)), strict=True
     ):
@@ -84,6 +84,15 @@ def start(layers: Sequence[Any]) -> None:
 def steps_taken(layer: StructuredLayer) -> tf.Tensor:
     counters = [value for key, value in layer.theta.items() if key.endswith("/step")]
     return tf.reduce_max([tf.convert_to_tensor(counter) for counter in [*counters, 0]])
+
+
+def _movable(layer: StructuredLayer, training: Sequence[Optimizer]) -> dict[str, Matrix]:
+    """Weights that restart in a frozen matrix, as under LoRA, could never be trained again."""
+    return {
+        name: matrix
+        for name, matrix in layer.matrices.items()
+        if layer.is_trainable(name) or not (training and matrix.structure.needs_optimizer)
+    }
 
 
 def _slots(layer: StructuredLayer, training: Sequence[Optimizer]) -> Slots:

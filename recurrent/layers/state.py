@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from compressproj.layers.base import add_checkpointed_weight
+
 
 class CarriedState(keras.layers.Layer):
     """One variable for each field of the state. They are saved with the model.
@@ -15,8 +17,8 @@ class CarriedState(keras.layers.Layer):
     def __init__(self, batch: int, sizes: list[int], dtype: str) -> None:
         super().__init__(name="state", dtype=dtype)
         for index, size in enumerate(sizes):
-            field = self.add_weight(shape=(batch, size), initializer="zeros", trainable=False)
-            self._track_trackable(field, str(index))  # For tf.train.Checkpoint.
+            options = {"shape": (batch, size), "initializer": "zeros", "trainable": False}
+            add_checkpointed_weight(self, str(index), **options)
         self.built = True
 
     @property

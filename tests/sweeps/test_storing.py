@@ -130,6 +130,27 @@ def test_a_checkpoint_holds_weights_masks_and_carried_state(rng, tmp_path):
     assert_close(by_checkpoint(model, make(), tmp_path)(x), model(x), 0)
 
 
+class Heads(keras.Model):
+    def __init__(self, make):
+        super().__init__()
+        self.first, self.others = make(), {"last": keras.layers.Dense(4)}
+
+    def call(self, x, last=True):
+        return self.others["last"](self.first(x)) if last else self.first(x)
+
+
+def test_a_checkpoint_reaches_layers_in_a_dict_and_layers_that_are_built_later(rng, tmp_path):
+    x = normal(rng, 2, 4)
+    models = [Heads(lambda: cp.ProjectionLayer(4, cp.Pruned(0.5))) for _ in range(3)]
+    expected, _ = models[0](x, last=False), models[1](x)
+    prefix = tf.train.Checkpoint(model=models[0]).save(tmp_path / "early")
+    tf.train.Checkpoint(model=models[2]).restore(prefix).expect_partial()
+    assert_close(models[2](x, last=False), expected, 0)
+    small, blank = (cp.compress(models[1], cp.Pruned(0.5)) for _ in range(2))
+    blank.set_weights([0 * weight for weight in blank.get_weights()])
+    assert_close(by_checkpoint(small, blank, tmp_path)(x), small(x), 0)
+
+
 def run_saved_model(path, x):
     loaded = tf.saved_model.load(path)
     return loaded.serve(x)

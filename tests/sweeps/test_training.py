@@ -354,3 +354,24 @@ def test_a_callback_that_has_run_can_be_pickled_and_used_again():
     expected = fit("gradual", [callback]).to_dense()
     again = pickle.loads(pickle.dumps(callback))
     assert_close(fit("gradual", [again]).to_dense(), expected, 0)
+
+
+def test_a_loop_of_ones_own_can_drive_the_callback():
+    (model, _), callback = projection("gradual"), cp.PruningCallback()
+    model.compile(optimizers.SGD(0.01), "mse")
+    callback.set_model(model)
+    callback.on_train_begin()
+    for step in range(5):
+        model.train_on_batch(X[:BATCH], Y[:BATCH])
+        callback.on_train_batch_end(step % 2)
+    with pytest.warns(UserWarning, match="65.6% sparse at step 5.*Train for longer"):
+        callback.on_train_end()
+
+
+def test_a_matrix_that_lora_has_frozen_is_not_regrown():
+    model, layer = projection("set")
+    before = layer.dense_matrix("kernel")
+    layer.enable_lora(2)
+    model.compile("sgd", "mse")
+    model.fit(X[:20], Y[:20], BATCH, verbose=0, callbacks=[cp.PruningCallback()])
+    assert_close(layer.dense_matrix("kernel"), before, 0)

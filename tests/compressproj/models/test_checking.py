@@ -195,11 +195,13 @@ def test_an_export_that_is_wrong_is_not_written(monkeypatch, tmp_path):
 
 
 def test_an_op_that_tflite_lacks_is_refused_in_one_line(capfd, tmp_path):
-    odd = layers.Lambda(tf.math.lgamma, output_shape=(4,), name="odd")
-    model = keras.Sequential([keras.Input((4,)), layers.Dense(4, "softplus"), odd])
-    with pytest.raises(ValueError, match="^Cannot export odd as tflite: [^\n]*'saved_model'.$"):
+    odd = layers.Lambda(tf.math.erfinv, output_shape=(4,), name="odd")
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(4, "tanh"), odd])
+    with pytest.raises(
+        ValueError, match="^Cannot export odd as tflite: [^\n]*tf.Erfinv[^\n]*'saved_model'.$"
+    ):
         cp.export(model, tmp_path / "model.tflite", "tflite")
-    assert "Lgamma" not in capfd.readouterr().err
+    assert "Erfinv" not in capfd.readouterr().err
 
 
 def test_sparse_kernels_that_go_wrong_are_not_used(monkeypatch, rng, tmp_path):
@@ -214,3 +216,24 @@ def test_sparse_kernels_that_go_wrong_are_not_used(monkeypatch, rng, tmp_path):
         cp.export(small, tmp_path / "model.tflite", "tflite")
     for runner in tflite.runners((tmp_path / "model.tflite").read_bytes()):
         assert_close(runner(input=x)["output"], small(x))
+
+
+def test_a_weight_that_its_layer_writes_to_is_refused_or_stays(rng):
+    class Decaying(layers.Layer):
+        def build(self, shape):
+            self.table = self.add_weight((4, 4), name="table")
+
+        def call(self, x, training=False):
+            if training:
+                self.table.assign(0.9 * self.table)
+            return x @ self.table
+
+    with pytest.raises(ValueError, match="^Cannot compress own: .*no attribute 'assign'"):
+        cp.compress(
+            keras.Sequential([keras.Input((4,)), Decaying(name="own")]), {"*": "LowRank(2)"}
+        )
+    model = keras.Sequential([keras.Input((4,)), layers.SpectralNormalization(layers.Dense(4))])
+    with pytest.warns(UserWarning, match="stays as it is: SpectralNormalization writes"):
+        small = cp.compress(model, cp.Pruned(0.5))
+    x = normal(rng, 2, 4)
+    assert_close(small(x, training=True), model(x, training=True))

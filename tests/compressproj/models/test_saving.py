@@ -138,3 +138,16 @@ def test_a_file_of_another_keras_format_is_pointed_to_its_reader(tmp_path):
             archive.writestr(member, '{"keras_version": "2.15.0"}')
     with pytest.raises(ValueError, match="is of Keras 2; read it with cp.from_tfmot"):
         cp.load(tmp_path / "old.keras")
+
+
+@keras.saving.register_keras_serializable("tests")
+class Doubled(keras.layers.Dense):
+    def call(self, x):
+        return 2 * super().call(x)
+
+
+def test_a_subclass_of_a_keras_layer_loads_compressed(rng, tmp_path):
+    small = cp.compress(keras.Sequential([keras.Input((4,)), Doubled(4)]), cp.Pruned(0.5))
+    cp.save(small, tmp_path / "model.keras")
+    x = normal(rng, 2, 4)
+    assert_close(cp.load(tmp_path / "model.keras")(x), small(x), 0)
