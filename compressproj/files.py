@@ -1,40 +1,48 @@
-"""Writes files whole or not at all, and checks the versions of those that are read."""
+"""Writes files whole or not at all, and checks the versions of those that are read.
+
+A draft is written in a hidden folder beside its target. Its writer holds a lock for as long as that
+folder exists. The system frees the lock of a killed process, which tells its draft from a live one.
+"""
 
 import contextlib
 import os
-import tempfile
+import re
+import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
+
+_SCRATCH = re.compile(r"\.writing-[0-9a-f]{32}")
+_UNLOCKED_SCRATCH = re.compile(r"\.writing-[0-9a-z_]{8}")  # as version 0.1.0 named it
+_CANNOT_LOCK = (OSError, NotImplementedError)
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if no error follows."""
-    path = Path(path).resolve()
+    """Yields a path to write to, which takes the place of `path` if no error follows.
+
+    It may become a file or a folder. What it replaces hands on its permissions. A symbolic link
+    stays, and its target is replaced.
+    """
+    target = Path(os.path.realpath(path))
+    # Writers go by the suffix, which a link's target need not share.
+    name = Path(path).name if os.path.islink(path) else target.name
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            yield draft
-            _put_in_place(draft, path)
+        with contextlib.suppress(FileNotFoundError):
+            target.stat()  # This raises for a loop of links.
+            if not target.is_file() and not target.is_dir():
+                raise ValueError(f"{path} is a device, a pipe or a socket; give a file's name.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        remove_stale_drafts(target)
+        with _scratch(target.parent) as scratch:
+            yield scratch / name
+            _put_in_place(scratch / name, target)
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
-
-
-def _put_in_place(draft: Path, path: Path) -> None:
-    if draft.is_file():
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-    old = draft.with_name(f"{path.name}.old")
-    try:
-        if draft.is_dir() and path.is_dir():  # A folder can be renamed only onto an empty one.
-            path.rename(old)
-        draft.replace(path)
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
+        raise OSError(error.errno, os.strerror(error.errno), str(target)) from error
 
 
 def write_text(path: Path, text: str) -> None:
@@ -45,3 +53,82 @@ def write_text(path: Path, text: str) -> None:
 def check_format(file: Path, found: object, known: int) -> None:
     if found != known:
         raise ValueError(f"{file} has the format {found!r}, not {known}; upgrade compressproj.")
+
+
+def remove_stale_drafts(beside: Path) -> None:
+    """Removes what killed writers have left in the folder of that file."""
+    for scratch in list(beside.parent.glob(".writing-*")):
+        # A draft that is locked, or that is another user's, stays.
+        with contextlib.suppress(*_CANNOT_LOCK):
+            if _SCRATCH.fullmatch(scratch.name):
+                with filelock.FileLock(_lock_file(scratch), timeout=0):
+                    _discard(scratch)
+                _lock_file(scratch).unlink()
+            elif _UNLOCKED_SCRATCH.fullmatch(scratch.name) and os.listdir(scratch) == [beside.name]:
+                shutil.rmtree(scratch)
+
+
+@contextlib.contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    scratch = parent / f".writing-{uuid.uuid4().hex}"
+    with contextlib.ExitStack() as stack:
+        stack.callback(_lock_file(scratch).unlink, missing_ok=True)
+        # Some network drives have no locks. Nobody can then take this one and remove the draft.
+        with contextlib.suppress(*_CANNOT_LOCK):
+            stack.enter_context(filelock.FileLock(_lock_file(scratch), timeout=0))
+        stack.callback(_discard, scratch)
+        scratch.mkdir(0o700)
+        yield scratch
+
+
+def _lock_file(scratch: Path) -> Path:
+    return scratch.with_name(f"{scratch.name}.lock")
+
+
+def _aside(scratch: Path) -> Path:
+    """Holds a folder while its successor is moved in. No draft has this name."""
+    return scratch / scratch.name
+
+
+def _discard(scratch: Path) -> None:
+    for old in list(_aside(scratch).glob("*")):
+        if not os.path.lexists(place := scratch.with_name(old.name)):  # Its successor never came.
+            old.rename(place)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _put_in_place(draft: Path, target: Path) -> None:
+    for member in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+        if member.is_file():
+            _flush(member)
+        _inherit(member, target / member.relative_to(draft))
+    if draft.is_dir() and target.is_dir():  # A folder can be renamed only onto an empty one.
+        _aside(draft.parent).mkdir()
+        target.rename(_aside(draft.parent) / target.name)
+    draft.replace(target)
+    with contextlib.suppress(OSError):  # Not every system can flush a folder.
+        _flush(target.parent)
+
+
+def _inherit(new: Path, old: Path) -> None:
+    """Copies the group, the owner, the mode and any access list, as far as the system lets us."""
+    if not old.exists() or old.is_dir() != new.is_dir():
+        return
+    status = old.stat()
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):  # Only root can give a file away.
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+    with contextlib.suppress(OSError):  # Some drives keep no permissions.
+        try:
+            shutil.copystat(old, new)
+        finally:
+            os.utime(new)  # The old file's times have been copied too.
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

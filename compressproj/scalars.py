@@ -13,7 +13,8 @@ Add = Callable[[int, Mapping[str, float | None]], None]
 def writing(folder: str | os.PathLike[str]) -> Iterator[Add]:
     """Yields a function that adds a step's values, by name, to a new event file."""
     with _as_os_error(folder):
-        writer = tf.summary.create_file_writer(os.fspath(folder))
+        # As bytes, since a folder's name need not be UTF-8.
+        writer = tf.summary.create_file_writer(tf.constant(os.fsencode(folder)))
 
     def add(step: int, values: Mapping[str, float | None]) -> None:
         summary = tf.compat.v1.Summary()
