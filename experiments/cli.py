@@ -1,15 +1,17 @@
 """The `compressproj` command: picks a command, parses its flags, and turns errors into a line."""
 
+import atexit
 import difflib
 import errno
 import io
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 from absl import flags
 
-from . import startup
+from . import startup, stopping
 from .commands import bench, info, report, run
 
 COMMANDS = {"run": run, "report": report, "bench": bench, "info": info}
@@ -22,19 +24,29 @@ _REMEDIES = {
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale has no ± or ×.
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except Exception as error:
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        in_own_task = any(
-            frame.f_globals.get("__name__") == startup.TASK_MODULE for frame in frames
-        )
-        if in_own_task or (message := _message(error)) is None:
-            raise
-        sys.exit(f"compressproj: {' '.join(message.split())}")
-    except KeyboardInterrupt as stop:
-        print(f"\ncompressproj: interrupted. {stop}".rstrip(), file=sys.stderr)
-        sys.exit(130)
+    with stopping.handled():
+        try:
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        except KeyboardInterrupt as stop:
+            _interrupted(str(stop))
+        except Exception as error:
+            # Libraries turn an interrupt into errors of their own. A failed write is still news.
+            if stopping.asked() and not isinstance(error, OSError):
+                _interrupted("")
+            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+            in_own_task = any(
+                frame.f_globals.get("__name__") == startup.TASK_MODULE for frame in frames
+            )
+            if in_own_task or (message := _message(error)) is None:
+                raise
+            sys.exit(f"compressproj: {' '.join(message.split())}")
+    if arguments is None:  # TensorFlow is slow to exit, and the command has succeeded by then.
+        atexit.register(stopping.ignore)
+
+
+def _interrupted(detail: str) -> NoReturn:
+    print(f"\ncompressproj: interrupted. {detail}".rstrip(), file=sys.stderr)
+    sys.exit(130)
 
 
 def _message(error: Exception) -> str | None:

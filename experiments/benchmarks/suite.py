@@ -7,7 +7,7 @@ import importlib.metadata
 import importlib.util
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -24,7 +24,13 @@ _SQUARE = 2048  # the size of the matmul that gives the machine's rate
 _PAUSE = 0.02  # seconds between turns, in which the last contender's threads stop spinning
 
 
-def run(globs: Sequence[str], rounds: int, show: Callable[[Any], None]) -> dict[str, Any]:
+def run(
+    globs: Sequence[str],
+    rounds: int,
+    show: Callable[[Any], None],
+    done: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """`done` holds, by name, the cases that have been measured before."""
     cases = all_cases()
     for glob in globs:
         if not fnmatch.filter(cases, glob):
@@ -36,7 +42,7 @@ def run(globs: Sequence[str], rounds: int, show: Callable[[Any], None]) -> dict[
     print(f"{machine.sentence(facts)}\n")
     results = []
     for case in chosen:
-        results.append(measure(case, rounds))
+        results.append(done[case.name] if done and case.name in done else measure(case, rounds))
         show(results[-1])
     return {"format": FORMAT, "machine": facts, "rounds": rounds, "cases": results}
 

@@ -1,10 +1,12 @@
 """Time our layers beside Keras, PyTorch and tfmot."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 from absl import flags
 
-from .. import startup
+from .. import outputs, startup, stopping
 
 USAGE = "[--case GLOB]... [--rounds N] [--out DIR]"
 POSITIONAL = range(1)
@@ -13,17 +15,42 @@ POSITIONAL = range(1)
 def define(options: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("case", [], "the cases to run, such as 'train-*'; else all", options)
     flags.DEFINE_integer("rounds", 7, "turns that each contender gets", 1, None, options)
-    startup.define_output(options, "a folder for bench.json and bench.md")
+    outputs.define(options, "a folder for bench.json and bench.md")
 
 
 def execute(options: flags.FlagValues) -> None:
-    folder = startup.output_folder(options, "bench.*")
+    if folder := outputs.folder(options):
+        outputs.check_free(folder, "bench", ["bench.json", "bench.md"], options.overwrite)
     startup.start_tensorflow()
     from compressproj import files
+    from compressproj.reporting import machine
 
     from ..benchmarks import results, suite
 
-    measured = suite.run(options.case, options.rounds, show=lambda c: print(results.text(c)))
-    if folder:
+    mark = folder and outputs.unfinished(folder, "bench")
+    setting = {"machine": machine.describe(), "rounds": options.rounds}
+    done = _measured_before(mark, setting) if mark else {}
+
+    def keep(case: dict[str, Any]) -> None:
+        done[case["name"]] = case
+        if mark:
+            files.write_text(mark, json.dumps({"setting": setting, "cases": done}))
+        print(results.text(case), flush=True)
+
+    measured = suite.run(options.case, options.rounds, keep, done)
+    if folder and mark:
         files.write_text(folder / "bench.json", json.dumps(measured, indent=1) + "\n")
         files.write_text(folder / "bench.md", results.markdown(measured))
+        stopping.let_finish()
+        mark.unlink(missing_ok=True)
+
+
+def _measured_before(mark: Path, setting: dict[str, Any]) -> dict[str, Any]:
+    """The cases of an interrupted command. Times from another machine would not compare."""
+    from ..study import stored
+
+    if not mark.exists():
+        return {}
+    with stored.reading(mark, "remove it to measure all cases again"):
+        earlier = json.loads(mark.read_bytes())
+        return dict(earlier["cases"]) if earlier["setting"] == setting else {}

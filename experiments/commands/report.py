@@ -1,10 +1,15 @@
 """Report on a model file, an export, a checkpoint or a run folder; or merge several runs."""
 
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
-from .. import startup
+from .. import outputs, startup, stopping
+
+if TYPE_CHECKING:
+    from compressproj.reporting.report import Report
 
 USAGE = "(RUN_DIR... | MODEL_FILE) [--baseline FILE] [--sample FILE.npy] [--out DIR]"
 POSITIONAL = range(1, 1000)
@@ -13,21 +18,51 @@ POSITIONAL = range(1, 1000)
 def define(options: flags.FlagValues) -> None:
     flags.DEFINE_string("baseline", None, "a file of the same kind to compare with", options)
     flags.DEFINE_string("sample", None, "a batch of inputs to time; else one is made up", options)
-    startup.define_output(options, "a folder for the report's files; else it is only printed")
+    outputs.define(options, "a folder for the report's files; else it is only printed")
 
 
 def execute(options: flags.FlagValues, *given: str) -> None:
-    folder = startup.output_folder(options, "report.*")
+    folder = outputs.folder(options)
     startup.start_tensorflow()
-    from compressproj.reporting import sources
+    from compressproj import files
+    from compressproj.reporting.report import FILES
 
-    from ..study import merging
-
+    if folder:
+        outputs.check_free(folder, "report", FILES, options.overwrite)
     paths = [Path(each).expanduser() for each in given]
     others = [Path(p).expanduser() if p else None for p in (options.baseline, options.sample)]
-    if len(paths) > 1 and any(others):
-        raise ValueError("A merge of runs takes no --baseline or --sample; remove it.")
-    report = merging.merged(paths) if len(paths) > 1 else sources.report_on(paths[0], *others)
+    report = _report(paths, others)
     if folder:
+        has_curves = any(arm.get("history") for arm in report.to_dict()["arms"])
+        curves = outputs.foreign_curves(folder) if has_curves else []
+        outputs.check_not_users(folder, [*curves, *outputs.foreign_plots(folder)])
+        files.write_text(outputs.unfinished(folder, "report"), "")
         report.write(folder)
-    print(report)
+    stopping.let_finish()
+    print(report, flush=True)
+    if folder:
+        outputs.unfinished(folder, "report").unlink(missing_ok=True)
+
+
+def _report(paths: list[Path], others: list[Path | None]) -> "Report":
+    from compressproj.reporting import sources
+    from compressproj.reporting.report import FILES
+
+    from ..study import folder, merging
+
+    if len(paths) > 1:
+        if any(others):
+            raise ValueError("A merge of runs takes no --baseline or --sample; remove it.")
+        return merging.merged(paths)
+    (path,) = paths
+    if (path / folder.RECORD).is_file() and not (path / FILES[0]).exists():
+        raise ValueError(
+            f"The run in {path} has not finished, or has lost its {FILES[0]}; "
+            "repeat its command to resume it."
+        )
+    if outputs.unfinished(path, "run").exists():
+        print(
+            f"The last run in {path} has not finished, so this report may be out of date.",
+            file=sys.stderr,
+        )
+    return sources.report_on(path, *others)

@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import flags
 
-from .. import limits, startup
+from .. import limits, outputs, startup
 
 USAGE = (
     "[CONFIG.toml] [--text FILE] [--arm STRUCTURE]... [--steps N] [--hidden N] [--seed N] --out DIR"
@@ -30,12 +30,12 @@ def define(options: flags.FlagValues) -> None:
         "ray", None, "spread the arms over a Ray cluster: its address, or auto", options
     )
     flags.DEFINE_bool("dry-run", False, "list the arms, their sizes and the time needed", options)
-    startup.define_output(options, "the folder for the models and the report")
+    outputs.define(options, "the folder for the models and the report")
 
 
 def execute(options: flags.FlagValues, config: str | None = None) -> None:
     dry = options["dry-run"].value
-    out = startup.output_folder(options, None)
+    out = outputs.folder(options)
     if out is None and not dry:
         raise ValueError(
             "--out is missing; name the folder for the report, as in --out runs/first."
@@ -59,8 +59,11 @@ def execute(options: flags.FlagValues, config: str | None = None) -> None:
         return
     with startup.quiet():
         replicas = Replicas.start(options.mirrored)
-    if report := running.run(plan, out.absolute(), options.overwrite, replicas, options.ray):
-        print(f"{report}\n\nThe full report is {out / 'report.html'}")
+
+    def show(report: object) -> None:
+        print(f"{report}\n\nThe full report is {out / 'report.html'}", flush=True)
+
+    running.run(plan, out.absolute(), options.overwrite, replicas, options.ray, show)
 
 
 def _overrides(options: flags.FlagValues) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The arms of a config, each with all that decides its result."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from ..tasks.base import Task
 from . import grids, tables
 from .durations import Clock
 from .schema import DURATIONS, ArmTable, Config, Training
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +33,7 @@ class Arm:
         """As a run folder records it. Arms of equal definition differ in name alone."""
         return {
             "structure": repr(self.structure),
-            "model": {
-                k: v if isinstance(v, int | float | None) else str(v) for k, v in self.model.items()
-            },
+            "model": without_addresses(self.model),
             "training": self.training.model_dump(),
             "branch": self.branch and self.branch.definition(),
             "train": self.train,
@@ -41,6 +42,14 @@ class Arm:
     @property
     def depth(self) -> int:
         return 0 if self.branch is None else self.branch.depth + 1
+
+
+def without_addresses(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Numbers and text. A function prints with its address, which each process has anew."""
+    return {
+        key: value if isinstance(value, int | float | None) else _ADDRESS.sub("", str(value))
+        for key, value in options.items()
+    }
 
 
 def resolve(config: Config, task: Task) -> list[Arm]:

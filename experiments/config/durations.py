@@ -14,7 +14,9 @@ _SPARSITY = r"\b(?:(?:Pruned|BlockSparse|Polynomial|OneShot)\(|(?:sparsity|final
 
 
 def _duration(value: Any) -> int | str:
-    if type(value) is int and 0 <= value <= limits.STEPS:
+    if type(value) is int and value > limits.STEPS:
+        raise ValueError(f"the limit is {limits.STEPS:,} steps, so give fewer")
+    if type(value) is int and value >= 0:
         return value
     if isinstance(value, str) and re.fullmatch(_SPELT, value):
         return value

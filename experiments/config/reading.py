@@ -1,5 +1,8 @@
 """Reads a config file, and lets flags override it."""
 
+import json
+import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +14,17 @@ from . import tables
 from .schema import Config, Training
 
 _DEPTH = 8
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # Python holds such bytes of an argument as these.
+# A string that does not end is matched too, so that no part of a text is searched twice.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'[^'\n]*+'?"
+    r"|#[^\n]*+",
+    re.DOTALL,
+)
+_DEEP_KEY = re.compile(r"\.[ \t]*+[\w-]++[ \t]*+" * _DEPTH)
 
 
 def read(file: Path | None, overrides: Mapping[str, Any]) -> Config:
@@ -18,6 +32,9 @@ def read(file: Path | None, overrides: Mapping[str, Any]) -> Config:
     table = {} if file is None else _parse(text.read(file, limits.CONFIG_BYTES), str(file))
     where = "the flags" if file is None else str(file)
     for dotted, value in overrides.items():
+        if _NOT_UTF8.search(json.dumps([dotted, value], ensure_ascii=False, default=str)):
+            shown = os.fsencode(dotted + " = " + str(value)).decode("utf-8", "backslashreplace")
+            raise ValueError(f"{shown} is not UTF-8; rename that file or folder, or type it anew.")
         *parents, key = dotted.split(".", _DEPTH)
         inner = table
         for parent in parents:
@@ -52,6 +69,9 @@ def assignments(given: Sequence[str]) -> dict[str, Any]:
 
 def _parse(source: str, where: str) -> dict[str, Any]:
     try:
+        # The parser's memory grows with the square of the parts of a dotted key.
+        if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("text", source)):
+            raise RecursionError
         table = tomllib.loads(source)
         _check_depth(table, _DEPTH)
     except RecursionError:

@@ -9,6 +9,8 @@ from compressproj.values import within_limit
 
 from .. import limits
 
+MANUAL_COPY = "python-manual.txt"  # in a run folder
+
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -44,7 +46,7 @@ def python_manual() -> str:
 
     # Some topics repeat others, which would put held-out text into the training part.
     paragraphs = [p for key in sorted(topics) for p in topics[key].split("\n\n")]
-    return "\n\n".join(dict.fromkeys(paragraphs))
+    return unicodedata.normalize("NFC", "\n\n".join(dict.fromkeys(paragraphs)))
 
 
 def _bytes(file: Path, limit: int) -> bytes:

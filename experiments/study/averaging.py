@@ -20,6 +20,9 @@ class Average:
         steps, last = int(training.steps), int(training.average_last)
         self._steps = range(steps, steps - last, -max(-(-last // _SAMPLES), 1))[::-1]
 
+    def has_begun(self, step: int) -> bool:
+        return bool(self._steps) and step >= self._steps[0]
+
     def add(self, step: int) -> None:
         """Call it after each step, with the number of steps taken."""
         if step not in self._steps:

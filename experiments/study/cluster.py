@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from .. import startup
+from .. import startup, stopping
 from ..config.schema import Config
 from . import folder
 from .plan import Plan
@@ -34,16 +35,8 @@ def train(plan: Plan, trials: Sequence[Trial], address: str) -> None:
             before = trial.parent and started.get(trial.parent.place)
             where = (plan.config.model_dump(), plan.home, plan.data, trial.run)
             started[trial.place] = remote.remote(*where, trial.arm.name, trial.seed, before)
-        waiting, errors = list(started.values()), []
-        while waiting:
-            done, waiting = ray.wait(waiting)
-            try:
-                print(
-                    f"{len(trials) - len(waiting)}/{len(trials)} {ray.get(done[0])}",
-                    file=sys.stderr,
-                )
-            except ray.exceptions.RayError as error:
-                errors.append(getattr(error, "cause", error))
+        with stopping.handled():  # Ray has put in a handler of its own, which only exits.
+            errors = _wait(ray, list(started.values()))
         if errors:
             raise ValueError(
                 f"{len(errors)} of {len(trials)} failed on the cluster, the first with: "
@@ -51,6 +44,26 @@ def train(plan: Plan, trials: Sequence[Trial], address: str) -> None:
             )
     finally:
         ray.shutdown()
+
+
+def _wait(ray: ModuleType, tasks: list[Any]) -> list[Exception]:
+    """Returns the errors. A signal is handed on, so that each trial saves its last step."""
+    waiting, errors = tasks, []
+    try:
+        while waiting:
+            done, waiting = ray.wait(waiting)
+            try:
+                print(
+                    f"{len(tasks) - len(waiting)}/{len(tasks)} {ray.get(done[0])}", file=sys.stderr
+                )
+            except ray.exceptions.RayError as error:
+                errors.append(getattr(error, "cause", error))
+    except KeyboardInterrupt:
+        for task in reversed(waiting):  # Those that have not begun must not take a freed CPU.
+            ray.cancel(task)
+        ray.wait(waiting, num_returns=len(waiting))
+        raise
+    return errors
 
 
 def _train(config: Any, home: Path, data: Path, run: Path, name: str, seed: int, _: Any) -> str:

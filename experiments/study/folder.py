@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,17 @@ import filelock
 from compressproj import files
 from compressproj.reporting import report
 
-FORMAT = 1
-RECORD, SAMPLE = "run.json", "sample.npz"
-RESULT, CHECKPOINT = "result.json", "checkpoint.npz"
+from .. import outputs
+from ..config.arms import without_addresses
+from ..data.text import MANUAL_COPY
+from . import stored
+
+RECORD, SAMPLE, MANUAL = "run.json", "sample.npz", MANUAL_COPY
+RESULT, CHECKPOINT, EVENTS = "result.json", "checkpoint.npz", "events.out.tfevents.*"
 MODEL, TRAINABLE = "model.keras", "trainable.keras"
 _CODE, _EARLIER_CODE = "task_sha256", "earlier_task_sha256"
-_ARMS = "arms/*-" + "[0-9a-f]" * 8
+_TRIAL = re.compile(r"arms/.*-[0-9a-f]{8}/seed-\d+")
+_NO_RECORD = "repeat the run with another --out"
 
 
 def trial(folder: Path, arm: str, seed: int) -> Path:
@@ -29,30 +33,21 @@ def trial(folder: Path, arm: str, seed: int) -> Path:
     return folder / "arms" / f"{readable or 'arm'}-{digest}" / f"seed-{seed}"
 
 
-def write_json(file: Path, data: Mapping[str, Any]) -> None:
-    files.write_text(file, json.dumps({"format": FORMAT, **data}, indent=1) + "\n")
-
-
-def read_json(file: Path, *keys: str) -> dict[str, Any]:
-    """`keys` are those that it must have."""
-    try:
-        data = json.loads(file.read_bytes())
-        found = data["format"]
-        if found == FORMAT and (missing := set(keys) - set(data)):
-            raise ValueError(f"it lacks {min(missing)!r}")
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise ValueError(f"{file} is damaged ({error}); restore or remove it.") from None
-    files.check_format(file, found, FORMAT)
-    return data
-
-
 def record(folder: Path) -> dict[str, Any]:
-    found = read_json(folder / RECORD, "arms", "seeds", "data", "metric", "title", "about")
+    found = stored.read_json(folder / RECORD, stored.Record, _NO_RECORD)
     for definition in found["arms"].values():
         while definition:  # A key that a record lacks had no effect on its run.
             definition["training"].setdefault("average_last", 0)
+            definition["model"] = without_addresses(definition["model"])
             definition = definition["branch"]
     return found
+
+
+def record_if_whole(folder: Path) -> dict[str, Any] | None:
+    try:
+        return record(folder)
+    except ValueError:
+        return None
 
 
 def notes(folder: Path) -> list[str]:
@@ -66,15 +61,28 @@ def notes(folder: Path) -> list[str]:
 
 def result(folder: Path, arm: str, seed: int) -> dict[str, Any] | None:
     """None, if that seed of the arm has not finished."""
-    file = trial(folder, arm, seed) / RESULT
-    return (
-        read_json(file, "seed", "metric", "history", "seconds", "notes") if file.exists() else None
-    )
+    if not (file := trial(folder, arm, seed) / RESULT).exists():
+        return None
+    remedy = "remove it and repeat the run, which trains that seed again"
+    found = stored.read_json(file, stored.Result, remedy)
+    with stored.reading(file, remedy):
+        if found["seed"] != seed:
+            raise ValueError(f"it is that of seed {found['seed']}")
+        if found["metric"] and not found["history"]:
+            raise ValueError("it lacks its history")
+        if not found["metric"] and (not found["notes"] or file.with_name(MODEL).exists()):
+            raise ValueError("it lacks its metric")
+    return found
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, new: Mapping[str, Any], overwrite: bool) -> Iterator[None]:
-    """Locks the folder, and records the run in it. What it holds must be a part of that run."""
+def claimed(
+    folder: Path, new: Mapping[str, Any], overwrite: bool, check: Callable[[], None] | None = None
+) -> Iterator[None]:
+    """Locks the folder, and records the run in it. What it holds must be a part of that run.
+
+    `check` may still refuse what is kept. The run counts as interrupted until the body has ended.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
@@ -84,63 +92,107 @@ def claimed(folder: Path, new: Mapping[str, Any], overwrite: bool) -> Iterator[N
             f"Another run is writing to {folder}; wait for it, or choose another --out."
         ) from None
     try:
+        _spare_users_files(folder)
         if overwrite and not _interrupted(folder, new):
-            _clear(folder)
-        elif difference := _difference(folder, new):
-            raise ValueError(
-                f"{folder} already holds results ({difference}); "
-                "choose another --out, or add --overwrite."
-            )
-        for draft in list(folder.glob(f"{_ARMS}/seed-*/.writing-*")):  # What a killed run left.
-            shutil.rmtree(draft)
-        write_json(folder / RECORD, {**new, _EARLIER_CODE: _earlier_code(folder, new)})
+            _clear(folder, new)
+        else:
+            _check_same_run(folder, new)
+        for place in _trials(folder):
+            files.remove_stale_drafts(place / CHECKPOINT)
+        if check:
+            check()
+        stored.write_json(folder / RECORD, {**new, _EARLIER_CODE: _earlier_code(folder, new)})
+        files.write_text(outputs.unfinished(folder, "run"), _identity(new))
         yield
+        outputs.unfinished(folder, "run").unlink(missing_ok=True)
     finally:
         lock.release()
 
 
+def _trials(folder: Path) -> list[Path]:
+    found = sorted(folder.glob("arms/*/seed-*"))
+    return [place for place in found if _TRIAL.fullmatch(place.relative_to(folder).as_posix())]
+
+
+def _listed(folder: Path, run: Mapping[str, Any]) -> set[Path]:
+    return {trial(folder, name, seed) for name in run["arms"] for seed in run["seeds"]}
+
+
 def _begun(folder: Path) -> list[Path]:
-    found = folder.glob(f"{_ARMS}/seed-*")
-    return [path for path in found if (path / RESULT).exists() or (path / CHECKPOINT).exists()]
+    return [place for place in _trials(folder) if outputs.present(place, [RESULT, CHECKPOINT])]
+
+
+def _spare_users_files(folder: Path) -> None:
+    if not record_if_whole(folder) and not _trials(folder):
+        foreign = [*outputs.foreign_curves(folder), *outputs.foreign_plots(folder)]
+        outputs.check_not_users(folder, [RECORD, SAMPLE, MANUAL, *foreign])
 
 
 def _earlier_code(folder: Path, new: Mapping[str, Any]) -> list[str]:
     """The digests of the task's file under which the folder has been trained before."""
-    if not _begun(folder):
+    if not _listed(folder, new).intersection(_begun(folder)):
         return []
     old = record(folder)
     before = old.get(_CODE)
     return old.get(_EARLIER_CODE, []) + ([before] if before and before != new[_CODE] else [])
 
 
+def _identity(run: Mapping[str, Any]) -> str:
+    """A digest of all that decides the results. The machine and the paths do not."""
+    decisive = [run["arms"], run["seeds"], run["data"]["sha256"], run["metric"], run.get(_CODE)]
+    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+
+
 def _interrupted(folder: Path, new: Mapping[str, Any]) -> bool:
     """Whether this very run has stopped short there: a command with --overwrite resumes too."""
-    try:
-        old = record(folder)
-    except (ValueError, OSError):
-        return False
-    same = all(old.get(key) == value for key, value in json.loads(json.dumps(new)).items())
-    return same and not (folder / "report.json").exists()
+    mark = outputs.unfinished(folder, "run")
+    if mark.is_file() and mark.read_bytes() == _identity(new).encode():
+        return True  # A damaged record is then named, and costs no results.
+    old, ended = record_if_whole(folder), (folder / report.FILES[0]).exists() and not mark.exists()
+    return old is not None and _identity(old) == _identity(new) and not ended
 
 
-def _clear(folder: Path) -> None:
-    """Only what a run writes."""
-    for arm in list(folder.glob(_ARMS)):
-        shutil.rmtree(arm)
-    for pattern in (*report.FILES, "curves.csv"):
-        (folder / pattern).unlink(missing_ok=True)
+def _clear(folder: Path, new: Mapping[str, Any]) -> None:
+    """Only what a run writes. A result goes before the files that it stands for."""
+    old = record_if_whole(folder)
+    for place in sorted(
+        _listed(folder, new).union(_listed(folder, old) if old else _trials(folder))
+    ):
+        if link := next((path for path in (place.parent, place) if path.is_symlink()), None):
+            link.unlink()  # What it leads to may be another run's.
+        files.remove_stale_drafts(place / CHECKPOINT)
+        own = [place / name for name in (RESULT, CHECKPOINT, MODEL, TRAINABLE)]
+        for file in [*own, *place.glob(EVENTS)]:
+            file.unlink(missing_ok=True)
+        for emptied in (place, place.parent):
+            with contextlib.suppress(OSError):  # It stays if the user has files in it.
+                emptied.rmdir()
+    for name in (*report.FILES, outputs.CURVES, SAMPLE):
+        (folder / name).unlink(missing_ok=True)
 
 
-def _difference(folder: Path, new: Mapping[str, Any]) -> str | None:
-    if not (folder / RECORD).exists():
-        return next(
-            (file.name for file in [*sorted(folder.glob("report.*")), *_begun(folder)]), None
-        )
-    old, begun = record(folder), set(_begun(folder))
-    if begun and (old["data"]["sha256"], old["metric"]) != (new["data"]["sha256"], new["metric"]):
-        return "of other data"
+def _check_same_run(folder: Path, new: Mapping[str, Any]) -> None:
+    begun = set(_begun(folder))
+    if not begun and not (folder / RECORD).exists():
+        if found := outputs.present(folder, report.FILES):
+            raise outputs.taken(folder, ", ".join(found))
+        return
+    old = record(folder)
+    with stored.reading(folder / RECORD, _NO_RECORD):
+        if unknown := begun & _listed(folder, new) - _listed(folder, old):
+            raise ValueError(f"it does not list {min(unknown).relative_to(folder)}")
+    if difference := _difference(folder, old, new, begun):
+        raise outputs.taken(folder, f"{RECORD}: {difference}")
+
+
+def _difference(
+    folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], begun: set[Path]
+) -> str | None:
+    same_data = (old["data"]["sha256"], old["metric"]) == (new["data"]["sha256"], new["metric"])
     for name, definition in old["arms"].items():
         for seed in (s for s in old["seeds"] if trial(folder, name, s) in begun):
+            if not same_data:
+                return "of other data"
             if name not in new["arms"] or seed not in new["seeds"]:
                 return f"of the arm {name} with seed {seed}, which this run lacks"
             if change := _change(definition, new["arms"][name], name):

@@ -10,11 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import compressproj as cp
 from compressproj.reporting import timing
 from compressproj.reporting.report import Report
 
-from . import folder, rows
+from . import folder, kept, rows, stored
+
+_NO_SAMPLE = "repeat that run without --overwrite, which writes it again"
 
 
 @dataclasses.dataclass
@@ -34,18 +35,21 @@ def merged(runs: Sequence[Path]) -> Report:
             first["data"]["sha256"],
             first["metric"],
         ):
-            raise ValueError(f"{run} is on other data than {runs[0]}; merge runs on the same data.")
+            raise ValueError(
+                f"By its {folder.RECORD}, {run} is on other data than {runs[0]}; "
+                "merge runs on the same data."
+            )
     pools, notes = _pools(runs, records)
-    with np.load(runs[0] / folder.SAMPLE) as stored:
-        sample = [tf.constant(array) for array in stored.values()]
+    sample = stored.read_arrays(runs[0] / folder.SAMPLE, _NO_SAMPLE)
+    for pool in pools:
+        for file in pool.models:
+            kept.check(file, needed=file is pool.models[0])
     arms, timed = [], {}
     for index, pool in enumerate(pools):
-        model, results = cp.load(pool.models[0]) if pool.models else None, [*pool.results.values()]
+        model = kept.load(pool.models[0]) if pool.models else None
+        results = [*pool.results.values()]
         if model is not None:
-            like = (
-                keras.tree.pack_sequence_as(model.input, sample) if len(sample) > 1 else sample[0]
-            )
-            timed[index] = timing.Traced(model, like)
+            timed[index] = _inference(model, list(sample.values()), runs[0] / folder.SAMPLE)
         arms.append(
             rows.row(pool.name, pool.definition, first["metric"], results, model, timed.get(index))
         )
@@ -61,9 +65,22 @@ def merged(runs: Sequence[Path]) -> Report:
 
 
 def _record(run: Path) -> dict[str, Any]:
-    if not (run / folder.RECORD).is_file() or not (run / folder.SAMPLE).is_file():
-        raise ValueError(f"{run} holds no finished run with its models; run or resume it first.")
+    if not (run / folder.RECORD).exists():
+        raise ValueError(f"{run} has no {folder.RECORD}; give the folder of a run, or restore it.")
     return folder.record(run)
+
+
+def _inference(model: keras.Model, sample: list[np.ndarray], file: Path) -> timing.Traced:
+    with stored.reading(file, _NO_SAMPLE):
+        try:
+            inputs = [tf.constant(array) for array in sample]
+            like = keras.tree.pack_sequence_as(model.input, inputs) if inputs[1:] else inputs[0]
+            traced = timing.Traced(model, like)
+            traced()
+        except (ValueError, LookupError, TypeError, tf.errors.InvalidArgumentError):
+            arrays = [f"{array.dtype}{list(array.shape)}" for array in sample]
+            raise ValueError(f"the model does not run on its arrays {arrays}") from None
+    return traced
 
 
 def _pools(runs: Sequence[Path], records: Sequence[Any]) -> tuple[list[_Pooled], list[str]]:
@@ -80,7 +97,10 @@ def _pools(runs: Sequence[Path], records: Sequence[Any]) -> tuple[list[_Pooled],
             )
             for seed in record["seeds"]:
                 if (result := folder.result(run, name, seed)) is None:
-                    raise ValueError(f"{name} has not finished in {run}; resume that run first.")
+                    file = folder.trial(run, name, seed) / folder.RESULT
+                    raise ValueError(
+                        f"{name} has not finished, since {file} is missing; resume that run first."
+                    )
                 if pool.results.setdefault(seed, result) is not result:
                     notes.append(
                         f"{pool.name}: seed {seed} is in run {number} again, and counts once."

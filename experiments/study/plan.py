@@ -13,6 +13,7 @@ from ..config import arms
 from ..config.schema import Config
 from ..tasks import finding
 from ..tasks.base import Task
+from . import stored
 from .trial import Trial
 
 
@@ -30,6 +31,11 @@ class Plan:
     def arms(self) -> list[arms.Arm]:
         return arms.resolve(self.config, self.task)
 
+    @property
+    def on_manual(self) -> bool:
+        """Whether it learns the default text, which comes with Python."""
+        return self.config.task == "language" and not {"text", "train"} & self.config.data.keys()
+
     def trials(self, folder: Path) -> list[Trial]:
         """Each comes after the one that it branches from."""
         return [
@@ -42,7 +48,7 @@ class Plan:
     def record(self) -> dict[str, Any]:
         """The contents of `run.json`."""
         subject, about = self.task.describe()
-        return {
+        record = {
             "title": self.config.title or f"Compressed {subject}",
             "about": about,
             "metric": {"name": self.task.METRIC, "higher_is_better": self.task.HIGHER_IS_BETTER},
@@ -55,6 +61,14 @@ class Plan:
             "arms": {arm.name: arm.definition() for arm in self.arms},
             "data": self.task.facts(),
         }
+        try:
+            stored.check(record, stored.Record)
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot record the run ({error}); mend the facts(), describe() or METRIC of "
+                f"{type(self.task).__name__}."
+            ) from None
+        return record
 
 
 def _digest(file: str) -> str:

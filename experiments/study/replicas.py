@@ -15,6 +15,7 @@ class Replicas:
         self.distributed, self.chief = strategy is not None, chief
         self.strategy = strategy or tf.distribute.get_strategy()
         self.count = self.strategy.num_replicas_in_sync
+        self._total = tf.function(self._sum_of_all, autograph=False)
 
     @classmethod
     def start(cls, mirrored: int | None) -> "Replicas":
@@ -77,12 +78,19 @@ class Replicas:
             return rows
         return tf.distribute.get_replica_context().all_gather(rows, 0)
 
+    def any(self, flag: bool) -> bool:
+        """Whether any worker has set its flag. All must call it."""
+        if not isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            return flag
+        return bool(self._total(tf.constant(float(flag))) > 0)
+
     def meet(self) -> None:
         """Returns when all workers have called it."""
         if self.distributed:
-            self.strategy.reduce(
-                "sum", self.strategy.run(tf.function(lambda: tf.ones([]), autograph=False)), None
-            )
+            self._total(tf.ones([])).numpy()
+
+    def _sum_of_all(self, own: tf.Tensor) -> tf.Tensor:
+        return self.strategy.reduce("sum", self.strategy.run(tf.identity, (own,)), None)
 
 
 def is_chief() -> bool | None:

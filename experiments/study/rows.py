@@ -66,6 +66,7 @@ def _mean_curve(histories: Sequence[Sequence[Result]]) -> list[dict[str, Any]]:
         values = [point[key] for point in points]
         return None if None in values else statistics.mean(values)
 
-    return [
-        {key: mean(points, key) for key in points[0]} for points in zip(*histories, strict=True)
-    ]
+    by_step = [{point["step"]: point for point in history} for history in histories]
+    shared = [step for own in by_step[:1] for step in own if all(step in o for o in by_step)]
+    columns = ([own[step] for own in by_step] for step in shared)
+    return [{key: mean(points, key) for key in points[0]} for points in columns]

@@ -31,7 +31,7 @@ def of_run(plan: Plan, out: Path) -> Report:
         np.savez(draft, *tf.nest.flatten(sample))
     arms, notes, timed = [], folder.notes(out), dict[tuple[int, str], Callable[[], Any]]()
     for index, arm in enumerate(plan.arms):
-        results = [found for seed in seeds if (found := folder.result(out, arm.name, seed))]
+        results = [_result(out, arm, seed) for seed in seeds if arm.train]
         model, inference = _model(plan, out, arm), None
         if model is not None:
             inference = timing.Traced(
@@ -57,6 +57,13 @@ def of_run(plan: Plan, out: Path) -> Report:
     )
     facts = shared.model_dump() | {"hidden": arms[0]["hidden"], "seed": seeds[0], "seeds": seeds}
     return Report.of(record["title"], summary, arms, notes, run=facts | record["data"])
+
+
+def _result(out: Path, arm: Arm, seed: int) -> dict[str, Any]:
+    if (found := folder.result(out, arm.name, seed)) is None:
+        file = folder.trial(out, arm.name, seed) / folder.RESULT
+        raise ValueError(f"{file} is missing; restore it, or repeat the command to train it again.")
+    return found
 
 
 def _model(plan: Plan, out: Path, arm: Arm) -> keras.Model | None:

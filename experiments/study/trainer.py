@@ -47,6 +47,11 @@ class Trainer:
         loss, self._carry = self._step(batch, [tf.convert_to_tensor(x) for x in self._carry])
         return float(loss)
 
+    def quality(self, model: keras.Model, split: str) -> float:
+        """The task's metric, for the model in training or its frozen copy."""
+        self.task.batch_of_run = self.training.batch
+        return float(self.task.evaluate(model, split))
+
     def skip_to_end(self) -> None:
         """Brings the schedules to their last step, in order to measure the model there."""
         self.optimizer.iterations.assign(self.training.steps)
@@ -58,15 +63,24 @@ class Trainer:
         values = [*variables, *self._carry, *self.average.arrays]
         return {str(index): np.asarray(value) for index, value in enumerate(values)}
 
-    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+    def restore(self, state: Mapping[str, np.ndarray], step: int) -> None:
+        """`step` is the number of steps that `state` must have behind it."""
         variables = [*self.model.variables, *self.optimizer.variables]
         values = [state[str(index)] for index in range(len(state))]
         always = [*variables, *self._carry]
-        expected = always if len(values) <= len(always) else [*always, *self.average.variables]
+        expected = [*always, *(self.average.variables if self.average.has_begun(step) else [])]
         if [v.shape for v in values] != [tuple(v.shape) for v in expected]:
-            raise ValueError("it is that of another model")
+            raise ValueError("its arrays are those of another model")
+        for index, (value, like) in enumerate(zip(values, expected, strict=True)):
+            dtype = np.dtype(tf.as_dtype(like.dtype).as_numpy_dtype)
+            if value.dtype.kind == "V":  # NumPy stores bfloat16 as plain bytes.
+                values[index] = value = value.view(dtype)
+            if value.dtype.kind != dtype.kind:
+                raise ValueError(f"array {index} holds {value.dtype}, not {dtype}")
         for variable, value in zip(variables, values, strict=False):
             variable.assign(value)
+        if int(self.optimizer.iterations) != step or step > int(self.training.steps):
+            raise ValueError(f"its arrays are not those of step {step} of this arm")
         self._carry = values[len(variables) : len(always)]
         self.average.arrays = values[len(always) :]
 

@@ -28,6 +28,7 @@ class Task(abc.ABC):
     REDRAW: ClassVar[bool] = False  # whether a structure draws its weights, or fits the model's
 
     splits: Mapping[str, Any]  # "train", "valid" and "test": each (inputs, labels)
+    batch_of_run: int | None = None  # A run sets it before it evaluates.
 
     @abc.abstractmethod
     def model(self, *arguments: Any, **options: Any) -> keras.Model:
@@ -58,9 +59,7 @@ class Task(abc.ABC):
     def evaluate(self, model: keras.Model, split: str) -> float:
         """The metric on "valid" or "test"."""
         inputs, labels = self.splits[split]
-        starts = range(0, len(labels), 1000)
-        guesses = [np.argmax(model(inputs[i : i + 1000], training=False), -1) for i in starts]
-        return 100 * float(np.mean(np.concatenate(guesses) == labels))
+        return accuracy(model, inputs, labels, min(self.batch_of_run or 1000, 1000))
 
     def inputs(self, batch: Sequence[Any]) -> Any:
         """The part of a batch that the model is called on."""
@@ -99,6 +98,13 @@ GRADUAL = "Polynomial(0.9, begin_step=10%, end_step=60%, frequency=1.6667%)"
 @functools.lru_cache(maxsize=1)
 def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def accuracy(model: keras.Model, inputs: Any, labels: np.ndarray, at_once: int) -> float:
+    """In per cent."""
+    starts = range(0, len(labels), at_once)
+    guesses = [np.argmax(model(inputs[i : i + at_once], training=False), -1) for i in starts]
+    return 100 * float(np.mean(np.concatenate(guesses) == labels))
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,7 @@ import compressproj as cp
 from ..config.tables import Share
 from ..data import pictures
 from . import sizes
-from .base import Task
+from .base import Task, accuracy
 
 HELD_OUT = 12  # A missing split takes one training picture in this many.
 
@@ -57,6 +57,11 @@ class Images(Task):
             layers += [keras.layers.Dropout(dropout)] if dropout else []
         softmax = cp.ProjectionLayer(len(self.classes), name="softmax")
         return keras.Sequential([*layers, softmax], name=kind)
+
+    def evaluate(self, model: keras.Model, split: str) -> float:
+        pictures, labels = self.splits[split]
+        each = sum(math.prod(layer.output.shape[1:]) for layer in model.layers)
+        return accuracy(model, pictures, labels, sizes.at_once(model, each, 1000))
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"classes": self.classes}

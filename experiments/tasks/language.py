@@ -48,7 +48,8 @@ class Language(Task):
             raise ValueError("[data] needs either text, or all of train, valid and test.")
         if unit == "character" and (vocabulary, min_count) != (50_000, 1):
             raise ValueError('vocabulary and min_count are for words; add unit = "word".')
-        self.name = files[0].name if files else "Python's manual"
+        own = files and files[0].name != texts.MANUAL_COPY
+        self.name = files[0].name if own else "Python's manual"
         self.unit, self.window, self.carry_state, self.unknown = unit, window, carry_state, 0
         given = [texts.read(file) for file in files] or [texts.python_manual()]
         if unit == "character":
@@ -153,12 +154,15 @@ class Language(Task):
         ids = self.splits[split]
         count = len(ids) - 1
         length = -(-count // _ROWS) if self.carry_state else min(_ROW_LENGTH, count)
-        total = 0.0
-        for first in range(0, count, _ROWS * length):
-            starts = np.arange(first, min(first + _ROWS * length, count), length)[:, None]
+        states = sum(state.size for state in self.carry(model, 1))
+        at_once = sizes.at_once(model, len(self.vocabulary) + 3 * states, _ROWS * _CHUNK)
+        rows = min(at_once, _ROWS)
+        chunk, total = at_once // rows, 0.0
+        for first in range(0, count, rows * length):
+            starts = np.arange(first, min(first + rows * length, count), length)[:, None]
             state = self.carry(model, len(starts))
-            for column in range(0, length, _CHUNK):
-                places = starts + np.arange(column, min(column + _CHUNK, length) + 1)
+            for column in range(0, length, chunk):
+                places = starts + np.arange(column, min(column + chunk, length) + 1)
                 losses, state = _losses(model, ids[np.minimum(places, count)], state, False)
                 total += losses.numpy()[places[:, 1:] <= count].sum(dtype=np.float64)
         with np.errstate(over="ignore"):

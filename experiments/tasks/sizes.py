@@ -1,7 +1,9 @@
-"""The options that the built-in models share, and the limit on their size."""
+"""The options that the built-in models share, the limit on their size, and their batches."""
 
+import math
 from typing import Annotated
 
+import keras
 from pydantic import Field
 
 from compressproj.values import within_limit
@@ -12,7 +14,18 @@ Hidden = Annotated[int, Field(ge=1, le=limits.HIDDEN)]
 Layers = Annotated[int, Field(ge=1, le=limits.LAYERS)]
 Words = Annotated[int, Field(ge=4, le=limits.VOCABULARY)]
 
+_SMALL = 2**22  # numbers, whose 16 MB any machine has
+
 
 def check_weights(count: int) -> None:
     remedy = "lower hidden, layers or vocabulary, or give smaller inputs"
     within_limit("The weights of the dense model", count, limits.WEIGHTS, remedy)
+
+
+def at_once(model: keras.Model, each: int, most: int) -> int:
+    """How many examples to evaluate together, if the model computes `each` numbers for one.
+
+    They take no more than a gradient of the weights, or than one example, and training takes both.
+    """
+    weights = sum(math.prod(weight.shape) for weight in model.weights)
+    return min(max(max(weights, _SMALL) // each, 1), most)

@@ -1,6 +1,7 @@
 """Translation by word, scored with sacrebleu."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import numpy as np
 import sacrebleu
 import tensorflow as tf
 
+import recurrent as rc
 from compressproj.values import within_limit
 
 from .. import limits
@@ -20,6 +22,7 @@ from .base import SPLITS, Task, cross_entropy, shuffled
 
 _SPECIAL = ("<pad>", "<bos>", tokens.END)
 _POOL = 50  # batches whose sentences are sorted by length together, to spare padding
+_GROUP = 128  # sentences that are padded alike to be translated, which bounds their translations
 
 
 class Translation(Task):
@@ -55,6 +58,7 @@ class Translation(Task):
             ]
             for split, pairs in self.pairs.items()
         }
+        self._longest = max(map(len, self.splits["train"][1]))
 
     def model(
         self, hidden: sizes.Hidden = 256, layers: sizes.Layers = 2, dropout: Share = 0.2
@@ -65,6 +69,11 @@ class Translation(Task):
         logs = tokens.log_frequencies(np.concatenate(self.splits["train"][1]), targets)
         model.get_layer("softmax").theta["bias"].assign(logs - logs.mean())
         return model
+
+    def steps_in_epoch(self, batch: int) -> int:
+        logits = batch * self._longest * len(self.vocabularies[1].words)
+        within_limit("The logits of a batch", logits, limits.OUTPUTS, "lower batch or vocabulary")
+        return super().steps_in_epoch(batch)
 
     def batch(self, step: int, size: int, seed: int) -> Sequence[np.ndarray]:
         """The sources, and the targets after a start mark."""
@@ -78,8 +87,6 @@ class Translation(Task):
             : _POOL * size
         ]
         rows = sorted(near, key=lambda r: (len(targets[r]), len(sources[r])))[index * size :][:size]
-        logits = size * len(targets[rows[-1]]) * len(self.vocabularies[1].words)
-        within_limit("The logits of a batch", logits, limits.OUTPUTS, "lower batch or vocabulary")
         started = [np.insert(targets[row], 0, gnmt.START) for row in rows]
         return [_padded([sources[row] for row in rows]), _padded(started)]
 
@@ -101,8 +108,12 @@ class Translation(Task):
         sources, words = self.splits[split][0], self.vocabularies[1].words
         order = sorted(range(len(sources)), key=lambda row: len(sources[row]))
         translate, found = gnmt.translator(model), {}
-        for rows in (order[first : first + 128] for first in range(0, len(order), 128)):
-            for row, ids in zip(rows, translate(_padded([sources[r] for r in rows])), strict=True):
+        states = sum(sum(layer.state_size) for layer in model.layers if isinstance(layer, rc.LSTM))
+        for rows in (order[first : first + _GROUP] for first in range(0, len(order), _GROUP)):
+            padded = _padded([sources[row] for row in rows])
+            size = sizes.at_once(model, len(words) + 3 * states * padded.shape[1], _GROUP)
+            parts = (translate(padded[i : i + size]) for i in range(0, len(rows), size))
+            for row, ids in zip(rows, itertools.chain.from_iterable(parts), strict=True):
                 found[row] = " ".join(words[i] for i in ids[np.cumsum(ids == gnmt.END) == 0])
         return [found[row] for row in range(len(sources))]
 

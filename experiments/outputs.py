@@ -1,0 +1,74 @@
+"""The folder of `--out`: which of its files a command may replace."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from absl import flags
+
+CURVES = "curves.csv"
+
+
+def define(options: flags.FlagValues, description: str) -> None:
+    flags.DEFINE_string("out", None, description, options)
+    flags.DEFINE_bool("overwrite", False, "replace the results that --out holds", options)
+
+
+def folder(options: flags.FlagValues) -> Path | None:
+    """The folder of `--out`, which must be writable."""
+    if options.out is None:
+        return None
+    out = Path(options.out).expanduser()
+    existing = next(p for p in (out, *out.absolute().parents) if os.path.lexists(p))
+    if not options.out or not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise ValueError(f"Cannot write to --out {options.out!r}; give a writable folder.")
+    return out
+
+
+def unfinished(out: Path, command: str) -> Path:
+    """A command writes this file first, and removes it last.
+
+    While it is there, the results beside it are incomplete, and repeating the command goes on.
+    """
+    return out / f".unfinished-{command}"
+
+
+def present(out: Path, names: Iterable[str]) -> list[str]:
+    return [name for name in names if os.path.lexists(out / name)]
+
+
+def taken(out: Path, by: str) -> ValueError:
+    return ValueError(
+        f"{out} already holds results ({by}); choose another --out, or add --overwrite."
+    )
+
+
+def check_free(out: Path, command: str, names: Iterable[str], overwrite: bool) -> None:
+    """Raises if the command would replace whole results unasked."""
+    if (found := present(out, names)) and not overwrite and not unfinished(out, command).exists():
+        raise taken(out, ", ".join(found))
+
+
+def check_not_users(out: Path, names: Iterable[str]) -> None:
+    """No flag lets a command replace these, since they are no results."""
+    if found := present(out, names):
+        raise ValueError(
+            f"{out / found[0]} would be lost, and belongs to no earlier results; "
+            "move it, or choose another --out."
+        )
+
+
+def foreign_curves(out: Path) -> list[str]:
+    """`curves.csv`, unless it begins as those of a report do."""
+    file = out / CURVES
+    return [] if file.is_file() and file.read_bytes().startswith(b"arm,seed,step,") else [CURVES]
+
+
+def foreign_plots(out: Path) -> list[str]:
+    """The plots that writing a report replaces or removes, unless a report is there already."""
+    from compressproj.reporting.plots import PLOTS  # It needs TensorFlow and Matplotlib.
+
+    if (out / "report.json").exists():
+        return []
+    stems = [title.lower().replace(" ", "-") for title in PLOTS]
+    return [f"plots/{stem}.{suffix}" for stem in stems for suffix in ("svg", "pdf")]

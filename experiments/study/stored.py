@@ -1,0 +1,168 @@
+"""What each file of a run must hold. A reader gives all of it, or names the file as damaged."""
+
+import contextlib
+import json
+import lzma
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+import pydantic
+from pydantic import Field, FiniteFloat
+
+from compressproj import files
+
+from ..config.schema import Training
+
+FORMAT = 1
+
+# What the readers of JSON, zip archives and arrays raise for bytes that they cannot follow.
+_FAULTS = (
+    *(ValueError, LookupError, TypeError, EOFError, RuntimeError, SyntaxError, OSError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
+)
+
+
+class _Table(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, protected_namespaces=())
+
+
+class _Point(_Table):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    step: int
+    loss: float | None
+    valid: float | None
+    learning_rate: float
+    sparsity: float
+    target: float | None
+
+
+class _Curves(_Table):
+    seconds: float
+    processor_seconds: float
+    history: list[_Point]
+
+
+class Progress(_Curves):
+    """The part of a checkpoint that is no array."""
+
+    step: Annotated[int, Field(ge=0)]
+    losses: list[float]
+
+
+class _Quality(_Table):
+    valid: FiniteFloat
+    test: FiniteFloat
+
+
+class Result(_Curves):
+    seed: int
+    metric: _Quality | None
+    notes: list[str]
+    machine: dict[str, Any]
+
+
+class _Definition(_Table):
+    structure: str
+    model: dict[str, Any]
+    training: Training
+    branch: "_Definition | None"
+    train: bool
+
+    @pydantic.field_validator("training")
+    @classmethod
+    def _spelt_out(cls, training: Training) -> Training:
+        if missing := Training.model_fields.keys() - training.model_fields_set - {"average_last"}:
+            raise ValueError(f"it lacks {min(missing)}")
+        return training
+
+
+class _Metric(_Table):
+    name: str
+    higher_is_better: bool | int
+
+
+class _Data(_Table):
+    sha256: str | int
+
+
+class Record(_Table):
+    title: str
+    about: str
+    metric: _Metric
+    seeds: Annotated[list[int], Field(min_length=1)]
+    arms: Annotated[dict[str, _Definition], Field(min_length=1)]
+    data: _Data
+    task_sha256: str | None = None
+    earlier_task_sha256: list[str] = []
+
+
+Kind = TypeVar("Kind", bound=_Table)
+
+
+def write_json(file: Path, data: Mapping[str, Any]) -> None:
+    files.write_text(file, json.dumps({"format": FORMAT, **data}, indent=1) + "\n")
+
+
+def read_json(file: Path, kind: type[Kind], remedy: str) -> dict[str, Any]:
+    with reading(file, remedy):
+        text = file.read_bytes()
+    return parse(text, file, kind, remedy)
+
+
+def parse(text: str | bytes, file: Path, kind: type[Kind], remedy: str) -> dict[str, Any]:
+    """`text` is the JSON that `file` holds."""
+    with reading(file, remedy):
+        data = json.loads(text)
+        if not isinstance(data, dict) or type(data.get("format")) is not int:
+            raise ValueError("it states no format")
+        if data["format"] == FORMAT:
+            check(data, kind)
+    files.check_format(file, data["format"], FORMAT)
+    return data
+
+
+def check(data: Mapping[str, Any], kind: type[Kind]) -> None:
+    try:
+        kind.model_validate(data)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        cause = fault["msg"].replace("Input should", "it should").removeprefix("Value error, ")
+        raise ValueError(
+            f"it lacks {key}" if fault["type"] == "missing" else f"{key}: {cause}"
+        ) from None
+
+
+def read_arrays(file: Path, remedy: str) -> dict[str, np.ndarray]:
+    check_archive(file, remedy)  # NumPy allocates what a header claims before it reads on.
+    with reading(file, remedy), np.load(file) as arrays:
+        return dict(arrays)
+
+
+def check_archive(file: Path, remedy: str, *members: str) -> None:
+    """Verifies every checksum, and that `members` are there."""
+    with reading(file, remedy), zipfile.ZipFile(file) as archive:
+        if member := archive.testzip():
+            raise ValueError(f"{member} fails its checksum")
+        if missing := set(members) - set(archive.namelist()):
+            raise ValueError(f"it lacks {min(missing)}")
+
+
+@contextlib.contextmanager
+def reading(file: Path, remedy: str) -> Iterator[None]:
+    """Any fault inside is that of `file`. `remedy` is for a user who has no copy of it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise ValueError(f"{file} is missing; restore it, or {remedy}.") from None
+    except PermissionError:
+        raise
+    except _FAULTS as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
+        raise ValueError(f"{file} is damaged ({cause}); restore it, or {remedy}.") from None

@@ -1,0 +1,153 @@
+"""The steps of one trial, with its curves and checkpoints."""
+
+import contextlib
+import dataclasses
+import math
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from compressproj import scalars
+
+from .. import stopping
+from . import checkpoints, folder, models
+from .optimizers import LearningRate
+from .replicas import Replicas
+from .trainer import Trainer
+
+_POINTS = 60  # in a curve
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0
+    processor_seconds: float = 0.0
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    losses: list[float] = dataclasses.field(default_factory=list)  # since the last point
+
+
+class Loop:
+    """Goes on from the checkpoint in `place`, if there is one. Run it in `stopping.deferred`."""
+
+    def __init__(self, trainer: Trainer, replicas: Replicas, place: Path) -> None:
+        self._trainer, self._replicas, self._file = trainer, replicas, place / folder.CHECKPOINT
+        self._steps = int(trainer.training.steps)
+        self.progress = Progress()
+        if self._file.exists():
+            self.progress = Progress(**checkpoints.load(self._file, trainer))
+        self.saved_step = self.progress.step
+        self._unsaved = False  # whether the trainer is between two steps, and ahead of the file
+
+    def follow(self) -> None:
+        """For a worker other than the chief, which alone evaluates and writes."""
+        while self.progress.step < self._steps and self._step():
+            pass
+
+    def lead(self, label: str, checkpoint_seconds: float) -> bool:
+        """Returns whether the loss stayed finite. The last whole step is saved, on an error too."""
+        try:
+            whole = self._lead(label, checkpoint_seconds)
+        except BaseException:  # A signal, or a fault of the data, the validation or the terminal.
+            if self._unsaved:
+                self._save()
+            raise
+        if self._unsaved:
+            self._save()
+        return whole
+
+    def _lead(self, label: str, checkpoint_seconds: float) -> bool:
+        progress, interval = self.progress, 0.1 if sys.stderr.isatty() else 10
+        saved = time.monotonic()
+        origin = (saved - progress.seconds, time.process_time() - progress.processor_seconds)
+        with (
+            _board(self._file.parent, progress.history) as show,
+            tqdm(
+                None, label, self._steps, initial=progress.step, unit="step", mininterval=interval
+            ) as bar,
+        ):
+            while True:
+                if self._lacks_point():  # It may after a resume too, if validation was cut short.
+                    point = self._point()
+                    progress.history, progress.losses = [*progress.history, point], []
+                    show(point["step"], point | {"step": None})
+                    shown = {k: v for p in progress.history for k, v in p.items() if v is not None}
+                    bar.set_postfix({k: shown[k] for k in ("loss", "valid") if k in shown}, False)
+                progress.seconds = time.monotonic() - origin[0]
+                progress.processor_seconds = time.process_time() - origin[1]
+                if self._unsaved and time.monotonic() - saved >= checkpoint_seconds:
+                    self._save()
+                    saved = time.monotonic()
+                if progress.step == self._steps:
+                    return True
+                if not self._step():
+                    return False
+                bar.update()
+
+    def _step(self) -> bool:
+        """Returns whether the loss is finite."""
+        if self._replicas.any(stopping.asked()):  # All workers stop at the same step.
+            raise KeyboardInterrupt
+        batch = self._trainer.batch(self.progress.step)
+        self._unsaved = False
+        self.progress.losses.append(self._trainer.step(batch))
+        self.progress.step += 1
+        if not math.isfinite(self.progress.losses[-1]):
+            return False
+        self._trainer.average.add(self.progress.step)
+        self._unsaved = True
+        return True
+
+    def _save(self) -> None:
+        self._unsaved = False  # A write that fails is not tried again.
+        checkpoints.save(self._file, self._trainer, vars(self.progress))
+        self.saved_step = self.progress.step
+
+    def _validates(self) -> bool:
+        step, every = self.progress.step, int(self._trainer.training.validate_every)
+        return step > 0 and every > 0 and step % every == 0
+
+    def _lacks_point(self) -> bool:
+        step, history = self.progress.step, self.progress.history
+        due = self._validates() or step % -(-self._steps // _POINTS) == 0 or step == self._steps
+        return due and not (history and history[-1]["step"] == step)
+
+    def _point(self) -> dict[str, Any]:
+        trainer, progress = self._trainer, self.progress
+        return {
+            "step": progress.step,
+            "loss": float(np.mean(progress.losses)) if progress.losses else None,
+            "valid": self._validated() if self._validates() else None,
+            "learning_rate": float(LearningRate(trainer.training)(progress.step)),
+            "sparsity": models.sparsity(trainer.model),
+            "target": models.target(trainer.model, progress.step),
+        }
+
+    def _validated(self) -> float:
+        """A signal cuts it short, since a scheduler's kill may follow before it would end."""
+        trainer, unsaved, self._unsaved = self._trainer, self._unsaved, False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(trainer.average.applied())
+            try:
+                with stopping.allowed():
+                    return trainer.quality(trainer.model, "valid")
+            finally:
+                stack.close()  # Only with its own weights back is the model fit to be saved.
+                self._unsaved = unsaved
+
+
+@contextlib.contextmanager
+def _board(place: Path, history: list[dict[str, Any]]) -> Iterator[scalars.Add]:
+    """Shows points in TensorBoard. It starts anew from `history`, so that no step is twice."""
+    place.mkdir(parents=True, exist_ok=True)
+    for file in place.glob(folder.EVENTS):
+        file.unlink()
+    with scalars.writing(place) as add:
+        for point in history:
+            add(point["step"], point | {"step": None})
+        yield add
