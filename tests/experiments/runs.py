@@ -2,19 +2,24 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import compressproj as cp
+from compressproj.reporting import plots, timing
 from experiments import cli
 from experiments.config import reading
 from experiments.study import folder
 from experiments.study.plan import Plan
+from experiments.study.trial import Trial
 from tests.helpers import ROOT
 
 PROSE = "".join(f"Café {n % 7} serves {n % 5} teas.\n" for n in range(200))
+PICTURE = {"svg": b"<svg/>", "pdf": b"%PDF"}
 
 # All that a resumed run must get right: dropout, carried state, Adam, masks, regrowth, a mean.
 STATEFUL = """
@@ -74,3 +79,27 @@ def pictures(file, count=240):
     np.savez(
         file, x_train=np.uint8(150 * quarters + 100 * rng.random((count, 6, 6))), y_train=labels
     )
+
+
+def hurry(monkeypatch):
+    """Spares a command the seconds in which it would time its arms and draw its plots."""
+    monkeypatch.setattr(timing, "interleaved", _untimed)
+    monkeypatch.setattr(plots, "drawn", lambda arms, formats: {"Validation": PICTURE})
+
+
+def _untimed(functions, *_, **__):
+    return {key: timing.Timing.of([1]) for key in functions}
+
+
+def stored_run(place):
+    """A copy of a finished run with the arms dense and pruned, and the command that made it."""
+    out = shutil.copytree(ROOT / "tests/stored/format-1/run", place / "out")
+    return out, [write(place, (out / "config.toml").read_text()), "--out", out]
+
+
+def contents(place):
+    return {file: file.read_bytes() for file in place.rglob("*") if file.is_file()}
+
+
+def forbid_training(monkeypatch):
+    monkeypatch.setattr(Trial, "train", lambda *_: pytest.fail("It was trained again."))

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -97,6 +98,11 @@ def test_an_error_is_all_that_the_process_prints(tmp_path):
     result = python("-m", "experiments", "run", "--arm", "Pruned(1)", "--out", tmp_path)
     assert result.returncode == 1 and not result.stdout
     assert result.stderr == "compressproj: sparsity must be a number in [0, 1), got 1.\n"
+
+
+def test_a_text_whose_name_is_not_utf8_is_refused_by_that_name(prose, tmp_path):
+    with pytest.raises(SystemExit, match=r"caf\\xe9.txt is not UTF-8; rename"):
+        run("--text", prose.rename(tmp_path / os.fsdecode(b"caf\xe9.txt")), "--out", tmp_path)
 
 
 def test_another_run_is_never_overwritten_unasked(tmp_path):

@@ -91,6 +91,7 @@ def test_a_trial_comes_after_the_one_that_it_branches_from(tmp_path):
         ("[[arm]]\ngrid.a = 1", "needs a list"),
         ("[[arm]]\n" + "".join(f"grid.a{i} = [1, 2]\n" for i in range(40)), "limit of 10,000"),
         ("a = " + "[" * 5000 + "]" * 5000, "nests deeper"),
+        ("[training]\nsteps = 2147483648", "the limit is 2,147,483,647"),
         ("#" * 1_000_001, "limit of 1,000,000"),
         ('[data]\ntext = "C:\\Users\\a.txt"', "single quotes"),
         ("title = “Mine”", "curly quotes"),
@@ -100,6 +101,20 @@ def test_a_trial_comes_after_the_one_that_it_branches_from(tmp_path):
 def test_a_fault_is_named_with_its_remedy(config, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         runs.plan(tmp_path, config).trials(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["a{} = 1", "[a{}]", "b = {{ a{} = 1 }}", "b = '#'\n'a'{} = 1"])
+@pytest.mark.parametrize("part", [".a", ' . "a.b"', ".'='"])
+def test_a_deep_key_is_refused_before_it_is_parsed(form, part, tmp_path, monkeypatch):
+    monkeypatch.delattr(reading.tomllib, "loads")
+    with pytest.raises(ValueError, match="nests deeper than the limit of 8"):
+        runs.plan(tmp_path, form.format(part * 12_000))
+
+
+@pytest.mark.parametrize("form", ['"{}"', "'{}'", '"""\n{}"""', "'''\n{}'''", '"{0}" # {0}'])
+def test_dots_in_a_string_or_a_comment_are_no_depth(form, tmp_path):
+    title = "a" + ".a" * 20
+    assert runs.plan(tmp_path, "title = " + form.format(title)).config.title == title
 
 
 @pytest.mark.parametrize(

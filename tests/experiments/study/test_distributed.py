@@ -22,6 +22,10 @@ from tests.helpers import ROOT, assert_close
 # Without dropout, whose draws depend on how a batch is shared out.
 CONFIG = runs.STATEFUL.replace("dropout = 0.2", "dropout = 0").replace("150", "30")
 
+LONG = CONFIG.replace("seconds = 0", "seconds = 9999").replace(
+    "steps = 30", "steps = 99999, validate_every = 20"
+)
+
 WORKER = """
 import sys
 import numpy as np
@@ -51,20 +55,11 @@ def alone(tmp_path_factory):
     return runs.weights(place, "pruned")
 
 
-@pytest.mark.slow
-def test_two_workers_end_with_the_weights_and_masks_of_one(alone, tmp_path):
-    config, cluster = runs.write(tmp_path, CONFIG), [f"127.0.0.1:{port}" for port in free_ports(2)]
-    workers = [
+def start_workers(place, config):
+    cluster = [f"127.0.0.1:{port}" for port in free_ports(2)]
+    return [
         subprocess.Popen(
-            [
-                sys.executable,
-                "-c",
-                WORKER,
-                tmp_path / f"{i}.npz",
-                config,
-                "--out",
-                tmp_path / "out",
-            ],
+            [sys.executable, "-c", WORKER, place / f"{i}.npz", config, "--out", place / "out"],
             cwd=ROOT,
             env=os.environ
             | {
@@ -75,6 +70,33 @@ def test_two_workers_end_with_the_weights_and_masks_of_one(alone, tmp_path):
         )
         for i in range(2)
     ]
+
+
+def assert_signal_saves(processes, out):
+    """Once training is under way. The config must have no checkpoint due for long."""
+    place = folder.trial(out, "pruned", 0)
+    try:
+        while sum(file.stat().st_size for file in place.glob(folder.EVENTS)) < 400:
+            assert all(process.poll() is None for process in processes)
+            time.sleep(0.05)
+        for process in processes:
+            process.terminate()
+        assert [process.wait(200) for process in processes] == [130] * len(processes)
+    finally:
+        for process in processes:
+            process.kill()
+    with np.load(place / folder.CHECKPOINT) as stored:
+        assert json.loads(str(stored["progress"]))["step"] > 0
+
+
+@pytest.mark.slow
+def test_workers_that_all_get_a_signal_save_their_last_step(tmp_path):
+    assert_signal_saves(start_workers(tmp_path, runs.write(tmp_path, LONG)), tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_two_workers_end_with_the_weights_and_masks_of_one(alone, tmp_path):
+    workers = start_workers(tmp_path, runs.write(tmp_path, CONFIG))
     try:
         assert [worker.wait(400) for worker in workers] == [0, 0]
     finally:
@@ -156,3 +178,10 @@ def test_a_sweep_over_ray_gives_what_one_process_does(alone, ray_cluster, tmp_pa
         folder.result(tmp_path / "out", arm, seed) for arm in ("pruned", "more") for seed in (0, 1)
     ]
     assert all(result["metric"] and result["machine"]["threads"] == 1 for result in results)
+
+
+@pytest.mark.slow
+def test_a_signal_reaches_the_trials_on_ray(ray_cluster, tmp_path):
+    (address, environment), out = ray_cluster, tmp_path / "out"
+    process = runs.start(runs.write(tmp_path, LONG), "--ray", address, "--out", out, **environment)
+    assert_signal_saves([process], out)

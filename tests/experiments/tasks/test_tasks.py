@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import compressproj as cp
+from experiments import limits
 from experiments.config.schema import Training
 from experiments.study import folder
 from experiments.study.optimizers import LearningRate
@@ -93,6 +94,13 @@ def corpus(tmp_path, rng):
         (tmp_path / f"{split}.x").write_text(lines)
         (tmp_path / f"{split}.y").write_text(lines.upper())
     return Translation("x", "y", *(tmp_path / split for split in ("train", "valid", "test")))
+
+
+def test_too_many_logits_are_refused_before_the_batch_that_has_them(corpus, monkeypatch):
+    monkeypatch.setattr(limits, "OUTPUTS", 8 * 7 * 9)  # 6 words and an end, of 5 + 4 kinds
+    assert corpus.steps_in_epoch(8) == 32
+    with pytest.raises(ValueError, match="The logits of a batch: 567 is over the limit"):
+        corpus.steps_in_epoch(9)
 
 
 def test_an_epoch_of_translation_has_each_pair_once(corpus):
