@@ -1,6 +1,8 @@
 """Report on a model file, an export, a checkpoint or a run folder; or merge several runs."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,16 +34,33 @@ def execute(options: flags.FlagValues, *given: str) -> None:
     paths = [Path(each).expanduser() for each in given]
     others = [Path(p).expanduser() if p else None for p in (options.baseline, options.sample)]
     report = _report(paths, others)
-    if folder:
-        has_curves = any(arm.get("history") for arm in report.to_dict()["arms"])
-        curves = outputs.foreign_curves(folder) if has_curves else []
-        outputs.check_not_users(folder, [*curves, *outputs.foreign_plots(folder)])
-        files.write_text(outputs.unfinished(folder, "report"), "")
-        report.write(folder)
-    stopping.let_finish()
-    print(report, flush=True)
+    with _blaming_stored(paths):
+        if folder:
+            has_curves = any(arm.get("history") for arm in report.to_dict()["arms"])
+            curves = outputs.foreign_curves(folder) if has_curves else []
+            outputs.check_not_users(folder, [*curves, *outputs.foreign_plots(folder)])
+            files.write_text(outputs.unfinished(folder, "report"), "")
+            report.write(folder)
+        stopping.let_finish()
+        print(report, flush=True)
     if folder:
         outputs.unfinished(folder, "report").unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _blaming_stored(paths: list[Path]) -> Iterator[None]:
+    """Some keys of a stored report are first read as it is drawn."""
+    import jinja2
+
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, jinja2.UndefinedError) as error:
+        file = paths[0] / "report.json" if paths[0].is_dir() else paths[0]
+        if paths[1:] or file.suffix.lower() != ".json" or not file.is_file():
+            raise
+        raise ValueError(
+            f"{file} is damaged ({error!r}); restore it, or repeat the command that wrote it."
+        ) from None
 
 
 def _report(paths: list[Path], others: list[Path | None]) -> "Report":

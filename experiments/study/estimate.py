@@ -1,5 +1,6 @@
 """`--dry-run`: the size that each arm will have, and its time from a few measured steps."""
 
+import collections
 import functools
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from compressproj.reporting import inventory, tables, timing
 
 from ..config.arms import Arm
-from . import models
+from . import memory, models
 from .plan import Plan
 from .replicas import Replicas
 from .trainer import Trainer
@@ -18,7 +19,10 @@ from .trainer import Trainer
 def listing(plan: Plan, out: Path | None) -> str:
     models.check(plan.task, plan.arms)
     pending = [t for t in plan.trials(out or Path()) if out is None or not t.finished]
-    rows = [_row(plan, arm, sum(trial.arm is arm for trial in pending)) for arm in plan.arms]
+    seeds, rows = collections.Counter(trial.arm.name for trial in pending), []
+    for arm in plan.arms:
+        with memory.released():
+            rows.append(_row(plan, arm, seeds[arm.name]))
     columns = {
         "arm": tables.figure("name", "{}"),
         "weights": tables.figure("parameters", "{:,}"),

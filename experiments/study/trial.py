@@ -1,7 +1,6 @@
 """Trains one seed of one arm, from wherever it had stopped, and leaves its model and result."""
 
 import dataclasses
-import gc
 import math
 import sys
 import warnings
@@ -18,7 +17,7 @@ from compressproj.reporting import machine
 from .. import outputs, stopping
 from ..config.arms import Arm
 from ..tasks.base import Task
-from . import folder, kept, models, stored
+from . import folder, kept, memory, models, stored
 from .replicas import Replicas
 from .trainer import Trainer
 from .training import Loop, Progress
@@ -70,10 +69,8 @@ class Trial:
 
     def train(self, task: Task, replicas: Replicas, label: str) -> None:
         """Only the chief evaluates and writes."""
-        self._train(task, replicas, label)
-        # Models, optimizers and traces hold one another in cycles. Python counts objects, not
-        # bytes, and so would let those of many trials pile up.
-        gc.collect()
+        with memory.released():
+            self._train(task, replicas, label)
 
     def _train(self, task: Task, replicas: Replicas, label: str) -> None:
         with replicas.strategy.scope():

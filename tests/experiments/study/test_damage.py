@@ -81,6 +81,9 @@ def test_a_report_names_the_file(run):
     out, _ = run
     for kind in damaged(out / "report.json"):
         assert "report.json" in refusal("report", out), kind
+    file = out / "report.json"
+    file.write_text(file.read_text().replace('"step"', '"stop"'))
+    assert "report.json" in refusal("report", out, "--out", out / "again")
 
 
 @pytest.mark.parametrize("arrays", [[], [np.array(["text"])], [np.zeros(2), np.zeros(2)]], ids=len)

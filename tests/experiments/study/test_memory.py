@@ -6,10 +6,10 @@ import weakref
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from experiments import Task
 from experiments.config.schema import Training
-from experiments.study import models
 from experiments.study.replicas import Replicas
 from experiments.study.trainer import Trainer
 from experiments.tasks import gnmt, language, sizes
@@ -18,30 +18,35 @@ from experiments.tasks.translation import Translation
 from tests.experiments import runs
 
 
+REGROWN = """
+task = "images"
+data.images = "a.npz"
+arm = [{train = false}, {structure = "Pruned(0.5, regrow=RigL(end_step=3, frequency=2))"}]
+"""
+
+
 @pytest.mark.parametrize(
     "config",
-    [
-        "task = 'images'\ndata.images = 'a.npz'\narm = [{}]",
-        pytest.param(runs.STATEFUL, marks=pytest.mark.slow),
-    ],
+    [REGROWN, pytest.param(runs.STATEFUL, marks=pytest.mark.slow)],
     ids=["images", "language"],
 )
-def test_a_finished_trial_leaves_no_weights_in_memory(config, tmp_path, monkeypatch):
-    def watched(*given):
-        model = build(*given)
-        weights.extend(weakref.ref(weight.value) for weight in model.weights)
-        return model
+def test_a_finished_trial_leaves_no_weights_and_no_traces(config, tmp_path, monkeypatch):
+    def watched(trainer, *given):
+        """It is called as a step is traced."""
+        made.append(weakref.ref(tf.compat.v1.get_default_graph()))
+        made.extend(weakref.ref(weight.value) for weight in trainer.model.weights)
+        return trace(trainer, *given)
 
     runs.pictures(tmp_path / "a.npz")
     plan = runs.plan(tmp_path, config, **{"training.steps": 4, "model.hidden": 4})
-    build, weights = models.build, []
-    monkeypatch.setattr(models, "build", watched)
+    trace, made = Trainer._one_replica, []
+    monkeypatch.setattr(Trainer, "_one_replica", watched)
     gc.disable()  # A chance collection would hide the fault.
     try:
         plan.trials(tmp_path)[0].train(plan.task, Replicas(), "")
+        assert made and not [each() for each in made if each() is not None]
     finally:
         gc.enable()
-    assert weights and not any(weight() is not None for weight in weights)
 
 
 def spy(monkeypatch, owner, name, measure):

@@ -1,0 +1,24 @@
+"""Gives back the memory of a finished trial. This is the one use of TensorFlow's internals here."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+from tensorflow.python.framework import ops
+
+
+@contextlib.contextmanager
+def released() -> Iterator[None]:
+    """Frees the models and traces that were made inside, and that nothing refers to any more.
+
+    Each trace of a `tf.custom_gradient` enters a registry for good, and with it its whole graph and
+    the buffers of its variables. The rest lies in cycles, which Python would let pile up, since it
+    counts objects and not bytes.
+    """
+    registry = ops._gradient_registry._registry
+    before = set(registry)
+    yield
+    for name in registry.keys() - before:
+        if name.startswith("CustomGradient-"):  # Others are of ops, and came with an import.
+            del registry[name]
+    gc.collect()
