@@ -17,7 +17,6 @@ from experiments.tasks.images import Images
 from experiments.tasks.translation import Translation
 from tests.experiments import runs
 
-
 REGROWN = """
 task = "images"
 data.images = "a.npz"
