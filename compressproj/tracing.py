@@ -2,13 +2,29 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import inspect
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import keras
 import tensorflow as tf
 from tensorflow.python.eager import context, record
+from tensorflow.python.ops import gradients_util
 from tensorflow.python.saved_model import save_context
 
 _export = contextvars.ContextVar("export", default="")
+
+
+def traced_like(old: Any, function: Callable[..., Any]) -> Any:
+    """A `tf.function` of `function`, with the options of the `tf.function` `old`."""
+    return tf.function(
+        function,
+        input_signature=old.input_signature,
+        autograph=old._autograph,
+        jit_compile=old._jit_compile,
+        reduce_retracing=old._reduce_retracing,
+    )
 
 
 def compiling() -> bool:
@@ -17,8 +33,18 @@ def compiling() -> bool:
 
 
 def exporting() -> bool:
-    """Whether this trace goes into a SavedModel or a TFLite file."""
-    return bool(_export.get()) or save_context.in_save_context()
+    """Whether this trace goes into a file that must run where our ops are not."""
+    return bool(_export.get()) or save_context.in_save_context() or _in_keras_export()
+
+
+def _in_keras_export() -> bool:
+    """For ONNX and OpenVINO, `model.export` traces the model and leaves no other sign of that."""
+    if tf.executing_eagerly():
+        return False
+    frame, export = inspect.currentframe(), inspect.unwrap(keras.Model.export).__code__
+    while frame is not None and frame.f_code is not export:
+        frame = frame.f_back
+    return frame is not None
 
 
 def for_tflite() -> bool:
@@ -46,8 +72,33 @@ def may_need_gradient(tensor: tf.Tensor) -> bool:
     return not tf.executing_eagerly() or record.should_record_backprop([tensor])
 
 
+def may_need_second_gradient(tensors: Sequence[tf.Tensor]) -> bool:
+    """Eagerly that takes two tapes, or a persistent one."""
+    higher_order = gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
+    return (
+        not tf.executing_eagerly()
+        or gradients_util.PossibleTapeGradientTypes(list(tensors)) == higher_order
+    )
+
+
 def global_seed() -> int | None:
     """What `tf.random.set_seed` was given."""
     return (
         context.global_seed() if tf.executing_eagerly() else tf.compat.v1.get_default_graph().seed
     )
+
+
+@contextlib.contextmanager
+def own_operation_seeds() -> Iterator[None]:
+    """Random ops inside do not use up the seeds that follow from `tf.random.set_seed`."""
+    eager = context.context()
+    before = vars(eager).get("_rng")
+    reseed_operations(0)
+    try:
+        yield
+    finally:
+        eager._rng = before
+
+
+def reseed_operations(seed: float) -> None:
+    context.context()._rng = random.Random(seed)

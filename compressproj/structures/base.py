@@ -11,7 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import einsum, kernels, paths, tracing
+from compressproj.pruning.grid import Patch
 from compressproj.structures import fitting
+from compressproj.structures.forms import Compact
+from compressproj.structures.limits import check_stored
 from compressproj.values import Value, whole_number, within_limit
 
 Theta = Mapping[str, Any]
@@ -19,16 +22,24 @@ Arrays = dict[str, np.ndarray]
 Product = Callable[[tf.Tensor], tf.Tensor]
 Due = tuple[Theta, Any, "Shape"]  # a matrix, with the step to bring it to
 
-MAX_STORED = 2**33  # numbers, in the variables of one matrix
+# The members that give the matrix, or its products, without calling `to_dense`.
+_SHORTCUTS = (
+    *("operand", "einsum", "product", "lookup", "diagonal_count", "diagonal_blocks"),
+    *("freeze", "for_export", "stored_block", "compact"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """The sizes of a matrix. Its outputs are `groups` equal runs: a cell's gates."""
+    """The sizes of a matrix. Its outputs are `groups` equal runs: a cell's gates.
+
+    The matrix of a convolution also has a `patch`.
+    """
 
     inputs: int
     outputs: int
     groups: int = 1
+    patch: Patch | None = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("inputs", "outputs", "groups"):
@@ -100,6 +111,16 @@ class Structure(Value, abc.ABC):
     follow from those two, and are overridden for speed or for a closed form.
     """
 
+    def __init_subclass__(cls) -> None:
+        """A subclass with its own `to_dense` gives up the shortcuts that it would inherit."""
+
+        def place(name: str) -> int:
+            return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
+
+        for name in _SHORTCUTS:
+            if place("to_dense") < place(name) < cls.__mro__.index(Structure):
+                setattr(cls, name, vars(Structure)[name])
+
     @abc.abstractmethod
     def variables(self, shape: Shape) -> dict[str, Variable]:
         """The entries of `theta`. Raises `ValueError` for sizes that do not fit."""
@@ -107,6 +128,11 @@ class Structure(Value, abc.ABC):
     @abc.abstractmethod
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
         """The equivalent `[inputs, outputs]` matrix."""
+
+    def stored_matrix(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        """For a structure whose one weight is the whole matrix: that, with zeros under any mask."""
+        (name,) = (name for name, v in self.variables(shape).items() if v.trainable)
+        return tf.convert_to_tensor(theta[name])
 
     # Making a theta. These take and return NumPy arrays.
 
@@ -147,7 +173,8 @@ class Structure(Value, abc.ABC):
 
     def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
         """The product in stock ops."""
-        return dense_product(self.to_dense(theta, shape), transposed)
+        product = _product_with_computed if tracing.exporting() else dense_product
+        return product(self.to_dense(theta, shape), transposed)
 
     def choose_path(self, path: str, dtype: tf.DType) -> str:
         """The path that one product takes when `path` is asked for."""
@@ -249,17 +276,37 @@ class Structure(Value, abc.ABC):
         count = sum(math.prod(v.shape) for v in self.variables(shape).values() if v.trainable)
         return Cost(count, sum(a.nbytes for a in self.encode(theta, shape).values()), count)
 
+    def compact(self, theta: Arrays, shape: Shape) -> Compact | None:
+        """The matrix as a report can measure it without `to_dense`, or None if there is no way."""
+        return None
+
 
 def checked_variables(structure: Structure, shape: Shape) -> dict[str, Variable]:
     """Raises, before anything is allocated, if the matrix does not fit or is too large."""
     variables = structure.variables(shape)
-    count = sum(math.prod(variable.shape) for variable in variables.values())
-    within_limit(f"The numbers in a {shape} matrix", count, MAX_STORED, "give smaller sizes")
+    check_stored(sum(math.prod(variable.shape) for variable in variables.values()), shape)
     return variables
 
 
 def dense_product(matrix: tf.Tensor, transposed: bool) -> Product:
     return lambda x: einsum.contract("O,IO->I" if transposed else "I,IO->O", x, matrix)
+
+
+def _product_with_computed(matrix: tf.Tensor, transposed: bool) -> Product:
+    """`dense_product` as a batch of one product, for an export.
+
+    Given a plain product with a matrix that is no constant, TFLite's converter may drop the
+    activation that follows, without an error.
+    """
+    taken, given = matrix.shape[::-1] if transposed else matrix.shape
+
+    def product(x: tf.Tensor) -> tf.Tensor:
+        y = tf.matmul(tf.reshape(x, [1, -1, taken]), matrix[None], transpose_b=transposed)
+        y = tf.reshape(y, tf.concat([tf.shape(x)[:-1], [given]], 0))
+        y.set_shape([*x.shape[:-1], given])
+        return y
+
+    return product
 
 
 def cast(theta: Theta, dtype: tf.DType | str) -> dict[str, tf.Tensor]:

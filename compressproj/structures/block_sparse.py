@@ -22,6 +22,8 @@ from compressproj.structures.base import (
     Variable,
     arrays,
 )
+from compressproj.structures.forms import Sparse
+from compressproj.structures.limits import check_blocks
 from compressproj.values import fraction
 
 
@@ -89,6 +91,7 @@ class BlockSparse(Structure):
     def variables(self, shape: Shape) -> dict[str, Variable]:
         grid = self.grid(shape)
         kept = grid.kept(self.sparsity)
+        check_blocks("that a sparse matrix keeps", kept)
         patterns.check_fits(self.pattern, grid, kept)
         scale = math.sqrt(grid.rows * grid.columns / max(kept, 1))
         return {
@@ -100,7 +103,7 @@ class BlockSparse(Structure):
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
         grid, values = self.grid(shape), tf.convert_to_tensor(theta["values"])
         places = tf.stack([tf.convert_to_tensor(theta["rows"]), indices.columns(theta)], 1)
-        blocks = tf.scatter_nd(places, values, [grid.rows, grid.columns, *self.block])
+        blocks = _placed(places, values, [grid.rows, grid.columns], self.block)
         return grid.join(tf.transpose(blocks, [0, 2, 1, 3]))
 
     def init(self, shape: Shape, draw: Draw) -> Arrays:
@@ -125,7 +128,7 @@ class BlockSparse(Structure):
         stored = arrays(theta)
         ones = np.ones(stored["values"].shape, np.float32)
         with tracing.eagerly():
-            return self.to_dense(stored | {"values": ones}, shape).numpy() != 0
+            return BlockSparse.to_dense(self, stored | {"values": ones}, shape).numpy() != 0
 
     def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
         """Builds only the rows of blocks that are asked for, where sizes may depend on the data."""
@@ -133,13 +136,15 @@ class BlockSparse(Structure):
             return super().lookup(theta, ids, shape)
         grid, (height, width) = self.grid(shape), self.block
         ids = tf.cast(ids, tf.int32)
+        if shape.inputs % height:  # An id in the last blocks' padding must fail like any other.
+            ids = tf.where(ids < shape.inputs, ids, grid.rows * height)
         wanted, inverse = tf.unique(tf.reshape(ids, [-1]) // height)
         count, rows = tf.size(wanted), tf.convert_to_tensor(theta["rows"])
         slots = tf.gather(tf.scatter_nd(wanted[:, None], tf.range(count) + 1, [grid.rows]), rows)
         hits = tf.reshape(tf.where(slots > 0), [-1])
         places = tf.stack([tf.gather(slots, hits) - 1, tf.gather(indices.columns(theta), hits)], 1)
         values = tf.gather(tf.convert_to_tensor(theta["values"]) * 1, hits)  # A dense gradient.
-        blocks = tf.scatter_nd(places, values, [count, grid.columns, height, width])
+        blocks = _placed(places, values, [count, grid.columns], self.block)
         padded = [count * height, shape.groups, grid.columns // shape.groups * width]
         table = tf.reshape(tf.transpose(blocks, [0, 2, 1, 3]), padded)[:, :, : shape.units]
         table = tf.reshape(table, [count * height, shape.outputs])
@@ -174,6 +179,17 @@ class BlockSparse(Structure):
         count = int(grid.heights()[stored["rows"]] @ widths)
         return Cost(count, sum(a.nbytes for a in self.encode(stored, shape).values()), count)
 
+    def compact(self, theta: Arrays, shape: Shape) -> Sparse:
+        """Blocks that are stored column by column are SciPy's BSR format of the transpose."""
+        from scipy import sparse
+
+        grid, (height, width) = self.grid(shape), self.block
+        parts = theta["values"].transpose(0, 2, 1), theta["rows"], theta["starts"]
+        padded = sparse.bsr_array(parts, (grid.columns * width, grid.rows * height))
+        padded.check_format()  # SciPy would follow a wrong index out of its arrays.
+        inside = np.flatnonzero(np.arange(width) < grid.widths()[:, None])
+        return Sparse(padded.tocsr()[inside].T.tocsr()[: shape.inputs])
+
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class _SparseConstant(BlockSparse):
@@ -189,13 +205,28 @@ class _SparseConstant(BlockSparse):
     def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
         matrix = self.matrix.T if transposed else self.matrix
 
+        # TFLite's sparse kernels read the inputs in runs, and go wrong if the last is partial.
+        missing = -len(matrix) % (4 if self.block[0] % 16 else 16)
+        padded = np.pad(matrix, [(0, missing), (0, 0)])
+
         def product(x: tf.Tensor) -> tf.Tensor:
-            y = tf.reshape(x, [-1, len(matrix)]) @ tf.cast(matrix, x.dtype)
+            rows = tf.reshape(x, [-1, len(matrix)])
+            rows = tf.pad(rows, [(0, 0), (0, missing)]) if missing else rows
+            y = rows @ tf.cast(padded, x.dtype)
             y = tf.reshape(y, tf.concat([tf.shape(x)[:-1], matrix.shape[1:]], 0))
             y.set_shape([*x.shape[:-1], matrix.shape[1]])
             return y
 
         return product
+
+
+def _placed(places: tf.Tensor, values: tf.Tensor, sizes: Any, block: tuple[int, int]) -> tf.Tensor:
+    """A grid of blocks with `values` at `places`, and zeros elsewhere."""
+    if not tracing.exporting():
+        return tf.scatter_nd(places, values, [*sizes, *block])
+    # Once TFLite has made a model all integers, a scatter fills in a number that is not zero.
+    numbers = tf.scatter_nd(places, tf.range(1, tf.shape(places)[0] + 1), sizes)
+    return tf.gather(tf.concat([tf.zeros([1, *block], values.dtype), values], 0), numbers)
 
 
 def sparsity_of(kept: int, blocks: int) -> float:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 import compressproj as cp
-from compressproj.pruning.updates import shortfalls
+from compressproj.pruning.shortfalls import shortfalls
 from compressproj.reporting import machine
 
 from .. import outputs, stopping

@@ -1,6 +1,7 @@
 // The forward and backward loops over time.
 #pragma once
 
+#include "gatewise.h"
 #include "gru.h"
 #include "lstm.h"
 #include "products.h"
@@ -81,6 +82,10 @@ class Stepper {
 
   std::unique_ptr<Product> Prepare(const Matrix* matrix, bool transposed) const {
     if (!matrix || !loop_.steps || !loop_.batch) return nullptr;
+    if (matrix == &loop_.recurrent && loop_.gate_scales) {
+      return std::make_unique<GatewiseProduct>(workspace_, *matrix, transposed, loop_.batch,
+                                               loop_.steps, loop_.gate_scales);
+    }
     return MakeProduct(workspace_, *matrix, transposed, loop_.batch, loop_.steps);
   }
 
@@ -102,6 +107,11 @@ class Stepper {
   void Scale(Size row, const float* from, Size begin, Size end, float* to) const {
     if (!loop_.scale) return Copy(from + begin, end - begin, to + begin);
     for (Size u = begin; u < end; ++u) to[u] = from[u] * loop_.scale[row * h_ + u];
+  }
+
+  // The units [begin, end) of each gate in a row.
+  void ZeroGates(float* row, Size begin, Size end) const {
+    for (Size gate = 0; gate < gates_; gate += units_) Zero(row + gate + begin, end - begin);
   }
 
   Workspace& workspace_;
@@ -149,6 +159,7 @@ class Forward : Stepper {
           return halves_[half].step(loop_, row, begin, end);
         }
         Zero(m[r] + begin, end - begin);
+        ZeroGates(activations[r], begin, end);
         if (kept_) Copy((c_ ? before[r] : zeros_) + begin, end - begin, c[r] + begin);
       });
     }
@@ -224,11 +235,8 @@ class Backward : Stepper {
       ForRows(units_, [&](Size r, Size begin, Size end, Size band) {
         if (!projection_ && half == last) Begin(step, r, begin, end);
         if (Padded(step, r)) {
-          for (Size gate = 0; gate < gates_; gate += units_) {
-            Zero(dz[r] + gate + begin, end - begin);
-            Zero(dproduct[r] + gate + begin, end - begin);
-          }
-          return;
+          ZeroGates(dz[r], begin, end);
+          return ZeroGates(dproduct[r], begin, end);
         }
         const GradientRow row{activations[r], h[r],       c[r],        Read(before, step, r),
                               Noise(step, r), ScaleOf(r), sent_[r],    dm_[r],
