@@ -6,11 +6,16 @@ import resource
 import signal
 import time
 
+import keras
 import numpy as np
 import pytest
 
+from experiments import Task
+from experiments.config.schema import Training
 from experiments.study import checkpoints, folder
 from experiments.study.replicas import Replicas
+from experiments.study.trainer import Trainer
+from experiments.study.training import Progress
 from tests.experiments import runs
 from tests.helpers import assert_close
 
@@ -110,3 +115,15 @@ def test_overwrite_clears_all_but_the_same_run_left_unfinished(tmp_path):
     (out / "notes.txt").touch()
     assert not survives(record) and not survives(record | {"seeds": [1]})
     assert (out / "notes.txt").exists()
+
+
+def test_weights_in_bfloat16_come_back_from_a_checkpoint(tmp_path):
+    class Halved(Task):
+        def model(self):
+            return keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, dtype="bfloat16")])
+
+    task, training = Halved(), Training(decay_every=1)
+    saved, resumed = (Trainer(task, task.model(), training, 0, Replicas()) for _ in range(2))
+    checkpoints.save(tmp_path / folder.CHECKPOINT, saved, vars(Progress()))
+    checkpoints.load(tmp_path / folder.CHECKPOINT, resumed)
+    assert_close(resumed.model.get_weights(), saved.model.get_weights(), 0)
