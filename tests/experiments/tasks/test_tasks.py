@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import compressproj as cp
+from experiments import limits
 from experiments.config.schema import Training
 from experiments.study import folder
 from experiments.study.optimizers import LearningRate
@@ -61,6 +62,8 @@ def test_learning_rates(options, rates):
         Training(**{"steps": 8, "learning_rate": 1, "decay_every": 1} | options)
     )
     assert_close([schedule(step) for step in range(8)], rates)
+    config = keras.optimizers.SGD(schedule).get_config()
+    assert_close(keras.optimizers.SGD.from_config(config).learning_rate, rates[0])
 
 
 def test_a_step_is_that_of_keras_with_clipping_and_decay_of_the_matrices(tmp_path):
@@ -93,6 +96,13 @@ def corpus(tmp_path, rng):
         (tmp_path / f"{split}.x").write_text(lines)
         (tmp_path / f"{split}.y").write_text(lines.upper())
     return Translation("x", "y", *(tmp_path / split for split in ("train", "valid", "test")))
+
+
+def test_too_many_logits_are_refused_before_the_batch_that_has_them(corpus, monkeypatch):
+    monkeypatch.setattr(limits, "OUTPUTS", 8 * 7 * 9)  # 6 words and an end, of 5 + 4 kinds
+    assert corpus.steps_in_epoch(8) == 32
+    with pytest.raises(ValueError, match="The logits of a batch: 567 is over the limit"):
+        corpus.steps_in_epoch(9)
 
 
 def test_an_epoch_of_translation_has_each_pair_once(corpus):
