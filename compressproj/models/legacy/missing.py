@@ -1,0 +1,101 @@
+"""Layers of tf_keras that Keras 3 has dropped, or that compute something else there."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from compressproj.models.legacy.functions import register
+
+
+@register
+class TimeDistributed(keras.layers.TimeDistributed):
+    """Calls its layer once, on all steps as one batch, and hands the mask on.
+
+    Keras 3 calls it for each step, which changes a batch's statistics and takes one input only.
+    """
+
+    def __init__(self, layer: keras.layers.Layer, **kwargs: Any) -> None:
+        super().__init__(layer, **kwargs)
+        self.supports_masking = True
+
+    def build(self, input_shape: Any) -> None:
+        if not self.layer.built:
+            shapes = keras.tree.map_shape_structure(lambda s: (None, *s[2:]), input_shape)
+            self.layer.build(shapes)
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        steps, mask = keras.ops.shape(tf.nest.flatten(inputs)[0])[:2], tf.nest.flatten(mask)[0]
+        merged = tf.nest.map_structure(_merged, inputs)
+        if mask is not None:
+            tf.nest.flatten(merged)[0]._keras_mask = _merged(mask)
+
+        def split(y: tf.Tensor) -> tf.Tensor:
+            output = tf.reshape(y, [*steps, *keras.ops.shape(y)[1:]])
+            if getattr(y, "_keras_mask", None) is not None:
+                output._keras_mask = split(y._keras_mask)
+            return output
+
+        return tf.nest.map_structure(split, self.layer(merged, training=training))
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        """For results to which the layer has given none."""
+        mask = tf.nest.flatten(mask)[0]
+        if mask is None or len(mask.shape) == 2:
+            return mask
+        return keras.ops.any(mask, tuple(range(2, len(mask.shape))))
+
+    def compute_output_spec(self, inputs: Any, **_: Any) -> Any:
+        steps = tf.nest.flatten(inputs)[0].shape[:2]
+        merged = tf.nest.map_structure(
+            lambda x: keras.KerasTensor((None, *x.shape[2:]), x.dtype), inputs
+        )
+        return tf.nest.map_structure(
+            lambda y: keras.KerasTensor((*steps, *y.shape[1:]), y.dtype),
+            self.layer.compute_output_spec(merged),
+        )
+
+
+def _merged(x: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(x, [-1, *keras.ops.shape(x)[2:]])
+
+
+@register
+class RandomCrop(keras.layers.RandomCrop):
+    """Outside training it resizes the whole image, where Keras 3 cuts out the middle."""
+
+    def call(self, data: tf.Tensor, training: bool = True) -> tf.Tensor:
+        if training:
+            return super().call(data, training=True)
+        resized = keras.preprocessing.image.smart_resize(data, (self.height, self.width))
+        return tf.cast(resized, self.compute_dtype)
+
+
+@register
+class RandomStretch(keras.layers.Layer):
+    """`RandomHeight` or `RandomWidth`: in training, `axis` grows by a share within `factor`."""
+
+    def __init__(
+        self, axis: int, factor: Any, interpolation: str, seed: int | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.axis, self.interpolation, self.seed = axis, interpolation, seed
+        self.factor = tuple(factor) if isinstance(factor, list | tuple) else (-factor, factor)
+        self.seed_generator = keras.random.SeedGenerator(seed)
+
+    def call(self, inputs: tf.Tensor, training: bool = True) -> tf.Tensor:
+        if not training:
+            return tf.cast(inputs, self.compute_dtype)
+        share = keras.random.uniform((), *self.factor, dtype="float32", seed=self.seed_generator)
+        size = list(keras.ops.shape(inputs))
+        size[self.axis] = tf.cast((1 + share) * tf.cast(size[self.axis], tf.float32), tf.int32)
+        return tf.cast(tf.image.resize(inputs, size[-3:-1], self.interpolation), self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        shape = list(input_shape)
+        shape[self.axis] = None
+        return tuple(shape)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("axis", "factor", "interpolation", "seed")
+        return super().get_config() | {name: getattr(self, name) for name in names}
