@@ -55,7 +55,7 @@ def from_tfmot(
     with checking.seeds_kept(), warnings.catch_warnings(action="ignore"):
         translation = graph.Translation(model, custom_objects or {})
         plan, unmasked = _take_weights(model, translation)
-        small, left = _compressed(translation.model, _to_hand_masks_on(translation) | plan)
+        small, left = _compressed(translation.model, _own_recurrent_layers(translation) | plan)
     if check:
         legacy_checking.check(model, small, translation, sample)
     if lost := unmasked + left:
@@ -91,14 +91,14 @@ def _take_weights(model: Any, translation: graph.Translation) -> tuple[Plan, lis
     return plan, [pair.new.path for pair in candidates.values() if wrappers]
 
 
-def _to_hand_masks_on(translation: graph.Translation) -> Plan:
-    """Our recurrent layers save that they hand a mask on. Those of Keras 3 would forget it."""
+def _own_recurrent_layers(translation: graph.Translation) -> Plan:
+    """Once saved, a recurrent layer of Keras 3 hands no mask on, and `SimpleRNN` has lost its
+    activity regularizer. Ours keep both."""
     return {
         f"{path}/kernel": (Dense(), {})
         for path, layer in tree.walk(translation.model)
-        if translation.masked
-        and isinstance(layer, keras.layers.RNN)
-        and layer.return_sequences
+        if isinstance(layer, keras.layers.RNN)
+        and ((translation.masked and layer.return_sequences) or layer.activity_regularizer)
         and counterparts.find(layer)
     }
 

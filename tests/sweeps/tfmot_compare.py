@@ -1,5 +1,6 @@
 """Compares a model of tf_keras with its conversion. It imports tfmot, so it needs its own process."""
 
+import functools
 import inspect
 import warnings
 
@@ -28,6 +29,7 @@ def public_classes():
     return {cls.__name__: cls for cls in classes}
 
 
+@functools.cache
 def arguments():
     """Of each public class, by its name."""
     signatures = {n: inspect.signature(c.__init__) for n, c in public_classes().items()}
@@ -50,7 +52,8 @@ def layer_case(name, change, form, path):
 
 
 def graph_case(name, strip, path):
-    return compare(*tfmot_graphs.GRAPHS[name](tf_keras, prune), path, strip=strip)
+    build = tf.autograph.experimental.do_not_convert(tfmot_graphs.GRAPHS[name])
+    return compare(*build(tf_keras, prune), path, strip=strip)
 
 
 def operation_case(name, path):
@@ -68,6 +71,7 @@ def refusal(name, change):
     return str(caught.value)
 
 
+@tf.autograph.experimental.do_not_convert  # That would take most of the sweep's time.
 def single_layer(name, change, form):
     """`change` is a dict of arguments, or the index of one in the table."""
     stock = (tfmot_layers.LAYERS | tfmot_layers.REFUSED)[name]
@@ -79,7 +83,7 @@ def single_layer(name, change, form):
         for key, value in options.items()
     }
     batch, named = batch_for(options.pop("inputs", stock.inputs)), options.pop("call", {})
-    adapt = options.pop("adapt", None)
+    adapt, takes_mask = options.pop("adapt", None), options.pop("masked", True)
     layer = public_classes()[name](**options, name="tried")
     if adapt is not None:
         layer.adapt(batch * 2 + 1 if adapt is True else adapt)
@@ -98,10 +102,11 @@ def single_layer(name, change, form):
         return layer(x, **named)
 
     inputs = x = tf.nest.map_structure(declared, batch)
-    if form == "masked":
+    if form == "masked" and takes_mask:
         x = tf.nest.map_structure(masked, inputs)
     if form in ("wrapped", "stripped"):
-        applied(layer, x)  # tfmot finds the kernels of attention only once it was called.
+        if name == "MultiHeadAttention":
+            applied(layer, x)  # It has no kernels for tfmot to find until it is called.
         layer = prune(layer)
     return tf_keras.Model(inputs, applied(layer, x)), tf.nest.map_structure(tf.constant, batch)
 
@@ -195,13 +200,19 @@ def draws(old, new, batch):
     ):
         return False
 
+    def run(model, training):
+        for cell in (c for c in old._flatten_layers() if hasattr(c, "reset_dropout_mask")):
+            cell.reset_dropout_mask()  # A ConvLSTM of tf_keras would keep its first one.
+            cell.reset_recurrent_dropout_mask()
+        return results(model, batch, training)[0]
+
     def noisy(model):
-        calm = results(model, batch)[0]
-        runs = (results(model, batch, training=True)[0] for _ in range(8))
+        calm, runs = run(model, False), (run(model, True) for _ in range(8))
         return any(y.shape != calm.shape or not np.allclose(y, calm, atol=1e-5) for y in runs)
 
-    assert noisy(new) == noisy(old)
-    return noisy(old)
+    assert noisy(new) == (found := noisy(old))
+    run(old, False)
+    return found
 
 
 def step(model, batch, training, rate):

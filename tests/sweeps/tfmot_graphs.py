@@ -184,6 +184,14 @@ def shared_layers(k, prune):
 
 
 @graph
+def a_pruned_layer_in_two_models(k, prune):
+    shared = prune(k.layers.Dense(4))
+    first, _ = around(k, lambda x: shared(shared(x) * 2))
+    second, _ = around(k, lambda x: first(x) - shared(x))
+    return around(k, lambda x: [second(x), first(shared(x)), first(x)])
+
+
+@graph
 def a_layer_twice_in_a_sequential(k, prune):
     dense = k.layers.Dense(4)
     return k.Sequential([k.Input((5, 4)), dense, dense]), X

@@ -17,7 +17,8 @@ class Made(NamedTuple):
 class Stock(NamedTuple):
     """`inputs` is a shape, a list of shapes, or a batch. Each of `changes` is laid over `base`.
 
-    A change may have other "inputs", arguments for the "call", and data to "adapt" to.
+    A change may have other "inputs", arguments for the "call", and data to "adapt" to. With
+    "masked" false, tf_keras takes no mask there.
     """
 
     inputs: Any
@@ -25,8 +26,8 @@ class Stock(NamedTuple):
     changes: list[dict] = []
 
 
-def lstm(**options):
-    return Made(lambda k: k.layers.LSTM(4, **options))
+def rnn(kind="SimpleRNN", **options):
+    return Made(lambda k: getattr(k.layers, kind)(4, **options))
 
 
 def cells(*names, **options):
@@ -35,6 +36,7 @@ def cells(*names, **options):
 
 SEQUENCE, IMAGE, VOLUME = (5, 4), (6, 5, 4), (4, 5, 3, 4)
 RANKS = {1: SEQUENCE, 2: IMAGE, 3: VOLUME}
+UNMASKED = {"masked": False}
 FIRST = {"data_format": "channels_first"}
 IDS = np.array([[3, 1, 4, 1, 5], [2, 6, 0, 0, 0], [0, 5, 3, 5, 8]])
 WORDS = np.array([["b", "a", "é"], ["line\nbreak", "", "a"], ["unseen", "b", "b"]], object)
@@ -71,7 +73,7 @@ def lookups(words, mask_token):
         {"max_tokens": 4, "mask_token": mask_token},
         {"num_oov_indices": 3},
         *ENCODED,
-        {"output_mode": "tf_idf", "max_tokens": 9, "pad_to_max_tokens": True},
+        {"output_mode": "count", "max_tokens": 9, "pad_to_max_tokens": True},
         {"adapt": None, "vocabulary": words, "output_mode": "tf_idf", "idf_weights": [0.5, 2.0]},
         {"adapt": None, "vocabulary": words, "invert": True, "inputs": IDS},
     ]
@@ -82,15 +84,23 @@ def by_rank(name, describe, ranks=(1, 2, 3)):
 
 
 def pooling(shape, _):
-    return Stock(shape, {"pool_size": 2}, [{"strides": 1, "padding": "same"}, FIRST])
+    changes = [{"strides": 1, "padding": "same"}, *([] if shape is IMAGE else [FIRST])]
+    return Stock(shape, {"pool_size": 2}, changes)
 
 
 def global_pooling(shape, _):
-    return Stock(shape, {}, [{"keepdims": True} | FIRST])
+    return Stock(shape, {}, [{"keepdims": True}, FIRST | UNMASKED])
 
 
 def convolution(*changes, **base):
     return lambda shape, _: Stock(shape, {"kernel_size": 2} | base, [*CONVOLUTION, *changes])
+
+
+def transposed(shape, rank):
+    changes = [CONVOLUTION[0], {"strides": 2, "output_padding": 1, "padding": "same"}]
+    changes += [CONVOLUTION[1]] if rank > 1 else []
+    changes += [FIRST, FIRST | CONVOLUTION[1] | {"padding": "same"}] if rank == 2 else []
+    return Stock(shape, {"kernel_size": 2, "filters": 4}, changes)
 
 
 def local(shape, _):
@@ -122,7 +132,7 @@ LAYERS = {
     "Activation": Stock(
         SEQUENCE, {"activation": "relu"}, [{"activation": name} for name in ACTIVATIONS.split()]
     ),
-    "ActivityRegularization": Stock(SEQUENCE, {"l1": 0.1, "l2": 0.2}),
+    "ActivityRegularization": Stock(SEQUENCE, {}, [{"l1": 0.1, "l2": 0.2}]),
     "ELU": Stock(SEQUENCE, {"alpha": 0.5}),
     "LeakyReLU": Stock(SEQUENCE, {"alpha": 0.1}),
     "PReLU": Stock(SEQUENCE, {}, [{"shared_axes": [1]}]),
@@ -193,11 +203,9 @@ LAYERS = {
     **by_rank("GlobalMaxPooling{}D", global_pooling),
     "Conv1D": convolution({"groups": 2}, {"padding": "causal"}, filters=4)(SEQUENCE, 1),
     **by_rank("Conv{}D", convolution({"groups": 2}, filters=4), (2, 3)),
-    **by_rank(
-        "Conv{}DTranspose",
-        convolution({"strides": 2, "output_padding": 1, "padding": "same"}, filters=4),
-    ),
-    **by_rank("DepthwiseConv{}D", convolution({"depth_multiplier": 2}), (1, 2)),
+    **by_rank("Conv{}DTranspose", transposed),
+    "DepthwiseConv1D": convolution({"depth_multiplier": 2})(SEQUENCE, 1),
+    "DepthwiseConv2D": convolution({"depth_multiplier": 2}, FIRST)(IMAGE, 2),
     **by_rank("SeparableConv{}D", convolution({"depth_multiplier": 2}, filters=4), (2,)),
     "SeparableConv1D": convolution({"depth_multiplier": 2}, {"padding": "causal"}, filters=4)(
         SEQUENCE, 1
@@ -216,14 +224,14 @@ LAYERS = {
     **by_rank("ConvLSTM{}D", convolutional_lstm),
     "Bidirectional": Stock(
         SEQUENCE,
-        {"layer": lstm(**SEQUENCES)},
+        {"layer": rnn("LSTM", **SEQUENCES)},
         [
-            *({"merge_mode": mode} for mode in ("sum", "mul", "ave")),
-            {"merge_mode": None, "layer": lstm(return_state=True, **SEQUENCES)},
-            {"layer": lstm()},
-            {"layer": lstm(go_backwards=True, **SEQUENCES)},
-            {"layer": lstm(time_major=True, **SEQUENCES)},
-            {"layer": lstm(stateful=True, return_state=True, **SEQUENCES)},
+            *({"merge_mode": mode, "layer": rnn(**SEQUENCES)} for mode in ("sum", "mul", "ave")),
+            {"merge_mode": None, "layer": rnn("LSTM", return_state=True, **SEQUENCES)},
+            {"layer": rnn()},
+            {"layer": rnn(go_backwards=True, **SEQUENCES)},
+            {"layer": rnn(time_major=True, **SEQUENCES)},
+            {"layer": rnn(stateful=True, return_state=True, **SEQUENCES)},
             {"backward_layer": Made(lambda k: k.layers.GRU(3, go_backwards=True, **SEQUENCES))},
             {"layer": Made(lambda k: k.layers.RNN(k.layers.GRUCell(3), **SEQUENCES))},
             {"layer": Made(lambda k: k.layers.ConvLSTM1D(2, 2)), "inputs": IMAGE},
@@ -234,9 +242,9 @@ LAYERS = {
         {"layer": Made(lambda k: k.layers.Dense(3))},
         [
             {"layer": Made(lambda k: k.layers.BatchNormalization())},
-            {"layer": Made(lambda k: k.layers.Conv1D(2, 2)), "inputs": IMAGE},
-            {"layer": lstm(), "inputs": IMAGE},
-            {"layer": lstm(**SEQUENCES), "inputs": IMAGE},
+            {"layer": Made(lambda k: k.layers.Conv1D(2, 2)), "inputs": IMAGE} | UNMASKED,
+            {"layer": rnn(), "inputs": IMAGE} | UNMASKED,
+            {"layer": rnn(**SEQUENCES), "inputs": IMAGE} | UNMASKED,
             {
                 "layer": Made(lambda k: k.layers.Embedding(9, 3, mask_zero=True)),
                 "inputs": IDS[None],
@@ -267,7 +275,7 @@ LAYERS = {
             {"inputs": [SEQUENCE, (3, 2), (3, 5)], "call": {"return_attention_scores": True}},
             {"call": {"use_causal_mask": True}, "softmax_robust_masking": True},
             {"call": {"attention_mask": np.tril(np.ones((1, 5, 5), bool), -1)}},
-            {"inputs": [IMAGE] * 2, "attention_axes": (2,), "output_shape": (2, 3)},
+            {"inputs": [IMAGE] * 2, "attention_axes": (2,), "output_shape": (2, 3)} | UNMASKED,
         ],
     ),
     **{
@@ -287,7 +295,7 @@ LAYERS = {
     ),
     "GroupNormalization": Stock(
         SEQUENCE,
-        {"groups": 2},
+        {"groups": 2} | UNMASKED,
         [{"groups": -1, "epsilon": 0.1, "center": False}, {"axis": 1, "groups": 5, "scale": False}],
     ),
     "UnitNormalization": Stock(SEQUENCE, {}, [{"axis": [1, 2]}]),
@@ -404,8 +412,14 @@ REFUSED_OPTIONS = [
 
 # Arguments that the tables leave alone. tf_keras ignores Bidirectional's `weights`.
 UNUSED = {"name", "trainable", "dtype", "dynamic", "weights"}
-# TensorFlow has no kernels for these with the channels first on a CPU.
-NEED_A_GPU = {"data_format"}
+# On a CPU, tf_keras cannot run these classes with another value for the argument.
+NEED_A_GPU = {
+    "data_format": """
+        AveragePooling2D MaxPooling2D Conv1D Conv2D Conv3D Conv1DTranspose Conv3DTranspose
+        ConvLSTM1D ConvLSTM2D ConvLSTM3D DepthwiseConv1D SeparableConv1D SeparableConv2D
+    """.split(),
+    "dilation_rate": ["Conv1DTranspose"],
+}
 
 PRUNABLE = """
     Activation ActivityRegularization Add AlphaDropout Average AveragePooling1D AveragePooling2D

@@ -82,8 +82,15 @@ def stock_layer(node: Old, new: Layer, renewed: Renew, name: Name, masked: bool)
     if is_a(old, "RNN", "Bidirectional"):
         outputs = _recurrent(old, new, first, named, name, masked or rows is not None)
     else:
+        if is_a(old, "SeparableConv") and old.padding == "causal":
+            steps = (old.dilation_rate[0] * (old.kernel_size[0] - 1), 0)
+            padding = keras.layers.ZeroPadding1D(steps, old.data_format, name=name("padding"))
+            first = padding(first)
         outputs = new(first, **named)
     outputs = keras.tree.flatten(outputs)
+    if _gives_other_dtype(old):
+        given = literals.encoded(((literals.Slot(0), node.outputs.dtype), {}))
+        outputs = [operations.TFOp("cast", given, specs(node), name=name("cast"))(outputs[0])]
     for index, y in enumerate(tf.nest.flatten(node.outputs)):
         if rows is not None and is_ragged(y):
             unpad = adapters.Unpad(is_a(old, "RNN") and old.go_backwards, name=name("ragged"))
@@ -106,6 +113,8 @@ def _recurrent(old: Old, new: Any, x: Any, named: dict[str, Any], name: Name, ma
     if "initial_state" in named:
         if old.stateful:
             raise ValueError("Keras 3 would take initial_state at every call of a stateful layer")
+        if not isinstance(getattr(new, "cell", None), keras.layers.StackedRNNCells):
+            named["initial_state"] = keras.tree.flatten(named["initial_state"])
         if masked and "mask" not in named:
             named["mask"] = adapters.MaskOf(name=name("mask"))(x)
     outputs = keras.tree.flatten(new(x, **named))
@@ -113,6 +122,14 @@ def _recurrent(old: Old, new: Any, x: Any, named: dict[str, Any], name: Name, ma
         for index in range(1 if getattr(old, "merge_mode", True) else 2):
             outputs[index] = adapters.SwapTime(name=name("time_major"))(outputs[index])
     return outputs
+
+
+def _gives_other_dtype(old: Old) -> bool:
+    """Keras 3 gives bins as int32, not int64, and encodes words as int64, not as floats."""
+    if is_a(old, "Discretization"):
+        return old.output_mode == "int"
+    lookup = getattr(old, "_lookup_layer", old)
+    return is_a(lookup, "IndexLookup") and lookup.output_mode not in ("int", "tf_idf")
 
 
 def _as_tensor(x: Any) -> Any:

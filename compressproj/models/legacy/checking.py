@@ -101,6 +101,10 @@ def _without_effect(model: Old, seed: int) -> Iterator[None]:
             stack.enter_context(_patched(each, "_seed", each._seed))
         for layer in fixed:
             stack.enter_context(_patched(layer, "_has_explicit_input_shape", True))
+        for cell in (layer for layer in layers if is_a(layer, "DropoutRNNCellMixin")):
+            for name in ("_dropout_mask_cache", "_recurrent_dropout_mask_cache"):
+                cache = getattr(cell, name)  # A ConvLSTM never empties it.
+                stack.enter_context(_patched(cell, name, type(cache)(cache.default_factory)))
         for generator in filter(None, generators):
             generator.reset_from_seed(seed)
         try:

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from compressproj.models.internals import Layer
-from compressproj.models.legacy import adapters, calls, layers, operations
+from compressproj.models.legacy import adapters, calls, layers, operations, sharing
 from compressproj.models.legacy.old import (
     Old,
     Refusal,
@@ -36,7 +36,7 @@ class Translation:
         self.ends: dict[int, list[str]] = {}  # the new layers that give an old layer's results
         self._maker = layers.Maker(custom_objects, self.masked, self._layer)
         self.notes: list[str] = []  # what the user must be warned of
-        self._top = old
+        self._top, self._sharing = old, sharing.graphs_that_share(old)
         self.model = self._layer(old)
         if not is_graph(old):
             with _refusing(old):
@@ -91,10 +91,12 @@ class Translation:
             adding = adapters.AddLoss(name=_unused(taken, _maker_of(outputs[0]).name, "with_loss"))
             outputs[0] = adding([outputs[0], *losses])
         name = layers.valid_name(old.name)
-        if is_a(old, "Sequential") and (chain := _chain(outputs)):
+        shares = id(old) in self._sharing
+        if is_a(old, "Sequential") and not shares and (chain := _chain(outputs)):
             return keras.Sequential(chain, name=name)
         outputs = tf.nest.pack_sequence_as(old._nested_outputs, outputs)
-        return keras.Model(renewed(old._nested_inputs), outputs, name=name)
+        cls = sharing.Functional if shares else keras.Model
+        return cls(renewed(old._nested_inputs), outputs, name=name)
 
     def _call(self, model: Old, node: Old, renewed: calls.Renew, name: calls.Name, own: str) -> Any:
         """`own` is the name for a layer that is made for this one call."""

@@ -22,6 +22,7 @@ _OTHER_CLASS: dict[str, type] = {
     "SyncBatchNormalization": keras.layers.BatchNormalization,
     "ThresholdedReLU": keras.layers.ReLU,
     "TimeDistributed": missing.TimeDistributed,
+    "UnitNormalization": missing.UnitNormalization,
 }
 _ADVICE = {
     "ClusterWeights": "call tfmot's strip_clustering first",
@@ -66,8 +67,10 @@ class Maker:
             config = {k: v for k, v in config.items() if not k.endswith("robust_masking")}
         new = cls(**config)
         if is_a(old, "RNN"):
-            if self._masked and not is_wrapper(given) and not counterparts.find(new):
+            hands_on = self._masked and not is_wrapper(given)
+            if (hands_on or old.stateful) and not counterparts.find(new):
                 new = masking.CLASSES[cls.__name__](**config)
+            new.activity_regularizer = config.get("activity_regularizer")  # SimpleRNN drops it.
             new.supports_masking = not is_wrapper(given)
         return new
 
@@ -77,6 +80,12 @@ class Maker:
         name = stock_name(old) or ""
         if self._masked and name in masking.CLASSES and not is_a(old, "RNN"):
             return masking.CLASSES[name]
+        if name == "Conv3D" and old.groups > 1:
+            return missing.GroupedConv3D
+        if name == "Conv2DTranspose" and (old._channels_first or max(old.dilation_rate) > 1):
+            return missing.Conv2DTranspose
+        if name == "MultiHeadAttention" and old.activity_regularizer is not None:
+            return masking.MultiHeadAttention
         cls = _OTHER_CLASS.get(name) or getattr(keras.layers, name, None)
         if cls in (None, keras.layers.Wrapper):
             raise ValueError("Keras 3 has no such layer")
@@ -107,11 +116,15 @@ class Maker:
             mask = self._options.function(mask, f"{old.name}_mask") if callable(mask) else mask
             return cls(function, arguments=dict(old.arguments), **{"mask": mask} | common)
         if is_a(old, "StackedRNNCells"):
-            return cls([self._convert(cell) for cell in old.cells], **common)
+            cells = [self._convert(cell) for cell in old.cells]
+            return cls(cells, **common) if len(cells) > 1 else cells[0]  # Keras cannot stack one.
         if is_a(old, "Bidirectional"):
-            forward, backward = self.make(old.forward_layer), self.make(old.backward_layer)
+            # It copies its layers, so it shares no part of them with other layers.
+            own: Maker = Maker(self._custom, self._masked, lambda inner: own.make(inner))
+            forward, backward = own.make(old.forward_layer), own.make(old.backward_layer)
             forward.name = forward.name.removeprefix("forward_")
-            new = cls(forward, old.merge_mode, backward_layer=backward, **common)
+            with keras.saving.custom_object_scope(dict(self._custom)):
+                new = cls(forward, old.merge_mode, backward_layer=backward, **common)
             new.supports_masking = True
             return new
         if is_a(old, "SpectralNormalization"):

@@ -50,6 +50,14 @@ class _Recurrent:
 
 
 @register
+class RNN(_Recurrent, keras.layers.RNN):
+    def reset_state(self) -> None:
+        """Keras' own fails on the nested states of stacked cells."""
+        for state in keras.tree.flatten(self.states or []):
+            state.assign(keras.ops.zeros_like(state))
+
+
+@register
 class Bidirectional(_Recurrent, keras.layers.Bidirectional):
     def __init__(self, *positional: Any, **named: Any) -> None:
         super().__init__(*positional, **named)
@@ -92,7 +100,10 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
     """As `_Attention`. It also leaves the masks on its inputs, for the layers that share those."""
 
     def __init__(self, *positional: Any, softmax_robust_masking: bool = False, **named: Any):
+        # Keras 3 would also put it on the queries, keys and values.
+        regularizer = keras.regularizers.get(named.pop("activity_regularizer", None))
         super().__init__(*positional, **named)
+        self.activity_regularizer = regularizer
         self.softmax_robust_masking = softmax_robust_masking
 
     def call(
@@ -130,10 +141,16 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
         ):
             attention_mask = tf.expand_dims(attention_mask, -2 * len(self._attention_axes) - 1)
         scores = _lowered(attention_scores, attention_mask, self.softmax_robust_masking)
-        return super()._masked_softmax(scores)
+        shares = super()._masked_softmax(scores)
+        if attention_mask is not None:
+            shares._keras_mask = attention_mask
+        return shares
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"softmax_robust_masking": self.softmax_robust_masking}
+        return super().get_config() | {
+            "softmax_robust_masking": self.softmax_robust_masking,
+            "activity_regularizer": keras.regularizers.serialize(self.activity_regularizer),
+        }
 
 
 def _mixed(mixin: type, *names: str) -> list[type]:
@@ -146,9 +163,9 @@ def _mixed(mixin: type, *names: str) -> list[type]:
 CLASSES: dict[str, type] = {
     cls.__name__: cls
     for cls in (
-        *(Bidirectional, Concatenate, MultiHeadAttention, Softmax),
+        *(Bidirectional, Concatenate, MultiHeadAttention, RNN, Softmax),
         *_mixed(_Merge, "Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract"),
-        *_mixed(_Recurrent, "RNN", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D"),
+        *_mixed(_Recurrent, "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D"),
         *_mixed(_Attention, "Attention", "AdditiveAttention"),
     )
 }

@@ -99,3 +99,43 @@ class RandomStretch(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         names = ("axis", "factor", "interpolation", "seed")
         return super().get_config() | {name: getattr(self, name) for name in names}
+
+
+@register
+class UnitNormalization(keras.layers.UnitNormalization):
+    """It takes no norm below 1e-6, where Keras 3 goes down to 1e-12."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.linalg.l2_normalize(tf.cast(inputs, self.compute_dtype), self.axis)
+
+
+@register
+class GroupedConv3D(keras.layers.Conv3D):
+    """Keras 3 has no groups in three dimensions on a CPU."""
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
+        axis = 1 if self.data_format == "channels_first" else -1
+        parts = tf.split(inputs, self.groups, axis), keras.ops.split(kernel, self.groups, -1)
+        return tf.concat(list(map(super().convolution_op, *parts)), axis)
+
+
+@register
+class Conv2DTranspose(keras.layers.Conv2DTranspose):
+    """On a CPU, Keras 3 has neither dilation here, nor the channels first."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        first = self.data_format == "channels_first"
+        x = tf.transpose(inputs, (0, 2, 3, 1)) if first else inputs
+        kernel = keras.ops.cast(self.kernel, x.dtype)
+        if (rate := self.dilation_rate[0]) > 1:  # tf_keras takes one rate for both axes.
+            batch, *sizes, _ = keras.ops.shape(x)
+            if self.padding == "valid":
+                sizes = [n + (k - 1) * rate for n, k in zip(sizes, self.kernel_size, strict=True)]
+            shape = tf.stack([batch, *sizes, self.filters])
+            y = tf.nn.atrous_conv2d_transpose(x, kernel, shape, rate, self.padding.upper())
+        else:
+            options = (self.strides, self.padding, self.output_padding, "channels_last")
+            y = keras.ops.conv_transpose(x, kernel, *options)
+        y = y + self.bias if self.use_bias else y
+        y = tf.transpose(y, (0, 3, 1, 2)) if first else y
+        return self.activation(tf.ensure_shape(y, self.compute_output_shape(inputs.shape)))

@@ -39,7 +39,8 @@ class Options:
             kind, label = key.rpartition("_")[2], f"{old.name}_{key}"
             held = getattr(old, key, getattr(old, f"_{key}", None))
             if kind == "activation" and held is not None:
-                config[key] = convert(held) if is_a(held, "Layer") else self.function(held, label)
+                is_layer = is_a(held, "Layer")
+                config[key] = _built(held, convert) if is_layer else self.function(held, label)
             elif kind in ("regularizer", "constraint") and held is not None:
                 config[key] = self._same(held, getattr(keras, f"{kind}s")) or self.function(
                     held, label
@@ -71,6 +72,14 @@ class Options:
         return cls.from_config(given.get_config()) if cls and is_legacy(given) else None
 
 
+def _built(activation: Old, convert: Callable[[Old], Any]) -> Any:
+    """Keras 3 does not build a layer that serves as an activation."""
+    new = convert(activation)
+    if activation.weights and not new.built:
+        new.build(tuple(activation._build_input_shape))
+    return new
+
+
 def adjust(old: Old, config: Config) -> None:
     """Changes what a stock class of Keras 3 spells otherwise. It raises for what that lacks."""
     for names, change in _CHANGES.items():
@@ -98,6 +107,8 @@ def _convolution(old: Old, config: Config) -> None:
             config.pop(key, None)
     if is_a(old, "DepthwiseConv", "SeparableConv") or type(old).__name__.endswith("Transpose"):
         config.pop("groups", None)
+    if is_a(old, "SeparableConv") and old.padding == "causal":
+        config["padding"] = "valid"  # The graph pads its input.
 
 
 def _batch_normalization(old: Old, config: Config) -> None:
@@ -121,6 +132,18 @@ def _vocabulary(old: Old, config: Config) -> None:
         config["idf_weights"] = lookup.idf_weights_const.numpy()[: len(words)].tolist()
 
 
+def _normalization(old: Old, config: Config) -> None:
+    if old.input_mean is not None:  # Keras 3 wants the two in one shape.
+        shape = [old.mean.shape[axis] for axis in old._keep_axis]
+        for key in ("mean", "variance"):
+            config[key] = getattr(old, key).numpy().reshape(shape).tolist()
+
+
+def _relu(old: Old, config: Config) -> None:
+    for key in ("max_value", "negative_slope", "threshold"):
+        config[key] = None if config[key] is None else float(config[key])
+
+
 def _embedding(old: Old, config: Config) -> None:
     if old.sparse:
         raise ValueError("the embeddings of Keras 3 give no sparse tensors")
@@ -141,11 +164,10 @@ _CHANGES: dict[str, Callable[[Old, Config], Any]] = {
     "BatchNormalizationBase": _batch_normalization,
     "IndexLookup TextVectorization": _vocabulary,
     "Embedding": _embedding,
+    "Normalization": _normalization,
     "LeakyReLU": _renamed("alpha", "negative_slope"),
     "ThresholdedReLU": _renamed("theta", "threshold"),
-    "ReLU": lambda _, config: config.update(
-        {key: float(value) for key, value in config.items() if key in _LIMITS and value is not None}
-    ),
+    "ReLU": _relu,
     "SpatialDropout1D SpatialDropout2D SpatialDropout3D": _without("noise_shape"),
     "SpatialDropout2D SpatialDropout3D": lambda old, config: config.update(
         data_format=old.data_format
@@ -161,4 +183,3 @@ _CHANGES: dict[str, Callable[[Old, Config], Any]] = {
     "RandomHeight": lambda _, config: config.update(axis=-3),
     "RandomWidth": lambda _, config: config.update(axis=-2),
 }
-_LIMITS = ("max_value", "negative_slope", "threshold")
