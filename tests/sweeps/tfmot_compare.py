@@ -1,7 +1,8 @@
-"""Compares a model of tf_keras with its conversion. It imports tfmot, so it needs its own process."""
+"""Compares a model of tf_keras with its conversion. Importing this module imports tfmot."""
 
 import functools
 import inspect
+import itertools
 import warnings
 
 import keras
@@ -18,7 +19,6 @@ from tests.sweeps import tfmot_graphs, tfmot_layers
 from tests.sweeps.tfmot_results import assert_same, results
 
 pruning = tfmot.sparsity.keras
-OF_WEIGHTS = ("_initializer", "_regularizer", "_constraint")
 
 
 def public_classes():
@@ -77,7 +77,8 @@ def single_layer(name, change, form):
     stock = (tfmot_layers.LAYERS | tfmot_layers.REFUSED)[name]
     options = stock.base | (stock.changes[change] if isinstance(change, int) else change)
     if options.pop("of_weights", False):
-        options |= {key: of_weights(key) for key in arguments()[name] if key.endswith(OF_WEIGHTS)}
+        keys = [key for key in arguments()[name] if key.endswith(tfmot_layers.OF_WEIGHTS)]
+        options |= {key: of_weights(key) for key in keys}
     options = {
         key: value.make(tf_keras) if isinstance(value, tfmot_layers.Made) else value
         for key, value in options.items()
@@ -129,7 +130,7 @@ def of_weights(key):
 
 def batch_for(inputs):
     """Of several inputs, each is padded in other rows."""
-    rng, count = np.random.default_rng(0), iter(range(9))
+    rng, count = np.random.default_rng(0), itertools.count()
 
     def made(shape):
         if isinstance(shape, np.ndarray):

@@ -26,12 +26,16 @@ class Stock(NamedTuple):
     changes: list[dict] = []
 
 
+def names(text):
+    return text.split()
+
+
 def rnn(kind="SimpleRNN", **options):
     return Made(lambda k: getattr(k.layers, kind)(4, **options))
 
 
-def cells(*names, **options):
-    return Made(lambda k: [getattr(k.layers, name)(4, **options) for name in names])
+def cells(*kinds, **options):
+    return Made(lambda k: [getattr(k.layers, name)(4, **options) for name in kinds])
 
 
 SEQUENCE, IMAGE, VOLUME = (5, 4), (6, 5, 4), (4, 5, 3, 4)
@@ -390,7 +394,7 @@ LAYERS = {
 }
 
 # The sweep builds the input of each model, and the others are only there to be subclassed.
-NO_LAYER_OF_A_MODEL = {"InputLayer", "AbstractRNNCell", "PreprocessingLayer", "Wrapper"}
+OF_NO_MODEL = {"InputLayer", "AbstractRNNCell", "PreprocessingLayer", "Wrapper"}
 
 REFUSED = {
     "DenseFeatures": Stock(
@@ -414,14 +418,38 @@ REFUSED_OPTIONS = [
 UNUSED = {"name", "trainable", "dtype", "dynamic", "weights"}
 # On a CPU, tf_keras cannot run these classes with another value for the argument.
 NEED_A_GPU = {
-    "data_format": """
+    "data_format": names("""
         AveragePooling2D MaxPooling2D Conv1D Conv2D Conv3D Conv1DTranspose Conv3DTranspose
         ConvLSTM1D ConvLSTM2D ConvLSTM3D DepthwiseConv1D SeparableConv1D SeparableConv2D
-    """.split(),
+    """),
     "dilation_rate": ["Conv1DTranspose"],
 }
 
-PRUNABLE = """
+OF_WEIGHTS = ("_initializer", "_regularizer", "_constraint")
+WITH_WEIGHTS = [
+    name
+    for name in LAYERS
+    if any(part in name for part in ("Conv", "Dense", "Embedding", "LSTM", "GRU", "SimpleRNN"))
+    or any(part in name for part in ("BatchNorm", "LayerNorm", "GroupNorm", "Locally", "MultiHead"))
+    or name in ("PReLU", "RNN")
+]
+# These become other classes in a model that has masks.
+OTHER_WITHOUT_A_MASK = names("""
+    Add AdditiveAttention Attention Average Bidirectional Concatenate ConvLSTM1D GRU Identity LSTM
+    Maximum Minimum MultiHeadAttention Multiply Normalization RNN Rescaling SimpleRNN Softmax
+    Subtract TimeDistributed
+""")
+# Pruned, these run in layers of compressproj.
+WRAPPED_OPTIONS = [
+    *((name, index) for name in ("Dense", "Conv1D") for index in range(len(LAYERS[name].changes))),
+    *(("GRU", change) for change in [*RECURRENT, *OF_GRU]),
+    *((name, {"of_weights": True}) for name in ("LSTM", "Dense", "Embedding")),
+    ("Conv3D", {"groups": 2}),
+    ("Conv2DTranspose", {"dilation_rate": 2}),
+    ("LocallyConnected1D", {"implementation": 2}),
+]
+
+PRUNABLE = names("""
     Activation ActivityRegularization Add AlphaDropout Average AveragePooling1D AveragePooling2D
     AveragePooling3D BatchNormalization Concatenate Conv1D Conv2D Conv2DTranspose Conv3D
     Conv3DTranspose Cropping1D Cropping2D Cropping3D Dense DepthwiseConv2D Dot Dropout ELU Embedding
@@ -432,4 +460,4 @@ PRUNABLE = """
     RepeatVector Reshape SeparableConv1D SeparableConv2D SimpleRNN Softmax SpatialDropout1D
     SpatialDropout2D SpatialDropout3D Subtract SyncBatchNormalization ThresholdedReLU UpSampling1D
     UpSampling2D UpSampling3D ZeroPadding1D ZeroPadding2D ZeroPadding3D
-""".split()
+""")

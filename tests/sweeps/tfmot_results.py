@@ -1,7 +1,14 @@
 """A model's results as arrays, which can go from the process with tfmot to one without."""
 
+import importlib
+
 import numpy as np
 import tensorflow as tf
+
+
+def call_with_tfmot(name, *arguments):
+    """Runs in the other process, which alone imports that module."""
+    return getattr(importlib.import_module("tests.sweeps.tfmot_compare"), name)(*arguments)
 
 
 def results(model, batch, training=False):

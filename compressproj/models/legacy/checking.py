@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from compressproj import tracing
 from compressproj.models import checking, comparing, internals, samples
 from compressproj.models.internals import Layer
 from compressproj.models.legacy import weights
@@ -24,9 +25,13 @@ _REMEDY = (
 
 def check(old: Old, new: Layer, translation: Translation, sample: Any) -> None:
     """Raises `ValueError` if `new`, a copy of `translation.model`, computes something else."""
-    if (answer := _answer(old, sample)) is None:
-        return
-    inputs, expected = answer
+    # An op that has a seed counts its draws, under that seed and the global one.
+    with _patched(context.context(), "_seed", 0x5EED):
+        if (answer := _answer(old, sample)) is not None:
+            _compare(old, new, translation, *answer)
+
+
+def _compare(old: Old, new: Layer, translation: Translation, inputs: Any, expected: Any) -> None:
     try:
         found = checking.run(new, inputs)
     except Exception as error:
@@ -95,8 +100,7 @@ def _without_effect(model: Old, seed: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(checking.seeds_kept())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        # An op that has a seed counts its draws, under that seed and the global one.
-        stack.enter_context(_patched(context.context(), "_seed", 0x5EED + seed))
+        tracing.reseed_operations(seed)
         for each in randomness:
             stack.enter_context(_patched(each, "_seed", each._seed))
         for layer in fixed:

@@ -42,7 +42,7 @@ class Functional(functional.Functional):
         for described in config["layers"]:
             if "shared_object_id" in described:  # Keras will find this very layer again.
                 layer = keras.saving.deserialize_keras_object(described, custom_objects)
-                own = isinstance(layer, functional.Functional | keras.layers.InputLayer)
+                own = isinstance(layer, keras.layers.InputLayer)  # It is made with one call.
                 earlier[described["name"]] = len(layer._inbound_nodes) - own
         layers = [
             described | {"inbound_nodes": _shifted(described["inbound_nodes"], earlier)}

@@ -1,6 +1,5 @@
 """Which variable of the Keras 3 model stands for each of the tf_keras model."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -9,7 +8,15 @@ import tensorflow as tf
 from compressproj.models.internals import Layer
 from compressproj.models.legacy import layers
 from compressproj.models.legacy.graph import Translation
-from compressproj.models.legacy.old import Old, all_layers, is_a, is_graph, is_wrapper
+from compressproj.models.legacy.old import (
+    Old,
+    all_layers,
+    is_a,
+    is_graph,
+    is_wrapper,
+    stock_name,
+    unwrapped,
+)
 
 # Their configs hold what they have learnt.
 _WITHOUT_WEIGHTS = ("IndexLookup", "TextVectorization", "Discretization")
@@ -54,14 +61,20 @@ def _new_states(new: Layer) -> Any:
     return getattr(new, "states", None) or []
 
 
-def _of_layer(old: Old, new: Layer) -> Iterator[tuple[tf.Variable, keras.Variable]]:
+def _of_layer(old: Old, new: Layer) -> list[tuple[tf.Variable, keras.Variable]]:
+    """A user's sublayers are paired by their attributes, and all other weights by their order."""
+    pairs = []
+    for name, part in vars(old).items() if stock_name(old) is None else ():
+        if is_a(part, "Layer") and isinstance(vars(new).get(name), Layer):
+            pairs += _of_layer(unwrapped(part), vars(new)[name])
     wrappers = [layer for layer in all_layers(old) if is_wrapper(layer)]
-    of_tfmot = {id(w.pruning_step) for w in wrappers}
-    of_tfmot |= {id(v) for w in wrappers for _, *own in w.pruning_vars for v in own}
-    given = [weight for weight in old.weights if id(weight) not in of_tfmot]
-    taken = [*new.trainable_weights, *new.non_trainable_weights]
+    done = {id(variable) for pair in pairs for variable in pair}
+    done |= {id(w.pruning_step) for w in wrappers}
+    done |= {id(v) for w in wrappers for _, *own in w.pruning_vars for v in own}
+    given = [weight for weight in old.weights if id(weight) not in done]
+    taken = [w for w in [*new.trainable_weights, *new.non_trainable_weights] if id(w) not in done]
     shapes = [[tuple(weight.shape) for weight in weights] for weights in (given, taken)]
     if shapes[0] != shapes[1]:
         cause = f"its weights have the shapes {shapes[0]}, but in Keras 3 {shapes[1]}"
         raise layers.refusal(old, ValueError(cause))
-    return zip(given, taken, strict=True)
+    return [*pairs, *zip(given, taken, strict=True)]
