@@ -1,6 +1,7 @@
 """Compares a model of tf_keras with its conversion. Importing this module imports tfmot."""
 
 import functools
+import gc
 import inspect
 import itertools
 import warnings
@@ -12,6 +13,7 @@ import tensorflow as tf
 import tensorflow_model_optimization as tfmot
 import tf_keras
 from tensorflow_model_optimization.python.core.sparsity.keras import prune_registry
+from tf_keras.src.layers.rnn import gru_lstm_utils
 
 import compressproj as cp
 from compressproj.models import tree
@@ -19,6 +21,9 @@ from tests.sweeps import tfmot_graphs, tfmot_layers
 from tests.sweeps.tfmot_results import assert_same, results
 
 pruning = tfmot.sparsity.keras
+# Registering cuDNN's form of each LSTM and GRU takes most of their time, and no CPU runs it.
+gru_lstm_utils.function_register = lambda *_, **__: None
+gc.freeze()  # Each collection would walk all that TensorFlow has imported.
 
 
 def public_classes():
@@ -79,6 +84,8 @@ def single_layer(name, change, form):
     if options.pop("of_weights", False):
         keys = [key for key in arguments()[name] if key.endswith(tfmot_layers.OF_WEIGHTS)]
         options |= {key: of_weights(key) for key in keys}
+        if form == "wrapped":  # The wrapper does not apply it. The result does, as was meant.
+            del options["activity_regularizer"]
     options = {
         key: value.make(tf_keras) if isinstance(value, tfmot_layers.Made) else value
         for key, value in options.items()

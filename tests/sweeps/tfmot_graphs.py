@@ -227,6 +227,13 @@ def frozen_base(k, prune):
 
 
 @graph
+def one_direction_frozen(k, prune):
+    both = k.layers.Bidirectional(sequences(k, "SimpleRNN"))
+    both.forward_layer.trainable = False
+    return around(k, both)
+
+
+@graph
 def sequential_without_an_input(k, prune):
     model = k.Sequential([k.layers.Dense(4, name="block/dense"), k.layers.GRU(2)])
     model(X[:1])

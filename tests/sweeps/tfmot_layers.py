@@ -55,7 +55,7 @@ ROLLED = [
 RECURRENT = [
     *ROLLED,
     {"unroll": True, "zero_output_for_mask": True},
-    {"time_major": True, "return_state": True},
+    {"time_major": True, "return_state": True, "trainable": False},
 ]
 CELL = [{"activation": "relu", "use_bias": False}, {"dropout": 0.3, "recurrent_dropout": 0.3}]
 GATED = [*CELL, {"recurrent_activation": "hard_sigmoid", "implementation": 1}]
@@ -64,6 +64,7 @@ CONVOLUTION = [
     {"strides": 2, "padding": "same", "activation": "hard_sigmoid", "use_bias": False},
     {"dilation_rate": 2},
 ]
+PRETRAINED = Made(lambda k: k.initializers.Constant(np.arange(1.0, 37).reshape(9, 4)))
 ENCODED = [{"output_mode": "multi_hot"}, {"output_mode": "count", "sparse": True}]
 FILLED = {"fill_mode": "constant", "fill_value": 0.5, "interpolation": "nearest", "seed": 1}
 ACTIVATIONS = """
@@ -150,7 +151,7 @@ LAYERS = {
         {"units": 8},
         [
             {"activation": "hard_sigmoid", "use_bias": False},
-            {"activation": tf.nn.leaky_relu},
+            {"activation": tf.nn.leaky_relu, "kernel_initializer": tf.random_normal_initializer()},
             {"activation": Made(lambda k: k.layers.LeakyReLU(0.1))},
             {"activation": Made(lambda k: k.layers.PReLU())},
             {"dtype": "float64"},
@@ -163,7 +164,9 @@ LAYERS = {
         [{"activation": "tanh", "bias_axes": "de"}],
     ),
     "Embedding": Stock(
-        IDS, {"input_dim": 9, "output_dim": 4, "mask_zero": True}, [{"input_length": 5}]
+        IDS,
+        {"input_dim": 9, "output_dim": 4, "mask_zero": True},
+        [{"input_length": 5, "embeddings_initializer": PRETRAINED}],
     ),
     "Identity": Stock(SEQUENCE),
     "Layer": Stock(SEQUENCE),

@@ -15,7 +15,15 @@ from compressproj.models import checking, comparing, internals, samples
 from compressproj.models.internals import Layer
 from compressproj.models.legacy import weights
 from compressproj.models.legacy.graph import Translation, input_specs
-from compressproj.models.legacy.old import Old, Refusal, all_layers, is_a, is_graph, unwrapped
+from compressproj.models.legacy.old import (
+    Old,
+    Refusal,
+    all_layers,
+    is_a,
+    is_graph,
+    patched,
+    unwrapped,
+)
 
 _REMEDY = (
     "Replace that layer, or pass a Keras 3 class that computes the same in custom_objects; "
@@ -26,7 +34,7 @@ _REMEDY = (
 def check(old: Old, new: Layer, translation: Translation, sample: Any) -> None:
     """Raises `ValueError` if `new`, a copy of `translation.model`, computes something else."""
     # An op that has a seed counts its draws, under that seed and the global one.
-    with _patched(context.context(), "_seed", 0x5EED):
+    with patched(context.context(), "_seed", 0x5EED):
         if (answer := _answer(old, sample)) is not None:
             _compare(old, new, translation, *answer)
 
@@ -102,13 +110,13 @@ def _without_effect(model: Old, seed: int) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         tracing.reseed_operations(seed)
         for each in randomness:
-            stack.enter_context(_patched(each, "_seed", each._seed))
+            stack.enter_context(patched(each, "_seed", each._seed))
         for layer in fixed:
-            stack.enter_context(_patched(layer, "_has_explicit_input_shape", True))
+            stack.enter_context(patched(layer, "_has_explicit_input_shape", True))
         for cell in (layer for layer in layers if is_a(layer, "DropoutRNNCellMixin")):
             for name in ("_dropout_mask_cache", "_recurrent_dropout_mask_cache"):
                 cache = getattr(cell, name)  # A ConvLSTM never empties it.
-                stack.enter_context(_patched(cell, name, type(cache)(cache.default_factory)))
+                stack.enter_context(patched(cell, name, type(cache)(cache.default_factory)))
         for generator in filter(None, generators):
             generator.reset_from_seed(seed)
         try:
@@ -118,19 +126,6 @@ def _without_effect(model: Old, seed: int) -> Iterator[None]:
                 variable.assign(value)
             for layer, kept in zip(layers, losses, strict=True):
                 layer._eager_losses = kept
-
-
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """It goes round `setattr`, by which tf_keras would track the value."""
-    held = vars(owner)
-    before = {name: held[name]} if name in held else {}
-    held[name] = value
-    try:
-        yield
-    finally:
-        del held[name]
-        held.update(before)
 
 
 def _first_difference(
@@ -149,7 +144,7 @@ def _first_difference(
     with contextlib.ExitStack() as stack:
         for layer in (each for each in all_layers(old) if id(each) in translation.ends):
             watcher = functools.wraps(layer.call)(functools.partial(watch, layer, layer.call))
-            stack.enter_context(_patched(layer, "call", watcher))
+            stack.enter_context(patched(layer, "call", watcher))
         _run(old, inputs)
     for layer, outputs in results:
         candidates = [y for name in translation.ends[id(layer)] for y in found.get(name, [])]

@@ -104,9 +104,11 @@ class Translation:
         if is_a(old, *calls.OPERATIONS):
             return calls.operation(node, renewed, own)
         if is_graph(old) or self.is_custom(old):
-            positional, named = renewed((node.call_args, node.call_kwargs))
-            return self._layer(node.layer)(*positional, **named)
-        if stock_name(old) == "Lambda":
+            new = self._layer(node.layer)
+            if not (is_a(old, "RNN") and isinstance(new, keras.layers.RNN)):
+                positional, named = renewed((node.call_args, node.call_kwargs))
+                return new(*positional, **named)
+        elif stock_name(old) == "Lambda":
             unmasked = {"mask": None} if is_wrapper(node.layer) else {}
             new = self._maker.make(old, name=own, specs=calls.specs(node), **unmasked)
         else:

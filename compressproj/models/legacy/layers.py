@@ -1,5 +1,6 @@
 """Makes the Keras 3 layer for a layer of tf_keras."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +25,7 @@ _OTHER_CLASS: dict[str, type] = {
     "TimeDistributed": missing.TimeDistributed,
     "UnitNormalization": missing.UnitNormalization,
 }
+_COMMON = ("name", "trainable", "dtype")
 _ADVICE = {
     "ClusterWeights": "call tfmot's strip_clustering first",
     "QuantizeWrapper": "convert the model before it is quantized, and use cp.export(quantize=...)",
@@ -43,15 +45,16 @@ class Maker:
     def is_custom(self, old: Old) -> bool:
         """Keras' own class under its own name asks for nothing new."""
         name = type(old).__name__
-        return self._custom.get(name) not in (None, getattr(keras.layers, name, None)) or (
-            name in self._custom and stock_name(old) is None
+        nothing_new = stock_name(old) and self._custom.get(name) is getattr(
+            keras.layers, name, None
         )
+        return name in self._custom and not nothing_new
 
     def make(self, given: Old, **more: Any) -> Layer:
         """`given` may be in tfmot's wrapper, which hands no mask on."""
         old = unwrapped(given)
         cls = self._class_for(old)
-        common = {"name": valid_name(old.name), "trainable": old.trainable}
+        common = {"name": valid_name(old.name)}
         if self.is_custom(old):
             return self._users(old, cls, common)
         if is_a(old, "Wrapper", "Lambda", "StackedRNNCells"):
@@ -92,18 +95,17 @@ class Maker:
         return cls
 
     def _users(self, old: Old, cls: Any, common: dict[str, Any]) -> Layer:
-        try:
-            config = self._options.of(old, cls, self._convert)
-        except NotImplementedError:
-            raise ValueError("it has no get_config to say how it was made") from None
-        stock = getattr(keras.layers, stock_name(old) or "", None)
-        if stock and issubclass(cls, stock):
-            options.adjust(old, config)
+        if not (inspect.isclass(cls) and issubclass(cls, Layer)):
+            raise ValueError(f"custom_objects gives {cls!r}, which is no layer class of Keras 3")
+        config = self._options.of(old, cls, self._convert)
+        if any(is_a(old, base.__name__) for base in cls.__mro__[: cls.__mro__.index(Layer)]):
+            with contextlib.suppress(options.Lacking):  # The user's class may well have that.
+                options.adjust(old, config)
         taken = inspect.signature(cls.__init__).parameters
         if not any(each.kind == each.VAR_KEYWORD for each in taken.values()):
-            config = {k: v for k, v in config.items() if k in taken or k not in (*common, "dtype")}
+            config = {k: v for k, v in config.items() if k in taken or k not in _COMMON}
         with keras.saving.custom_object_scope(dict(self._custom)):
-            new = cls.from_config(config | {k: v for k, v in common.items() if k in config})
+            new = cls.from_config(config | common if "name" in config else config)
         new.name = common["name"]
         return new
 

@@ -1,5 +1,6 @@
 """Tells what an object of tf_keras or tfmot is, without importing either."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,3 +71,16 @@ def is_symbolic(x: Any) -> bool:
 
 def is_ragged(x: Any) -> bool:
     return is_a(x, "RaggedKerasTensor")
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """It goes round `setattr`, by which tf_keras would track the value."""
+    held = vars(owner)
+    before = {name: held[name]} if name in held else {}
+    held[name] = value
+    try:
+        yield
+    finally:
+        del held[name]
+        held.update(before)

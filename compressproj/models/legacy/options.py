@@ -1,34 +1,43 @@
 """The arguments of a tf_keras layer, as the Keras 3 layer in its place takes them."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from compressproj.models.legacy import functions
-from compressproj.models.legacy.old import Old, is_a, is_legacy, is_stock
+from compressproj.models.legacy.old import Old, all_layers, is_a, is_legacy, is_stock, patched
 
 Config = dict[str, Any]
 
 # Arguments that change no result, and that Keras 3 has dropped.
 _DROPPED = ("batch_input_shape", "input_length", "implementation", "dynamic")
 _DROPPED += ("query_shape", "key_shape", "value_shape", "rng_type")
+_FUNCTIONS = ("activation", "initializer", "regularizer", "constraint")
 _SAME_IN_KERAS = {
     getattr(tf.nn, name): getattr(keras.activations, name)
     for name in ("elu", "relu", "selu", "sigmoid", "softplus", "softsign", "tanh")
 }
 
 
+class Lacking(ValueError):
+    """An argument has a value for which the stock class of Keras 3 has nothing."""
+
+
 class Options:
+    """Gives Keras 3 objects for the activations, regularizers and the like that a layer holds."""
+
     def __init__(self, custom_objects: Mapping[str, Any]) -> None:
         self._custom = custom_objects
 
     def of(self, old: Old, cls: type, convert: Callable[[Old], Any]) -> Config:
         """The config of `old` for the class `cls`. `convert` is for a layer as an activation."""
         taken = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
-        config = {k: v for k, v in old.get_config().items() if k in taken or k not in _DROPPED}
+        config = {k: v for k, v in _config(old).items() if k in taken or k not in _DROPPED}
         policy = old.dtype_policy.name
         config["dtype"] = None if policy == "_infer" else policy
         if not is_stock(type(old).get_config):
@@ -46,8 +55,10 @@ class Options:
                     held, label
                 )
             elif kind == "initializer":
-                # The weights are copied, so any will do in place of one that Keras 3 lacks.
-                config[key] = self._same(held, keras.initializers) or "zeros"
+                # The weights are copied, so any will do in place of one that Keras 3 lacks, or of
+                # a whole pretrained matrix, which every file would hold a second time.
+                small = np.ndim(getattr(held, "value", 0)) == 0
+                config[key] = (small and self._same(held, keras.initializers)) or "zeros"
             elif key in ("standardize", "split") and callable(held):
                 config[key] = self.function(held, label)
         return config
@@ -72,6 +83,17 @@ class Options:
         return cls.from_config(given.get_config()) if cls and is_legacy(given) else None
 
 
+def _config(old: Old) -> Config:
+    """tf_keras cannot describe a function without a name, such as a `functools.partial`."""
+    with contextlib.ExitStack() as stack:
+        for part in all_layers(old) if is_stock(type(old).get_config) else ():
+            for key, held in list(vars(part).items()):
+                described = hasattr(held, "__name__") or hasattr(held, "get_config")
+                if key.endswith(_FUNCTIONS) and callable(held) and not described:
+                    stack.enter_context(patched(part, key, tf.nn.relu))  # `of` replaces it.
+        return old.get_config()
+
+
 def _built(activation: Old, convert: Callable[[Old], Any]) -> Any:
     """Keras 3 does not build a layer that serves as an activation."""
     new = convert(activation)
@@ -81,7 +103,7 @@ def _built(activation: Old, convert: Callable[[Old], Any]) -> Any:
 
 
 def adjust(old: Old, config: Config) -> None:
-    """Changes what a stock class of Keras 3 spells otherwise. It raises for what that lacks."""
+    """Changes what a stock class of Keras 3 spells otherwise. It may raise `Lacking`."""
     for names, change in _CHANGES.items():
         if is_a(old, *names.split()):
             change(old, config)
@@ -91,9 +113,9 @@ def _recurrent(old: Old, config: Config) -> None:
     config.pop("time_major", None)  # The graph swaps the axes around it.
     config.pop("enable_caching_device", None)
     if config.pop("num_constants", None):
-        raise ValueError("the recurrent layers of Keras 3 take no constants")
+        raise Lacking("the recurrent layers of Keras 3 take no constants")
     if getattr(old.cell, "reverse_state_order", False):
-        raise ValueError("Keras 3 has no reverse_state_order")
+        raise Lacking("Keras 3 has no reverse_state_order")
     if is_a(old, "ConvLSTM"):
         for key in ("unroll", "zero_output_for_mask"):
             config.pop(key, None)
@@ -113,9 +135,9 @@ def _convolution(old: Old, config: Config) -> None:
 
 def _batch_normalization(old: Old, config: Config) -> None:
     if old.virtual_batch_size is not None or old.adjustment is not None:
-        raise ValueError("Keras 3 has neither virtual_batch_size nor adjustment")
+        raise Lacking("Keras 3 has neither virtual_batch_size nor adjustment")
     if len(axes := tf.nest.flatten(old.axis)) > 1:
-        raise ValueError(f"Keras 3 keeps statistics along one axis, not along {axes}")
+        raise Lacking(f"Keras 3 keeps statistics along one axis, not along {axes}")
     config.update(axis=axes[0], synchronized=old.synchronized)
 
 
@@ -146,7 +168,7 @@ def _relu(old: Old, config: Config) -> None:
 
 def _embedding(old: Old, config: Config) -> None:
     if old.sparse:
-        raise ValueError("the embeddings of Keras 3 give no sparse tensors")
+        raise Lacking("the embeddings of Keras 3 give no sparse tensors")
 
 
 def _renamed(before: str, after: str) -> Callable[[Old, Config], None]:

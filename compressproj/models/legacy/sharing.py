@@ -38,12 +38,12 @@ class Functional(functional.Functional):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         """A config counts a layer's calls in this graph, but Keras reads that as all its calls."""
-        earlier = {}
-        for described in config["layers"]:
-            if "shared_object_id" in described:  # Keras will find this very layer again.
-                layer = keras.saving.deserialize_keras_object(described, custom_objects)
-                own = isinstance(layer, keras.layers.InputLayer)  # It is made with one call.
-                earlier[described["name"]] = len(layer._inbound_nodes) - own
+        shared = {  # Keras will find these very layers again.
+            described["name"]: keras.saving.deserialize_keras_object(described, custom_objects)
+            for described in config["layers"]
+            if "shared_object_id" in described and described["inbound_nodes"]
+        }
+        earlier = {name: len(layer._inbound_nodes) for name, layer in shared.items()}
         layers = [
             described | {"inbound_nodes": _shifted(described["inbound_nodes"], earlier)}
             for described in config["layers"]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from compressproj.models import internals
 from compressproj.models.internals import Layer
 from compressproj.models.legacy import layers
 from compressproj.models.legacy.graph import Translation
@@ -14,7 +15,6 @@ from compressproj.models.legacy.old import (
     is_a,
     is_graph,
     is_wrapper,
-    stock_name,
     unwrapped,
 )
 
@@ -32,8 +32,7 @@ def paired(translation: Translation) -> list[Pair]:
     """Also freezes the layers that were frozen, since that changes the order of their weights."""
     made = list(translation.made.values())
     for old, new in made:
-        if not old.trainable:
-            new.trainable = False
+        _freeze_like(old, new)
     pairs = []
     for old, new in made:
         custom = translation.is_custom(old)
@@ -61,10 +60,17 @@ def _new_states(new: Layer) -> Any:
     return getattr(new, "states", None) or []
 
 
+def _freeze_like(old: Old, new: Layer) -> None:
+    """A layer that was made frozen does not pass that on to those inside it."""
+    for layer in () if old.trainable else internals.all_layers(new):
+        layer.trainable = False
+
+
 def _of_layer(old: Old, new: Layer) -> list[tuple[tf.Variable, keras.Variable]]:
-    """A user's sublayers are paired by their attributes, and all other weights by their order."""
+    """Sublayers are paired by their attributes, and all other weights by their order."""
+    _freeze_like(old, new)
     pairs = []
-    for name, part in vars(old).items() if stock_name(old) is None else ():
+    for name, part in vars(old).items():
         if is_a(part, "Layer") and isinstance(vars(new).get(name), Layer):
             pairs += _of_layer(unwrapped(part), vars(new)[name])
     wrappers = [layer for layer in all_layers(old) if is_wrapper(layer)]

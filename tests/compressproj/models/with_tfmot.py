@@ -1,5 +1,6 @@
 """Tests that `test_tfmot.py` runs in a process of their own: importing tfmot changes `tf.keras`."""
 
+import functools
 import random
 
 import keras
@@ -222,6 +223,23 @@ def test_a_subclass_that_only_chooses_what_is_pruned_is_its_stock_layer(rng):
     assert isinstance(new.get_layer("all").structure, cp.Pruned)
 
 
+def test_a_subclass_of_keras_own_layer_gives_what_that_lacks(rng):
+    class Virtual(keras.layers.BatchNormalization):
+        def __init__(self, axis, virtual_batch_size, **kwargs):
+            super().__init__(axis[0] - 1, **kwargs)
+
+        def build(self, shape):
+            self.held = [self.add_weight((1, 1, 4), trainable=index < 2) for index in range(4)]
+
+        def call(self, x):
+            gamma, beta, mean, variance = (weight[0] for weight in self.held)
+            return (x - mean) / tf.sqrt(variance + self.epsilon) * gamma + beta
+
+    old, x = chain(layers.BatchNormalization(virtual_batch_size=2)), normal(rng, 2, 4)
+    old.set_weights([rng.uniform(1, 2, weight.shape) for weight in old.weights])
+    assert_close(cp.from_tfmot(old, {"BatchNormalization": Virtual})(x), old(x))
+
+
 def test_a_subclassed_model_comes_over_with_its_keras_3_class(rng):
     def model_of(package):
         class Net(package.Model):
@@ -292,6 +310,12 @@ def test_a_file_never_gives_another_function_for_one_of_the_users(rng, tmp_path)
         cp.load(path, {"gelu": gelu})
     assert_close(cp.load(path, {"gelu": gelu}, safe_mode=False)(x), old(x))
     assert_close(cp.load(path, {"gelu": gelu, "padding": old.layers[1].function})(x), old(x))
+
+
+def test_an_activation_without_a_name_is_kept(rng):
+    activation, x = functools.partial(tf.nn.leaky_relu, alpha=0.5), normal(rng, 2, 3, 4)
+    old = chain(layers.Dense(4, activation), layers.SimpleRNN(2, activation), shape=(3, 4))
+    assert_close(cp.from_tfmot(old)(x), old(x))
 
 
 def test_a_constraint_that_keras_3_lacks_is_kept():
