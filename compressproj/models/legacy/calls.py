@@ -28,8 +28,10 @@ def operation(node: Old, renewed: Renew, name: str) -> Any:
     if is_a(old, "ClassMethod"):
         symbol, (positional, named) = f"{old.cls_symbol}.{old.method_name}", positional
     elif is_a(old, "InstanceProperty"):
-        owner, more, named = (*positional, (), {})[:3]
-        symbol, positional = f"member.{old.attr_name}", (owner, *more)
+        symbol = f"member.{old.attr_name}"
+        if is_a(old, "InstanceMethod"):
+            owner, more, named = positional
+            positional = (owner, *more)
     else:
         symbol = old.symbol or old.function.__name__
     symbols.function_of(symbol)
@@ -105,7 +107,7 @@ def stock_layer(node: Old, new: Layer, renewed: Renew, name: Name, masked: bool)
 def _recurrent(old: Old, new: Any, x: Any, named: dict[str, Any], name: Name, masked: bool) -> Any:
     if "constants" in named or old._num_constants:
         raise ValueError("the recurrent layers of Keras 3 take no constants")
-    time_major = getattr(old, "forward_layer", old).time_major
+    time_major = (old.forward_layer if is_a(old, "Bidirectional") else old).time_major
     if time_major:
         x = adapters.SwapTime(name=name("batch_major"))(x)
         if "mask" in named:
@@ -128,7 +130,7 @@ def _gives_other_dtype(old: Old) -> bool:
     """Keras 3 gives bins as int32, not int64, and encodes words as int64, not as floats."""
     if is_a(old, "Discretization"):
         return old.output_mode == "int"
-    lookup = getattr(old, "_lookup_layer", old)
+    lookup: Old = getattr(old, "_lookup_layer", old)
     return is_a(lookup, "IndexLookup") and lookup.output_mode not in ("int", "tf_idf")
 
 

@@ -90,13 +90,12 @@ class Translation:
         if losses:
             adding = adapters.AddLoss(name=_unused(taken, _maker_of(outputs[0]).name, "with_loss"))
             outputs[0] = adding([outputs[0], *losses])
-        name = layers.valid_name(old.name)
-        shares = id(old) in self._sharing
+        title, shares = layers.valid_name(old.name), id(old) in self._sharing
         if is_a(old, "Sequential") and not shares and (chain := _chain(outputs)):
-            return keras.Sequential(chain, name=name)
+            return keras.Sequential(chain, name=title)
         outputs = tf.nest.pack_sequence_as(old._nested_outputs, outputs)
         cls = sharing.Functional if shares else keras.Model
-        return cls(renewed(old._nested_inputs), outputs, name=name)
+        return cls(renewed(old._nested_inputs), outputs, name=title)
 
     def _call(self, model: Old, node: Old, renewed: calls.Renew, name: calls.Name, own: str) -> Any:
         """`own` is the name for a layer that is made for this one call."""
@@ -105,7 +104,9 @@ class Translation:
             return calls.operation(node, renewed, own)
         if is_graph(old) or self.is_custom(old):
             new = self._layer(node.layer)
-            if not (is_a(old, "RNN") and isinstance(new, keras.layers.RNN)):
+            # A subclass of Keras' recurrent layer takes its state and mask as that does.
+            usual = is_a(old, "RNN") and not old.stateful and not old._num_constants
+            if not (usual and isinstance(new, keras.layers.RNN)):
                 positional, named = renewed((node.call_args, node.call_kwargs))
                 return new(*positional, **named)
         elif stock_name(old) == "Lambda":

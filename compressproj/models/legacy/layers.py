@@ -95,7 +95,7 @@ class Maker:
         return cls
 
     def _users(self, old: Old, cls: Any, common: dict[str, Any]) -> Layer:
-        if not (inspect.isclass(cls) and issubclass(cls, Layer)):
+        if Layer not in getattr(cls, "__mro__", ()):
             raise ValueError(f"custom_objects gives {cls!r}, which is no layer class of Keras 3")
         config = self._options.of(old, cls, self._convert)
         if any(is_a(old, base.__name__) for base in cls.__mro__[: cls.__mro__.index(Layer)]):

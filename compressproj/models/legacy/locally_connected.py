@@ -47,7 +47,7 @@ class LocallyConnected(keras.layers.Layer):
         # In the first form all filters share one patch, so the pattern is that of one filter.
         mixing = np.ones((1 if self.implementation == 1 else self.filters, channels))
         factors = [mixing, *reaches] if first else [*reaches, mixing]
-        pattern = functools.reduce(functools.partial(scipy.sparse.kron, format="csr"), factors)
+        pattern: Any = functools.reduce(functools.partial(scipy.sparse.kron, format="csr"), factors)
         self._entries = np.stack(pattern.sorted_indices().nonzero(), 1).astype(np.int64)
         count = math.prod(places)
         shape = {

@@ -15,8 +15,8 @@ from compressproj.models.legacy.old import Old, all_layers, is_a, is_legacy, is_
 Config = dict[str, Any]
 
 # Arguments that change no result, and that Keras 3 has dropped.
-_DROPPED = ("batch_input_shape", "input_length", "implementation", "dynamic")
-_DROPPED += ("query_shape", "key_shape", "value_shape", "rng_type")
+_DROPPED = {"batch_input_shape", "input_length", "implementation", "dynamic", "rng_type"}
+_DROPPED |= {"query_shape", "key_shape", "value_shape"}
 _FUNCTIONS = ("activation", "initializer", "regularizer", "constraint")
 _SAME_IN_KERAS = {
     getattr(tf.nn, name): getattr(keras.activations, name)
@@ -143,7 +143,7 @@ def _batch_normalization(old: Old, config: Config) -> None:
 
 def _vocabulary(old: Old, config: Config) -> None:
     """The words go into the config, whether they were adapted, set, or read from a file."""
-    lookup = getattr(old, "_lookup_layer", old)
+    lookup: Old = getattr(old, "_lookup_layer", old)
     config.pop("vocabulary_size", None)
     config.pop("has_input_vocabulary", None)
     if is_a(old, "StringLookup"):
