@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import inspect
 import random
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from tensorflow.python.eager import context, record
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.saved_model import save_context
 
@@ -81,6 +83,29 @@ def creating_variables() -> Iterator[None]:
             yield
     finally:
         global_state.set_global_attribute("stateless_scope", scope)
+
+
+def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`tf.custom_gradient`, whose traces can be freed.
+
+    TensorFlow enters each one in a registry for good, and with it the graph and the model's weights.
+    Here the registry gets a weak reference, and the graphs that hold the op get the strong one.
+    """
+    with_gradient = tf.custom_gradient(function)
+
+    def call(*arguments: Any) -> Any:
+        results = with_gradient(*arguments)
+        tensors = tf.nest.flatten(results)
+        if tensors and tf.inside_function() and not tf.executing_eagerly():
+            graph, name = tensors[0].graph, tensors[0].op.get_attr("_gradient_op_type").decode()
+            entry = ops._gradient_registry._registry[name]
+            while graph is not None and graph.building_function:
+                vars(graph).setdefault("_custom_gradients", []).append(entry["type"])
+                graph = getattr(graph, "outer_graph", None)
+            entry["type"] = weakref.proxy(entry["type"])
+        return results
+
+    return call
 
 
 def may_need_gradient(tensor: tf.Tensor) -> bool:

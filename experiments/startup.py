@@ -12,6 +12,11 @@ def start_tensorflow() -> None:
     with quiet():
         import tensorflow as tf
 
+        from compressproj.kernels import cores
+
+        # TensorFlow would start a thread for each core of the host, whatever the container's quota.
+        if cores.usable() < (os.cpu_count() or 1):
+            os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(cores.usable()))
         tf.config.list_physical_devices()
     if not _verbose():
         tf.get_logger().setLevel("ERROR")

@@ -68,6 +68,7 @@ def export(
 
 
 def _check_target(path: Path, format: str) -> None:
+    files.remove_stale_drafts(path / _GRAPH)
     if format == "tflite":
         free = not path.is_dir()
     else:

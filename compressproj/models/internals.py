@@ -56,6 +56,13 @@ def optimizer_slots(optimizer: Any, variable: keras.Variable) -> dict[str, keras
     }
 
 
+def config_without_rate(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """A function or a schedule that gives the learning rate need not have a config."""
+    plain = object.__new__(type(optimizer))
+    vars(plain).update(vars(optimizer), _learning_rate=1.0)
+    return plain.get_config() | {"learning_rate": 1.0}
+
+
 def running_callbacks(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
     """The list that is calling `callback` just now. Keras gives a callback no other way to it."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
@@ -212,4 +219,5 @@ def build_like(new: Layer, old: Layer) -> None:
 def _input_like(x: keras.KerasTensor) -> keras.KerasTensor:
     layer = x._keras_history.operation
     options = {"optional": True} if getattr(layer, "optional", False) else {}
+    options |= {"ragged": True} if x.ragged else {}
     return keras.Input(batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, **options)

@@ -1,5 +1,6 @@
 """Finds the optimizers that train a layer, and their state for each of its weights."""
 
+import concurrent.futures
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -74,21 +75,24 @@ def _starts(optimizer: Optimizer) -> dict[str, tuple[float, float]]:
 
 
 def _tried(optimizer: Optimizer) -> dict[str, tuple[float, float]]:
-    with tf.init_scope(), warnings.catch_warnings(action="ignore"):
-        try:
-            twin = type(optimizer).from_config(optimizer.get_config() | {"learning_rate": 1.0})
-        except (TypeError, ValueError, NotImplementedError) as error:
-            twin, cause = None, error
-        else:
-            weight = keras.Variable([[0.0, 1.0], [0.0, 1.0]], name="weight")
-            twin.build([weight])
-            found = internals.optimizer_slots(twin, weight)
-            values = {name: np.asarray(slot, float)[0] for name, slot in found.items()}
-    if twin is None:
+    # A new thread is outside any trace and strategy, so these do not see the variables made there.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        values = thread.submit(_slots_of_a_twin, optimizer)
+    try:
+        return {name: (float(at[0]), float(at[1] - at[0])) for name, at in values.result().items()}
+    except (TypeError, ValueError, NotImplementedError) as error:
         warnings.warn(
-            f"{type(optimizer).__name__} cannot be made from its config ({cause}), so its state "
+            f"{type(optimizer).__name__} cannot be made from its config ({error}), so its state "
             "is taken to start at zero for the weights that restart; give it a get_config.",
             stacklevel=2,
         )
         return {}
-    return {name: (float(at[0]), float(at[1] - at[0])) for name, at in values.items()}
+
+
+def _slots_of_a_twin(optimizer: Optimizer) -> dict[str, np.ndarray]:
+    """Their values for the weights 0 and 1."""
+    twin = type(optimizer).from_config(internals.config_without_rate(optimizer))
+    weight = keras.Variable([[0.0, 1.0], [0.0, 1.0]], name="weight")
+    twin.build([weight])
+    slots = internals.optimizer_slots(twin, weight)
+    return {name: np.asarray(slot, float)[0] for name, slot in slots.items()}

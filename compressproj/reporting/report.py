@@ -109,6 +109,7 @@ class Report:
         rows = [{**row, "arm": arm["name"]} for arm in arms for row in tables.layer_rows(arm)]
         data, pictures = json.dumps(self._data, indent=1) + "\n", plots.drawn(arms, ["svg", "pdf"])
         texts = data, self.markdown(), self._html(True, pictures), tables.spreadsheet(rows, _CSV)
+        replaces_one = Path(folder, FILES[0]).is_file()
         for name, content in zip(FILES, texts, strict=True):
             files.write_text(Path(folder, name), content)
         _write_curves(Path(folder, "curves.csv"), list(_curves(arms)))
@@ -117,7 +118,7 @@ class Report:
             if title in pictures:
                 with files.replacing(file) as draft:
                     draft.write_bytes(pictures[title][format])
-            elif file.is_file():  # It is of the report that this one replaces.
+            elif replaces_one and file.is_file():  # The plot was that report's.
                 file.unlink()
 
     def markdown(self) -> str:

@@ -172,7 +172,7 @@ class Pruned(Masked):
                 whole, lambda: self.stored_matrix({"w": w, "mask": mask}, shape), lambda: w
             )
 
-        @tf.custom_gradient
+        @tracing.custom_gradient
         def tapped(w: tf.Tensor, probe: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
             def gradient(dw: Any) -> tuple[tf.Tensor, tf.Tensor]:
                 dw = tf.convert_to_tensor(dw)

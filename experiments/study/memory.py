@@ -11,9 +11,9 @@ from tensorflow.python.framework import ops
 def released() -> Iterator[None]:
     """Frees the models and traces that were made inside, and that nothing refers to any more.
 
-    Each trace of a `tf.custom_gradient` enters a registry for good, and with it its whole graph and
-    the buffers of its variables. The rest lies in cycles, which Python would let pile up, since it
-    counts objects and not bytes.
+    Each trace of a task's own `tf.custom_gradient` enters a registry for good, and with it its
+    whole graph and the buffers of its variables. The rest lies in cycles, which Python would let
+    pile up, since it counts objects and not bytes.
     """
     registry = ops._gradient_registry._registry
     before = set(registry)

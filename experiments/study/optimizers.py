@@ -16,14 +16,6 @@ class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
     def __init__(self, training: Training) -> None:
         self.training: Any = training
 
-    def get_config(self) -> dict[str, Any]:
-        """Pruning makes a copy of the optimizer, to learn what its slots start at."""
-        return self.training.model_dump()
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "LearningRate":
-        return cls(Training(**config))
-
     def __call__(self, step: Any) -> tf.Tensor:
         given, step = self.training, tf.cast(step, tf.float64)
         start, floor = max(given.warmup, given.hold), given.decay_to

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from compressproj import tracing
 from compressproj.structures import Shape
 from compressproj.values import fraction
 from recurrent.cells.activations import Activation
@@ -126,7 +127,7 @@ class GatedCell(Cell):
 def _with_clipped_gradient(z: tf.Tensor, clip: float) -> tf.Tensor:
     """For autodiff, on the reference path."""
 
-    @tf.custom_gradient
+    @tracing.custom_gradient
     def identity(z: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         return tf.identity(z), lambda dz: tf.clip_by_value(dz, -clip, clip)
 

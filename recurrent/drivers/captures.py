@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from compressproj import tracing
+
 
 def guard(
     outputs: Sequence[tf.Tensor], function: Callable[..., Any], like: Any, who: str, place: str
@@ -27,14 +29,14 @@ def guard(
     if not captured:
         return list(outputs)
 
-    @tf.custom_gradient
+    @tracing.custom_gradient
     def refusing(tensor: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
         def gradient(_: tf.Tensor) -> None:
             raise ValueError(_message(who, f"a tensor of the shape {tensor.shape}", place))
 
         return tf.identity(tensor), gradient
 
-    @tf.custom_gradient
+    @tracing.custom_gradient
     def tied(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         passed, others = tensors[: len(outputs)], tensors[len(outputs) :]
         return [*map(tf.identity, passed)], lambda *d: [*d, *map(tf.zeros_like, others)]

@@ -63,7 +63,7 @@ def run_recomputing(
     def unflattened(rows: tf.Tensor) -> tf.Tensor:
         return tf.reshape(rows, [*sizes, rows.shape[1]])
 
-    @tf.custom_gradient
+    @tracing.custom_gradient
     def run(*flat: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         x, weights, state0 = tf.nest.pack_sequence_as(arguments, flat)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from compressproj import tracing
 from compressproj.values import one_of
 from recurrent.drivers import captures, second_order
 from recurrent.drivers.loop import Nest, loop, shaped, shaped_like
@@ -70,7 +71,7 @@ def scan(
 
     arguments = (theta, state0, inputs)
 
-    @tf.custom_gradient
+    @tracing.custom_gradient
     def run(*floats: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         theta, state0, inputs = _fill(arguments, floats)
         states, final, (previous, kept, layout, taken) = forward(theta, state0, inputs, True)

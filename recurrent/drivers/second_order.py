@@ -33,7 +33,7 @@ def differentiable_twice(fast: Function, plain: Function, *arguments: Nest) -> N
 
     arriving = Tensors()  # The gradients of the results, in the backward pass that is under way.
 
-    @tf.custom_gradient
+    @tracing.custom_gradient
     def enter(*values: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
         def backward(*gradients: Any) -> list[Any]:
             if not any(map(tracing.may_need_gradient, [*sources, *arriving])):
@@ -45,7 +45,7 @@ def differentiable_twice(fast: Function, plain: Function, *arguments: Nest) -> N
 
         return list(values), backward
 
-    @tf.custom_gradient
+    @tracing.custom_gradient
     def leave(*values: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
         def backward(*gradients: Any) -> list[Any]:
             pairs = zip(gradients, values, strict=True)
@@ -72,7 +72,7 @@ def _as_function(
     if gradient is None:
         return None
 
-    @tf.custom_gradient
+    @tracing.custom_gradient
     def attached(value: tf.Tensor, *given: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
         def backward(dvalue: tf.Tensor) -> list[Any]:
             own = [tf.identity(tensor) for tensor in given]

@@ -37,7 +37,7 @@ class Stepwise:
         arguments = (projected, {key: theta[key] for key in keys}, state0)
         unused = []  # the results that have no gradient
 
-        @tf.custom_gradient
+        @tracing.custom_gradient
         def run(*flat: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
             projected, weights, state = tf.nest.pack_sequence_as(arguments, flat)
             outputs, final, saved, taken = self._forward(theta | weights, projected, state, True)

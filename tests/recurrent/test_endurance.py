@@ -1,7 +1,9 @@
 """Many sizes, many threads and many steps."""
 
 import concurrent.futures
+import gc
 import sys
+import weakref
 
 import hypothesis
 import keras
@@ -81,3 +83,12 @@ def test_ten_thousand_training_steps_leak_no_memory_and_no_threads(library):
     bytes0, threads0, bytes1, threads1 = map(int, result.stdout.split())
     print(result.stdout)
     assert bytes1 - bytes0 < 2_000_000 and threads1 <= threads0 + 2
+
+
+def test_a_traced_layer_is_freed_with_its_function(path):
+    layer = rc.LSTM(4, input_dim=4, path=path)
+    function = tf.function(lambda x, layer=layer: layer(x), autograph=False)
+    graph = weakref.ref(function.get_concrete_function(tf.TensorSpec([2, 3, 4])).graph)
+    del function
+    gc.collect()
+    assert graph() is None

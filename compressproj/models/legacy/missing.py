@@ -109,15 +109,8 @@ class UnitNormalization(keras.layers.UnitNormalization):
         return tf.linalg.l2_normalize(tf.cast(inputs, self.compute_dtype), self.axis)
 
 
-class _AnyVariables:
-    """A convolution of Keras saves the variables that it expects, which a pruned one lacks."""
-
-    save_own_variables = keras.layers.Layer.save_own_variables
-    load_own_variables = keras.layers.Layer.load_own_variables
-
-
 @register
-class GroupedConv3D(_AnyVariables, keras.layers.Conv3D):
+class GroupedConv3D(keras.layers.Conv3D):
     """Keras 3 has no groups in three dimensions on a CPU."""
 
     def convolution_op(self, inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
@@ -127,7 +120,7 @@ class GroupedConv3D(_AnyVariables, keras.layers.Conv3D):
 
 
 @register
-class Conv2DTranspose(_AnyVariables, keras.layers.Conv2DTranspose):
+class Conv2DTranspose(keras.layers.Conv2DTranspose):
     """On a CPU, Keras 3 has neither dilation here, nor the channels first."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:

@@ -141,3 +141,10 @@ def test_a_model_file_is_timed_on_a_sample(rng, tmp_path):
     np.save(tmp_path / "x.npy", np.ones((5, 3)))
     with pytest.raises(ValueError, match=r"sample must have the shapes.*got \[\(5, 3\)\]"):
         sources.report_on(*paths)
+
+
+def test_a_first_report_removes_no_plot_of_the_users(tmp_path):
+    (tmp_path / "plots").mkdir()
+    (tmp_path / "plots" / "validation.svg").write_text("mine")
+    cp.report(cp.ProjectionLayer(4, input_dim=4)).write(tmp_path)
+    assert (tmp_path / "plots" / "validation.svg").read_text() == "mine"
