@@ -88,7 +88,7 @@ def creating_variables() -> Iterator[None]:
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """`tf.custom_gradient`, whose traces can be freed.
 
-    TensorFlow enters each one in a registry for good, and with it the graph and the model's weights.
+    TensorFlow enters each one in a registry for good, and with it the graph and its weights.
     Here the registry gets a weak reference, and the graphs that hold the op get the strong one.
     """
     with_gradient = tf.custom_gradient(function)
@@ -96,11 +96,12 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         results = with_gradient(*arguments)
         tensors = tf.nest.flatten(results)
-        if tensors and tf.inside_function() and not tf.executing_eagerly():
+        in_function = tf.inside_function() and not tf.executing_eagerly()
+        if tensors and in_function and tf.compat.v1.executing_eagerly_outside_functions():
             graph, name = tensors[0].graph, tensors[0].op.get_attr("_gradient_op_type").decode()
             entry = ops._gradient_registry._registry[name]
             while graph is not None and graph.building_function:
-                vars(graph).setdefault("_custom_gradients", []).append(entry["type"])
+                graph.kept_gradients = [*getattr(graph, "kept_gradients", []), entry["type"]]
                 graph = getattr(graph, "outer_graph", None)
             entry["type"] = weakref.proxy(entry["type"])
         return results

@@ -20,6 +20,7 @@ from compressproj.structures.base import (
     Structure,
     Theta,
     Variable,
+    cast,
     checked_variables,
 )
 
@@ -80,8 +81,7 @@ class StructuredLayer(keras.layers.Layer):
         if name in theta:
             return theta[name]
         if not name.startswith("_") and any(key.startswith(f"{name}/") for key in theta):
-            dtype = self.compute_dtype if self.autocast else self.variable_dtype
-            return tf.cast(self.keras_weight(name), dtype)
+            return self.keras_weight(name)
         return object.__getattribute__(self, name)
 
     @property
@@ -150,9 +150,17 @@ class StructuredLayer(keras.layers.Layer):
         self._add_to_theta(name, name=name, shape=shape, **vars(options))
 
     def dense_matrix(self, name: str) -> tf.Tensor:
-        theta = part(self.theta, name)
         structure, shape = self.matrices[name]
-        return structure.to_dense(theta, shape)
+        return structure.to_dense(self.autocast_theta(part(self.theta, name), name), shape)
+
+    def autocast_theta(self, theta: Theta, name: str) -> Theta:
+        """A matrix's `theta`, all in the dtype in which Keras reads a weight just now.
+
+        That is the variables' own, except inside a call under mixed precision.
+        """
+        structure, shape = self.matrices[name]
+        weight = next(key for key, v in structure.variables(shape).items() if v.trainable)
+        return cast(theta, self._theta[f"{name}/{weight}"].dtype)
 
     def tapped(self, theta: Theta, name: str) -> Theta:
         """The part of `theta` that a call multiplies by, for the matrix `name`."""

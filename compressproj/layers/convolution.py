@@ -48,7 +48,7 @@ class Convolution(ProjectionLayer):
         self.rank, self.groups, self.data_format = len(kernel_size), 1, "channels_last"
         self.build((None, channels * math.prod(kernel_size)))
         self.supports_masking = supports_masking
-        self.input_spec = keras.InputSpec(ndim=len(kernel_size) + 2, axes={-1: channels})
+        self.input_spec = keras.InputSpec(min_ndim=self.rank + 2, axes={-1: channels})
         structure = self.matrices["kernel"].structure
         groups = structure.diagonal_count
         if channels % groups:
@@ -114,14 +114,13 @@ class Convolution(ProjectionLayer):
         return self.convolution_op(x, kernel)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        axes = zip(
-            input_shape[1:-1], self.kernel_size, self.strides, self.dilation_rate, strict=True
-        )
+        leading, spatial = input_shape[: -self.rank - 1], input_shape[-self.rank - 1 : -1]
+        axes = zip(spatial, self.kernel_size, self.strides, self.dilation_rate, strict=True)
         sizes = [
             size and -(-(size - (self.padding == "valid") * rate * (kernel - 1)) // stride)
             for size, kernel, stride, rate in axes
         ]
-        return (input_shape[0], *sizes, self.filters)
+        return (*leading, *sizes, self.filters)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()

@@ -16,7 +16,7 @@ from compressproj.layers.projection import ProjectionLayer
 from compressproj.structures import Structure
 from compressproj.structures.base import Theta, dense_product
 
-_OPTIONS = ("input_sizes", "output_sizes", "order")
+_OPTIONS = ("input_sizes", "output_sizes", "order", "input_rank")
 
 
 class Contraction(NamedTuple):
@@ -46,7 +46,8 @@ class Contraction(NamedTuple):
 class EinsumProjection(ProjectionLayer):
     """A projection from the last axes `input_sizes` to the last axes `output_sizes`.
 
-    `order` says where Keras' kernel has those axes, if not one after the other.
+    `order` says where Keras' kernel has those axes, if not one after the other. `input_rank` is the
+    only rank that the input may have, if there is one.
     """
 
     def __init__(
@@ -56,14 +57,18 @@ class EinsumProjection(ProjectionLayer):
         structure: Structure | str,
         *,
         order: Sequence[int] | None = None,
+        input_rank: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(math.prod(output_sizes), structure, **kwargs)
         self.input_sizes, self.output_sizes = tuple(input_sizes), tuple(output_sizes)
         self.order = tuple(order or range(len(input_sizes) + len(output_sizes)))
         self.build((None, math.prod(input_sizes)))
+        self.input_rank = input_rank
         last_axes = dict(enumerate(input_sizes, -len(input_sizes)))
-        self.input_spec = keras.InputSpec(min_ndim=len(input_sizes), axes=last_axes)
+        self.input_spec = keras.InputSpec(
+            ndim=input_rank, min_ndim=len(input_sizes), axes=last_axes
+        )
         self.supports_masking = False  # As in Keras.
         if self.use_bias and self.bias_constraint:
             self.theta["bias"].constraint = AsKerasHolds(
@@ -84,6 +89,7 @@ class EinsumProjection(ProjectionLayer):
     def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
         config = shared_config(layer, ["activation"], ["kernel", "bias"])
         config |= adapter_config(layer) | {"order": _contraction(layer).order}
+        config["input_rank"] = layer.input_spec and layer.input_spec.ndim
         inputs, outputs = _contraction(layer).sizes(layer.kernel.shape)
         return cls(inputs, outputs, structure, use_bias=layer.bias is not None, **config)
 

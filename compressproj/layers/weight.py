@@ -61,7 +61,8 @@ class Weight(StructuredLayer):
 
     def call(self) -> tf.Tensor:
         structure, shape = self.matrices[self.name]
-        return self.as_keras_holds(structure.to_dense(self.tapped(self.theta, self.name), shape))
+        theta = self.autocast_theta(self.tapped(self.theta, self.name), self.name)
+        return self.as_keras_holds(structure.to_dense(theta, shape))
 
     def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:
         return tf.reshape(matrix, self.shape)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from compressproj.layers import StructuredLayer
 from compressproj.layers.weight import Weight
@@ -61,9 +60,7 @@ class Converted:
         weight = vars(self).get(name + SUFFIX)
         if weight is None:
             return object.__getattribute__(self, name)
-        return tf.cast(
-            weight.call(), self.compute_dtype if self.autocast else weight.variable_dtype
-        )
+        return weight.call()
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from compressproj.layers.base import shared_config
+from compressproj.structures import Dense
 from recurrent.layers import foreign
 from recurrent.layers.base import SEQUENCE_OPTIONS, RecurrentLayer
 
@@ -58,11 +59,17 @@ class GatedCounterpart(Counterpart):
     """
 
     def __init__(
-        self, *arguments: Any, use_cudnn: Any = "auto", implementation: int = 2, **options: Any
+        self,
+        units: int,
+        structure: Any = Dense(),
+        *,
+        use_cudnn: Any = "auto",
+        implementation: int = 2,
+        **options: Any,
     ) -> None:
         if use_cudnn not in ("auto", True, False):
             raise ValueError(f"use_cudnn must be 'auto', True or False, got {use_cudnn!r}.")
-        super().__init__(*arguments, **options)
+        super().__init__(units, structure, **options)
         self.use_cudnn, self.implementation = use_cudnn, implementation
 
     @property

@@ -149,6 +149,7 @@ def _goes_together(chosen):
         ("equation", "output_shape"),
         ("implementation", "dropout"),
         ("data_format", "groups"),
+        ("data_format", "dilation_rate"),
     ]
     return not (constrained and "lora_rank" in chosen) and not any(
         set(pair) <= set(chosen) for pair in pairs

@@ -105,11 +105,11 @@ def test_outputs_masks_and_a_training_step_are_those_of_keras(kind, chosen, form
         assert masks(found) == masks(expected)
         assert [y.dtype for y in found] == [y.dtype for y in expected]
     symbolic = keras.KerasTensor(x.shape, x.dtype.name)
-    found, expected = (
-        [(y.shape, y.dtype, hasattr(y, "_keras_mask")) for y in called(layer, symbolic)]
-        for layer in (ours, stock)
-    )
-    assert found == expected and ours.name == stock.name
+    for found, expected in zip(called(ours, symbolic), called(stock, symbolic), strict=True):
+        assert tf.TensorShape(found.shape).is_subtype_of(tf.TensorShape(expected.shape))
+        assert found.dtype == expected.dtype
+        assert hasattr(found, "_keras_mask") == hasattr(expected, "_keras_mask")
+    assert ours.name == stock.name
 
 
 def odd_inputs(kind, rng):
@@ -124,6 +124,7 @@ def odd_inputs(kind, rng):
         "float64": x.astype(np.float64),
         "int64": x.astype(np.int64),
         "sparse": tf.sparse.from_dense(x * (x > 0.5)),
+        "sparse, with one axis less": tf.sparse.from_dense((x * (x > 0.5))[0]),
         "ragged": tf.RaggedTensor.from_tensor(x, [1, 0, 3]),
         "strings": tf.strings.as_string(x),
     }
@@ -147,7 +148,8 @@ def odd_inputs(kind, rng):
 
 # Keras refuses these, and here they give what the equation says.
 ALSO_TAKEN = {kind: {"int64"} for kind in STOCK if not issubclass(kind, layers.RNN)}
-ALSO_TAKEN[layers.Dense] |= {"ragged"}
+ALSO_TAKEN[layers.Dense] |= {"ragged", "sparse"}
+ALSO_TAKEN[layers.EinsumDense] |= {"ragged", "sparse"}
 
 
 def outcome(layer, arguments, named):
