@@ -150,8 +150,9 @@ class StructuredLayer(keras.layers.Layer):
         self._add_to_theta(name, name=name, shape=shape, **vars(options))
 
     def dense_matrix(self, name: str) -> tf.Tensor:
+        theta = part(self.theta, name)  # First, since it says so if the layer is not built.
         structure, shape = self.matrices[name]
-        return structure.to_dense(self.autocast_theta(part(self.theta, name), name), shape)
+        return structure.to_dense(self.autocast_theta(theta, name), shape)
 
     def autocast_theta(self, theta: Theta, name: str) -> Theta:
         """A matrix's `theta`, all in the dtype in which Keras reads a weight just now.

@@ -9,7 +9,6 @@ import tensorflow as tf
 from ..config.schema import Training
 
 
-@keras.saving.register_keras_serializable("compressproj_experiments")
 class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
     """Rises over `warmup`, stays until `hold`, and then decays."""
 

@@ -39,6 +39,11 @@ def several():
     )
 
 
+class RateWithoutConfig(optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.05
+
+
 WRAPPERS = (optimizers.Optimizer, optimizers.LossScaleOptimizer, optimizers.MultiOptimizer)
 PLAIN = {
     name: kind
@@ -74,6 +79,7 @@ OPTIMIZERS |= {
         optimizers.SGD(0.05, use_ema=True, ema_momentum=0.7, ema_overwrite_frequency=5)
         for _ in "ab"
     ),
+    "own schedule": lambda: (optimizers.Adagrad(RateWithoutConfig()), optimizers.Adagrad(0.05)),
     "several": lambda: (several(), optimizers.Adagrad(0.05)),
 }
 

@@ -62,8 +62,6 @@ def test_learning_rates(options, rates):
         Training(**{"steps": 8, "learning_rate": 1, "decay_every": 1} | options)
     )
     assert_close([schedule(step) for step in range(8)], rates)
-    config = keras.optimizers.SGD(schedule).get_config()
-    assert_close(keras.optimizers.SGD.from_config(config).learning_rate, rates[0])
 
 
 def test_a_step_is_that_of_keras_with_clipping_and_decay_of_the_matrices(tmp_path):
