@@ -1,14 +1,11 @@
 """Compressed projection layers that are really faster and smaller."""
 
 from compressproj import testing
-from compressproj.hparams import from_hparams
+from compressproj.converting.compressing import compress, freeze
+from compressproj.converting.tfmot import from_tfmot
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Variable
 from compressproj.layers import ProjectionLayer
-from compressproj.models.compressing import compress, freeze
-from compressproj.models.exporting import export
-from compressproj.models.saving import load, save
-from compressproj.models.tfmot import from_tfmot
-from compressproj.parsing import parse
-from compressproj.pruning.callback import PruningCallback
 from compressproj.pruning.regrowth import SET, RigL
 from compressproj.pruning.schedules import OneShot, Polynomial, Schedule, Stepwise, Window
 from compressproj.pruning.scores import (
@@ -21,9 +18,10 @@ from compressproj.pruning.scores import (
     SecondOrder,
     Units,
 )
-from compressproj.pruning.updates import update
 from compressproj.reporting.measuring import report
-from compressproj.reporting.sensitivity import sensitivity
+from compressproj.searching.sensitivity import sensitivity
+from compressproj.shipping.exporting import export
+from compressproj.shipping.saving import load, save
 from compressproj.structures import (
     BlockDiagonal,
     BlockSparse,
@@ -35,10 +33,12 @@ from compressproj.structures import (
     MixedBlock,
     Monarch,
     Pruned,
-    Shape,
     Structure,
-    Variable,
 )
+from compressproj.structures.hparams import from_hparams
+from compressproj.structures.parsing import parse
+from compressproj.training.callback import PruningCallback
+from compressproj.training.updates import update
 
 __all__ = [
     "AccumulatedGradient",

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels, parsing
-from compressproj.structures import Draw, Shape, Structure
-from compressproj.structures.base import Arrays, arrays, cast
+from compressproj import kernels
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, cast
+from compressproj.structures import Structure, parsing
+from compressproj.structures.base import arrays
 
 __all__ = ["check_structure"]
 

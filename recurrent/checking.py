@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj.structures.base import Theta, cast
+from compressproj.core.theta import Theta, cast
 from compressproj.testing import assert_near
 from recurrent.cells.base import Cell
 from recurrent.drivers.unroll import unroll

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 from lingvo.core import base_layer, py_utils, rnn_cell, rnn_layers
 
-from compressproj.hparams import from_hparams
+from compressproj.core.theta import prefixed
 from compressproj.lingvo import slots, stock
-from compressproj.matrices import prefixed
 from compressproj.structures import Dense
+from compressproj.structures.hparams import from_hparams
 from recurrent.cells.lstm import LSTMCell
 from recurrent.drivers.unroll import unroll
 from recurrent.layers import foreign

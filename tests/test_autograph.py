@@ -11,12 +11,11 @@ from tests.helpers import ROOT
 
 # What may run while a user's function is traced.
 TRACED = [
-    *("compressproj/structures/*", "compressproj/layers/*", "recurrent/*/*"),
+    *(f"compressproj/{folder}/*" for folder in ("backend", "pruning", "structures", "layers")),
+    *(f"compressproj/core/{name}" for name in ("limits", "shapes", "theta", "values")),
     *(f"compressproj/kernels/{name}" for name in ("loops", "losses", "operands", "products")),
-    *(f"compressproj/pruning/{name}" for name in ("budgets", "grid", "masks", "optimizers")),
-    *(f"compressproj/pruning/{name}" for name in ("regrowth", "schedules", "scores", "updates")),
-    *(f"compressproj/{name}" for name in ("einsum", "hparams", "matrices", "paths", "tracing")),
-    *("compressproj/values", "compressproj/parsing", "compressproj/models/internals"),
+    *(f"compressproj/training/{name}" for name in ("optimizers", "updates")),
+    *("compressproj/models/internals", "recurrent/*/*"),
 ]
 
 

@@ -9,20 +9,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj import paths, tracing
+from compressproj.backend import paths, tracing
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Theta, Variable, cast, part, prefixed
 from compressproj.layers import initial, probes
 from compressproj.layers.options import AsKerasHolds, OnMatrix, WeightOptions
-from compressproj.matrices import Matrix, arrange, part, prefixed
-from compressproj.parsing import as_structure, spell
-from compressproj.structures.base import (
-    Arrays,
-    Shape,
-    Structure,
-    Theta,
-    Variable,
-    cast,
-    checked_variables,
-)
+from compressproj.structures.base import Structure, checked_variables
+from compressproj.structures.matrices import Matrix, arrange
+from compressproj.structures.parsing import as_structure, spell
 
 WEIGHTS_FORMAT = 1
 

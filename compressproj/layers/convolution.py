@@ -8,12 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.shapes import Patch, Shape
+from compressproj.core.theta import Theta, cast
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import adapter_config
 from compressproj.layers.projection import ProjectionLayer
-from compressproj.matrices import Matrix
-from compressproj.pruning.grid import Patch
-from compressproj.structures.base import Shape, Theta, cast, dense_product
+from compressproj.structures.base import dense_product
+from compressproj.structures.matrices import Matrix
 
 _OPTIONS = ("kernel_size", "strides", "padding", "dilation_rate", "supports_masking")
 

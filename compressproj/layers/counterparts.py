@@ -2,7 +2,7 @@
 
 import keras
 
-from compressproj import plugins
+from compressproj.core import plugins
 from compressproj.layers.base import StructuredLayer
 
 

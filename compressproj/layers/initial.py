@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from compressproj import tracing
-from compressproj.matrices import Matrix
-from compressproj.structures.base import Arrays, Draw, Shape
-from compressproj.structures.limits import check_stored
+from compressproj.backend import tracing
+from compressproj.core.limits import check_stored
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw
+from compressproj.structures.matrices import Matrix
 
 _skipping = contextvars.ContextVar("skipping", default=False)
 

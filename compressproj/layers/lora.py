@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from compressproj.core.theta import Theta
+from compressproj.core.values import whole_number
 from compressproj.layers.base import StructuredLayer
 from compressproj.layers.options import WeightOptions
-from compressproj.structures.base import Theta
-from compressproj.values import whole_number
 
 
 class AdaptableLayer(StructuredLayer):

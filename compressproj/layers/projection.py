@@ -6,13 +6,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Theta, cast
+from compressproj.core.values import whole_number
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import WeightOptions
-from compressproj.matrices import Matrix
-from compressproj.structures import Dense, Shape, Structure
-from compressproj.structures.base import Theta, cast, dense_product
-from compressproj.values import whole_number
+from compressproj.structures import Dense, Structure
+from compressproj.structures.base import dense_product
+from compressproj.structures.matrices import Matrix
 
 
 @keras.saving.register_keras_serializable("compressproj")

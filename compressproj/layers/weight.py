@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from compressproj.core.shapes import Patch, Shape
 from compressproj.layers.base import StructuredLayer
 from compressproj.layers.options import WeightOptions
-from compressproj.matrices import Matrix
-from compressproj.pruning.grid import Patch
-from compressproj.structures import Shape, Structure
+from compressproj.structures import Structure
+from compressproj.structures.matrices import Matrix
 
 
 @keras.saving.register_keras_serializable("compressproj")

@@ -6,7 +6,7 @@ import tensorflow as tf
 from lingvo.core import activations, base_layer, py_utils
 
 from compressproj.lingvo import slots, stock
-from compressproj.parsing import as_structure
+from compressproj.structures.parsing import as_structure
 
 
 class ProjectionLayer(base_layer.BaseLayer):

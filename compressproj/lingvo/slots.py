@@ -11,9 +11,12 @@ import numpy as np
 import tensorflow as tf
 from lingvo.core import base_layer, gshard_layers, py_utils
 
-from compressproj import checkpoints, tracing
-from compressproj.structures import Draw, Pruned, Shape, Structure, Variable
-from compressproj.structures.base import Arrays, checked_variables
+from compressproj.backend import tracing
+from compressproj.core import checkpoints
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Variable
+from compressproj.structures import Pruned, Structure
+from compressproj.structures.base import checked_variables
 
 
 @dataclasses.dataclass(frozen=True)

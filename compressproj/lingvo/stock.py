@@ -22,9 +22,9 @@ from lingvo.core import (
     rnn_cell,
 )
 
-from compressproj.hparams import from_hparams
 from compressproj.lingvo import reading, slots, training
 from compressproj.lingvo.reading import Product
+from compressproj.structures.hparams import from_hparams
 
 _STOCK = (
     layers.ProjectionLayer,

@@ -10,11 +10,13 @@ import numpy as np
 import tensorflow as tf
 from lingvo.core import py_utils
 
-from compressproj import checkpoints, tracing
+from compressproj.backend import tracing
+from compressproj.core import checkpoints
+from compressproj.core.theta import part, prefixed
+from compressproj.core.values import suggestion
 from compressproj.lingvo.slots import descendants, slots
-from compressproj.matrices import Matrix, part, prefixed, updates
-from compressproj.reporting.inventory import relative_error
-from compressproj.values import suggestion
+from compressproj.structures.fitting import relative_error
+from compressproj.structures.matrices import Matrix, updates
 
 
 def update(layer: Any, step: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Whole models: compress, freeze, save, load and export."""
+"""Whole Keras models: their layers, their graph, copies of them, and their comparison."""

@@ -16,7 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj import tracing
+from compressproj.backend import tracing
 from compressproj.layers.weight import Weight
 from compressproj.models import comparing, internals, samples, signatures, tree
 from compressproj.models.internals import Layer

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from compressproj import tracing
+from compressproj.backend import tracing
 from compressproj.layers import StructuredLayer
 from compressproj.layers.weight import Weight
 from compressproj.models import converted, internals

@@ -1,41 +1,17 @@
 """The layers of a model by path, and the matrices of each, structured or plain."""
 
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
-import numpy as np
 
+from compressproj.core.shapes import Patch
+from compressproj.core.theta import part
 from compressproj.layers import StructuredLayer, counterparts
 from compressproj.layers.weight import Weight
-from compressproj.matrices import part
 from compressproj.models import internals
 from compressproj.models.internals import Layer
-from compressproj.pruning.grid import Patch
-from compressproj.structures import Dense, Shape, Structure
-from compressproj.structures.base import Theta, cast
-
-
-class Held(NamedTuple):
-    """A matrix with its values."""
-
-    structure: Structure
-    shape: Shape
-    theta: Theta
-    source: Any = None  # the StructuredLayer or the plain variable that holds them
-
-    @classmethod
-    def plain(cls, weight: Any, groups: int = 1, patch: Patch | None = None) -> "Held":
-        """A tensor of rank 2 or more, whose last axis is the outputs."""
-        shape = Shape(math.prod(weight.shape[:-1]), weight.shape[-1], groups, patch=patch)
-        return cls(Dense(), shape, {"w": np.asarray(weight).reshape(-1, shape.outputs)}, weight)
-
-    def dense(self) -> np.ndarray:
-        values = {key: np.asarray(value) for key, value in self.theta.items()}
-        wide = any(value.dtype == np.float64 for value in values.values())
-        theta = cast(values, "float64" if wide else "float32")
-        return np.asarray(self.structure.to_dense(theta, self.shape))
+from compressproj.structures.matrices import Held
 
 
 def check_model(model: Any, name: str = "model") -> None:

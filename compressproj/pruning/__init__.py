@@ -1,1 +1,1 @@
-"""When to prune (schedules), what (grid, masks), and the step that does it (updates)."""
+"""Schedules, scores, budgets, masks and regrowth: functions of tensors."""

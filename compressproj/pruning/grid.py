@@ -2,30 +2,19 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from compressproj.values import whole_number, within_limit
+from compressproj.core.shapes import Patch
+from compressproj.core.values import whole_number, within_limit
 
 
 def block_shape(block: Any) -> tuple[int, int]:
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise ValueError(f"block must be a pair (inputs, outputs) such as (1, 16), got {block!r}.")
     return whole_number("A block's height", block[0]), whole_number("A block's width", block[1])
-
-
-class Patch(NamedTuple):
-    """The positions that a convolution reads for one output, and their order in its matrix.
-
-    "by_channel": the rows are all positions of one input channel, then those of the next.
-    "by_position": the rows are all input channels at one position, then those at the next.
-    "transposed": likewise with the output channels; the input channels are the columns.
-    """
-
-    size: tuple[int, ...]
-    layout: str = "by_channel"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj import einsum, tracing
-from compressproj.values import within_limit
+from compressproj.backend import einsum, tracing
+from compressproj.core.values import within_limit
 
 _BITS = (np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.int32)
 

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from compressproj.core.theta import Theta
+from compressproj.core.values import Value, fraction, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import Grid
-from compressproj.structures.base import Theta
-from compressproj.values import Value, fraction, whole_number
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj import tracing
-from compressproj.values import Value, fraction, whole_number
+from compressproj.backend import tracing
+from compressproj.core.values import Value, fraction, whole_number
 
 LAST_STEP = 2**31 - 1
 

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.aliases import plainly_named
+from compressproj.core.aliases import plainly_named
 
 
 def is_tflite(path: Path) -> bool:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from compressproj.models.tree import Held
+from compressproj.core.theta import cast
 from compressproj.structures import forms
-from compressproj.structures.base import arrays, cast
+from compressproj.structures.base import arrays
 from compressproj.structures.forms import Compact, Form, Full
+from compressproj.structures.matrices import Held
 
 _PICTURE = (64, 192)  # pixels
 _CORNER = (24, 72)  # weights

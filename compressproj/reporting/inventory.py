@@ -7,9 +7,10 @@ import numpy as np
 
 from compressproj.models import tree
 from compressproj.models.internals import Layer
-from compressproj.models.tree import Held
 from compressproj.reporting import figures
 from compressproj.structures import Structure
+from compressproj.structures.fitting import relative_error
+from compressproj.structures.matrices import Held
 
 Row = dict[str, Any]
 Contents = dict[str, tuple[dict[str, Held], list[Any]]]  # each layer's matrices and vectors
@@ -44,11 +45,6 @@ def rows(layers: Contents, baseline: Contents | None = None) -> list[Row]:
 def totals(layers: Sequence[Row]) -> Row:
     total = {key: sum(row[key] for row in layers) for key in TOTALS}
     return total | _summary([matrix for row in layers for matrix in row["matrices"]])
-
-
-def relative_error(matrix: np.ndarray, original: np.ndarray) -> float:
-    """In the Frobenius norm."""
-    return float(np.linalg.norm(matrix - original) / (np.linalg.norm(original) or 1))
 
 
 def _row(

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from compressproj import kernels, paths
+from compressproj import kernels
+from compressproj.backend import paths
 
 
 def describe() -> dict[str, Any]:

@@ -8,15 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.converting.tfmot import from_tfmot, is_legacy
 from compressproj.models import tree
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
-from compressproj.models.tfmot import from_tfmot, is_legacy
-from compressproj.pruning.shortfalls import shortfalls
 from compressproj.reporting import inventory, state, timing
 from compressproj.reporting.inventory import Contents, Row
 from compressproj.reporting.report import Report
 from compressproj.reporting.timing import Traced
+from compressproj.training.shortfalls import shortfalls
 
 
 def report(

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from compressproj import files
+from compressproj.core import files
+from compressproj.core.values import within_limit
 from compressproj.reporting import machine, pareto, tables, text
-from compressproj.values import within_limit
 
 FORMAT = 1
 MAX_BYTES = 2_000_000_000

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj import checkpoints
-from compressproj.aliases import plainly_named
-from compressproj.models import saving, signatures
-from compressproj.models.tfmot import from_tfmot
+from compressproj.converting.tfmot import from_tfmot
+from compressproj.core import checkpoints
+from compressproj.core.aliases import plainly_named
+from compressproj.models import signatures
 from compressproj.reporting import exports, inventory, measuring, stored, timing
 from compressproj.reporting.report import Report
+from compressproj.shipping import saving
 
 
 def report_on(source: Path, baseline: Path | None = None, sample: Path | None = None) -> Report:

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from compressproj.checkpoints import MASK_FORMAT
-from compressproj.models.tree import Held
+from compressproj.core.checkpoints import MASK_FORMAT
+from compressproj.core.shapes import Shape
 from compressproj.reporting.inventory import Contents
-from compressproj.structures import Pruned, Shape
+from compressproj.structures import Pruned
+from compressproj.structures.matrices import Held
 
 _TRAINING_STATE = re.compile(
     r"(^|/)(optimizer|\.OPTIMIZER_SLOT|Adam|adam|Adagrad|Adadelta|Momentum|RMSProp|SGD|ExponentialMovingAverage"

@@ -1,6 +1,8 @@
 """One file a structure; `base.py` is the interface."""
 
-from compressproj.structures.base import Cost, Draw, Shape, Structure, Variable
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Draw, Variable
+from compressproj.structures.base import Cost, Structure
 from compressproj.structures.block_diagonal import BlockDiagonal
 from compressproj.structures.block_sparse import BlockSparse
 from compressproj.structures.clustered import Clustered

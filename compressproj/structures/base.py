@@ -4,23 +4,23 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from compressproj import einsum, kernels, paths, tracing
-from compressproj.pruning.grid import Patch
+from compressproj import kernels
+from compressproj.backend import einsum, paths, tracing
+from compressproj.core.limits import check_stored
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Theta, Variable, cast
+from compressproj.core.values import Value
 from compressproj.structures import fitting
 from compressproj.structures.forms import Compact
-from compressproj.structures.limits import check_stored
-from compressproj.values import Value, whole_number, within_limit
 
-Theta = Mapping[str, Any]
-Arrays = dict[str, np.ndarray]
 Product = Callable[[tf.Tensor], tf.Tensor]
-Due = tuple[Theta, Any, "Shape"]  # a matrix, with the step to bring it to
+Due = tuple[Theta, Any, Shape]  # a matrix, with the step to bring it to
 
 # The members that give the matrix, or its products, without calling `to_dense`.
 _SHORTCUTS = (
@@ -29,78 +29,10 @@ _SHORTCUTS = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    """The sizes of a matrix. Its outputs are `groups` equal runs: a cell's gates.
-
-    The matrix of a convolution also has a `patch`.
-    """
-
-    inputs: int
-    outputs: int
-    groups: int = 1
-    patch: Patch | None = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
-
-    def __post_init__(self) -> None:
-        for name in ("inputs", "outputs", "groups"):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
-            within_limit(f"A matrix's {name}", getattr(self, name), 2**30, "give a smaller size")
-        if self.outputs % self.groups:
-            raise ValueError(f"{self.outputs} outputs do not make {self.groups} equal groups.")
-
-    @property
-    def units(self) -> int:
-        """The outputs of one group."""
-        return self.outputs // self.groups
-
-    def __str__(self) -> str:
-        outputs = self.outputs if self.groups == 1 else f"{self.groups} × {self.units}"
-        return f"{self.inputs} → {outputs}"
-
-
-class Variable(NamedTuple):
-    """One entry of `theta`.
-
-    A trainable one starts with the standard deviation `scale · s ** power`, where `s` is that of
-    a dense layer's weights. The powers of a product's factors add up to 1.
-
-    A `probe` is no weight: in each training step a Keras optimizer overwrites it with the gradient
-    that `Structure.tap` sends it.
-    """
-
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-    trainable: bool = True
-    scale: float = 1.0
-    power: float = 1.0
-    probe: bool = False
-
-
 class Cost(NamedTuple):
     parameters: int  # the weights that matter
     stored_bytes: int  # in a file, indices included
     multiply_adds: int  # for one input vector
-
-
-@dataclasses.dataclass(frozen=True)
-class Draw:
-    """Random initial weights, for a dense layer that would start with the deviation `stddev`."""
-
-    rng: np.random.Generator
-    stddev: float
-    dense: Callable[[], np.ndarray] | None = None  # that layer's own draw, if it has one
-
-    def variable(self, variable: Variable) -> np.ndarray:
-        limit = math.sqrt(3) * variable.scale * self.stddev**variable.power
-        values = self.rng.random(variable.shape, np.float32)
-        values -= 0.5
-        values *= 2 * limit
-        return values
-
-    def matrix(self, shape: Shape) -> np.ndarray:
-        if self.dense:
-            return self.dense()
-        return self.variable(Variable((shape.inputs, shape.outputs)))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -307,12 +239,6 @@ def _product_with_computed(matrix: tf.Tensor, transposed: bool) -> Product:
         return y
 
     return product
-
-
-def cast(theta: Theta, dtype: tf.DType | str) -> dict[str, tf.Tensor]:
-    """Reads `theta` as tensors, with its floating-point entries in `dtype`."""
-    tensors = {name: tf.convert_to_tensor(value) for name, value in theta.items()}
-    return {name: tf.cast(t, dtype) if t.dtype.is_floating else t for name, t in tensors.items()}
 
 
 def arrays(theta: Theta) -> Arrays:

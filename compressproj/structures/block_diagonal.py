@@ -6,20 +6,14 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from compressproj import einsum, kernels
-from compressproj.structures.base import (
-    Arrays,
-    Cost,
-    Draw,
-    Product,
-    Shape,
-    Structure,
-    Theta,
-    Variable,
-)
+from compressproj import kernels
+from compressproj.backend import einsum
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.core.values import one_of, whole_number
+from compressproj.structures.base import Cost, Product, Structure
 from compressproj.structures.forms import Sparse
 from compressproj.structures.sizes import require_divisible
-from compressproj.values import one_of, whole_number
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

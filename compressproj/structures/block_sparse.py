@@ -7,24 +7,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels, tracing
+from compressproj import kernels
+from compressproj.backend import tracing
+from compressproj.core.limits import check_blocks
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.core.values import fraction
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid, block_shape
 from compressproj.structures import indices, patterns
-from compressproj.structures.base import (
-    Arrays,
-    Cost,
-    Draw,
-    Product,
-    Shape,
-    Structure,
-    Theta,
-    Variable,
-    arrays,
-)
+from compressproj.structures.base import Cost, Product, Structure, arrays
 from compressproj.structures.forms import Sparse
-from compressproj.structures.limits import check_blocks
-from compressproj.values import fraction
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -9,22 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.structures.base import (
-    Arrays,
-    Cost,
-    Draw,
-    Product,
-    Shape,
-    Structure,
-    Theta,
-    Variable,
-    arrays,
-)
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.core.values import whole_number
+from compressproj.structures.base import Cost, Product, Structure, arrays
 from compressproj.structures.block_sparse import BlockSparse
 from compressproj.structures.dense import Dense
 from compressproj.structures.forms import Compact
 from compressproj.structures.sizes import require_divisible
-from compressproj.values import whole_number
 
 _SAMPLE = 50_000  # the vectors that k-means is run on
 

@@ -8,16 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.structures.base import (
-    Arrays,
-    Draw,
-    Product,
-    Shape,
-    Structure,
-    Theta,
-    Variable,
-    dense_product,
-)
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.structures.base import Product, Structure, dense_product
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj import tracing
+from compressproj.backend import tracing
 
 
 def least_squares(
@@ -51,3 +51,8 @@ def truncated_svd(matrices: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarr
     roots = np.sqrt(values[..., None, :rank])
     factors = left[..., :rank] * roots, roots.swapaxes(-1, -2) * right[..., :rank, :]
     return factors[0].astype(matrices.dtype), factors[1].astype(matrices.dtype)
+
+
+def relative_error(matrix: np.ndarray, original: np.ndarray) -> float:
+    """In the Frobenius norm."""
+    return float(np.linalg.norm(matrix - original) / (np.linalg.norm(original) or 1))

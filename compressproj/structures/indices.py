@@ -3,9 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
-from compressproj import tracing
+from compressproj.backend import tracing
+from compressproj.core.theta import Arrays, Theta
 from compressproj.pruning.grid import Grid
-from compressproj.structures.base import Arrays, Theta
 
 
 def from_places(places: np.ndarray, grid: Grid) -> Arrays:

@@ -6,21 +6,14 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from compressproj import einsum
-from compressproj.structures.base import (
-    Arrays,
-    Cost,
-    Draw,
-    Product,
-    Shape,
-    Structure,
-    Theta,
-    Variable,
-)
+from compressproj.backend import einsum
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.core.values import whole_number
+from compressproj.structures.base import Cost, Product, Structure
 from compressproj.structures.dense import chain, dense_stage
 from compressproj.structures.factored import Factored
 from compressproj.structures.sizes import require_divisible
-from compressproj.values import whole_number
 
 _FITTING_ROUNDS = 8
 _VECTOR = 32  # the outputs that the dense kernel makes at once

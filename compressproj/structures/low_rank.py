@@ -7,22 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.core.values import Value, whole_number
 from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, select
-from compressproj.structures.base import (
-    Arrays,
-    Cost,
-    Draw,
-    Product,
-    Shape,
-    Structure,
-    Theta,
-    Variable,
-    arrays,
-)
+from compressproj.structures.base import Cost, Product, Structure, arrays
 from compressproj.structures.dense import Dense, chain, dense_stage
 from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
-from compressproj.values import Value, whole_number
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)

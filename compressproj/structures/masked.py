@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels, tracing
+from compressproj import kernels
+from compressproj.backend import tracing
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Theta
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 from compressproj.structures import indices
-from compressproj.structures.base import Arrays, Cost, Shape, Structure, Theta, arrays
+from compressproj.structures.base import Cost, Structure, arrays
 from compressproj.structures.block_sparse import BlockSparse, gather_blocks, sparsity_of
 
 

@@ -5,14 +5,16 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from compressproj import einsum
-from compressproj.structures.base import Arrays, Product, Shape, Structure, Theta, Variable
+from compressproj.backend import einsum
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Theta, Variable
+from compressproj.core.values import whole_number
+from compressproj.structures.base import Product, Structure
 from compressproj.structures.block_diagonal import BlockDiagonal, tiles
 from compressproj.structures.dense import chain
 from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
 from compressproj.structures.sizes import require_divisible
-from compressproj.values import whole_number
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

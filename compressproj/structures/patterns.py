@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from compressproj.core.values import one_of
 from compressproj.pruning.grid import Grid
-from compressproj.values import one_of
 
 Pattern = str | tuple[str, ...]
 _MOVED = 0.2  # the share of a band that a small world rewires (Watts and Strogatz, 1998)

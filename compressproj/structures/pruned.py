@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj import tracing
+from compressproj.backend import tracing
+from compressproj.core.limits import check_stored
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.core.values import fraction, one_of, whole_number
 from compressproj.pruning import budgets, masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import block_shape
 from compressproj.pruning.regrowth import Regrowth
 from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_step
 from compressproj.pruning.scores import Magnitude, NofM, Score, Tensors
-from compressproj.structures.base import Arrays, Draw, Due, Shape, Theta, Variable, arrays
+from compressproj.structures.base import Due, arrays
 from compressproj.structures.block_sparse import blocks_of
-from compressproj.structures.limits import check_stored
 from compressproj.structures.masked import Masked
-from compressproj.values import fraction, one_of, whole_number
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)

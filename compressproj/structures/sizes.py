@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from compressproj.structures.base import Shape, Structure
+from compressproj.core.shapes import Shape
+from compressproj.structures.base import Structure
 
 
 def require_divisible(

@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from compressproj.core.values import suggestion
 from compressproj.reporting import machine, timing
-from compressproj.values import suggestion
 
 from .cases import all_cases
 from .contenders import Case, Contender, normal

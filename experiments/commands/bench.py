@@ -22,7 +22,7 @@ def execute(options: flags.FlagValues) -> None:
     if folder := outputs.folder(options):
         outputs.check_free(folder, "bench", ["bench.json", "bench.md"], options.overwrite)
     startup.start_tensorflow()
-    from compressproj import files
+    from compressproj.core import files
     from compressproj.reporting import machine
 
     from ..benchmarks import results, suite

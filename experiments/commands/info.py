@@ -13,7 +13,8 @@ def define(options: flags.FlagValues) -> None:
 
 def execute(options: flags.FlagValues) -> None:
     startup.start_tensorflow()
-    from compressproj import kernels, paths
+    from compressproj import kernels
+    from compressproj.backend import paths
     from compressproj.reporting import machine
 
     library, lines = kernels.load(), machine.describe()

@@ -26,7 +26,7 @@ def define(options: flags.FlagValues) -> None:
 def execute(options: flags.FlagValues, *given: str) -> None:
     folder = outputs.folder(options)
     startup.start_tensorflow()
-    from compressproj import files
+    from compressproj.core import files
     from compressproj.reporting.report import FILES
 
     if folder:

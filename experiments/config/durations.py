@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 import pydantic
 
-from compressproj.values import within_limit
+from compressproj.core.values import within_limit
 
 from .. import limits
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from compressproj.values import within_limit
+from compressproj.core.values import within_limit
 
 from .. import limits
 from . import text

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from compressproj.values import within_limit
+from compressproj.core.values import within_limit
 
 from .. import limits
 

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from compressproj.values import within_limit
+from compressproj.core.values import within_limit
 
 from .. import limits
 

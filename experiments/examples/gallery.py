@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import compressproj as cp
-from compressproj.structures import Draw
+from compressproj.core.theta import Draw
 
 STRUCTURES = [
     cp.Dense(),

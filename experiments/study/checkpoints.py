@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from compressproj import files
+from compressproj.core import files
 
 from . import stored
 from .trainer import Trainer

@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from compressproj import files
+from compressproj.core import files
 from compressproj.reporting import report
 
 from .. import outputs

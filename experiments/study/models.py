@@ -9,8 +9,9 @@ import keras
 import numpy as np
 
 import compressproj as cp
+from compressproj.converting import plans
 from compressproj.layers import counterparts, initial
-from compressproj.models import copying, internals, plans, tree
+from compressproj.models import copying, internals, tree
 from compressproj.structures.base import checked_variables
 
 from ..config.arms import Arm

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from compressproj import files
+from compressproj.core import files
 from compressproj.reporting.report import Report
 
 from .. import stopping

@@ -14,7 +14,7 @@ import numpy as np
 import pydantic
 from pydantic import Field, FiniteFloat
 
-from compressproj import files
+from compressproj.core import files
 
 from ..config.schema import Training
 

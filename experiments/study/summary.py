@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj import files
+from compressproj.core import files
 from compressproj.reporting import timing
 from compressproj.reporting.report import Report
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from compressproj import scalars
+from compressproj.core import scalars
 
 from .. import stopping
 from . import checkpoints, folder, models

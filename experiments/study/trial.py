@@ -11,8 +11,8 @@ import keras
 import numpy as np
 
 import compressproj as cp
-from compressproj.pruning.shortfalls import shortfalls
 from compressproj.reporting import machine
+from compressproj.training.shortfalls import shortfalls
 
 from .. import outputs, stopping
 from ..config.arms import Arm

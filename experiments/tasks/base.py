@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels, paths
+from compressproj import kernels
+from compressproj.backend import paths
 
 SPLITS = ("train", "valid", "test")
 

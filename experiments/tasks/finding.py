@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from compressproj.values import suggestion
+from compressproj.core.values import suggestion
 
 from .. import startup
 from ..config import tables

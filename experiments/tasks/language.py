@@ -13,7 +13,7 @@ from pydantic import Field
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.values import within_limit
+from compressproj.core.values import within_limit
 
 from .. import limits
 from ..config.tables import Count, Positive, Share

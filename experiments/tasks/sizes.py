@@ -6,7 +6,7 @@ from typing import Annotated
 import keras
 from pydantic import Field
 
-from compressproj.values import within_limit
+from compressproj.core.values import within_limit
 
 from .. import limits
 

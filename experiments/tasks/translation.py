@@ -12,7 +12,7 @@ import sacrebleu
 import tensorflow as tf
 
 import recurrent as rc
-from compressproj.values import within_limit
+from compressproj.core.values import within_limit
 
 from .. import limits
 from ..config.tables import Count, Share

@@ -6,10 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 
-from compressproj.matrices import part
-from compressproj.structures import Shape
-from compressproj.structures.base import Theta, cast
-from compressproj.values import whole_number
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Theta, cast, part
+from compressproj.core.values import whole_number
 from recurrent.cells.base import Step, Tensors, Vector
 from recurrent.cells.gated import GatedCell
 

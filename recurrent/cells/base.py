@@ -11,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.matrices import Matrix, arrange, prefixed, updates
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Draw, Theta, prefixed
+from compressproj.core.values import fraction, whole_number
 from compressproj.structures import Dense, Structure
-from compressproj.structures.base import Draw, Shape, Theta, checked_variables
-from compressproj.values import fraction, whole_number
+from compressproj.structures.base import checked_variables
+from compressproj.structures.matrices import Matrix, arrange, updates
 
 State = Any  # a named tuple of [batch, size] tensors, whose first field is the output
 Tensors = dict[str, tf.Tensor]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.structures import Shape
+from compressproj.core.shapes import Shape
 from recurrent.cells.activations import Activation
 from recurrent.cells.base import Cell, Step, Tensors
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from compressproj import tracing
-from compressproj.structures import Shape
-from compressproj.values import fraction
+from compressproj.backend import tracing
+from compressproj.core.shapes import Shape
+from compressproj.core.values import fraction
 from recurrent.cells.activations import Activation
 from recurrent.cells.base import Cell, Step, Tensors, Vector
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.structures import Shape
-from compressproj.values import whole_number
+from compressproj.core.shapes import Shape
+from compressproj.core.values import whole_number
 from recurrent.cells.base import Step, Tensors, Vector
 from recurrent.cells.gated import GatedCell, LSTMState
 from recurrent.cells.normalization import Projection

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from compressproj.structures import Shape
-from compressproj.values import whole_number
+from compressproj.core.shapes import Shape
+from compressproj.core.values import whole_number
 from recurrent.cells.base import Cell, Step, Tensors, Vector
 from recurrent.cells.elman import HiddenState
 from recurrent.cells.gated import GatedCell, LSTMState

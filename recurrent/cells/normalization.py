@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from compressproj import einsum
-from compressproj.structures import Shape
+from compressproj.backend import einsum
+from compressproj.core.shapes import Shape
 from recurrent.cells.base import Step, Tensors, Vector
 
 EPSILON = 1e-5

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj.structures.base import Theta, cast
-from compressproj.values import one_of, whole_number
+from compressproj.core.theta import Theta, cast
+from compressproj.core.values import one_of, whole_number
 from recurrent.cells.base import Cell, State, Tensors
 from recurrent.drivers.plan import Plan
 

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from compressproj import tracing
+from compressproj.backend import tracing
 
 
 def zeros(rows: Any, size: int, dtype: tf.DType) -> tf.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj import tracing
+from compressproj.backend import tracing
 
 
 def guard(

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj.structures.base import Theta
+from compressproj.core.theta import Theta
 from recurrent.cells.base import Cell, State
 from recurrent.drivers.unroll import unroll
 

@@ -5,8 +5,9 @@ import functools
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.matrices import Matrix
-from compressproj.structures.base import Product, Theta, dense_product
+from compressproj.core.theta import Theta
+from compressproj.structures.base import Product, dense_product
+from compressproj.structures.matrices import Matrix
 
 
 def product(

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj.matrices import part
+from compressproj.core.theta import part
+from compressproj.core.values import one_of
 from compressproj.structures.base import Product
-from compressproj.values import one_of
 from recurrent.cells.base import Cell, Multiply, Tensors
 from recurrent.drivers import gatewise
 

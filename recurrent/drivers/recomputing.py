@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj import tracing
+from compressproj.backend import tracing
 from recurrent.cells.base import State, Tensors
 from recurrent.drivers import buffers, captures
 from recurrent.drivers.loop import loop

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj import tracing
-from compressproj.values import one_of
+from compressproj.backend import tracing
+from compressproj.core.values import one_of
 from recurrent.drivers import captures, second_order
 from recurrent.drivers.loop import Nest, loop, shaped, shaped_like
 

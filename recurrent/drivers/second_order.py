@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj import tracing
+from compressproj.backend import tracing
 from recurrent.drivers.loop import Nest
 
 Tensors = list[tf.Tensor]

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.matrices import part
+from compressproj.core.theta import part
 from recurrent.cells.base import State, Step, Tensors
 from recurrent.drivers import noise
 from recurrent.drivers.plan import Plan

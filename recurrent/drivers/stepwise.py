@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj import tracing
-from compressproj.matrices import prefixed
+from compressproj.backend import tracing
+from compressproj.core.theta import prefixed
 from recurrent.cells.base import Multiply, State, Step, Tensors
 from recurrent.drivers import captures
 from recurrent.drivers.exported import exported_loop

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj import paths, tracing
-from compressproj.structures.base import Theta
-from compressproj.values import whole_number
+from compressproj.backend import paths, tracing
+from compressproj.core.theta import Theta
+from compressproj.core.values import whole_number
 from recurrent.cells.base import Cell, State, Step, Tensors
 from recurrent.drivers import arguments, captures, noise, second_order
 from recurrent.drivers.plan import Plan

@@ -8,12 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj import paths, tracing
+from compressproj.backend import paths, tracing
+from compressproj.core.theta import prefixed
+from compressproj.core.values import fraction, one_of, whole_number
 from compressproj.layers import StructuredLayer
 from compressproj.layers.options import WeightOptions
-from compressproj.matrices import Matrix, prefixed
 from compressproj.structures import Dense, Structure
-from compressproj.values import fraction, one_of, whole_number
+from compressproj.structures.matrices import Matrix
 from recurrent.cells.base import Tensors, Vector
 from recurrent.drivers import noise
 from recurrent.drivers import unroll as driver

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from compressproj import plugins
-from compressproj.values import one_of
+from compressproj.core import plugins
+from compressproj.core.values import one_of
 from recurrent.cells.base import Cell
 from recurrent.layers.base import RecurrentLayer, cell_options
 

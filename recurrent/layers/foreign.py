@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from compressproj.values import one_of
+from compressproj.core.values import one_of
 
 Arrays = dict[str, np.ndarray]
 

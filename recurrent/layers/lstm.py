@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from compressproj.core.values import whole_number
 from compressproj.structures import Dense
-from compressproj.values import whole_number
 from recurrent.cells.lstm import InputlessLSTMCell, LSTMCell
 from recurrent.layers.counterpart import GatedCounterpart
 from recurrent.layers.gated import GatedLayer

@@ -9,11 +9,12 @@ import pytest
 
 import compressproj as cp
 import recurrent as rc
-from compressproj import files
+from compressproj.core import files
+from compressproj.core.shapes import Shape
 from compressproj.layers.embedding import EmbeddingLayer
-from compressproj.models import saving
 from compressproj.reporting import report, sources
-from compressproj.structures.base import Shape, checked_variables
+from compressproj.shipping import saving
+from compressproj.structures.base import checked_variables
 
 
 @pytest.mark.parametrize(

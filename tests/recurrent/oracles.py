@@ -5,8 +5,7 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.matrices import part
-from compressproj.structures.base import cast
+from compressproj.core.theta import cast, part
 from tests.helpers import assert_close, normal
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 import compressproj as cp
 import recurrent as rc
 from compressproj import kernels
-from compressproj.structures.base import cast
+from compressproj.core.theta import cast
 from tests.helpers import assert_close, normal, op_types
 from tests.recurrent import oracles
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.matrices import part
+from compressproj.core.theta import part
 from tests.helpers import assert_close, each_kind, every_structure, normal, op_types, sparsity
 from tests.recurrent.oracles import STEPS, check_cell, make
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import compressproj as cp
-from compressproj import plugins
+from compressproj.core import plugins
 from compressproj.reporting import sources
 from experiments.benchmarks import results
 from experiments.study import folder as layout

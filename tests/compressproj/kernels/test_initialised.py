@@ -13,9 +13,9 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj import kernels
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Draw, cast
 from compressproj.kernels import loops, products
-from compressproj.structures import Draw, Shape
-from compressproj.structures.base import cast
 from tests.helpers import normal
 
 # Their blocks divide none of the sizes below, and some leave whole columns empty.

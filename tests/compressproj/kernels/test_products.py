@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import compressproj as cp
 from compressproj import kernels
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Draw, cast
 from compressproj.kernels import products
-from compressproj.structures import Draw, Shape
-from compressproj.structures.base import cast
 from tests.helpers import assert_close, normal
 
 BLOCKS = [(1, 1), (1, 2), (1, 4), (1, 16), (4, 1), (3, 5), (2, 6), (8, 8), (16, 32), (7, 48)]

@@ -13,7 +13,7 @@ from keras import layers
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.models import tflite
+from compressproj.shipping import tflite
 from tests import zoo
 from tests.helpers import assert_close, normal, sparsity
 

@@ -13,11 +13,12 @@ import tensorflow as tf
 from PIL import Image
 
 import compressproj as cp
-from compressproj.models.tree import Held
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Draw, Variable, cast
 from compressproj.reporting import figures, sources, timing
-from compressproj.structures import Draw, Shape, Variable, forms
-from compressproj.structures.base import cast
+from compressproj.structures import forms
 from compressproj.structures.factored import Factored
+from compressproj.structures.matrices import Held
 from tests.helpers import STRUCTURES
 
 SHAPE = Shape(216, 432, 2)

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj.structures import Draw, Shape, Variable
-from compressproj.structures.base import cast
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Draw, Variable, cast
 from tests.helpers import STRUCTURES, assert_close, each_kind, every_structure, normal
 
 SHAPE = Shape(16, 32, 2)

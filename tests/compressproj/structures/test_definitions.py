@@ -9,8 +9,8 @@ import scipy.sparse
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj.structures import Draw, Shape
-from compressproj.structures.base import cast
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Draw, cast
 from tests.helpers import assert_close, each_kind, normal
 
 

@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from compressproj import files
+from compressproj.core import files
 from compressproj.reporting import machine, plots
 from experiments import cli, outputs
 from experiments.benchmarks import results, suite

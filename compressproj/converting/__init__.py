@@ -1,0 +1,1 @@
+"""From one model to another: `compress`, `freeze` and `from_tfmot`."""

@@ -1,0 +1,233 @@
+"""`compress` and `freeze`: a copy of a model with its matrices in other structures."""
+
+import collections
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from compressproj.converting import plans
+from compressproj.core.theta import part, prefixed
+from compressproj.layers import StructuredLayer, counterparts, initial
+from compressproj.layers.base import one_or_each
+from compressproj.layers.weight import Weight
+from compressproj.models import checking, copying, internals, tree
+from compressproj.models.internals import Layer
+from compressproj.structures import Dense, Structure
+from compressproj.structures.base import checked_variables
+from compressproj.structures.fitting import relative_error
+from compressproj.structures.matrices import Held
+from compressproj.structures.parsing import as_structure
+from compressproj.training import shortfalls, updates
+
+_BAD_FIT = 0.5  # a relative error
+_QUANTIZED = "it is quantized; compress the float model, and export that with quantize='int8'."
+
+
+def compress(
+    model: Layer,
+    structure: Structure | str | Mapping[str, Structure | str],
+    *,
+    sample: Any = None,
+    check: bool = True,
+) -> Any:
+    """An uncompiled copy of `model`, with the closest weights that `structure` can hold.
+
+    A dict maps globs to structures. A glob matches a layer ("encoder/*") or one of its matrices
+    ("lstm/recurrent_kernel"); the first match wins, and what nothing matches stays as it is.
+    One warning names what had to stay dense, and trained matrices that are fitted badly.
+
+    Unless `check` is off, the copy is compared with `model` on a few rows of `sample`, or of seeded
+    inputs. A `ValueError` names the first layer that computes something else.
+    """
+    tree.check_model(model)
+    conversion = _Conversion(model)
+    if isinstance(structure, Mapping):
+        conversion.apply(plans.resolve(model, structure))
+    else:
+        conversion.apply(conversion.everywhere(as_structure(structure)))
+    small = copying.replaced(model, conversion.replacements)
+    updates.start([new for new in conversion.replacements.values() if isinstance(new, Layer)])
+    if check:
+        checking.check_copy(model, small, sample, "compress", conversion.fitted_values())
+    if conversion.notes:
+        warnings.warn("\n".join(["compress:", *conversion.notes]), stacklevel=2)
+    return small
+
+
+def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool = True) -> Any:
+    """An uncompiled copy with the same outputs, and no masks, dense copies or training state.
+
+    Unless `warn` is off, a warning says which schedules had not finished. `sample` and `check` are
+    those of `compress`.
+    """
+    tree.check_model(model)
+    if warn:
+        shortfalls.warn_if_unfinished(model, "Freezing a model before its schedules have finished.")
+    frozen = transformed(model, lambda structure, theta, shape: structure.freeze(theta, shape))
+    if check:
+        checking.check_copy(model, frozen, sample, "freeze")
+    return frozen
+
+
+def transformed(model: Layer, change: Callable[[Structure, Any, Any], Any]) -> Any:
+    """A copy, in which `change` gives each structured matrix its new structure and `theta`."""
+    replacements = {
+        id(layer): layer.restructured(
+            {n: change(s, part(layer.theta, n), shape) for n, (s, shape) in layer.matrices.items()}
+        )
+        for layer in updates.structured_layers(model)
+    }
+    return copying.replaced(model, replacements)
+
+
+class _Conversion:
+    def __init__(self, model: Layer) -> None:
+        self.replacements: dict[int, Any] = {}
+        self.notes: list[str] = []
+        self._layers = list(tree.walk(model))
+        self._holders = collections.Counter(
+            id(variable) for _, layer in self._layers for variable in tree.variables(layer)
+        )
+        normalised = keras.layers.SpectralNormalization
+        self._overwritten = {
+            id(lr.kernel) for _, lr in self._layers if isinstance(lr, normalised) and lr.built
+        }
+        self._trained = _looks_trained(model)
+        self._fitted: list[tuple[keras.Variable, StructuredLayer, str]] = []
+        self._refitted = False  # whether a matrix that had a structure was given a lossy one
+
+    def fitted_values(self) -> checking.Values | None:
+        """What the original's variables must hold to equal the copy, if any values can."""
+        if self._refitted:
+            return None
+        return [(old, new.as_keras_holds(new.dense_matrix(n))) for old, new, n in self._fitted]
+
+    def everywhere(self, structure: Structure) -> dict[str, Structure]:
+        """All kernels and embeddings of Keras' layers and ours. Others must be asked for."""
+        chosen = {}
+        for path, layer in self._layers:
+            if layer.quantization_mode and not tree.matrices(layer):
+                self._stays(path, _QUANTIZED)
+            elif not layer.built and counterparts.find(layer):
+                self._stays(path, "it has no weights yet; call the model once, first.")
+            for name, held in tree.matrices(layer).items():
+                if isinstance(held.source, StructuredLayer) or _is_known(layer, name):
+                    chosen[f"{path}/{name}"] = structure
+                elif structure != Dense():
+                    self._stays(f"{path}/{name}", "only a glob that names it compresses it.")
+        return chosen
+
+    def apply(self, plan: Mapping[str, Structure]) -> None:
+        for path, layer in self._layers:
+            held = tree.matrices(layer)
+            wanted = {
+                name: plan[f"{path}/{name}"]
+                for name, matrix in held.items()
+                if self._fits(f"{path}/{name}", plan.get(f"{path}/{name}"), layer, matrix)
+            }
+            try:
+                if wanted:
+                    self._convert(path, layer, held, wanted)
+            except ValueError as error:
+                self._stays(path, str(error))
+
+    def _fits(self, name: str, structure: Structure | None, layer: Layer, held: Held) -> bool:
+        if structure is None or id(held.source) in self.replacements:
+            return False
+        try:
+            if layer.quantization_mode:
+                raise ValueError(_QUANTIZED)
+            if id(held.source) in self._overwritten:
+                raise ValueError("SpectralNormalization writes to the whole matrix at each step.")
+            checked_variables(structure, held.shape)
+        except ValueError as error:
+            self._stays(name, str(error))
+            return False
+        return True
+
+    def _convert(
+        self, path: str, layer: Layer, held: dict[str, Held], wanted: dict[str, Structure]
+    ) -> None:
+        if isinstance(layer, StructuredLayer):
+            fitted = {n: (s, self._fit(f"{path}/{n}", s, held[n])) for n, s in wanted.items()}
+            self.replacements[id(layer)] = layer.restructured(fitted)
+            return
+        tied = any(self._holders[id(matrix.source)] > 1 for matrix in held.values())
+        if not tied and (kind := counterparts.find(layer)):
+            self._stand_in(path, layer, kind, held, dict.fromkeys(held, Dense()) | wanted)
+            return
+        for name, structure in wanted.items():
+            source = held[name].source
+            if isinstance(source, Weight):
+                theta = self._fit(f"{path}/{name}", structure, held[name])
+                new = source.restructured({source.name: (structure, theta)})
+                self.replacements[id(source)] = new
+            elif structure != Dense():
+                matrix = tree.as_stored(layer, source)
+                with initial.skipped():
+                    new = Weight.of(source, structure, matrix.shape)
+                new.assign(prefixed(new.name, self._fit(f"{path}/{name}", structure, matrix)))
+                self.replacements[id(source)] = new
+                self._fitted.append((source, new, new.name))
+
+    def _stand_in(
+        self,
+        path: str,
+        layer: Layer,
+        kind: type[StructuredLayer],
+        held: dict[str, Held],
+        structures: dict[str, Structure],
+    ) -> None:
+        with initial.skipped():
+            new = kind.like(layer, one_or_each(structures))
+            internals.build_like(new, layer)
+        for name, structure in structures.items():
+            new.assign(prefixed(name, self._fit(f"{path}/{name}", structure, held[name])))
+            new.set_trainable(name, held[name].source.trainable)
+            if structure != Dense():
+                self._fitted.append((held[name].source, new, name))
+        for old in tree.vectors(layer):
+            new.assign({old.name: old.numpy().reshape(new.theta[old.name].shape)})
+            new.set_trainable(old.name, old.trainable)
+            self.replacements[id(old)] = new.theta[old.name]
+        new.take_state(layer)
+        new.autocast = layer.autocast
+        self.replacements[id(layer)] = new
+
+    def _fit(self, name: str, structure: Structure, held: Held) -> dict[str, np.ndarray]:
+        matrix, kept = held.dense(), held.structure.unpruned(held.theta, held.shape)
+        theta = structure.refit(matrix, held.shape, kept)
+        self._refitted |= isinstance(held.source, StructuredLayer) and structure != Dense()
+        keeps = None if kept is None else structure.unpruned(theta, held.shape)
+        if kept is not None and keeps is not None and (keeps & ~kept).any():
+            self.notes.append(f"- {name} was pruned; under {structure} some weights can return.")
+        if self._trained:
+            error = relative_error(Held(structure, held.shape, theta).dense(), matrix)
+            if error > _BAD_FIT:
+                self.notes.append(
+                    f"- {name} is fitted badly by {structure}, with an error of {error:.0%}; "
+                    "train it further, or compress it less."
+                )
+        return theta
+
+    def _stays(self, name: str, reason: str) -> None:
+        self.notes.append(f"- {name} stays as it is: {reason}")
+
+
+def _is_known(layer: Layer, matrix: str) -> bool:
+    owner = getattr(layer, "cell", layer)
+    stock = any(
+        cls.__module__.startswith("keras.src.layers.") and cls is not Layer
+        for cls in type(owner).__mro__
+    )
+    depthwise = "depthwise" in f"{type(layer).__name__} {matrix}".lower()
+    return stock and not depthwise and matrix.endswith(("kernel", "embeddings"))
+
+
+def _looks_trained(model: Layer) -> bool:
+    """Biases start as one or two constants. A model without any may be trained."""
+    biases = [np.asarray(v) for v in model.weights if v.name in ("bias", "beta")]
+    return not biases or any(((bias != 0) & (bias != 1)).any() for bias in biases)

@@ -1,0 +1,140 @@
+"""The functions that layers hold, such as activations, in a form that Keras 3 can save."""
+
+import base64
+import contextlib
+import dis
+import importlib
+import inspect
+import marshal
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from compressproj.converting.legacy import literals, symbols
+
+register = keras.saving.register_keras_serializable("compressproj.tf_keras")
+
+
+@register
+def hard_sigmoid(x: tf.Tensor) -> tf.Tensor:
+    """Keras 3's has the slope 1/6."""
+    return tf.clip_by_value(0.2 * x + 0.5, 0.0, 1.0)
+
+
+@register
+class Function:
+    """Something of the user's that can be called. `name` is its key in `custom_objects`.
+
+    Keras would load a user's "gelu" as its own, and a lambda without the names that it uses. Here a
+    tf op is saved as its symbol, and a lambda as its code, which loads with `safe_mode=False` only.
+    All else must be given again.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.__name__ = function, name
+        with contextlib.suppress(ValueError):  # Some built-in functions have none.
+            self.__signature__ = inspect.signature(function)
+
+    def __call__(self, *positional: Any, **named: Any) -> Any:
+        return self.function(*positional, **named)
+
+    def get_config(self) -> dict[str, Any]:
+        name = _NameInProcess(self.__name__)
+        name.function = self
+        if symbol := symbols.symbol_of(self.function):
+            return {"name": name, "symbol": symbol}
+        if getattr(self.function, "__name__", None) == "<lambda>":
+            with contextlib.suppress(TypeError):  # It uses more than data, modules and functions.
+                stored = _stored(self.function, [])
+                return {"name": name, "python": sys.implementation.cache_tag, "source": stored}
+        return {"name": name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Function":
+        name = config["name"]
+        if isinstance(name, _NameInProcess):
+            return name.function
+        if "symbol" in config:
+            return cls(symbols.function_of(config["symbol"]), name)
+        if given := keras.saving.get_registered_object(name):
+            return cls(given, name)
+        if config.get("python") != sys.implementation.cache_tag:  # Each version has its own code.
+            raise ValueError(
+                f"The file cannot give the Python function {name!r} here; "
+                f"pass custom_objects={{{name!r}: that function}}."
+            )
+        return cls(_restored(config["source"]), name)
+
+    def __deepcopy__(self, memo: Any) -> "Function":
+        return self
+
+
+class _NameInProcess(str):
+    """Brings the function through a config that copies a layer. A file gets just the text."""
+
+    function: Function
+
+
+def _stored(value: Any, enclosing: list[Any]) -> dict[str, Any]:
+    """A function with all that it reads, or one of those values."""
+    if isinstance(value, types.ModuleType):
+        return {"module": value.__name__}
+    if symbol := symbols.symbol_of(value):
+        return {"symbol": symbol}
+    if isinstance(value, tf.Variable) or any(value is each for each in enclosing):
+        raise TypeError(f"{value!r} cannot be stored")
+    if not isinstance(value, types.FunctionType):
+        return {"data": literals.encoded(value)}
+
+    def each(values: Any) -> list[dict[str, Any]]:
+        return [_stored(item, [*enclosing, value]) for item in values]
+
+    names = sorted(set(_global_names(value.__code__)) & set(value.__globals__))
+    return {
+        "code": base64.b64encode(marshal.dumps(value.__code__)).decode(),
+        "names": names,
+        "globals": each(value.__globals__[name] for name in names),
+        "closure": each(cell.cell_contents for cell in value.__closure__ or ()),
+        "defaults": each(value.__defaults__ or ()),
+        "named_defaults": literals.encoded(value.__kwdefaults__),
+    }
+
+
+def _restored(stored: dict[str, Any]) -> Any:
+    """Keras reads the code, and refuses to in safe mode, before anything is imported."""
+    cells = [None] * len(stored["closure"])
+    described = {"code": stored["code"], "defaults": None, "closure": cells or None}
+    config = {"name": "code", "function": {"class_name": "__lambda__", "config": described}}
+    code = keras.layers.Lambda.from_config(config).function.__code__
+    values, closure, defaults = (
+        [_restored_value(item) for item in stored[key]]
+        for key in ("globals", "closure", "defaults")
+    )
+    names = dict(zip(stored["names"], values, strict=True))
+    function = types.FunctionType(
+        code, names, None, tuple(defaults), tuple(map(types.CellType, closure))
+    )
+    function.__kwdefaults__ = literals.decoded(stored["named_defaults"])
+    return function
+
+
+def _restored_value(stored: dict[str, Any]) -> Any:
+    if "module" in stored:
+        try:
+            return importlib.import_module(stored["module"])
+        except ImportError as error:
+            raise ValueError(f"A lambda uses {stored['module']}; install that.") from error
+    if "symbol" in stored:
+        return symbols.function_of(stored["symbol"])
+    return literals.decoded(stored["data"]) if "data" in stored else _restored(stored)
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _global_names(inner)

@@ -1,0 +1,144 @@
+"""Brings a tf_keras model over to Keras 3, with the masks that tfmot gave it.
+
+It imports neither package: importing tfmot would change what `tf.keras` means for the process.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.converting import compressing
+from compressproj.converting.legacy import checking as legacy_checking
+from compressproj.converting.legacy import graph, weights
+from compressproj.converting.legacy.old import all_layers, is_a, is_legacy, is_wrapper
+from compressproj.core.shapes import Shape
+from compressproj.layers import counterparts
+from compressproj.models import checking, tree
+from compressproj.pruning import masks
+from compressproj.pruning.grid import Grid
+from compressproj.pruning.schedules import as_schedule
+from compressproj.pruning.scores import Magnitude
+from compressproj.structures import Dense, Pruned, Structure
+from compressproj.structures.block_sparse import blocks_of, sparsity_of
+
+_STRIPPED = 0.02  # A matrix with a larger share of zeros was pruned.
+
+Plan = dict[str, tuple[Structure, dict[str, Any]]]  # a matrix's structure, and its pruning state
+
+
+def from_tfmot(
+    model: Any,
+    custom_objects: Mapping[str, Any] | None = None,
+    *,
+    sample: Any = None,
+    check: bool = True,
+) -> Any:
+    """A Keras 3 copy of a Sequential or functional tf_keras model, with its masks.
+
+    A wrapped layer keeps its mask, its schedule and its place in that. In a stripped model the
+    zeros are the mask. `custom_objects` gives the Keras 3 class for each class of one's own.
+
+    Unless `check` is off, the copy is compared with `model` on a few rows of `sample`, or of seeded
+    inputs. A `ValueError` names the first layer that computes something else.
+    """
+    if not is_legacy(model):
+        raise ValueError(f"from_tfmot needs a tf_keras model, got {type(model)}; use cp.compress.")
+    if not is_a(model, "Model"):
+        raise ValueError(
+            f"from_tfmot needs a model, got the layer {model.name!r}; put it in a "
+            "tf_keras.Sequential, after an Input."
+        )
+    # New layers draw seeds, for weights that are then replaced. They also warn of such things as a
+    # mask that ends at a layer, where it ended in tf_keras too.
+    with checking.seeds_kept(), warnings.catch_warnings(action="ignore"):
+        translation = graph.Translation(model, custom_objects or {})
+        plan, unmasked = _take_weights(model, translation)
+        small, left = _compressed(translation.model, _own_recurrent_layers(translation) | plan)
+    if check:
+        legacy_checking.check(model, small, translation, sample)
+    if lost := unmasked + left:
+        translation.notes.append(f"These keep their zeros, but no mask: {', '.join(lost)}.")
+    for note in translation.notes:
+        warnings.warn(note, stacklevel=2)
+    return small
+
+
+def _take_weights(model: Any, translation: graph.Translation) -> tuple[Plan, list[str]]:
+    """Copies the weights. Gives the plan for those that were pruned, and any that are no matrix."""
+    pairs = weights.paired(translation)
+    wrappers = [layer for layer in all_layers(model) if is_wrapper(layer)]
+    pruned = {id(w): (mask, each) for each in wrappers for w, mask, _ in each.pruning_vars}
+    if wrappers:
+        candidates = {id(p.new): p for p in pairs if id(p.old) in pruned}
+    else:  # Other weights, such as the slopes of a PReLU, have zeros that must be free to change.
+        names = ("kernel", "embeddings")
+        candidates = {id(p.new): p for p in pairs if p.custom or p.new.name.endswith(names)}
+
+    # A mask takes the same way into a matrix as its weights do.
+    for old, new, _ in candidates.values():
+        new.assign(pruned[id(old)][0].numpy() if wrappers else old.numpy() != 0)
+    plan: Plan = {}
+    for name, matrix in _matrices(translation.model).items():
+        if pair := candidates.pop(id(matrix.source), None):
+            flags = matrix.dense() != 0
+            if wrappers or 0 < flags.mean() < 1 - _STRIPPED:
+                plan[name] = _pruned(flags, matrix.shape, wrappers and pruned[id(pair.old)][1])
+    for old, new, _ in pairs:
+        new.assign(old.numpy() * pruned[id(old)][0].numpy() if id(old) in pruned else old.numpy())
+    weights.finish(translation)
+    return plan, [pair.new.path for pair in candidates.values() if wrappers]
+
+
+def _own_recurrent_layers(translation: graph.Translation) -> Plan:
+    """Once saved, a recurrent layer of Keras 3 hands no mask on, and `SimpleRNN` has lost its
+    activity regularizer. Ours keep both."""
+    return {
+        f"{path}/kernel": (Dense(), {})
+        for path, layer in tree.walk(translation.model)
+        if isinstance(layer, keras.layers.RNN)
+        and ((translation.masked and layer.return_sequences) or layer.activity_regularizer)
+        and counterparts.find(layer)
+    }
+
+
+def _compressed(dense: Any, plan: Plan) -> tuple[Any, list[str]]:
+    """The copy with exactly those masks, and the names of any matrices that had to stay dense."""
+    structures = {name: structure for name, (structure, _) in plan.items()}
+    small = compressing.compress(dense, structures, check=False)  # Its fit is replaced below.
+    states, originals = (
+        {name: state for name, (_, state) in plan.items() if state},
+        _matrices(dense),
+    )
+    for path, layer in tree.walk(small):
+        for name, matrix in tree.structured_matrices(layer).items():
+            if (key := f"{path}/{name}") in states:
+                for entry, value in (states.pop(key) | {"w": originals[key].dense()}).items():
+                    matrix.theta[entry].assign(value)
+    return small, list(states)
+
+
+def _matrices(model: Any) -> dict[str, tree.Held]:
+    layers = tree.walk(model)
+    return {f"{path}/{n}": m for path, layer in layers for n, m in tree.matrices(layer).items()}
+
+
+def _pruned(flags: np.ndarray, shape: Shape, wrapper: Any) -> tuple[Pruned, dict[str, Any]]:
+    def blocks(block: tuple[int, int]) -> tf.Tensor | None:
+        grid = Grid(shape.inputs, shape.groups, shape.units, block)
+        pooled = blocks_of(flags, grid)
+        return pooled if np.array_equal(grid.weights(pooled), flags) else None
+
+    # tfmot's blocks may straddle a gate. Then, and when stripped, the largest that fit are taken.
+    tried = [tuple(wrapper.block_size)] if wrapper else []
+    tried += [(h, w) for w in (16, 8, 4, 2, 1) for h in (16, 8, 4, 2, 1)]
+    block, kept = next((b, found) for b in tried if (found := blocks(b)) is not None)
+    state = {"mask": masks.pack(kept)}
+    if not wrapper or getattr(wrapper, "sparsity_m_by_n", None):
+        return Pruned(sparsity_of(int(np.sum(kept)), int(np.size(kept))), block), state
+    score = Magnitude(pooling="max" if wrapper.block_pooling_type == "MAX" else "mean")
+    structure = Pruned(as_schedule(wrapper.pruning_schedule), block, score=score)
+    return structure, state | {"step": np.int32(max(int(wrapper.pruning_step), 0))}

@@ -1,0 +1,1 @@
+"""Values, shapes, `theta` and files. Nothing here knows a structure."""

@@ -1,0 +1,47 @@
+"""The sizes of a matrix."""
+
+import dataclasses
+from typing import NamedTuple
+
+from compressproj.core.values import whole_number, within_limit
+
+
+class Patch(NamedTuple):
+    """The positions that a convolution reads for one output, and their order in its matrix.
+
+    "by_channel": the rows are all positions of one input channel, then those of the next.
+    "by_position": the rows are all input channels at one position, then those at the next.
+    "transposed": likewise with the output channels; the input channels are the columns.
+    """
+
+    size: tuple[int, ...]
+    layout: str = "by_channel"
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """The sizes of a matrix. Its outputs are `groups` equal runs: a cell's gates.
+
+    The matrix of a convolution also has a `patch`.
+    """
+
+    inputs: int
+    outputs: int
+    groups: int = 1
+    patch: Patch | None = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("inputs", "outputs", "groups"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+            within_limit(f"A matrix's {name}", getattr(self, name), 2**30, "give a smaller size")
+        if self.outputs % self.groups:
+            raise ValueError(f"{self.outputs} outputs do not make {self.groups} equal groups.")
+
+    @property
+    def units(self) -> int:
+        """The outputs of one group."""
+        return self.outputs // self.groups
+
+    def __str__(self) -> str:
+        outputs = self.outputs if self.groups == 1 else f"{self.groups} × {self.units}"
+        return f"{self.inputs} → {outputs}"

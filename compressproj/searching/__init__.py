@@ -1,0 +1,1 @@
+"""Finds which structure suits each layer, by trying."""

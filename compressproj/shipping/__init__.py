@@ -1,0 +1,1 @@
+"""From a model to a file: `save`, `load` and `export`."""

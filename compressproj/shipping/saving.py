@@ -1,0 +1,132 @@
+"""One compact file: Keras' own format, written atomically and checked when it is read."""
+
+import contextlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from compressproj.core import files, plugins
+from compressproj.core.values import within_limit
+from compressproj.layers import initial
+from compressproj.models import copying, tree
+from compressproj.models.internals import Layer
+from compressproj.training import shortfalls
+
+FORMAT = 1
+MAX_BYTES, MAX_CONFIG_BYTES = 64_000_000_000, 250_000_000  # unpacked
+_STAMP = "compressproj.json"
+
+
+def save(model: Layer, path: str | os.PathLike[str]) -> None:
+    """Writes the architecture and the weights kept, without the optimizer.
+
+    A file that was at `path` stays whole until the new one is.
+    """
+    tree.check_model(model)
+    if Path(path).suffix != ".keras" or Path(path).is_dir():
+        raise ValueError(f"Cannot save to {str(path)!r}; give a file name that ends in .keras.")
+    shortfalls.warn_if_unfinished(model, "Saving a model before its schedules have finished.")
+    if any(getattr(layer, "compiled", False) for _, layer in tree.walk(model)):
+        model = copying.replaced(model, {})
+    with files.replacing(path) as draft:
+        keras.saving.save_model(model, draft)
+        with zipfile.ZipFile(draft, "a") as archive:
+            archive.writestr(_STAMP, json.dumps({"format": FORMAT}))
+
+
+def load(
+    path: str | os.PathLike[str],
+    custom_objects: Mapping[str, Any] | None = None,
+    *,
+    safe_mode: bool = True,
+) -> Any:
+    """Reads a file of `save` or of Keras' `model.save`, uncompiled.
+
+    No code in it is run. A `Lambda` layer's function is code, and needs `safe_mode=False`.
+    """
+    file = Path(path)
+    _check_archive(file)
+    plugins.load()  # They register their layers with Keras.
+    try:
+        with file.open("rb") as stream, initial.skipped():
+            return _read(stream, custom_objects, safe_mode)
+    except (MemoryError, tf.errors.ResourceExhaustedError):
+        raise ValueError(
+            f"{file} declares more weights than fit in memory; use a larger machine."
+        ) from None
+    except (ValueError, TypeError, LookupError, OSError, AttributeError, RecursionError) as error:
+        raise ValueError(f"Cannot load {file}: {_cause(error)}") from error
+
+
+def _read(stream: Any, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
+    # The public load_model insists on a file name's suffix, and unpacks large files beside them.
+    from keras.src.saving import saving_lib
+
+    return saving_lib.load_model(stream, custom_objects, compile=False, safe_mode=safe_mode)
+
+
+def _check_archive(file: Path) -> None:
+    if not file.is_file():
+        raise ValueError(f"{file} is not a file; give a .keras file from cp.save or model.save.")
+    with file.open("rb") as stream:
+        start = stream.read(4)
+    if start == b"\x89HDF":
+        raise ValueError(
+            f"{file} is HDF5. Read a model of Keras 2 with cp.from_tfmot(tf_keras.models."
+            "load_model(path)), one of Keras 3 with keras.models.load_model(path), and weights "
+            "alone with model.load_weights(path)."
+        )
+    foreign = f"{file} is not a Keras 3 model; give a .keras file from cp.save or model.save."
+    if not start.startswith(b"PK"):
+        raise ValueError(foreign if file.stat().st_size else f"{file} is empty; save it again.")
+    with _opened(file) as archive:
+        sizes = [(member.filename, member.file_size) for member in archive.infolist()]
+    remedy, names = "save a smaller model, or its parts apart", {name for name, _ in sizes}
+    within_limit(f"The unpacked bytes of {file}", sum(size for _, size in sizes), MAX_BYTES, remedy)
+    described = sum(size for name, size in sizes if name.endswith(".json"))
+    within_limit(
+        f"The bytes that describe the model in {file}", described, MAX_CONFIG_BYTES, remedy
+    )
+    with _opened(file) as archive:
+        if archive.testzip():
+            raise zipfile.BadZipFile
+        found = json.loads(archive.read(_STAMP))["format"] if _STAMP in names else FORMAT
+        metadata = json.loads(archive.read("metadata.json")) if "metadata.json" in names else {}
+        written_by = str(dict(metadata).get("keras_version"))
+    if not {"config.json", "model.weights.h5"} <= names:
+        raise ValueError(foreign)
+    if written_by.startswith("2."):
+        raise ValueError(
+            f"{file} is of Keras 2; read it with cp.from_tfmot(tf_keras.models.load_model(path))."
+        )
+    if found != FORMAT:
+        raise ValueError(f"{file} has the newer format {found!r}; upgrade compressproj to load it.")
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[zipfile.ZipFile]:
+    """Any fault of reading inside is that of a damaged file."""
+    faults = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            yield archive
+    except (*faults, ValueError, LookupError, TypeError):
+        raise ValueError(f"{file} is truncated or corrupt; copy or save it again.") from None
+
+
+def _cause(error: BaseException) -> str:
+    """Keras wraps an error in one for each enclosing layer, each with that layer's whole config."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    text = " ".join(str(error).split()).partition("Full object config")[0]
+    if "Could not locate" in text:
+        name = text.partition(". ")[0]
+        return f"{name}; import the code that defines it, or pass it in custom_objects."
+    return text.partition("List of objects")[0][:600]

@@ -1,0 +1,102 @@
+"""The function that an export serves: its signature, and how it is saved and called."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.backend import tracing
+from compressproj.models import internals
+from compressproj.models.internals import Layer
+from compressproj.shipping import streaming
+
+Signature = Callable[..., Mapping[str, Any]]  # from inputs by name to outputs by name
+
+
+class Served:
+    """`serve(input)`, which calls `function`. `model` owns all that this reads."""
+
+    def __init__(self, model: Layer, function: Callable[..., Any], specs: Any) -> None:
+        self.model, self.function, self.specs = model, function, specs
+
+    def save(self, folder: str | os.PathLike[str], format: str) -> None:
+        module, specs = self._module(), self._arguments()
+        module.serve = module.__call__ = tf.function(
+            self.function, input_signature=specs, autograph=False
+        )
+
+        def with_names(*arguments: Any) -> dict[str, tf.Tensor]:
+            return self._named_results(module.serve(*arguments))
+
+        with tracing.exporting_to(format):
+            signature = tf.function(with_names, input_signature=specs, autograph=False)
+            tf.saved_model.save(module, os.fspath(folder), signature)
+
+    def call(self, signature: Signature, inputs: Any, like: Any) -> list[Any]:
+        """The outputs of a saved copy, in the order of the leaves of `like`."""
+        named = zip(by_name(self.specs, "input"), keras.tree.flatten(inputs), strict=True)
+        results = signature(**dict(named))
+        return [results[name] for name in by_name(like, "output")]
+
+    def _arguments(self) -> list[Any]:
+        return [_named_specs(self.specs, "input")]
+
+    def _named_results(self, result: Any) -> dict[str, tf.Tensor]:
+        return by_name(result, "output")
+
+    def _module(self) -> tf.Module:
+        module = tf.Module()
+        module.weights = [variable.value for variable in self.model.variables]
+        module.resources = internals.tensorflow_resources(self.model)
+        return module
+
+
+class ServedStream(Served):
+    """`serve(chunk, state)`, which gives `(output, state)`."""
+
+    def __init__(self, model: Layer, specs: Any) -> None:
+        stream = streaming.stream(model, specs)
+        super().__init__(model, stream.__call__, stream.specs)
+        self._state_size = stream.state_size
+
+    def call(self, signature: Signature, inputs: Any, like: Any) -> list[Any]:
+        """Feeds the sequence in two chunks, so that the state is tested too."""
+        leaves, names = keras.tree.flatten(inputs), by_name(self.specs, "chunk")
+        state, pieces = tf.zeros([len(leaves[0]), self._state_size]), []
+        middle = leaves[0].shape[1] // 2
+        for part in (np.s_[:, :middle], np.s_[:, middle:])[middle == 0 :]:
+            chunk = {name: x[part] for name, x in zip(names, leaves, strict=True)}
+            pieces.append(signature(**chunk, state=state))
+            state = pieces[-1]["state"]
+        return [
+            pieces[-1][name]
+            if np.shape(pieces[-1][name]) == tuple(whole.shape)
+            else np.concatenate([piece[name] for piece in pieces], 1)
+            for name, whole in by_name(like, "output").items()
+        ]
+
+    def _arguments(self) -> list[Any]:
+        state = tf.TensorSpec([None, self._state_size], name="state")
+        return [_named_specs(self.specs, "chunk"), state]
+
+    def _named_results(self, result: Any) -> dict[str, tf.Tensor]:
+        return by_name(result[0], "output") | {"state": result[1]}
+
+    def _module(self) -> tf.Module:
+        module = super()._module()
+        module.state_size = tf.Variable(self._state_size, trainable=False)
+        return module
+
+
+def by_name(nest: Any, name: str) -> dict[str, Any]:
+    """Each leaf under `name`, with its key or position added if it is not the only one."""
+    leaves = keras.tree.flatten_with_path(nest)
+    return {"_".join([name, *map(str, path if len(leaves) > 1 else ())]): x for path, x in leaves}
+
+
+def _named_specs(specs: Any, name: str) -> Any:
+    named = [tf.TensorSpec(s.shape, s.dtype, key) for key, s in by_name(specs, name).items()]
+    return keras.tree.pack_sequence_as(specs, named)

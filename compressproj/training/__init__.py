@@ -1,0 +1,1 @@
+"""Advances the schedules of a model while it trains, with the optimizer's state."""

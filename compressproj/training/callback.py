@@ -1,0 +1,105 @@
+"""Advances the schedules during `model.fit`."""
+
+import os
+from typing import Any
+
+import keras
+import numpy as np
+
+from compressproj.core import scalars
+from compressproj.models import internals, tree
+from compressproj.training import shortfalls
+from compressproj.training.progress import Progress
+
+_SAVERS = (
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.OrbaxCheckpoint,
+)
+
+
+class PruningCallback(keras.callbacks.Callback):
+    """Advances the schedules after each batch, and warns if `fit` ends before they do.
+
+    Each layer counts the steps that its optimizer has taken on it since it was built, so a second
+    `fit`, a new optimizer and a reloaded model all go on from where the schedule was. The callback
+    finds the optimizers among the model's attributes; give any other as `optimizer`.
+
+    After each epoch it logs "sparsity/<layer>" for each pruned layer, which `History` and the
+    callbacks listed after this one receive. With `log_dir`, TensorBoard does too.
+    """
+
+    def __init__(
+        self, log_dir: str | os.PathLike[str] | None = None, *, optimizer: Any = None
+    ) -> None:
+        super().__init__()
+        self.log_dir, self.optimizer = log_dir, optimizer
+        self._progress: Progress | None = None  # It exists only during fit.
+        self._advances_early = self._ends_last = False  # See `_take_places`.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_progress": None}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._progress = Progress(self.model, self.optimizer)
+        self._progress.begin_batch(0)
+        self._take_places()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._running.begin_epoch()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._running.begin_batch(batch)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self._advances_early:
+            self._advance(batch)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        found = {}
+        for path, layer in tree.walk(self.model):
+            held = tree.structured_matrices(layer).values()
+            kept = [matrix.structure.unpruned(matrix.theta, matrix.shape) for matrix in held]
+            if flags := [np.ravel(matrix) for matrix in kept if matrix is not None]:
+                found[f"sparsity/{path}"] = 1 - float(np.concatenate(flags).mean())
+        if logs is not None:
+            logs.update(found)
+        if self.log_dir is not None:
+            with scalars.writing(self.log_dir) as add:
+                add(self._running.iterations(), found)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if not self._ends_last:
+            self._finish()
+
+    @property
+    def _running(self) -> Progress:
+        if self._progress is None:
+            raise ValueError("PruningCallback needs a call of on_train_begin first, as fit makes.")
+        return self._progress
+
+    def _advance(self, batch: int, logs: Any = None) -> None:
+        steps = (self.params or {}).get("steps")  # The last of several steps a call may lie beyond.
+        self._running.end_batch(min(batch, steps - 1) if steps else batch)
+
+    def _finish(self, logs: Any = None) -> None:
+        causes, self._progress = self._running.causes(), None
+        shortfalls.warn_if_unfinished(self.model, "Training ended before pruning did.", causes)
+
+    def _take_places(self) -> None:
+        """Makes the order of the callbacks irrelevant.
+
+        The masks must have moved before a batch is saved. And the model must be looked at after
+        every other callback has ended, since one may put earlier weights back.
+        """
+        running = internals.running_callbacks(self)
+        self._advances_early, self._ends_last = False, running is not None
+        if running is None:  # A loop of the user's is calling this callback.
+            return
+        listed = list(running.callbacks)
+        before = listed[: listed.index(self)]
+        if savers := [i for i, other in enumerate(before) if isinstance(other, _SAVERS)]:
+            early = keras.callbacks.LambdaCallback(on_train_batch_end=self._advance)
+            listed.insert(savers[0], early)
+            self._advances_early = True
+        running.callbacks = [*listed, keras.callbacks.LambdaCallback(on_train_end=self._finish)]
