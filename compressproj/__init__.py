@@ -34,6 +34,7 @@ from compressproj.structures import (
     Monarch,
     Pruned,
     Structure,
+    stages,
 )
 from compressproj.structures.hparams import from_hparams
 from compressproj.structures.parsing import parse
@@ -81,6 +82,7 @@ __all__ = [
     "report",
     "save",
     "sensitivity",
+    "stages",
     "testing",
     "update",
 ]

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
+from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, cast
 from compressproj.structures import Structure, parsing
-from compressproj.structures.base import arrays
 
 __all__ = ["check_structure"]
 
@@ -39,9 +39,18 @@ def check_structure(
     for sizes in shapes:
         shape = Shape(*sizes)
         theta = structure.init(shape, Draw(np.random.default_rng(0), 0.1))
+        _check_sizes(structure, theta, shape)
         _check_storage(structure, theta, shape)
         for path in paths:
             _check_products(structure, theta, shape, path, dtype, jit_compile)
+
+
+def _check_sizes(structure: Structure, theta: Arrays, shape: Shape) -> None:
+    sizes = [stage.sizes for stage in structure.stages(cast(theta, tf.float32), shape)]
+    taken, given = [inputs for inputs, _ in sizes], [outputs for _, outputs in sizes]
+    if sizes and [shape.inputs, *given] != [*taken, shape.outputs]:
+        chain = ", ".join(f"{inputs} → {outputs}" for inputs, outputs in sizes)
+        raise AssertionError(f"The stages of {structure} are {chain}, which do not make {shape}.")
 
 
 def _check_storage(structure: Structure, theta: Arrays, shape: Shape) -> None:

@@ -1,11 +1,15 @@
 """Products on the last axes of a tensor of any rank, which leave the leading axes as they are."""
 
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from compressproj.backend import tracing
+
 MAX_RANK = 25
+
+Product = Callable[[tf.Tensor], tf.Tensor]  # `x ↦ x W` on the last axis, with W made ready
 
 
 def contract(equation: str, x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -26,3 +30,26 @@ def reshape_last(x: tf.Tensor, axes: int, sizes: Sequence[int]) -> tf.Tensor:
     y = tf.reshape(x, tf.concat([tf.shape(x)[:-axes], sizes], 0))
     y.set_shape([*leading, *sizes])
     return y
+
+
+def dense_product(matrix: tf.Tensor, transposed: bool) -> Product:
+    return lambda x: contract("O,IO->I" if transposed else "I,IO->O", x, matrix)
+
+
+def computed_product(matrix: tf.Tensor, transposed: bool) -> Product:
+    """`dense_product` for a matrix that ops compute. An export holds it as a batch of one product.
+
+    Given a plain product with a matrix that is no constant, TFLite's converter may drop the
+    activation that follows, without an error.
+    """
+    if not tracing.exporting():
+        return dense_product(matrix, transposed)
+    taken, given = matrix.shape[::-1] if transposed else matrix.shape
+
+    def product(x: tf.Tensor) -> tf.Tensor:
+        y = tf.matmul(tf.reshape(x, [1, -1, taken]), matrix[None], transpose_b=transposed)
+        y = tf.reshape(y, tf.concat([tf.shape(x)[:-1], [given]], 0))
+        y.set_shape([*x.shape[:-1], given])
+        return y
+
+    return product

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.saved_model import save_context
+
+from compressproj.core.theta import Arrays, Theta
 
 _export = contextvars.ContextVar("export", default="")
 
@@ -68,6 +71,12 @@ def eagerly() -> Iterator[None]:
     """Runs ops at once, also while tracing and in TensorFlow 1's graph mode."""
     with tf.__internal__.eager_context.eager_mode():
         yield
+
+
+def arrays(theta: Theta) -> Arrays:
+    """Reads `theta` into NumPy at once, also while tracing."""
+    with eagerly():
+        return {name: np.asarray(value) for name, value in theta.items()}
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from compressproj.converting import plans
-from compressproj.core.theta import part, prefixed
+from compressproj.core.theta import Arrays, prefixed
 from compressproj.layers import StructuredLayer, counterparts, initial
 from compressproj.layers.base import one_or_each
 from compressproj.layers.weight import Weight
@@ -66,18 +66,16 @@ def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool =
     tree.check_model(model)
     if warn:
         shortfalls.warn_if_unfinished(model, "Freezing a model before its schedules have finished.")
-    frozen = transformed(model, lambda structure, theta, shape: structure.freeze(theta, shape))
+    frozen = transformed(model, lambda held: held.structure.freeze(held.theta, held.shape))
     if check:
         checking.check_copy(model, frozen, sample, "freeze")
     return frozen
 
 
-def transformed(model: Layer, change: Callable[[Structure, Any, Any], Any]) -> Any:
+def transformed(model: Layer, change: Callable[[Held], tuple[Structure, Arrays]]) -> Layer:
     """A copy, in which `change` gives each structured matrix its new structure and `theta`."""
     replacements = {
-        id(layer): layer.restructured(
-            {n: change(s, part(layer.theta, n), shape) for n, (s, shape) in layer.matrices.items()}
-        )
+        id(layer): layer.restructured({name: change(layer.held(name)) for name in layer.matrices})
         for layer in updates.structured_layers(model)
     }
     return copying.replaced(model, replacements)
@@ -197,21 +195,21 @@ class _Conversion:
         new.autocast = layer.autocast
         self.replacements[id(layer)] = new
 
-    def _fit(self, name: str, structure: Structure, held: Held) -> dict[str, np.ndarray]:
-        matrix, kept = held.dense(), held.structure.unpruned(held.theta, held.shape)
-        theta = structure.refit(matrix, held.shape, kept)
+    def _fit(self, name: str, structure: Structure, held: Held) -> Arrays:
+        matrix, kept = held.dense(), held.unpruned()
+        fitted = Held.fitted(structure, matrix, held.shape, kept)
         self._refitted |= isinstance(held.source, StructuredLayer) and structure != Dense()
-        keeps = None if kept is None else structure.unpruned(theta, held.shape)
+        keeps = None if kept is None else fitted.unpruned()
         if kept is not None and keeps is not None and (keeps & ~kept).any():
             self.notes.append(f"- {name} was pruned; under {structure} some weights can return.")
         if self._trained:
-            error = relative_error(Held(structure, held.shape, theta).dense(), matrix)
+            error = relative_error(fitted.dense(), matrix)
             if error > _BAD_FIT:
                 self.notes.append(
                     f"- {name} is fitted badly by {structure}, with an error of {error:.0%}; "
                     "train it further, or compress it less."
                 )
-        return theta
+        return dict(fitted.theta)
 
     def _stays(self, name: str, reason: str) -> None:
         self.notes.append(f"- {name} stays as it is: {reason}")

@@ -11,11 +11,12 @@ import tensorflow as tf
 
 from compressproj.backend import paths, tracing
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Theta, Variable, cast, part, prefixed
+from compressproj.core.theta import Arrays, Theta, Variable, cast, part, prefixed, with_role
 from compressproj.layers import initial, probes
 from compressproj.layers.options import AsKerasHolds, OnMatrix, WeightOptions
 from compressproj.structures.base import Structure, checked_variables
-from compressproj.structures.matrices import Matrix, arrange
+from compressproj.structures.masked import Masked
+from compressproj.structures.matrices import Held, Matrix, arrange
 from compressproj.structures.parsing import as_structure, spell
 
 WEIGHTS_FORMAT = 1
@@ -104,8 +105,7 @@ class StructuredLayer(keras.layers.Layer):
         structure, shape = matrix = self.matrices[name]
         variables = checked_variables(structure, shape)
         weights = [key for key, variable in variables.items() if variable.trainable]
-        full = [(shape.inputs, shape.outputs)]
-        if options.constraint and [variables[key].shape for key in weights] != full:
+        if options.constraint and not _is_one_variable(matrix):
             raise ValueError(
                 f"A constraint needs the whole matrix as one variable, which {structure} does not "
                 f"store; remove the constraint on {name}, or use Dense or Pruned."
@@ -128,8 +128,9 @@ class StructuredLayer(keras.layers.Layer):
 
         def visible(w: tf.Tensor) -> tf.Tensor:
             """What stands under a mask must not count towards a norm."""
-            theta = part(self.theta, name) | {weights[0]: w}
-            return self.as_keras_holds(structure.stored_matrix(theta, shape))
+            if isinstance(structure, Masked):
+                w = structure.visible(part(self.theta, name) | {weights[0]: w}, shape)
+            return self.as_keras_holds(tf.convert_to_tensor(w))
 
         if options.constraint:
             self._theta[f"{name}/{weights[0]}"].constraint = AsKerasHolds(
@@ -144,8 +145,7 @@ class StructuredLayer(keras.layers.Layer):
         self._add_to_theta(name, name=name, shape=shape, **vars(options))
 
     def dense_matrix(self, name: str) -> tf.Tensor:
-        theta = part(self.theta, name)  # First, since it says so if the layer is not built.
-        structure, shape = self.matrices[name]
+        structure, shape, theta, _ = self.held(name)
         return structure.to_dense(self.autocast_theta(theta, name), shape)
 
     def autocast_theta(self, theta: Theta, name: str) -> Theta:
@@ -160,7 +160,19 @@ class StructuredLayer(keras.layers.Layer):
     def tapped(self, theta: Theta, name: str) -> Theta:
         """The part of `theta` that a call multiplies by, for the matrix `name`."""
         structure, shape = self.matrices[name]
-        return structure.tap(part(theta, name), shape)
+        tap = getattr(structure, "tap", None)  # A user's structure may have one, and no schedule.
+        return tap(part(theta, name), shape) if tap else part(theta, name)
+
+    def held(self, name: str) -> Held:
+        """One matrix, with the layer's variables as its values."""
+        theta = part(self.theta, name)  # First, since it says so if the layer is not built.
+        return Held(*self.matrices[name], theta, self)
+
+    def step_counters(self, name: str) -> list[keras.Variable]:
+        """The variables in which a matrix keeps the place of its schedule."""
+        structure, shape = self.matrices[name]
+        keys = with_role("step", structure.variables(shape))
+        return [self._theta[f"{name}/{key}"] for key in keys]
 
     def is_trainable(self, name: str) -> bool:
         """Of one matrix or vector."""
@@ -182,7 +194,7 @@ class StructuredLayer(keras.layers.Layer):
         structures |= {name: structure for name, (structure, _) in changes.items()}
         config = self.get_config() | ({"structure": one_or_each(structures)} if structures else {})
         for name, (structure, _) in changes.items():
-            if structure.variables(self.matrices[name].shape).keys().isdisjoint(["w", "c_mask"]):
+            if not _is_one_variable(Matrix(structure, self.matrices[name].shape)):
                 config = self._without_constraint(config, name)
         with initial.skipped():
             new = type(self).from_config(config)
@@ -213,7 +225,7 @@ class StructuredLayer(keras.layers.Layer):
             if name in matrices:
                 structure, shape = matrices[name]
                 self._check_shape(name, array, (shape.inputs, shape.outputs))
-                step = int(theta.get(f"{name}/step", 0))
+                step = max(map(int, self.step_counters(name)), default=0)
                 values |= prefixed(name, structure.from_dense(array, shape, step))
             else:
                 values[name] = array
@@ -322,6 +334,13 @@ def _checked(structure: Any) -> Any:
     if isinstance(structure, Mapping):
         return {name: as_structure(value) for name, value in structure.items()}
     return as_structure(structure)
+
+
+def _is_one_variable(matrix: Matrix) -> bool:
+    """Whether the only weight is the whole matrix, which a constraint can then act on."""
+    structure, shape = matrix
+    weights = [v.shape for v in structure.variables(shape).values() if v.trainable]
+    return weights == [(shape.inputs, shape.outputs)]
 
 
 def _aggregation(variable: Variable) -> str:

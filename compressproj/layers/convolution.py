@@ -8,13 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.backend.einsum import dense_product
 from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import Theta, cast
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import adapter_config
 from compressproj.layers.projection import ProjectionLayer
-from compressproj.structures.base import dense_product
-from compressproj.structures.matrices import Matrix
+from compressproj.structures.matrices import Held, Matrix
 
 _OPTIONS = ("kernel_size", "strides", "padding", "dilation_rate", "supports_masking")
 
@@ -51,7 +51,7 @@ class Convolution(ProjectionLayer):
         self.supports_masking = supports_masking
         self.input_spec = keras.InputSpec(min_ndim=self.rank + 2, axes={-1: channels})
         structure = self.matrices["kernel"].structure
-        groups = structure.diagonal_count
+        groups = self.held("kernel").diagonal_count()
         if channels % groups:
             raise ValueError(f"{structure} needs channels divisible by {groups}, got {channels}.")
 
@@ -90,9 +90,8 @@ class Convolution(ProjectionLayer):
     def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         if set(self.kernel_size + self.strides) == {1}:
             return super().linear(theta, x)
-        structure, shape = self.matrices["kernel"]
-        kernel = cast(self.tapped(theta, "kernel"), x.dtype)
-        blocks = tf.transpose(structure.diagonal_blocks(kernel, shape), [1, 0, 2])
+        kernel = Held(*self.matrices["kernel"], cast(self.tapped(theta, "kernel"), x.dtype))
+        blocks = tf.transpose(kernel.diagonal_blocks(), [1, 0, 2])
         y = self._convolved(x, self.as_keras_holds(blocks))
         if self.lora_enabled:
             y += self.adapted(theta, x)

@@ -9,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import einsum
+from compressproj.backend.einsum import dense_product
 from compressproj.core.theta import Theta
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import adapter_config
 from compressproj.layers.options import AsKerasHolds
 from compressproj.layers.projection import ProjectionLayer
 from compressproj.structures import Structure
-from compressproj.structures.base import dense_product
 
 _OPTIONS = ("input_sizes", "output_sizes", "order", "input_rank")
 

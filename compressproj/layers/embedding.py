@@ -5,13 +5,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from compressproj.backend.einsum import dense_product
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import cast
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import WeightOptions
 from compressproj.structures import Dense
-from compressproj.structures.base import dense_product
 from compressproj.structures.matrices import Matrix
 
 _OPTIONS = ("input_dim", "output_dim", "mask_zero", "reversible")

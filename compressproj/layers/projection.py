@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from compressproj.backend.einsum import dense_product
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Theta, cast
 from compressproj.core.values import whole_number
@@ -13,7 +14,6 @@ from compressproj.layers.base import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import WeightOptions
 from compressproj.structures import Dense, Structure
-from compressproj.structures.base import dense_product
 from compressproj.structures.matrices import Matrix
 
 

@@ -17,6 +17,7 @@ from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Variable
 from compressproj.structures import Pruned, Structure
 from compressproj.structures.base import checked_variables
+from compressproj.structures.scheduled import restarts_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +114,7 @@ def create(
     try:
         shape = Shape(sizes[0], sizes[1], groups)
         variables = checked_variables(structure, shape)
-        if structure.needs_optimizer or any(variable.probe for variable in variables.values()):
+        if restarts_weights(structure) or any(variable.probe for variable in variables.values()):
             raise ValueError(f"{structure} needs a Keras optimizer; use a method that does not.")
     except ValueError as error:
         raise ValueError(f"{layer.path}.{name}: {error}") from None
@@ -127,7 +128,7 @@ def create(
     repeats = range(math.prod(slot.stack))
     values = slot.stacked([_initial(layer, name, slot, dense, repeat) for repeat in repeats])
     created = dict(names)
-    if "mask" in variables and isinstance(structure, Pruned):  # So that a checkpoint explains it.
+    if isinstance(structure, Pruned):  # So that a checkpoint explains it.
         variables["layout"], created["layout"] = (
             Variable((4,), "int32", False),
             f"{names['mask']}_layout",

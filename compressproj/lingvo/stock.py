@@ -24,6 +24,7 @@ from lingvo.core import (
 
 from compressproj.lingvo import reading, slots, training
 from compressproj.lingvo.reading import Product
+from compressproj.structures import BlockDiagonal
 from compressproj.structures.hparams import from_hparams
 
 _STOCK = (
@@ -231,7 +232,7 @@ def _create_variable(stock: Any, self: Any, name: str, dense: Any, **named: Any)
     slots.create(self, name, structure, dense, form)
     if name == "wm" and isinstance(self, rnn_cell.LSTMCellSimple):
         self._params.no_wm_if_compress = True  # Or it would look for vars.wm, for its summaries.
-        if structure.diagonal_count > 1:
+        if isinstance(structure, BlockDiagonal) and structure.num_blocks > 1:
             warnings.warn(
                 f"{self.path}: {structure} on the one matrix [x, m] → gates leaves some gates "
                 "blind to x and others to m; compressproj.lingvo.LSTM gives every gate both.",

@@ -12,11 +12,11 @@ from lingvo.core import py_utils
 
 from compressproj.backend import tracing
 from compressproj.core import checkpoints
-from compressproj.core.theta import part, prefixed
 from compressproj.core.values import suggestion
 from compressproj.lingvo.slots import descendants, slots
 from compressproj.structures.fitting import relative_error
-from compressproj.structures.matrices import Matrix, updates
+from compressproj.structures.matrices import Held
+from compressproj.structures.scheduled import update_all
 
 
 def update(layer: Any, step: Any) -> Any:
@@ -27,18 +27,16 @@ def update(layer: Any, step: Any) -> Any:
         for slot in slots(each).values():
             variables = slot.theta(each._private_vars)
             matrices[tuple(variable.ref() for variable in variables.values())] = slot, variables
-    owners = [
-        (
-            {"matrix": Matrix(slot.structure, slot.shape)},
-            prefixed("matrix", {k: v[index] if index else v for k, v in variables.items()}),
-            step,
+    held = [
+        Held(
+            slot.structure, slot.shape, {k: v[index] if index else v for k, v in variables.items()}
         )
         for slot, variables in matrices.values()
         for index in np.ndindex(slot.stack)
     ]
-    changes, assignments = iter(updates(owners)), []
+    changes, assignments = iter(update_all(held, [step] * len(held))), []
     for slot, variables in matrices.values():
-        repeats = [part(next(changes), "matrix") for _ in np.ndindex(slot.stack)]
+        repeats = [next(changes).values for _ in np.ndindex(slot.stack)]
         for key, value in repeats[0].items():
             if slot.stack:
                 value = tf.reshape([repeat[key] for repeat in repeats], variables[key].shape)

@@ -5,8 +5,9 @@ import dataclasses
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +16,10 @@ from compressproj.backend import tracing
 from compressproj.core.values import Value, fraction, whole_number
 
 LAST_STEP = 2**31 - 1
+
+_TFMOT_SCHEDULES = "tensorflow_model_optimization.python.core.sparsity.keras.pruning_schedule"
+
+Number: TypeAlias = float | tf.Tensor  # a step or a sparsity, inside a graph or outside
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -25,12 +30,15 @@ class Schedule(Value, abc.ABC):
     """
 
     @abc.abstractmethod
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Number) -> Number:
         """The curve at `step`."""
 
-    def target(self, step: Any) -> Any:
+    def target(self, step: Number) -> Number:
         """The sparsity that masks have at `step`: the curve at the last update, or 0 before any."""
         return self(step)
+
+
+Sparsity = float | Schedule | Callable[[int], float]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,13 +75,13 @@ class Polynomial(Schedule):
                 "weights do not return; lower it."
             )
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Number) -> Number:
         step = as_float(step)
         left = (self.end_step - step) / max(self.end_step - self.begin_step, 1)
         left = select(left < 0, 0.0, select(left > 1, 1.0, left))
         return self.final + (self.initial - self.final) * left**self.power
 
-    def target(self, step: Any) -> Any:
+    def target(self, step: Number) -> Number:
         return _at_last_update(self, step)
 
 
@@ -88,7 +96,7 @@ class OneShot(Schedule):
         sparsity, step = fraction("sparsity", self.sparsity), whole_number("step", self.step, 0)
         self._set(sparsity=sparsity, step=step)
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Number) -> Number:
         return select(as_float(step) < self.step, 0.0, self.sparsity)
 
 
@@ -110,7 +118,7 @@ class Stepwise(Schedule):
             raise ValueError(f"Steps must rise and sparsities must not fall, got {given!r}.")
         self._set(stages=stages)
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Number) -> Number:
         sparsity = 0.0
         for first, value in self.stages:
             sparsity = select(as_float(step) < first, sparsity, value)
@@ -139,10 +147,10 @@ class Window(Schedule):
             frequency=whole_number("frequency", self.frequency),
         )
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Number) -> Number:
         return self.curve(step)
 
-    def target(self, step: Any) -> Any:
+    def target(self, step: Number) -> Number:
         return _at_last_update(self, step)
 
 
@@ -152,7 +160,7 @@ class _Function(Schedule):
 
     function: Callable[[int], float]
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Number) -> Number:
         if not tf.is_tensor(step):
             return fraction(f"The sparsity at step {step}", float(self.function(int(step))))
         sparsity = tf.numpy_function(lambda t: np.float64(self(t)), [step], tf.float64)
@@ -168,7 +176,7 @@ class _TfmotCurve:
     It is called with a step, and answers whether to prune then, and to what sparsity.
     """
 
-    def __init__(self, schedule: Any) -> None:
+    def __init__(self, schedule: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]) -> None:
         self.schedule, self.__name__ = schedule, type(schedule).__name__
         end = getattr(schedule, "end_step", -1)
         self._end = end if end >= 0 else LAST_STEP
@@ -194,16 +202,14 @@ class _TfmotCurve:
             return bool(due), round(float(sparsity), 6)  # It is a float32.
 
 
-def as_schedule(given: Any) -> Schedule | None:
+def as_schedule(given: object) -> Schedule | None:
     """From one of ours, one of tfmot's, or a function; None for anything else."""
     if isinstance(given, Schedule):
         return given
-    of_tfmot = [
-        c.__module__.startswith("tensorflow_model_optimization.") for c in type(given).__mro__
-    ]
-    if of_tfmot[0]:
-        return from_tfmot_config({"class_name": type(given).__name__} | given.get_config())
-    if any(of_tfmot):
+    tfmot = sys.modules.get(_TFMOT_SCHEDULES)  # Whoever holds one of its schedules has imported it.
+    if tfmot and isinstance(given, tfmot.PruningSchedule):
+        if type(given) in (tfmot.ConstantSparsity, tfmot.PolynomialDecay):
+            return from_tfmot_config(given.get_config())
         return _Function(_TfmotCurve(given))
     return _Function(given) if callable(given) and not isinstance(given, type) else None
 
@@ -219,27 +225,27 @@ def from_tfmot_config(described: dict[str, Any]) -> Schedule:
     return Polynomial(config["final_sparsity"], initial=config["initial_sparsity"], **shared)
 
 
-def _at_last_update(schedule: Polynomial | Window, step: Any) -> Any:
+def _at_last_update(schedule: Polynomial | Window, step: Number) -> Number:
     step, begin = as_float(step), schedule.begin_step
     on_grid = step - (step - begin) % schedule.frequency
     last_update = select(step >= schedule.end_step, float(schedule.end_step), on_grid)
     return select(step < begin, 0.0, schedule(select(step < begin, float(begin), last_update)))
 
 
-def as_float(step: Any) -> Any:
+def as_float(step: Number) -> Number:
     """A float for a number; a float64 tensor for a tensor or variable."""
     if isinstance(step, numbers.Real):
         return float(step)
     return tf.cast(tf.convert_to_tensor(step), tf.float64)
 
 
-def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+def select(condition: bool | tf.Tensor, if_true: Number, if_false: Number) -> Number:
     """`tf.where` that keeps plain numbers plain, so that they need no session."""
     if not tf.is_tensor(condition):
         return if_true if condition else if_false
     return tf.where(condition, *(tf.convert_to_tensor(v, tf.float64) for v in (if_true, if_false)))
 
 
-def as_step(step: Any) -> tf.Tensor:
+def as_step(step: Number) -> tf.Tensor:
     """As `theta` holds it."""
     return tf.cast(tf.minimum(tf.cast(step, tf.int64), LAST_STEP), tf.int32)

@@ -10,12 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from compressproj.core.theta import Arrays, Theta, Variable
+from compressproj.core.theta import Arrays, Tensors, Theta, Variable
 from compressproj.core.values import Value, fraction, one_of, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
-
-Tensors = dict[str, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from compressproj.backend.tracing import arrays
 from compressproj.core.theta import cast
 from compressproj.structures import forms
-from compressproj.structures.base import arrays
 from compressproj.structures.forms import Compact, Form, Full
 from compressproj.structures.matrices import Held
 

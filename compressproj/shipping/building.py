@@ -15,7 +15,7 @@ from compressproj.models import checking, comparing, tree
 from compressproj.models.checking import Answer
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, replacing_calls
-from compressproj.shipping import tflite
+from compressproj.shipping import forms, tflite
 from compressproj.shipping.serving import Served, Signature
 
 _INT8_ERROR = 0.1  # of the largest output. Rounding to 8 bits seldom costs more than 0.03.
@@ -64,10 +64,10 @@ def tflite_file(served: Served, answer: Answer | None, folder: str, int8: bool) 
 
 def _may_be_sparse(model: Layer, int8: bool) -> bool:
     blocks = {
-        f"{path}/{name}": held.structure.stored_block
+        f"{path}/{name}": block
         for path, layer in tree.walk(model)
         for name, held in tree.structured_matrices(layer).items()
-        if held.structure.stored_block
+        if (block := forms.sparse_block(held))
     }
     # TFLite writes other sparse int8 tensors too, but its interpreter then refuses the file.
     unfit = [name for name, block in blocks.items() if int8 and block[0] % 16]

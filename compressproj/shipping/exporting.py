@@ -12,13 +12,15 @@ import tensorflow as tf
 
 from compressproj.converting import compressing
 from compressproj.core import files
+from compressproj.core.theta import Arrays
 from compressproj.core.values import one_of
 from compressproj.layers import StructuredLayer, counterparts
 from compressproj.models import checking, signatures, tree
 from compressproj.models.internals import Layer
-from compressproj.shipping import building
+from compressproj.shipping import building, forms
 from compressproj.shipping.serving import Served, ServedStream
-from compressproj.structures import Dense
+from compressproj.structures import Dense, Structure
+from compressproj.structures.matrices import Held
 from compressproj.training import shortfalls
 
 _GRAPH = "saved_model.pb"
@@ -109,9 +111,9 @@ def _with_our_recurrent_layers(model: Layer) -> Layer:
 def _shipped(model: Layer, format: str, streaming: bool) -> Layer:
     """A private copy, frozen."""
 
-    def for_export(structure: Any, theta: Any, shape: Any) -> Any:
-        frozen, theta = structure.freeze(theta, shape)
-        return frozen.for_export(theta, shape, format)
+    def for_export(held: Held) -> tuple[Structure, Arrays]:
+        form = forms.for_tflite if format == "tflite" else forms.for_saved_model
+        return form(held.frozen())
 
     shipped = compressing.transformed(model, for_export)
     for path, layer in tree.walk(shipped):

@@ -6,14 +6,14 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels
-from compressproj.backend import einsum
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import one_of, whole_number
-from compressproj.structures.base import Cost, Product, Structure
+from compressproj.structures.base import Cost, Structure
 from compressproj.structures.forms import Sparse
 from compressproj.structures.sizes import require_divisible
+from compressproj.structures.stages import DiagonalStage
+from compressproj.structures.stages.base import Chain
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,7 +39,8 @@ class BlockDiagonal(Structure):
             sizes = (k, shape.inputs // k, shape.outputs // k)
             return {"c_matrix": Variable(sizes, scale=math.sqrt(k))}
         full = (shape.inputs, shape.outputs)
-        return {"c_matrix": Variable(full), "c_mask": Variable(full, "int32", trainable=False)}
+        mask = Variable(full, "int32", trainable=False, role="mask")
+        return {"c_matrix": Variable(full), "c_mask": mask}
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
         matrix = tf.convert_to_tensor(theta["c_matrix"])
@@ -51,9 +52,6 @@ class BlockDiagonal(Structure):
         spread = tf.where(on_diagonal, blocks, tf.zeros([], matrix.dtype))
         return tf.reshape(spread, [shape.inputs, shape.outputs])
 
-    def stored_matrix(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        return BlockDiagonal.to_dense(self, theta, shape)
-
     def init(self, shape: Shape, draw: Draw) -> Arrays:
         self.variables(shape)
         return self.decode(
@@ -63,24 +61,14 @@ class BlockDiagonal(Structure):
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
         return self.decode({"c_matrix": self._diagonal(matrix, shape)}, shape)
 
-    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
-        return kernels.block_diagonal(self.diagonal_blocks(theta, shape), shape.groups)
-
-    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
-        k, groups = self.num_blocks, shape.groups
-        inputs, units = shape.inputs // k, shape.units // k
-        blocks = tf.reshape(self.diagonal_blocks(theta, shape), [k, inputs, groups, units])
-
-        def forward(x: tf.Tensor) -> tf.Tensor:
-            y = einsum.contract("KI,KIGU->GKU", einsum.reshape_last(x, 1, [k, inputs]), blocks)
-            return einsum.reshape_last(y, 3, [shape.outputs])
-
-        def backward(dy: tf.Tensor) -> tf.Tensor:
-            dy = einsum.reshape_last(dy, 1, [groups, k, units])
-            dx = einsum.contract("GKU,KIGU->KI", dy, blocks)
-            return einsum.reshape_last(dx, 2, [shape.inputs])
-
-        return backward if transposed else forward
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        if self.method == "loop":
+            return (DiagonalStage(theta["c_matrix"], shape.groups),)
+        k = self.num_blocks
+        bands = tf.reshape(theta["c_matrix"], [k, -1, k, shape.units // k])
+        blocks = tf.stack([band[:, j] for j, band in enumerate(tf.unstack(bands))])
+        blocks = tf.reshape(blocks, [k, shape.inputs // k, shape.outputs // k])
+        return (DiagonalStage(blocks, shape.groups),)
 
     def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
         return self._looped, self.encode(theta, shape)
@@ -124,18 +112,6 @@ class BlockDiagonal(Structure):
         """The `[k, inputs / k, outputs / k]` blocks of a full matrix."""
         k = self.num_blocks
         return tiles(matrix, shape, k)[range(k), range(k)]
-
-    @property
-    def diagonal_count(self) -> int:
-        return self.num_blocks
-
-    def diagonal_blocks(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        if self.method == "loop":
-            return tf.convert_to_tensor(theta["c_matrix"])
-        k = self.num_blocks
-        bands = tf.reshape(theta["c_matrix"], [k, -1, k, shape.units // k])
-        blocks = [band[:, j] for j, band in enumerate(tf.unstack(bands))]
-        return tf.reshape(tf.stack(blocks), [k, shape.inputs // k, shape.outputs // k])
 
 
 def tiles(matrix: np.ndarray, shape: Shape, k: int) -> np.ndarray:

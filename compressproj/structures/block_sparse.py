@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from compressproj import kernels
 from compressproj.backend import tracing
+from compressproj.backend.tracing import arrays
 from compressproj.core.limits import check_blocks
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
@@ -16,12 +17,17 @@ from compressproj.core.values import fraction
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid, block_shape
 from compressproj.structures import indices, patterns
-from compressproj.structures.base import Cost, Product, Structure, arrays
+from compressproj.structures.base import Cost, Pruning
 from compressproj.structures.forms import Sparse
+from compressproj.structures.stages.base import Chain
+from compressproj.structures.stages.sparse import SparseStage
+
+if TYPE_CHECKING:  # SciPy is slow to import.
+    from scipy.sparse import csr_array, sparray
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class BlockSparse(Structure):
+class BlockSparse(Pruning):
     """Blocks of `block = (inputs, outputs)`, stored column by column.
 
     Column c of the grid holds `values[starts[c]:starts[c + 1]]`, in the rising grid rows
@@ -44,14 +50,19 @@ class BlockSparse(Structure):
         self._set(pattern=patterns.checked(self.pattern))
 
     @classmethod
-    def of(cls, flags: Any, block: tuple[int, int] = (1, 1)) -> "BlockSparse":
+    def of(cls, flags: ArrayLike, block: tuple[int, int] = (1, 1)) -> "BlockSparse":
         """With a pattern of one's own: an array with one flag a block."""
         flags = np.asarray(flags) != 0
         return cls(sparsity_of(int(flags.sum()), flags.size), block, pattern=patterns.spell(flags))
 
     @classmethod
+    def keeping(cls, count: int, grid: Grid) -> "BlockSparse":
+        """The structure that keeps `count` blocks of `grid`."""
+        return cls(sparsity_of(count, grid.rows * grid.columns), grid.block)
+
+    @classmethod
     def from_scipy(
-        cls, matrix: Any, block: tuple[int, int] = (1, 1)
+        cls, matrix: "sparray", block: tuple[int, int] = (1, 1)
     ) -> tuple["BlockSparse", Arrays]:
         """The structure and `theta` that keep each block in which `matrix` has a stored entry."""
         from scipy import sparse
@@ -64,10 +75,9 @@ class BlockSparse(Structure):
         kept, index = np.unique(places, return_inverse=True)
         values = np.zeros([len(kept), height, width], np.float32)
         np.add.at(values, (index, entries.row % height, entries.col % width), entries.data)
-        structure = cls(sparsity_of(len(kept), grid.rows * grid.columns), block)
-        return structure, {"values": values} | indices.from_places(kept, grid)
+        return cls.keeping(len(kept), grid), {"values": values} | indices.from_places(kept, grid)
 
-    def to_scipy(self, theta: Theta, shape: Shape) -> Any:
+    def to_scipy(self, theta: Theta, shape: Shape) -> "csr_array":
         """A `scipy.sparse.csr_array` of the weights kept."""
         from scipy import sparse
 
@@ -94,18 +104,15 @@ class BlockSparse(Structure):
         }
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        grid, values = self.grid(shape), tf.convert_to_tensor(theta["values"])
-        places = tf.stack([tf.convert_to_tensor(theta["rows"]), indices.columns(theta)], 1)
-        blocks = _placed(places, values, [grid.rows, grid.columns], self.block)
-        return grid.join(tf.transpose(blocks, [0, 2, 1, 3]))
+        return self._stage(theta, shape).matrix()
+
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        return (self._stage(theta, shape),)
 
     def init(self, shape: Shape, draw: Draw) -> Arrays:
         grid, values = self.grid(shape), self.variables(shape)["values"]
         places = patterns.places(self.pattern, grid, values.shape[0], draw.rng)
         return {"values": draw.variable(values)} | indices.from_places(places, grid)
-
-    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
-        return self.refit(matrix, shape, None)
 
     def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:
         grid, kept = self.grid(shape), self.variables(shape)["rows"].shape[0]
@@ -121,42 +128,7 @@ class BlockSparse(Structure):
         stored = arrays(theta)
         ones = np.ones(stored["values"].shape, np.float32)
         with tracing.eagerly():
-            return BlockSparse.to_dense(self, stored | {"values": ones}, shape).numpy() != 0
-
-    def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
-        """Builds only the rows of blocks that are asked for, where sizes may depend on the data."""
-        if tracing.compiling():
-            return super().lookup(theta, ids, shape)
-        grid, (height, width) = self.grid(shape), self.block
-        ids = tf.cast(ids, tf.int32)
-        if shape.inputs % height:  # An id in the last blocks' padding must fail like any other.
-            ids = tf.where(ids < shape.inputs, ids, grid.rows * height)
-        wanted, inverse = tf.unique(tf.reshape(ids, [-1]) // height)
-        count, rows = tf.size(wanted), tf.convert_to_tensor(theta["rows"])
-        slots = tf.gather(tf.scatter_nd(wanted[:, None], tf.range(count) + 1, [grid.rows]), rows)
-        hits = tf.reshape(tf.where(slots > 0), [-1])
-        places = tf.stack([tf.gather(slots, hits) - 1, tf.gather(indices.columns(theta), hits)], 1)
-        values = tf.gather(tf.convert_to_tensor(theta["values"]) * 1, hits)  # A dense gradient.
-        blocks = _placed(places, values, [count, grid.columns], self.block)
-        padded = [count * height, shape.groups, grid.columns // shape.groups * width]
-        table = tf.reshape(tf.transpose(blocks, [0, 2, 1, 3]), padded)[:, :, : shape.units]
-        table = tf.reshape(table, [count * height, shape.outputs])
-        return tf.gather(table, tf.reshape(inverse, tf.shape(ids)) * height + ids % height)
-
-    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
-        sizes = (shape.inputs, shape.outputs, shape.groups)
-        return kernels.sparse(theta["values"], theta["rows"], theta["starts"], sizes, self.block)
-
-    def for_export(self, theta: Theta, shape: Shape, format: str) -> tuple[Structure, Arrays]:
-        stored = arrays(theta)
-        if format != "tflite":
-            return self, stored
-        matrix = np.asarray(self.to_dense(stored, shape))
-        return _SparseConstant(self.sparsity, self.block, matrix=matrix), stored
-
-    @property
-    def stored_block(self) -> tuple[int, int]:
-        return self.block
+            return self._stage(stored | {"values": ones}, shape).matrix().numpy() != 0
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         stored = arrays(theta)
@@ -167,10 +139,8 @@ class BlockSparse(Structure):
         return {"values": stored["values"]} | indices.decode(stored, self.grid(shape))
 
     def cost(self, theta: Theta, shape: Shape) -> Cost:
-        grid, stored = self.grid(shape), arrays(theta)
-        widths = np.repeat(grid.widths(), np.diff(stored["starts"]))
-        count = int(grid.heights()[stored["rows"]] @ widths)
-        return Cost(count, sum(a.nbytes for a in self.encode(stored, shape).values()), count)
+        count = self._stage(theta, shape).multiply_adds
+        return super().cost(theta, shape)._replace(parameters=count, multiply_adds=count)
 
     def compact(self, theta: Arrays, shape: Shape) -> Sparse:
         """Blocks that are stored column by column are SciPy's BSR format of the transpose."""
@@ -183,43 +153,8 @@ class BlockSparse(Structure):
         inside = np.flatnonzero(np.arange(width) < grid.widths()[:, None])
         return Sparse(padded.tocsr()[inside].T.tocsr()[: shape.inputs])
 
-
-@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class _SparseConstant(BlockSparse):
-    """Multiplies by a constant with zeros in it, which TFLite's converter stores as sparse."""
-
-    matrix: np.ndarray
-
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __repr__(self) -> str:
-        return f"<{BlockSparse(self.sparsity, self.block)} as a constant>"
-
-    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
-        matrix = self.matrix.T if transposed else self.matrix
-
-        # TFLite's sparse kernels read the inputs in runs, and go wrong if the last is partial.
-        missing = -len(matrix) % (4 if self.block[0] % 16 else 16)
-        padded = np.pad(matrix, [(0, missing), (0, 0)])
-
-        def product(x: tf.Tensor) -> tf.Tensor:
-            rows = tf.reshape(x, [-1, len(matrix)])
-            rows = tf.pad(rows, [(0, 0), (0, missing)]) if missing else rows
-            y = rows @ tf.cast(padded, x.dtype)
-            y = tf.reshape(y, tf.concat([tf.shape(x)[:-1], matrix.shape[1:]], 0))
-            y.set_shape([*x.shape[:-1], matrix.shape[1]])
-            return y
-
-        return product
-
-
-def _placed(places: tf.Tensor, values: tf.Tensor, sizes: Any, block: tuple[int, int]) -> tf.Tensor:
-    """A grid of blocks with `values` at `places`, and zeros elsewhere."""
-    if not tracing.exporting():
-        return tf.scatter_nd(places, values, [*sizes, *block])
-    # Once TFLite has made a model all integers, a scatter fills in a number that is not zero.
-    numbers = tf.scatter_nd(places, tf.range(1, tf.shape(places)[0] + 1), sizes)
-    return tf.gather(tf.concat([tf.zeros([1, *block], values.dtype), values], 0), numbers)
+    def _stage(self, theta: Theta, shape: Shape) -> SparseStage:
+        return SparseStage(self.grid(shape), theta["values"], theta["rows"], theta["starts"])
 
 
 def sparsity_of(kept: int, blocks: int) -> float:

@@ -8,21 +8,26 @@ from typing import ClassVar
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels
+from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import whole_number
-from compressproj.structures.base import Cost, Product, Structure, arrays
+from compressproj.pruning.grid import Grid
+from compressproj.structures.base import Cost, Pruning, Structure
 from compressproj.structures.block_sparse import BlockSparse
 from compressproj.structures.dense import Dense
 from compressproj.structures.forms import Compact
+from compressproj.structures.matrices import Held
 from compressproj.structures.sizes import require_divisible
+from compressproj.structures.stages.base import Chain
+from compressproj.structures.stages.codebook import CodebookStage
+from compressproj.structures.stages.sparse import SparseStage
 
 _SAMPLE = 50_000  # the vectors that k-means is run on
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Clustered(Structure):
+class Clustered(Pruning):
     """Each run of `width` outputs is an entry of a trainable `codebook`, chosen by fixed `codes`.
 
     With a `sparsity`, only the runs kept have codes. A file holds ⌈log₂ num_clusters⌉ bits a code.
@@ -60,34 +65,14 @@ class Clustered(Structure):
             theta["codebook"] *= np.linalg.norm(inner[self._key]) / norm
         return theta
 
-    def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
-        return self.refit(matrix, shape, None)
-
     def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:
-        return self._clustered(self._inner.refit(matrix, shape, unpruned))
+        return self._clustered(Held.fitted(self._inner, matrix, shape, unpruned).theta)
 
     def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray | None:
-        return self._inner.unpruned(self._looked_up(arrays(theta), shape), shape)
+        return Held(self._inner, shape, self._looked_up(arrays(theta), shape)).unpruned()
 
-    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand | None:
-        return self._inner.operand(self._looked_up(theta, shape), shape)
-
-    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
-        return self._inner.einsum(self._looked_up(theta, shape), shape, transposed)
-
-    def for_export(self, theta: Theta, shape: Shape, format: str) -> tuple[Structure, Arrays]:
-        stored = arrays(theta)
-        if format == "tflite":
-            warnings.warn(
-                f"TFLite has no codebooks, so it stores each weight of {self} in full; "
-                "use quantize='int8' to make it smaller.",
-                stacklevel=1,
-            )
-            return self._inner.for_export(arrays(self._looked_up(stored, shape)), shape, format)
-        if self.num_clusters > 256:
-            return self, stored
-        narrow = _ByteCoded(self.num_clusters, self.sparsity, self.width)
-        return narrow, stored | {"codes": stored["codes"].astype(np.uint8)}
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        return (self._stage(theta, shape),)
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         stored = self._inner.encode(self._looked_up(theta, shape), shape)
@@ -109,8 +94,12 @@ class Clustered(Structure):
         return {key: (stored | theta)[key] for key in self.variables(shape)}
 
     def cost(self, theta: Theta, shape: Shape) -> Cost:
-        multiply_adds = self.variables(shape)["codes"].shape[0] * self.width
-        return super().cost(theta, shape)._replace(multiply_adds=multiply_adds)
+        work = self._stage(theta, shape).multiply_adds
+        return super().cost(theta, shape)._replace(multiply_adds=work)
+
+    def with_byte_codes(self) -> "Clustered":
+        """For a SavedModel, which stores the variables as they are. It takes at most 256 codes."""
+        return _ByteCoded(self.num_clusters, self.sparsity, self.width)
 
     def compact(self, theta: Arrays, shape: Shape) -> Compact | None:
         return self._inner.compact(arrays(self._looked_up(theta, shape)), shape)
@@ -127,16 +116,17 @@ class Clustered(Structure):
     def _bits(self) -> int:
         return (self.num_clusters - 1).bit_length()
 
-    def _looked_up(self, theta: Theta, shape: Shape) -> dict[str, tf.Tensor]:
-        """The `theta` of the inner structure."""
-        inner = self._inner.variables(shape)
-        codebook = tf.convert_to_tensor(theta["codebook"]) * 1  # This makes its gradient dense.
-        weights = tf.reshape(
-            tf.gather(codebook, tf.cast(theta["codes"], tf.int32)), inner.pop(self._key).shape
-        )
-        return {self._key: weights} | {key: theta[key] for key in inner}
+    def _stage(self, theta: Theta, shape: Shape) -> CodebookStage:
+        grid = Grid(shape.inputs, shape.groups, shape.units, (1, self.width))
+        kept = (theta["rows"], theta["starts"]) if self.sparsity else None
+        return CodebookStage(grid, theta["codebook"], theta["codes"], kept)
 
-    def _clustered(self, inner: Arrays) -> Arrays:
+    def _looked_up(self, theta: Theta, shape: Shape) -> Theta:
+        """The `theta` of the inner structure."""
+        stage = self._stage(theta, shape).looked_up()
+        return stage.theta() if isinstance(stage, SparseStage) else {"w": stage.matrix}
+
+    def _clustered(self, inner: Theta) -> Arrays:
         from scipy.cluster import vq
 
         runs, k = inner[self._key].reshape(-1, self.width), self.num_clusters

@@ -1,16 +1,15 @@
 """No compression."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
-from compressproj.structures.base import Product, Structure, dense_product
+from compressproj.structures.base import Structure
+from compressproj.structures.stages import DenseStage
+from compressproj.structures.stages.base import Chain
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,18 +28,5 @@ class Dense(Structure):
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
         return {"w": matrix}
 
-    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
-        return kernels.dense(theta["w"], shape.groups)
-
-    def einsum(self, theta: Theta, shape: Shape, transposed: bool) -> Product:
-        return dense_product(self.to_dense(theta, shape), transposed)
-
-
-def dense_stage(matrix: tf.Tensor, path: str, transposed: bool) -> Product:
-    """The product with one factor of another structure."""
-    return Dense().product({"w": matrix}, Shape(*matrix.shape), path, transposed)
-
-
-def chain(stages: Sequence[Product], transposed: bool) -> Product:
-    ordered = stages[::-1] if transposed else stages
-    return lambda x: functools.reduce(lambda y, stage: stage(y), ordered, x)
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        return (DenseStage(theta["w"], shape.groups),)

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import tracing
-from compressproj.core.theta import Arrays, Theta
+from compressproj.core.theta import Arrays
 from compressproj.pruning.grid import Grid
 
 
@@ -18,9 +18,9 @@ def to_places(rows: np.ndarray, starts: np.ndarray, grid: Grid) -> np.ndarray:
     return np.repeat(np.arange(grid.columns), np.diff(starts)) * grid.rows + rows
 
 
-def columns(theta: Theta) -> tf.Tensor:
+def columns(rows: tf.Tensor, starts: tf.Tensor) -> tf.Tensor:
     """A block's column is the number of columns that end at or before it."""
-    ends, kept = tf.convert_to_tensor(theta["starts"])[1:], theta["rows"].shape[0]
+    ends, kept = tf.convert_to_tensor(starts)[1:], rows.shape[0]
     if not tracing.exporting():
         return tf.cumsum(tf.scatter_nd(ends[:, None], tf.ones_like(ends), [kept + 1]))[:kept]
     # Empty columns end at the same place, and OpenVINO's scatter does not add what meets there.

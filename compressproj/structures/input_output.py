@@ -1,22 +1,20 @@
 """Input and output compression: Lingvo's compression option 9."""
 
 import dataclasses
-import math
 
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import einsum
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import whole_number
-from compressproj.structures.base import Cost, Product, Structure
-from compressproj.structures.dense import chain, dense_stage
+from compressproj.structures.base import Structure
 from compressproj.structures.factored import Factored
 from compressproj.structures.sizes import require_divisible
+from compressproj.structures.stages import DenseStage, SharedStage
+from compressproj.structures.stages.base import Chain
 
 _FITTING_ROUNDS = 8
-_VECTOR = 32  # the outputs that the dense kernel makes at once
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -93,42 +91,18 @@ class InputOutput(Structure):
             for name, variable in self.variables(shape).items()
         }
 
-    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
-        if path == "reference":
-            return super().product(theta, shape, path, transposed)
-        names = [name for name in ("b_matrix", "c_matrix", "d_matrix") if name in theta]
-        runs = {"b_matrix": shape.inputs // (self.input_block or 1), "c_matrix": 1}
-        runs["d_matrix"] = shape.outputs // (self.output_block or 1)
-        stages = [_on_runs(theta[name], runs[name], path, transposed) for name in names]
-        return chain(stages, transposed)
-
-    def cost(self, theta: Theta, shape: Shape) -> Cost:
-        inputs, outputs = shape.inputs // self.input_factor, shape.outputs // self.output_factor
-        sides = inputs * (self.input_block or 0) + outputs * (self.output_block or 0)
-        return super().cost(theta, shape)._replace(multiply_adds=inputs * outputs + sides)
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        chain: Chain = (DenseStage(theta["c_matrix"]),)
+        if self.input_block:
+            chain = (SharedStage(theta["b_matrix"], shape.inputs // self.input_block), *chain)
+        if self.output_block:
+            chain = (*chain, SharedStage(theta["d_matrix"], shape.outputs // self.output_block))
+        return chain
 
     def compact(self, theta: Arrays, shape: Shape) -> Factored:
         b, d = (theta.get(name, np.ones((1, 1))) for name in ("b_matrix", "d_matrix"))
         c = theta["c_matrix"].reshape(shape.inputs // len(b), b.shape[1], -1, len(d))
         return Factored("ap,jpiq,qu->ja,iu", b, c, d)
-
-
-def _on_runs(matrix: tf.Tensor, runs: int, path: str, transposed: bool) -> Product:
-    """Multiplies each of the `runs` of the last axis by one dense matrix."""
-    together = math.gcd(runs, max(_VECTOR // min(matrix.shape), 1)) if path == "native" else 1
-    if together > 1:  # Multiplying by some zeros is cheaper than leaving a vector's lanes empty.
-        spread = tf.eye(together)[:, None, :, None] * matrix[:, None]
-        matrix, runs = tf.reshape(spread, [together * n for n in matrix.shape]), runs // together
-    # The gradient of a shared matrix is a very long sum, which XLA may keep in a narrow float.
-    dtype = tf.float32 if runs > 1 and matrix.dtype.size == 2 else matrix.dtype
-    product = dense_stage(tf.cast(matrix, dtype), path, transposed)
-    taken, given = matrix.shape[::-1] if transposed else matrix.shape
-
-    def on_runs(x: tf.Tensor) -> tf.Tensor:
-        y = tf.cast(product(einsum.reshape_last(tf.cast(x, dtype), 1, [runs, taken])), x.dtype)
-        return einsum.reshape_last(y, 2, [runs * given])
-
-    return on_runs if runs > 1 else product
 
 
 def _principal_axes(vectors: np.ndarray, count: int) -> np.ndarray:

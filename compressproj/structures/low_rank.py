@@ -2,19 +2,25 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Tensors, Theta, Variable
 from compressproj.core.values import Value, whole_number
-from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, select
-from compressproj.structures.base import Cost, Product, Structure, arrays
-from compressproj.structures.dense import Dense, chain, dense_stage
+from compressproj.pruning.schedules import LAST_STEP, Number, as_float, as_step, select
+from compressproj.structures.base import Cost, Structure
+from compressproj.structures.dense import Dense
 from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
+from compressproj.structures.matrices import Held
+from compressproj.structures.scheduled import Scheduled
+from compressproj.structures.stages import DenseStage
+from compressproj.structures.stages.base import Chain
+from compressproj.structures.stages.blend import BlendStage, blend
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -32,7 +38,7 @@ class HandOver(Value):
         if not isinstance(self.decrement, int | float) or not 0 < self.decrement <= 1:
             raise ValueError(f"decrement must be a number in (0, 1], got {self.decrement!r}.")
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Number) -> Number:
         step = as_float(step)
         step = select(step > self.end_step, float(self.end_step), step)
         alpha = 1 - self.decrement * ((step - self.begin_step) // self.frequency + 1)
@@ -40,7 +46,7 @@ class HandOver(Value):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class LowRank(Structure):
+class LowRank(Scheduled):
     """`W = u v`. All groups share u.
 
     `rank` is a whole number, or a float in (0, 1]: that share of the smaller size, rounded up.
@@ -80,12 +86,14 @@ class LowRank(Structure):
         }
         if self.hand_over:
             variables |= Dense().variables(shape) | {"alpha": Variable((), trainable=False)}
-            variables["step"] = Variable((), "int32", trainable=False)
+            variables["step"] = STEP_COUNTER
         return variables
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
         matrix = tf.matmul(theta["u"], theta["v"])
-        return _blend(theta, tf.convert_to_tensor(theta["w"]), matrix) if self.hand_over else matrix
+        if not self.hand_over:
+            return matrix
+        return blend(theta["alpha"], tf.convert_to_tensor(theta["w"]), matrix)
 
     def init(self, shape: Shape, draw: Draw) -> Arrays:
         return (
@@ -101,42 +109,29 @@ class LowRank(Structure):
             theta |= {"w": matrix, "alpha": alpha, "step": np.asarray(step, np.int32)}
         return theta
 
-    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
-        if path == "reference":
-            return super().product(theta, shape, path, transposed)
-        factored = chain([dense_stage(theta[name], path, transposed) for name in "uv"], transposed)
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        factors = DenseStage(theta["u"]), DenseStage(theta["v"])
         if not self.hand_over:
-            return factored
-        dense = dense_stage(theta["w"], path, transposed)
-        return lambda x: _blend(theta, dense(x), factored(x))
+            return factors
+        return (BlendStage(theta["alpha"], (DenseStage(theta["w"]),), factors),)
 
-    def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
-        rows = tf.tensordot(tf.gather(theta["u"], ids), tf.convert_to_tensor(theta["v"]), 1)
-        return _blend(theta, tf.gather(theta["w"], ids), rows) if self.hand_over else rows
-
-    def update(self, theta: Theta, step: Any, shape: Shape) -> dict[str, tf.Tensor]:
+    def update(self, theta: Theta, step: int | tf.Tensor, shape: Shape) -> Tensors:
         if not self.hand_over:
             return {}
+        step = as_step(step)
         old = {key: tf.convert_to_tensor(theta[key]) for key in ("u", "v", "alpha")}
-        alpha, rank = (
-            tf.cast(self.hand_over(as_step(step)), old["alpha"].dtype),
-            self.rank_of(shape),
-        )
+        alpha, rank = tf.cast(self.hand_over(step), old["alpha"].dtype), self.rank_of(shape)
 
-        def refit() -> dict[str, tf.Tensor]:
+        def refit() -> Tensors:
             values, left, right = tf.linalg.svd(tf.convert_to_tensor(theta["w"]))
             roots = tf.sqrt(values[:rank])
-            return {
-                "u": left[:, :rank] * roots,
-                "v": tf.transpose(right[:, :rank] * roots),
-                "alpha": alpha,
-            }
+            u, v = left[:, :rank] * roots, tf.transpose(right[:, :rank] * roots)
+            return {"u": u, "v": v, "alpha": alpha}
 
-        return tf.cond(alpha < old["alpha"], refit, lambda: old) | {"step": as_step(step)}
+        return tf.cond(alpha < old["alpha"], refit, lambda: old) | {"step": step}
 
-    def shortfall(self, theta: Theta, shape: Shape) -> str | None:
-        alpha = float(theta["alpha"]) if self.hand_over else 0
-        return f"still {alpha:.0%} dense at step {int(theta['step'])}" if alpha else None
+    def shortfalls(self, matrices: Sequence[Held]) -> list[str | None]:
+        return [self._shortfall(matrix.theta) for matrix in matrices]
 
     def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
         values = arrays(theta)
@@ -151,7 +146,6 @@ class LowRank(Structure):
     def compact(self, theta: Arrays, shape: Shape) -> Factored | None:
         return None if self.hand_over else Factored("ar,ru->a,u", theta["u"], theta["v"])
 
-
-def _blend(theta: Theta, dense: Any, factored: Any) -> Any:
-    alpha = tf.stop_gradient(tf.convert_to_tensor(theta["alpha"]))
-    return dense * alpha + factored * (1 - alpha)
+    def _shortfall(self, theta: Theta) -> str | None:
+        alpha = float(theta["alpha"]) if self.hand_over else 0
+        return f"still {alpha:.0%} dense at step {int(theta['step'])}" if alpha else None

@@ -1,57 +1,53 @@
 """A full matrix under a mask: how `Pruned` is stored, multiplied and shipped."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from compressproj import kernels
 from compressproj.backend import tracing
+from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Theta
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
+from compressproj.pruning.schedules import Sparsity
 from compressproj.structures import indices
-from compressproj.structures.base import Cost, Structure, arrays
-from compressproj.structures.block_sparse import BlockSparse, gather_blocks, sparsity_of
+from compressproj.structures.base import Cost, Pruning, Structure
+from compressproj.structures.block_sparse import BlockSparse, gather_blocks
+from compressproj.structures.stages.base import Chain
+from compressproj.structures.stages.sparse import MaskedStage, kept_weights
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Masked(Structure):
+class Masked(Pruning):
     """`theta` holds `w`, and a `mask` of one bit a block. No product reads a weight under it."""
 
-    sparsity: Any
+    sparsity: Sparsity | tuple[Sparsity, ...]
     block: tuple[int, int] = (1, 1)
 
     def grid(self, shape: Shape) -> Grid:
         return Grid(shape.inputs, shape.groups, shape.units, self.block, shape.patch)
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        return self.stored_matrix(theta, shape)
+        return self.visible(theta, shape)
 
-    def stored_matrix(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        w = tf.convert_to_tensor(theta["w"])
-        return tf.where(self.kept_weights(theta["mask"], shape), w, tf.zeros([], w.dtype))
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        return (MaskedStage(self.grid(shape), theta["w"], theta["mask"]),)
+
+    def visible(self, theta: Theta, shape: Shape) -> tf.Tensor:
+        """`w` with zeros under the mask, whatever a subclass makes of that in `to_dense`."""
+        return MaskedStage(self.grid(shape), theta["w"], theta["mask"]).matrix()
 
     def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray:
         with tracing.eagerly():
-            return self.kept_weights(np.asarray(theta["mask"]), shape).numpy()
-
-    def operand(self, theta: Theta, shape: Shape) -> kernels.Operand:
-        return kernels.masked(theta["w"], theta["mask"], shape.groups, self.block)
-
-    def lookup(self, theta: Theta, ids: tf.Tensor, shape: Shape) -> tf.Tensor:
-        rows = tf.gather(theta["w"], ids)
-        kept = self.kept_weights(theta["mask"], shape, tf.convert_to_tensor(ids))
-        return tf.where(kept, rows, tf.zeros([], rows.dtype))
+            return kept_weights(np.asarray(theta["mask"]), self.grid(shape)).numpy()
 
     def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
         grid, values = self.grid(shape), arrays({key: theta[key] for key in ("w", "mask")})
         with tracing.eagerly():
             flags = masks.unpack(values["mask"], grid.columns).numpy()
-        frozen = BlockSparse(sparsity_of(int(flags.sum()), flags.size), self.block)
-        return frozen, gather_blocks(values["w"], flags, grid)
+        return BlockSparse.keeping(int(flags.sum()), grid), gather_blocks(values["w"], flags, grid)
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         """The frozen matrix, beside whatever else the method remembers."""
@@ -75,9 +71,3 @@ class Masked(Structure):
         """The cost of the frozen matrix: a mask and the weights under it are training state."""
         structure, frozen = Masked.freeze(self, theta, shape)
         return structure.cost(frozen, shape)
-
-    def kept_weights(self, mask: Any, shape: Shape, ids: tf.Tensor | None = None) -> tf.Tensor:
-        """One flag a weight, for the rows `ids` of the matrix or for all of them."""
-        grid = self.grid(shape)
-        rows = (tf.range(shape.inputs) if ids is None else ids) // self.block[0]
-        return grid.spread(masks.unpack(tf.gather(mask, rows), grid.columns))

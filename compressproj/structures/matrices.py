@@ -1,17 +1,25 @@
-"""Several structured matrices in one flat `theta`, under keys such as "kernel/w"."""
+"""The two bundles in which a structure travels: with its sizes, and with its values too."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
+import keras
 import numpy as np
+import tensorflow as tf
 
+from compressproj import kernels
 from compressproj.core.shapes import Patch, Shape
-from compressproj.core.theta import Theta, cast, part, prefixed
+from compressproj.core.theta import TensorLike, Theta, cast
 from compressproj.core.values import one_of
-from compressproj.structures import Dense
-from compressproj.structures.base import Due, Structure
+from compressproj.structures.base import Pruning, Structure
+from compressproj.structures.dense import Dense
 from compressproj.structures.parsing import as_structure
+from compressproj.structures.stages import DiagonalStage
+from compressproj.structures.stages.base import Chain, Stage
+
+# One structure for all of a layer's matrices, or one for each by name. Text is parsed.
+Structures = Structure | str | Mapping[str, Structure | str]
 
 
 class Matrix(NamedTuple):
@@ -25,13 +33,57 @@ class Held(NamedTuple):
     structure: Structure
     shape: Shape
     theta: Theta
-    source: Any = None  # the StructuredLayer or the plain variable that holds them
+    source: keras.layers.Layer | keras.Variable = None  # what holds the values, in a model
 
     @classmethod
-    def plain(cls, weight: Any, groups: int = 1, patch: Patch | None = None) -> "Held":
+    def plain(cls, weight: TensorLike, groups: int = 1, patch: Patch | None = None) -> "Held":
         """A tensor of rank 2 or more, whose last axis is the outputs."""
         shape = Shape(math.prod(weight.shape[:-1]), weight.shape[-1], groups, patch=patch)
         return cls(Dense(), shape, {"w": np.asarray(weight).reshape(-1, shape.outputs)}, weight)
+
+    @classmethod
+    def fitted(
+        cls, structure: Structure, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None
+    ) -> "Held":
+        """The closest to `matrix`. A structure that prunes drops first what is not `unpruned`."""
+        if isinstance(structure, Pruning):
+            return cls(structure, shape, structure.refit(matrix, shape, unpruned))
+        return cls(structure, shape, structure.from_dense(matrix, shape))
+
+    def stages(self) -> Chain:
+        return self.structure.stages(self.theta, self.shape)
+
+    def only_stage(self) -> Stage | None:
+        """The stage of a chain that has just one."""
+        chain = self.stages()
+        return chain[0] if len(chain) == 1 else None
+
+    def operand(self) -> kernels.Operand | None:
+        """The matrix as one native kernel reads it, if one can."""
+        stage = self.only_stage()
+        return stage.operand() if stage else None
+
+    def diagonal_count(self) -> int:
+        """The number k of blocks outside which the matrix is zero: a convolution's groups."""
+        stage = self.only_stage()
+        return stage.blocks.shape[0] if isinstance(stage, DiagonalStage) else 1
+
+    def diagonal_blocks(self) -> tf.Tensor:
+        """Those blocks, `[k, inputs / k, outputs / k]`."""
+        stage = self.only_stage()
+        if isinstance(stage, DiagonalStage):
+            return tf.convert_to_tensor(stage.blocks)
+        return self.structure.to_dense(self.theta, self.shape)[None]
+
+    def unpruned(self) -> np.ndarray | None:
+        """One flag a weight, or None for a structure that does not prune."""
+        if isinstance(self.structure, Pruning):
+            return self.structure.unpruned(self.theta, self.shape)
+        return None
+
+    def frozen(self) -> "Held":
+        structure, theta = self.structure.freeze(self.theta, self.shape)
+        return Held(structure, self.shape, theta)
 
     def dense(self) -> np.ndarray:
         values = {key: np.asarray(value) for key, value in self.theta.items()}
@@ -40,26 +92,9 @@ class Held(NamedTuple):
         return np.asarray(self.structure.to_dense(theta, self.shape))
 
 
-def arrange(structure: Any, shapes: Mapping[str, Shape]) -> dict[str, Matrix]:
+def arrange(structure: Structures, shapes: Mapping[str, Shape]) -> dict[str, Matrix]:
     """Gives all matrices one structure, or each its own from a dict; the others are dense."""
     given = structure if isinstance(structure, Mapping) else dict.fromkeys(shapes, structure)
     for name in given:
         one_of("matrix", name, shapes)
     return {n: Matrix(as_structure(given.get(n, Dense())), shape) for n, shape in shapes.items()}
-
-
-def updates(owners: Sequence[tuple[Mapping[str, Matrix], Theta, Any]]) -> list[dict[str, Any]]:
-    """For each owner's `(matrices, theta, step)`, the entries that may change, with new values.
-
-    Matrices of equal structure are updated together, so that they can share a budget.
-    """
-    groups: dict[Structure, list[tuple[int, str, Due]]] = {}
-    for index, (matrices, theta, step) in enumerate(owners):
-        for name, (structure, shape) in matrices.items():
-            groups.setdefault(structure, []).append((index, name, (part(theta, name), step, shape)))
-    changes: list[dict[str, Any]] = [{} for _ in owners]
-    for structure, members in groups.items():
-        results = structure.update_together([due for _, _, due in members])
-        for (index, name, _), result in zip(members, results, strict=True):
-            changes[index] |= prefixed(name, result)
-    return changes

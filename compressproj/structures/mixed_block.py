@@ -6,16 +6,16 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import einsum
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import whole_number
-from compressproj.structures.base import Cost, Product, Structure
-from compressproj.structures.block_diagonal import BlockDiagonal, tiles
-from compressproj.structures.dense import chain
+from compressproj.structures.base import Structure
+from compressproj.structures.block_diagonal import tiles
 from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
 from compressproj.structures.sizes import require_divisible
+from compressproj.structures.stages import DiagonalStage, SharedStage
+from compressproj.structures.stages.base import Chain
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -64,22 +64,12 @@ class MixedBlock(Structure):
         blocks = blocks.reshape(k, shape.inputs // k, -1).transpose(1, 2, 0)
         return {"block_matrices": blocks} | self._over_bases(mixers[:, :, 0].T)
 
-    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
-        if path == "reference":
-            return super().product(theta, shape, path, transposed)
-        k, mixer = self.num_blocks, tf.reduce_sum(theta["linear_mixer"], 2)
-        blocks = {"c_matrix": tf.transpose(theta["block_matrices"], [2, 0, 1])}
-
-        def mix(y: tf.Tensor) -> tf.Tensor:
-            y = einsum.reshape_last(y, 1, [shape.groups, k, shape.units // k])
-            y = einsum.contract("GIU,IJ->GJU" if transposed else "GJU,IJ->GIU", y, mixer)
-            return einsum.reshape_last(y, 3, [shape.outputs])
-
-        return chain([BlockDiagonal(k).product(blocks, shape, path, transposed), mix], transposed)
-
-    def cost(self, theta: Theta, shape: Shape) -> Cost:
-        multiply_adds = (shape.inputs // self.num_blocks + self.num_blocks) * shape.outputs
-        return super().cost(theta, shape)._replace(multiply_adds=multiply_adds)
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        mixer = tf.transpose(tf.reduce_sum(theta["linear_mixer"], 2))
+        return (
+            DiagonalStage(tf.transpose(theta["block_matrices"], [2, 0, 1]), shape.groups),
+            SharedStage(mixer, shape.groups, stride=shape.units // self.num_blocks),
+        )
 
     def compact(self, theta: Arrays, shape: Shape) -> Factored:
         k = self.num_blocks

@@ -5,16 +5,16 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import einsum
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Theta, Variable
 from compressproj.core.values import whole_number
-from compressproj.structures.base import Product, Structure
-from compressproj.structures.block_diagonal import BlockDiagonal, tiles
-from compressproj.structures.dense import chain
+from compressproj.structures.base import Structure
+from compressproj.structures.block_diagonal import tiles
 from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
 from compressproj.structures.sizes import require_divisible
+from compressproj.structures.stages import DiagonalStage, PermutationStage
+from compressproj.structures.stages.base import Chain
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -56,26 +56,13 @@ class Monarch(Structure):
         fitted = {"left": left.transpose(0, 2, 1, 3), "right": right.transpose(1, 0, 2, 3)}
         return {name: fitted[name].reshape(v.shape) for name, v in self.variables(shape).items()}
 
-    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
-        if path == "reference":
-            return super().product(theta, shape, path, transposed)
-        k, rank = self.num_blocks, self.rank_of(shape)
-        middle = k * k * rank
-
-        def factor(name: str, *sizes: int) -> Product:
-            return BlockDiagonal(k).product(
-                {"c_matrix": theta[name]}, Shape(*sizes), path, transposed
-            )
-
-        def permute(x: tf.Tensor) -> tf.Tensor:  # It is its own inverse.
-            n = x.shape.rank - 1
-            swapped = tf.transpose(
-                einsum.reshape_last(x, 1, [k, k, rank]), [*range(n), n + 1, n, n + 2]
-            )
-            return einsum.reshape_last(swapped, 3, [middle])
-
-        right = factor("right", middle, shape.outputs, shape.groups)
-        return chain([factor("left", shape.inputs, middle), permute, right], transposed)
+    def stages(self, theta: Theta, shape: Shape) -> Chain:
+        k = self.num_blocks
+        return (
+            DiagonalStage(theta["left"]),
+            PermutationStage((k, k, self.rank_of(shape)), (1, 0, 2)),
+            DiagonalStage(theta["right"], shape.groups),
+        )
 
     def compact(self, theta: Arrays, shape: Shape) -> Factored:
         k, rank = self.num_blocks, self.rank_of(shape)

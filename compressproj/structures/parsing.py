@@ -9,7 +9,7 @@ from typing import Any
 
 from compressproj.core import plugins
 from compressproj.core.values import Value, suggestion, within_limit
-from compressproj.structures import Structure
+from compressproj.structures.base import Structure
 
 MAX_LENGTH = 10_000_000  # A pattern may be spelt out.
 MAX_SYNTAX = 400_000  # characters other than its 0 and 1, each of which may become a node

@@ -2,29 +2,32 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import tracing
+from compressproj.backend.tracing import arrays
 from compressproj.core.limits import check_stored
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, Theta, Variable
+from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Tensors, Theta, Variable
 from compressproj.core.values import fraction, one_of, whole_number
 from compressproj.pruning import budgets, masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import block_shape
 from compressproj.pruning.regrowth import Regrowth
-from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_step
-from compressproj.pruning.scores import Magnitude, NofM, Score, Tensors
-from compressproj.structures.base import Due, arrays
+from compressproj.pruning.schedules import LAST_STEP, Number, Schedule, as_schedule, as_step
+from compressproj.pruning.scores import Magnitude, NofM, Score
 from compressproj.structures.block_sparse import blocks_of
 from compressproj.structures.masked import Masked
+from compressproj.structures.matrices import Held
+from compressproj.structures.scheduled import Restart, Scheduled, Update
+
+Gradients = tuple[tf.Tensor, tf.Tensor]  # of the weight, and of its probe
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Pruned(Masked):
+class Pruned(Masked, Scheduled):
     """Keeps the blocks of highest score. A pruned block returns only under `regrow`.
 
     Args:
@@ -45,8 +48,8 @@ class Pruned(Masked):
     rewind_to: int | None = None
 
     def __post_init__(self) -> None:
-        by_gate = isinstance(self.sparsity, tuple | list) and len(self.sparsity) > 0
-        given = self.sparsity if by_gate else [self.sparsity]
+        by_gate = self.sparsity if isinstance(self.sparsity, tuple | list) else ()
+        given = by_gate or [self.sparsity]
         checked = tuple(as_schedule(each) or fraction("sparsity", each) for each in given)
         self._set(sparsity=checked if by_gate else checked[0], block=block_shape(self.block))
         one_of("budget", self.budget, budgets.BUDGETS)
@@ -66,7 +69,7 @@ class Pruned(Masked):
         if by_gate and (self.budget != "uniform" or self.regrow):
             raise ValueError("A sparsity for each gate cannot go with a budget or with regrow.")
 
-    def targets(self, step: Any) -> list[Any]:
+    def targets(self, step: Number) -> list[Number]:
         """The sparsity that the mask has at `step`: one, or one a gate."""
         given = self.sparsity if isinstance(self.sparsity, tuple) else [self.sparsity]
         return [each.target(step) if isinstance(each, Schedule) else each for each in given]
@@ -88,19 +91,17 @@ class Pruned(Masked):
                 f"keep_diagonal needs square gates with room for their diagonal, got {shape} at "
                 f"{max(finals)}; give it to the recurrent_kernel alone, or lower the sparsity."
             )
-        counter, like_w = (
-            Variable((), "int32", trainable=False),
-            Variable((shape.inputs, shape.outputs), trainable=False),
-        )
+        like_w = Variable((shape.inputs, shape.outputs), trainable=False)
+        mask_shape = (grid.rows, masks.words(grid.columns))
         optional = {
             "gradient": self._probed and like_w._replace(probe=True),
-            "regrown": self.regrow and counter,
+            "regrown": self.regrow and STEP_COUNTER,
             "early": self.rewind_to is not None and like_w,
         }
         return {
             "w": Variable(like_w.shape),
-            "mask": Variable((grid.rows, masks.words(grid.columns)), "int32", trainable=False),
-            "step": counter,
+            "mask": Variable(mask_shape, "int32", trainable=False, role="mask"),
+            "step": STEP_COUNTER,
             **self.score.variables(grid, finals[0]),
             **{name: variable for name, variable in optional.items() if variable},
         }
@@ -115,10 +116,12 @@ class Pruned(Masked):
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
         return self.refit(matrix, shape, None, step)
 
-    def refit(self, matrix: np.ndarray, shape: Shape, unpruned: Any, step: int = 0) -> Arrays:
+    def refit(
+        self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None, step: int = 0
+    ) -> Arrays:
         grid = self.grid(shape)
         theta = {
-            name: np.full(v.shape, step * (name in ("step", "regrown")), v.dtype)
+            name: np.full(v.shape, step if v.role == "step" else 0, v.dtype)
             for name, v in self.variables(shape).items()
         } | self._starting_from(matrix)
         with tracing.eagerly():
@@ -127,34 +130,28 @@ class Pruned(Masked):
                 tf.ones([grid.rows, grid.columns], tf.bool) if left is None else left
             )
             if self.budget == "uniform":
-                tensors["mask"] = self._shrunk([(tensors, step, shape)])[0]
-            theta |= arrays({"w": self.stored_matrix(tensors, shape), "mask": tensors["mask"]})
+                tensors["mask"] = self._shrunk([Held(self, shape, tensors)], [step])[0]
+            theta |= arrays({"w": self.visible(tensors, shape), "mask": tensors["mask"]})
         return theta
 
-    def update(self, theta: Theta, step: Any, shape: Shape) -> Tensors:
-        return self.update_together([(theta, step, shape)])[0]
+    def update(self, theta: Theta, step: int | tf.Tensor, shape: Shape) -> Tensors:
+        return self.update_together([Held(self, shape, theta)], [step])[0].values
 
-    def update_together(self, matrices: Sequence[Due]) -> list[Tensors]:
+    def update_together(self, matrices: Sequence[Held], steps: Sequence[tf.Tensor]) -> list[Update]:
+        steps = [as_step(step) for step in steps]
         read = [
-            ({k: tf.convert_to_tensor(v) for k, v in t.items()}, as_step(s), shape)
-            for t, s, shape in matrices
+            _after(m, {k: tf.convert_to_tensor(v) for k, v in m.theta.items()}) for m in matrices
         ]
-        changes = [self._observed(*matrix) for matrix in read]
-        due = [
-            (theta | own, step, shape)
-            for (theta, step, shape), own in zip(read, changes, strict=True)
+        noted = [self._observed(*pair) for pair in zip(read, steps, strict=True)]
+        read = [_after(*pair) for pair in zip(read, noted, strict=True)]
+        shrunk = self._shrunk(read, steps)
+        return [
+            self._restarted(matrix, own | {"mask": mask}, step)
+            for matrix, own, mask, step in zip(read, noted, shrunk, steps, strict=True)
         ]
-        for (theta, step, shape), own, mask in zip(due, changes, self._shrunk(due), strict=True):
-            own["mask"] = mask
-            if self.regrow:
-                own |= self._regrown(self.regrow, theta | own, step, shape)
-            if self.rewind_to is not None:
-                own |= self._rewound(theta | own, step)
-            own["step"] = step
-        return changes
 
     @property
-    def needs_optimizer(self) -> bool:
+    def restarts_weights(self) -> bool:
         return self.regrow is not None or self.rewind_to is not None
 
     @property
@@ -170,13 +167,13 @@ class Pruned(Masked):
             whole = self.regrow.due(theta, tf.cast(theta["step"], tf.int64) + 1)
 
         def masked(w: tf.Tensor) -> tf.Tensor:
-            return tf.cond(
-                whole, lambda: self.stored_matrix({"w": w, "mask": mask}, shape), lambda: w
-            )
+            return tf.cond(whole, lambda: self.visible({"w": w, "mask": mask}, shape), lambda: w)
 
         @tracing.custom_gradient
-        def tapped(w: tf.Tensor, probe: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-            def gradient(dw: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        def tapped(
+            w: tf.Tensor, probe: tf.Tensor
+        ) -> tuple[tf.Tensor, Callable[[tf.Tensor], Gradients]]:
+            def gradient(dw: tf.Tensor) -> Gradients:
                 dw = tf.convert_to_tensor(dw)
                 return masked(dw), tf.cast(dw, probe.dtype)
 
@@ -185,15 +182,12 @@ class Pruned(Masked):
         w = tapped(*(tf.convert_to_tensor(theta[key]) for key in ("w", "gradient")))
         return {**theta, "w": w, "mask": tf.where(whole, -1, mask)}
 
-    def shortfall(self, theta: Theta, shape: Shape) -> str | None:
-        return self.shortfalls([(theta, shape)])[0]
-
-    def shortfalls(self, matrices: Sequence[tuple[Theta, Shape]]) -> list[str | None]:
+    def shortfalls(self, matrices: Sequence[Held]) -> list[str | None]:
         if self.budget == "uniform" and len(matrices) > 1:
-            return [self.shortfall(*matrix) for matrix in matrices]
-        grids, finals = [self.grid(shape) for _, shape in matrices], self.targets(LAST_STEP)
-        theta, grid = {k: tf.convert_to_tensor(v) for k, v in matrices[0][0].items()}, grids[0]
-        kept = sum(int(masks.count(tf.convert_to_tensor(t["mask"]))) for t, _ in matrices)
+            return [self.shortfalls([matrix])[0] for matrix in matrices]
+        grids, finals = [self.grid(matrix.shape) for matrix in matrices], self.targets(LAST_STEP)
+        theta, grid = {k: tf.convert_to_tensor(v) for k, v in matrices[0].theta.items()}, grids[0]
+        kept = sum(int(masks.count(tf.convert_to_tensor(m.theta["mask"]))) for m in matrices)
         if self.budget != "uniform":
             allowed = budgets.total_kept(grids, finals[0])
         elif len(finals) > 1:
@@ -220,18 +214,20 @@ class Pruned(Masked):
     def _starting_from(self, w: np.ndarray) -> Arrays:
         return {"w": w} | self.score.start(w) | ({} if self.rewind_to is None else {"early": w})
 
-    def _observed(self, theta: Tensors, step: tf.Tensor, shape: Shape) -> Tensors:
+    def _observed(self, matrix: Held, step: tf.Tensor) -> Tensors:
         """What the score notes, unless no step was taken since the last call."""
         if not self.observes_every_step:
             return {}
-        seen = self.score.observe(theta | {"w": self.stored_matrix(theta, shape)}, step)
+        theta = matrix.theta
+        seen = self.score.observe({**theta, "w": self.visible(theta, matrix.shape)}, step)
         return {key: tf.where(step > theta["step"], new, theta[key]) for key, new in seen.items()}
 
-    def _member(self, theta: Tensors, shape: Shape) -> Member:
+    def _member(self, matrix: Held) -> Member:
+        theta, shape = matrix.theta, matrix.shape
         grid = self.grid(shape)
 
         def scores() -> tf.Tensor:
-            found = self.score.blocks(theta | {"w": self.stored_matrix(theta, shape)}, grid)
+            found = self.score.blocks({**theta, "w": self.visible(theta, shape)}, grid)
             found = tf.ensure_shape(found, [grid.rows, grid.columns])
             if self.keep_diagonal:
                 found = tf.where(grid.diagonal(), tf.constant(np.inf, found.dtype), found)
@@ -241,45 +237,64 @@ class Pruned(Masked):
             grid, theta["mask"], scores, int(grid.diagonal().sum()) if self.keep_diagonal else 0
         )
 
-    def _shrunk(self, due: Sequence[tuple[Tensors, Any, Shape]]) -> list[tf.Tensor]:
-        members = [self._member(theta, shape) for theta, _, shape in due]
+    def _shrunk(self, matrices: Sequence[Held], steps: Sequence[Number]) -> list[tf.Tensor]:
+        """The masks, with no more blocks than the schedule leaves at each step."""
+        members = [self._member(matrix) for matrix in matrices]
         if self.budget != "uniform":
             share = budgets.globally if self.budget == "global" else budgets.erdos_renyi
-            return share(members, self.targets(due[0][1])[0])
-        return [
-            budgets.by_gate(member, self.targets(step))
-            if isinstance(self.sparsity, tuple)
-            else budgets.shrink(member, self.score.kept(theta, member.grid, self.targets(step)[0]))
-            for member, (theta, step, _) in zip(members, due, strict=True)
-        ]
+            return share(members, self.targets(steps[0])[0])
+        shrunk = []
+        for member, matrix, step in zip(members, matrices, steps, strict=True):
+            targets = self.targets(step)
+            if isinstance(self.sparsity, tuple):
+                shrunk.append(budgets.by_gate(member, targets))
+            else:
+                kept = self.score.kept(matrix.theta, member.grid, targets[0])
+                shrunk.append(budgets.shrink(member, kept))
+        return shrunk
 
-    def _regrown(self, regrow: Regrowth, theta: Tensors, step: tf.Tensor, shape: Shape) -> Tensors:
-        member, due = self._member(theta, shape), regrow.due(theta, step)
+    def _restarted(self, matrix: Held, changes: Tensors, step: tf.Tensor) -> Update:
+        """`changes`, followed by those of regrowth and of rewinding."""
+        restarts: tuple[Restart, ...] = ()
+        if self.regrow:
+            update = self._regrown(self.regrow, _after(matrix, changes), step)
+            changes, restarts = changes | update.values, restarts + update.restarts
+        if self.rewind_to is not None:
+            update = self._rewound(_after(matrix, changes).theta, step)
+            changes, restarts = changes | update.values, restarts + update.restarts
+        return Update(changes | {"step": step}, restarts)
+
+    def _regrown(self, regrow: Regrowth, matrix: Held, step: tf.Tensor) -> Update:
+        theta, member = matrix.theta, self._member(matrix)
+        due = regrow.due(theta, step)
         if regrow.NEEDS_GRADIENT:  # If steps were skipped, the next one gives the gradient.
             due &= regrow.due(theta, theta["step"] + 1)
 
+        def new_weights(flags: tf.Tensor) -> tf.Tensor:
+            return member.grid.weights(flags & ~member.flags())
+
         def move() -> Tensors:
             flags = regrow.moved(theta, member, step)
-            new = member.grid.weights(flags & ~member.flags())
-            zeroed = {
-                k: tf.where(new, tf.zeros_like(theta[k]), theta[k])
-                for k in _weights_and_slots(theta)
-            }
-            return zeroed | {"mask": masks.pack(flags), "regrown": step}
+            w = tf.where(new_weights(flags), tf.zeros_like(theta["w"]), theta["w"])
+            return {"w": w, "mask": masks.pack(flags), "regrown": step}
 
-        keys = [*_weights_and_slots(theta), "mask", "regrown"]
-        return tf.cond(due, move, lambda: {key: theta[key] for key in keys})
+        values = tf.cond(due, move, lambda: {key: theta[key] for key in ("w", "mask", "regrown")})
 
-    def _rewound(self, theta: Tensors, step: tf.Tensor) -> Tensors:
+        def grown() -> tf.Tensor:
+            return new_weights(masks.unpack(values["mask"], member.grid.columns))
+
+        return Update(values, (Restart("w", due, grown),))
+
+    def _rewound(self, theta: Theta, step: tf.Tensor) -> Update:
         def finished(at: tf.Tensor) -> tf.Tensor:
             pairs = zip(self.targets(at), self.targets(LAST_STEP), strict=True)
             return tf.reduce_all([now >= final for now, final in pairs])
 
         early = tf.where(theta["step"] < self.rewind_to, theta["w"], theta["early"])
-        now, keys = finished(step) & ~finished(theta["step"]), _weights_and_slots(theta)
-        back = {key: early if key == "w" else tf.zeros_like(theta[key]) for key in keys}
-        return {key: tf.where(now, back[key], theta[key]) for key in keys} | {"early": early}
+        due = finished(step) & ~finished(theta["step"])
+        values = {"w": tf.where(due, early, theta["w"]), "early": early}
+        return Update(values, (Restart("w", due, lambda: tf.constant(True)),))
 
 
-def _weights_and_slots(theta: Tensors) -> list[str]:
-    return [key for key in theta if key == "w" or key.startswith("w.")]
+def _after(matrix: Held, changes: Tensors) -> Held:
+    return matrix._replace(theta={**matrix.theta, **changes})

@@ -59,7 +59,7 @@ class PruningCallback(keras.callbacks.Callback):
         found = {}
         for path, layer in tree.walk(self.model):
             held = tree.structured_matrices(layer).values()
-            kept = [matrix.structure.unpruned(matrix.theta, matrix.shape) for matrix in held]
+            kept = [matrix.unpruned() for matrix in held]
             if flags := [np.ravel(matrix) for matrix in kept if matrix is not None]:
                 found[f"sparsity/{path}"] = 1 - float(np.concatenate(flags).mean())
         if logs is not None:

@@ -3,8 +3,8 @@
 import concurrent.futures
 import warnings
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -13,6 +13,8 @@ from keras.optimizers import Optimizer
 
 from compressproj.models import internals
 from compressproj.models.internals import Layer
+
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
 
 
 class Slot(NamedTuple):
@@ -29,7 +31,7 @@ class Slot(NamedTuple):
         return self.start + self.slope * w
 
 
-def unwrapped(given: Any) -> list[Optimizer]:
+def unwrapped(given: object) -> list[Optimizer]:
     """The optimizers that update weights, out of any wrappers, lists and dicts."""
     return list({id(optimizer): optimizer for optimizer in _innermost(given)}.values())
 
@@ -50,7 +52,7 @@ def slots(optimizer: Optimizer, variable: keras.Variable) -> list[Slot]:
     return [Slot(slot, *starts.get(name, ())) for name, slot in found.items()]
 
 
-def _innermost(given: Any) -> Iterator[Optimizer]:
+def _innermost(given: object) -> Iterator[Optimizer]:
     if isinstance(given, keras.optimizers.LossScaleOptimizer):
         yield from _innermost(given.inner_optimizer)
     elif isinstance(given, keras.optimizers.MultiOptimizer):
@@ -63,7 +65,9 @@ def _innermost(given: Any) -> Iterator[Optimizer]:
             yield from _innermost(item)
 
 
-_known_starts: Any = weakref.WeakKeyDictionary()
+_known_starts: MutableMapping[Optimizer, dict[str, tuple[float, float]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _starts(optimizer: Optimizer) -> dict[str, tuple[float, float]]:

@@ -7,6 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from compressproj.layers import StructuredLayer
+from compressproj.structures.scheduled import Scheduled
 from compressproj.training import optimizers, updates
 from compressproj.training.optimizers import Optimizer
 
@@ -110,6 +112,6 @@ class Progress:
         return tf.stack([updates.steps_taken(layer) for layer in self._layers])
 
 
-def _watch_every_step(layers: Sequence[Any]) -> list[Any]:
+def _watch_every_step(layers: Sequence[StructuredLayer]) -> list[Scheduled]:
     structures = [structure for layer in layers for structure, _ in layer.matrices.values()]
-    return [each for each in structures if getattr(each, "observes_every_step", False)]
+    return [s for s in structures if isinstance(s, Scheduled) and s.observes_every_step]

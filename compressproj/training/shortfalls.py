@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
 from compressproj.layers import StructuredLayer
 from compressproj.models import tree
+from compressproj.structures.matrices import Held
+from compressproj.structures.scheduled import Scheduled
 
 NOT_FAR_ENOUGH = (
     "Train for longer or lower end_step, and check that fit has a cp.PruningCallback(), or that "
@@ -44,19 +46,19 @@ def warn_if_unfinished(
 
 
 def _find(model: keras.layers.Layer) -> list[Shortfall]:
-    groups: dict[Any, list[tuple[str, tree.Held]]] = {}
+    groups: dict[Scheduled, list[tuple[str, Held]]] = {}
     seen = set()
     for path, layer in tree.walk(model):
         for name, held in tree.structured_matrices(layer).items():
-            if (id(held.source), name) not in seen:
+            if isinstance(held.structure, Scheduled) and (id(held.source), name) not in seen:
                 seen.add((id(held.source), name))
                 groups.setdefault(held.structure, []).append((f"{path}/{name}", held))
     found = []
     for structure, members in groups.items():
-        said = structure.shortfalls([(held.theta, held.shape) for _, held in members])
+        said = structure.shortfalls([held for _, held in members])
         for (name, held), words in zip(members, said, strict=True):
             trained = any(variable.trainable for variable in held.theta.values())
-            frozen = not held.source.trainable or (structure.needs_optimizer and not trained)
+            frozen = not held.source.trainable or (structure.restarts_weights and not trained)
             found += [Shortfall(held.source, f"{name} is {words}.", frozen)] if words else []
     return found
 

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -10,11 +9,10 @@ import tensorflow as tf
 from compressproj.core.values import whole_number
 from compressproj.layers import StructuredLayer
 from compressproj.models import internals
-from compressproj.structures.matrices import Matrix, updates
+from compressproj.structures.matrices import Held
+from compressproj.structures.scheduled import Restart, Update, restarts_weights, update_all
 from compressproj.training import optimizers
-from compressproj.training.optimizers import Optimizer, Slot
-
-Slots = dict[str, list[Slot]]  # by the key of a weight in a layer's theta
+from compressproj.training.optimizers import Optimizer, Optimizers, Slot
 
 
 def structured_layers(model: keras.layers.Layer) -> list[StructuredLayer]:
@@ -28,7 +26,9 @@ def structured_layers(model: keras.layers.Layer) -> list[StructuredLayer]:
     return [layer for layer in layers if isinstance(layer, StructuredLayer) and layer.has_matrices]
 
 
-def update(model: keras.layers.Layer, step: Any, *, optimizer: Any = None) -> None:
+def update(
+    model: keras.layers.Layer, step: int | tf.Tensor, *, optimizer: Optimizers = None
+) -> None:
     """Applies what the schedules in `model` ask for at `step`. Works inside `tf.function`.
 
     Call it after each training step, with the number of steps taken, and outside `strategy.run`.
@@ -50,7 +50,7 @@ def update(model: keras.layers.Layer, step: Any, *, optimizer: Any = None) -> No
 def require_no_optimizer(layers: Sequence[StructuredLayer], remedy: str) -> None:
     for layer in layers:
         for structure, _ in layer.matrices.values():
-            if structure.needs_optimizer:
+            if restarts_weights(structure):
                 raise ValueError(
                     f"{structure} clears the optimizer's state for the weights that it restarts; "
                     f"{remedy}, with the Keras optimizer that trains {layer.name!r}."
@@ -58,79 +58,65 @@ def require_no_optimizer(layers: Sequence[StructuredLayer], remedy: str) -> None
 
 
 def advance(
-    layers: Sequence[StructuredLayer], steps: Sequence[Any], training: Sequence[Optimizer]
+    layers: Sequence[StructuredLayer], steps: Sequence[tf.Tensor], training: Sequence[Optimizer]
 ) -> None:
     """Brings each layer to its step. `training` are the optimizers whose state follows."""
-    slots = [_slots(layer, training) for layer in layers]
-    thetas = [_theta(layer, own) for layer, own in zip(layers, slots, strict=True)]
-    owners = zip((_movable(layer, training) for layer in layers), thetas, steps, strict=True)
-    for layer, own, theta, changes in zip(
-        layers, slots, thetas, updates(list(owners)), strict=True
-    ):
-        for key, kept in own.items():
-            for index, slot in enumerate(kept):
-                _write_back(slot, key, f"{key}.{index}", theta, changes)
-        for key, variable in layer.theta.items():
-            if key in changes:
-                variable.assign(changes[key])
+    due = [
+        (layer.held(name), step)
+        for layer, step in zip(layers, steps, strict=True)
+        for name in layer.matrices
+        if _may_move(layer, name, training)
+    ]
+    matrices = [matrix for matrix, _ in due]
+    for matrix, update in zip(matrices, update_all(matrices, [s for _, s in due]), strict=True):
+        _update_slots(matrix, update, training)
+        for key, variable in matrix.theta.items():
+            if key in update.values:
+                variable.assign(update.values[key])
 
 
-def start(layers: Sequence[Any]) -> None:
+def start(layers: Sequence[keras.layers.Layer]) -> None:
     """Shares out the budgets of new layers that are due at once."""
-    layers = [layer for layer in layers if isinstance(layer, StructuredLayer)]
-    advance(layers, [steps_taken(layer) for layer in layers], [])
+    structured = [layer for layer in layers if isinstance(layer, StructuredLayer)]
+    advance(structured, [steps_taken(layer) for layer in structured], [])
 
 
 def steps_taken(layer: StructuredLayer) -> tf.Tensor:
-    counters = [value for key, value in layer.theta.items() if key.endswith("/step")]
+    counters = [counter for name in layer.matrices for counter in layer.step_counters(name)]
     return tf.reduce_max([tf.convert_to_tensor(counter) for counter in [*counters, 0]])
 
 
-def _movable(layer: StructuredLayer, training: Sequence[Optimizer]) -> dict[str, Matrix]:
+def _may_move(layer: StructuredLayer, name: str, training: Sequence[Optimizer]) -> bool:
     """Weights that restart in a frozen matrix, as under LoRA, could never be trained again."""
-    return {
-        name: matrix
-        for name, matrix in layer.matrices.items()
-        if layer.is_trainable(name) or not (training and matrix.structure.needs_optimizer)
-    }
+    restarts = restarts_weights(layer.matrices[name].structure)
+    return layer.is_trainable(name) or not (training and restarts)
 
 
-def _slots(layer: StructuredLayer, training: Sequence[Optimizer]) -> Slots:
-    """All of them where the structure restarts weights. Elsewhere, those that follow a weight."""
-    found: Slots = {}
-    for name, (structure, shape) in layer.matrices.items():
-        for entry, variable in structure.variables(shape).items():
-            if variable.trainable:
-                weight = layer.theta[f"{name}/{entry}"]
-                every = [slot for each in training for slot in optimizers.slots(each, weight)]
-                found[f"{name}/{entry}"] = [
-                    s for s in every if structure.needs_optimizer or s.slope
-                ]
-    return found
+def _update_slots(matrix: Held, update: Update, training: Sequence[Optimizer]) -> None:
+    """Call it before the weights themselves change."""
+    for key, variable in matrix.structure.variables(matrix.shape).items():
+        if variable.trainable and key in update.values:
+            restarts = [restart for restart in update.restarts if restart.weight == key]
+            for optimizer in training:
+                for slot in optimizers.slots(optimizer, matrix.theta[key]):
+                    _update_slot(slot, matrix.theta[key], update.values[key], restarts)
 
 
-def _theta(layer: StructuredLayer, slots: Slots) -> dict[str, Any]:
-    """A structure sees each slot less its fresh value, so that writing a zero restarts it."""
-    theta: dict[str, Any] = layer.theta
-    for key, kept in slots.items():
-        for index, slot in enumerate(kept):
-            seen = slot.variable
-            if slot.start or slot.slope:
-                seen = tf.convert_to_tensor(seen) - slot.fresh(tf.convert_to_tensor(theta[key]))
-            theta[f"{key}.{index}"] = seen
-    return theta
-
-
-def _write_back(
-    slot: Slot, weight: str, key: str, theta: dict[str, Any], changes: dict[str, Any]
+def _update_slot(
+    slot: Slot, before: keras.Variable, after: tf.Tensor, restarts: Sequence[Restart]
 ) -> None:
-    """The inverse of `_theta`. Entries in which nothing changed keep their bits."""
-    if key not in changes and not (slot.slope and weight in changes):
+    """A moving average moves with its weight, and any slot begins anew where its weight does."""
+    if not slot.slope and not restarts:
         return
-    value = changes.get(key, theta[key])
-    if slot.start or slot.slope:
-        before = tf.convert_to_tensor(theta[weight])
-        after = changes.get(weight, before)
-        same = tf.equal(value, theta[key]) & tf.equal(after, before)
-        value = tf.where(same, tf.convert_to_tensor(slot.variable), value + slot.fresh(after))
+    value = tf.convert_to_tensor(slot.variable)
+    if slot.slope:
+        value += slot.slope * (after - tf.convert_to_tensor(before))
+    for restart in restarts:
+        value = _restarted(value, slot, after, restart)
     slot.variable.assign(value)
+
+
+def _restarted(value: tf.Tensor, slot: Slot, weight: tf.Tensor, restart: Restart) -> tf.Tensor:
+    return tf.cond(
+        restart.due, lambda: tf.where(restart.flags(), slot.fresh(weight), value), lambda: value
+    )

@@ -13,6 +13,7 @@ from compressproj.converting import plans
 from compressproj.layers import counterparts, initial
 from compressproj.models import copying, internals, tree
 from compressproj.structures.base import checked_variables
+from compressproj.structures.scheduled import Scheduled
 
 from ..config.arms import Arm
 from ..tasks.base import Task
@@ -70,7 +71,8 @@ def target(model: keras.Model, step: int) -> float | None:
     pairs = [
         (asked, held.shape.inputs * held.shape.outputs)
         for held in _compressed(model)
-        if (asked := held.structure.target(step)) is not None
+        if isinstance(held.structure, Scheduled)
+        and (asked := held.structure.target(step)) is not None
     ]
     return sum(a * size for a, size in pairs) / sum(size for _, size in pairs) if pairs else None
 

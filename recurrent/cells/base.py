@@ -16,7 +16,8 @@ from compressproj.core.theta import Draw, Theta, prefixed
 from compressproj.core.values import fraction, whole_number
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
-from compressproj.structures.matrices import Matrix, arrange, updates
+from compressproj.structures.matrices import Matrix, arrange
+from compressproj.structures.scheduled import update_theta
 
 State = Any  # a named tuple of [batch, size] tensors, whose first field is the output
 Tensors = dict[str, tf.Tensor]
@@ -137,4 +138,4 @@ class Cell(abc.ABC):
         for structure, shape in self.matrices.values():
             if any(variable.probe for variable in structure.variables(shape).values()):
                 raise ValueError(f"{structure} needs a layer to keep its gradient; use cp.update.")
-        return dict(theta) | updates([(self.matrices, theta, tf.convert_to_tensor(step))])[0]
+        return dict(theta) | update_theta(self.matrices, theta, tf.convert_to_tensor(step))

@@ -5,9 +5,9 @@ import functools
 import tensorflow as tf
 
 from compressproj import kernels
+from compressproj.backend.einsum import Product, dense_product
 from compressproj.core.theta import Theta
-from compressproj.structures.base import Product, dense_product
-from compressproj.structures.matrices import Matrix
+from compressproj.structures.matrices import Held, Matrix
 
 
 def product(
@@ -40,7 +40,7 @@ def weight_gradient(
 
 def _each_gate(matrix: Matrix, theta: Theta, path: str, transposed: bool) -> list[Product]:
     structure, shape = matrix
-    operand = structure.operand(theta, shape)
+    operand = Held(structure, shape, theta).operand()
     if operand and path == "native":
         return [
             functools.partial(kernels.product, operand=gate, transposed=transposed)

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from compressproj.backend.einsum import Product
 from compressproj.core.theta import part
 from compressproj.core.values import one_of
-from compressproj.structures.base import Product
 from recurrent.cells.base import Cell, Multiply, Tensors
 from recurrent.drivers import gatewise
 

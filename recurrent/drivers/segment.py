@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.core.theta import part
+from compressproj.structures.matrices import Held
 from recurrent.cells.base import State, Step, Tensors
 from recurrent.drivers import noise
 from recurrent.drivers.plan import Plan
@@ -63,7 +64,7 @@ def _native(plan: Plan, theta: Tensors) -> tuple[Any, tf.Tensor, list[kernels.Op
     if not described:
         return None
     operands = [
-        structure.operand(part(theta, name), shape)
+        Held(structure, shape, part(theta, name)).operand()
         for name, (structure, shape) in cell.matrices.items()
         if name not in cell.HOISTED
     ]

@@ -62,7 +62,9 @@ def checked(library, monkeypatch):
 
 
 def operand(structure, shape, rng):
-    return structure.operand(cast(structure.init(shape, Draw(rng, 0.3)), tf.float32), shape)
+    return structure.stages(cast(structure.init(shape, Draw(rng, 0.3)), tf.float32), shape)[
+        0
+    ].operand()
 
 
 @pytest.mark.slow

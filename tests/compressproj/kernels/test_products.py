@@ -26,7 +26,7 @@ def check(structure, shape, rows):
     matrix = structure.to_dense(cast(theta, tf.float64), shape).numpy()
     if "mask" in theta:  # No kernel may read a pruned weight.
         theta["w"] = np.where(matrix == 0, np.nan, theta["w"])
-    operand = structure.operand(cast(theta, tf.float32), shape)
+    operand = structure.stages(cast(theta, tf.float32), shape)[0].operand()
     x, dy = normal(rng, rows, shape.inputs), normal(rng, rows, shape.outputs)
     assert_close(kernels.product(tf.constant(x), operand), x @ matrix)
     assert_close(kernels.product(tf.constant(dy), operand, transposed=True), dy @ matrix.T)

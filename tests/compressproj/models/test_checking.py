@@ -207,8 +207,8 @@ def test_an_op_that_tflite_lacks_is_refused_in_one_line(capfd, tmp_path):
 def test_sparse_kernels_that_go_wrong_are_not_used(monkeypatch, rng, tmp_path):
     """They do on 7 inputs, if those are not padded to 8."""
     monkeypatch.setattr(
-        "compressproj.structures.block_sparse._SparseConstant.einsum",
-        lambda self, *_: lambda x: x @ tf.constant(self.matrix),
+        "compressproj.shipping.forms._SparseConstant.product",
+        lambda self, *_, **__: lambda x: x @ tf.constant(self.matrix),
     )
     model = keras.Sequential([keras.Input((7,)), layers.Dense(64)])
     small, x = cp.compress(model, cp.Pruned(0.5)), normal(rng, 2, 7)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import compressproj as cp
+from compressproj.structures.matrices import Held
 from tests.helpers import assert_close, normal, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:compress:")
@@ -62,7 +63,8 @@ def test_a_budget_leaves_room_for_each_diagonal():
     structure = cp.Pruned(0.92, budget="erdos_renyi", keep_diagonal=True)
     shapes = [cp.Shape(16, 16), cp.Shape(16, 256, 16)]
     thetas = [structure.from_dense(np.ones((16, s.outputs), np.float32), s) for s in shapes]
-    changes = structure.update_together([(t, 0, s) for t, s in zip(thetas, shapes, strict=True)])
+    held = [Held(structure, s, t) for t, s in zip(thetas, shapes, strict=True)]
+    changes = [update.values for update in structure.update_together(held, [0] * len(held))]
     kept = [structure.unpruned(c, s) for c, s in zip(changes, shapes, strict=True)]
     assert kept[1].reshape(16, 16, 16).diagonal(0, 0, 2).all()
     assert sum(flags.sum() for flags in kept) == round(0.08 * 16 * 272)

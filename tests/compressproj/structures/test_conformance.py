@@ -103,9 +103,9 @@ class Outer(cp.Structure):
 
 @dataclasses.dataclass(frozen=True)
 class WrongTranspose(Outer):
-    def einsum(self, theta, shape, transposed):
-        product = super().einsum(theta, shape, transposed)
-        return lambda x: product(x) * (1.001 if transposed else 1)
+    def product(self, theta, shape, path, transposed=False):
+        product = super().product(theta, shape, path, transposed)
+        return lambda x: product(x) * (1.001 if transposed and path == "einsum" else 1)
 
 
 def test_two_methods_make_a_structure():

@@ -1,0 +1,64 @@
+"""What every stage can do, and what a chain of them can."""
+
+import abc
+import functools
+
+import tensorflow as tf
+
+from compressproj import kernels
+from compressproj.backend.einsum import Product
+
+
+class Stage(abc.ABC):
+    """One linear map of the last axis."""
+
+    @property
+    @abc.abstractmethod
+    def sizes(self) -> tuple[int, int]:
+        """The numbers of its inputs and of its outputs."""
+
+    @property
+    @abc.abstractmethod
+    def multiply_adds(self) -> int:
+        """The work for one input vector."""
+
+    @abc.abstractmethod
+    def einsum(self, transposed: bool) -> Product:
+        """The product in stock ops."""
+
+    def operand(self) -> kernels.Operand | None:
+        """The stage as the native kernels read it, or None if they have no layout for it."""
+        return None
+
+    def product(self, path: str, transposed: bool) -> Product:
+        """The product on the "native" or the "einsum" path."""
+        operand = self.operand() if path == "native" else None
+        if operand is None:
+            return self.einsum(transposed)
+        return functools.partial(kernels.product, operand=operand, transposed=transposed)
+
+    def rows(self, ids: tf.Tensor) -> tf.Tensor | None:
+        """The rows `ids` of its matrix, or None if those would take the whole matrix to make."""
+        return None
+
+
+Chain = tuple[Stage, ...]
+
+
+def chain_product(chain: Chain, path: str, transposed: bool) -> Product:
+    """`x ↦ x W`, or `x Wᵀ`, for the matrix W that is the product of the stages."""
+    products = [stage.product(path, transposed) for stage in chain]
+    if len(products) == 1:
+        return products[0]
+    ordered = products[::-1] if transposed else products
+    return lambda x: functools.reduce(lambda y, product: product(y), ordered, x)
+
+
+def chain_rows(chain: Chain, ids: tf.Tensor) -> tf.Tensor | None:
+    """The rows of the first stage, after the other stages; None where that stage gives None."""
+    rows = chain[0].rows(ids) if chain else None
+    return None if rows is None else chain_product(chain[1:], "einsum", False)(rows)
+
+
+def chain_multiply_adds(chain: Chain) -> int:
+    return sum(stage.multiply_adds for stage in chain)

@@ -1,0 +1,50 @@
+"""The stage whose weights are entries of a codebook."""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+from compressproj import kernels
+from compressproj.backend.einsum import Product
+from compressproj.pruning.grid import Grid
+from compressproj.structures.stages.base import Stage
+from compressproj.structures.stages.dense import DenseStage
+from compressproj.structures.stages.sparse import SparseStage
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CodebookStage(Stage):
+    """Each block of the grid, one row high, is `codebook[code]`.
+
+    `codes` run through all blocks row by row. With `kept`, which is the `block_rows` and the
+    `starts` of a `SparseStage`, they run through the blocks of that stage instead.
+    """
+
+    grid: Grid
+    codebook: tf.Tensor
+    codes: tf.Tensor
+    kept: tuple[tf.Tensor, tf.Tensor] | None = None
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.grid.inputs, self.grid.groups * self.grid.units
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.codes.shape[0] * math.prod(self.grid.block)
+
+    def looked_up(self) -> DenseStage | SparseStage:
+        """The same matrix, with each weight written out."""
+        codebook = tf.convert_to_tensor(self.codebook) * 1  # This makes its gradient dense.
+        weights = tf.gather(codebook, tf.cast(self.codes, tf.int32))
+        if self.kept is None:
+            return DenseStage(tf.reshape(weights, self.sizes), self.grid.groups)
+        blocks = tf.reshape(weights, [self.codes.shape[0], *self.grid.block])
+        return SparseStage(self.grid, blocks, *self.kept)
+
+    def einsum(self, transposed: bool) -> Product:
+        return self.looked_up().einsum(transposed)
+
+    def operand(self) -> kernels.Operand:
+        return self.looked_up().operand()

@@ -1,0 +1,142 @@
+"""Stages that are made of full blocks of weights."""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+from compressproj import kernels
+from compressproj.backend import einsum
+from compressproj.backend.einsum import Product
+from compressproj.structures.stages.base import Stage
+
+_VECTOR = 32  # The native dense kernel makes so many outputs at once.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DenseStage(Stage):
+    """Multiplies by `matrix`, `[inputs, outputs]`. The outputs are `groups` equal parts."""
+
+    matrix: tf.Tensor
+    groups: int = 1
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.matrix.shape[0], self.matrix.shape[1]
+
+    @property
+    def multiply_adds(self) -> int:
+        return math.prod(self.sizes)
+
+    def einsum(self, transposed: bool) -> Product:
+        return einsum.dense_product(tf.convert_to_tensor(self.matrix), transposed)
+
+    def operand(self) -> kernels.Operand:
+        return kernels.dense(self.matrix, self.groups)
+
+    def rows(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.convert_to_tensor(self.matrix), ids)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DiagonalStage(Stage):
+    """Multiplies run j of the inputs by `blocks[j]`. `blocks` is `[k, inputs / k, outputs / k]`.
+
+    The outputs are `groups` equal parts, and block j gives run j of each part.
+    """
+
+    blocks: tf.Tensor
+    groups: int = 1
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        k, inputs, outputs = self.blocks.shape
+        return k * inputs, k * outputs
+
+    @property
+    def multiply_adds(self) -> int:
+        return math.prod(self.blocks.shape)
+
+    def einsum(self, transposed: bool) -> Product:
+        (k, inputs, outputs), groups = self.blocks.shape, self.groups
+        units = outputs // groups
+        blocks = tf.reshape(self.blocks, [k, inputs, groups, units])
+
+        def forward(x: tf.Tensor) -> tf.Tensor:
+            y = einsum.contract("KI,KIGU->GKU", einsum.reshape_last(x, 1, [k, inputs]), blocks)
+            return einsum.reshape_last(y, 3, [k * outputs])
+
+        def backward(dy: tf.Tensor) -> tf.Tensor:
+            dy = einsum.reshape_last(dy, 1, [groups, k, units])
+            dx = einsum.contract("GKU,KIGU->KI", dy, blocks)
+            return einsum.reshape_last(dx, 2, [k * inputs])
+
+        return backward if transposed else forward
+
+    def operand(self) -> kernels.Operand:
+        return kernels.block_diagonal(tf.convert_to_tensor(self.blocks), self.groups)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SharedStage(Stage):
+    """Multiplies each of `runs` equal runs of the inputs by the one small `matrix`.
+
+    With a `stride`, the last axis is read as `[runs, rows of the matrix, stride]`, and the matrix
+    acts on the middle one. That is the Kronecker product `I(runs) ⊗ matrix ⊗ I(stride)`.
+    """
+
+    matrix: tf.Tensor
+    runs: int
+    stride: int = 1
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        copies = self.runs * self.stride
+        return copies * self.matrix.shape[0], copies * self.matrix.shape[1]
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.runs * self.stride * math.prod(self.matrix.shape)
+
+    def einsum(self, transposed: bool) -> Product:
+        return self._strided(transposed) if self.stride > 1 else self._by_run("einsum", transposed)
+
+    def product(self, path: str, transposed: bool) -> Product:
+        if path != "native" or self.stride > 1:
+            return self.einsum(transposed)
+        return self._widened()._by_run(path, transposed)
+
+    def _widened(self) -> "SharedStage":
+        """Takes several runs at once: to multiply by zeros is cheaper than to leave lanes empty."""
+        together = math.gcd(self.runs, max(_VECTOR // min(self.matrix.shape), 1))
+        if together == 1:
+            return self
+        spread = tf.eye(together)[:, None, :, None] * self.matrix[:, None]
+        matrix = tf.reshape(spread, [together * size for size in self.matrix.shape])
+        return SharedStage(matrix, self.runs // together)
+
+    def _by_run(self, path: str, transposed: bool) -> Product:
+        matrix, runs = tf.convert_to_tensor(self.matrix), self.runs
+        if runs == 1:
+            return DenseStage(matrix).product(path, transposed)
+        # The gradient of a shared matrix is a very long sum, which XLA may keep in a narrow float.
+        dtype = tf.float32 if matrix.dtype.size == 2 else matrix.dtype
+        product = DenseStage(tf.cast(matrix, dtype)).product(path, transposed)
+        taken, given = matrix.shape[::-1] if transposed else matrix.shape
+
+        def by_run(x: tf.Tensor) -> tf.Tensor:
+            y = product(einsum.reshape_last(tf.cast(x, dtype), 1, [runs, taken]))
+            return einsum.reshape_last(tf.cast(y, x.dtype), 2, [runs * given])
+
+        return by_run
+
+    def _strided(self, transposed: bool) -> Product:
+        matrix, runs, stride = tf.convert_to_tensor(self.matrix), self.runs, self.stride
+        taken, given = matrix.shape[::-1] if transposed else matrix.shape
+
+        def strided(x: tf.Tensor) -> tf.Tensor:
+            x = einsum.reshape_last(x, 1, [runs, taken, stride])
+            y = einsum.contract("ROS,IO->RIS" if transposed else "RIS,IO->ROS", x, matrix)
+            return einsum.reshape_last(y, 3, [runs * given * stride])
+
+        return strided

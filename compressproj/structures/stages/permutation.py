@@ -1,0 +1,45 @@
+"""The stage that only changes the order of its inputs."""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+from compressproj.backend import einsum
+from compressproj.backend.einsum import Product
+from compressproj.structures.stages.base import Stage
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PermutationStage(Stage):
+    """Reads the last axis as an array of the shape `axes`, and transposes that to `order`."""
+
+    axes: tuple[int, ...]
+    order: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if sorted(self.order) != list(range(len(self.axes))):
+            raise ValueError(
+                f"order must name each of the {len(self.axes)} axes once, from 0, got {self.order}."
+            )
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return math.prod(self.axes), math.prod(self.axes)
+
+    @property
+    def multiply_adds(self) -> int:
+        return 0
+
+    def einsum(self, transposed: bool) -> Product:
+        axes, order = list(self.axes), list(self.order)
+        if transposed:  # The transpose of a permutation is its inverse.
+            axes, order = [axes[i] for i in order], [order.index(i) for i in range(len(order))]
+
+        def permute(x: tf.Tensor) -> tf.Tensor:
+            leading = x.shape.rank - 1
+            whole_order = [*range(leading), *(leading + axis for axis in order)]
+            moved = tf.transpose(einsum.reshape_last(x, 1, axes), whole_order)
+            return einsum.reshape_last(moved, len(axes), [math.prod(axes)])
+
+        return permute

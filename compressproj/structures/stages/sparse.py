@@ -1,0 +1,131 @@
+"""Stages that keep only some blocks of a grid."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj import kernels
+from compressproj.backend import einsum, tracing
+from compressproj.backend.einsum import Product
+from compressproj.core.theta import Tensors
+from compressproj.pruning import masks
+from compressproj.pruning.grid import Grid
+from compressproj.structures import indices
+from compressproj.structures.stages.base import Stage
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseStage(Stage):
+    """Stores the blocks kept, column by column.
+
+    Column c of the grid holds `values[starts[c]:starts[c + 1]]`, in the rising grid rows
+    `block_rows[starts[c]:starts[c + 1]]`.
+    """
+
+    grid: Grid
+    values: tf.Tensor
+    block_rows: tf.Tensor
+    starts: tf.Tensor
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.grid.inputs, self.grid.groups * self.grid.units
+
+    @property
+    def multiply_adds(self) -> int:
+        """The padding of a partial block does not count."""
+        with tracing.eagerly():
+            rows, starts = np.asarray(self.block_rows), np.asarray(self.starts)
+        return int(self.grid.heights()[rows] @ np.repeat(self.grid.widths(), np.diff(starts)))
+
+    def theta(self) -> Tensors:
+        """The `theta` of a `BlockSparse` that has this stage."""
+        return {"values": self.values, "rows": self.block_rows, "starts": self.starts}
+
+    def matrix(self) -> tf.Tensor:
+        grid, rows = self.grid, tf.convert_to_tensor(self.block_rows)
+        places = tf.stack([rows, indices.columns(rows, self.starts)], 1)
+        values = tf.convert_to_tensor(self.values)
+        blocks = _placed(places, values, [grid.rows, grid.columns], grid.block)
+        return grid.join(tf.transpose(blocks, [0, 2, 1, 3]))
+
+    def einsum(self, transposed: bool) -> Product:
+        return einsum.computed_product(self.matrix(), transposed)
+
+    def operand(self) -> kernels.Operand:
+        sizes = (*self.sizes, self.grid.groups)
+        return kernels.sparse(self.values, self.block_rows, self.starts, sizes, self.grid.block)
+
+    def rows(self, ids: tf.Tensor) -> tf.Tensor | None:
+        """Builds only the rows of blocks that are asked for, where sizes may depend on the data."""
+        if tracing.compiling():
+            return None
+        grid, (height, width), (inputs, outputs) = self.grid, self.grid.block, self.sizes
+        ids = tf.cast(ids, tf.int32)
+        if inputs % height:  # An id in the last blocks' padding must fail like any other.
+            ids = tf.where(ids < inputs, ids, grid.rows * height)
+        wanted, inverse = tf.unique(tf.reshape(ids, [-1]) // height)
+        count, rows = tf.size(wanted), tf.convert_to_tensor(self.block_rows)
+        slots = tf.gather(tf.scatter_nd(wanted[:, None], tf.range(count) + 1, [grid.rows]), rows)
+        hits = tf.reshape(tf.where(slots > 0), [-1])
+        columns = indices.columns(rows, self.starts)
+        places = tf.stack([tf.gather(slots, hits) - 1, tf.gather(columns, hits)], 1)
+        values = tf.gather(tf.convert_to_tensor(self.values) * 1, hits)  # A dense gradient.
+        blocks = _placed(places, values, [count, grid.columns], grid.block)
+        padded = [count * height, grid.groups, grid.columns // grid.groups * width]
+        table = tf.reshape(tf.transpose(blocks, [0, 2, 1, 3]), padded)[:, :, : grid.units]
+        table = tf.reshape(table, [count * height, outputs])
+        return tf.gather(table, tf.reshape(inverse, tf.shape(ids)) * height + ids % height)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MaskedStage(Stage):
+    """Stores the whole matrix `w`, and a `mask` of one bit a block. Nothing reads under that."""
+
+    grid: Grid
+    w: tf.Tensor
+    mask: tf.Tensor
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.grid.inputs, self.grid.groups * self.grid.units
+
+    @property
+    def multiply_adds(self) -> int:
+        with tracing.eagerly():
+            flags = masks.unpack(np.asarray(self.mask), self.grid.columns).numpy()
+        return int(self.grid.heights() @ flags @ self.grid.widths())
+
+    def matrix(self) -> tf.Tensor:
+        w = tf.convert_to_tensor(self.w)
+        return tf.where(kept_weights(self.mask, self.grid), w, tf.zeros([], w.dtype))
+
+    def einsum(self, transposed: bool) -> Product:
+        return einsum.computed_product(self.matrix(), transposed)
+
+    def operand(self) -> kernels.Operand:
+        return kernels.masked(self.w, self.mask, self.grid.groups, self.grid.block)
+
+    def rows(self, ids: tf.Tensor) -> tf.Tensor:
+        rows = tf.gather(self.w, ids)
+        kept = kept_weights(self.mask, self.grid, tf.convert_to_tensor(ids))
+        return tf.where(kept, rows, tf.zeros([], rows.dtype))
+
+
+def kept_weights(mask: tf.Tensor, grid: Grid, ids: tf.Tensor | None = None) -> tf.Tensor:
+    """One flag a weight, for the rows `ids` of the matrix or for all of them."""
+    rows = (tf.range(grid.inputs) if ids is None else ids) // grid.block[0]
+    return grid.spread(masks.unpack(tf.gather(mask, rows), grid.columns))
+
+
+def _placed(
+    places: tf.Tensor, values: tf.Tensor, sizes: Sequence[int | tf.Tensor], block: tuple[int, int]
+) -> tf.Tensor:
+    """A grid of blocks with `values` at `places`, and zeros elsewhere."""
+    if not tracing.exporting():
+        return tf.scatter_nd(places, values, [*sizes, *block])
+    # Once TFLite has made a model all integers, a scatter fills in a number that is not zero.
+    numbers = tf.scatter_nd(places, tf.range(1, tf.shape(places)[0] + 1), sizes)
+    return tf.gather(tf.concat([tf.zeros([1, *block], values.dtype), values], 0), numbers)
