@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +9,7 @@ import tensorflow as tf
 from compressproj import kernels
 from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, cast
+from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, cast
 from compressproj.structures import Structure, parsing
 
 __all__ = ["check_structure"]
@@ -88,7 +87,7 @@ def _check_products(
     x, dy = (tf.cast(rng.normal(size=(3, 7, n)), dtype) for n in (shape.inputs, shape.outputs))
     names = [name for name, variable in structure.variables(shape).items() if variable.trainable]
 
-    def compute(theta: dict[str, tf.Tensor], x: tf.Tensor, dy: tf.Tensor) -> dict[str, Any]:
+    def compute(theta: Tensors, x: tf.Tensor, dy: tf.Tensor) -> Tensors:
         weights = {name: theta[name] for name in names}
         with tf.GradientTape() as tape:
             tape.watch([x, weights])
@@ -123,7 +122,7 @@ def _check_products(
         assert_near(where, given[part], value, 8 * terms * _ROUNDING[dtype])
 
 
-def assert_near(what: str, given: Any, expected: np.ndarray, tolerance: float) -> None:
+def assert_near(what: str, given: TensorLike, expected: np.ndarray, tolerance: float) -> None:
     given = np.asarray(given, np.float64)
     if given.shape != expected.shape:
         raise AssertionError(f"{what} has the shape {given.shape}, not {expected.shape}.")

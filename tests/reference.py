@@ -25,7 +25,7 @@ LAYERS = "A layer takes the options of its cell, an LSTM `unit_forget_bias=True`
 METHODS = {
     cp.ProjectionLayer: ["fprop"],
     cp.BlockSparse: ["of", "from_scipy", "to_scipy"],
-    cp.Structure: ["variables", "to_dense", "from_dense", "product"],
+    cp.Structure: ["variables", "to_dense", "from_dense", "stages", "product"],
     cp.Score: ["blocks"],
     rc.Cell: ["init", "update", "step", "step_gradient"],
     rc.AttentionLSTMCell: ["attend"],
@@ -67,6 +67,7 @@ def page():
     sections = {
         "compressproj": [
             *entries("cp.", cp),
+            *entries("cp.stages.", cp.stages),
             entry("cp.testing.check_structure", cp.testing.check_structure),
             entry("report.write", Report.write),
             entry("report.to_dict", Report.to_dict),

@@ -16,13 +16,14 @@ from tensorflow.python.eager import context, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.types.core import PolymorphicFunction
 
 from compressproj.core.theta import Arrays, Theta
 
 _export = contextvars.ContextVar("export", default="")
 
 
-def traced_like(old: Any, function: Callable[..., Any]) -> Any:
+def traced_like(old: PolymorphicFunction, function: Callable[..., object]) -> PolymorphicFunction:
     """A `tf.function` of `function`, with the options of the `tf.function` `old`."""
     return tf.function(
         function,

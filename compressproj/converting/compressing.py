@@ -18,21 +18,27 @@ from compressproj.models.internals import Layer
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
 from compressproj.structures.fitting import relative_error
-from compressproj.structures.matrices import Held
+from compressproj.structures.matrices import Held, Structures
 from compressproj.structures.parsing import as_structure
 from compressproj.training import shortfalls, updates
 
 _BAD_FIT = 0.5  # a relative error
+_DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
+_STOCK = tuple(
+    kind
+    for kind in vars(keras.layers).values()
+    if isinstance(kind, type) and issubclass(kind, Layer) and kind is not Layer
+)
 _QUANTIZED = "it is quantized; compress the float model, and export that with quantize='int8'."
 
 
 def compress(
     model: Layer,
-    structure: Structure | str | Mapping[str, Structure | str],
+    structure: Structures,
     *,
     sample: Any = None,
     check: bool = True,
-) -> Any:
+) -> Layer:
     """An uncompiled copy of `model`, with the closest weights that `structure` can hold.
 
     A dict maps globs to structures. A glob matches a layer ("encoder/*") or one of its matrices
@@ -57,7 +63,7 @@ def compress(
     return small
 
 
-def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool = True) -> Any:
+def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool = True) -> Layer:
     """An uncompiled copy with the same outputs, and no masks, dense copies or training state.
 
     Unless `warn` is off, a warning says which schedules had not finished. `sample` and `check` are
@@ -83,7 +89,7 @@ def transformed(model: Layer, change: Callable[[Held], tuple[Structure, Arrays]]
 
 class _Conversion:
     def __init__(self, model: Layer) -> None:
-        self.replacements: dict[int, Any] = {}
+        self.replacements: dict[int, Layer | keras.Variable] = {}
         self.notes: list[str] = []
         self._layers = list(tree.walk(model))
         self._holders = collections.Counter(
@@ -216,13 +222,10 @@ class _Conversion:
 
 
 def _is_known(layer: Layer, matrix: str) -> bool:
+    """Whether a matrix is a kernel or a table of embeddings in one of Keras' own layers."""
     owner = getattr(layer, "cell", layer)
-    stock = any(
-        cls.__module__.startswith("keras.src.layers.") and cls is not Layer
-        for cls in type(owner).__mro__
-    )
-    depthwise = "depthwise" in f"{type(layer).__name__} {matrix}".lower()
-    return stock and not depthwise and matrix.endswith(("kernel", "embeddings"))
+    depthwise = isinstance(layer, _DEPTHWISE) or matrix == "depthwise_kernel"
+    return isinstance(owner, _STOCK) and not depthwise and matrix.endswith(("kernel", "embeddings"))
 
 
 def _looks_trained(model: Layer) -> bool:

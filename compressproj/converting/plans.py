@@ -2,7 +2,6 @@
 
 import fnmatch
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from compressproj.core.values import suggestion
 from compressproj.models import tree
@@ -11,7 +10,7 @@ from compressproj.structures import Structure
 from compressproj.structures.parsing import as_structure
 
 
-def resolve(model: Layer, plan: Mapping[Any, Any]) -> dict[str, Structure]:
+def resolve(model: Layer, plan: Mapping[str, Structure | str]) -> dict[str, Structure]:
     """The structure of each "layer/matrix" that a glob matches. The first glob wins."""
     names = [f"{path}/{name}" for path, layer in tree.walk(model) for name in tree.matrices(layer)]
     spellings = {name: list(_spellings(f"{model.name}/{name}")) for name in names}

@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
+from tensorflow.python.training.py_checkpoint_reader import CheckpointReader
 
 from compressproj.core.aliases import plainly_named
 
@@ -51,7 +51,7 @@ def _latest(folder: Path) -> str | None:
     return next((str(p) for p in places if p.is_file() or Path(f"{p}.index").is_file()), None)
 
 
-def _variables(reader: Any) -> dict[str, np.ndarray]:
+def _variables(reader: CheckpointReader) -> dict[str, np.ndarray]:
     keys = sorted(reader.get_variable_to_shape_map())
     names = {key: key.removesuffix(_VALUE) for key in keys if key != _GRAPH}
     if _GRAPH in keys:

@@ -13,6 +13,7 @@ from compressproj.core.shapes import Shape
 
 TensorLike: TypeAlias = tf.Tensor | tf.Variable | keras.Variable | np.ndarray
 Theta = Mapping[str, tf.Tensor]  # Variables and NumPy arrays serve as well.
+Number: TypeAlias = float | tf.Tensor  # a step, a count or a sparsity, in a graph or outside
 Tensors = dict[str, tf.Tensor]
 Arrays = dict[str, np.ndarray]
 

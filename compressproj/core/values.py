@@ -21,7 +21,7 @@ class Value:
                 arguments.append(f"{field.name}={value!r}")
         return f"{type(self).__name__}({', '.join(arguments)})"
 
-    def _set(self, **fields: Any) -> None:
+    def _set(self, **fields: object) -> None:
         """Replaces arguments by their checked forms; for `__post_init__` only."""
         for name, value in fields.items():
             object.__setattr__(self, name, value)

@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -11,12 +11,21 @@ import tensorflow as tf
 
 from compressproj.backend import paths, tracing
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Theta, Variable, cast, part, prefixed, with_role
+from compressproj.core.theta import (
+    Arrays,
+    TensorLike,
+    Theta,
+    Variable,
+    cast,
+    part,
+    prefixed,
+    with_role,
+)
 from compressproj.layers import initial, probes
-from compressproj.layers.options import AsKerasHolds, OnMatrix, WeightOptions
+from compressproj.layers.options import AsKerasHolds, Config, OnMatrix, WeightOptions
 from compressproj.structures.base import Structure, checked_variables
 from compressproj.structures.masked import Masked
-from compressproj.structures.matrices import Held, Matrix, arrange
+from compressproj.structures.matrices import Held, Matrix, Structures, arrange
 from compressproj.structures.parsing import as_structure, spell
 
 WEIGHTS_FORMAT = 1
@@ -29,7 +38,7 @@ class StructuredLayer(keras.layers.Layer):
     defines `stands_for` and `like`, then `compress` uses it in place of a layer of Keras.
     """
 
-    def __init__(self, structure: Any, *, path: str = "auto", **kwargs: Any) -> None:
+    def __init__(self, structure: Structures, *, path: str = "auto", **kwargs: Any) -> None:
         backend = keras.backend.backend()
         if backend != "tensorflow":
             raise RuntimeError(
@@ -46,7 +55,7 @@ class StructuredLayer(keras.layers.Layer):
         return False
 
     @classmethod
-    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+    def like(cls, layer: keras.layers.Layer, structure: Structures) -> Self:
         """A layer with the options of `layer`, whose matrices and vectors have the same names."""
         raise NotImplementedError
 
@@ -67,7 +76,7 @@ class StructuredLayer(keras.layers.Layer):
         """What the matching Keras layer would have in its attribute `name`."""
         return self.as_keras_holds(self.dense_matrix(name))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> tf.Tensor:
         """Code written for Keras' layer may read `kernel`, `embeddings` or `bias`.
 
         As properties they would be computed whenever Keras looks through a layer to save it.
@@ -188,7 +197,7 @@ class StructuredLayer(keras.layers.Layer):
             if variable.trainable or variable.probe:
                 self._theta[f"{name}/{key}"].trainable = trainable
 
-    def restructured(self, changes: Mapping[str, tuple[Structure, Arrays]]) -> Any:
+    def restructured(self, changes: Mapping[str, tuple[Structure, Arrays]]) -> Self:
         """A copy, in which the matrices in `changes` have another structure and `theta`."""
         structures = {name: matrix.structure for name, matrix in self.matrices.items()}
         structures |= {name: structure for name, (structure, _) in changes.items()}
@@ -212,7 +221,7 @@ class StructuredLayer(keras.layers.Layer):
     def take_state(self, layer: keras.layers.Layer) -> None:
         """Copies what `layer` carries from call to call."""
 
-    def load_arrays(self, dense: Mapping[str, Any]) -> None:
+    def load_arrays(self, dense: Mapping[str, TensorLike | None]) -> None:
         """Fits matrices and sets vectors, by name; None keeps one as it is. All or nothing."""
         theta, matrices, values = self.theta, self.matrices, Arrays()
         for name, given in dense.items():
@@ -238,18 +247,18 @@ class StructuredLayer(keras.layers.Layer):
         for key, value in values.items():
             self._theta[key].assign(value)
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         """Writes each matrix in its compact form, by name."""
         if not self._theta:
             return
         stored = {key: np.asarray(value) for key, value in self._theta.items() if "/" not in key}
         for name, (structure, shape) in self.matrices.items():
             stored |= prefixed(name, structure.encode(part(self._theta, name), shape))
-        store["format"] = np.int32(WEIGHTS_FORMAT)
+        store["format"] = np.asarray(WEIGHTS_FORMAT, np.int32)
         for key, value in stored.items():
             store[key.replace("/", ".")] = value  # HDF5 would read a slash as a folder.
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         keys = store.keys()  # A store cannot be iterated.
         stored: Arrays = {self._key_in_theta(key): np.asarray(store[key]) for key in keys}
         if not stored and not self._theta:
@@ -272,7 +281,7 @@ class StructuredLayer(keras.layers.Layer):
             )
         self.assign(values)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         given = self.structure
         spelt = {k: spell(v) for k, v in given.items()} if isinstance(given, dict) else spell(given)
         return super().get_config() | {"structure": spelt, "path": self.compute_path}
@@ -289,7 +298,7 @@ class StructuredLayer(keras.layers.Layer):
         name = max(names, key=len)
         return f"{name}/{stored.removeprefix(f'{name}.')}"
 
-    def _without_constraint(self, config: dict[str, Any], matrix: str) -> dict[str, Any]:
+    def _without_constraint(self, config: Config, matrix: str) -> Config:
         key = {"recurrent_kernel": "recurrent", "embeddings": "embeddings"}.get(matrix, "kernel")
         if config.get(f"{key}_constraint"):
             warnings.warn(
@@ -299,7 +308,7 @@ class StructuredLayer(keras.layers.Layer):
             return config | {f"{key}_constraint": None}
         return config
 
-    def _check_shape(self, name: str, value: Any, expected: tuple[int, ...]) -> None:
+    def _check_shape(self, name: str, value: TensorLike, expected: tuple[int, ...]) -> None:
         if tuple(value.shape) != expected:
             raise ValueError(
                 f"The {name} of {self.name!r} has the shape {expected}, got {tuple(value.shape)}."
@@ -316,7 +325,7 @@ def add_checkpointed_weight(layer: keras.layers.Layer, key: str, **options: Any)
 
 def shared_config(
     layer: keras.layers.Layer, options: Sequence[str], weights: Sequence[str]
-) -> dict[str, Any]:
+) -> Config:
     """The arguments that a counterpart takes over from `layer`."""
     kinds = ("initializer", "regularizer", "constraint")
     names = [*options, *(f"{weight}_{kind}" for weight in weights for kind in kinds)]
@@ -324,13 +333,13 @@ def shared_config(
     return config | {"dtype": layer.dtype_policy}
 
 
-def one_or_each(structures: Mapping[str, Structure]) -> Any:
+def one_or_each(structures: Mapping[str, Structure]) -> Structure | dict[str, Structure]:
     """One structure, if all of a layer's matrices have it."""
     distinct = set(structures.values())
     return distinct.pop() if len(distinct) == 1 else dict(structures)
 
 
-def _checked(structure: Any) -> Any:
+def _checked(structure: Structures) -> Structure | dict[str, Structure]:
     if isinstance(structure, Mapping):
         return {name: as_structure(value) for name, value in structure.items()}
     return as_structure(structure)
@@ -348,5 +357,5 @@ def _aggregation(variable: Variable) -> str:
     return "none" if variable.trainable else "sum" if variable.probe else "only_first_replica"
 
 
-def _constant(value: np.ndarray, shape: Any, dtype: str | None = None) -> tf.Tensor:
+def _constant(value: np.ndarray, shape: Sequence[int], dtype: str | None = None) -> tf.Tensor:
     return tf.cast(value, dtype or value.dtype)

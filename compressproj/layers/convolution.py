@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -13,8 +13,9 @@ from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import Theta, cast
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import adapter_config
+from compressproj.layers.options import Config
 from compressproj.layers.projection import ProjectionLayer
-from compressproj.structures.matrices import Held, Matrix
+from compressproj.structures.matrices import Held, Matrix, Structures
 
 _OPTIONS = ("kernel_size", "strides", "padding", "dilation_rate", "supports_masking")
 
@@ -33,7 +34,7 @@ class Convolution(ProjectionLayer):
         self,
         channels: int,
         filters: int,
-        structure: Any,
+        structure: Structures,
         *,
         kernel_size: Sequence[int],
         strides: Sequence[int],
@@ -61,7 +62,7 @@ class Convolution(ProjectionLayer):
         return type(layer) in kinds and layer.groups == 1 and layer.data_format == "channels_last"
 
     @classmethod
-    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+    def like(cls, layer: keras.layers.Layer, structure: Structures) -> Self:
         config = shared_config(layer, [*_OPTIONS, "activation", "use_bias"], ["kernel", "bias"])
         config |= adapter_config(layer)
         return cls(layer.kernel.shape[-2], layer.filters, structure, **config)
@@ -122,7 +123,7 @@ class Convolution(ProjectionLayer):
         ]
         return (*leading, *sizes, self.filters)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = super().get_config()
         del config["input_dim"], config["output_dim"]
         return config | {name: getattr(self, name) for name in ("channels", "filters", *_OPTIONS)}

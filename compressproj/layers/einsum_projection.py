@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -13,9 +13,9 @@ from compressproj.backend.einsum import dense_product
 from compressproj.core.theta import Theta
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import adapter_config
-from compressproj.layers.options import AsKerasHolds
+from compressproj.layers.options import AsKerasHolds, Config
 from compressproj.layers.projection import ProjectionLayer
-from compressproj.structures import Structure
+from compressproj.structures.matrices import Structures
 
 _OPTIONS = ("input_sizes", "output_sizes", "order", "input_rank")
 
@@ -55,7 +55,7 @@ class EinsumProjection(ProjectionLayer):
         self,
         input_sizes: Sequence[int],
         output_sizes: Sequence[int],
-        structure: Structure | str,
+        structure: Structures,
         *,
         order: Sequence[int] | None = None,
         input_rank: int | None = None,
@@ -87,7 +87,7 @@ class EinsumProjection(ProjectionLayer):
         return layer.bias is None or tuple(layer.bias.shape) == outputs
 
     @classmethod
-    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+    def like(cls, layer: keras.layers.Layer, structure: Structures) -> Self:
         config = shared_config(layer, ["activation"], ["kernel", "bias"])
         config |= adapter_config(layer) | {"order": _contraction(layer).order}
         config["input_rank"] = layer.input_spec and layer.input_spec.ndim
@@ -125,7 +125,7 @@ class EinsumProjection(ProjectionLayer):
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[: -len(self.input_sizes)], *self.output_sizes)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = super().get_config()
         del config["input_dim"], config["output_dim"]
         return config | {name: getattr(self, name) for name in _OPTIONS}

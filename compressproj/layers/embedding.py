@@ -1,6 +1,6 @@
 """The compressed counterpart of `keras.layers.Embedding`."""
 
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -10,9 +10,15 @@ from compressproj.core.shapes import Shape
 from compressproj.core.theta import cast
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
-from compressproj.layers.options import WeightOptions
+from compressproj.layers.options import (
+    Config,
+    ConstraintLike,
+    InitializerLike,
+    RegularizerLike,
+    WeightOptions,
+)
 from compressproj.structures import Dense
-from compressproj.structures.matrices import Matrix
+from compressproj.structures.matrices import Matrix, Structures
 
 _OPTIONS = ("input_dim", "output_dim", "mask_zero", "reversible")
 
@@ -34,13 +40,13 @@ class EmbeddingLayer(AdaptableLayer):
         self,
         input_dim: int,
         output_dim: int,
-        structure: Any = Dense(),
+        structure: Structures = Dense(),
         *,
         mask_zero: bool = False,
         reversible: bool = False,
-        embeddings_initializer: Any = "uniform",
-        embeddings_regularizer: Any = None,
-        embeddings_constraint: Any = None,
+        embeddings_initializer: InitializerLike = "uniform",
+        embeddings_regularizer: RegularizerLike = None,
+        embeddings_constraint: ConstraintLike = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(structure, **kwargs)
@@ -61,7 +67,7 @@ class EmbeddingLayer(AdaptableLayer):
         return type(layer) is keras.layers.Embedding
 
     @classmethod
-    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+    def like(cls, layer: keras.layers.Layer, structure: Structures) -> Self:
         config = shared_config(layer, ["input_dim", "output_dim", "mask_zero"], ["embeddings"])
         reversible = type(layer) is keras.layers.ReversibleEmbedding
         return cls(structure=structure, reversible=reversible, **config, **adapter_config(layer))
@@ -70,7 +76,7 @@ class EmbeddingLayer(AdaptableLayer):
     def matrices(self) -> dict[str, Matrix]:
         return self.arrange({"embeddings": Shape(self.input_dim, self.output_dim)})
 
-    def call(self, inputs: Any, reverse: bool = False) -> Any:
+    def call(self, inputs: tf.Tensor, reverse: bool = False) -> tf.Tensor:
         if reverse:
             return self._logits(keras.ops.cast(inputs, self.compute_dtype))
         if isinstance(inputs, tf.RaggedTensor):
@@ -81,10 +87,10 @@ class EmbeddingLayer(AdaptableLayer):
             rows._keras_mask = keras.ops.not_equal(inputs, 0)
         return rows
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+    def compute_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor | None:
         return keras.ops.not_equal(inputs, 0) if self.mask_zero and not self.reversible else None
 
-    def compute_output_spec(self, inputs: Any, reverse: bool = False) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: tf.Tensor, reverse: bool = False) -> keras.KerasTensor:
         shape = self.compute_output_shape(inputs.shape, reverse)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=getattr(inputs, "ragged", False))
 
@@ -93,7 +99,7 @@ class EmbeddingLayer(AdaptableLayer):
     ) -> tuple[int | None, ...]:
         return (*input_shape[:-1], self.input_dim) if reverse else (*input_shape, self.output_dim)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = {name: getattr(self, name) for name in _OPTIONS}
         return super().get_config() | config | self._options.config("embeddings")
 

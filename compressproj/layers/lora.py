@@ -8,7 +8,8 @@ import tensorflow as tf
 from compressproj.core.theta import Theta
 from compressproj.core.values import whole_number
 from compressproj.layers.base import StructuredLayer
-from compressproj.layers.options import WeightOptions
+from compressproj.layers.options import Config, InitializerLike, WeightOptions
+from compressproj.structures.matrices import Structures
 
 
 class AdaptableLayer(StructuredLayer):
@@ -22,7 +23,7 @@ class AdaptableLayer(StructuredLayer):
 
     def __init__(
         self,
-        structure: Any,
+        structure: Structures,
         *,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
@@ -49,8 +50,8 @@ class AdaptableLayer(StructuredLayer):
         self,
         rank: int,
         lora_alpha: float | None = None,
-        a_initializer: Any = "he_uniform",
-        b_initializer: Any = "zeros",
+        a_initializer: InitializerLike = "he_uniform",
+        b_initializer: InitializerLike = "zeros",
     ) -> None:
         """Freezes the matrix, and adds two trainable factors of that rank."""
         rank = whole_number("The rank of LoRA", rank)
@@ -89,12 +90,12 @@ class AdaptableLayer(StructuredLayer):
             weight += tf.tensordot(*self.adapter(self.theta, weight.dtype), 1)
         return weight
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         adapter = {"lora_rank": self.lora_rank, "lora_alpha": self.lora_alpha}
         return super().get_config() | (adapter if self.lora_rank else {})
 
 
-def adapter_config(layer: keras.layers.Layer) -> dict[str, Any]:
+def adapter_config(layer: keras.layers.Layer) -> Config:
     """The arguments that give a counterpart the adapter of `layer`."""
     names = ("lora_rank", "lora_alpha") if layer.lora_enabled else ()
     return {name: getattr(layer, name) for name in names}

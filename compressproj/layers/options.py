@@ -2,21 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
+Config = dict[str, Any]  # what `get_config` gives
+
+# As in Keras, each may be given by its name, by its config or as itself.
+InitializerLike: TypeAlias = str | Config | keras.initializers.Initializer
+RegularizerLike: TypeAlias = str | Config | keras.regularizers.Regularizer | None
+ConstraintLike: TypeAlias = str | Config | keras.constraints.Constraint | None
+ActivationLike: TypeAlias = str | Config | Callable[[tf.Tensor], tf.Tensor] | None
+
 
 @dataclasses.dataclass(frozen=True)
 class WeightOptions:
-    initializer: Any
-    regularizer: Any = None
-    constraint: Any = None
+    initializer: keras.initializers.Initializer
+    regularizer: keras.regularizers.Regularizer = None
+    constraint: keras.constraints.Constraint = None
 
     @classmethod
-    def get(cls, initializer: Any, regularizer: Any, constraint: Any) -> "WeightOptions":
-        """Accepts what Keras does: names, configs and objects."""
+    def get(
+        cls, initializer: InitializerLike, regularizer: RegularizerLike, constraint: ConstraintLike
+    ) -> "WeightOptions":
         return cls(
             keras.initializers.get(initializer),
             keras.regularizers.get(regularizer),
@@ -27,7 +36,7 @@ class WeightOptions:
         """Under the names that a Keras layer has for them, such as "bias_regularizer"."""
         return {f"{prefix}_{kind}": value for kind, value in vars(self).items()}
 
-    def config(self, prefix: str) -> dict[str, Any]:
+    def config(self, prefix: str) -> Config:
         return {
             f"{prefix}_initializer": keras.initializers.serialize(self.initializer),
             f"{prefix}_regularizer": keras.regularizers.serialize(self.regularizer),

@@ -25,7 +25,7 @@ def mark(variable: keras.Variable) -> None:
     variable.overwrite_with_gradient = variable.is_gradient_probe = True
 
 
-def _is_probe(variable: Any) -> bool:
+def _is_probe(variable: keras.Variable) -> bool:
     return getattr(variable, "is_gradient_probe", False)
 
 
@@ -42,7 +42,10 @@ def _wrap(owner: type, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def _write_probes(
-    stock: Callable[..., Any], optimizer: Optimizer, gradients: Sequence[Any], variables: Any
+    stock: Callable[..., Any],
+    optimizer: Optimizer,
+    gradients: Sequence[tf.Tensor],
+    variables: Sequence[keras.Variable],
 ) -> Any:
     """Returns the gradients and variables that are left for an ordinary update."""
     others = [i for i, variable in enumerate(variables) if not _is_probe(variable)]
@@ -52,7 +55,9 @@ def _write_probes(
     return stock(optimizer, [gradients[i] for i in others], [variables[i] for i in others])
 
 
-def _gradient_of_the_step(optimizer: Optimizer, probe: keras.Variable, gradient: Any) -> tf.Tensor:
+def _gradient_of_the_step(
+    optimizer: Optimizer, probe: keras.Variable, gradient: tf.Tensor
+) -> tf.Tensor:
     """Under accumulation it is whole after the step's last batch, which is when it is read."""
     gradient = tf.convert_to_tensor(gradient)
     if optimizer.loss_scale_factor is not None:
@@ -67,14 +72,16 @@ def _gradient_of_the_step(optimizer: Optimizer, probe: keras.Variable, gradient:
     return total / batches
 
 
-def _stays_scaled(stock: Callable[..., bool], optimizer: Optimizer, variable: Any) -> bool:
+def _stays_scaled(
+    stock: Callable[..., bool], optimizer: Optimizer, variable: keras.Variable
+) -> bool:
     return not _is_probe(variable) and stock(optimizer, variable)
 
 
 def _add_slots(
     stock: Callable[..., Any],
     optimizer: Optimizer,
-    trainable_variables: Sequence[Any],
+    trainable_variables: Sequence[keras.Variable],
     name: Any,
     *arguments: Any,
     **named: Any,

@@ -1,20 +1,27 @@
 """The compressed counterpart of `keras.layers.Dense`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
 from compressproj.backend.einsum import dense_product
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Theta, cast
+from compressproj.core.theta import TensorLike, Theta, cast
 from compressproj.core.values import whole_number
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
-from compressproj.layers.options import WeightOptions
-from compressproj.structures import Dense, Structure
-from compressproj.structures.matrices import Matrix
+from compressproj.layers.options import (
+    ActivationLike,
+    Config,
+    ConstraintLike,
+    InitializerLike,
+    RegularizerLike,
+    WeightOptions,
+)
+from compressproj.structures import Dense
+from compressproj.structures.matrices import Matrix, Structures
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -27,18 +34,18 @@ class ProjectionLayer(AdaptableLayer):
     def __init__(
         self,
         output_dim: int,
-        structure: Structure | str = Dense(),
+        structure: Structures = Dense(),
         *,
         input_dim: int | None = None,
-        activation: Any = None,
+        activation: ActivationLike = None,
         use_bias: bool = True,
         path: str = "auto",
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: InitializerLike = "glorot_uniform",
+        bias_initializer: InitializerLike = "zeros",
+        kernel_regularizer: RegularizerLike = None,
+        bias_regularizer: RegularizerLike = None,
+        kernel_constraint: ConstraintLike = None,
+        bias_constraint: ConstraintLike = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(structure, path=path, **kwargs)
@@ -60,7 +67,7 @@ class ProjectionLayer(AdaptableLayer):
         return type(layer) is keras.layers.Dense
 
     @classmethod
-    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+    def like(cls, layer: keras.layers.Layer, structure: Structures) -> Self:
         config = shared_config(layer, ["activation", "use_bias"], ["kernel", "bias"])
         config |= adapter_config(layer)
         return cls(layer.units, structure, input_dim=layer.kernel.shape[0], **config)
@@ -112,7 +119,7 @@ class ProjectionLayer(AdaptableLayer):
         """The `[input_dim, output_dim]` matrix, with any LoRA adapter added."""
         return self.as_matrix(self.keras_weight("kernel"))
 
-    def load_dense(self, kernel: Any, bias: Any = None) -> None:
+    def load_dense(self, kernel: TensorLike, bias: TensorLike | None = None) -> None:
         """Takes the closest weights that the structure can hold. Without `bias`, keeps its own."""
         if not self.built and len(getattr(kernel, "shape", ())) == 2:
             self.build((None, kernel.shape[0]))
@@ -121,7 +128,7 @@ class ProjectionLayer(AdaptableLayer):
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[:-1], self.output_dim)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = {
             "output_dim": self.output_dim,
             "input_dim": self.input_dim,

@@ -9,7 +9,13 @@ import tensorflow as tf
 
 from compressproj.core.shapes import Patch, Shape
 from compressproj.layers.base import StructuredLayer
-from compressproj.layers.options import WeightOptions
+from compressproj.layers.options import (
+    Config,
+    ConstraintLike,
+    InitializerLike,
+    RegularizerLike,
+    WeightOptions,
+)
 from compressproj.structures import Structure
 from compressproj.structures.matrices import Matrix
 
@@ -28,9 +34,9 @@ class Weight(StructuredLayer):
         *,
         groups: int = 1,
         patch: Sequence[Any] | None = None,
-        kernel_initializer: Any = "glorot_uniform",
-        kernel_regularizer: Any = None,
-        kernel_constraint: Any = None,
+        kernel_initializer: InitializerLike = "glorot_uniform",
+        kernel_regularizer: RegularizerLike = None,
+        kernel_constraint: ConstraintLike = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(structure, **kwargs)
@@ -70,7 +76,7 @@ class Weight(StructuredLayer):
     def as_matrix(self, weight: tf.Tensor) -> tf.Tensor:
         return tf.reshape(weight, [-1, self.shape[-1]])
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = {"shape": self.shape, "groups": self.groups}
         config |= {"patch": [list(self.patch.size), self.patch.layout]} if self.patch else {}
         return super().get_config() | config | self._kernel.config("kernel")

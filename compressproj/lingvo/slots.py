@@ -5,16 +5,17 @@ import functools
 import math
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from lingvo.core import base_layer, gshard_layers, py_utils
+from lingvo.core import gshard_layers, py_utils
+from lingvo.core.base_layer import BaseLayer
+from lingvo.core.hyperparams import Params
 
 from compressproj.backend import tracing
 from compressproj.core import checkpoints
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, Variable
+from compressproj.core.theta import Arrays, Draw, Tensors, Variable
 from compressproj.structures import Pruned, Structure
 from compressproj.structures.base import checked_variables
 from compressproj.structures.scheduled import restarts_weights
@@ -32,7 +33,7 @@ class Slot:
     def path(self, wanted: str = "auto") -> str:
         return "einsum" if wanted == "auto" and (self.vectorized or py_utils.use_tpu()) else wanted
 
-    def theta(self, theta: Any) -> dict[str, Any]:
+    def theta(self, theta: py_utils.NestedMap) -> Tensors:
         """From the layer's theta, or from its vars."""
         return {key: theta[name] for key, name in self.names.items()}
 
@@ -44,33 +45,33 @@ class Slot:
         }
 
 
-def slots(layer: Any) -> dict[str, Slot]:
+def slots(layer: BaseLayer) -> dict[str, Slot]:
     """By the name of the dense variable that each stands for."""
     return vars(layer).get("_compressproj_slots", {})
 
 
-def is_stock(layer: Any) -> bool:
+def is_stock(layer: BaseLayer) -> bool:
     """Whether it is one of Lingvo's own layers, compressed by its hparams."""
     return "_compressproj_hparams" in vars(layer)
 
 
-def descendants(layer: Any) -> Iterator[Any]:
+def descendants(layer: BaseLayer) -> Iterator[BaseLayer]:
     yield layer
     for child in py_utils.Flatten(layer.children):
         yield from descendants(child)
 
 
-def ancestors(layer: Any) -> Iterator[Any]:
+def ancestors(layer: BaseLayer) -> Iterator[BaseLayer]:
     while (layer := layer.parent) is not None:
         yield layer
 
 
-def quantized(params: Any) -> list[str]:
+def quantized(params: Params) -> list[str]:
     """The names of the quantization domains that are set."""
     return [f"qdomain.{name}" for name, value in params.qdomain.IterParams() if value is not None]
 
 
-def noisy(params: Any) -> bool:
+def noisy(params: Params) -> bool:
     """Whether variational noise is on."""
     return bool(params.vn.scale is not None and (params.vn.global_vn or params.vn.per_step_vn))
 
@@ -85,7 +86,7 @@ def renamed(name: str) -> str:
     return f"{py_utils.GetVariableName(scoped(name).removesuffix('/var'))}/var"
 
 
-def claim(layer: Any, name: str, form: tuple[Any, ...] | None) -> None:
+def claim(layer: BaseLayer, name: str, form: tuple[Structure | str, ...] | None) -> None:
     """Refuses to share a weight by its name with a layer that stores it in another form.
 
     A dense layer, whose `form` is None, would read the unmasked weight, or not be tied at all.
@@ -104,7 +105,12 @@ def claim(layer: Any, name: str, form: tuple[Any, ...] | None) -> None:
 
 
 def create(
-    layer: Any, name: str, structure: Structure, dense: Any, form: str = "{}", groups: int = 1
+    layer: BaseLayer,
+    name: str,
+    structure: Structure,
+    dense: Params,
+    form: str = "{}",
+    groups: int = 1,
 ) -> None:
     """Creates the structure's variables in place of one with the `WeightParams` `dense`.
 
@@ -142,9 +148,7 @@ def create(
             dtype=dense.dtype if floating else tf.as_dtype(variable.dtype),
             collections=dense.collections,
         )
-        base_layer.BaseLayer.CreateVariable(
-            layer, created[key], params, trainable=variable.trainable
-        )
+        BaseLayer.CreateVariable(layer, created[key], params, trainable=variable.trainable)
 
 
 def _spelling(key: str) -> str:
@@ -153,7 +157,7 @@ def _spelling(key: str) -> str:
     return {"step": "pruning_step", "values": "kept_values"}.get(key, key)
 
 
-def _initial(layer: Any, name: str, slot: Slot, dense: Any, repeat: int) -> Arrays:
+def _initial(layer: BaseLayer, name: str, slot: Slot, dense: Params, repeat: int) -> Arrays:
     """A random `params_init` sets the output variance; any other gives the matrix to fit."""
     structure, shape = slot.structure, slot.shape
     init, sizes = dense.init, [shape.inputs, shape.outputs]
@@ -172,5 +176,5 @@ def _initial(layer: Any, name: str, slot: Slot, dense: Any, repeat: int) -> Arra
         return structure.init(shape, Draw(rng, float(np.sqrt(np.mean(matrix**2))), lambda: matrix))
 
 
-def _constant(value: np.ndarray, shape: Any, dtype: tf.DType, **_: Any) -> tf.Tensor:
+def _constant(value: np.ndarray, shape: Sequence[int], dtype: tf.DType, **_: object) -> tf.Tensor:
     return tf.broadcast_to(tf.cast(value, dtype), shape)

@@ -3,12 +3,12 @@
 import os
 import re
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 from lingvo.core import py_utils
+from lingvo.core.base_layer import BaseLayer
 
 from compressproj.backend import tracing
 from compressproj.core import checkpoints
@@ -19,7 +19,7 @@ from compressproj.structures.matrices import Held
 from compressproj.structures.scheduled import update_all
 
 
-def update(layer: Any, step: Any) -> Any:
+def update(layer: BaseLayer, step: int | tf.Tensor) -> tf.Operation:
     """The op that brings the schedules under `layer` to `step`. A task's train op holds it."""
     # Layers that share a weight hold the same variables, and it must be updated once.
     matrices = {}
@@ -44,7 +44,7 @@ def update(layer: Any, step: Any) -> Any:
     return tf.group(assignments)
 
 
-def task_update(task: Any) -> Any:
+def task_update(task: BaseLayer) -> tf.Operation:
     if task.params.train.pruning_hparams_dict and not any(map(slots, descendants(task))):
         warnings.warn(
             "train.pruning_hparams_dict is set, but no layer is compressed; set apply_pruning or "
@@ -55,7 +55,7 @@ def task_update(task: Any) -> Any:
 
 
 def warm_start(
-    task: Any, checkpoint: str | os.PathLike[str], session: Any = None
+    task: BaseLayer, checkpoint: str | os.PathLike[str], session: tf.compat.v1.Session | None = None
 ) -> dict[str, float]:
     """Sets the variables of `task`, or of any layer, from the checkpoint of its dense twin.
 
@@ -96,22 +96,26 @@ def warm_start(
                 else read(variable.name.removesuffix(":0"), *variable.shape)
             )
             values.append((variable, value))
-    if (
-        not tf.executing_eagerly()
-        and (session := session or tf.compat.v1.get_default_session()) is None
-    ):
-        raise ValueError("In graph mode warm_start needs a session; pass session=....")
-    for variable, value in values:  # Only now, so that an error above changes nothing.
-        if tf.executing_eagerly():
-            variable.assign(tf.cast(value, variable.dtype))
-        else:
-            session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+    _assign(values, session)  # Only now, so that an error above changes nothing.
     for name, error in errors.items():
         print(f"{name}: relative error {error:.1%}")
     return errors
 
 
-def _renamed(layer: Any, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+def _assign(
+    values: Sequence[tuple[tf.Variable, np.ndarray]], session: tf.compat.v1.Session | None
+) -> None:
+    if tf.executing_eagerly():
+        for variable, value in values:
+            variable.assign(tf.cast(value, variable.dtype))
+        return
+    if (session := session or tf.compat.v1.get_default_session()) is None:
+        raise ValueError("In graph mode warm_start needs a session; pass session=....")
+    for variable, value in values:
+        session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+
+
+def _renamed(layer: BaseLayer, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
     """The dense weights of a layer that stores them otherwise than the stock one does."""
     if not hasattr(type(layer), "DenseWeightsFrom"):
         return {}

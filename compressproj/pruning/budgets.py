@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.theta import Number
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 
@@ -25,7 +26,7 @@ class Member(NamedTuple):
         return masks.unpack(self.mask, self.grid.columns)
 
 
-def shrink(member: Member, kept: Any) -> tf.Tensor:
+def shrink(member: Member, kept: Number) -> tf.Tensor:
     """The mask with at most `kept` blocks.
 
     Counts decide, not steps, so an update that fell between two calls is made up for.
@@ -37,7 +38,7 @@ def shrink(member: Member, kept: Any) -> tf.Tensor:
     return tf.cond(kept < masks.count(member.mask), prune, lambda: member.mask)
 
 
-def by_gate(member: Member, sparsities: Sequence[Any]) -> tf.Tensor:
+def by_gate(member: Member, sparsities: Sequence[Number]) -> tf.Tensor:
     grid = member.grid
     counts = [grid.gate.kept(s) for s in sparsities]
 
@@ -56,11 +57,11 @@ def by_gate(member: Member, sparsities: Sequence[Any]) -> tf.Tensor:
     return tf.cond(due, prune, lambda: member.mask)
 
 
-def total_kept(grids: Sequence[Grid], sparsity: Any) -> Any:
+def total_kept(grids: Sequence[Grid], sparsity: Number) -> Number:
     return Grid(sum(grid.rows * grid.columns for grid in grids), 1, 1, (1, 1)).kept(sparsity)
 
 
-def globally(members: Sequence[Member], sparsity: Any) -> list[tf.Tensor]:
+def globally(members: Sequence[Member], sparsity: Number) -> list[tf.Tensor]:
     """Ranks the blocks of all matrices together."""
     grids = [member.grid for member in members]
     masks.check_ranked(sum(grid.rows * grid.columns for grid in grids))
@@ -79,7 +80,7 @@ def globally(members: Sequence[Member], sparsity: Any) -> list[tf.Tensor]:
     return tf.nest.flatten(tf.cond(kept < present, prune, lambda: [m.mask for m in members]))
 
 
-def erdos_renyi(members: Sequence[Member], sparsity: Any) -> list[tf.Tensor]:
+def erdos_renyi(members: Sequence[Member], sparsity: Number) -> list[tf.Tensor]:
     """Densities in proportion to the sum of a weight's axes over their product, and at most 1.
 
     For a matrix that is (inputs + outputs) / (inputs · outputs). A convolution's kernel also has

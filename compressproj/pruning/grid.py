@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj.core.shapes import Patch
+from compressproj.core.theta import Number
 from compressproj.core.values import whole_number, within_limit
 
 
-def block_shape(block: Any) -> tuple[int, int]:
+def block_shape(block: object) -> tuple[int, int]:
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise ValueError(f"block must be a pair (inputs, outputs) such as (1, 16), got {block!r}.")
     return whole_number("A block's height", block[0]), whole_number("A block's width", block[1])
@@ -56,7 +56,7 @@ class Grid:
         size = self.patch.size if self.patch else ()
         return (*size, self.inputs // math.prod(size), self.groups * self.units)
 
-    def kept(self, sparsity: Any) -> Any:
+    def kept(self, sparsity: Number) -> Number:
         """The blocks left at `sparsity`; the number pruned is rounded to the nearest."""
         count = self.rows * self.columns
         if tf.is_tensor(sparsity):

@@ -4,12 +4,11 @@ Bits are packed into int32 words: unlike bool and uint8, that dtype works under 
 distribution strategy and in Lingvo's loops. Column c of a row is bit `c % 32` of word `c // 32`.
 """
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import einsum, tracing
+from compressproj.core.theta import Number
 from compressproj.core.values import within_limit
 
 _BITS = (np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.int32)
@@ -53,7 +52,7 @@ def check_ranked(blocks: int) -> None:
     within_limit("The blocks that are ranked together", blocks, 2**31 - 1, "use larger blocks")
 
 
-def keep_largest(scores: tf.Tensor, kept: Any, allowed: tf.Tensor | None = None) -> tf.Tensor:
+def keep_largest(scores: tf.Tensor, kept: Number, allowed: tf.Tensor | None = None) -> tf.Tensor:
     """Flags exactly `kept` of the `scores`, those not `allowed` last.
 
     Ties go to the lower row, then the lower column. NaN ranks highest, so that pruning cannot

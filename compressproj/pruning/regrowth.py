@@ -3,11 +3,11 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import tensorflow as tf
 
-from compressproj.core.theta import Theta
+from compressproj.core.theta import Number, Theta
 from compressproj.core.values import Value, fraction, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.budgets import Member
@@ -39,7 +39,7 @@ class Regrowth(Value, abc.ABC):
     def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:
         """One number a block: the candidates with the highest are grown."""
 
-    def due(self, theta: Theta, step: Any) -> tf.Tensor:
+    def due(self, theta: Theta, step: Number) -> tf.Tensor:
         coming = (tf.cast(theta["regrown"], tf.int64) // self.frequency + 1) * self.frequency
         return (coming < self.end_step) & (tf.cast(step, tf.int64) >= coming)
 

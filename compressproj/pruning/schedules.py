@@ -7,19 +7,18 @@ import math
 import numbers
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import tracing
+from compressproj.core.theta import Number
 from compressproj.core.values import Value, fraction, whole_number
 
 LAST_STEP = 2**31 - 1
 
 _TFMOT_SCHEDULES = "tensorflow_model_optimization.python.core.sparsity.keras.pruning_schedule"
-
-Number: TypeAlias = float | tf.Tensor  # a step or a sparsity, inside a graph or outside
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -5,12 +5,12 @@ import dataclasses
 import math
 import numbers
 import zlib
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from compressproj.core.theta import Arrays, Tensors, Theta, Variable
+from compressproj.core.theta import Arrays, Number, Tensors, Theta, Variable
 from compressproj.core.values import Value, fraction, one_of, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
@@ -42,7 +42,7 @@ class Score(Value, abc.ABC):
         """Its entries after a training step."""
         return {}
 
-    def kept(self, theta: Theta, grid: Grid, sparsity: Any) -> Any:
+    def kept(self, theta: Theta, grid: Grid, sparsity: Number) -> Number:
         """The number of blocks to keep when the schedule asks for `sparsity`."""
         return grid.kept(sparsity)
 
@@ -133,7 +133,7 @@ class AccumulatedGradient(Score):
         sums = grid.magnitudes(theta["sum"])
         return tf.where(sums > 0, sums, tf.constant(np.inf, sums.dtype))
 
-    def kept(self, theta: Theta, grid: Grid, sparsity: Any) -> Any:
+    def kept(self, theta: Theta, grid: Grid, sparsity: Number) -> Number:
         doomed = (self.blocks(theta, grid) < self.threshold) & (theta["summed"] >= self.frequency)
         left = tf.math.count_nonzero(masks.unpack(theta["mask"], grid.columns) & ~doomed)
         return tf.maximum(left, grid.kept(sparsity))
@@ -204,7 +204,7 @@ class Units(Score):
         ranks = tf.argsort(tf.argsort(tf.reduce_mean(by_unit, 0), stable=True))  # No two tie.
         return tf.tile(tf.cast(ranks, tf.float32)[None], [grid.rows, grid.groups])
 
-    def kept(self, theta: Theta, grid: Grid, sparsity: Any) -> Any:
+    def kept(self, theta: Theta, grid: Grid, sparsity: Number) -> Number:
         return Grid(1, 1, grid.units, grid.block).kept(sparsity) * grid.rows * grid.groups
 
 

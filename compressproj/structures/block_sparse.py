@@ -93,7 +93,7 @@ class BlockSparse(Pruning):
 
     def variables(self, shape: Shape) -> dict[str, Variable]:
         grid = self.grid(shape)
-        kept = grid.kept(self.sparsity)
+        kept = int(grid.kept(self.sparsity))
         check_blocks("that a sparse matrix keeps", kept)
         patterns.check_fits(self.pattern, grid, kept)
         scale = math.sqrt(grid.rows * grid.columns / max(kept, 1))

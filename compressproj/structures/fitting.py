@@ -1,16 +1,16 @@
 """Fits factors to a dense matrix."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import tracing
+from compressproj.core.theta import Theta
 
 
 def least_squares(
-    to_dense: Callable[[Mapping[str, Any]], tf.Tensor],
+    to_dense: Callable[[Theta], tf.Tensor],
     start: dict[str, np.ndarray],
     names: Sequence[str],
     matrix: np.ndarray,

@@ -4,9 +4,12 @@ import abc
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:  # SciPy is slow to import.
+    from scipy.sparse import sparray
 
 BAND = 2**20  # the numbers that are computed at a time
 
@@ -53,7 +56,7 @@ class Compact(Form):
 class Sparse(Compact):
     """From an array of `scipy.sparse`."""
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: "sparray") -> None:
         self.matrix = matrix.tocsr()
         self.matrix.sum_duplicates()
         self.shape, self.stored = self.matrix.shape, self.matrix.nnz

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Tensors, Theta, Variable
+from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
 from compressproj.core.values import Value, whole_number
-from compressproj.pruning.schedules import LAST_STEP, Number, as_float, as_step, select
+from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, select
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.dense import Dense
 from compressproj.structures.factored import Factored

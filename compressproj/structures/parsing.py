@@ -51,7 +51,7 @@ def parse_plan(text: str) -> Structure | dict[str, Structure]:
     return dict(pairs) if isinstance(tree, ast.Dict) else pairs[0][1]  # type: ignore[arg-type]
 
 
-def as_structure(structure: Any) -> Structure:
+def as_structure(structure: object) -> Structure:
     """Accepts a structure, or what `spell` gave for one."""
     if isinstance(structure, _Unspelt):
         return structure.structure
@@ -64,7 +64,7 @@ def as_structure(structure: Any) -> Structure:
     )
 
 
-def spell(structure: Structure) -> Any:
+def spell(structure: Structure) -> "str | _Unspelt":
     """A structure for a config: its text, or else an object that copies but refuses to be saved."""
     with contextlib.suppress(ValueError):
         if parse(repr(structure)) == structure:

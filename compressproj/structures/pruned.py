@@ -10,13 +10,13 @@ from compressproj.backend import tracing
 from compressproj.backend.tracing import arrays
 from compressproj.core.limits import check_stored
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Tensors, Theta, Variable
+from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
 from compressproj.core.values import fraction, one_of, whole_number
 from compressproj.pruning import budgets, masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import block_shape
 from compressproj.pruning.regrowth import Regrowth
-from compressproj.pruning.schedules import LAST_STEP, Number, Schedule, as_schedule, as_step
+from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_step
 from compressproj.pruning.scores import Magnitude, NofM, Score
 from compressproj.structures.block_sparse import blocks_of
 from compressproj.structures.masked import Masked

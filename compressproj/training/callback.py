@@ -9,6 +9,7 @@ import numpy as np
 from compressproj.core import scalars
 from compressproj.models import internals, tree
 from compressproj.training import shortfalls
+from compressproj.training.optimizers import Optimizers
 from compressproj.training.progress import Progress
 
 _SAVERS = (
@@ -16,6 +17,8 @@ _SAVERS = (
     keras.callbacks.BackupAndRestore,
     keras.callbacks.OrbaxCheckpoint,
 )
+
+Logs = dict[str, float] | None
 
 
 class PruningCallback(keras.callbacks.Callback):
@@ -30,7 +33,7 @@ class PruningCallback(keras.callbacks.Callback):
     """
 
     def __init__(
-        self, log_dir: str | os.PathLike[str] | None = None, *, optimizer: Any = None
+        self, log_dir: str | os.PathLike[str] | None = None, *, optimizer: Optimizers = None
     ) -> None:
         super().__init__()
         self.log_dir, self.optimizer = log_dir, optimizer
@@ -40,22 +43,22 @@ class PruningCallback(keras.callbacks.Callback):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_progress": None}
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         self._progress = Progress(self.model, self.optimizer)
         self._progress.begin_batch(0)
         self._take_places()
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._running.begin_epoch()
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._running.begin_batch(batch)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self._advances_early:
             self._advance(batch)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         found = {}
         for path, layer in tree.walk(self.model):
             held = tree.structured_matrices(layer).values()
@@ -68,7 +71,7 @@ class PruningCallback(keras.callbacks.Callback):
             with scalars.writing(self.log_dir) as add:
                 add(self._running.iterations(), found)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs = None) -> None:
         if not self._ends_last:
             self._finish()
 
@@ -78,11 +81,11 @@ class PruningCallback(keras.callbacks.Callback):
             raise ValueError("PruningCallback needs a call of on_train_begin first, as fit makes.")
         return self._progress
 
-    def _advance(self, batch: int, logs: Any = None) -> None:
+    def _advance(self, batch: int, logs: Logs = None) -> None:
         steps = (self.params or {}).get("steps")  # The last of several steps a call may lie beyond.
         self._running.end_batch(min(batch, steps - 1) if steps else batch)
 
-    def _finish(self, logs: Any = None) -> None:
+    def _finish(self, logs: Logs = None) -> None:
         causes, self._progress = self._running.causes(), None
         shortfalls.warn_if_unfinished(self.model, "Training ended before pruning did.", causes)
 

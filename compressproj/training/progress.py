@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -10,15 +9,15 @@ import tensorflow as tf
 from compressproj.layers import StructuredLayer
 from compressproj.structures.scheduled import Scheduled
 from compressproj.training import optimizers, updates
-from compressproj.training.optimizers import Optimizer
+from compressproj.training.optimizers import Optimizer, Optimizers
 
 
 class Progress:
     """A layer that no known optimizer trains counts the batches."""
 
-    def __init__(self, model: keras.Model, given: Any) -> None:
+    def __init__(self, model: keras.Model, given: Optimizers) -> None:
         self._model, self._given = model, given
-        self._layers: list[Any] = []
+        self._layers: list[StructuredLayer] = []
         self._optimizers: list[Optimizer] = []
         self._trainers: list[list[int]] = []  # for each layer, the places of its optimizers
         self._advance: Callable[[tf.Tensor], tf.Tensor] | None = None
