@@ -1,11 +1,12 @@
 """Brings a tf_keras model over to Keras 3, with the masks that tfmot gave it.
 
-It imports neither package: importing tfmot would change what `tf.keras` means for the process.
+This module imports neither package: importing tfmot would change what `tf.keras` means for the
+process.
 """
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,8 +15,16 @@ import tensorflow as tf
 from compressproj.converting import compressing
 from compressproj.converting.legacy import checking as legacy_checking
 from compressproj.converting.legacy import graph, weights
-from compressproj.converting.legacy.old import all_layers, is_a, is_legacy, is_wrapper
+from compressproj.converting.legacy.old import (
+    OldLayer,
+    OldModel,
+    all_layers,
+    is_a,
+    is_legacy,
+    is_wrapper,
+)
 from compressproj.core.shapes import Shape
+from compressproj.core.theta import Theta
 from compressproj.layers import counterparts
 from compressproj.models import checking, tree
 from compressproj.pruning import masks
@@ -27,16 +36,21 @@ from compressproj.structures.block_sparse import blocks_of, sparsity_of
 
 _STRIPPED = 0.02  # A matrix with a larger share of zeros was pruned.
 
-Plan = dict[str, tuple[Structure, dict[str, Any]]]  # a matrix's structure, and its pruning state
+
+class _Target(NamedTuple):
+    """What a matrix becomes: a structure, and the entries of `theta` that tell how it is pruned."""
+
+    structure: Structure
+    state: Theta
 
 
 def from_tfmot(
-    model: Any,
+    model: OldModel,
     custom_objects: Mapping[str, Any] | None = None,
     *,
     sample: Any = None,
     check: bool = True,
-) -> Any:
+) -> keras.Model:
     """A Keras 3 copy of a Sequential or functional tf_keras model, with its masks.
 
     A wrapped layer keeps its mask, its schedule and its place in that. In a stripped model the
@@ -55,21 +69,27 @@ def from_tfmot(
     # New layers draw seeds, for weights that are then replaced. They also warn of such things as a
     # mask that ends at a layer, where it ended in tf_keras too.
     with checking.seeds_kept(), warnings.catch_warnings(action="ignore"):
-        translation = graph.Translation(model, custom_objects or {})
-        plan, unmasked = _take_weights(model, translation)
-        small, left = _compressed(translation.model, _own_recurrent_layers(translation) | plan)
+        conversion = graph.Conversion(model, custom_objects or {})
+        targets, unmasked = _take_weights(model, conversion)
+        small, left = _compressed(conversion.model, _own_recurrent_layers(conversion) | targets)
     if check:
-        legacy_checking.check(model, small, translation, sample)
+        legacy_checking.check(model, small, conversion, sample)
     if lost := unmasked + left:
-        translation.notes.append(f"These keep their zeros, but no mask: {', '.join(lost)}.")
-    for note in translation.notes:
+        conversion.notes.append(f"These keep their zeros, but no mask: {', '.join(lost)}.")
+    for note in conversion.notes:
         warnings.warn(note, stacklevel=2)
     return small
 
 
-def _take_weights(model: Any, translation: graph.Translation) -> tuple[Plan, list[str]]:
-    """Copies the weights. Gives the plan for those that were pruned, and any that are no matrix."""
-    pairs = weights.paired(translation)
+def _take_weights(
+    model: OldModel, conversion: graph.Conversion
+) -> tuple[dict[str, _Target], list[str]]:
+    """Copies the weights into the new model.
+
+    It returns the target of each pruned matrix, and the paths of any pruned weights that are not
+    matrices.
+    """
+    pairs = weights.paired(conversion)
     wrappers = [layer for layer in all_layers(model) if is_wrapper(layer)]
     pruned = {id(w): (mask, each) for each in wrappers for w, mask, _ in each.pruning_vars}
     if wrappers:
@@ -78,39 +98,44 @@ def _take_weights(model: Any, translation: graph.Translation) -> tuple[Plan, lis
         names = ("kernel", "embeddings")
         candidates = {id(p.new): p for p in pairs if p.custom or p.new.name.endswith(names)}
 
-    # A mask takes the same way into a matrix as its weights do.
+    # Each mask is assigned to its variable first, so that reading the matrix arranges it alike.
     for old, new, _ in candidates.values():
         new.assign(pruned[id(old)][0].numpy() if wrappers else old.numpy() != 0)
-    plan: Plan = {}
-    for name, matrix in _matrices(translation.model).items():
+    targets: dict[str, _Target] = {}
+    for name, matrix in _matrices(conversion.model).items():
         if pair := candidates.pop(id(matrix.source), None):
             flags = matrix.dense() != 0
             if wrappers or 0 < flags.mean() < 1 - _STRIPPED:
-                plan[name] = _pruned(flags, matrix.shape, wrappers and pruned[id(pair.old)][1])
+                wrapper = pruned[id(pair.old)][1] if wrappers else None
+                targets[name] = _pruned(flags, matrix.shape, wrapper)
     for old, new, _ in pairs:
         new.assign(old.numpy() * pruned[id(old)][0].numpy() if id(old) in pruned else old.numpy())
-    weights.finish(translation)
-    return plan, [pair.new.path for pair in candidates.values() if wrappers]
+    weights.finish(conversion)
+    return targets, [pair.new.path for pair in candidates.values() if wrappers]
 
 
-def _own_recurrent_layers(translation: graph.Translation) -> Plan:
-    """Once saved, a recurrent layer of Keras 3 hands no mask on, and `SimpleRNN` has lost its
-    activity regularizer. Ours keep both."""
+def _own_recurrent_layers(conversion: graph.Conversion) -> dict[str, _Target]:
+    """Returns a dense target for each recurrent layer that must become one of ours.
+
+    Once saved, a recurrent layer of Keras 3 hands no mask on, and `SimpleRNN` has lost its activity
+    regularizer. Our layers keep both.
+    """
     return {
-        f"{path}/kernel": (Dense(), {})
-        for path, layer in tree.walk(translation.model)
+        f"{path}/kernel": _Target(Dense(), {})
+        for path, layer in tree.walk(conversion.model)
         if isinstance(layer, keras.layers.RNN)
-        and ((translation.masked and layer.return_sequences) or layer.activity_regularizer)
+        and ((conversion.masked and layer.return_sequences) or layer.activity_regularizer)
         and counterparts.find(layer)
     }
 
 
-def _compressed(dense: Any, plan: Plan) -> tuple[Any, list[str]]:
-    """The copy with exactly those masks, and the names of any matrices that had to stay dense."""
-    structures = {name: structure for name, (structure, _) in plan.items()}
-    small = compressing.compress(dense, structures, check=False)  # Its fit is replaced below.
+def _compressed(dense: keras.Model, targets: dict[str, _Target]) -> tuple[keras.Model, list[str]]:
+    """Returns a copy with exactly the targets' masks, and the matrices that had to stay dense."""
+    structures = {name: structure for name, (structure, _) in targets.items()}
+    # The weights and masks that `compress` fits are replaced below.
+    small = compressing.compress(dense, structures, check=False)
     states, originals = (
-        {name: state for name, (_, state) in plan.items() if state},
+        {name: dict(state) for name, (_, state) in targets.items() if state},
         _matrices(dense),
     )
     for path, layer in tree.walk(small):
@@ -121,24 +146,27 @@ def _compressed(dense: Any, plan: Plan) -> tuple[Any, list[str]]:
     return small, list(states)
 
 
-def _matrices(model: Any) -> dict[str, tree.Held]:
+def _matrices(model: keras.Model) -> dict[str, tree.Held]:
     layers = tree.walk(model)
     return {f"{path}/{n}": m for path, layer in layers for n, m in tree.matrices(layer).items()}
 
 
-def _pruned(flags: np.ndarray, shape: Shape, wrapper: Any) -> tuple[Pruned, dict[str, Any]]:
+def _pruned(flags: np.ndarray, shape: Shape, wrapper: "OldLayer | None") -> _Target:
+    """Returns the target that keeps the weights in `flags`. A stripped model has no `wrapper`."""
+
     def blocks(block: tuple[int, int]) -> tf.Tensor | None:
         grid = Grid(shape.inputs, shape.groups, shape.units, block)
         pooled = blocks_of(flags, grid)
         return pooled if np.array_equal(grid.weights(pooled), flags) else None
 
-    # tfmot's blocks may straddle a gate. Then, and when stripped, the largest that fit are taken.
+    # tfmot's blocks may straddle a gate. In that case, and in a stripped model, the largest blocks
+    # that fit the mask are taken.
     tried = [tuple(wrapper.block_size)] if wrapper else []
     tried += [(h, w) for w in (16, 8, 4, 2, 1) for h in (16, 8, 4, 2, 1)]
     block, kept = next((b, found) for b in tried if (found := blocks(b)) is not None)
     state = {"mask": masks.pack(kept)}
     if not wrapper or getattr(wrapper, "sparsity_m_by_n", None):
-        return Pruned(sparsity_of(int(np.sum(kept)), int(np.size(kept))), block), state
+        return _Target(Pruned(sparsity_of(int(np.sum(kept)), int(np.size(kept))), block), state)
     score = Magnitude(pooling="max" if wrapper.block_pooling_type == "MAX" else "mean")
     structure = Pruned(as_schedule(wrapper.pruning_schedule), block, score=score)
-    return structure, state | {"step": np.int32(max(int(wrapper.pruning_step), 0))}
+    return _Target(structure, state | {"step": np.int32(max(int(wrapper.pruning_step), 0))})

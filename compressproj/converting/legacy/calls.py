@@ -10,13 +10,15 @@ import tensorflow as tf
 
 from compressproj.converting.legacy import adapters, literals, operations, symbols
 from compressproj.converting.legacy.old import (
-    Old,
+    OldLayer,
+    OldNode,
     is_a,
     is_ragged,
     is_symbolic,
     stock_name,
     unwrapped,
 )
+from compressproj.converting.legacy.tensors import Nest, Symbolic
 from compressproj.models.internals import Layer
 
 OPERATIONS = ("TFOpLambda", "InstanceProperty", "ClassMethod")
@@ -25,12 +27,14 @@ _TAKE_RAGGED = """
     GlobalAveragePooling1D
 """
 
-Renew = Callable[[Any], Any]  # gives a nest with the new tensor for each old one
-Name = Callable[[str], str]  # gives an unused name for a layer with that role
+# A `Renew` copies a nest of arguments, which may be anything, with a new tensor for each old one.
+Renew = Callable[[Any], Any]
+# A `Name` takes the role of an added layer, such as "pad", and returns an unused name for it.
+Name = Callable[[str], str]
 
 
-def operation(node: Old, renewed: Renew, name: str) -> Any:
-    """A tf op, a slice, or a member of a ragged or sparse tensor."""
+def operation(node: OldNode, renewed: Renew, name: str) -> Nest[Symbolic]:
+    """Repeats a call of a tf op, a slice, or a member of a ragged or sparse tensor."""
     old, positional, named = node.layer, node.call_args, dict(node.call_kwargs)
     if is_a(old, "ClassMethod"):
         symbol, (positional, named) = f"{old.cls_symbol}.{old.method_name}", positional
@@ -42,35 +46,44 @@ def operation(node: Old, renewed: Renew, name: str) -> Any:
     else:
         symbol = old.symbol or old.function.__name__
     symbols.function_of(symbol)
-    inputs: list[Any] = []
+    inputs: list[Symbolic] = []
 
-    def slot(x: Any) -> Any:
+    def placeholder(x: object) -> object:
         if not is_symbolic(x):
             return x
         inputs.append(renewed(x))
-        return literals.Slot(len(inputs) - 1)
+        return literals.Placeholder(len(inputs) - 1)
 
     named = {key: value for key, value in named.items() if key != "name"}
-    given = tf.nest.map_structure(slot, (tuple(positional), named))
+    given = tf.nest.map_structure(placeholder, (tuple(positional), named))
     if is_a(old, "SlicingOpLambda"):
         given = _slices(given[0]), {key: _slices(value) for key, value in given[1].items()}
     layer = operations.TFOp(symbol, literals.encoded(given), specs(node), name=name)
     return layer(inputs if len(inputs) > 1 else inputs[0])
 
 
-def arguments(node: Old) -> dict[str, Any]:
-    """Those of a call that are not None, in the order of `call`, which Keras 3 does not share."""
+def arguments(node: OldNode) -> dict[str, Any]:
+    """Returns the arguments of a call by name, without those that are None.
+
+    They are in the order of the old layer's `call`. Keras 3 has another order, so it needs the
+    names.
+    """
     names = list(inspect.signature(node.layer.call).parameters)
     named = dict.fromkeys(names[:1]) | dict(zip(names, node.call_args, strict=False))
     return {key: value for key, value in (named | node.call_kwargs).items() if value is not None}
 
 
-def specs(node: Old) -> list[operations.Spec]:
+def specs(node: OldNode) -> list[operations.Spec]:
     return [operations.spec_of(y.type_spec) for y in tf.nest.flatten(node.outputs)]
 
 
-def stock_layer(node: Old, new: Layer, renewed: Renew, name: Name, masked: bool) -> Any:
-    """`masked` says whether a mask may be on the inputs."""
+def stock_layer(
+    node: OldNode, new: Layer, renewed: Renew, name: Name, masked: bool
+) -> list[Symbolic]:
+    """Repeats the call `node` on the layer `new`, with any adapters that it needs around it.
+
+    `masked` says whether the inputs may carry a mask.
+    """
     old = unwrapped(node.layer)
     named = arguments(node)
     first = named.pop(next(iter(named)))
@@ -82,7 +95,8 @@ def stock_layer(node: Old, new: Layer, renewed: Renew, name: Name, masked: bool)
     rows = None
     if is_a(old, *_TAKE_RAGGED.split()):
         rows = renewed(first) if is_ragged(first) else None
-        mask = not is_a(old, "MultiHeadAttention")  # That one attends to the padding too.
+        # In tf_keras, MultiHeadAttention attends to the padding of a ragged input too.
+        mask = not is_a(old, "MultiHeadAttention")
         first, named = tf.nest.map_structure(
             lambda x: adapters.Pad(mask, name=name("pad"))(renewed(x)) if is_ragged(x) else x,
             (first, named),
@@ -98,20 +112,22 @@ def stock_layer(node: Old, new: Layer, renewed: Renew, name: Name, masked: bool)
         outputs = new(first, **named)
     outputs = keras.tree.flatten(outputs)
     if _gives_other_dtype(old):
-        given = literals.encoded(((literals.Slot(0), node.outputs.dtype), {}))
+        given = literals.encoded(((literals.Placeholder(0), node.outputs.dtype), {}))
         outputs = [operations.TFOp("cast", given, specs(node), name=name("cast"))(outputs[0])]
     for index, y in enumerate(tf.nest.flatten(node.outputs)):
         if rows is not None and is_ragged(y):
             unpad = adapters.Unpad(is_a(old, "RNN") and old.go_backwards, name=name("ragged"))
             outputs[index] = unpad([outputs[index], rows])
-    # These leave or put a mask on their result themselves, even inside tfmot's wrapper.
+    # The three classes named here leave or put a mask on their result, even in tfmot's wrapper.
     keeps = node.layer.supports_masking or stock_name(old) in ("Masking", "Lambda", "Layer")
     if masked and new.supports_masking and not keeps and rows is None:
         outputs[0] = adapters.DropMask(name=name("unmasked"))(outputs[0])
     return outputs
 
 
-def _recurrent(old: Old, new: Any, x: Any, named: dict[str, Any], name: Name, masked: bool) -> Any:
+def _recurrent(
+    old: OldLayer, new: Layer, x: Symbolic, named: dict[str, Any], name: Name, masked: bool
+) -> list[Symbolic]:
     if "constants" in named or old._num_constants:
         raise ValueError("the recurrent layers of Keras 3 take no constants")
     time_major = (old.forward_layer if is_a(old, "Bidirectional") else old).time_major
@@ -133,20 +149,23 @@ def _recurrent(old: Old, new: Any, x: Any, named: dict[str, Any], name: Name, ma
     return outputs
 
 
-def _gives_other_dtype(old: Old) -> bool:
-    """Keras 3 gives bins as int32, not int64, and encodes words as int64, not as floats."""
+def _gives_other_dtype(old: OldLayer) -> bool:
+    """Says whether the new layer's output needs a cast to have the dtype of the old one's.
+
+    Keras 3 gives bins as int32, not int64, and encodes words as int64, not as floats.
+    """
     if is_a(old, "Discretization"):
         return old.output_mode == "int"
-    lookup: Old = getattr(old, "_lookup_layer", old)
+    lookup: OldLayer = getattr(old, "_lookup_layer", old)
     return is_a(lookup, "IndexLookup") and lookup.output_mode not in ("int", "tf_idf")
 
 
-def _as_tensor(x: Any) -> Any:
+def _as_tensor(x: object) -> object:
     return tf.convert_to_tensor(x) if isinstance(x, np.ndarray | tf.Variable) else x
 
 
 def _slices(given: Any) -> Any:
-    """tf_keras keeps a slice as a dict."""
+    """Restores the slices in `given`, each of which tf_keras keeps as a dict."""
     if isinstance(given, dict):
         return slice(given["start"], given["stop"], given["step"])
     return type(given)(map(_slices, given)) if type(given) in (list, tuple) else given

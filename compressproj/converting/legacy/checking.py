@@ -6,15 +6,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
 from compressproj.backend import tracing
 from compressproj.converting.legacy import weights
-from compressproj.converting.legacy.graph import Translation, input_specs
+from compressproj.converting.legacy.graph import Conversion, input_specs
 from compressproj.converting.legacy.old import (
-    Old,
+    OldLayer,
+    OldModel,
     Refusal,
     all_layers,
     is_a,
@@ -22,7 +24,8 @@ from compressproj.converting.legacy.old import (
     patched,
     unwrapped,
 )
-from compressproj.models import checking, comparing, internals, samples
+from compressproj.converting.legacy.tensors import Concrete, Nest
+from compressproj.models import checking, comparing, internals, recording, samples, tree
 from compressproj.models.internals import Layer
 
 _REMEDY = (
@@ -31,52 +34,69 @@ _REMEDY = (
 )
 
 
-def check(old: Old, new: Layer, translation: Translation, sample: Any) -> None:
-    """Raises `ValueError` if `new`, a copy of `translation.model`, computes something else."""
+def check(old: OldModel, new: keras.Model, conversion: Conversion, sample: Any) -> None:
+    """Raises `ValueError` if `new`, a copy of `conversion.model`, computes something else."""
     # An op that has a seed counts its draws, under that seed and the global one.
     with patched(context.context(), "_seed", 0x5EED):
         if (answer := _answer(old, sample)) is not None:
-            _compare(old, new, translation, *answer)
+            _compare(old, new, conversion, *answer)
 
 
-def _compare(old: Old, new: Layer, translation: Translation, inputs: Any, expected: Any) -> None:
+def _compare(
+    old: OldModel,
+    new: keras.Model,
+    conversion: Conversion,
+    inputs: Nest[Concrete],
+    expected: Nest[Concrete],
+) -> None:
     try:
         found = checking.run(new, inputs)
     except Exception as error:
-        path, cause = checking.first_failure(new, inputs, error)
+        path, cause = _first_failure(new, inputs, error)
         raise _refusal(path, f"it no longer runs ({cause})") from None
     tolerance = comparing.tolerance(internals.all_layers(new))
     if (off := comparing.deviation(found, expected, masks=True)) <= tolerance:
         return
     if comparing.deviation(_run(old, inputs, seed=2), expected, masks=True) > tolerance:
-        return  # It draws random numbers.
+        return  # The old model disagrees with itself, so it draws random numbers.
     unsteady = checking.Answer(new, (), inputs, found).deviation(expected) is None
     if not (unsteady and comparing.is_finite(found)):
-        name = _first_difference(old, new, translation, inputs, tolerance)
+        name = _first_difference(old, new, conversion, inputs, tolerance)
         raise _refusal(name, comparing.describe(off))
+
+
+def _first_failure(new: keras.Model, inputs: Nest[Concrete], error: Exception) -> tuple[str, str]:
+    """Returns the path of the innermost layer of `new` that raises, and its error in one line."""
+    failures: list[tuple[Layer, Exception]] = []
+    with contextlib.suppress(Exception):
+        recording.record(
+            new, lambda: checking.run(new, inputs), lambda *failure: failures.append(failure)
+        )
+    layer, cause = failures[0] if failures else (new, error)
+    return next(path for path, each in tree.walk(new) if each is layer), checking.one_line(cause)
 
 
 def _refusal(layer: str, cause: str) -> Refusal:
     return Refusal(f"Cannot convert the layer {layer!r}: once converted, {cause}. {_REMEDY}")
 
 
-def _answer(old: Old, sample: Any) -> tuple[Any, Any] | None:
-    """The first batch that the model takes, with its outputs."""
+def _answer(old: OldModel, sample: Any) -> tuple[Nest[Concrete], Nest[Concrete]] | None:
+    """Returns the first batch on which `old` runs and stays finite, with its outputs."""
     if not tf.executing_eagerly():
         return None
     specs = input_specs(old)
     given = () if sample is None else samples.from_sample(_arranged(old, sample, specs), specs)
     for batches in (given, samples.seeded(specs, all_layers(old))):
         for inputs in batches:
-            with contextlib.suppress(Exception):  # Any fault here is the batch's.
+            with contextlib.suppress(Exception):  # An error means that the batch does not fit.
                 outputs = _run(old, inputs)
                 if comparing.is_finite(outputs):
                     return inputs, outputs
     return None
 
 
-def _arranged(old: Old, sample: Any, specs: Any) -> Any:
-    """tf_keras also takes a dict by the names of the inputs, or a tuple for a list."""
+def _arranged(old: OldModel, sample: Any, specs: Nest[tf.TypeSpec]) -> Any:
+    """Nests `sample` as `specs` are. tf_keras also takes a dict by name, or a tuple for a list."""
     if not is_graph(old):
         return sample
     if isinstance(sample, list) and not tf.nest.is_nested(specs) and len(sample) != 1:
@@ -85,16 +105,19 @@ def _arranged(old: Old, sample: Any, specs: Any) -> Any:
     return tf.nest.pack_sequence_as(specs, flat) if len(flat) == len(old.inputs) else sample
 
 
-def _run(old: Old, inputs: Any, seed: int = 1) -> Any:
-    # tf_keras hangs masks on the tensors that it is given, so it gets its own.
+def _run(old: OldModel, inputs: Nest[Concrete], seed: int = 1) -> Nest[Concrete]:
+    # tf_keras attaches masks to the tensors that it is given, so it is given copies.
     own = tf.nest.map_structure(tf.identity, inputs)
     with _without_effect(old, seed):
         return old(own, training=False)
 
 
 @contextlib.contextmanager
-def _without_effect(model: Old, seed: int) -> Iterator[None]:
-    """Even in inference, tfmot masks the weights, states move on, and dropout may be asked for."""
+def _without_effect(model: OldModel, seed: int) -> Iterator[None]:
+    """Seeds the random draws of `model`, and afterwards undoes all that a call has changed.
+
+    Even in inference, tfmot masks the weights, states move on, and dropout may be asked for.
+    """
     layers = all_layers(model)
     randomness = [lr._random_generator for lr in layers if hasattr(lr, "_random_generator")]
     generators = [getattr(each, "_generator", None) for each in randomness]
@@ -115,7 +138,7 @@ def _without_effect(model: Old, seed: int) -> Iterator[None]:
             stack.enter_context(patched(layer, "_has_explicit_input_shape", True))
         for cell in (layer for layer in layers if is_a(layer, "DropoutRNNCellMixin")):
             for name in ("_dropout_mask_cache", "_recurrent_dropout_mask_cache"):
-                cache = getattr(cell, name)  # A ConvLSTM never empties it.
+                cache = getattr(cell, name)  # A ConvLSTM never empties this cache.
                 stack.enter_context(patched(cell, name, type(cache)(cache.default_factory)))
         for generator in filter(None, generators):
             generator.reset_from_seed(seed)
@@ -129,32 +152,41 @@ def _without_effect(model: Old, seed: int) -> Iterator[None]:
 
 
 def _first_difference(
-    old: Old, new: Layer, translation: Translation, inputs: Any, tolerance: float
+    old: OldModel,
+    new: keras.Model,
+    conversion: Conversion,
+    inputs: Nest[Concrete],
+    tolerance: float,
 ) -> str:
-    """The first old layer whose first result no call of the layer in its place gives."""
-    found: dict[str, list[Any]] = {}
+    """Names the first old layer whose result no call of the new layer in its place reproduces."""
+    found: dict[str, list[Nest[Concrete]]] = {}
     for _, call in checking.calls(new, inputs):
         found.setdefault(call.layer.name, []).append(call.outputs)
-    results: list[tuple[Old, Any]] = []
+    results: list[tuple[OldLayer, Nest[Concrete]]] = []
 
-    def watch(layer: Old, call: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    def watch(
+        layer: OldLayer, call: Callable[..., Nest[Concrete]], *positional: Any, **named: Any
+    ) -> Nest[Concrete]:
         results.append((layer, outputs := call(*positional, **named)))
         return outputs
 
     with contextlib.ExitStack() as stack:
-        for layer in (each for each in all_layers(old) if id(each) in translation.ends):
+        for layer in (each for each in all_layers(old) if id(each) in conversion.ends):
             watcher = functools.wraps(layer.call)(functools.partial(watch, layer, layer.call))
             stack.enter_context(patched(layer, "call", watcher))
         _run(old, inputs)
     for layer, outputs in results:
-        candidates = [y for name in translation.ends[id(layer)] for y in found.get(name, [])]
+        candidates = [y for name in conversion.ends[id(layer)] for y in found.get(name, [])]
         expected = tf.nest.flatten(outputs)
         if candidates and not any(_agree(y, expected, tolerance) for y in candidates):
             return unwrapped(layer).name
     return old.name
 
 
-def _agree(found: Any, expected: list[Any], tolerance: float) -> bool:
-    """A layer that follows a recurrent one gives just the first of that one's results."""
+def _agree(found: Nest[Concrete], expected: list[Concrete], tolerance: float) -> bool:
+    """Compares as many results as `found` has.
+
+    An adapter that follows a recurrent layer gives only the first of that layer's results.
+    """
     flat = tf.nest.flatten(found)
     return comparing.deviation(flat, expected[: len(flat)], masks=True) <= tolerance

@@ -8,7 +8,7 @@ import inspect
 import marshal
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -16,27 +16,30 @@ import tensorflow as tf
 
 from compressproj.converting.legacy import literals, symbols
 
+# Keras takes an activation as its name, as its config, or as a function or a layer.
+Activation = str | dict[str, Any] | Callable[[tf.Tensor], tf.Tensor] | None
+
 register = keras.saving.register_keras_serializable("compressproj.tf_keras")
 
 
 @register
 def hard_sigmoid(x: tf.Tensor) -> tf.Tensor:
-    """Keras 3's has the slope 1/6."""
+    """Has the slope 0.2, as in tf_keras. The function of Keras 3 has the slope 1/6."""
     return tf.clip_by_value(0.2 * x + 0.5, 0.0, 1.0)
 
 
 @register
 class Function:
-    """Something of the user's that can be called. `name` is its key in `custom_objects`.
+    """Holds a callable of the user's, so that it can be saved. `name` keys `custom_objects`.
 
     Keras would load a user's "gelu" as its own, and a lambda without the names that it uses. Here a
     tf op is saved as its symbol, and a lambda as its code, which loads with `safe_mode=False` only.
-    All else must be given again.
+    Any other callable must be given again in `custom_objects`.
     """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self.__name__ = function, name
-        with contextlib.suppress(ValueError):  # Some built-in functions have none.
+        with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
             self.__signature__ = inspect.signature(function)
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
@@ -47,8 +50,9 @@ class Function:
         name.function = self
         if symbol := symbols.symbol_of(self.function):
             return {"name": name, "symbol": symbol}
-        if getattr(self.function, "__name__", None) == "<lambda>":
-            with contextlib.suppress(TypeError):  # It uses more than data, modules and functions.
+        if getattr(self.function, "__name__", None) == "<lambda>":  # A lambda has no other mark.
+            # A TypeError means that the lambda uses more than data, modules and functions.
+            with contextlib.suppress(TypeError):
                 stored = _stored(self.function, [])
                 return {"name": name, "python": sys.implementation.cache_tag, "source": stored}
         return {"name": name}
@@ -62,25 +66,28 @@ class Function:
             return cls(symbols.function_of(config["symbol"]), name)
         if given := keras.saving.get_registered_object(name):
             return cls(given, name)
-        if config.get("python") != sys.implementation.cache_tag:  # Each version has its own code.
+        if config.get("python") != sys.implementation.cache_tag:  # Bytecode differs by version.
             raise ValueError(
                 f"The file cannot give the Python function {name!r} here; "
                 f"pass custom_objects={{{name!r}: that function}}."
             )
         return cls(_restored(config["source"]), name)
 
-    def __deepcopy__(self, memo: Any) -> "Function":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Function":
         return self
 
 
 class _NameInProcess(str):
-    """Brings the function through a config that copies a layer. A file gets just the text."""
+    """A name that carries its function through the config by which a layer is copied.
+
+    When the config is written to a file, only the text remains.
+    """
 
     function: Function
 
 
-def _stored(value: Any, enclosing: list[Any]) -> dict[str, Any]:
-    """A function with all that it reads, or one of those values."""
+def _stored(value: object, enclosing: list[object]) -> dict[str, Any]:
+    """Describes as JSON a function with all the values that it reads, or one of those values."""
     if isinstance(value, types.ModuleType):
         return {"module": value.__name__}
     if symbol := symbols.symbol_of(value):
@@ -90,7 +97,7 @@ def _stored(value: Any, enclosing: list[Any]) -> dict[str, Any]:
     if not isinstance(value, types.FunctionType):
         return {"data": literals.encoded(value)}
 
-    def each(values: Any) -> list[dict[str, Any]]:
+    def each(values: Iterable[object]) -> list[dict[str, Any]]:
         return [_stored(item, [*enclosing, value]) for item in values]
 
     names = sorted(set(_global_names(value.__code__)) & set(value.__globals__))
@@ -104,8 +111,11 @@ def _stored(value: Any, enclosing: list[Any]) -> dict[str, Any]:
     }
 
 
-def _restored(stored: dict[str, Any]) -> Any:
-    """Keras reads the code, and refuses to in safe mode, before anything is imported."""
+def _restored(stored: dict[str, Any]) -> types.FunctionType:
+    """Rebuilds a function from what `_stored` gave.
+
+    Keras reads the code first, so that safe mode refuses it before any module is imported.
+    """
     cells = [None] * len(stored["closure"])
     described = {"code": stored["code"], "defaults": None, "closure": cells or None}
     config = {"name": "code", "function": {"class_name": "__lambda__", "config": described}}
@@ -122,7 +132,7 @@ def _restored(stored: dict[str, Any]) -> Any:
     return function
 
 
-def _restored_value(stored: dict[str, Any]) -> Any:
+def _restored_value(stored: dict[str, Any]) -> object:
     if "module" in stored:
         try:
             return importlib.import_module(stored["module"])

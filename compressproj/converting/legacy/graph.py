@@ -11,7 +11,10 @@ import tensorflow as tf
 
 from compressproj.converting.legacy import adapters, calls, layers, operations, sharing
 from compressproj.converting.legacy.old import (
-    Old,
+    OldLayer,
+    OldModel,
+    OldNode,
+    OldTensor,
     Refusal,
     all_layers,
     has_mask,
@@ -24,28 +27,34 @@ from compressproj.converting.legacy.old import (
     stock_name,
     unwrapped,
 )
+from compressproj.converting.legacy.tensors import Nest, Symbolic
 from compressproj.models.internals import Layer
 
 
-class Translation:
-    """`model` is the Keras 3 model, still with new weights. `made` has each old layer's new one."""
+class Conversion:
+    """Rebuilds one tf_keras model. `model` is the Keras 3 model, still with initial weights.
 
-    def __init__(self, old: Old, custom_objects: Mapping[str, Any]) -> None:
+    By the `id` of each old layer, `made` has that layer with its new one, and `ends` has the names
+    of the new layers that give its results. `notes` lists what the user must be warned of. `masked`
+    says whether any part of the model uses masks.
+    """
+
+    def __init__(self, old: OldModel, custom_objects: Mapping[str, Any]) -> None:
         self.masked = any(map(_uses_masks, all_layers(old)))
-        self.made: dict[int, tuple[Old, Layer]] = {}
-        self.ends: dict[int, list[str]] = {}  # the new layers that give an old layer's results
+        self.made: dict[int, tuple[OldLayer, Layer]] = {}
+        self.ends: dict[int, list[str]] = {}
         self._maker = layers.Maker(custom_objects, self.masked, self._layer)
-        self.notes: list[str] = []  # what the user must be warned of
+        self.notes: list[str] = []
         self._top, self._sharing = old, sharing.graphs_that_share(old)
         self.model = self._layer(old)
         if not is_graph(old):
             with _refusing(old):
                 self.model(tf.nest.map_structure(_symbolic, input_specs(old)))
 
-    def is_custom(self, old: Old) -> bool:
+    def is_custom(self, old: OldLayer) -> bool:
         return self._maker.is_custom(old)
 
-    def _layer(self, given: Old) -> Layer:
+    def _layer(self, given: OldLayer) -> Layer:
         old = unwrapped(given)
         if id(old) not in self.made:
             if is_graph(old):
@@ -61,7 +70,7 @@ class Translation:
             self.made[id(old)] = old, new
         return self.made[id(old)][1]
 
-    def _graph(self, old: Old) -> keras.Model:
+    def _graph(self, old: OldModel) -> keras.Model:
         taken = {layers.valid_name(unwrapped(layer).name) for layer in old.layers}
         tensors = {id(x): _input(old, x) for x in old.inputs}
 
@@ -97,14 +106,16 @@ class Translation:
         cls = sharing.Functional if shares else keras.Model
         return cls(renewed(old._nested_inputs), outputs, name=title)
 
-    def _call(self, model: Old, node: Old, renewed: calls.Renew, name: calls.Name, own: str) -> Any:
-        """`own` is the name for a layer that is made for this one call."""
+    def _call(
+        self, model: OldModel, node: OldNode, renewed: calls.Renew, name: calls.Name, own: str
+    ) -> Nest[Symbolic]:
+        """Repeats the call `node`. If a layer is made for this call alone, it is named `own`."""
         old = unwrapped(node.layer)
         if is_a(old, *calls.OPERATIONS):
             return calls.operation(node, renewed, own)
         if is_graph(old) or self.is_custom(old):
             new = self._layer(node.layer)
-            # A subclass of Keras' recurrent layer takes its state and mask as that does.
+            # A subclass of Keras' recurrent layer takes its state and mask as its base does.
             usual = is_a(old, "RNN") and not old.stateful and not old._num_constants
             if not (usual and isinstance(new, keras.layers.RNN)):
                 positional, named = renewed((node.call_args, node.call_kwargs))
@@ -120,8 +131,8 @@ class Translation:
 
 
 @contextlib.contextmanager
-def _refusing(old: Old) -> Iterator[None]:
-    """Keras 3 has many kinds of error for what it does not take. Each gets the layer's name."""
+def _refusing(old: OldLayer) -> Iterator[None]:
+    """Turns any error inside into a refusal that names `old`. Keras 3 raises many kinds."""
     try:
         yield
     except Refusal:
@@ -130,7 +141,7 @@ def _refusing(old: Old) -> Iterator[None]:
         raise layers.refusal(old, error) from error
 
 
-def _uses_masks(layer: Old) -> bool:
+def _uses_masks(layer: OldLayer) -> bool:
     if not is_graph(layer):
         return bool(getattr(layer, "mask_zero", False))
     return any(
@@ -141,8 +152,8 @@ def _uses_masks(layer: Old) -> bool:
     )
 
 
-def input_specs(model: Old) -> Any:
-    """Those that a graph declares, or those that a subclassed model was first called with."""
+def input_specs(model: OldModel) -> Nest[tf.TypeSpec]:
+    """Returns the inputs that a graph declares, or those of a subclassed model's first call."""
     if is_graph(model):
         return tf.nest.map_structure(functools.partial(_spec, model), model._nested_inputs)
     if (specs := model.save_spec(dynamic_batch=not model.stateful)) is None:
@@ -150,14 +161,14 @@ def input_specs(model: Old) -> Any:
     return specs[0][0]
 
 
-def _spec(model: Old, x: Old) -> tf.TypeSpec:
+def _spec(model: OldModel, x: OldTensor) -> tf.TypeSpec:
     if getattr(model, "_has_explicit_input_shape", True) or model.stateful:
         return x.type_spec
     # A Sequential without an Input remembers the size of its first batch, but takes any.
     return x.type_spec._unbatch()._batch(None)
 
 
-def _input(model: Old, x: Old) -> keras.KerasTensor:
+def _input(model: OldModel, x: OldTensor) -> Symbolic:
     source = x._keras_history.layer
     if x.shape.rank is None:
         raise Refusal(f"Cannot convert the input {source.name!r} of unknown rank; give it a shape.")
@@ -166,7 +177,7 @@ def _input(model: Old, x: Old) -> keras.KerasTensor:
     return keras.Input(batch_shape=spec.pop("shape"), name=layers.valid_name(source.name), **spec)
 
 
-def _symbolic(spec: tf.TypeSpec) -> keras.KerasTensor:
+def _symbolic(spec: tf.TypeSpec) -> Symbolic:
     return keras.KerasTensor(**operations.spec_of(spec))
 
 
@@ -177,12 +188,15 @@ def _unused(taken: set[str], owner: str, role: str) -> str:
     return name
 
 
-def _maker_of(x: keras.KerasTensor) -> Layer:
+def _maker_of(x: Symbolic) -> Layer:
     return x._keras_history.operation
 
 
-def _chain(outputs: list[keras.KerasTensor]) -> list[Layer] | None:
-    """The layers from the input to the one output, if each is called once, on the last alone."""
+def _chain(outputs: list[Symbolic]) -> list[Layer] | None:
+    """Returns the layers from the input to the one output, if they can form a Sequential.
+
+    They can if each is called once, on nothing but the result of the layer before it.
+    """
     chain: list[Layer] = []
     while len(outputs) == 1 and all(_maker_of(outputs[0]) is not layer for layer in chain):
         layer, index, _ = outputs[0]._keras_history

@@ -8,11 +8,21 @@ from typing import Any
 import keras
 
 from compressproj.converting.legacy import locally_connected, masking, missing, operations, options
-from compressproj.converting.legacy.old import Old, Refusal, is_a, is_wrapper, stock_name, unwrapped
+from compressproj.converting.legacy.old import (
+    OldLayer,
+    Refusal,
+    is_a,
+    is_stock,
+    is_wrapper,
+    stock_name,
+    unwrapped,
+)
+from compressproj.converting.legacy.options import LayerConfig
 from compressproj.layers import counterparts
 from compressproj.models.internals import Layer
 
-_OTHER_CLASS: dict[str, type] = {
+# These stock layers do not become the class of the same name in `keras.layers`.
+_OTHER_CLASS: dict[str, type[Layer]] = {
     "Lambda": operations.Lambda,
     "Layer": keras.layers.Identity,
     "LocallyConnected1D": locally_connected.LocallyConnected,
@@ -34,24 +44,30 @@ _ADVICE = {
 
 
 class Maker:
-    """With `masked`, its layers treat masks as tf_keras does. `convert` gives those inside one."""
+    """Makes new layers. With `masked`, they treat masks as the layers of tf_keras do.
+
+    `convert` gives the new layer for an old one that is held by another, such as a cell.
+    """
 
     def __init__(
-        self, custom_objects: Mapping[str, Any], masked: bool, convert: Callable[[Old], Layer]
+        self, custom_objects: Mapping[str, Any], masked: bool, convert: Callable[[OldLayer], Layer]
     ) -> None:
         self._custom, self._masked, self._convert = custom_objects, masked, convert
         self._options = options.Options(custom_objects)
 
-    def is_custom(self, old: Old) -> bool:
-        """Keras' own class under its own name asks for nothing new."""
+    def is_custom(self, old: OldLayer) -> bool:
+        """Says whether the user gave a class for `old`, other than Keras' own of the same name.
+
+        Keras defines the keys of `custom_objects` as class names, so the name decides here.
+        """
         name = type(old).__name__
         nothing_new = stock_name(old) and self._custom.get(name) is getattr(
             keras.layers, name, None
         )
         return name in self._custom and not nothing_new
 
-    def make(self, given: Old, **more: Any) -> Layer:
-        """`given` may be in tfmot's wrapper, which hands no mask on."""
+    def make(self, given: OldLayer, **more: Any) -> Layer:
+        """Returns the new layer for `given`. A layer in tfmot's wrapper hands no mask on."""
         old = unwrapped(given)
         cls = self._class_for(old)
         common = {"name": valid_name(old.name)}
@@ -60,7 +76,7 @@ class Maker:
         if is_a(old, "Wrapper", "Lambda", "StackedRNNCells"):
             return self._around(old, cls, common | more)
         config = self._options.of(old, cls, self._convert) | common
-        del config["trainable"]  # Some classes do not take it. Layers are frozen once built.
+        del config["trainable"]  # Not every class takes this key. `weights` freezes the layers.
         options.adjust(old, config)
         if "cell" in config:
             config["cell"] = self._convert(old.cell)
@@ -77,7 +93,7 @@ class Maker:
             new.supports_masking = not is_wrapper(given)
         return new
 
-    def _class_for(self, old: Old) -> Any:
+    def _class_for(self, old: OldLayer) -> type[Layer]:
         if self.is_custom(old):
             return self._custom[type(old).__name__]
         name = stock_name(old) or ""
@@ -94,12 +110,15 @@ class Maker:
             raise ValueError("Keras 3 has no such layer")
         return cls
 
-    def _users(self, old: Old, cls: Any, common: dict[str, Any]) -> Layer:
+    def _users(self, old: OldLayer, cls: type[Layer], common: LayerConfig) -> Layer:
+        """Makes the new layer from the class that the user gave in `custom_objects`."""
         if Layer not in getattr(cls, "__mro__", ()):
             raise ValueError(f"custom_objects gives {cls!r}, which is no layer class of Keras 3")
         config = self._options.of(old, cls, self._convert)
-        if any(is_a(old, base.__name__) for base in cls.__mro__[: cls.__mro__.index(Layer)]):
-            with contextlib.suppress(options.Lacking):  # The user's class may well have that.
+        # Only their names tell that the two classes derive from counterparts, such as both `LSTM`s.
+        old_bases = {base.__name__ for base in type(old).__mro__ if is_stock(base)}
+        if any(base.__name__ in old_bases for base in cls.__mro__[: cls.__mro__.index(Layer)]):
+            with contextlib.suppress(options.Lacking):  # The user's class may fill that gap.
                 options.adjust(old, config)
         taken = inspect.signature(cls.__init__).parameters
         if not any(each.kind == each.VAR_KEYWORD for each in taken.values()):
@@ -109,8 +128,8 @@ class Maker:
         new.name = common["name"]
         return new
 
-    def _around(self, old: Old, cls: Any, common: dict[str, Any]) -> Layer:
-        """A layer that holds other layers, or a function."""
+    def _around(self, old: OldLayer, cls: type[Layer], common: LayerConfig) -> Layer:
+        """Makes a layer that holds other layers, or a function."""
         common["dtype"] = old.dtype_policy.name
         if is_a(old, "Lambda"):
             function = self._options.function(old.function, old.name)
@@ -121,7 +140,7 @@ class Maker:
             cells = [self._convert(cell) for cell in old.cells]
             return cls(cells, **common) if len(cells) > 1 else cells[0]  # Keras cannot stack one.
         if is_a(old, "Bidirectional"):
-            # It copies its layers, so it shares no part of them with other layers.
+            # A Bidirectional copies its layers, so it shares no part of them with other layers.
             own: Maker = Maker(self._custom, self._masked, lambda inner: own.make(inner))
             forward, backward = own.make(old.forward_layer), own.make(old.backward_layer)
             forward.name = forward.name.removeprefix("forward_")
@@ -140,13 +159,12 @@ def valid_name(name: str) -> str:
     return name.replace("/", "_")
 
 
-def refusal(old: Old, error: Exception) -> Refusal:
+def refusal(old: OldLayer, error: Exception) -> Refusal:
     old = unwrapped(old)
     kind = type(old).__name__
     cause = " ".join(str(error).split())[:240].rstrip(".")
     remedy = f"write a Keras 3 layer class for it, and pass custom_objects={{{kind!r}: that class}}"
     if is_a(old, "TFOpLambda"):
         remedy = "put that op in a Lambda layer"
-    for cls in type(old).__mro__:
-        remedy = _ADVICE.get(cls.__name__, remedy)
+    remedy = next((advice for name, advice in _ADVICE.items() if is_a(old, name)), remedy)
     return Refusal(f"Cannot convert the layer {old.name!r} ({kind}): {cause}; {remedy}.")

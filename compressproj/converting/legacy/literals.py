@@ -1,27 +1,30 @@
-"""Plain data as JSON, without loss: a tuple stays a tuple, and an array keeps every bit."""
+"""Writes plain data as JSON without loss: a tuple stays a tuple, and an array keeps every bit."""
 
 import base64
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from compressproj.converting.legacy.tensors import Concrete
 
-class Slot(NamedTuple):
-    """The place of a layer's input among the constant arguments of an op."""
+
+class Placeholder(NamedTuple):
+    """Marks the place of one of a layer's inputs among the constant arguments of an op."""
 
     position: int
 
 
 def encoded(value: Any) -> Any:
-    """Raises `TypeError` for what is no data, such as a function."""
+    """Returns `value` as JSON. It raises `TypeError` for what is not data, such as a function."""
     if isinstance(value, np.ndarray | np.generic):
         return {"array": _encoded_array(np.asarray(value))}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, tf.Tensor | tf.Variable):
         return {"tensor": _encoded_array(np.asarray(value.numpy(), value.dtype.as_numpy_dtype))}
-    if isinstance(value, Slot):
+    if isinstance(value, Placeholder):
         return {"input": value.position}
     if isinstance(value, list | tuple):
         return {"list" if isinstance(value, list) else "tuple": [encoded(item) for item in value]}
@@ -44,12 +47,12 @@ def encoded(value: Any) -> Any:
     raise TypeError(f"{value!r} is no plain data")
 
 
-def decoded(stored: Any, inputs: Any = ()) -> Any:
-    """The inverse of `encoded`, with one of `inputs` in place of each `Slot`."""
+def decoded(stored: Any, inputs: Sequence[Concrete] = ()) -> Any:
+    """Inverts `encoded`, and puts one of `inputs` in place of each `Placeholder`."""
     if not isinstance(stored, dict):
         return stored
     ((kind, content),) = stored.items()
-    containers: dict[str, Any] = {
+    containers: dict[str, Callable[[list[Any]], object]] = {
         "list": list,
         "tuple": tuple,
         "dict": dict,
@@ -58,7 +61,7 @@ def decoded(stored: Any, inputs: Any = ()) -> Any:
     }
     if kind in containers:
         return containers[kind]([decoded(item, inputs) for item in content])
-    leaves: dict[str, Any] = {
+    leaves: dict[str, Callable[[], object]] = {
         "array": lambda: _decoded_array(*content)[()],
         "tensor": lambda: tf.constant(_decoded_array(*content), content[0]),
         "input": lambda: inputs[content],
@@ -69,7 +72,7 @@ def decoded(stored: Any, inputs: Any = ()) -> Any:
     return leaves[kind]()
 
 
-def _encoded_array(array: np.ndarray) -> list[Any]:
+def _encoded_array(array: np.ndarray) -> list[str | list[int] | list[str]]:
     dtype = tf.as_dtype(array.dtype)
     if dtype == tf.string:
         words = [tf.compat.as_bytes(word).decode("latin-1") for word in array.flat]

@@ -9,7 +9,8 @@ import numpy as np
 import scipy.sparse
 import tensorflow as tf
 
-from compressproj.converting.legacy.functions import register
+from compressproj.converting.legacy.functions import Activation, register
+from compressproj.converting.legacy.tensors import Sizes
 from compressproj.layers.options import WeightOptions
 
 _OPTIONS = ("filters", "kernel_size", "strides", "padding", "data_format", "implementation")
@@ -23,7 +24,7 @@ class LocallyConnected(keras.layers.Layer):
     matrix from the input to the output, and 3 as the entries of that matrix that are in use.
     """
 
-    def __init__(self, *, activation: Any, use_bias: bool, **kwargs: Any) -> None:
+    def __init__(self, *, activation: Activation, use_bias: bool, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in _OPTIONS}
         kernel, bias = (
             [
@@ -44,10 +45,11 @@ class LocallyConnected(keras.layers.Layer):
         reaches = list(map(self._reach, sizes, self.kernel_size, self.strides))
         places = tuple(len(reach) for reach in reaches)
         self._shape = (self.filters, *places) if first else (*places, self.filters)
-        # In the first form all filters share one patch, so the pattern is that of one filter.
+        # In implementation 1 all filters share one patch, so the pattern is that of one filter.
         mixing = np.ones((1 if self.implementation == 1 else self.filters, channels))
         factors = [mixing, *reaches] if first else [*reaches, mixing]
-        pattern: Any = functools.reduce(functools.partial(scipy.sparse.kron, format="csr"), factors)
+        kron = functools.partial(scipy.sparse.kron, format="csr")
+        pattern: scipy.sparse.csr_matrix = functools.reduce(kron, factors)
         self._entries = np.stack(pattern.sorted_indices().nonzero(), 1).astype(np.int64)
         count = math.prod(places)
         shape = {
@@ -74,11 +76,11 @@ class LocallyConnected(keras.layers.Layer):
             matrix = tf.SparseTensor(self._entries, kernel, shape)
             y = tf.transpose(tf.sparse.sparse_dense_matmul(matrix, x, adjoint_b=True))
         y = tf.reshape(y, [-1, *self._shape])
-        if self.use_bias:  # tf_keras does not transpose it where the channels come first.
+        if self.use_bias:  # tf_keras does not transpose the bias where the channels come first.
             y += keras.ops.reshape(self.bias, self._shape)
         return self.activation(y)
 
-    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    def compute_output_shape(self, input_shape: Sizes) -> Sizes:
         return (input_shape[0], *self._shape)
 
     def get_config(self) -> dict[str, Any]:
@@ -88,7 +90,7 @@ class LocallyConnected(keras.layers.Layer):
         return super().get_config() | config | weights
 
     def _reach(self, size: int, kernel: int, stride: int) -> np.ndarray:
-        """Along one axis, which inputs each output reads: `[outputs, inputs]`."""
+        """Says which inputs each output reads along one axis, as flags `[outputs, inputs]`."""
         valid = self.padding == "valid"
         starts = np.arange(0, size - kernel + 1 if valid else size, stride)
         offsets = np.arange(size) - starts[:, None] + (0 if valid else kernel // 2)

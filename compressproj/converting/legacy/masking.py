@@ -4,31 +4,36 @@ A model without masks gets Keras' own layers in their place.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from compressproj.converting.legacy.functions import register
+from compressproj.converting.legacy.tensors import Mask, Nest, Tensor
 
 
 class _Merge:
-    """A step is real if all masks say so. In Keras 3 one is enough, and masks change the values."""
+    """Merges as tf_keras does: a step is real only if all masks say so.
+
+    In Keras 3 one mask is enough to make a step real, and the masks change the values.
+    """
 
     def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
         return super().call([_without_mask(x) for x in inputs])  # type: ignore[misc]
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+    def compute_mask(self, inputs: list[Tensor], mask: list[Mask] | None = None) -> Mask:
         masks = [each for each in mask or () if each is not None]
         return functools.reduce(keras.ops.logical_and, masks) if masks else None
 
 
 @register
 class Concatenate(keras.layers.Concatenate):
-    """A step is real if all masks say so."""
+    """Concatenates as tf_keras does: a step is real only if all masks say so."""
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        if all(each is None for each in mask or ()):
+    def compute_mask(self, inputs: list[Tensor], mask: list[Mask] | None = None) -> Mask:
+        if mask is None or all(each is None for each in mask):
             return None
         parts = [
             keras.ops.ones_like(x, "bool") if each is None else each
@@ -42,7 +47,7 @@ class Concatenate(keras.layers.Concatenate):
 
 
 class _Recurrent:
-    """It hands its mask on."""
+    """Makes a recurrent layer hand its mask on."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         super().__init__(*positional, **named)
@@ -52,7 +57,7 @@ class _Recurrent:
 @register
 class RNN(_Recurrent, keras.layers.RNN):
     def reset_state(self) -> None:
-        """Keras' own fails on the nested states of stacked cells."""
+        """Zeroes the states. Keras' own method fails on the nested states of stacked cells."""
         for state in keras.tree.flatten(self.states or []):
             state.assign(keras.ops.zeros_like(state))
 
@@ -61,23 +66,25 @@ class RNN(_Recurrent, keras.layers.RNN):
 class Bidirectional(_Recurrent, keras.layers.Bidirectional):
     def __init__(self, *positional: Any, **named: Any) -> None:
         super().__init__(*positional, **named)
-        # Without this they would warn that the mask is lost.
+        # Without this the two layers would warn that the mask is lost.
         self.forward_layer.supports_masking = self.backward_layer.supports_masking = True
 
-    def compute_mask(self, _: Any, mask: Any) -> Any:
-        """The masks of the first results. The states that follow have none."""
+    def compute_mask(self, _: Nest[Tensor], mask: Mask) -> list[Mask] | None:
+        """Returns the masks of the output sequences. The states that follow them have none."""
         return [mask] * (1 if self.merge_mode else 2) if self.return_sequences else None
 
 
 @register
 class Softmax(keras.layers.Softmax):
-    """Where everything is masked it gives equal shares, and not zeros."""
+    """Gives equal shares where everything is masked. Keras 3 gives zeros there."""
 
-    def __init__(self, axis: Any = -1, robust_masking: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, axis: int | Sequence[int] = -1, robust_masking: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(axis, **kwargs)
         self.robust_masking = robust_masking
 
-    def call(self, inputs: tf.Tensor, mask: Any = None) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, mask: Mask = None) -> tf.Tensor:
         return super().call(_lowered(inputs, mask, self.robust_masking))
 
     def get_config(self) -> dict[str, Any]:
@@ -85,11 +92,11 @@ class Softmax(keras.layers.Softmax):
 
 
 class _Attention:
-    """A query that may attend to nothing attends to everything alike."""
+    """Lets a query for which every key is masked attend to all keys alike."""
 
     def _apply_scores(
-        self, scores: tf.Tensor, value: tf.Tensor, scores_mask: Any = None, training: bool = False
-    ) -> Any:
+        self, scores: tf.Tensor, value: tf.Tensor, scores_mask: Mask = None, training: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         if scores_mask is not None and len(scores_mask.shape) < len(scores.shape):
             scores_mask = tf.expand_dims(scores_mask, -2)
         return super()._apply_scores(_lowered(scores, scores_mask), value, None, training)  # type: ignore[misc]
@@ -97,10 +104,13 @@ class _Attention:
 
 @register
 class MultiHeadAttention(keras.layers.MultiHeadAttention):
-    """As `_Attention`. It also leaves the masks on its inputs, for the layers that share those."""
+    """Lets a query for which every key is masked attend to all keys alike.
+
+    The layer also leaves the masks on its inputs, for the other layers that read those inputs.
+    """
 
     def __init__(self, *positional: Any, softmax_robust_masking: bool = False, **named: Any):
-        # Keras 3 would also put it on the queries, keys and values.
+        # Keras 3 would also put the regularizer on the queries, keys and values.
         regularizer = keras.regularizers.get(named.pop("activity_regularizer", None))
         super().__init__(*positional, **named)
         self.activity_regularizer = regularizer
@@ -111,14 +121,14 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
         query: tf.Tensor,
         value: tf.Tensor,
         key: tf.Tensor | None = None,
-        query_mask: Any = None,
-        value_mask: Any = None,
-        key_mask: Any = None,
-        attention_mask: Any = None,
+        query_mask: Mask = None,
+        value_mask: Mask = None,
+        key_mask: Mask = None,
+        attention_mask: Mask = None,
         return_attention_scores: bool = False,
         training: bool | None = None,
         use_causal_mask: bool = False,
-    ) -> Any:
+    ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
         query, value = _without_mask(query), _without_mask(value)
         masks = {"query_mask": query_mask, "value_mask": value_mask, "key_mask": key_mask}
         mask = self._compute_attention_mask(
@@ -135,7 +145,9 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
         )
         return outputs if return_attention_scores else outputs[0]
 
-    def _masked_softmax(self, attention_scores: tf.Tensor, attention_mask: Any = None) -> tf.Tensor:
+    def _masked_softmax(
+        self, attention_scores: tf.Tensor, attention_mask: Mask = None
+    ) -> tf.Tensor:
         while attention_mask is not None and len(attention_mask.shape) < len(
             attention_scores.shape
         ):
@@ -154,13 +166,14 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
 
 
 def _mixed(mixin: type, *names: str) -> list[type]:
+    """Makes and registers a subclass with `mixin` for each of these layers of Keras 3."""
     members = {"__module__": __name__, "__doc__": mixin.__doc__}
     made = [type(name, (mixin, getattr(keras.layers, name)), members) for name in names]
-    globals().update(zip(names, made, strict=True))  # That is where pickle looks for a class.
+    globals().update(zip(names, made, strict=True))  # Pickle looks for a class in its module.
     return [register(cls) for cls in made]
 
 
-CLASSES: dict[str, type] = {
+CLASSES: dict[str, type[keras.layers.Layer]] = {
     cls.__name__: cls
     for cls in (
         *(Bidirectional, Concatenate, MultiHeadAttention, RNN, Softmax),
@@ -171,8 +184,8 @@ CLASSES: dict[str, type] = {
 }
 
 
-def _lowered(scores: tf.Tensor, mask: Any, robust: bool = False) -> tf.Tensor:
-    """Scores that are so low where masked that a softmax gives them no share."""
+def _lowered(scores: tf.Tensor, mask: Mask, robust: bool = False) -> tf.Tensor:
+    """Lowers the masked scores so far that a softmax gives them no share."""
     if mask is None:
         return scores
     lowest = tf.constant(tf.float16.min if scores.dtype == tf.float16 else -1e9, scores.dtype)

@@ -6,25 +6,28 @@ import keras
 import tensorflow as tf
 
 from compressproj.converting.legacy.functions import register
+from compressproj.converting.legacy.tensors import Mask, Nest, Sizes, Symbolic, Tensor
 
 
 @register
 class TimeDistributed(keras.layers.TimeDistributed):
     """Calls its layer once, on all steps as one batch, and hands the mask on.
 
-    Keras 3 calls it for each step, which changes a batch's statistics and takes one input only.
+    Keras 3 calls the layer for each step, which changes a batch's statistics, and takes one input.
     """
 
     def __init__(self, layer: keras.layers.Layer, **kwargs: Any) -> None:
         super().__init__(layer, **kwargs)
         self.supports_masking = True
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest[Sizes]) -> None:
         if not self.layer.built:
             shapes = keras.tree.map_shape_structure(lambda s: (None, *s[2:]), input_shape)
             self.layer.build(shapes)
 
-    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    def call(
+        self, inputs: Nest[tf.Tensor], training: bool | None = None, mask: Nest[Mask] = None
+    ) -> Nest[tf.Tensor]:
         steps, mask = keras.ops.shape(tf.nest.flatten(inputs)[0])[:2], tf.nest.flatten(mask)[0]
         merged = tf.nest.map_structure(_merged, inputs)
         if mask is not None:
@@ -38,14 +41,14 @@ class TimeDistributed(keras.layers.TimeDistributed):
 
         return tf.nest.map_structure(split, self.layer(merged, training=training))
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        """For results to which the layer has given none."""
-        mask = tf.nest.flatten(mask)[0]
-        if mask is None or len(mask.shape) == 2:
-            return mask
-        return keras.ops.any(mask, tuple(range(2, len(mask.shape))))
+    def compute_mask(self, inputs: Nest[Tensor], mask: Nest[Mask] = None) -> Mask:
+        """Returns the mask for those results to which the inner layer has given none."""
+        first = tf.nest.flatten(mask)[0]
+        if first is None or len(first.shape) == 2:
+            return first
+        return keras.ops.any(first, tuple(range(2, len(first.shape))))
 
-    def compute_output_spec(self, inputs: Any, **_: Any) -> Any:
+    def compute_output_spec(self, inputs: Nest[Symbolic], **_: object) -> Nest[Symbolic]:
         steps = tf.nest.flatten(inputs)[0].shape[:2]
         merged = tf.nest.map_structure(
             lambda x: keras.KerasTensor((None, *x.shape[2:]), x.dtype), inputs
@@ -62,7 +65,7 @@ def _merged(x: tf.Tensor) -> tf.Tensor:
 
 @register
 class RandomCrop(keras.layers.RandomCrop):
-    """Outside training it resizes the whole image, where Keras 3 cuts out the middle."""
+    """Resizes the whole image outside training, where Keras 3 cuts out the middle."""
 
     def call(self, data: tf.Tensor, training: bool = True) -> tf.Tensor:
         if training:
@@ -73,10 +76,18 @@ class RandomCrop(keras.layers.RandomCrop):
 
 @register
 class RandomStretch(keras.layers.Layer):
-    """`RandomHeight` or `RandomWidth`: in training, `axis` grows by a share within `factor`."""
+    """Replaces `RandomHeight` and `RandomWidth`. In training, `axis` grows by a random share.
+
+    `factor` gives the least and the greatest share, or else the share is within ±`factor`.
+    """
 
     def __init__(
-        self, axis: int, factor: Any, interpolation: str, seed: int | None, **kwargs: Any
+        self,
+        axis: int,
+        factor: float | list[float] | tuple[float, float],
+        interpolation: str,
+        seed: int | None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.axis, self.interpolation, self.seed = axis, interpolation, seed
@@ -91,7 +102,7 @@ class RandomStretch(keras.layers.Layer):
         size[self.axis] = tf.cast((1 + share) * tf.cast(size[self.axis], tf.float32), tf.int32)
         return tf.cast(tf.image.resize(inputs, size[-3:-1], self.interpolation), self.compute_dtype)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Sizes) -> Sizes:
         shape = list(input_shape)
         shape[self.axis] = None
         return tuple(shape)
@@ -103,7 +114,7 @@ class RandomStretch(keras.layers.Layer):
 
 @register
 class UnitNormalization(keras.layers.UnitNormalization):
-    """It takes no norm below 1e-6, where Keras 3 goes down to 1e-12."""
+    """Divides by a norm of at least 1e-6, where Keras 3 goes down to 1e-12."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.linalg.l2_normalize(tf.cast(inputs, self.compute_dtype), self.axis)
@@ -111,9 +122,9 @@ class UnitNormalization(keras.layers.UnitNormalization):
 
 @register
 class GroupedConv3D(keras.layers.Conv3D):
-    """Keras 3 has no groups in three dimensions on a CPU."""
+    """Convolves each group on its own, since Keras 3 has no groups in three dimensions on a CPU."""
 
-    def convolution_op(self, inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
+    def convolution_op(self, inputs: tf.Tensor, kernel: keras.Variable | tf.Tensor) -> tf.Tensor:
         axis = 1 if self.data_format == "channels_first" else -1
         parts = tf.split(inputs, self.groups, axis), keras.ops.split(kernel, self.groups, -1)
         return tf.concat(list(map(super().convolution_op, *parts)), axis)
@@ -121,7 +132,7 @@ class GroupedConv3D(keras.layers.Conv3D):
 
 @register
 class Conv2DTranspose(keras.layers.Conv2DTranspose):
-    """On a CPU, Keras 3 has neither dilation here, nor the channels first."""
+    """Adds dilation and the channels-first layout, which the layer of Keras 3 lacks on a CPU."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         first = self.data_format == "channels_first"

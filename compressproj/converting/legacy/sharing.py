@@ -1,26 +1,35 @@
-"""Models that share a layer with a model inside them. Keras 3 runs those, but cannot load them."""
+"""Lets a model be loaded that shares a layer with a model inside it. Keras 3 only runs those."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 from keras.src.models import functional
 
 from compressproj.converting.legacy.functions import register
-from compressproj.converting.legacy.old import Old, all_layers, is_graph, nodes
+from compressproj.converting.legacy.old import (
+    OldLayer,
+    OldModel,
+    all_layers,
+    is_graph,
+    nodes,
+)
 
 
-def graphs_that_share(model: Old) -> set[int]:
-    """The `id` of each graph that has a layer in common with another, and then of `model` too."""
+def graphs_that_share(model: OldModel) -> set[int]:
+    """Returns the `id` of each graph that shares a layer with another.
+
+    If there is any such graph, the `id` of `model` is among them too.
+    """
     parts = {id(g): set(map(id, _parts(g))) for g in all_layers(model) if is_graph(g)}
     users = collections.Counter(part for own in parts.values() for part in own)
     sharing = {graph for graph, own in parts.items() if any(users[part] > 1 for part in own)}
     return sharing | {id(model)} if sharing else sharing
 
 
-def _parts(graph: Old) -> Iterator[Old]:
-    """The layers that the graph itself calls, with those inside them, down to other graphs."""
+def _parts(graph: OldModel) -> Iterator[OldLayer]:
+    """Yields the layers that `graph` calls and those inside them, but enters no nested graph."""
     pending = [node.layer for node in nodes(graph)]
     while pending:
         yield (layer := pending.pop())
@@ -31,13 +40,22 @@ def _parts(graph: Old) -> Iterator[Old]:
 @register
 class Functional(functional.Functional):
     def get_config(self) -> dict[str, Any]:
-        """Keras marks a layer as shared on meeting it again, when the first config is a copy."""
+        """Describes the model twice, so that each shared layer is marked as such.
+
+        Keras marks a layer on meeting it again, and by then the layer's first config is a copy.
+        """
         super().get_config()
         return super().get_config()
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        """A config counts a layer's calls in this graph, but Keras reads that as all its calls."""
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: Mapping[str, Any] | None = None
+    ) -> keras.Model:
+        """Renumbers the calls of shared layers, and then loads the model.
+
+        A config counts a layer's calls in this graph alone, but Keras reads those numbers as
+        counting all of the layer's calls.
+        """
         shared = {  # Keras will find these very layers again.
             described["name"]: keras.saving.deserialize_keras_object(described, custom_objects)
             for described in config["layers"]
@@ -53,7 +71,10 @@ class Functional(functional.Functional):
 
 
 def _shifted(nest: Any, earlier: dict[str, int]) -> Any:
-    """A tensor is named by a layer, one of its calls, and one of that call's results."""
+    """Adds a layer's `earlier` calls to each reference to one of its tensors in a config.
+
+    A reference names a layer, one of its calls, and one of that call's results.
+    """
     match nest:
         case [str(layer), int(call), int(result)]:
             return [layer, call + earlier.get(layer, 0), result]

@@ -38,7 +38,7 @@ _OF_OTHER_MODULES = {
         stateless_truncated_normal stateless_uniform
     """,
 }
-# The properties and methods of ragged and sparse tensors, and the methods that make a ragged one.
+# A file may also name these members of ragged and sparse tensors, and these ragged constructors.
 _MEMBERS = """
     bounding_shape dense_shape flat_values indices merge_dims nested_row_lengths nested_row_splits
     nested_value_rowids nrows row_lengths row_limits row_splits row_starts to_sparse to_tensor
@@ -52,14 +52,14 @@ _CONSTRUCTORS = """
 
 
 def function_of(symbol: str) -> Callable[..., Any]:
-    """The function with that name under `tf`. "member.values" reads `values` of its argument."""
+    """Returns the function of that name in `tf`. "member.values" reads its argument's `values`."""
     if (function := _allowed(symbol)) is None:
         raise ValueError(f"tf.{symbol} is not among the ops that only compute on tensors")
     return function
 
 
-def symbol_of(function: Any) -> str | None:
-    """The name for `function_of`, if it has one for this function."""
+def symbol_of(function: object) -> str | None:
+    """Returns the symbol for which `function_of` gives `function`, if there is one."""
     symbol = _canonical(function) if inspect.isfunction(function) else None
     return symbol if symbol and _allowed(symbol) else None
 

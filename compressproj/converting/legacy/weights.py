@@ -1,72 +1,80 @@
-"""Which variable of the Keras 3 model stands for each of the tf_keras model."""
+"""Pairs each variable of the tf_keras model with the one that stands for it in Keras 3."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from compressproj.converting.legacy import layers
-from compressproj.converting.legacy.graph import Translation
+from compressproj.converting.legacy.graph import Conversion
 from compressproj.converting.legacy.old import (
-    Old,
+    OldLayer,
     all_layers,
     is_a,
     is_graph,
     is_wrapper,
     unwrapped,
 )
+from compressproj.converting.legacy.tensors import Nest
 from compressproj.models import internals
 from compressproj.models.internals import Layer
 
-# Their configs hold what they have learnt.
+# These layers have what they have learnt in their configs.
 _WITHOUT_WEIGHTS = ("IndexLookup", "TextVectorization", "Discretization")
 
 
 class Pair(NamedTuple):
     old: tf.Variable
     new: keras.Variable
-    custom: bool  # whether it belongs to a layer of the user's
+    custom: bool  # This is true in a layer whose class the user gave.
 
 
-def paired(translation: Translation) -> list[Pair]:
-    """Also freezes the layers that were frozen, since that changes the order of their weights."""
-    made = list(translation.made.values())
+def paired(conversion: Conversion) -> list[Pair]:
+    """Returns the pairs of all layers.
+
+    It first freezes the new layers whose old ones were frozen, since that changes the order of
+    their weights.
+    """
+    made = list(conversion.made.values())
     for old, new in made:
         _freeze_like(old, new)
     pairs = []
     for old, new in made:
-        custom = translation.is_custom(old)
+        custom = conversion.is_custom(old)
         if custom or not (is_graph(old) or is_a(old, "TimeDistributed", *_WITHOUT_WEIGHTS)):
             pairs += [Pair(*pair, custom) for pair in _of_layer(old, new)]
     return list({id(pair.new): pair for pair in pairs}.values())
 
 
-def finish(translation: Translation) -> None:
-    """Copies the states of stateful layers, and has layers read the weights they were given."""
-    for old, new in translation.made.values():
+def finish(conversion: Conversion) -> None:
+    """Copies the states of stateful layers, and has each `Normalization` read its new weights."""
+    for old, new in conversion.made.values():
         if isinstance(new, keras.layers.Normalization):
             new.finalize_state()
         for state, variable in zip(states(old), keras.tree.flatten(_new_states(new)), strict=False):
             variable.assign(tf.cast(state, variable.dtype))
 
 
-def states(old: Old) -> list[tf.Variable]:
+def states(old: OldLayer) -> list[tf.Variable]:
     if is_a(old, "Bidirectional"):
         return states(old.forward_layer) + states(old.backward_layer)
     return tf.nest.flatten(old.states) if is_a(old, "RNN") and old.stateful else []
 
 
-def _new_states(new: Layer) -> Any:
+def _new_states(new: Layer) -> Nest[keras.Variable]:
     return getattr(new, "states", None) or []
 
 
-def _freeze_like(old: Old, new: Layer) -> None:
-    """A layer that was made frozen does not pass that on to those inside it."""
+def _freeze_like(old: OldLayer, new: Layer) -> None:
+    """Freezes `new` and every layer inside it, if `old` is frozen.
+
+    A layer that is constructed as frozen does not pass that on to the layers inside it.
+    """
     for layer in () if old.trainable else internals.all_layers(new):
         layer.trainable = False
 
 
-def _of_layer(old: Old, new: Layer) -> list[tuple[tf.Variable, keras.Variable]]:
+def _of_layer(old: OldLayer, new: Layer) -> list[tuple[tf.Variable, keras.Variable]]:
     """Sublayers are paired by their attributes, and all other weights by their order."""
     _freeze_like(old, new)
     pairs = []

@@ -79,7 +79,7 @@ def test_ops_and_lambdas_come_over(k, rng):
     ],
 )
 def test_a_file_can_name_only_ops_that_compute_on_tensors(symbol, tmp_path):
-    arguments = literals.encoded(((literals.Slot(0),), {}))
+    arguments = literals.encoded(((literals.Placeholder(0),), {}))
     layer = operations.TFOp("math.abs", arguments, [{"shape": [None, 1], "dtype": "float32"}])
     good, bad = tmp_path / "good.keras", tmp_path / "bad.keras"
     cp.save(keras.Sequential([keras.Input((1,)), layer]), good)
@@ -98,3 +98,20 @@ def test_the_constants_of_an_op_survive_json():
     assert found == plain and words.numpy().tolist() == ["é".encode()]
     for ours, theirs in zip(found_arrays, arrays, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_a_layer_that_no_longer_runs_is_named(k):
+    class Own(k.layers.Layer):
+        def call(self, x):
+            return 2 * x
+
+    class Broken(keras.layers.Layer):
+        def call(self, x):
+            return x.nothing
+
+        def compute_output_shape(self, input_shape):
+            return input_shape
+
+    old = k.Sequential([k.Input((4,)), k.layers.Dense(4), Own(name="own")])
+    with pytest.raises(ValueError, match=r"layer 'own'.* no longer runs \(AttributeError"):
+        cp.from_tfmot(old, {"Own": Broken})
