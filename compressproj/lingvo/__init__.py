@@ -1,4 +1,4 @@
-"""Compression inside Lingvo. Only those who have Lingvo import this."""
+"""Compresses the layers of Lingvo models. Importing this package needs Lingvo."""
 
 import importlib.metadata
 from typing import Any
@@ -11,7 +11,7 @@ __all__ = ["ProjectionLayer", "install", "update", "warm_start"]
 
 
 def __getattr__(name: str) -> Any:
-    """`LSTM` comes from the package `recurrent`, which this one does not import."""
+    """Loads `LSTM` by its entry point, since this package must not import `recurrent`."""
     for entry in importlib.metadata.entry_points(group="compressproj.lingvo", name=name):
         return entry.load()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,9 +1,7 @@
 """A Lingvo layer that takes a structure."""
 
-from typing import Any
-
 import tensorflow as tf
-from lingvo.core import activations, base_layer, py_utils
+from lingvo.core import activations, base_layer, hyperparams, py_utils
 
 from compressproj.lingvo import slots, stock
 from compressproj.structures.parsing import as_structure
@@ -13,7 +11,7 @@ class ProjectionLayer(base_layer.BaseLayer):
     """`activation(x w + b)` on the last axis."""
 
     @classmethod
-    def Params(cls) -> Any:
+    def Params(cls) -> hyperparams.InstantiableParams:
         p = super().Params()
         p.Define("input_dim", 0, "The size of the input's last axis.")
         p.Define("output_dim", 0, "The size of the output's last axis.")
@@ -23,8 +21,8 @@ class ProjectionLayer(base_layer.BaseLayer):
         p.Define("path", "auto", "'auto', 'native', 'einsum' or 'reference'.")
         return p
 
-    def __init__(self, params: Any) -> None:
-        stock.install()  # Or a task's train op would never advance the schedule.
+    def __init__(self, params: hyperparams.InstantiableParams) -> None:
+        stock.install()  # Without this, a task's train op would never advance the schedule.
         super().__init__(params)
 
     def _CreateLayerVariables(self) -> None:
@@ -37,7 +35,9 @@ class ProjectionLayer(base_layer.BaseLayer):
             zeros = py_utils.WeightInit.Constant(0.0)
             self.CreateVariable("b", py_utils.WeightParams([outputs], zeros, p.dtype))
 
-    def FProp(self, theta: Any, inputs: tf.Tensor, paddings: Any = None) -> tf.Tensor:
+    def FProp(
+        self, theta: py_utils.NestedMap, inputs: tf.Tensor, paddings: tf.Tensor | None = None
+    ) -> tf.Tensor:
         """The outputs are zero where `paddings[..., 1]` is 1."""
         p, slot = self.params, slots.slots(self)["w"]
         x = tf.cast(inputs, py_utils.FPropDtype(p))

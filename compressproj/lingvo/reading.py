@@ -1,8 +1,8 @@
 """Makes a compressed weight read as its matrix in the methods of Lingvo layers.
 
-`layer.theta` holds a structure's variables, as `layer.vars` does. Under the dense weight's name
-that is the unmasked weight, or nothing. So each method that takes a `theta` has it translated: a
-stock layer sees a `Product` in place of its own variables, and the layers above it see a `View`.
+`layer.theta` holds a structure's variables, as `layer.vars` does. Under the dense weight's name it
+has the unmasked weight, or nothing. So each method that takes a `theta` has it translated: a stock
+layer sees a `CompressedWeight` in place of its own variables, and the layers above it see a `View`.
 """
 
 import functools
@@ -14,18 +14,19 @@ from typing import Any
 import tensorflow as tf
 from lingvo.core import base_layer, py_utils
 
+from compressproj.core.theta import Theta
 from compressproj.lingvo.slots import Slot, is_stock, slots
 
 
-class Product:
+class CompressedWeight:
     """Stands in `theta` for a dense weight: one matrix, or the shards of one.
 
     The stock layers' products go through `times`. Any other op reads it as the dense matrix.
     """
 
-    name = "compressed"  # Lingvo logs it.
+    name = "compressed"  # Lingvo logs the name of each weight.
 
-    def __init__(self, parts: Sequence[tuple[Slot, dict[str, Any]]]) -> None:
+    def __init__(self, parts: Sequence[tuple[Slot, Theta]]) -> None:
         self.parts = parts
         self.dtype = next(v.dtype.base_dtype for v in parts[0][1].values() if v.dtype.is_floating)
         outputs = sum(slot.shape.outputs for slot, _ in parts)
@@ -38,17 +39,18 @@ class Product:
         results = [s.structure.apply(theta, x, s.shape, s.path()) for s, theta in self.parts]
         return tf.concat(results, -1) if len(results) > 1 else results[0]
 
-    def dense(self, *_: Any, **__: Any) -> tf.Tensor:
+    def dense(self, *_: object, **__: object) -> tf.Tensor:
         return tf.concat([s.structure.to_dense(theta, s.shape) for s, theta in self.parts], 1)
 
 
 def _on_the_matrix(method: str) -> Callable[..., tf.Tensor]:
+    """Returns an operator, such as `__add__`, that forms the dense matrix and applies to that."""
     return lambda self, *others: operator.methodcaller(method, *others)(self.dense())
 
 
-tf.register_tensor_conversion_function(Product, Product.dense)
+tf.register_tensor_conversion_function(CompressedWeight, CompressedWeight.dense)
 for _method in tf.Tensor.OVERLOADABLE_OPERATORS - {"__eq__", "__ne__"}:
-    setattr(Product, _method, _on_the_matrix(_method))
+    setattr(CompressedWeight, _method, _on_the_matrix(_method))
 
 
 class View(py_utils.NestedMap):
@@ -66,7 +68,7 @@ class View(py_utils.NestedMap):
             return slot.structure.to_dense(slot.theta(self), slot.shape)
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         """A matrix that is assigned takes the place of the structure's variables."""
         if name in self._slots:
             for entry in self._slots[name].names.values():
@@ -74,19 +76,21 @@ class View(py_utils.NestedMap):
         self[name] = value
 
 
-def bound(layer: Any, theta: Any) -> Any:
-    """The theta of the layer's dense twin, with a `Product` for each compressed weight."""
+def bound(layer: base_layer.BaseLayer, theta: py_utils.NestedMap) -> py_utils.NestedMap:
+    """Returns the theta of the layer's dense twin, with each `CompressedWeight` in its place."""
     stored = {name: slot for name, slot in slots(layer).items() if _is_stored(theta, name, slot)}
     if not stored:
         return theta
     theta = py_utils.NestedMap(theta)
     for name, slot in stored.items():
-        theta[name] = Product([(slot, {key: theta.pop(n) for key, n in slot.names.items()})])
+        theta[name] = CompressedWeight(
+            [(slot, {key: theta.pop(n) for key, n in slot.names.items()})]
+        )
     return theta
 
 
-def watch(layer: Any) -> None:
-    """Has `theta` translated for a layer that is compressed, or that holds one that is."""
+def watch(layer: base_layer.BaseLayer) -> None:
+    """Makes the methods of `layer` translate `theta`, if it or a layer under it is compressed."""
     if _view_of(layer) or not (
         slots(layer) or any(map(_view_of, py_utils.Flatten(layer.children)))
     ):
@@ -97,17 +101,24 @@ def watch(layer: Any) -> None:
             _translate_for(cls)
 
 
-def _view_of(layer: Any) -> type[View] | None:
+def _view_of(layer: base_layer.BaseLayer) -> type[View] | None:
     return vars(layer).get("_compressproj_view")
 
 
-def _is_stored(theta: Any, name: str, slot: Slot) -> bool:
-    """Whether `theta` has this weight as the structure's variables."""
-    return all(n in theta for n in slot.names.values()) and not isinstance(theta.get(name), Product)
+def _is_stored(theta: Theta, name: str, slot: Slot) -> bool:
+    """Says whether `theta` still has the weight `name` as the structure's variables."""
+    return all(n in theta for n in slot.names.values()) and not isinstance(
+        theta.get(name), CompressedWeight
+    )
 
 
 @functools.cache
 def _translate_for(cls: type) -> None:
+    """Wraps each method of `cls` that takes a `theta`.
+
+    Lingvo marks such a method in no way but by the name of that parameter, or by calling it
+    `FProp`.
+    """
     for name, method in list(vars(cls).items()):
         # AddGlobalVN makes the theta that `layer.theta` returns, which must stay as it is stored.
         if inspect.isfunction(method) and name != "AddGlobalVN":
@@ -120,7 +131,7 @@ def _translate_for(cls: type) -> None:
 
 def _translating(method: Callable[..., Any], place: int) -> Callable[..., Any]:
     @functools.wraps(method)
-    def translating(self: Any, *arguments: Any, **named: Any) -> Any:
+    def translating(self: base_layer.BaseLayer, *arguments: Any, **named: Any) -> Any:
         arguments, named = _translated(self, place, arguments, named)
         return method(self, *arguments, **named)
 
@@ -129,9 +140,11 @@ def _translating(method: Callable[..., Any], place: int) -> Callable[..., Any]:
 
 @tf.autograph.experimental.do_not_convert
 def _translated(
-    layer: Any, place: int, arguments: tuple[Any, ...], named: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    def translate(theta: Any) -> Any:
+    layer: base_layer.BaseLayer, place: int, arguments: tuple[object, ...], named: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Translates the `theta` among a call's arguments, which is named or at the index `place`."""
+
+    def translate(theta: object) -> object:
         theta = _viewed(layer, theta)
         return bound(layer, theta) if is_stock(layer) and isinstance(theta, Mapping) else theta
 
@@ -140,8 +153,8 @@ def _translated(
     return tuple(translate(a) if i == place else a for i, a in enumerate(arguments)), named
 
 
-def _viewed(owner: Any, theta: Any) -> Any:
-    """`theta` with a `View` for each compressed layer. The maps that it was given do not change.
+def _viewed(owner: object, theta: Any) -> Any:
+    """Returns `theta` with a `View` for each compressed layer, and changes none of its maps.
 
     `owner` is a layer or a nest of layers. A method's `theta` may be a part of the layer's, or
     something else under that name, so whatever does not fit is left as it is.

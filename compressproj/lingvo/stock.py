@@ -1,12 +1,17 @@
 """Makes Lingvo's stock layers honour `pruning_hparams_dict`.
 
 A layer with the dict is built as a plain one, but its dense weights are created as a structure's
-variables. On each call a `Product` stands in `theta` for them, so the stock code runs unchanged.
+variables. On each call a `CompressedWeight` stands in `theta` for them, so the stock code runs
+unchanged; `products` multiplies by it.
+
+A function here whose first parameter is `stock` replaces one of Lingvo's methods, and is handed
+that method.
 """
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -15,6 +20,7 @@ from lingvo.core import (
     base_model,
     builder_layers,
     gshard_layers,
+    hyperparams,
     layers,
     lstm_frnn_layer,
     pruning_utils,
@@ -22,8 +28,7 @@ from lingvo.core import (
     rnn_cell,
 )
 
-from compressproj.lingvo import reading, slots, training
-from compressproj.lingvo.reading import Product
+from compressproj.lingvo import products, reading, slots, training
 from compressproj.structures.hparams import from_hparams
 
 _STOCK = (
@@ -32,7 +37,7 @@ _STOCK = (
     layers.SimpleFullSoftmax,
     layers.SimpleEmbeddingLayer,
 )
-# These take Lingvo's pruning params too, but cannot be compressed.
+# These cells take Lingvo's pruning params too, but cannot be compressed.
 _OTHERS = (rnn_cell.LayerNormalizedLSTMCell, rnn_cell.SRUCell)
 _SWITCHES = ("apply_pruning", "apply_pruning_to_projection")
 _REFUSED = (
@@ -47,9 +52,10 @@ _REFUSED = (
 
 @functools.cache
 def install() -> None:
-    """Call it before the layers are instantiated. Layers without the dict are untouched."""
-    # These come first, since the wrappers of the subclasses keep the method that they find.
-    _wrap(base_layer.BaseLayer, "_VerifyVarsAndTheta", _finish)  # Each constructor ends with it.
+    """Patches Lingvo; call it before any layer is made. Layers without the dict are untouched."""
+    # The base class comes first, since the wrappers of the subclasses keep the method that they
+    # find. Each layer's constructor ends by calling `_VerifyVarsAndTheta`.
+    _wrap(base_layer.BaseLayer, "_VerifyVarsAndTheta", _finish)
     _wrap(base_layer.BaseLayer, "AddChild", _add_child)
     _wrap(base_layer.BaseLayer, "CreateVariable", _create_plain_variable)
     for cls in _STOCK:
@@ -59,13 +65,13 @@ def install() -> None:
     for cls in _OTHERS:
         _wrap(cls, "__init__", _initialize_other)
     replacements: list[tuple[type, str, Callable[..., Any]]] = [
-        (rnn_cell.LSTMCellSimple, "_Mix", _mix),
-        (lstm_frnn_layer.LSTMCellExt, "ProjectInputSequence", _project_inputs),
-        (lstm_frnn_layer.LSTMCellExt, "_MixWithProjectedInput", _mix_with_projected),
-        (layers.SimpleFullSoftmax, "DenseWeights", _dense_weights),
-        (layers.SimpleFullSoftmax, "Logits", _logits),
-        (layers.SimpleFullSoftmax, "SimpleLogits", _simple_logits),
-        (layers.SimpleEmbeddingLayer, "_FpropImpl", _look_up),
+        (rnn_cell.LSTMCellSimple, "_Mix", products.mix),
+        (lstm_frnn_layer.LSTMCellExt, "ProjectInputSequence", products.project_inputs),
+        (lstm_frnn_layer.LSTMCellExt, "_MixWithProjectedInput", products.mix_with_projected),
+        (layers.SimpleFullSoftmax, "DenseWeights", products.dense_weights),
+        (layers.SimpleFullSoftmax, "Logits", products.logits),
+        (layers.SimpleFullSoftmax, "SimpleLogits", products.simple_logits),
+        (layers.SimpleEmbeddingLayer, "_FpropImpl", products.look_up),
         (
             layers.SimpleEmbeddingLayer,
             "EmbLookupDefaultThetaOnCpu",
@@ -74,21 +80,21 @@ def install() -> None:
     ]
     for cls, name, replacement in replacements:
         _wrap(cls, name, _if_compressed(replacement))
-    _wrap(py_utils, "Matmul", _multiply)
-    _wrap(py_utils, "ProjectLastDim", _project)
+    _wrap(py_utils, "Matmul", products.multiply)
+    _wrap(py_utils, "ProjectLastDim", products.project)
     _wrap(base_model.BaseTask, "_GetMaskUpdateOp", lambda _, task: training.task_update(task))
     pruning_utils.PruningOp = _PruningOp
     pruning_utils.AddToPruningCollections = _PruningOp.ApplyPruning
 
 
 class _PruningOp:
-    """What is left for Lingvo to call: a task's hooks, and layers that cannot be compressed."""
+    """Replaces Lingvo's `PruningOp`, which only tasks and incompressible layers still call."""
 
     Setup = staticmethod(lambda *_: None)
     ApplyPythonUpdate = staticmethod(lambda: False)
 
     @staticmethod
-    def ApplyPruning(*_: Any, **__: Any) -> None:
+    def ApplyPruning(*_: object, **__: object) -> None:
         _refuse(tf.compat.v1.get_variable_scope().name)
 
 
@@ -100,8 +106,8 @@ def _refuse(name: str) -> NoReturn:
     )
 
 
-def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` is called with the stock function, and then the arguments."""
+def _wrap(owner: type | ModuleType, name: str, replacement: Callable[..., Any]) -> None:
+    """Replaces a function of `owner`. `replacement` gets that function, then its arguments."""
     stock = getattr(owner, name)
 
     @functools.wraps(stock)
@@ -112,7 +118,11 @@ def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def _if_compressed(replacement: Callable[..., Any]) -> Callable[..., Any]:
-    def choose(stock: Any, self: Any, *arguments: Any, **named: Any) -> Any:
+    """Limits `replacement` to compressed layers. Any other layer keeps the stock method."""
+
+    def choose(
+        stock: Callable[..., Any], self: base_layer.BaseLayer, *arguments: Any, **named: Any
+    ) -> Any:
         if slots.is_stock(self):
             return replacement(stock, self, *arguments, **named)
         return stock(self, *arguments, **named)
@@ -120,20 +130,29 @@ def _if_compressed(replacement: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-def _switched_on(params: Any, names: Sequence[str]) -> list[str]:
+def _switched_on(params: hyperparams.Params, names: Sequence[str]) -> list[str]:
     return [name for name in names if name in params and params.Get(name)]
 
 
-def _initialize_other(stock: Any, self: Any, params: Any) -> None:
+def _initialize_other(
+    stock: Callable[..., None], self: base_layer.BaseLayer, params: hyperparams.Params
+) -> None:
     if _switched_on(params, ("pruning_hparams_dict", *_SWITCHES)):
         _refuse(params.name)
     stock(self, params)
 
 
-def _initialize(stock: Any, self: Any, params: Any, *arguments: Any, **named: Any) -> None:
+def _initialize(
+    stock: Callable[..., None],
+    self: base_layer.BaseLayer,
+    params: hyperparams.Params,
+    *arguments: Any,
+    **named: Any,
+) -> None:
     switches = _switched_on(params, _SWITCHES)
     if not params.pruning_hparams_dict and not switches:
-        empty = params.pruning_hparams_dict is not None  # Lingvo takes {} for on here, off there.
+        # Lingvo takes an empty dict for on in some places, and for off in others.
+        empty = params.pruning_hparams_dict is not None
         stock(
             self,
             params.Copy().Set(pruning_hparams_dict=None) if empty else params,
@@ -155,7 +174,7 @@ def _initialize(stock: Any, self: Any, params: Any, *arguments: Any, **named: An
             f"{params.name} has apply_pruning_to_projection=True but no projection; set "
             "num_hidden_nodes, or use apply_pruning."
         )
-    # By the older switches, each of the LSTM's matrices is asked for on its own.
+    # The older switches ask for each of the LSTM's matrices on its own.
     spared = {"wm": "apply_pruning", "w_proj": "apply_pruning_to_projection"} if switches else {}
     vars(self)["_compressproj_spared"] = [
         name for name, switch in spared.items() if switch not in switches
@@ -164,7 +183,7 @@ def _initialize(stock: Any, self: Any, params: Any, *arguments: Any, **named: An
     stock(self, plain, *arguments, **named)
 
 
-def _hparams_of_the_task(name: str) -> Any:
+def _hparams_of_the_task(name: str) -> Mapping[str, Any] | str:
     for parent in reversed(base_layer._LAYER_STACK.stack):
         if isinstance(parent, base_model.BaseTask) and parent.params.train.pruning_hparams_dict:
             return parent.params.train.pruning_hparams_dict
@@ -174,7 +193,8 @@ def _hparams_of_the_task(name: str) -> Any:
     )
 
 
-def _finish(stock: Any, self: Any) -> None:
+def _finish(stock: Callable[..., None], self: base_layer.BaseLayer) -> None:
+    """Checks that the layers above can bear this one's structures, and has `theta` translated."""
     for slot in slots.slots(self).values():
         for parent in slots.ancestors(self):
             if obstacle := _obstacle(parent, slot):
@@ -187,8 +207,8 @@ def _finish(stock: Any, self: Any) -> None:
     stock(self)
 
 
-def _obstacle(parent: Any, slot: slots.Slot) -> str | None:
-    """What `parent` does with the variables under it that this structure cannot bear."""
+def _obstacle(parent: base_layer.BaseLayer, slot: slots.Slot) -> str | None:
+    """Says what `parent` does to the variables under it, if the structure cannot bear that."""
     p, variables = parent.params, slot.structure.variables(slot.shape).values()
     if isinstance(parent, builder_layers.SoftCondLayer) and len(variables) > 1:
         return "averages each variable over its experts, which does not average their matrices"
@@ -202,20 +222,33 @@ def _obstacle(parent: Any, slot: slots.Slot) -> str | None:
     return None
 
 
-def _add_child(stock: Any, self: Any, name: str, children: Any) -> None:
-    """A model may give one task the layers of another, after both are built."""
+def _add_child(
+    stock: Callable[..., None],
+    self: base_layer.BaseLayer,
+    name: str,
+    children: object,
+) -> None:
+    """Watches the parents anew, since a model may give one built task the layers of another."""
     stock(self, name, children)
     for layer in (self, *slots.ancestors(self)):
         reading.watch(layer)
 
 
-def _create_plain_variable(stock: Any, self: Any, name: str, *arguments: Any, **named: Any) -> None:
+def _create_plain_variable(
+    stock: Callable[..., None], self: base_layer.BaseLayer, name: str, *arguments: Any, **named: Any
+) -> None:
     if name not in slots.slots(self):
         slots.claim(self, name, None)
     stock(self, name, *arguments, **named)
 
 
-def _create_variable(stock: Any, self: Any, name: str, dense: Any, **named: Any) -> None:
+def _create_variable(
+    stock: Callable[..., None],
+    self: base_layer.BaseLayer,
+    name: str,
+    dense: hyperparams.Params,
+    **named: Any,
+) -> None:
     shard = name.removeprefix("weight_")
     if not (name in ("w", "wm", "w_proj") or shard.isdigit()) or name in self._compressproj_spared:
         stock(self, name, dense, **named)
@@ -230,7 +263,8 @@ def _create_variable(stock: Any, self: Any, name: str, dense: Any, **named: Any)
     )
     slots.create(self, name, structure, dense, form)
     if name == "wm" and isinstance(self, rnn_cell.LSTMCellSimple):
-        self._params.no_wm_if_compress = True  # Or it would look for vars.wm, for its summaries.
+        # Without this, the cell would look for `vars.wm` to write its summaries.
+        self._params.no_wm_if_compress = True
         if structure.diagonal_count > 1:
             warnings.warn(
                 f"{self.path}: {structure} on the one matrix [x, m] → gates leaves some gates "
@@ -239,77 +273,11 @@ def _create_variable(stock: Any, self: Any, name: str, dense: Any, **named: Any)
             )
 
 
-def _add_noise(stock: Any, self: Any, theta: Any) -> Any:
+def _add_noise(
+    stock: Callable[..., py_utils.NestedMap], self: base_layer.BaseLayer, theta: py_utils.NestedMap
+) -> py_utils.NestedMap:
     if slots.noisy(self.params) and not self.do_eval:
         raise ValueError(f"{self.path} cannot be compressed with variational noise; turn vn off.")
     noisy = stock(self, reading.bound(self, theta))
     theta.update({key: noisy[key] for key in noisy if key not in slots.slots(self)})
     return theta
-
-
-def _multiply(stock: Any, x: Any, y: Any, *arguments: Any, **named: Any) -> tf.Tensor:
-    if not isinstance(y, Product):
-        return stock(x, y, *arguments, **named)
-    if any(arguments) or any(value for key, value in named.items() if key != "name"):
-        return stock(x, y.dense(), *arguments, **named)
-    return y.times(x)
-
-
-def _project(stock: Any, inputs: Any, weight: Any, *arguments: Any, **named: Any) -> tf.Tensor:
-    if isinstance(weight, Product):
-        return weight.times(inputs)
-    return stock(inputs, weight, *arguments, **named)
-
-
-def _mix(stock: Any, self: Any, theta: Any, state0: Any, inputs: Any) -> tf.Tensor:
-    if not isinstance(theta.wm, Product):
-        return stock(self, theta, state0, inputs)
-    return theta.wm.times(tf.concat([*inputs.act, state0.m], 1))
-
-
-def _project_inputs(stock: Any, self: Any, theta: Any, inputs: Any) -> tf.Tensor:
-    """The caller cuts `wm_i` and `wm_h` from `wm`, and may have cut them from the unmasked one."""
-    if not isinstance(theta.get("wm"), Product):
-        return stock(self, theta, inputs)
-    x = tf.concat(inputs.act, -1)
-    return theta.wm.times(tf.pad(x, [[0, 0], [0, 0], [0, self.output_size]]))
-
-
-def _mix_with_projected(stock: Any, self: Any, theta: Any, state0: Any, inputs: Any) -> tf.Tensor:
-    if not isinstance(theta.get("wm"), Product):
-        return stock(self, theta, state0, inputs)
-    return inputs + theta.wm.times(tf.pad(state0.m, [[0, 0], [self.params.num_input_nodes, 0]]))
-
-
-def _dense_weights(stock: Any, self: Any, theta: Any) -> Any:
-    """Real tensors, since they go into loops and tied lookups."""
-    return stock(self, theta).Transform(tf.convert_to_tensor)
-
-
-def _shards(self: Any, theta: Any) -> Product | None:
-    """The softmax's `[inputs, classes]` matrix, or None if it must be formed to compute."""
-    shards = [theta[name] for name in slots.slots(self)]
-    if self.wm_transposed or not all(isinstance(shard, Product) for shard in shards):
-        return None
-    return Product([part for shard in shards for part in shard.parts])
-
-
-def _logits(stock: Any, self: Any, theta: Any, inputs: Any) -> tf.Tensor:
-    if (matrix := _shards(self, theta)) is None:
-        return stock(self, theta, inputs)
-    weights = py_utils.NestedMap(wm=matrix)
-    if self.params.use_bias:
-        weights.bias = tf.concat([theta[f"bias_{i}"] for i in range(self.params.num_shards)], 0)
-    return self._LogitsUsingConcatenatedWeights(weights, self._GetInputs(inputs))
-
-
-def _simple_logits(stock: Any, self: Any, theta: Any, inputs: tf.Tensor) -> tf.Tensor:
-    matrix = _shards(self, theta)
-    return stock(self, theta, inputs) if matrix is None else matrix.times(inputs)
-
-
-def _look_up(stock: Any, self: Any, table: Any, ids: tf.Tensor) -> tf.Tensor:
-    if not isinstance(table, Product):
-        return stock(self, table, ids)
-    ((slot, theta),) = table.parts
-    return slot.structure.lookup(theta, ids, slot.shape)
