@@ -6,7 +6,7 @@ __all__ = ["Task"]
 
 
 def __getattr__(name: str) -> Any:
-    """`Task` needs TensorFlow, which `compressproj --help` must not wait for."""
+    """Imports `Task` on demand, so that `compressproj --help` does not wait for TensorFlow."""
     if name != "Task":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .tasks.base import Task

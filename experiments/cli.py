@@ -30,14 +30,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except KeyboardInterrupt as stop:
             _interrupted(str(stop))
         except Exception as error:
-            # Libraries turn an interrupt into errors of their own. A failed write is still news.
+            # Libraries turn an interrupt into errors of their own. A failed write is reported even
+            # after an interrupt.
             if stopping.asked() and not isinstance(error, OSError):
                 _interrupted("")
-            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-            in_own_task = any(
-                frame.f_globals.get("__name__") == startup.TASK_MODULE for frame in frames
-            )
-            if in_own_task or (message := _message(error)) is None:
+            if _passed_through_users_task(error) or (message := _message(error)) is None:
                 raise
             sys.exit(f"compressproj: {' '.join(message.split())}")
     if arguments is None:  # TensorFlow is slow to exit, and the command has succeeded by then.
@@ -49,14 +46,24 @@ def _interrupted(detail: str) -> NoReturn:
     sys.exit(130)
 
 
+def _passed_through_users_task(error: Exception) -> bool:
+    """Says whether code in the user's own task file is in the traceback, which the user needs."""
+    module = sys.modules.get(startup.TASK_MODULE)
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return module is not None and any(frame.f_globals is vars(module) for frame in frames)
+
+
 def _message(error: Exception) -> str | None:
-    """For the faults of the input and of the machine. Ours keep their traceback."""
+    """Returns a line for a fault of the input or the machine. Our own faults keep a traceback."""
     if isinstance(error, OSError) and error.errno in _REMEDIES:
         where = f"{error.filename}: " if error.filename else ""
         return f"{where}{error.strerror}. What was saved is whole; {_REMEDIES[error.errno]}."
-    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+    tf = sys.modules.get("tensorflow")  # TensorFlow raises nothing until it has been imported.
+    if isinstance(error, MemoryError) or (
+        tf and isinstance(error, tf.errors.ResourceExhaustedError)
+    ):
         return "Out of memory. What was saved is whole; use a smaller model, batch or data set."
-    if type(error).__name__ in ("UnavailableError", "AbortedError"):
+    if tf and isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError):
         return "A worker was lost. What was saved is whole; repeat the command on all workers."
     return str(error) if isinstance(error, ValueError | OSError | flags.Error) else None
 

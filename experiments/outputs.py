@@ -1,4 +1,4 @@
-"""The folder of `--out`: which of its files a command may replace."""
+"""Says which files in the folder of `--out` a command may replace."""
 
 import os
 from collections.abc import Iterable
@@ -26,9 +26,10 @@ def folder(options: flags.FlagValues) -> Path | None:
 
 
 def unfinished(out: Path, command: str) -> Path:
-    """A command writes this file first, and removes it last.
+    """Returns the path of the mark that a command writes first, and removes last.
 
-    While it is there, the results beside it are incomplete, and repeating the command goes on.
+    While the mark is there, the results beside it are incomplete, and repeating the command goes
+    on.
     """
     return out / f".unfinished-{command}"
 
@@ -50,7 +51,7 @@ def check_free(out: Path, command: str, names: Iterable[str], overwrite: bool) -
 
 
 def check_not_users(out: Path, names: Iterable[str]) -> None:
-    """No flag lets a command replace these, since they are no results."""
+    """Raises if any of these files exists. They are not results, so no flag lets them be lost."""
     if found := present(out, names):
         raise ValueError(
             f"{out / found[0]} would be lost, and belongs to no earlier results; "
@@ -59,14 +60,14 @@ def check_not_users(out: Path, names: Iterable[str]) -> None:
 
 
 def foreign_curves(out: Path) -> list[str]:
-    """`curves.csv`, unless it begins as those of a report do."""
+    """Lists `curves.csv`, unless that file begins as the curves of a report do."""
     file = out / CURVES
     return [] if file.is_file() and file.read_bytes().startswith(b"arm,seed,step,") else [CURVES]
 
 
 def foreign_plots(out: Path) -> list[str]:
-    """The plots that writing a report replaces or removes, unless a report is there already."""
-    from compressproj.reporting.plots import PLOTS  # It needs TensorFlow and Matplotlib.
+    """Lists the plots that a report would replace or remove, unless a report is there already."""
+    from compressproj.reporting.plots import PLOTS  # This loads TensorFlow and Matplotlib.
 
     if (out / "report.json").exists():
         return []

@@ -1,10 +1,10 @@
-"""What commands do before their work: start TensorFlow quietly."""
+"""Starts TensorFlow quietly, as each command does before its work."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 
-TASK_MODULE = "compressproj_task"  # the name under which a user's task is run
+TASK_MODULE = "compressproj_task"  # A user's task file is run as a module of this name.
 
 
 def start_tensorflow() -> None:
@@ -24,9 +24,10 @@ def start_tensorflow() -> None:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """TensorFlow's C++ writes notices to stderr as it starts, whatever its log level.
+    """Holds back the notices that TensorFlow's C++ writes to stderr as it starts.
 
-    They are held back, unless the user has set `TF_CPP_MIN_LOG_LEVEL` to 0 or 1.
+    TensorFlow writes them whatever its log level. They are shown if the user has set
+    `TF_CPP_MIN_LOG_LEVEL` to 0 or 1.
     """
     stderr = os.dup(2)
     with open(os.devnull, "wb") as nowhere:

@@ -8,27 +8,28 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
-_ECHO = 0.1  # Seconds. Launchers such as `timeout` deliver one signal twice.
+# Signals within this many seconds count as one, since launchers such as `timeout` send one twice.
+_ECHO = 0.1
 
 
 @dataclasses.dataclass
 class _State:
     asked_at: float | None = None
-    waiting: bool = False  # whether a first signal waits for `check`
+    waiting: bool = False  # While this is true, a first signal waits for `check`.
     too_late: bool = False
-    depth: int = 0  # of `handled`
+    depth: int = 0  # This counts the nested uses of `handled`.
 
 
 _state = _State()
 
 
 def asked() -> bool:
-    """Whether a signal has come."""
+    """Says whether a signal has come."""
     return _state.asked_at is not None
 
 
 def check() -> None:
-    """Raises if a signal has come. It may have waited, or a library may have swallowed it."""
+    """Raises if a signal has come, which may have waited, or been swallowed by a library."""
     if asked():
         raise KeyboardInterrupt
 
@@ -59,19 +60,19 @@ def deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """For long work inside `deferred` that can be dropped at no loss."""
+    """Lets a signal stop long work inside `deferred`, if that work can be dropped at no loss."""
     with _waiting(False):
         check()
         yield
 
 
 def let_finish() -> None:
-    """The work is done. A command that failed after this would be repeated for nothing."""
+    """Ignores further signals. The work is done, and a failure now would have it repeated."""
     _state.too_late = bool(_state.depth)
 
 
 def ignore() -> None:
-    """For the time that the process takes to exit."""
+    """Ignores the signals for the time that the process takes to exit."""
     for number in _signals():
         signal.signal(number, signal.SIG_IGN)
 
@@ -86,8 +87,9 @@ def _waiting(waiting: bool) -> Iterator[None]:
 
 
 def _signals() -> list[signal.Signals]:
+    # Under nohup SIGHUP is ignored, and it must stay so.
     hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]  # nohup holds.
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

@@ -10,16 +10,16 @@ import compressproj as cp
 from . import frames, lingvo_layers, mask_updates, projections, sequences, tflite
 from .contenders import Case, Contender, Process
 from .projections import Chain
-from .sequences import Task
+from .sequences import Workload
 
-SMALL, MEDIUM, LARGE = Task(20, 20, 200), Task(35, 20, 650), Task(35, 32, 1024)
-STREAM, BATCH = Task(100, 1, 1024, training=False), Task(50, 32, 1024, training=False)
+SMALL, MEDIUM, LARGE = Workload(20, 20, 200), Workload(35, 20, 650), Workload(35, 32, 1024)
+STREAM, BATCH = Workload(100, 1, 1024, training=False), Workload(50, 32, 1024, training=False)
 
 DENSE, DIAGONAL = cp.Dense(), cp.BlockDiagonal(8)
 PRUNED = {width: cp.Pruned(0.9, block=(1, width)) for width in (16, 4, 1)}
 SPARSE = {width: cp.BlockSparse(0.9, block=(1, width)) for width in (16, 4, 1)}
 
-# With about an eighth of the weights of a 2048 × 2048 matrix, or of its bytes.
+# These structures have about an eighth of the weights of a 2048 × 2048 matrix, or of its bytes.
 EIGHTH: list[cp.Structure] = [
     cp.LowRank(128),
     cp.Monarch(16),
@@ -46,20 +46,20 @@ def _threads() -> int:
     return cp.kernels.load().threads
 
 
-def _ours(task: Task, *structures: cp.Structure, **options: Any) -> list[Contender]:
-    return [Contender(repr(s), partial(sequences.ours, task, s), **options) for s in structures]
+def _ours(workload: Workload, *structures: cp.Structure, **options: Any) -> list[Contender]:
+    return [Contender(repr(s), partial(sequences.ours, workload, s), **options) for s in structures]
 
 
-def _torch(task: Task, **options: Any) -> Contender:
-    make = partial(sequences.in_torch, task, _threads())
+def _torch(workload: Workload, **options: Any) -> Contender:
+    make = partial(sequences.in_torch, workload, _threads())
     return Contender("PyTorch", make, baseline=True, needs="torch", **options)
 
 
-def _peers(task: Task) -> list[Contender]:
+def _peers(workload: Workload) -> list[Contender]:
     return [
-        _torch(task),
-        Contender("Keras", partial(sequences.in_keras, task), baseline=True),
-        Contender("Keras + XLA", partial(sequences.in_keras, task, True), baseline=True),
+        _torch(workload),
+        Contender("Keras", partial(sequences.in_keras, workload), baseline=True),
+        Contender("Keras + XLA", partial(sequences.in_keras, workload, True), baseline=True),
     ]
 
 
@@ -75,20 +75,22 @@ def _lstms() -> Iterator[Case]:
     stock = Contender("Lingvo FRNN", partial(lingvo_layers.run, MEDIUM, True), True, **lingvo)
     own = Contender("lingvo.LSTM", partial(lingvo_layers.run, MEDIUM, False), **lingvo)
     yield Case("lingvo", str(MEDIUM), [stock, own])
-    for name, task, others in [
+    for name, workload, others in [
         ("train-small", SMALL, _ours(SMALL, DENSE, PRUNED[16])),
         ("train-medium", MEDIUM, [tfmot, *_ours(MEDIUM, DENSE, PRUNED[16])]),
         ("train-large", LARGE, _ours(LARGE, DENSE, DIAGONAL, *PRUNED.values(), SPARSE[16])),
         ("stream", STREAM, _ours(STREAM, DENSE, PRUNED[16], SPARSE[16], SPARSE[1])),
         ("batch", BATCH, _ours(BATCH, DENSE, SPARSE[16])),
     ]:
-        yield Case(name, str(task), [*_peers(task), *others])
-    for name, task in [
+        yield Case(name, str(workload), [*_peers(workload), *others])
+    for name, workload in [
         ("adam", dataclasses.replace(LARGE, adam=True)),
-        ("projected-train", Task(35, 32, 2048, projection=640)),
-        ("projected-stream", Task(100, 1, 2048, training=False, projection=640)),
+        ("projected-train", Workload(35, 32, 2048, projection=640)),
+        ("projected-stream", Workload(100, 1, 2048, training=False, projection=640)),
     ]:
-        yield Case(name, str(task), [_torch(task), *_ours(task, DENSE, PRUNED[16], SPARSE[16])])
+        yield Case(
+            name, str(workload), [_torch(workload), *_ours(workload, DENSE, PRUNED[16], SPARSE[16])]
+        )
     frame = dataclasses.replace(STREAM, steps=1)
     peer = Contender("PyTorch", partial(frames.in_torch, frame, _threads()), True, "torch")
     mine = [Contender(repr(s), partial(frames.ours, frame, s)) for s in (DENSE, SPARSE[16])]
@@ -116,7 +118,7 @@ def _projections() -> Iterator[Case]:
 def _family() -> Iterator[Case]:
     gru = dataclasses.replace(MEDIUM, cell="GRU")
     yield Case("gru", str(gru), [*_peers(gru), *_ours(gru, DENSE, PRUNED[16])])
-    quarter = Task(140, 20, 650, length=35)
+    quarter = Workload(140, 20, 650, length=35)
     full = Contender(
         "all 140 steps real",
         partial(sequences.ours, dataclasses.replace(quarter, length=140)),
@@ -127,7 +129,7 @@ def _family() -> Iterator[Case]:
         str(quarter),
         [full, Contender("35 steps real", partial(sequences.ours, quarter))],
     )
-    for name, long in [("medium", Task(2000, 20, 650)), ("batch", Task(2000, 64, 256))]:
+    for name, long in [("medium", Workload(2000, 20, 650)), ("batch", Workload(2000, 64, 256))]:
         plain = Contender("all states kept", partial(sequences.ours, long), True, process=Process())
         again = Contender(
             "recompute=40", partial(sequences.ours, long, recompute=40), process=Process()
@@ -154,14 +156,17 @@ def _exports() -> Iterator[Case]:
 
 
 def _conditions() -> Iterator[Case]:
-    for name, task, sparse in [("train", LARGE, PRUNED[16]), ("stream", STREAM, SPARSE[16])]:
+    for name, workload, sparse in [("train", LARGE, PRUNED[16]), ("stream", STREAM, SPARSE[16])]:
         if "avx2" in cp.kernels.load().instruction_sets:
-            contenders = [_torch(task, process=_AVX2), *_ours(task, DENSE, sparse, process=_AVX2)]
-            yield Case(f"avx2-{name}", f"All held to AVX2. {task}", contenders)
+            contenders = [
+                _torch(workload, process=_AVX2),
+                *_ours(workload, DENSE, sparse, process=_AVX2),
+            ]
+            yield Case(f"avx2-{name}", f"All held to AVX2. {workload}", contenders)
         contenders = [
             Contender(
                 label,
-                partial(sequences.ours, task, sparse),
+                partial(sequences.ours, workload, sparse),
                 baseline=threads == 1,
                 process=Process({"TF_NUM_INTRAOP_THREADS": str(threads)}, pinned),
             )
@@ -172,16 +177,16 @@ def _conditions() -> Iterator[Case]:
                 ("2 threads, not pinned", 2, False),
             ]
         ]
-        yield Case(f"pinned-{name}", f"{sparse}. {task}", contenders)
+        yield Case(f"pinned-{name}", f"{sparse}. {workload}", contenders)
 
 
 def _scaling() -> Iterator[Case]:
     """A contender in a process of its own also reports its peak memory."""
     alone = {"process": Process()}
-    for name, task in [
+    for name, workload in [
         ("base", LARGE),
         ("steps", dataclasses.replace(LARGE, steps=10 * LARGE.steps)),
         ("batch", dataclasses.replace(LARGE, batch=10 * LARGE.batch)),
     ]:
-        contenders = [_torch(task, **alone), *_ours(task, DENSE, PRUNED[16], **alone)]
-        yield Case(f"scaling-{name}", str(task), contenders)
+        contenders = [_torch(workload, **alone), *_ours(workload, DENSE, PRUNED[16], **alone)]
+        yield Case(f"scaling-{name}", str(workload), contenders)

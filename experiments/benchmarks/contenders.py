@@ -2,21 +2,25 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
+
+# The results of a call are arrays or tensors, of NumPy, TensorFlow or PyTorch.
+Outputs = Sequence[ArrayLike]
 
 
-class Runner(NamedTuple):
-    """`call` does the work, and returns the arrays that `expected` computes in another way."""
+class Job(NamedTuple):
+    """The work that is timed. `call` does it, and `expected` computes its results another way."""
 
-    call: Callable[[], Sequence[Any]]
-    expected: Callable[[], Sequence[Any]]
-    multiply_adds: float  # those that a call cannot do without
+    call: Callable[[], Outputs]
+    expected: Callable[[], Outputs]
+    multiply_adds: float  # A call cannot do with fewer than these.
 
     def error(self) -> float:
-        """The largest difference, relative to the largest entry of its array."""
+        """Returns the largest difference, relative to the largest entry of its array."""
         expected = [np.asarray(tf.convert_to_tensor(array)) for array in self.expected()]
         given = [np.asarray(array) for array in self.call()[: len(expected)]]
         pairs = zip(given, expected, strict=True)
@@ -25,21 +29,21 @@ class Runner(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Process:
-    """For a contender that runs in a process of its own."""
+    """Describes the process of a contender that runs in one of its own."""
 
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    pinned: bool = False  # to one core, whatever the number of threads
-    python: str = ""  # an environment variable that names another interpreter
+    pinned: bool = False  # A pinned process has one core, whatever its number of threads.
+    python: str = ""  # This environment variable, if given, names another interpreter.
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
     name: str
-    make: Callable[[], Runner]
-    baseline: bool = False  # Ratios are against the fastest of these.
-    needs: str | None = None  # a package
+    make: Callable[[], Job]
+    baseline: bool = False  # Ratios are against the fastest baseline.
+    needs: str | None = None  # The contender runs only where this package is installed.
     process: Process | None = None
-    tolerance: float = 1e-4  # of the largest entry, against float64
+    tolerance: float = 1e-4  # This bounds `Job.error`, which compares with float64.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Case:
     name: str
     title: str
     contenders: Sequence[Contender]
-    turn: float = 0.25  # seconds
+    turn: float = 0.25  # Each contender runs for this many seconds in each round.
 
 
 def normal(seed: int, *shape: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """One frame a call, with the state handed in and out, as a live stream is served."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -8,44 +8,50 @@ import tensorflow as tf
 import compressproj as cp
 from compressproj.reporting.timing import Traced
 
-from .contenders import Runner, normal
-from .sequences import Task
+from .contenders import Job, Outputs, normal
+from .sequences import Workload
 
 
-def ours(task: Task, structure: cp.Structure = cp.Dense()) -> Runner:
-    layer = task.layer(structure, return_state=True)
-    call = Traced(lambda x, *state: layer(x, initial_state=state), *map(tf.constant, _data(task)))
-    return _runner(task, call, layer.to_dense())
+def ours(workload: Workload, structure: cp.Structure = cp.Dense()) -> Job:
+    layer = workload.layer(structure, return_state=True)
+    call = Traced(
+        lambda x, *state: layer(x, initial_state=state), *map(tf.constant, _data(workload))
+    )
+    return _job(workload, call, layer.to_dense())
 
 
-def in_torch(task: Task, threads: int) -> Runner:
-    """`LSTMCell`, which is faster than `LSTM` on one step."""
+def in_torch(workload: Workload, threads: int) -> Job:
+    """Uses PyTorch's `LSTMCell`, which is faster than its `LSTM` on one step."""
     import torch
 
     torch.set_num_threads(threads)
-    layer, cell = task.layer(), torch.nn.LSTMCell(task.hidden, task.hidden)
+    layer, cell = workload.layer(), torch.nn.LSTMCell(workload.hidden, workload.hidden)
     state = layer.export_weights("pytorch")
     cell.load_state_dict({name.removesuffix("_l0"): torch.tensor(v) for name, v in state.items()})
-    x, h, c = map(torch.tensor, _data(task))
+    x, h, c = map(torch.tensor, _data(workload))
     x = x[:, 0]
 
-    def call() -> list[Any]:
+    def call() -> list[torch.Tensor]:
         with torch.inference_mode():
             state = cell(x, (h, c))
         return [state[0][:, None], *state]
 
-    return _runner(task, call, layer.to_dense())
+    return _job(workload, call, layer.to_dense())
 
 
-def _data(task: Task) -> list[np.ndarray]:
-    return [normal(0, 1, 1, task.hidden), normal(1, 1, task.hidden), normal(2, 1, task.hidden)]
+def _data(workload: Workload) -> list[np.ndarray]:
+    return [
+        normal(0, 1, 1, workload.hidden),
+        normal(1, 1, workload.hidden),
+        normal(2, 1, workload.hidden),
+    ]
 
 
-def _runner(task: Task, call: Any, weights: list[Any]) -> Runner:
-    def expected() -> list[Any]:
-        exact = task.layer(path="reference", dtype="float64", return_state=True)
+def _job(workload: Workload, call: Callable[[], Outputs], weights: Outputs) -> Job:
+    def expected() -> list[tf.Tensor]:
+        exact = workload.layer(path="reference", dtype="float64", return_state=True)
         exact.load_dense(*weights)
-        x, *state = map(tf.constant, _data(task))
+        x, *state = map(tf.constant, _data(workload))
         return exact(x, initial_state=state)
 
-    return task.runner(call, lambda: weights)._replace(expected=expected)
+    return workload.job(call, lambda: weights)._replace(expected=expected)

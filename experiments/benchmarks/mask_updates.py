@@ -6,12 +6,12 @@ import tensorflow as tf
 import compressproj as cp
 from compressproj.reporting.timing import Traced
 
-from .contenders import Runner
+from .contenders import Job
 
 
-def run(width: int) -> Runner:
+def run(width: int) -> Job:
     structure, shape = cp.Pruned(cp.OneShot(0.9, 1), (1, width)), cp.Shape(1024, 4096, 4)
-    # Distinct whole numbers, one a block, so that no rounding decides which block is kept.
+    # Each block has its own whole number, so that no rounding decides which block is kept.
     order = np.random.default_rng(0).permutation(shape.inputs * shape.outputs // width)
     matrix = np.repeat(order, width).reshape(shape.inputs, -1).astype(np.float32)
     theta = {key: tf.Variable(value) for key, value in structure.from_dense(matrix, shape).items()}
@@ -22,4 +22,4 @@ def run(width: int) -> Runner:
         kept = scores >= np.sort(scores, None)[round(0.9 * scores.size)]
         return [np.packbits(kept, 1, "little").view(np.int32)]
 
-    return Runner(call, expected, 0.0)
+    return Job(call, expected, 0.0)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import keras
 import numpy as np
@@ -13,9 +13,10 @@ import tensorflow as tf
 import compressproj as cp
 from compressproj.reporting.timing import Traced
 
-from .contenders import Runner, normal
+from .contenders import Job, Outputs, normal
 
 SIZE = 2048
+_Array = TypeVar("_Array")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,18 +31,18 @@ class Chain:
     def x(self) -> np.ndarray:
         return normal(0, self.batch, SIZE)
 
-    def apply(self, product: Callable[[Any], Any], x: Any) -> list[Any]:
+    def apply(self, product: Callable[[_Array], _Array], x: _Array) -> list[_Array]:
         for _ in range(self.length):
             x = product(x)
         return [x]
 
-    def runner(self, call: Callable[[], Any], layer: cp.ProjectionLayer) -> Runner:
+    def job(self, call: Callable[[], Outputs], layer: cp.ProjectionLayer) -> Job:
         def expected() -> list[np.ndarray]:
             matrix = np.float64(layer.to_dense())
             return self.apply(lambda x: x @ matrix, self.x)
 
         cost = cp.report(layer).to_dict()["arms"][0]["multiply_adds"]
-        return Runner(call, expected, float(cost * self.batch * self.length))
+        return Job(call, expected, float(cost * self.batch * self.length))
 
 
 def layer_of(structure: cp.Structure) -> cp.ProjectionLayer:
@@ -51,31 +52,31 @@ def layer_of(structure: cp.Structure) -> cp.ProjectionLayer:
     )
 
 
-def ours(chain: Chain, structure: cp.Structure) -> Runner:
+def ours(chain: Chain, structure: cp.Structure) -> Job:
     layer = layer_of(structure)
-    return chain.runner(Traced(lambda x: chain.apply(layer, x), tf.constant(chain.x)), layer)
+    return chain.job(Traced(lambda x: chain.apply(layer, x), tf.constant(chain.x)), layer)
 
 
-def matmul(chain: Chain) -> Runner:
+def matmul(chain: Chain) -> Job:
     layer = layer_of(cp.Dense())
     w = tf.Variable(layer.to_dense())
     product = functools.partial(chain.apply, functools.partial(tf.matmul, b=w))
-    return chain.runner(Traced(product, tf.constant(chain.x)), layer)
+    return chain.job(Traced(product, tf.constant(chain.x)), layer)
 
 
-def torch_csr(chain: Chain, threads: int) -> Runner:
-    """The weights on the left and the batch last, which is PyTorch's fast way."""
+def torch_csr(chain: Chain, threads: int) -> Job:
+    """Puts the weights on the left and the batch last, which is PyTorch's fast way."""
     import torch
 
     torch.set_num_threads(threads)
     layer = layer_of(cp.BlockSparse(0.9))
-    with warnings.catch_warnings(action="ignore"):  # It says that CSR is in beta.
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that CSR is in beta.
         csr = torch.tensor(layer.to_dense().numpy().T.copy()).to_sparse_csr()
         indices = (csr.crow_indices().int(), csr.col_indices().int())
         w = torch.sparse_csr_tensor(*indices, csr.values(), csr.shape)
     x = torch.tensor(chain.x.T.copy()).squeeze(1)
 
-    def call() -> list[Any]:
+    def call() -> list[torch.Tensor]:
         return [chain.apply(lambda x: w @ x, x)[0].reshape(SIZE, -1).T]
 
-    return chain.runner(call, layer)
+    return chain.job(call, layer)

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -12,13 +12,20 @@ import tensorflow as tf
 import compressproj as cp
 import recurrent as rc
 from compressproj.reporting.timing import Traced
+from recurrent.layers.base import RecurrentLayer
 
-from .contenders import Runner, normal
+from .contenders import Job, Outputs, normal
+
+if TYPE_CHECKING:
+    import tf_keras
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
-    """A training step is the forward pass, and the gradients of the input and of all weights."""
+class Workload:
+    """The sizes of a layer and of its batch, and whether it trains.
+
+    A training step is the forward pass, and the gradients of the input and of all weights.
+    """
 
     steps: int
     batch: int
@@ -27,7 +34,7 @@ class Task:
     adam: bool = False
     projection: int | None = None
     cell: str = "LSTM"
-    length: int | None = None  # of the real sequences, if the rest is padding
+    length: int | None = None  # If given, the steps after this many are padding.
 
     def __str__(self) -> str:
         kind = "training step" if self.training else "inference"
@@ -37,15 +44,15 @@ class Task:
 
     @property
     def features(self) -> int:
-        """Of both the input and the output."""
+        """The size of both the input and the output."""
         return self.projection or self.hidden
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
-        """The input, and the gradient that arrives on the output."""
+        """Returns the input, and the gradient that arrives on the output."""
         sizes = (self.batch, self.steps, self.features)
         return normal(0, *sizes), normal(1, *sizes)
 
-    def layer(self, structure: cp.Structure = cp.Dense(), **options: Any) -> Any:
+    def layer(self, structure: cp.Structure = cp.Dense(), **options: Any) -> RecurrentLayer:
         if self.projection:
             options["projection"] = self.projection
         return getattr(rc, self.cell)(
@@ -59,10 +66,14 @@ class Task:
         )
 
     def weights(self) -> list[np.ndarray]:
-        """What the dense contenders share."""
+        """Returns the weights that all dense contenders share."""
         return [np.asarray(weight) for weight in self.layer().to_dense()]
 
-    def step(self, layer: Any, forward: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def step(
+        self,
+        layer: "keras.layers.Layer | tf_keras.layers.Layer",
+        forward: Callable[[tf.Tensor], tf.Tensor] | None = None,
+    ) -> Callable[[tf.Tensor, tf.Tensor], list[tf.Tensor]]:
         optimizer = keras.optimizers.Adam(1e-4) if self.adam else None
         if optimizer:
             optimizer.build(layer.trainable_variables)
@@ -83,7 +94,7 @@ class Task:
 
         return step
 
-    def runner(self, call: Callable[[], Any], weights: Callable[[], list[Any]]) -> Runner:
+    def job(self, call: Callable[[], Outputs], weights: Callable[[], Outputs]) -> Job:
         """Expects the output and the input's gradient of the reference path, in float64."""
 
         def expected() -> list[tf.Tensor]:
@@ -95,72 +106,73 @@ class Task:
         arrays = map(np.asarray, weights())
         kept = sum(np.count_nonzero(array) for array in arrays if array.shape[0] > 2 <= array.ndim)
         rows = self.batch * (self.length or self.steps)
-        return Runner(call, expected, float(kept * rows * (3 if self.training else 1)))
+        return Job(call, expected, float(kept * rows * (3 if self.training else 1)))
 
 
-def ours(task: Task, structure: cp.Structure = cp.Dense(), **options: Any) -> Runner:
-    layer = task.layer(structure, **options)
-    call = Traced(task.step(layer), *map(tf.constant, task.data()))
-    return task.runner(call, layer.to_dense)
+def ours(workload: Workload, structure: cp.Structure = cp.Dense(), **options: Any) -> Job:
+    layer = workload.layer(structure, **options)
+    call = Traced(workload.step(layer), *map(tf.constant, workload.data()))
+    return workload.job(call, layer.to_dense)
 
 
-def in_keras(task: Task, jit_compile: bool = False) -> Runner:
-    layer = getattr(keras.layers, task.cell)(
-        task.hidden, return_sequences=True, recurrent_initializer="zeros"
+def in_keras(workload: Workload, jit_compile: bool = False) -> Job:
+    layer = getattr(keras.layers, workload.cell)(
+        workload.hidden, return_sequences=True, recurrent_initializer="zeros"
     )
-    layer.build((None, None, task.features))
-    layer.set_weights(task.weights())
-    call = Traced(task.step(layer), *map(tf.constant, task.data()), jit_compile=jit_compile)
-    return task.runner(call, layer.get_weights)
+    layer.build((None, None, workload.features))
+    layer.set_weights(workload.weights())
+    call = Traced(workload.step(layer), *map(tf.constant, workload.data()), jit_compile=jit_compile)
+    return workload.job(call, layer.get_weights)
 
 
-def in_tfmot(task: Task) -> Runner:
-    """Pruned to 90%. Importing tfmot changes `tf.keras` for the whole process."""
+def in_tfmot(workload: Workload) -> Job:
+    """Prunes an LSTM to 90% with tfmot, whose import changes `tf.keras` for the whole process."""
     import tensorflow_model_optimization as tfmot
     import tf_keras
 
     pruning = tfmot.sparsity.keras
-    lstm = tf_keras.layers.LSTM(task.hidden, return_sequences=True)
+    lstm = tf_keras.layers.LSTM(workload.hidden, return_sequences=True)
     layer = pruning.prune_low_magnitude(lstm, pruning.ConstantSparsity(0.9, 0))
-    layer.build(tf.TensorShape([None, None, task.features]))
-    lstm.set_weights(task.weights())
+    layer.build(tf.TensorShape([None, None, workload.features]))
+    lstm.set_weights(workload.weights())
     layer.pruning_step.assign(0)
     layer.pruning_obj.conditional_mask_update()
     layer.pruning_obj.weight_mask_op()
     layer.pruning_step.assign(1)
-    step = task.step(layer, lambda x: layer(x, training=False))  # Masks, but ranks nothing.
-    return task.runner(Traced(step, *map(tf.constant, task.data())), lstm.get_weights)
+    # With training=False the wrapper masks the weights, but does not rank them.
+    step = workload.step(layer, lambda x: layer(x, training=False))
+    return workload.job(Traced(step, *map(tf.constant, workload.data())), lstm.get_weights)
 
 
-def in_torch(task: Task, threads: int) -> Runner:
+def in_torch(workload: Workload, threads: int) -> Job:
     import torch
 
     torch.set_num_threads(threads)
     warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
-    options = {"proj_size": task.projection} if task.projection else {}
-    module = getattr(torch.nn, task.cell)(task.features, task.hidden, **options)
-    converter = task.layer()
+    options = {"proj_size": workload.projection} if workload.projection else {}
+    module = getattr(torch.nn, workload.cell)(workload.features, workload.hidden, **options)
+    converter = workload.layer()
     state = converter.export_weights("pytorch")
     module.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
     # Time-major is PyTorch's own layout, and its faster one.
-    x, dy = (torch.tensor(array).transpose(0, 1).contiguous() for array in task.data())
-    x.requires_grad_(task.training)
-    optimizer = torch.optim.Adam(module.parameters(), 1e-4, fused=True) if task.adam else None
+    x, dy = (torch.tensor(array).transpose(0, 1).contiguous() for array in workload.data())
+    x.requires_grad_(workload.training)
+    optimizer = torch.optim.Adam(module.parameters(), 1e-4, fused=True) if workload.adam else None
 
-    def call() -> list[Any]:
-        with torch.inference_mode(not task.training):
+    def call() -> list[torch.Tensor]:
+        with torch.inference_mode(not workload.training):
             y = module(x)[0]
-        if task.training:
+        if workload.training:
             x.grad = None
             module.zero_grad()
             y.backward(dy)
             if optimizer:
                 optimizer.step()
-        results: list[Any] = [y, x.grad] if task.training else [y]
+        results: list[Any] = [y, x.grad] if workload.training else [y]
         return [t.detach().transpose(0, 1) for t in results]
 
-    def weights() -> list[Any]:
+    def weights() -> Outputs:
         converter.import_weights("pytorch", module.state_dict())
         return converter.to_dense()
 
-    return task.runner(call, weights)
+    return workload.job(call, weights)

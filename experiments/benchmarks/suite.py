@@ -17,19 +17,20 @@ from compressproj.reporting import machine, timing
 
 from .cases import all_cases
 from .contenders import Case, Contender, normal
+from .results import MeasuredCase, MeasuredSuite
 from .worker import Local, Remote
 
 FORMAT = 1
-_SQUARE = 2048  # the size of the matmul that gives the machine's rate
-_PAUSE = 0.02  # seconds between turns, in which the last contender's threads stop spinning
+_SQUARE = 2048  # A square matmul of this size gives the machine's rate.
+_PAUSE = 0.02  # In these seconds between turns, the last contender's threads stop spinning.
 
 
 def run(
     globs: Sequence[str],
     rounds: int,
-    show: Callable[[Any], None],
-    done: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
+    show: Callable[[MeasuredCase], None],
+    done: Mapping[str, MeasuredCase] | None = None,
+) -> MeasuredSuite:
     """`done` holds, by name, the cases that have been measured before."""
     cases = all_cases()
     for glob in globs:
@@ -47,7 +48,7 @@ def run(
     return {"format": FORMAT, "machine": facts, "rounds": rounds, "cases": results}
 
 
-def measure(case: Case, rounds: int) -> dict[str, Any]:
+def measure(case: Case, rounds: int) -> MeasuredCase:
     absent = {c.name: reason for c in case.contenders if (reason := _absence(c))}
     present = [contender for contender in case.contenders if contender.name not in absent]
     rows: list[dict[str, Any]] = []
@@ -81,8 +82,14 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
     best = min((row for row in rows if row["baseline"]), key=lambda r: r["call_ms"], default=None)
     for row in rows:
         row["speedup"] = best and best["call_ms"] / row["call_ms"]
-    head = {"name": case.name, "title": case.title, "against": best and best["name"]}
-    return head | {"matmul_gflops": gflops, "contenders": rows, "absent": absent}
+    return {
+        "name": case.name,
+        "title": case.title,
+        "against": best["name"] if best else None,
+        "matmul_gflops": gflops,
+        "contenders": rows,
+        "absent": absent,
+    }
 
 
 def _absence(contender: Contender) -> str | None:

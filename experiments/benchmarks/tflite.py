@@ -13,17 +13,17 @@ import tensorflow as tf
 import compressproj as cp
 from compressproj.reporting.exports import Export
 
-from .contenders import Runner
+from .contenders import Job
 from .projections import SIZE, Chain, layer_of
 
 
-def exported(batch: int, structure: cp.Structure, quantize: str | None = None) -> Runner:
+def exported(batch: int, structure: cp.Structure, quantize: str | None = None) -> Job:
     layer = layer_of(structure)
     model = keras.Sequential([keras.Input((SIZE,)), layer])
-    return _runner(batch, layer, lambda path: cp.export(model, path, "tflite", quantize=quantize))
+    return _job(batch, layer, lambda path: cp.export(model, path, "tflite", quantize=quantize))
 
 
-def gathered(batch: int, structure: cp.BlockSparse) -> Runner:
+def gathered(batch: int, structure: cp.BlockSparse) -> Job:
     """Each column of blocks gathers its inputs, and one batched product does the rest."""
     layer, (height, width) = layer_of(structure), structure.block
     values, rows, starts = (
@@ -49,13 +49,13 @@ def gathered(batch: int, structure: cp.BlockSparse) -> Runner:
             tf.lite.TFLiteConverter.from_saved_model(str(path.with_suffix(""))).convert()
         )
 
-    return _runner(batch, layer, write)
+    return _job(batch, layer, write)
 
 
-def _runner(batch: int, layer: cp.ProjectionLayer, write: Callable[[Path], None]) -> Runner:
+def _job(batch: int, layer: cp.ProjectionLayer, write: Callable[[Path], None]) -> Job:
     chain = Chain(batch, 1)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         write(Path(folder, "model.tflite"))
         export = Export(Path(folder, "model.tflite"))
     serve = export.bound({"input": tf.constant(chain.x)})
-    return chain.runner(lambda: [serve()["output"]], layer)
+    return chain.job(lambda: [serve()["output"]], layer)

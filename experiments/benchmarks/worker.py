@@ -19,29 +19,29 @@ from .contenders import Case, Contender, Process
 
 class Local:
     def __init__(self, contender: Contender) -> None:
-        self._runner = contender.make()
+        self._job = contender.make()
 
-    def prepare(self) -> dict[str, Any]:
+    def prepare(self) -> dict[str, float]:
         """Warms up, and checks the result."""
-        self._runner.call()
-        return {"error": self._runner.error(), "multiply_adds": self._runner.multiply_adds}
+        self._job.call()
+        return {"error": self._job.error(), "multiply_adds": self._job.multiply_adds}
 
     def take_turn(self, turn: float) -> list[float]:
-        return timing.take_turn(self._runner.call, turn)
+        return timing.take_turn(self._job.call, turn)
 
     def peak_megabytes(self) -> float | None:
-        """How far two calls raise the resident memory. Only Linux tells."""
+        """Returns how far two calls raise the resident memory. Only Linux can tell that."""
         try:
-            Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+            Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
             before = _status("VmRSS")
         except OSError:
             return None
-        self._runner.call()
-        self._runner.call()
+        self._job.call()
+        self._job.call()
         return (_status("VmHWM") - before) / 1e6
 
     def close(self) -> None:
-        del self._runner
+        del self._job
 
 
 class Remote:
@@ -59,7 +59,7 @@ class Remote:
             preexec_fn=_pin if process.pinned else None,
         )
 
-    def prepare(self) -> dict[str, Any]:
+    def prepare(self) -> dict[str, float | None]:
         return {"peak_megabytes": self._ask("peak_megabytes")} | self._ask("prepare")
 
     def take_turn(self, turn: float) -> list[float]:
@@ -70,7 +70,7 @@ class Remote:
         self._child.communicate()
         self._log.close()
 
-    def _ask(self, *request: Any) -> Any:
+    def _ask(self, *request: str | float) -> Any:
         assert self._child.stdin and self._child.stdout
         print(json.dumps(request), file=self._child.stdin, flush=True)
         if answer := self._child.stdout.readline():
@@ -95,7 +95,7 @@ def _serve(case: str, name: str) -> None:
     local = Local(next(c for c in all_cases()[case].contenders if c.name == name))
     for line in sys.stdin:
         method, *arguments = json.loads(line)
-        answer: Callable[..., Any] = getattr(local, method)
+        answer: Callable[..., object] = getattr(local, method)
         print(json.dumps(answer(*arguments)), file=answers, flush=True)
 
 

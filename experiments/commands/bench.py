@@ -2,11 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from .. import outputs, startup, stopping
+
+if TYPE_CHECKING:
+    from ..benchmarks.results import MeasuredCase
 
 USAGE = "[--case GLOB]... [--rounds N] [--out DIR]"
 POSITIONAL = range(1)
@@ -31,7 +34,7 @@ def execute(options: flags.FlagValues) -> None:
     setting = {"machine": machine.describe(), "rounds": options.rounds}
     done = _measured_before(mark, setting) if mark else {}
 
-    def keep(case: dict[str, Any]) -> None:
+    def keep(case: "MeasuredCase") -> None:
         done[case["name"]] = case
         if mark:
             files.write_text(mark, json.dumps({"setting": setting, "cases": done}))
@@ -45,8 +48,8 @@ def execute(options: flags.FlagValues) -> None:
         mark.unlink(missing_ok=True)
 
 
-def _measured_before(mark: Path, setting: dict[str, Any]) -> dict[str, Any]:
-    """The cases of an interrupted command. Times from another machine would not compare."""
+def _measured_before(mark: Path, setting: dict[str, Any]) -> dict[str, "MeasuredCase"]:
+    """Returns the cases of an interrupted command, if it had the same machine and rounds."""
     from ..study import stored
 
     if not mark.exists():

@@ -49,7 +49,7 @@ def execute(options: flags.FlagValues, *given: str) -> None:
 
 @contextlib.contextmanager
 def _blaming_stored(paths: list[Path]) -> Iterator[None]:
-    """Some keys of a stored report are first read as it is drawn."""
+    """Blames a stored report for an error, since some of its keys are first read as it is drawn."""
     import jinja2
 
     try:

@@ -43,19 +43,19 @@ def execute(options: flags.FlagValues, config: str | None = None) -> None:
     startup.start_tensorflow()
     from ..config import reading
     from ..study import estimate, running
-    from ..study.plan import Plan
     from ..study.replicas import Replicas, is_chief
+    from ..study.study import Study
 
     if options.ray is not None and (options.mirrored or is_chief() is not None):
         raise ValueError("--ray gives each arm one process; drop it, or --mirrored and TF_CONFIG.")
     file = None if config is None else Path(config).expanduser()
     home = (file.parent if file else Path()).absolute()
     data = Path(options.data).expanduser().absolute() if options.data else home
-    plan = Plan(
+    study = Study(
         reading.read(file, reading.assignments(options.set) | _overrides(options)), home, data
     )
     if out is None or dry:
-        print(estimate.listing(plan, out))
+        print(estimate.listing(study, out))
         return
     with startup.quiet():
         replicas = Replicas.start(options.mirrored)
@@ -63,7 +63,7 @@ def execute(options: flags.FlagValues, config: str | None = None) -> None:
     def show(report: object) -> None:
         print(f"{report}\n\nThe full report is {out / 'report.html'}", flush=True)
 
-    running.run(plan, out.absolute(), options.overwrite, replicas, options.ray, show)
+    running.run(study, out.absolute(), options.overwrite, replicas, options.ray, show)
 
 
 def _overrides(options: flags.FlagValues) -> dict[str, Any]:

@@ -20,17 +20,17 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
-    """Its durations are all in steps."""
+    """One model to train and compare. All durations in its `training` are numbers of steps."""
 
     name: str
     structure: cp.Structure | dict[str, cp.Structure]
     model: dict[str, Any]
     training: Training
-    branch: "Arm | None" = None  # whose trained model it starts from
+    branch: "Arm | None" = None  # This arm starts from the trained model of that one.
     train: bool = True
 
     def definition(self) -> dict[str, Any]:
-        """As a run folder records it. Arms of equal definition differ in name alone."""
+        """Describes the arm for the run's record. Arms of equal definition differ in name alone."""
         return {
             "structure": repr(self.structure),
             "model": without_addresses(self.model),
@@ -45,7 +45,10 @@ class Arm:
 
 
 def without_addresses(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers and text. A function prints with its address, which each process has anew."""
+    """Returns the options as numbers and text, without the address that a function prints.
+
+    That address is different in each process.
+    """
     return {
         key: value if isinstance(value, int | float | None) else _ADDRESS.sub("", str(value))
         for key, value in options.items()
@@ -53,7 +56,7 @@ def without_addresses(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(config: Config, task: Task) -> list[Arm]:
-    """The first is the dense baseline, which is added if the config does not begin with one."""
+    """Returns the arms, the dense baseline first. It is added unless the config begins with one."""
     model = tables.arguments(task.model, config.model, "[model]")
     given = config.arm or task.default_arms(**model)
     count = sum(map(grids.size, given)) * len(config.seeds)
@@ -101,7 +104,10 @@ def _arm(
 
 
 def _training(table: ArmTable, config: Config, task: Task) -> tuple[Training, Clock]:
-    """An arm's `steps` may be a share of the run's. Its other shares are of its own steps."""
+    """Spells out an arm's durations as steps, and returns the clock that did so.
+
+    An arm's `steps` may be a share of the run's. Its other shares are of its own steps.
+    """
     shared = Training(**config.training)
     own = shared.model_copy(
         update=table.model_dump(include=set(Training.model_fields), exclude_unset=True)

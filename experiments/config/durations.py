@@ -1,7 +1,7 @@
 """Numbers of steps, written as such, as "30%" of the run, or as "2 epochs"."""
 
 import re
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import pydantic
 
@@ -13,7 +13,7 @@ _SPELT = r"(?<![\w.])(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12}) ?(%|epochs?\b)"
 _SPARSITY = r"\b(?:(?:Pruned|BlockSparse|Polynomial|OneShot)\(|(?:sparsity|final|initial)\s*=)\s*"
 
 
-def _duration(value: Any) -> int | str:
+def _duration(value: object) -> int | str:
     if type(value) is int and value > limits.STEPS:
         raise ValueError(f"the limit is {limits.STEPS:,} steps, so give fewer")
     if type(value) is int and value >= 0:
@@ -33,7 +33,7 @@ class Clock(NamedTuple):
     epoch: int
 
     def steps(self, duration: int | str) -> int:
-        """To the nearest step; but what is more than nothing is at least one."""
+        """Rounds a duration to the nearest step. A duration above zero is at least one step."""
         if isinstance(duration, int):
             return duration
         number, unit = re.findall(_SPELT, duration)[0]
@@ -43,7 +43,7 @@ class Clock(NamedTuple):
         return steps
 
     def spell_out(self, structure: str) -> str:
-        """The text of a structure, with its durations as steps."""
+        """Returns the text of a structure, with its durations as steps."""
         if found := re.search(_SPARSITY + _SPELT, structure):
             raise ValueError(
                 f"In {structure!r}, {found[1]}{found[2]} would count steps; write a sparsity as a "

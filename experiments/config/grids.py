@@ -18,7 +18,7 @@ def size(arm: Mapping[str, Any]) -> int:
 
 
 def expand(arm: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The labels of the axes that a name leaves out are added to it."""
+    """Returns the arms of a grid. An arm's name gains the label of each axis that it omits."""
     axes, rest = _axes(arm), {key: value for key, value in arm.items() if key != "grid"}
     if not axes:
         return [rest]
@@ -37,7 +37,7 @@ def expand(arm: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _axes(arm: Mapping[str, Any]) -> dict[str, list[tuple[str | None, Any]]]:
-    """The labels and values of each axis."""
+    """Returns the labels and values of each axis."""
     grid = arm.get("grid", {})
     if not isinstance(grid, dict) or not all(
         v and isinstance(v, list | dict) for v in grid.values()

@@ -14,7 +14,8 @@ from . import tables
 from .schema import Config, Training
 
 _DEPTH = 8
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # Python holds such bytes of an argument as these.
+# Python holds the bytes of an argument that are not UTF-8 as these surrogates.
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 # A string that does not end is matched too, so that no part of a text is searched twice.
 _STRING_OR_COMMENT = re.compile(
     r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
@@ -24,11 +25,12 @@ _STRING_OR_COMMENT = re.compile(
     r"|#[^\n]*+",
     re.DOTALL,
 )
+_VALID_ESCAPE = re.compile(r'\\(?:[btnfr"\\]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[ \t]*+\r?\n)')
 _DEEP_KEY = re.compile(r"\.[ \t]*+[\w-]++[ \t]*+" * _DEPTH)
 
 
 def read(file: Path | None, overrides: Mapping[str, Any]) -> Config:
-    """`overrides` are by dotted key, such as "training.steps". None removes a key."""
+    """Reads a config. `overrides` has dotted keys, such as "training.steps"; None removes a key."""
     table = {} if file is None else _parse(text.read(file, limits.CONFIG_BYTES), str(file))
     where = "the flags" if file is None else str(file)
     for dotted, value in overrides.items():
@@ -54,7 +56,7 @@ def read(file: Path | None, overrides: Mapping[str, Any]) -> Config:
 
 
 def assignments(given: Sequence[str]) -> dict[str, Any]:
-    """From `--set key=value`. What is no TOML value is taken for a string."""
+    """Reads the flags `--set key=value`. A value that is not valid TOML is taken for a string."""
     values = {}
     for each in given:
         key, equals, value = map(str.strip, each.partition("="))
@@ -78,7 +80,7 @@ def _parse(source: str, where: str) -> dict[str, Any]:
         raise ValueError(f"{where} nests deeper than the limit of {_DEPTH}; flatten it.") from None
     except ValueError as error:
         remedy = "mend that line"
-        if "\\" in source and ("'\\'" in str(error) or "hex" in str(error)):
+        if _has_stray_backslash(source):
             remedy = "put a path with backslashes in single quotes"
         elif set("“”‘’\xa0") & set(source):
             remedy = "replace its curly quotes or no-break spaces by plain ones"
@@ -86,7 +88,13 @@ def _parse(source: str, where: str) -> dict[str, Any]:
     return table
 
 
-def _check_depth(value: Any, depth: int) -> None:
+def _has_stray_backslash(source: str) -> bool:
+    """Says whether a string in double quotes has a backslash that begins no escape of TOML."""
+    quoted = (found for found in _STRING_OR_COMMENT.findall(source) if found.startswith('"'))
+    return any("\\" in _VALID_ESCAPE.sub("", string) for string in quoted)
+
+
+def _check_depth(value: object, depth: int) -> None:
     if isinstance(value, dict | list):
         if not depth:
             raise RecursionError

@@ -6,19 +6,19 @@ from pydantic import Field
 
 from .. import limits
 from .durations import Duration
-from .tables import Positive, Share, Table
+from .tables import Positive, Share, TomlTable
 
 _NotNegative = Annotated[float, Field(ge=0)]
 DURATIONS = ("steps", "warmup", "hold", "decay_every", "average_last", "validate_every")
 
 
-class Training(Table):
+class Training(TomlTable):
     steps: Duration = 600
     batch: Annotated[int, Field(ge=1, le=limits.BATCH)] = 32
     optimizer: Literal["adam", "sgd", "rmsprop"] = "adam"
     learning_rate: Positive = 0.01
-    momentum: Share | None = None  # Adam's beta_1
-    beta_2: Share | None = None  # RMSprop's rho
+    momentum: Share | None = None  # For Adam, this is beta_1.
+    beta_2: Share | None = None  # For RMSprop, this is rho.
     weight_decay: _NotNegative = 0.0
     clip_norm: _NotNegative = 1.0
     warmup: Duration = 0
@@ -31,7 +31,7 @@ class Training(Table):
 
 
 class ArmTable(Training):
-    """One [[arm]], after its grid is expanded. What it leaves out is that of [training]."""
+    """One [[arm]], after its grid is expanded. Any key that it omits comes from [training]."""
 
     name: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
     structure: str | dict[str, str] = "Dense()"
@@ -41,7 +41,7 @@ class ArmTable(Training):
     grid: dict[str, Any] = Field(default_factory=dict)
 
 
-class Config(Table):
+class Config(TomlTable):
     format: Literal[1] = 1
     title: str | None = None
     task: str = "language"

@@ -17,17 +17,19 @@ Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 
 
-class Table(pydantic.BaseModel):
+class TomlTable(pydantic.BaseModel):
+    """A table of a config. It takes no unknown key, and converts no value to another type."""
+
     model_config = pydantic.ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, protected_namespaces=()
     )
 
 
-Checked = TypeVar("Checked", bound=Table)
+Checked = TypeVar("Checked", bound=TomlTable)
 
 
 def checked(kind: type[Checked], table: Mapping[str, Any], where: str) -> Checked:
-    """`where` names the table in an error."""
+    """Returns `table` as an instance of `kind`. An error names the table as `where`."""
     try:
         return kind.model_validate_json(json.dumps(table, default=str))
     except pydantic.ValidationError as error:
@@ -43,14 +45,14 @@ def checked(kind: type[Checked], table: Mapping[str, Any], where: str) -> Checke
 
 
 def arguments(
-    function: Callable[..., Any], table: Mapping[str, Any], where: str, folder: Path = Path()
+    function: Callable[..., object], table: Mapping[str, Any], where: str, folder: Path = Path()
 ) -> dict[str, Any]:
-    """All arguments of `function`, from `table` and its defaults. Paths start from `folder`."""
+    """Returns all arguments of `function`, from `table` or by default. Paths start at `folder`."""
     hints = typing.get_type_hints(function, include_extras=True)
     fields: dict[str, Any] = {
         name: (hints.get(name, Any), ... if given.default is given.empty else given.default)
         for name, given in inspect.signature(function).parameters.items()
         if name != "self" and given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)
     }
-    values = checked(pydantic.create_model("Arguments", __base__=Table, **fields), table, where)
+    values = checked(pydantic.create_model("Arguments", __base__=TomlTable, **fields), table, where)
     return {k: folder / v.expanduser() if isinstance(v, Path) else v for k, v in values}

@@ -9,7 +9,7 @@ from . import text
 
 
 def read(source: Path, target: Path) -> list[tuple[str, str]]:
-    """Blank lines are passed over where they cannot shift one file against the other."""
+    """Returns the pairs. It skips blank lines that cannot shift one file against the other."""
     files = (source, target)
     lines = [[line.strip() for line in text.read(file).rstrip().split("\n")] for file in files]
     filled = [[line for line in each if line] for each in lines]

@@ -13,14 +13,15 @@ from compressproj.core.values import within_limit
 
 from .. import limits
 
-Labelled = tuple[np.ndarray, np.ndarray]  # [count, height, width, channels], and [count]
+# A split has pictures of [count, height, width, channels], and labels of [count].
+Labelled = tuple[np.ndarray, np.ndarray]
 
 _FORMS = "give a folder of IDX files, an .npz file, or a folder with one folder a class"
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx"}  # What file managers leave behind.
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx"}  # File managers leave these behind.
 
 
 def read(path: Path) -> tuple[dict[str, Labelled], list[str]]:
-    """The "train" split, "test" and "valid" if there are such, and the names of the classes."""
+    """Returns the splits and the names of the classes. Only the split "train" is always there."""
     classes = None
     try:
         if path.is_file():
@@ -127,7 +128,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _picture(file: Path) -> np.ndarray:
-    """Upright, in RGB, and on white where it is transparent."""
+    """Reads a picture upright, in RGB, and on white where it is transparent."""
     try:
         with Image.open(file) as stored:
             if stored.mode[0] in "IF":

@@ -9,7 +9,7 @@ from compressproj.core.values import within_limit
 
 from .. import limits
 
-MANUAL_COPY = "python-manual.txt"  # in a run folder
+MANUAL_COPY = "python-manual.txt"  # A run keeps the manual in its folder under this name.
 
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _MARKS = {
@@ -20,7 +20,7 @@ _MARKS = {
 
 
 def read(file: Path, limit: int = limits.TEXT_BYTES) -> str:
-    """UTF-8, or what a byte-order mark names. Line ends and accents take one form."""
+    """Decodes UTF-8, or what a byte-order mark names, and normalises line ends and accents."""
     data = _bytes(file, limit)
     encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8")
     binary = f"{file} is binary, or UTF-16 without a byte-order mark; give plain text in UTF-8."

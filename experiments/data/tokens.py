@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 END, UNKNOWN = "<eos>", "<unk>"
-_PIECE = 1 << 20  # characters that are worked on together, which bounds the scratch memory
+_PIECE = 1 << 20  # This many characters are worked on together, which bounds the scratch memory.
 
 
 def characters(texts: Sequence[str]) -> tuple[list[str], list[np.ndarray]]:
@@ -28,7 +28,7 @@ def characters(texts: Sequence[str]) -> tuple[list[str], list[np.ndarray]]:
 
 
 def words(text: str) -> Iterator[str]:
-    """Split at white space, with `END` after each line that is not blank."""
+    """Splits `text` at white space, and yields `END` after each line that is not blank."""
     for line in re.finditer(r"\S[^\n]*", text):
         if line.end() - line.start() < _PIECE:
             yield from line[0].split()
@@ -38,7 +38,7 @@ def words(text: str) -> Iterator[str]:
 
 
 class Vocabulary:
-    """`special` words, then the most frequent. All others are `UNKNOWN`."""
+    """Numbers the `special` words, then the most frequent. All other words are `UNKNOWN`."""
 
     def __init__(
         self, seen: Iterable[str], special: Sequence[str], size: int, min_count: int
@@ -56,7 +56,7 @@ class Vocabulary:
 
 
 def log_frequencies(ids: np.ndarray, size: int) -> np.ndarray:
-    """Of each index below `size`, from its count plus one.
+    """Returns the log frequency of each index below `size`, from its count plus one.
 
     A softmax that starts with these as its bias learns sooner: Adam at a high rate would otherwise
     saturate the layers below in order to make them.

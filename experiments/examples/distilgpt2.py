@@ -4,15 +4,18 @@ import argparse
 import math
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .. import startup
 from ..data import text
 
-LENGTH = 128  # tokens in a sequence
-CALIBRATION, TEST = 2, 16  # sequences: those that choose the plan, and those that judge it
+if TYPE_CHECKING:
+    import keras
+
+LENGTH = 128  # A sequence has this many tokens.
+CALIBRATION, TEST = 2, 16  # The first sequences choose the plan, and the others judge it.
 _FILES = ("config.json", "model.safetensors", "tokenizer.json")
 
 
@@ -44,7 +47,7 @@ def _fetch(model: str) -> Path:
 
 
 def _sequences(folder: Path, corpus: str) -> np.ndarray:
-    """Spread evenly over the text."""
+    """Returns sequences of tokens that are spread evenly over the text."""
     from tokenizers import Tokenizer
 
     ids = np.array(
@@ -66,7 +69,7 @@ def _study(folder: Path, sequences: np.ndarray, out: Path) -> None:
 
     from . import gpt2_model
 
-    def loss(model: Any, rows: np.ndarray) -> float:
+    def loss(model: "keras.Model", rows: np.ndarray) -> float:
         losses = [
             tf.nn.sparse_softmax_cross_entropy_with_logits(row[1:], model(row[None])[0, :-1])
             for row in rows

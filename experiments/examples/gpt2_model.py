@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import keras
 from keras import layers, ops
@@ -10,7 +9,7 @@ from safetensors.numpy import load_file
 
 
 def load(folder: Path, length: int) -> keras.Model:
-    """From `length` token indices to logits. The softmax is tied to the embedding."""
+    """Builds a model from `length` token indices to logits. Its softmax shares the embedding."""
     config = json.loads((folder / "config.json").read_text("utf-8"))
     stored = {
         k.removeprefix("transformer."): v
@@ -18,18 +17,20 @@ def load(folder: Path, length: int) -> keras.Model:
     }
     size, heads = config["n_embd"], config["n_head"]
 
-    def apply(layer: layers.Layer, source: str, x: Any) -> Any:
+    def apply(layer: layers.Layer, source: str, x: keras.KerasTensor) -> keras.KerasTensor:
         y = layer(x)
         layer.set_weights(
             [stored[f"{source}.{name}"] for name in ("weight", "bias")[: len(layer.weights)]]
         )
         return y
 
-    def dense(source: str, name: str, x: Any, activation: Any = None) -> Any:
+    def dense(
+        source: str, name: str, x: keras.KerasTensor, activation: str | None = None
+    ) -> keras.KerasTensor:
         units = len(stored[f"{source}.bias"])
         return apply(layers.Dense(units, activation, name=name), source, x)
 
-    def normalize(source: str, x: Any) -> Any:
+    def normalize(source: str, x: keras.KerasTensor) -> keras.KerasTensor:
         name = source.replace(".", "_")
         return apply(
             layers.LayerNormalization(epsilon=config["layer_norm_epsilon"], name=name), source, x

@@ -24,7 +24,7 @@ class Average:
         return bool(self._steps) and step >= self._steps[0]
 
     def add(self, step: int) -> None:
-        """Call it after each step, with the number of steps taken."""
+        """Takes a sample if one is due. Call it after each step, with the number of steps taken."""
         if step not in self._steps:
             return
         if not self.arrays:
@@ -37,7 +37,7 @@ class Average:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Afterwards, the model has its own weights again."""
+        """Gives the model the mean weights inside the block, and its own weights afterwards."""
         own = self._weights() if self.arrays else []
         self.apply()
         try:

@@ -24,7 +24,7 @@ def load(file: Path, trainer: Trainer) -> dict[str, Any]:
     arrays = stored.read_arrays(file, remedy)
     with stored.reading(file, remedy):
         text = str(arrays.pop("progress"))
-    progress = stored.parse(text, file, stored.Progress, remedy)
+    progress = stored.parse(text, file, stored.ProgressSchema, remedy)
     with stored.reading(file, remedy):
         trainer.restore(arrays, progress["step"])
-    return {key: progress[key] for key in stored.Progress.model_fields}
+    return {key: progress[key] for key in stored.ProgressSchema.model_fields}

@@ -6,17 +6,20 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import startup, stopping
 from ..config.schema import Config
 from . import folder
-from .plan import Plan
 from .replicas import Replicas
+from .study import Study
 from .trial import Trial
 
+if TYPE_CHECKING:
+    from ray import ObjectRef
 
-def train(plan: Plan, trials: Sequence[Trial], address: str) -> None:
+
+def train(study: Study, trials: Sequence[Trial], address: str) -> None:
     """Each trial takes one CPU, and a GPU if there are any. One that is lost resumes elsewhere."""
     try:
         import ray
@@ -30,10 +33,10 @@ def train(plan: Plan, trials: Sequence[Trial], address: str) -> None:
         ) from None
     try:
         remote = ray.remote(num_cpus=1, num_gpus=int("GPU" in ray.cluster_resources()))(_train)
-        started: dict[Path, Any] = {}
+        started: dict[Path, ObjectRef[str]] = {}
         for trial in trials:  # Ray starts a task when those among its arguments have ended.
-            before = trial.parent and started.get(trial.parent.place)
-            where = (plan.config.model_dump(), plan.home, plan.data, trial.run)
+            before = started.get(trial.parent.place) if trial.parent else None
+            where = (study.config.model_dump(), study.home, study.data, trial.run)
             started[trial.place] = remote.remote(*where, trial.arm.name, trial.seed, before)
         with stopping.handled():  # Ray has put in a handler of its own, which only exits.
             errors = _wait(ray, list(started.values()))
@@ -46,7 +49,7 @@ def train(plan: Plan, trials: Sequence[Trial], address: str) -> None:
         ray.shutdown()
 
 
-def _wait(ray: ModuleType, tasks: list[Any]) -> list[Exception]:
+def _wait(ray: ModuleType, tasks: list["ObjectRef[str]"]) -> list[Exception]:
     """Returns the errors. A signal is handed on, so that each trial saves its last step."""
     waiting, errors = tasks, []
     try:
@@ -59,22 +62,25 @@ def _wait(ray: ModuleType, tasks: list[Any]) -> list[Exception]:
             except ray.exceptions.RayError as error:
                 errors.append(getattr(error, "cause", error))
     except KeyboardInterrupt:
-        for task in reversed(waiting):  # Those that have not begun must not take a freed CPU.
+        for task in reversed(waiting):  # A task that has not begun must not take a freed CPU.
             ray.cancel(task)
         ray.wait(waiting, num_returns=len(waiting))
         raise
     return errors
 
 
-def _train(config: Any, home: Path, data: Path, run: Path, name: str, seed: int, _: Any) -> str:
+def _train(
+    config: dict[str, Any], home: Path, data: Path, run: Path, name: str, seed: int, _: Any
+) -> str:
+    """Trains one trial on a worker. The last argument only makes Ray wait for its parent."""
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     startup.start_tensorflow()
     if not (run / folder.RECORD).exists():
         raise ValueError(f"A worker cannot see the run in {run}; give --out a shared folder.")
-    plan = Plan(Config(**config), home, data)
-    if plan.task.facts()["sha256"] != folder.record(run)["data"]["sha256"]:
+    study = Study(Config(**config), home, data)
+    if study.task.facts()["sha256"] != folder.record(run)["data"]["sha256"]:
         raise ValueError(f"A worker finds other data in {data}; put them in a shared folder.")
-    (trial,) = (t for t in plan.trials(run) if (t.arm.name, t.seed) == (name, seed))
+    (trial,) = (t for t in study.trials(run) if (t.arm.name, t.seed) == (name, seed))
     if not trial.finished:
-        trial.train(plan.task, Replicas(), name)
+        trial.train(study.task, Replicas(), name)
     return f"{name}, seed {seed}"

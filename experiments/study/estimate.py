@@ -11,18 +11,18 @@ from compressproj.reporting import inventory, tables, timing
 
 from ..config.arms import Arm
 from . import memory, models
-from .plan import Plan
 from .replicas import Replicas
+from .study import Study
 from .trainer import Trainer
 
 
-def listing(plan: Plan, out: Path | None) -> str:
-    models.check(plan.task, plan.arms)
-    pending = [t for t in plan.trials(out or Path()) if out is None or not t.finished]
+def listing(study: Study, out: Path | None) -> str:
+    models.check(study.task, study.arms)
+    pending = [t for t in study.trials(out or Path()) if out is None or not t.finished]
     seeds, rows = collections.Counter(trial.arm.name for trial in pending), []
-    for arm in plan.arms:
+    for arm in study.arms:
         with memory.released():
-            rows.append(_row(plan, arm, seeds[arm.name]))
+            rows.append(_row(study, arm, seeds[arm.name]))
     columns = {
         "arm": tables.figure("name", "{}"),
         "weights": tables.figure("parameters", "{:,}"),
@@ -31,7 +31,7 @@ def listing(plan: Plan, out: Path | None) -> str:
         "seeds to train": tables.figure("seeds", "{}"),
         "time": lambda row: _duration(row["seconds"]),
     }
-    structures = "\n".join(f"{arm.name}: {arm.structure}" for arm in plan.arms)
+    structures = "\n".join(f"{arm.name}: {arm.structure}" for arm in study.arms)
     total = _duration(sum(row["seconds"] for row in rows))
     return (
         f"{structures}\n\n{tables.Table.of(rows, columns).text()}\n\n"
@@ -39,10 +39,10 @@ def listing(plan: Plan, out: Path | None) -> str:
     )
 
 
-def _row(plan: Plan, arm: Arm, seeds: int) -> dict[str, Any]:
-    """A step's time goes from that at the start to that at the end, as the sparsity does."""
-    model, steps = models.untrained(plan.task, arm), int(arm.training.steps)
-    trainer = Trainer(plan.task, model, arm.training, 0, Replicas())
+def _row(study: Study, arm: Arm, seeds: int) -> dict[str, Any]:
+    """Estimates an arm. A step's time moves from its first to its last value with the sparsity."""
+    model, steps = models.untrained(study.task, arm), int(arm.training.steps)
+    trainer = Trainer(study.task, model, arm.training, 0, Replicas())
     step = functools.partial(trainer.step, trainer.batch(0))
     start = timing.interleaved({0: step}, 1, 0.1)[0].median
     trainer.skip_to_end()

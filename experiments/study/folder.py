@@ -27,14 +27,14 @@ _NO_RECORD = "repeat the run with another --out"
 
 
 def trial(folder: Path, arm: str, seed: int) -> Path:
-    """Where one seed of one arm keeps its files."""
+    """Returns the folder in which one seed of one arm keeps its files."""
     readable = "-".join(re.findall(r"[a-z0-9]+(?:\.\d+)?", arm.lower().replace("×", "x")))[:48]
     digest = hashlib.sha256(arm.encode("utf-8", "backslashreplace")).hexdigest()[:8]
     return folder / "arms" / f"{readable or 'arm'}-{digest}" / f"seed-{seed}"
 
 
 def record(folder: Path) -> dict[str, Any]:
-    found = stored.read_json(folder / RECORD, stored.Record, _NO_RECORD)
+    found = stored.read_json(folder / RECORD, stored.RecordSchema, _NO_RECORD)
     for definition in found["arms"].values():
         while definition:  # A key that a record lacks had no effect on its run.
             definition["training"].setdefault("average_last", 0)
@@ -51,7 +51,7 @@ def record_if_whole(folder: Path) -> dict[str, Any] | None:
 
 
 def notes(folder: Path) -> list[str]:
-    """What a reader of the results must know about the run as a whole."""
+    """Returns what a reader of the results must know about the run as a whole."""
     changed = (
         f"The code of the task was changed after {folder.resolve().name} had begun, so some of its "
         "training ran other code. If that matters, start anew with --overwrite."
@@ -60,11 +60,11 @@ def notes(folder: Path) -> list[str]:
 
 
 def result(folder: Path, arm: str, seed: int) -> dict[str, Any] | None:
-    """None, if that seed of the arm has not finished."""
+    """Reads the result of one seed of an arm, or returns None if that has not finished."""
     if not (file := trial(folder, arm, seed) / RESULT).exists():
         return None
     remedy = "remove it and repeat the run, which trains that seed again"
-    found = stored.read_json(file, stored.Result, remedy)
+    found = stored.read_json(file, stored.ResultSchema, remedy)
     with stored.reading(file, remedy):
         if found["seed"] != seed:
             raise ValueError(f"it is that of seed {found['seed']}")
@@ -79,9 +79,10 @@ def result(folder: Path, arm: str, seed: int) -> dict[str, Any] | None:
 def claimed(
     folder: Path, new: Mapping[str, Any], overwrite: bool, check: Callable[[], None] | None = None
 ) -> Iterator[None]:
-    """Locks the folder, and records the run in it. What it holds must be a part of that run.
+    """Locks the folder, and records the run `new` in it. Any results there must be of that run.
 
-    `check` may still refuse what is kept. The run counts as interrupted until the body has ended.
+    `check` may still refuse the results that are kept. The run counts as interrupted until the
+    block has ended.
     """
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock", timeout=0)
@@ -129,7 +130,7 @@ def _spare_users_files(folder: Path) -> None:
 
 
 def _earlier_code(folder: Path, new: Mapping[str, Any]) -> list[str]:
-    """The digests of the task's file under which the folder has been trained before."""
+    """Returns the digests of the task's file under which the folder has been trained before."""
     if not _listed(folder, new).intersection(_begun(folder)):
         return []
     old = record(folder)
@@ -144,28 +145,31 @@ def _identity(run: Mapping[str, Any]) -> str:
 
 
 def _interrupted(folder: Path, new: Mapping[str, Any]) -> bool:
-    """Whether this very run has stopped short there: a command with --overwrite resumes too."""
+    """Says whether this very run was interrupted in `folder`. If so, --overwrite resumes too."""
     mark = outputs.unfinished(folder, "run")
     if mark.is_file() and mark.read_bytes() == _identity(new).encode():
-        return True  # A damaged record is then named, and costs no results.
+        return True  # A damaged record then raises an error, and no results are removed.
     old, ended = record_if_whole(folder), (folder / report.FILES[0]).exists() and not mark.exists()
     return old is not None and _identity(old) == _identity(new) and not ended
 
 
 def _clear(folder: Path, new: Mapping[str, Any]) -> None:
-    """Only what a run writes. A result goes before the files that it stands for."""
+    """Removes the files that a run writes, and no others.
+
+    A result is removed before the files that it stands for.
+    """
     old = record_if_whole(folder)
     for place in sorted(
         _listed(folder, new).union(_listed(folder, old) if old else _trials(folder))
     ):
         if link := next((path for path in (place.parent, place) if path.is_symlink()), None):
-            link.unlink()  # What it leads to may be another run's.
+            link.unlink()  # The link's target may belong to another run.
         files.remove_stale_drafts(place / CHECKPOINT)
         own = [place / name for name in (RESULT, CHECKPOINT, MODEL, TRAINABLE)]
         for file in [*own, *place.glob(EVENTS)]:
             file.unlink(missing_ok=True)
         for emptied in (place, place.parent):
-            with contextlib.suppress(OSError):  # It stays if the user has files in it.
+            with contextlib.suppress(OSError):  # A folder stays if the user has files in it.
                 emptied.rmdir()
     for name in (*report.FILES, outputs.CURVES, SAMPLE):
         (folder / name).unlink(missing_ok=True)
@@ -200,7 +204,7 @@ def _difference(
     return None
 
 
-def _change(old: Any, new: Any, name: str) -> str | None:
+def _change(old: object, new: object, name: str) -> str | None:
     if isinstance(old, dict) and isinstance(new, dict):
         changes = (_change(value, new.get(key), f"{name}, {key}") for key, value in old.items())
         return next(filter(None, changes), None)

@@ -19,6 +19,8 @@ def released() -> Iterator[None]:
     before = set(registry)
     yield
     for name in registry.keys() - before:
-        if name.startswith("CustomGradient-"):  # Others are of ops, and came with an import.
+        # The registry tells its entries apart by name alone. The others belong to ops, and were
+        # made by an import.
+        if name.startswith("CustomGradient-"):
             del registry[name]
     gc.collect()

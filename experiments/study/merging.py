@@ -13,7 +13,7 @@ import tensorflow as tf
 from compressproj.reporting import timing
 from compressproj.reporting.report import Report
 
-from . import folder, kept, rows, stored
+from . import folder, model_files, rows, stored
 
 _NO_SAMPLE = "repeat that run without --overwrite, which writes it again"
 
@@ -43,10 +43,10 @@ def merged(runs: Sequence[Path]) -> Report:
     sample = stored.read_arrays(runs[0] / folder.SAMPLE, _NO_SAMPLE)
     for pool in pools:
         for file in pool.models:
-            kept.check(file, needed=file is pool.models[0])
+            model_files.check(file, needed=file is pool.models[0])
     arms, timed = [], {}
     for index, pool in enumerate(pools):
-        model = kept.load(pool.models[0]) if pool.models else None
+        model = model_files.load(pool.models[0]) if pool.models else None
         results = [*pool.results.values()]
         if model is not None:
             timed[index] = _inference(model, list(sample.values()), runs[0] / folder.SAMPLE)
@@ -83,7 +83,9 @@ def _inference(model: keras.Model, sample: list[np.ndarray], file: Path) -> timi
     return traced
 
 
-def _pools(runs: Sequence[Path], records: Sequence[Any]) -> tuple[list[_Pooled], list[str]]:
+def _pools(
+    runs: Sequence[Path], records: Sequence[dict[str, Any]]
+) -> tuple[list[_Pooled], list[str]]:
     pools: dict[str, _Pooled] = {}
     notes = [note for run in runs for note in folder.notes(run)]
     for number, (run, record) in enumerate(zip(runs, records, strict=True), 1):

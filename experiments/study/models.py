@@ -3,7 +3,6 @@
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -27,7 +26,9 @@ def build(task: Task, arm: Arm, seed: int, trained: keras.Model | None = None) -
     if trained is None and task.REDRAW:
         return _redrawn(model, plan, seed)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s)compress:(?!.*stays as it is)")  # It trains on.
+        # A poor fit does not matter, since the model trains on. The warnings of `compress` all have
+        # one category, so only their text tells them apart.
+        warnings.filterwarnings("ignore", "(?s)compress:(?!.*stays as it is)")
         return cp.compress(model, plan) if plan else model
 
 
@@ -90,8 +91,8 @@ def _plan(task: Task, arm: Arm, model: keras.Model) -> dict[str, cp.Structure]:
 
 
 def _redrawn(model: keras.Model, plan: Mapping[str, cp.Structure], seed: int) -> keras.Model:
-    """Each matrix is drawn anew, from a seed that no other layer's structure moves."""
-    replacements: dict[int, Any] = {}
+    """Draws each matrix anew, from a seed that does not depend on other layers' structures."""
+    replacements: dict[int, keras.layers.Layer] = {}
     for path, layer in tree.walk(model):
         if own := {n: plan.get(f"{path}/{n}", cp.Dense()) for n in tree.matrices(layer)}:
             keras.utils.set_random_seed((seed + 1_000_003 * (1 + len(replacements))) % 2**32)

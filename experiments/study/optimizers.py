@@ -1,7 +1,6 @@
 """The optimizer and the learning-rate schedule of a [training] table."""
 
 import math
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,20 +12,21 @@ class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
     """Rises over `warmup`, stays until `hold`, and then decays."""
 
     def __init__(self, training: Training) -> None:
-        self.training: Any = training
+        self.training = training
 
-    def __call__(self, step: Any) -> tf.Tensor:
-        given, step = self.training, tf.cast(step, tf.float64)
-        start, floor = max(given.warmup, given.hold), given.decay_to
-        done = tf.clip_by_value((step - start) / max(given.steps - start, 1), 0, 1)
-        stairs = tf.maximum(tf.floor((step - start) / given.decay_every) + 1, 0)
+    def __call__(self, step: int | tf.Tensor | keras.Variable) -> tf.Tensor:
+        given, now = self.training, tf.cast(step, tf.float64)
+        steps, warmup, every = int(given.steps), int(given.warmup), int(given.decay_every)
+        start, floor = max(warmup, int(given.hold)), given.decay_to
+        done = tf.clip_by_value((now - start) / max(steps - start, 1), 0, 1)
+        stairs = tf.maximum(tf.floor((now - start) / every) + 1, 0)
         share = {
             "cosine": floor + (1 - floor) * (1 + tf.cos(math.pi * done)) / 2,
             "linear": floor + (1 - floor) * (1 - done),
             "staircase": tf.constant(floor, tf.float64) ** stairs,
             "none": 1.0,
         }[given.decay]
-        rising = tf.minimum((step + 1) / max(given.warmup, 1), 1)
+        rising = tf.minimum((now + 1) / max(warmup, 1), 1)
         return tf.cast(given.learning_rate * rising * share, tf.float32)
 
 

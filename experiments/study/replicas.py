@@ -2,14 +2,16 @@
 
 import json
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import tensorflow as tf
 
+_Returned = TypeVar("_Returned")
+
 
 class Replicas:
-    """One device, unless it is given a strategy."""
+    """The replicas of a `strategy`, or the one default device if there is no strategy."""
 
     def __init__(self, strategy: tf.distribute.Strategy | None = None, chief: bool = True) -> None:
         self.distributed, self.chief = strategy is not None, chief
@@ -19,7 +21,7 @@ class Replicas:
 
     @classmethod
     def start(cls, mirrored: int | None) -> "Replicas":
-        """The workers of `TF_CONFIG`; or `mirrored` GPUs, or that many parts of the CPU.
+        """Uses the workers of `TF_CONFIG`, or else `mirrored` GPUs or parts of the CPU.
 
         Call it before TensorFlow has run any op.
         """
@@ -47,12 +49,12 @@ class Replicas:
                 f"batch = {batch} cannot be shared by {self.count} replicas; use a multiple."
             )
 
-    def run(self, function: Callable[..., Any], *whole: Any) -> Any:
-        """Calls `function` on each replica's rows of `whole`. All must return the same."""
+    def run(self, function: Callable[..., _Returned], *whole: Sequence[tf.Tensor]) -> _Returned:
+        """Calls `function` on each replica's rows of `whole`. All calls must return the same."""
         if not self.distributed:
             return function(*whole)
 
-        def own(*given: Any) -> Any:
+        def own(*given: Sequence[tf.Tensor]) -> _Returned:
             index = tf.distribute.get_replica_context().replica_id_in_sync_group
 
             def rows(x: tf.Tensor) -> tf.Tensor:
@@ -65,7 +67,7 @@ class Replicas:
         return self.strategy.experimental_local_results(results)[0]
 
     def summed(self, values: list[tf.Tensor]) -> list[tf.Tensor]:
-        """Over the replicas; for use inside `run`."""
+        """Sums `values` over the replicas. Call it inside `run`."""
         return (
             tf.distribute.get_replica_context().all_reduce("sum", values)
             if self.distributed
@@ -73,13 +75,13 @@ class Replicas:
         )
 
     def joined(self, rows: list[tf.Tensor]) -> list[tf.Tensor]:
-        """The rows of all replicas; for use inside `run`."""
+        """Concatenates the `rows` of all replicas. Call it inside `run`."""
         if not self.distributed or not rows:
             return rows
         return tf.distribute.get_replica_context().all_gather(rows, 0)
 
     def any(self, flag: bool) -> bool:
-        """Whether any worker has set its flag. All must call it."""
+        """Says whether any worker has set its flag. All workers must call this."""
         if not isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy):
             return flag
         return bool(self._total(tf.constant(float(flag))) > 0)
@@ -94,7 +96,7 @@ class Replicas:
 
 
 def is_chief() -> bool | None:
-    """None, unless `TF_CONFIG` puts this process in a cluster."""
+    """Says whether this process leads the cluster of `TF_CONFIG`, or None without a cluster."""
     if not (text := os.environ.get("TF_CONFIG", "").strip()) or text == "{}":
         return None
     try:

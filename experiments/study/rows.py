@@ -10,7 +10,9 @@ from compressproj.reporting import inventory
 from compressproj.reporting.measuring import describe
 from compressproj.reporting.timing import Traced
 
-Result = Mapping[str, Any]
+from .stored import Point
+
+Result = Mapping[str, Any]  # `stored.ResultSchema` lists the keys of a trial's result.
 
 
 def row(
@@ -42,7 +44,7 @@ def row(
 
 
 def notes(name: str, results: Sequence[Result]) -> list[str]:
-    """A note that all seeds share stands once."""
+    """Returns the notes of all seeds. A note that all of them share is given once."""
     if not results:
         return [f"{name} was not trained; it is there for its size and speed."]
     seeds: dict[str, list[int]] = {}
@@ -61,10 +63,11 @@ def about_quality(metric: Mapping[str, Any], several_seeds: bool) -> str:
     return f"The {metric['name']} is on held-out data, and {better} is better.{spread}"
 
 
-def _mean_curve(histories: Sequence[Sequence[Result]]) -> list[dict[str, Any]]:
-    def mean(points: Sequence[Result], key: str) -> float | None:
+def _mean_curve(histories: Sequence[Sequence[Point]]) -> list[Point]:
+    def mean(points: Sequence[Point], key: str) -> float | None:
         values = [point[key] for point in points]
-        return None if None in values else statistics.mean(values)
+        known = [value for value in values if value is not None]
+        return statistics.mean(known) if len(known) == len(values) else None
 
     by_step = [{point["step"]: point for point in history} for history in histories]
     shared = [step for own in by_step[:1] for step in own if all(step in o for o in by_step)]

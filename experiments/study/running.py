@@ -12,42 +12,45 @@ from compressproj.reporting.report import Report
 from .. import stopping
 from ..data import text
 from . import folder, models, summary
-from .plan import Plan
 from .replicas import Replicas
+from .study import Study
 from .trial import Trial
 
 
 def run(
-    plan: Plan,
+    study: Study,
     out: Path,
     overwrite: bool,
     replicas: Replicas,
     ray: str | None,
     show: Callable[[Report], None] | None = None,
 ) -> Report | None:
-    """Only the chief writes, and has a report. To `show` it is the last part of the run."""
-    plan = _on_the_same_manual(plan, out)
-    models.check(plan.task, plan.arms)
-    for arm in plan.arms:
+    """Trains and reports. Only the chief writes and returns a report.
+
+    The call of `show` is the last part of the run, which counts as interrupted until then.
+    """
+    study = _on_the_same_manual(study, out)
+    models.check(study.task, study.arms)
+    for arm in study.arms:
         replicas.check(arm.training.batch)
-    trials = plan.trials(out)
+    trials = study.trials(out)
     claim = (
-        folder.claimed(out, plan.record(), overwrite, lambda: _check(trials))
+        folder.claimed(out, study.record(), overwrite, lambda: _check(trials))
         if replicas.chief
         else contextlib.nullcontext()
     )
     with claim:
-        if replicas.chief and plan.on_manual:
+        if replicas.chief and study.on_manual:
             files.write_text(out / folder.MANUAL, text.python_manual())
         replicas.meet()
         if not (out / folder.RECORD).exists():
             raise ValueError(
                 f"This worker cannot see the run in {out}; give --out a shared folder."
             )
-        _train(plan, out, trials, replicas, ray)
+        _train(study, out, trials, replicas, ray)
         if not replicas.chief:
             return None
-        report = summary.of_run(plan, out)
+        report = summary.of_run(study, out)
         report.write(out)
         stopping.let_finish()
         if show:
@@ -55,18 +58,21 @@ def run(
         return report
 
 
-def _on_the_same_manual(plan: Plan, out: Path) -> Plan:
-    """Each Python has another manual. A run that began on it goes on with the copy that it made."""
-    copy, record = out / folder.MANUAL, plan.on_manual and folder.record_if_whole(out)
-    if not record or not copy.is_file() or record["data"]["sha256"] == plan.task.facts()["sha256"]:
-        return plan
-    config = plan.config.model_copy(update={"data": plan.config.data | {"text": str(copy)}})
-    earlier = dataclasses.replace(plan, config=config)
-    return earlier if record["data"]["sha256"] == earlier.task.facts()["sha256"] else plan
+def _on_the_same_manual(study: Study, out: Path) -> Study:
+    """Lets a run that began on Python's manual go on with its copy, since each Python's differs."""
+    copy, record = out / folder.MANUAL, study.on_manual and folder.record_if_whole(out)
+    if not record or not copy.is_file() or record["data"]["sha256"] == study.task.facts()["sha256"]:
+        return study
+    config = study.config.model_copy(update={"data": study.config.data | {"text": str(copy)}})
+    earlier = dataclasses.replace(study, config=config)
+    return earlier if record["data"]["sha256"] == earlier.task.facts()["sha256"] else study
 
 
 def _check(trials: Sequence[Trial]) -> None:
-    """Before any training. A run needs the models that it branches from, and one of each arm."""
+    """Checks, before any training, that the finished models which the run needs are whole.
+
+    A run needs the models that it branches from, and one model of each arm.
+    """
     parents = {trial.parent.place for trial in trials if trial.parent and not trial.finished}
     timed: dict[str, Trial] = {}
     for trial in trials:
@@ -76,7 +82,7 @@ def _check(trials: Sequence[Trial]) -> None:
 
 
 def _train(
-    plan: Plan, out: Path, trials: Sequence[Trial], replicas: Replicas, ray: str | None
+    study: Study, out: Path, trials: Sequence[Trial], replicas: Replicas, ray: str | None
 ) -> None:
     pending = {number: trial for number, trial in enumerate(trials, 1) if not trial.finished}
     replicas.meet()
@@ -87,8 +93,8 @@ def _train(
     if ray is not None and pending:
         from . import cluster
 
-        cluster.train(plan, list(pending.values()), ray)
+        cluster.train(study, list(pending.values()), ray)
     for number, trial in pending.items() if ray is None else ():
-        seed = f", seed {trial.seed}" * (len(plan.config.seeds) > 1)
-        trial.train(plan.task, replicas, f"{number}/{len(trials)} {trial.arm.name}{seed}")
+        seed = f", seed {trial.seed}" * (len(study.config.seeds) > 1)
+        trial.train(study.task, replicas, f"{number}/{len(trials)} {trial.arm.name}{seed}")
         replicas.meet()

@@ -20,18 +20,21 @@ from ..config.schema import Training
 
 FORMAT = 1
 
-# What the readers of JSON, zip archives and arrays raise for bytes that they cannot follow.
+# A point of a trial's curves has the keys of `_PointSchema`.
+Point = dict[str, float | None]
+
+# The readers of JSON, zip archives and arrays raise these for bytes that they cannot follow.
 _FAULTS = (
     *(ValueError, LookupError, TypeError, EOFError, RuntimeError, SyntaxError, OSError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
 )
 
 
-class _Table(pydantic.BaseModel):
+class _Schema(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, protected_namespaces=())
 
 
-class _Point(_Table):
+class _PointSchema(_Schema):
     model_config = pydantic.ConfigDict(extra="forbid")
 
     step: int
@@ -42,32 +45,34 @@ class _Point(_Table):
     target: float | None
 
 
-class _Curves(_Table):
+class _Curves(_Schema):
     seconds: float
     processor_seconds: float
-    history: list[_Point]
+    history: list[_PointSchema]
 
 
-class Progress(_Curves):
-    """The part of a checkpoint that is no array."""
+class ProgressSchema(_Curves):
+    """The part of a checkpoint that is not an array."""
 
     step: Annotated[int, Field(ge=0)]
     losses: list[float]
 
 
-class _Quality(_Table):
+class _Quality(_Schema):
     valid: FiniteFloat
     test: FiniteFloat
 
 
-class Result(_Curves):
+class ResultSchema(_Curves):
+    """The contents of a trial's `result.json`."""
+
     seed: int
     metric: _Quality | None
     notes: list[str]
     machine: dict[str, Any]
 
 
-class _Definition(_Table):
+class _Definition(_Schema):
     structure: str
     model: dict[str, Any]
     training: Training
@@ -82,16 +87,18 @@ class _Definition(_Table):
         return training
 
 
-class _Metric(_Table):
+class _Metric(_Schema):
     name: str
     higher_is_better: bool | int
 
 
-class _Data(_Table):
+class _Data(_Schema):
     sha256: str | int
 
 
-class Record(_Table):
+class RecordSchema(_Schema):
+    """The contents of a run's `run.json`."""
+
     title: str
     about: str
     metric: _Metric
@@ -102,7 +109,7 @@ class Record(_Table):
     earlier_task_sha256: list[str] = []
 
 
-Kind = TypeVar("Kind", bound=_Table)
+Kind = TypeVar("Kind", bound=_Schema)
 
 
 def write_json(file: Path, data: Mapping[str, Any]) -> None:
@@ -156,7 +163,7 @@ def check_archive(file: Path, remedy: str, *members: str) -> None:
 
 @contextlib.contextmanager
 def reading(file: Path, remedy: str) -> Iterator[None]:
-    """Any fault inside is that of `file`. `remedy` is for a user who has no copy of it."""
+    """Reports any error inside as damage to `file`. `remedy` is for a user who has no copy."""
     try:
         yield
     except FileNotFoundError:

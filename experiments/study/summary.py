@@ -16,26 +16,26 @@ from compressproj.reporting.report import Report
 
 from ..config.arms import Arm
 from . import folder, models, rows
-from .plan import Plan
 from .replicas import Replicas
+from .study import Study
 from .trainer import Trainer
 from .trial import Trial
 
 
-def of_run(plan: Plan, out: Path) -> Report:
+def of_run(study: Study, out: Path) -> Report:
     """Sizes and times are those of an arm's first seed that did not diverge."""
-    record, seeds, shared = folder.record(out), plan.config.seeds, plan.arms[0].training
-    batch = [tf.constant(x) for x in plan.task.batch(0, shared.batch, seeds[0])]
-    sample = plan.task.inputs(batch)
+    record, seeds, shared = folder.record(out), study.config.seeds, study.arms[0].training
+    batch = [tf.constant(x) for x in study.task.batch(0, shared.batch, seeds[0])]
+    sample = study.task.inputs(batch)
     with files.replacing(out / folder.SAMPLE) as draft:
         np.savez(draft, *tf.nest.flatten(sample))
-    arms, notes, timed = [], folder.notes(out), dict[tuple[int, str], Callable[[], Any]]()
-    for index, arm in enumerate(plan.arms):
+    arms, notes, timed = [], folder.notes(out), dict[tuple[int, str], Callable[[], object]]()
+    for index, arm in enumerate(study.arms):
         results = [_result(out, arm, seed) for seed in seeds if arm.train]
-        model, inference = _model(plan, out, arm), None
+        model, inference = _model(study, out, arm), None
         if model is not None:
             inference = timing.Traced(
-                cp.freeze(model, warn=False), sample, autograph=not plan.task.built_in
+                cp.freeze(model, warn=False), sample, autograph=not study.task.built_in
             )
         arms.append(
             rows.row(arm.name, arm.definition(), record["metric"], results, model, inference)
@@ -43,7 +43,7 @@ def of_run(plan: Plan, out: Path) -> Report:
         notes += rows.notes(arm.name, results)
         if model is not None and inference:
             training = arm.training.model_copy(update={"batch": shared.batch})
-            trainer = Trainer(plan.task, model, training, seeds[0], Replicas())
+            trainer = Trainer(study.task, model, training, seeds[0], Replicas())
             trainer.skip_to_end()
             timed[index, "train_step"] = functools.partial(trainer.step, batch)
             timed[index, "inference"] = inference
@@ -66,13 +66,16 @@ def _result(out: Path, arm: Arm, seed: int) -> dict[str, Any]:
     return found
 
 
-def _model(plan: Plan, out: Path, arm: Arm) -> keras.Model | None:
-    """Untrained, if the arm asks for that, or if it is the baseline and diverged."""
-    for seed in plan.config.seeds if arm.train else ():
+def _model(study: Study, out: Path, arm: Arm) -> keras.Model | None:
+    """Returns the model that stands for an arm, or None if all its seeds diverged.
+
+    The model is untrained if the arm asks for that, or if the arm is the baseline and diverged.
+    """
+    for seed in study.config.seeds if arm.train else ():
         if (model := Trial(out, arm, seed, 0).trained_model()) is not None:
             return model
-    if arm.train and arm is not plan.arms[0]:
+    if arm.train and arm is not study.arms[0]:
         return None
-    model = models.untrained(plan.task, arm)
-    Trainer(plan.task, model, arm.training, 0, Replicas()).skip_to_end()
+    model = models.untrained(study.task, arm)
+    Trainer(study.task, model, arm.training, 0, Replicas()).skip_to_end()
     return model

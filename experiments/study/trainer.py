@@ -1,7 +1,6 @@
 """One training step, and all the state that it changes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -58,13 +57,13 @@ class Trainer:
         cp.update(self.model, self.training.steps, optimizer=self.optimizer)
 
     def state(self) -> dict[str, np.ndarray]:
-        """Weights, masks, dropout's seeds, optimizer state, carried state, and any mean."""
+        """Returns weights, masks, dropout's seeds, optimizer state, carried state and any mean."""
         variables = [*self.model.variables, *self.optimizer.variables]
         values = [*variables, *self._carry, *self.average.arrays]
         return {str(index): np.asarray(value) for index, value in enumerate(values)}
 
     def restore(self, state: Mapping[str, np.ndarray], step: int) -> None:
-        """`step` is the number of steps that `state` must have behind it."""
+        """Loads `state`, which must be that after `step` steps."""
         variables = [*self.model.variables, *self.optimizer.variables]
         values = [state[str(index)] for index in range(len(state))]
         always = [*variables, *self._carry]
@@ -84,12 +83,16 @@ class Trainer:
         self._carry = values[len(variables) : len(always)]
         self.average.arrays = values[len(always) :]
 
-    def _all_replicas(self, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]) -> Any:
+    def _all_replicas(
+        self, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         result = self._replicas.run(self._one_replica, batch, carry)
         cp.update(self.model, self.optimizer.iterations, optimizer=self.optimizer)
         return result
 
-    def _one_replica(self, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]) -> Any:
+    def _one_replica(
+        self, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         replicas, variables = self._replicas, self.model.trainable_variables
         with tf.GradientTape() as tape:
             losses, carry = self.task.loss_and_carry(self.model, batch, carry)
@@ -101,7 +104,7 @@ class Trainer:
         return replicas.summed([loss])[0], replicas.joined(carry)
 
     def _update(self, gradients: list[tf.Tensor]) -> None:
-        """Keras would clip each replica's gradients apart, before it sums them."""
+        """Clips by the norm of the summed gradients. Keras would clip each replica's on its own."""
         if limit := self.training.clip_norm:
             real = [not v.overwrite_with_gradient for v in self.model.trainable_variables]
             whole = self._replicas.summed([g for g, r in zip(gradients, real, strict=True) if r])

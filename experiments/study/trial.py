@@ -17,10 +17,10 @@ from compressproj.training.shortfalls import shortfalls
 from .. import outputs, stopping
 from ..config.arms import Arm
 from ..tasks.base import Task
-from . import folder, kept, memory, models, stored
+from . import folder, memory, model_files, models, stored
+from .loop import Loop, TrialProgress
 from .replicas import Replicas
 from .trainer import Trainer
-from .training import Loop, Progress
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Trial:
 
     @property
     def finished(self) -> bool:
-        """A branch that could not start is so only as long as its parent has diverged."""
+        """Whether the trial has its result.
+
+        A branch that could not start counts as finished only as long as its parent has diverged.
+        """
         if (result := self._result()) and self.parent and not result["history"]:
             return self.parent.diverged
         return result is not None
@@ -50,14 +53,14 @@ class Trial:
         return self.finished and not (self._result() or {}).get("metric")
 
     def trained_model(self) -> keras.Model | None:
-        """With its masks. None if it diverged."""
-        return None if self.diverged else kept.load(self._models()[-1])
+        """Loads the trained model with its masks, or returns None if the trial diverged."""
+        return None if self.diverged else model_files.load(self._models()[-1])
 
     def check(self, needed: bool) -> None:
-        """Names what it has lost. `needed` says whether the run must have its models."""
+        """Names the files that the trial has lost. `needed` says if the run needs its models."""
         if self.finished:
             for file in [] if self.diverged else self._models():
-                kept.check(file, needed)
+                model_files.check(file, needed)
         elif self.place.exists() and not outputs.present(
             self.place, [folder.RESULT, folder.CHECKPOINT]
         ):
@@ -74,11 +77,11 @@ class Trial:
 
     def _train(self, task: Task, replicas: Replicas, label: str) -> None:
         with replicas.strategy.scope():
-            keras.utils.set_random_seed(self.seed)  # Loading seeds dropout.
+            keras.utils.set_random_seed(self.seed)  # Dropout draws its seed as a model loads.
             start = self.parent and self.parent.trained_model()
             if self.parent and start is None:
                 if replicas.chief:
-                    self._record(None, ["has no trained model to branch from."], Progress())
+                    self._record(None, ["has no trained model to branch from."], TrialProgress())
                 return
             model = models.build(task, self.arm, self.seed, start)
         trainer = Trainer(task, model, self.arm.training, self.seed, replicas)
@@ -100,7 +103,7 @@ class Trial:
                     else ""
                 ) from None
 
-    def _finish(self, trainer: Trainer, progress: Progress, whole: bool) -> None:
+    def _finish(self, trainer: Trainer, progress: TrialProgress, whole: bool) -> None:
         model, metric, notes = trainer.model, None, [f"diverged at step {progress.step}."]
         trainer.average.apply()
         if whole and all(np.isfinite(np.asarray(v)).all() for v in model.weights):
@@ -115,10 +118,10 @@ class Trial:
         self._record(metric, notes, progress)
 
     def _record(
-        self, metric: dict[str, float] | None, notes: list[str], progress: Progress
+        self, metric: dict[str, float] | None, notes: list[str], progress: TrialProgress
     ) -> None:
         """The result is written last, so that it stands for all the rest."""
-        for file in [] if metric else self._models():  # They would be of an earlier attempt.
+        for file in [] if metric else self._models():  # Any would be of an earlier attempt.
             file.unlink(missing_ok=True)
         result = {"seed": self.seed, "metric": metric, "notes": notes}
         curves = {
@@ -133,6 +136,6 @@ class Trial:
         return folder.result(self.run, self.arm.name, self.seed)
 
     def _models(self) -> list[Path]:
-        """The frozen one, and then the one with masks, if the arm can have any."""
+        """Returns the file of the frozen model, then that with masks if the arm can have any."""
         masks = self.arm.structure != cp.Dense() or self.parent
         return [self.place / folder.MODEL, *([self.place / folder.TRAINABLE] if masks else [])]

@@ -4,7 +4,7 @@ import abc
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import keras
 import numpy as np
@@ -14,6 +14,7 @@ from compressproj import kernels
 from compressproj.backend import paths
 
 SPLITS = ("train", "valid", "test")
+_BUILT_IN: set[type["Task"]] = set()
 
 
 class Task(abc.ABC):
@@ -25,11 +26,11 @@ class Task(abc.ABC):
 
     METRIC: ClassVar[str] = "accuracy"
     HIGHER_IS_BETTER: ClassVar[bool] = True
-    PARTS: ClassVar[str] = "*"  # the layers that a bare structure applies to
-    REDRAW: ClassVar[bool] = False  # whether a structure draws its weights, or fits the model's
+    PARTS: ClassVar[str] = "*"  # A structure without a glob applies to these layers.
+    REDRAW: ClassVar[bool] = False  # If true, a structure draws weights, and does not fit them.
 
-    splits: Mapping[str, Any]  # "train", "valid" and "test": each (inputs, labels)
-    batch_of_run: int | None = None  # A run sets it before it evaluates.
+    splits: Mapping[str, Any]  # Each of `SPLITS` is (inputs, labels), unless overridden.
+    batch_of_run: int | None = None  # A run sets this before it evaluates.
 
     @abc.abstractmethod
     def model(self, *arguments: Any, **options: Any) -> keras.Model:
@@ -37,8 +38,11 @@ class Task(abc.ABC):
 
     @property
     def built_in(self) -> bool:
-        """Our models need no AutoGraph, which is slow, and are known to save."""
-        return type(self).__module__.startswith(__name__.removesuffix("base"))
+        """Whether the task is one of ours, which a user's subclass of one is not.
+
+        Our models need no AutoGraph, which is slow, and are known to save.
+        """
+        return type(self) in _BUILT_IN
 
     def steps_in_epoch(self, batch: int) -> int:
         """The whole batches in the training split. Each epoch leaves other examples over."""
@@ -62,12 +66,12 @@ class Task(abc.ABC):
         inputs, labels = self.splits[split]
         return accuracy(model, inputs, labels, min(self.batch_of_run or 1000, 1000))
 
-    def inputs(self, batch: Sequence[Any]) -> Any:
+    def inputs(self, batch: Sequence[tf.Tensor]) -> Any:
         """The part of a batch that the model is called on."""
         return batch[0]
 
     def carry(self, model: keras.Model, size: int) -> list[np.ndarray]:
-        """The state that training hands from batch to batch, at the start."""
+        """Returns the initial value of the state that training hands from batch to batch."""
         return []
 
     def loss_and_carry(
@@ -76,7 +80,7 @@ class Task(abc.ABC):
         return self.loss(model, batch), carry
 
     def default_arms(self, **options: Any) -> list[dict[str, Any]]:
-        """Those of a config that has none, as its tables would give them."""
+        """Returns the arms for a config that has none, as [[arm]] tables would give them."""
         return [{"name": "pruned 1×1", "structure": f"Pruned({GRADUAL})"}]
 
     def facts(self) -> dict[str, Any]:
@@ -93,6 +97,15 @@ class Task(abc.ABC):
         return type(self).__name__, f"There are {len(self.splits['train'][0]):,} training examples."
 
 
+_Ours = TypeVar("_Ours", bound=Task)
+
+
+def built_in(cls: type[_Ours]) -> type[_Ours]:
+    """Registers a task as one of ours."""
+    _BUILT_IN.add(cls)
+    return cls
+
+
 GRADUAL = "Polynomial(0.9, begin_step=10%, end_step=60%, frequency=1.6667%)"
 
 
@@ -101,8 +114,8 @@ def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-def accuracy(model: keras.Model, inputs: Any, labels: np.ndarray, at_once: int) -> float:
-    """In per cent."""
+def accuracy(model: keras.Model, inputs: np.ndarray, labels: np.ndarray, at_once: int) -> float:
+    """Returns the accuracy in per cent."""
     starts = range(0, len(labels), at_once)
     guesses = [np.argmax(model(inputs[i : i + at_once], training=False), -1) for i in starts]
     return 100 * float(np.mean(np.concatenate(guesses) == labels))

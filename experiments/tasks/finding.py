@@ -4,7 +4,6 @@ import importlib.util
 import inspect
 import sys
 from pathlib import Path
-from typing import Any
 
 import keras
 
@@ -18,7 +17,7 @@ from .images import Images
 from .language import Language
 from .translation import Translation
 
-_BUILT_IN: dict[str, type[Task]] = {
+_BY_NAME: dict[str, type[Task]] = {
     "language": Language,
     "translation": Translation,
     "images": Images,
@@ -27,7 +26,7 @@ _BUILT_IN: dict[str, type[Task]] = {
 
 def load(config: Config, home: Path, data: Path) -> Task:
     """A task's file is looked for in `home`, and its data in `data`."""
-    kind = _BUILT_IN.get(config.task) or _from_file(config.task, home)
+    kind = _BY_NAME.get(config.task) or _from_file(config.task, home)
     task = kind(**tables.arguments(kind.__init__, config.data, "[data]", data))
     if not all(split in getattr(task, "splits", ()) for split in SPLITS):
         raise ValueError(f"{kind.__name__} must set self.splits, with the keys {SPLITS}.")
@@ -37,7 +36,7 @@ def load(config: Config, home: Path, data: Path) -> Task:
 def _from_file(spelt: str, home: Path) -> type[Task]:
     file, _, name = spelt.rpartition(":")
     if not file.endswith(".py"):
-        hint = suggestion(spelt, [*_BUILT_IN, "file.py:Class"])
+        hint = suggestion(spelt, [*_BY_NAME, "file.py:Class"])
         raise ValueError(f"Unknown task {spelt!r}; {hint}")
     if not (path := home / Path(file).expanduser()).is_file():
         raise ValueError(f"The task's file {path} does not exist; put it beside the config.")
@@ -52,17 +51,21 @@ def _from_file(spelt: str, home: Path) -> type[Task]:
     return tasks[name]
 
 
-def _run(file: Path) -> dict[str, Any]:
-    """Like a script, it can import its neighbours. Its layers are made known to `cp.load`."""
+def _run(file: Path) -> dict[str, object]:
+    """Runs a task's file, which can import its neighbours as a script can.
+
+    The layers that the file defines are made known to `cp.load`.
+    """
     sys.path.append(str(file.parent))
-    spec: Any = importlib.util.spec_from_file_location(startup.TASK_MODULE, file)
+    spec = importlib.util.spec_from_file_location(startup.TASK_MODULE, file)
+    assert spec and spec.loader  # Every .py file has both.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     for name, value in vars(module).items():
         if (
             inspect.isclass(value)
             and issubclass(value, keras.Layer)
-            and value.__module__ == spec.name
+            and inspect.getmodule(value) is module
         ):
             keras.saving.get_custom_objects().setdefault(name, value)
     return vars(module)

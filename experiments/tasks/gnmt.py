@@ -5,7 +5,7 @@ to the layers above. From the third layer on, each adds its input to its output.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -16,11 +16,15 @@ import recurrent as rc
 
 PAD, START, END = range(3)
 
-Layers = Mapping[str, Any]
+# The same code builds the model on symbolic tensors, and translates on real ones.
+_Tensor: TypeAlias = keras.KerasTensor | tf.Tensor
+_Layers: TypeAlias = Mapping[str, keras.layers.Layer]
+_States: TypeAlias = dict[str, list[_Tensor]]  # Each decoder layer has its state under its name.
+_Dropout: TypeAlias = Callable[[_Tensor], _Tensor]
 
 
 def build(sources: int, targets: int, hidden: int, depth: int, dropout: float) -> keras.Model:
-    """From source indices and the target indices so far, to logits."""
+    """Builds a model from source indices and the target indices so far, to logits."""
     options: dict[str, Any] = {
         "return_sequences": True,
         "return_state": True,
@@ -39,7 +43,7 @@ def build(sources: int, targets: int, hidden: int, depth: int, dropout: float) -
         cp.ProjectionLayer(targets, name="softmax"),
     ]
 
-    def drop(x: Any) -> Any:
+    def drop(x: _Tensor) -> _Tensor:
         return keras.layers.Dropout(dropout)(x) if dropout else x
 
     named = {layer.name: layer for layer in layers}
@@ -49,11 +53,13 @@ def build(sources: int, targets: int, hidden: int, depth: int, dropout: float) -
 
 
 def translator(model: keras.Model) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from padded sources to the likeliest words, one after the other."""
+    """Returns a function from padded sources to the likeliest words, chosen one after the other."""
     layers = {layer.name: layer for layer in model.layers}
 
     @tf.function(reduce_retracing=True, autograph=False)
-    def step(words: Any, memory: Any, mask: Any, state0: Any) -> tuple[tf.Tensor, Any]:
+    def step(
+        words: tf.Tensor, memory: tf.Tensor, mask: tf.Tensor, state0: _States
+    ) -> tuple[tf.Tensor, _States]:
         logits, state1 = _decode(layers, words[:, None], memory, mask, state0, tf.identity)
         return END + tf.argmax(logits[:, 0, END:], -1, tf.int32), state1
 
@@ -74,7 +80,9 @@ def translator(model: keras.Model) -> Callable[[np.ndarray], np.ndarray]:
     return translate
 
 
-def _encode(layers: Layers, source: Any, drop: Callable[[Any], Any]) -> tuple[Any, Any]:
+def _encode(
+    layers: _Layers, source: _Tensor | np.ndarray, drop: _Dropout
+) -> tuple[_Tensor, _Tensor]:
     mask, x = keras.ops.not_equal(source, PAD), drop(layers["source_embedding"](source))
     forward, backward = (layers[f"encoder_{n}"](x, mask=mask)[0] for n in (0, "backward"))
     x = keras.ops.concatenate([forward, keras.ops.flip(backward, 1)], -1)
@@ -85,8 +93,13 @@ def _encode(layers: Layers, source: Any, drop: Callable[[Any], Any]) -> tuple[An
 
 
 def _decode(
-    layers: Layers, target: Any, memory: Any, mask: Any, state0: Any, drop: Callable[[Any], Any]
-) -> tuple[Any, dict[str, Any]]:
+    layers: _Layers,
+    target: _Tensor,
+    memory: _Tensor,
+    mask: _Tensor,
+    state0: _States,
+    drop: _Dropout,
+) -> tuple[_Tensor, _States]:
     x, context, _, *state = layers["decoder_0"](
         drop(layers["target_embedding"](target)),
         memory,
@@ -103,6 +116,6 @@ def _decode(
     return layers["softmax"](drop(x)), state1
 
 
-def _upper(layers: Layers, side: str) -> list[str]:
+def _upper(layers: _Layers, side: str) -> list[str]:
     """The names of the layers above the first."""
     return [f"{side}_{i}" for i in range(1, len(layers)) if f"{side}_{i}" in layers]

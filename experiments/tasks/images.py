@@ -12,11 +12,12 @@ import compressproj as cp
 from ..config.tables import Share
 from ..data import pictures
 from . import sizes
-from .base import Task, accuracy
+from .base import Task, accuracy, built_in
 
 HELD_OUT = 12  # A missing split takes one training picture in this many.
 
 
+@built_in
 class Images(Task):
     REDRAW = True
 
@@ -40,7 +41,7 @@ class Images(Task):
         hidden: sizes.Hidden = 300,
         dropout: Share = 0.0,
     ) -> keras.Model:
-        """From pixels as they are stored, to logits."""
+        """Builds a model from pixels, as they are stored, to logits."""
         shape = self.splits["train"][0].shape[1:]
         sizes.check_weights(hidden * (2 * math.prod(shape) + hidden + len(self.classes)))
         layers = [keras.Input(shape), keras.layers.Rescaling(self._scale)]

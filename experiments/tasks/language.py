@@ -20,12 +20,13 @@ from ..config.tables import Count, Positive, Share
 from ..data import text as texts
 from ..data import tokens
 from . import sizes
-from .base import GRADUAL, SPLITS, Task, cross_entropy
+from .base import GRADUAL, SPLITS, Task, built_in, cross_entropy
 
 HELD_OUT = 20  # Validation and testing each take one part in this many, from the end.
-_ROWS, _ROW_LENGTH, _CHUNK = 32, 512, 64  # of an evaluation
+_ROWS, _ROW_LENGTH, _CHUNK = 32, 512, 64  # `evaluate` cuts a split by these sizes.
 
 
+@built_in
 class Language(Task):
     """Predicts the next token. Each split is one array of indices into `vocabulary`."""
 
@@ -81,7 +82,7 @@ class Language(Task):
         init: Positive | None = None,
         unigram_bias: bool = False,
     ) -> keras.Model:
-        """From indices to logits. With `init`, all matrices start uniform within ± that."""
+        """Builds a model from indices to logits. With `init`, matrices start uniform in ±`init`."""
         count = len(self.vocabulary)
         sizes.check_weights(self._weights(hidden, layers))
 
@@ -89,7 +90,7 @@ class Language(Task):
             uniform = keras.initializers.RandomUniform
             return {f"{name}_initializer": uniform(-init, init) for name in names} if init else {}
 
-        def dropped(x: Any, index: int) -> Any:
+        def dropped(x: keras.KerasTensor, index: int) -> keras.KerasTensor:
             return keras.layers.Dropout(dropout, name=f"dropout_{index}")(x) if dropout else x
 
         ids = keras.Input((None,), dtype="int32")
@@ -123,7 +124,7 @@ class Language(Task):
         return max(steps, 1)
 
     def batch(self, step: int, size: int, seed: int) -> Sequence[np.ndarray]:
-        """Windows with one more token as their last target, and whether each begins anew.
+        """Returns windows with one more token as their last target, and whether each begins anew.
 
         With `carry_state`, each row reads its own part of the text from start to end. Otherwise
         windows begin at random places.
@@ -136,7 +137,7 @@ class Language(Task):
             starts = np.random.default_rng([seed, step]).integers(len(ids) - self.window, size=size)
         return [ids[starts[:, None] + np.arange(self.window + 1)], np.full(size, index == 0)]
 
-    def inputs(self, batch: Sequence[Any]) -> Any:
+    def inputs(self, batch: Sequence[tf.Tensor]) -> tf.Tensor:
         return batch[0][:, :-1]
 
     def carry(self, model: keras.Model, size: int) -> list[np.ndarray]:
@@ -150,7 +151,10 @@ class Language(Task):
         return _losses(model, ids, [tf.where(anew[:, None], 0.0, s) for s in carry], training=True)
 
     def evaluate(self, model: keras.Model, split: str) -> float:
-        """Over every token but the first. The split is cut into rows, each from a zero state."""
+        """Returns the perplexity over every token but the first.
+
+        The split is cut into rows, and each row starts from a zero state.
+        """
         ids = self.splits[split]
         count = len(ids) - 1
         length = -(-count // _ROWS) if self.carry_state else min(_ROW_LENGTH, count)
@@ -215,7 +219,10 @@ class Language(Task):
 
 
 def _losses(
-    model: keras.Model, ids: Any, state0: Sequence[Any], training: bool
+    model: keras.Model,
+    ids: np.ndarray | tf.Tensor,
+    state0: Sequence[np.ndarray | tf.Tensor],
+    training: bool,
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """Runs the model's layers from a state, which the model itself does not take."""
     x, state1 = ids[:, :-1], list[tf.Tensor]()

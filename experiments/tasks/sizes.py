@@ -14,7 +14,7 @@ Hidden = Annotated[int, Field(ge=1, le=limits.HIDDEN)]
 Layers = Annotated[int, Field(ge=1, le=limits.LAYERS)]
 Words = Annotated[int, Field(ge=4, le=limits.VOCABULARY)]
 
-_SMALL = 2**22  # numbers, whose 16 MB any machine has
+_SMALL = 2**22  # This many numbers take 16 MB, which any machine has.
 
 
 def check_weights(count: int) -> None:
@@ -23,9 +23,10 @@ def check_weights(count: int) -> None:
 
 
 def at_once(model: keras.Model, each: int, most: int) -> int:
-    """How many examples to evaluate together, if the model computes `each` numbers for one.
+    """Returns how many examples to evaluate together, if one takes `each` numbers to compute.
 
-    They take no more than a gradient of the weights, or than one example, and training takes both.
+    Together they take no more memory than a gradient of the weights, or than one example. Training
+    needs both of those anyway.
     """
     weights = sum(math.prod(weight.shape) for weight in model.weights)
     return min(max(max(weights, _SMALL) // each, 1), most)

@@ -18,13 +18,15 @@ from .. import limits
 from ..config.tables import Count, Share
 from ..data import parallel, tokens
 from . import gnmt, sizes
-from .base import SPLITS, Task, cross_entropy, shuffled
+from .base import SPLITS, Task, built_in, cross_entropy, shuffled
 
 _SPECIAL = ("<pad>", "<bos>", tokens.END)
-_POOL = 50  # batches whose sentences are sorted by length together, to spare padding
-_GROUP = 128  # sentences that are padded alike to be translated, which bounds their translations
+_POOL = 50  # The sentences of this many batches are sorted by length together, to spare padding.
+# This many sentences are padded to one length, which bounds the length of their translations.
+_GROUP = 128
 
 
+@built_in
 class Translation(Task):
     """Each split holds its sources and its targets, as lists of arrays of indices."""
 
@@ -76,7 +78,7 @@ class Translation(Task):
         return super().steps_in_epoch(batch)
 
     def batch(self, step: int, size: int, seed: int) -> Sequence[np.ndarray]:
-        """The sources, and the targets after a start mark."""
+        """Returns the sources, and the targets after a start mark."""
         sources, targets = self.splits["train"]
         steps = self.steps_in_epoch(size)
         epoch, index = divmod(step, steps)
@@ -90,7 +92,7 @@ class Translation(Task):
         started = [np.insert(targets[row], 0, gnmt.START) for row in rows]
         return [_padded([sources[row] for row in rows]), _padded(started)]
 
-    def inputs(self, batch: Sequence[Any]) -> Any:
+    def inputs(self, batch: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [batch[0], batch[1][:, :-1]]
 
     def loss(self, model: keras.Model, batch: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -99,7 +101,7 @@ class Translation(Task):
         return tf.boolean_mask(losses, labels != gnmt.PAD)
 
     def evaluate(self, model: keras.Model, split: str) -> float:
-        """Against the references as they are in the file, so an unknown word is always wrong."""
+        """Scores against the references as the file has them, so unknown words are wrong."""
         references = [target for _, target in self.pairs[split]]
         bleu = sacrebleu.BLEU(tokenize=self.tokenize, force=True)
         return bleu.corpus_score(self.translations(model, split), [references]).score

@@ -14,7 +14,7 @@ from compressproj.reporting import plots, timing
 from experiments import cli
 from experiments.config import reading
 from experiments.study import folder
-from experiments.study.plan import Plan
+from experiments.study.study import Study
 from experiments.study.trial import Trial
 from tests.helpers import ROOT
 
@@ -43,7 +43,7 @@ def write(place, config):
 
 
 def plan(place, config, **overrides):
-    return Plan(reading.read(write(place, config), overrides), place, place)
+    return Study(reading.read(write(place, config), overrides), place, place)
 
 
 def run(*arguments):

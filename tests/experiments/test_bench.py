@@ -9,8 +9,8 @@ import pytest
 import compressproj as cp
 from compressproj.reporting import timing
 from experiments.benchmarks import cases, frames, results, sequences, suite
-from experiments.benchmarks.contenders import Case, Contender, Runner
-from experiments.benchmarks.sequences import Task
+from experiments.benchmarks.contenders import Case, Contender, Job
+from experiments.benchmarks.sequences import Workload as Task
 
 needs_torch = pytest.mark.skipif(
     not importlib.util.find_spec("torch"), reason="it needs the extra 'torch'"
@@ -41,7 +41,7 @@ def contender(name, seconds, value=1.0, **options):
         return [np.array([value])]
 
     call.seconds = seconds
-    return Contender(name, lambda: Runner(call, lambda: [np.array([1.0])], 1.0), **options)
+    return Contender(name, lambda: Job(call, lambda: [np.array([1.0])], 1.0), **options)
 
 
 def test_ratios_are_against_the_best_peer(monkeypatch):

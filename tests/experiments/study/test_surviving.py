@@ -13,9 +13,9 @@ import pytest
 from experiments import Task
 from experiments.config.schema import Training
 from experiments.study import checkpoints, folder
+from experiments.study.loop import TrialProgress
 from experiments.study.replicas import Replicas
 from experiments.study.trainer import Trainer
-from experiments.study.training import Progress
 from tests.experiments import runs
 from tests.helpers import assert_close
 
@@ -124,6 +124,6 @@ def test_weights_in_bfloat16_come_back_from_a_checkpoint(tmp_path):
 
     task, training = Halved(), Training(decay_every=1)
     saved, resumed = (Trainer(task, task.model(), training, 0, Replicas()) for _ in range(2))
-    checkpoints.save(tmp_path / folder.CHECKPOINT, saved, vars(Progress()))
+    checkpoints.save(tmp_path / folder.CHECKPOINT, saved, vars(TrialProgress()))
     checkpoints.load(tmp_path / folder.CHECKPOINT, resumed)
     assert_close(resumed.model.get_weights(), saved.model.get_weights(), 0)

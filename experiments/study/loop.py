@@ -18,18 +18,21 @@ from .. import stopping
 from . import checkpoints, folder, models
 from .optimizers import LearningRate
 from .replicas import Replicas
+from .stored import Point
 from .trainer import Trainer
 
-_POINTS = 60  # in a curve
+_POINTS = 60  # A curve has about this many points.
 
 
 @dataclasses.dataclass
-class Progress:
+class TrialProgress:
+    """How far a trial has come. `losses` are those of the steps since the last point."""
+
     step: int = 0
     seconds: float = 0.0
     processor_seconds: float = 0.0
-    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    losses: list[float] = dataclasses.field(default_factory=list)  # since the last point
+    history: list[Point] = dataclasses.field(default_factory=list)
+    losses: list[float] = dataclasses.field(default_factory=list)
 
 
 class Loop:
@@ -38,14 +41,15 @@ class Loop:
     def __init__(self, trainer: Trainer, replicas: Replicas, place: Path) -> None:
         self._trainer, self._replicas, self._file = trainer, replicas, place / folder.CHECKPOINT
         self._steps = int(trainer.training.steps)
-        self.progress = Progress()
+        self.progress = TrialProgress()
         if self._file.exists():
-            self.progress = Progress(**checkpoints.load(self._file, trainer))
+            self.progress = TrialProgress(**checkpoints.load(self._file, trainer))
         self.saved_step = self.progress.step
-        self._unsaved = False  # whether the trainer is between two steps, and ahead of the file
+        # This is true while the trainer is between two steps, and ahead of the checkpoint.
+        self._unsaved = False
 
     def follow(self) -> None:
-        """For a worker other than the chief, which alone evaluates and writes."""
+        """Takes the steps on a worker other than the chief. Only the chief evaluates and writes."""
         while self.progress.step < self._steps and self._step():
             pass
 
@@ -53,7 +57,7 @@ class Loop:
         """Returns whether the loss stayed finite. The last whole step is saved, on an error too."""
         try:
             whole = self._lead(label, checkpoint_seconds)
-        except BaseException:  # A signal, or a fault of the data, the validation or the terminal.
+        except BaseException:  # A signal, the data, the validation or the terminal may raise.
             if self._unsaved:
                 self._save()
             raise
@@ -72,10 +76,11 @@ class Loop:
             ) as bar,
         ):
             while True:
-                if self._lacks_point():  # It may after a resume too, if validation was cut short.
+                # A point may be lacking after a resume too, if validation was cut short.
+                if self._lacks_point():
                     point = self._point()
                     progress.history, progress.losses = [*progress.history, point], []
-                    show(point["step"], point | {"step": None})
+                    show(progress.step, point | {"step": None})
                     shown = {k: v for p in progress.history for k, v in p.items() if v is not None}
                     bar.set_postfix({k: shown[k] for k in ("loss", "valid") if k in shown}, False)
                 progress.seconds = time.monotonic() - origin[0]
@@ -117,7 +122,7 @@ class Loop:
         due = self._validates() or step % -(-self._steps // _POINTS) == 0 or step == self._steps
         return due and not (history and history[-1]["step"] == step)
 
-    def _point(self) -> dict[str, Any]:
+    def _point(self) -> Point:
         trainer, progress = self._trainer, self.progress
         return {
             "step": progress.step,
@@ -129,7 +134,7 @@ class Loop:
         }
 
     def _validated(self) -> float:
-        """A signal cuts it short, since a scheduler's kill may follow before it would end."""
+        """Validates the model. A signal cuts that short, since a scheduler's kill may follow."""
         trainer, unsaved, self._unsaved = self._trainer, self._unsaved, False
         with contextlib.ExitStack() as stack:
             stack.enter_context(trainer.average.applied())

@@ -18,10 +18,10 @@ from .trial import Trial
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Study:
     config: Config
-    home: Path  # of the config
-    data: Path  # where its relative paths start
+    home: Path  # The config lies in this folder.
+    data: Path  # The config's relative paths start from this folder.
 
     @functools.cached_property
     def task(self) -> Task:
@@ -33,11 +33,11 @@ class Plan:
 
     @property
     def on_manual(self) -> bool:
-        """Whether it learns the default text, which comes with Python."""
+        """Whether the run learns the default text, which is Python's own manual."""
         return self.config.task == "language" and not {"text", "train"} & self.config.data.keys()
 
     def trials(self, folder: Path) -> list[Trial]:
-        """Each comes after the one that it branches from."""
+        """Returns all trials. Each comes after the one that it branches from."""
         return [
             Trial(folder, arm, seed, self.config.checkpoint_seconds)
             for seed in self.config.seeds
@@ -62,7 +62,7 @@ class Plan:
             "data": self.task.facts(),
         }
         try:
-            stored.check(record, stored.Record)
+            stored.check(record, stored.RecordSchema)
         except ValueError as error:
             raise ValueError(
                 f"Cannot record the run ({error}); mend the facts(), describe() or METRIC of "

@@ -1,4 +1,4 @@
-"""The models that a finished trial has left. Its result says which of them there must be."""
+"""Checks and loads the models of a finished trial. Its result says which must exist."""
 
 import sys
 from pathlib import Path
