@@ -69,27 +69,27 @@ def from_tfmot(
     # New layers draw seeds, for weights that are then replaced. They also warn of such things as a
     # mask that ends at a layer, where it ended in tf_keras too.
     with checking.seeds_kept(), warnings.catch_warnings(action="ignore"):
-        conversion = graph.Conversion(model, custom_objects or {})
-        targets, unmasked = _take_weights(model, conversion)
-        small, left = _compressed(conversion.model, _own_recurrent_layers(conversion) | targets)
+        migration = graph.Migration(model, custom_objects or {})
+        targets, unmasked = _take_weights(model, migration)
+        small, left = _compressed(migration.model, _own_recurrent_layers(migration) | targets)
     if check:
-        legacy_checking.check(model, small, conversion, sample)
+        legacy_checking.check(model, small, migration, sample)
     if lost := unmasked + left:
-        conversion.notes.append(f"These keep their zeros, but no mask: {', '.join(lost)}.")
-    for note in conversion.notes:
+        migration.notes.append(f"These keep their zeros, but no mask: {', '.join(lost)}.")
+    for note in migration.notes:
         warnings.warn(note, stacklevel=2)
     return small
 
 
 def _take_weights(
-    model: OldModel, conversion: graph.Conversion
+    model: OldModel, migration: graph.Migration
 ) -> tuple[dict[str, _Target], list[str]]:
     """Copies the weights into the new model.
 
     It returns the target of each pruned matrix, and the paths of any pruned weights that are not
     matrices.
     """
-    pairs = weights.paired(conversion)
+    pairs = weights.paired(migration)
     wrappers = [layer for layer in all_layers(model) if is_wrapper(layer)]
     pruned = {id(w): (mask, each) for each in wrappers for w, mask, _ in each.pruning_vars}
     if wrappers:
@@ -102,7 +102,7 @@ def _take_weights(
     for old, new, _ in candidates.values():
         new.assign(pruned[id(old)][0].numpy() if wrappers else old.numpy() != 0)
     targets: dict[str, _Target] = {}
-    for name, matrix in _matrices(conversion.model).items():
+    for name, matrix in _matrices(migration.model).items():
         if pair := candidates.pop(id(matrix.source), None):
             flags = matrix.dense() != 0
             if wrappers or 0 < flags.mean() < 1 - _STRIPPED:
@@ -110,11 +110,11 @@ def _take_weights(
                 targets[name] = _pruned(flags, matrix.shape, wrapper)
     for old, new, _ in pairs:
         new.assign(old.numpy() * pruned[id(old)][0].numpy() if id(old) in pruned else old.numpy())
-    weights.finish(conversion)
+    weights.finish(migration)
     return targets, [pair.new.path for pair in candidates.values() if wrappers]
 
 
-def _own_recurrent_layers(conversion: graph.Conversion) -> dict[str, _Target]:
+def _own_recurrent_layers(migration: graph.Migration) -> dict[str, _Target]:
     """Returns a dense target for each recurrent layer that must become one of ours.
 
     Once saved, a recurrent layer of Keras 3 hands no mask on, and `SimpleRNN` has lost its activity
@@ -122,9 +122,9 @@ def _own_recurrent_layers(conversion: graph.Conversion) -> dict[str, _Target]:
     """
     return {
         f"{path}/kernel": _Target(Dense(), {})
-        for path, layer in tree.walk(conversion.model)
+        for path, layer in tree.walk(migration.model)
         if isinstance(layer, keras.layers.RNN)
-        and ((conversion.masked and layer.return_sequences) or layer.activity_regularizer)
+        and ((migration.masked and layer.return_sequences) or layer.activity_regularizer)
         and counterparts.find(layer)
     }
 

@@ -71,7 +71,7 @@ class Trial:
             )
 
     def train(self, task: Task, replicas: Replicas, label: str) -> None:
-        """Only the chief evaluates and writes."""
+        """Trains the trial to its end. Only the chief evaluates and writes."""
         with memory.released():
             self._train(task, replicas, label)
 

@@ -13,7 +13,7 @@ from tensorflow.python.eager import context
 
 from compressproj.backend import tracing
 from compressproj.converting.legacy import weights
-from compressproj.converting.legacy.graph import Conversion, input_specs
+from compressproj.converting.legacy.graph import Migration, input_specs
 from compressproj.converting.legacy.old import (
     OldLayer,
     OldModel,
@@ -34,18 +34,18 @@ _REMEDY = (
 )
 
 
-def check(old: OldModel, new: keras.Model, conversion: Conversion, sample: Any) -> None:
-    """Raises `ValueError` if `new`, a copy of `conversion.model`, computes something else."""
+def check(old: OldModel, new: keras.Model, migration: Migration, sample: Any) -> None:
+    """Raises `ValueError` if `new`, a copy of `migration.model`, computes something else."""
     # An op that has a seed counts its draws, under that seed and the global one.
     with patched(context.context(), "_seed", 0x5EED):
         if (answer := _answer(old, sample)) is not None:
-            _compare(old, new, conversion, *answer)
+            _compare(old, new, migration, *answer)
 
 
 def _compare(
     old: OldModel,
     new: keras.Model,
-    conversion: Conversion,
+    migration: Migration,
     inputs: Nest[Concrete],
     expected: Nest[Concrete],
 ) -> None:
@@ -61,7 +61,7 @@ def _compare(
         return  # The old model disagrees with itself, so it draws random numbers.
     unsteady = checking.Answer(new, (), inputs, found).deviation(expected) is None
     if not (unsteady and comparing.is_finite(found)):
-        name = _first_difference(old, new, conversion, inputs, tolerance)
+        name = _first_difference(old, new, migration, inputs, tolerance)
         raise _refusal(name, comparing.describe(off))
 
 
@@ -154,7 +154,7 @@ def _without_effect(model: OldModel, seed: int) -> Iterator[None]:
 def _first_difference(
     old: OldModel,
     new: keras.Model,
-    conversion: Conversion,
+    migration: Migration,
     inputs: Nest[Concrete],
     tolerance: float,
 ) -> str:
@@ -171,12 +171,12 @@ def _first_difference(
         return outputs
 
     with contextlib.ExitStack() as stack:
-        for layer in (each for each in all_layers(old) if id(each) in conversion.ends):
+        for layer in (each for each in all_layers(old) if id(each) in migration.ends):
             watcher = functools.wraps(layer.call)(functools.partial(watch, layer, layer.call))
             stack.enter_context(patched(layer, "call", watcher))
         _run(old, inputs)
     for layer, outputs in results:
-        candidates = [y for name in conversion.ends[id(layer)] for y in found.get(name, [])]
+        candidates = [y for name in migration.ends[id(layer)] for y in found.get(name, [])]
         expected = tf.nest.flatten(outputs)
         if candidates and not any(_agree(y, expected, tolerance) for y in candidates):
             return unwrapped(layer).name

@@ -31,7 +31,7 @@ from compressproj.converting.legacy.tensors import Nest, Symbolic
 from compressproj.models.internals import Layer
 
 
-class Conversion:
+class Migration:
     """Rebuilds one tf_keras model. `model` is the Keras 3 model, still with initial weights.
 
     By the `id` of each old layer, `made` has that layer with its new one, and `ends` has the names

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from compressproj.converting.legacy import layers
-from compressproj.converting.legacy.graph import Conversion
+from compressproj.converting.legacy.graph import Migration
 from compressproj.converting.legacy.old import (
     OldLayer,
     all_layers,
@@ -29,26 +29,26 @@ class Pair(NamedTuple):
     custom: bool  # This is true in a layer whose class the user gave.
 
 
-def paired(conversion: Conversion) -> list[Pair]:
+def paired(migration: Migration) -> list[Pair]:
     """Returns the pairs of all layers.
 
     It first freezes the new layers whose old ones were frozen, since that changes the order of
     their weights.
     """
-    made = list(conversion.made.values())
+    made = list(migration.made.values())
     for old, new in made:
         _freeze_like(old, new)
     pairs = []
     for old, new in made:
-        custom = conversion.is_custom(old)
+        custom = migration.is_custom(old)
         if custom or not (is_graph(old) or is_a(old, "TimeDistributed", *_WITHOUT_WEIGHTS)):
             pairs += [Pair(*pair, custom) for pair in _of_layer(old, new)]
     return list({id(pair.new): pair for pair in pairs}.values())
 
 
-def finish(conversion: Conversion) -> None:
+def finish(migration: Migration) -> None:
     """Copies the states of stateful layers, and has each `Normalization` read its new weights."""
-    for old, new in conversion.made.values():
+    for old, new in migration.made.values():
         if isinstance(new, keras.layers.Normalization):
             new.finalize_state()
         for state, variable in zip(states(old), keras.tree.flatten(_new_states(new)), strict=False):
