@@ -20,7 +20,7 @@ from compressproj.pruning.scores import (
 )
 from compressproj.reporting.measuring import report
 from compressproj.searching.sensitivity import sensitivity
-from compressproj.shipping.exporting import export
+from compressproj.shipping.export import export
 from compressproj.shipping.saving import load, save
 from compressproj.structures import (
     BlockDiagonal,

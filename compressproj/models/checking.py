@@ -10,19 +10,20 @@ import dataclasses
 import random
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import Layer
 
 from compressproj.backend import tracing
 from compressproj.layers.weight import Weight
 from compressproj.models import comparing, internals, samples, signatures, tree
-from compressproj.models.internals import Layer
-from compressproj.models.recording import Call, record
+from compressproj.models.nests import Nest
+from compressproj.models.recording import Call, CallError, record, record_run
 
-Values = Sequence[tuple[keras.Variable, Any]]  # what some variables hold during one run
+# Values are what some variables hold during one run.
+Values = Sequence[tuple[keras.Variable, tf.Tensor | np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +32,16 @@ class Answer:
 
     model: Layer
     values: Values
-    inputs: Any
-    outputs: Any
+    inputs: Nest
+    outputs: Nest
 
     @classmethod
     def of(
-        cls, model: Layer, sample: Any = None, values: Values = (), specs: Any = None
+        cls, model: Layer, sample: Nest = None, values: Values = (), specs: Nest = None
     ) -> "Answer | None":
         """On `sample`, or else on seeded inputs. None if the model takes none of those.
 
-        With `specs` the batch has just their shapes. Without, a long sequence is cut short.
+        With `specs` the batch has just their shapes. Without them, a long sequence is cut short.
         """
         for inputs in _batches(model, sample, specs):
             with contextlib.suppress(Exception):  # Any fault here is the batch's.
@@ -49,7 +50,7 @@ class Answer:
                     return cls(model, values, inputs, outputs)
         return None
 
-    def deviation(self, found: Any, masks: bool = True) -> float | None:
+    def deviation(self, found: Nest, masks: bool = True) -> float | None:
         """How far `found` is from the outputs, or None if rounding and chance explain that."""
         tolerance = comparing.tolerance(internals.all_layers(self.model))
         off = comparing.deviation(found, self.outputs, masks=masks)
@@ -77,7 +78,7 @@ class Answer:
 
 
 def check_copy(
-    original: Layer, copy: Layer, sample: Any, doing: str, values: Values | None = ()
+    original: Layer, copy: Layer, sample: Nest, doing: str, values: Values | None = ()
 ) -> None:
     """Raises `ValueError`, naming the layer, if `copy` does not compute what `original` does.
 
@@ -110,16 +111,28 @@ def refusal(doing: str, layer: str, cause: str) -> str:
     )
 
 
-def run(model: Layer, inputs: Any, values: Values = (), training: bool = False) -> Any:
+def run(model: Layer, inputs: Nest, values: Values = (), training: bool = False) -> Nest:
     """The outputs, without any effect on the model or on the process."""
     with without_effect(model, values):
         return _call(model, inputs, training)
 
 
-def calls(model: Layer, inputs: Any, values: Values = ()) -> list[tuple[str, Call]]:
+def calls(model: Layer, inputs: Nest, values: Values = ()) -> list[tuple[str, Call]]:
     """What each layer is given and gives in `run`, with its path, in the order of their ends."""
     paths = {id(layer): path for path, layer in tree.walk(model)}
     return [(paths[id(c.layer)], c) for c in record(model, lambda: run(model, inputs, values))]
+
+
+def first_failure(
+    model: Layer, inputs: Nest, error: Exception, training: bool = False
+) -> tuple[str, str]:
+    """For a `run` that raised `error`: the innermost layer that raises, and its own error."""
+    paths = {id(layer): path for path, layer in tree.walk(model)}
+    try:
+        record_run(model, lambda: run(model, inputs, training=training))
+    except CallError as failure:
+        return paths[id(failure.layer)], one_line(failure.cause)
+    return model.name, one_line(error)
 
 
 def one_line(error: BaseException) -> str:
@@ -162,38 +175,30 @@ def without_effect(model: Layer, values: Values = ()) -> Iterator[None]:
             variable.assign(value)
 
 
-def _run_or_refuse(copy: Layer, inputs: Any, doing: str, training: bool = False) -> Any:
-    outputs: list[Any] = []
-    failures: list[tuple[Layer, Exception]] = []  # The innermost layer comes first.
+def _run_or_refuse(copy: Layer, inputs: Nest, doing: str, training: bool = False) -> Nest:
     try:
-        record(
-            copy,
-            lambda: outputs.append(run(copy, inputs, training=training)),
-            lambda *failure: failures.append(failure),
-        )
+        return run(copy, inputs, training=training)
     except Exception as error:
-        layer, cause = failures[0] if failures else (copy, error)
-        path = next(path for path, each in tree.walk(copy) if each is layer)
-        raise ValueError(refusal(doing, path, f"it no longer runs ({one_line(cause)})")) from None
-    return outputs[0]
+        path, cause = first_failure(copy, inputs, error, training)
+        raise ValueError(refusal(doing, path, f"it no longer runs ({cause})")) from None
 
 
-def _check_training(original: Layer, copy: Layer, inputs: Any, doing: str) -> None:
+def _check_training(original: Layer, copy: Layer, inputs: Nest, doing: str) -> None:
     """A layer's own code reads a compressed weight as a tensor, to which it cannot assign."""
     try:
         run(original, inputs, training=True)
-    except Exception:  # It trains on other inputs.
+    except Exception:  # The original trains on other inputs than these.
         return
     _run_or_refuse(copy, inputs, doing, training=True)
 
 
-def _call(model: Layer, inputs: Any, training: bool = False) -> Any:
+def _call(model: Layer, inputs: Nest, training: bool = False) -> Nest:
     if isinstance(inputs, signatures.Arguments):
         return model(**inputs.by_name, training=training)
     return model(inputs, training=training)
 
 
-def _batches(model: Layer, sample: Any, specs: Any) -> Iterator[Any]:
+def _batches(model: Layer, sample: Nest, specs: Nest) -> Iterator[Nest]:
     if not tf.executing_eagerly():
         return
     guesses = signatures.guessed_specs(model) if specs is None else [specs]

@@ -1,20 +1,22 @@
 """Whether two results are the same but for rounding."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import Layer
+
+from compressproj.models.nests import Nest
 
 
-def tolerance(layers: Iterable[Any]) -> float:
+def tolerance(layers: Iterable[Layer]) -> float:
     """The deviation that rounding explains, in the narrowest float that `layers` compute in."""
     narrow = any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
     return 5e-2 if narrow else 1e-3
 
 
-def deviation(found: Any, expected: Any, *, masks: bool = False) -> float:
+def deviation(found: Nest, expected: Nest, *, masks: bool = False) -> float:
     """The largest difference, as a share of the largest entry of that expected array.
 
     It is infinite where the two nests differ in length, in a shape, or in anything but floats.
@@ -26,25 +28,25 @@ def deviation(found: Any, expected: Any, *, masks: bool = False) -> float:
     return max(map(_deviation, ours, theirs), default=0.0)
 
 
-def is_finite(outputs: Any) -> bool:
+def is_finite(outputs: Nest) -> bool:
     return all(np.isfinite(a).all() for a in _all_arrays(outputs, False) if a.dtype.kind == "f")
 
 
 def describe(deviation: float) -> str:
-    """For a message: "its outputs ..."."""
+    """The deviation as a part of a message, which begins with "its outputs"."""
     if np.isfinite(deviation):
         return f"its outputs are off by {deviation:.1%} of their size"
     return "its outputs, or the masks on them, are others"
 
 
-def _all_arrays(nest: Any, masks: bool) -> list[np.ndarray]:
+def _all_arrays(nest: Nest, masks: bool) -> list[np.ndarray]:
     leaves = keras.tree.flatten(nest)
     leaves += [getattr(leaf, "_keras_mask", None) for leaf in leaves if masks]
     return [array for leaf in leaves for array in _arrays(leaf)]
 
 
-def _arrays(leaf: Any) -> list[np.ndarray]:
-    """A sparse or ragged tensor is several. What is no tensor, such as None, is none."""
+def _arrays(leaf: object) -> list[np.ndarray]:
+    """A sparse or ragged tensor has several arrays, and a leaf such as None has none."""
     parts = tf.nest.flatten(leaf, expand_composites=True) if tf.is_tensor(leaf) else [leaf]
     arrays = [np.asarray(p) for p in parts if tf.is_tensor(p) or isinstance(p, np.ndarray)]
     return [a.astype(np.float64) if "float" in a.dtype.name else a for a in arrays]

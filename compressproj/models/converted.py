@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+from keras.layers import Layer
 
 from compressproj.layers import StructuredLayer
 from compressproj.layers.weight import Weight
 from compressproj.models import internals
-from compressproj.models.internals import Layer
+from compressproj.models.copier import SUFFIX, Copier
 
-SUFFIX = "_structured"  # of the attribute that holds the Weight for a variable
 PLAN_FORMAT = 1
 
 _register = keras.saving.register_keras_serializable("compressproj", "Converted")
@@ -24,15 +24,15 @@ _register = keras.saving.register_keras_serializable("compressproj", "Converted"
 
 @_register
 class Converted:
-    stock: Any = None  # the class that was converted
+    """The base of those subclasses. `stock` is the class that was converted."""
+
+    stock: Any = None
 
     def get_config(self) -> dict[str, Any]:
-        raise NotImplementedError  # See `subclass`.
+        raise NotImplementedError  # Each class of `subclass` has its own.
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        from compressproj.models.copying import replaced  # It imports this module.
-
+    def from_config(cls, config: dict[str, Any]) -> Layer:
         if "plan_format" not in config:  # Keras' clone_model knows this class by the stock's name.
             return cls.stock.from_config(config)
         if config["plan_format"] != PLAN_FORMAT:
@@ -54,7 +54,7 @@ class Converted:
             new = keras.saving.deserialize_keras_object(described)
             if not (isinstance(old, StructuredLayer) and old.matrices == new.matrices):
                 replacements[id(old)] = new
-        return replaced(layer, replacements, share=True)
+        return ConvertingCopier(layer, replacements, share=True).copy(layer)
 
     def __getattr__(self, name: str) -> Any:
         weight = vars(self).get(name + SUFFIX)
@@ -63,14 +63,25 @@ class Converted:
         return weight.call()
 
 
+class ConvertingCopier(Copier):
+    """Gives each layer with a replaced part the class that records its plan."""
+
+    def changed_class(self, stock: type) -> type[Layer]:
+        return subclass(stock)
+
+    def finish(self, new: Layer) -> None:
+        if isinstance(new, Converted):
+            internals.checkpoint_sublayers(new)
+
+
 @functools.cache
-def subclass(stock: Any) -> Any:
+def subclass(stock: type[Layer]) -> type[Layer]:
     """The class for a `stock` layer with replaced parts: itself, if its config holds its layers."""
-    plain = (keras.Sequential, keras.layers.Bidirectional, keras.layers.TimeDistributed)
-    if stock in plain or stock.__name__ == "Functional" or issubclass(stock, Converted):
+    wrappers = (keras.layers.Bidirectional, keras.layers.TimeDistributed)
+    if stock in wrappers or internals.is_plain_model(stock) or issubclass(stock, Converted):
         return stock
 
-    def get_config(self: Any) -> dict[str, Any]:
+    def get_config(self: Layer) -> dict[str, Any]:
         described = {
             "module": stock.__module__,
             "class_name": stock.__name__,
@@ -89,14 +100,14 @@ def subclass(stock: Any) -> Any:
     vars(get_config).update(vars(stock.get_config))
     members = {"stock": stock, "get_config": get_config}
     for name in ("save_own_variables", "load_own_variables"):
-        if getattr(stock, name).__module__.startswith("keras."):  # It names the stock variables.
+        if internals.is_from_keras(stock, name):  # Keras' method names the stock variables.
             members[name] = getattr(Layer, name)
     made = _register(type(stock.__name__, (Converted, stock), members))
     _register(Converted)  # The subclass is written under this name, and read through its base.
     return made
 
 
-def _places(layer: Layer, place: str = "") -> Iterator[tuple[str, Any]]:
+def _places(layer: Layer, place: str = "") -> Iterator[tuple[str, Layer | keras.Variable]]:
     """Layers by their position, and weights by their attribute: default names change by process."""
     for name, value in vars(layer).items():
         if isinstance(value, keras.Variable | Weight):

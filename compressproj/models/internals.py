@@ -11,10 +11,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.layers import Layer
+from keras.src.models.functional import Functional
+from keras.src.saving import serialization_lib
 
-MOVING_AVERAGE = "_model_variables_moving_average"  # an optimizer's slots under use_ema
+from compressproj.models.nests import Nest
+
+MOVING_AVERAGE = "_model_variables_moving_average"  # It holds an optimizer's slots under use_ema.
+_KERAS_CLASSES = [
+    cls
+    for cls in (keras.Model, keras.Sequential, *vars(keras.layers).values())
+    if isinstance(cls, type) and issubclass(cls, Layer)
+]
 _COMPILED_METRICS = ("_compile_loss", "_compile_metrics", "_loss_tracker")
-# What ties a layer to its own variables, graphs and optimizer: a copy makes its own.
+# These attributes tie a layer to its variables, its calls and its optimizer. A copy makes its own.
 _BOOKKEEPING = {
     *("build", "_lock", "_tracker", "_tracked", "_inbound_nodes", "_outbound_nodes"),
     *("_trainable_variables", "_non_trainable_variables", "_layers", "_metrics"),
@@ -22,7 +31,7 @@ _BOOKKEEPING = {
     *("_saved_model_inputs_spec", "_saved_model_arg_spec", "_distribute_strategy"),
     *("compiled", "optimizer", "loss", "_compile_config", "_compiled_trainable_state"),
     *("train_function", "test_function", "predict_function", "history", *_COMPILED_METRICS),
-    # TensorFlow's record for checkpoints. A user's attribute may begin with "_self_" too.
+    # TensorFlow keeps these for checkpoints. A user's attribute may begin with "_self_" too.
     *("_self_setattr_tracking", "_self_update_uid", "_self_name_based_restores"),
     *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"),
     *("_self_unconditional_deferred_dependencies", "_self_saveable_object_factories"),
@@ -39,13 +48,33 @@ def all_layers(layer: Layer) -> list[Layer]:
     return layer._flatten_layers()
 
 
+def functional_models(model: Layer) -> list[keras.Function]:
+    """Those among the layers of `model`, and the one that each Sequential model runs."""
+    held = [m for layer in all_layers(model) for m in (layer, getattr(layer, "_functional", None))]
+    return [each for each in held if isinstance(each, keras.Function)]
+
+
+def is_plain_model(cls: type[Layer]) -> bool:
+    """Whether such a model is no more than the layers that it was given, and their links."""
+    if not issubclass(cls, Functional):
+        return cls is keras.Sequential
+    return cls.__init__ is Functional.__init__ and cls.call is Functional.call
+
+
+def is_from_keras(cls: type[Layer], method: str) -> bool:
+    """Whether `cls` has that method from one of Keras' public classes."""
+    return any(getattr(cls, method) is getattr(stock, method) for stock in _KERAS_CLASSES)
+
+
 def trained_variables(optimizer: keras.Optimizer) -> list[tf.Variable]:
-    """As TensorFlow's variables, since an optimizer can be given those as well as Keras' own."""
+    """They are TensorFlow's variables, since an optimizer takes those as well as Keras' own."""
     return [v.value if isinstance(v, keras.Variable) else v for v in optimizer._trainable_variables]
 
 
-def optimizer_slots(optimizer: Any, variable: keras.Variable) -> dict[str, keras.Variable]:
-    """Those of the shape of `variable`, by attribute. Each is a list, in the weights' order."""
+def optimizer_slots(
+    optimizer: keras.Optimizer, variable: keras.Variable
+) -> dict[str, keras.Variable]:
+    """The slots of the shape of `variable`, by the attribute that lists them for all weights."""
     trained = trained_variables(optimizer)
     index = next((i for i, each in enumerate(trained) if each is variable.value), None)
     own = {id(slot) for slot in optimizer.variables}
@@ -76,7 +105,7 @@ def seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
     return [generator for each in all_layers(layer) for generator in each._seed_generators]
 
 
-def tensorflow_resources(model: Layer) -> list[Any]:
+def tensorflow_resources(model: Layer) -> list[tf.__internal__.tracking.Trackable]:
     """The lookup tables, modules and plain variables that the layers keep beside Keras' own."""
     kinds = (tf.saved_model.experimental.TrackableResource, tf.Variable, tf.Module)
     held = [value for layer in all_layers(model) for value in vars(layer).values()]
@@ -85,7 +114,14 @@ def tensorflow_resources(model: Layer) -> list[Any]:
     return [value for value in held if isinstance(value, kinds)]
 
 
-def built_shapes(layer: Layer) -> dict[str, Any]:
+def is_unknown_name(error: BaseException) -> bool:
+    """Whether Keras raised `error` for a class or function in a file that it cannot find."""
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    lookup = serialization_lib._retrieve_class_or_fn.__code__
+    return isinstance(error, TypeError) and frames[-1:] == [lookup]
+
+
+def built_shapes(layer: Layer) -> dict[str, Nest]:
     """The shapes that `layer` was built for, by the names of the arguments of its `call`."""
     shapes = (layer._build_shapes_dict or {}).items()
     return {name.removesuffix("_shape"): shape for name, shape in shapes if shape is not None}
@@ -93,20 +129,14 @@ def built_shapes(layer: Layer) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def as_built_for_any_length(model: Layer) -> Iterator[None]:
-    """Inside, a graph takes inputs of other sizes than it declares, and no layer can be built."""
+    """Inside, a model takes inputs of other sizes than it declares, and no layer can be built."""
 
-    def refuse(_: Any) -> None:
+    def refuse(_: object) -> None:
         raise ValueError("The layer is not built.")
 
-    layers = all_layers(model)
-    graphs = [g for lr in layers for g in (lr, getattr(lr, "_functional", None))]
-    patches: list[tuple[Layer, str, Any]] = [
-        *((lr, "_maybe_build", refuse) for lr in layers if not lr.built),
-        *(
-            (graph, "_assert_input_compatibility", lambda _: None)
-            for graph in graphs
-            if isinstance(graph, keras.Function)
-        ),
+    patches: list[tuple[Layer, str, Callable[..., None]]] = [
+        *((layer, "_maybe_build", refuse) for layer in all_layers(model) if not layer.built),
+        *((m, "_assert_input_compatibility", lambda _: None) for m in functional_models(model)),
     ]
     for layer, name, replacement in patches:
         vars(layer)[name] = replacement
@@ -117,18 +147,24 @@ def as_built_for_any_length(model: Layer) -> Iterator[None]:
             vars(layer).pop(name, None)
 
 
+def accept_any_length(model: Layer) -> None:
+    """From now on, no functional model in `model` insists on the length that it was built for."""
+    for functional in functional_models(model):
+        functional.input_spec = []
+
+
 def own_variables(layer: Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
-def attributes(layer: Layer, new: Layer) -> dict[str, Any]:
+def attributes(layer: Layer, new: Layer) -> dict[str, object]:
     """The attributes of `layer` that its copy `new`, as `initialize` left it, still needs."""
-    graph = isinstance(layer, keras.Sequential | keras.Function)
-    own = _BOOKKEEPING | (set(vars(new)) - {"_auto_config", "_trainable"} if graph else set())
+    linked = isinstance(layer, keras.Sequential | keras.Function)
+    own = _BOOKKEEPING | (set(vars(new)) - {"_auto_config", "_trainable"} if linked else set())
     return {k: v for k, v in vars(layer).items() if k not in own}
 
 
-def initialize(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
+def initialize(new: Layer, old: Layer, copied: Callable[[object], object]) -> None:
     """Runs Keras' part of `new.__init__`, and gives it copies of what `old` tracks, in order."""
     if isinstance(old, keras.Sequential):
         first = old._layers[:1] if old._layers[:1] != old.layers[:1] else []
@@ -138,8 +174,7 @@ def initialize(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
     elif isinstance(old, keras.Function):
         inputs = keras.tree.map_structure(_input_like, old.input)
         outputs = old._run_through_graph(inputs, operation_fn=copied)
-        functional: Any = next(c for c in type(old).__mro__ if c.__name__ == "Functional")
-        functional.__init__(new, inputs, outputs, name=old.name)
+        Functional.__init__(new, inputs, outputs, name=old.name)
     else:
         (keras.Model if isinstance(old, keras.Model) else Layer).__init__(new, name=old.name)
         compiled = [getattr(old, name, None) for name in _COMPILED_METRICS]
@@ -150,7 +185,7 @@ def initialize(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
                     new._tracker.add_to_store("layers" if isinstance(item, Layer) else store, item)
 
 
-def untrack_extras(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
+def untrack_extras(new: Layer, old: Layer, copied: Callable[[object], object]) -> None:
     """Setting an attribute tracks what it holds, even if `old` kept that out of its weights."""
     wanted = {id(copied(variable)) for variable in own_variables(old)}
     for variable in own_variables(new):
@@ -184,12 +219,12 @@ def copy_variable(old: keras.Variable) -> keras.Variable:
     return new
 
 
-def place_in_graph(layer: Layer) -> dict[str, Any]:
+def place_in_graph(layer: Layer) -> dict[str, object]:
     """The attributes by which a functional model knows the calls of `layer`."""
     return {name: vars(layer)[name] for name in ("_inbound_nodes", "_outbound_nodes")}
 
 
-def become(layer: Layer, kind: type, attributes: dict[str, Any]) -> None:
+def become(layer: Layer, kind: type, attributes: dict[str, object]) -> None:
     object.__setattr__(layer, "__class__", kind)
     object.__setattr__(layer, "__dict__", attributes)
 

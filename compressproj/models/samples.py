@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import Layer
+from numpy.typing import ArrayLike
 
-ROWS = 3  # One is whole, one is padded at its end, and one at its start.
-_SHORT, _LONG = 6, 40  # for a size that is not fixed; a model that pools needs the longer
-_MOST_NUMBERS = 2**24  # in one made-up input
+from compressproj.models.nests import Nest
+
+ROWS = 3  # One row is whole, one is padded at its end, and one at its start.
+_SHORT, _LONG = 6, 40  # A size that is not fixed gets these. Pooling may need the longer.
+_MOST_NUMBERS = 2**24  # No made-up input holds more.
 
 _map = keras.tree.map_structure
 
 
-def from_sample(sample: Any, specs: Any = None) -> Iterator[Any]:
+def from_sample(sample: Nest, specs: Nest = None) -> Iterator[Nest]:
     """The first rows of a user's batch, and then all of it, in the dtypes of any `specs`."""
     whole = _map(as_tensor, sample)
     given, declared = keras.tree.flatten(whole), keras.tree.flatten(specs)
@@ -30,17 +33,17 @@ def from_sample(sample: Any, specs: Any = None) -> Iterator[Any]:
     yield whole
 
 
-def as_tensor(x: Any) -> Any:
+def as_tensor(x: ArrayLike | None) -> tf.Tensor | None:
     """NumPy's float64 becomes float32, as it does when a Keras model is called on it."""
     if x is None or tf.is_tensor(x):
         return x
-    if hasattr(x, "toarray"):  # scipy.sparse
+    if hasattr(x, "toarray"):  # A matrix of scipy.sparse has this.
         return tf.sparse.from_dense(as_tensor(x.toarray()))
     array = np.asarray(x)
     return tf.convert_to_tensor(array.astype(np.float32) if array.dtype == np.float64 else array)
 
 
-def seeded(specs: Any, layers: Sequence[Any], *, shorten: bool = False) -> Iterator[Any]:
+def seeded(specs: Nest, layers: Sequence[Layer], *, shorten: bool = False) -> Iterator[Nest]:
     """Padded batches that fit `specs`, to be tried in turn until the model takes one.
 
     `layers` are those of the model, of Keras 3 or of tf_keras. They tell which ids and words it
@@ -71,14 +74,14 @@ def _shape(spec: tf.TypeSpec, unknown: int, cut: bool, reads_ids: bool) -> list[
 
 
 class _Maker:
-    def __init__(self, layers: Sequence[Any]) -> None:
+    def __init__(self, layers: Sequence[Layer]) -> None:
         self._rng = np.random.default_rng(0)
         tables = [layer.input_dim for layer in layers if hasattr(layer, "mask_zero")]
         self.reads_ids, self._ids = bool(tables), min([*tables, 100] if tables else [2])
         self._padding = next((lr.mask_value for lr in layers if hasattr(lr, "mask_value")), 0)
         self._layers = layers
 
-    def tensor(self, spec: tf.TypeSpec, shape: list[int], ids: bool) -> Any:
+    def tensor(self, spec: tf.TypeSpec, shape: list[int], ids: bool) -> tf.Tensor:
         """With `ids` a float input holds whole numbers too, as `keras.Input`'s default may."""
         if spec.dtype == tf.string:
             return tf.constant(self._rng.choice(self._words(), shape))

@@ -1,13 +1,14 @@
 """What a model takes as its input, and a made-up batch of that."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import Layer
 
 from compressproj.models import internals, samples
-from compressproj.models.internals import Layer
+from compressproj.models.nests import Nest
 
 _map = keras.tree.map_structure
 
@@ -15,11 +16,11 @@ _map = keras.tree.map_structure
 class Arguments(NamedTuple):
     """The inputs of a layer whose `call` takes several, such as attention's query and value."""
 
-    by_name: dict[str, Any]
+    by_name: dict[str, Nest]
 
 
-def input_specs(model: Layer, sample: Any = None) -> Any:
-    """Those that the model declares, or else those of `sample` with any batch size."""
+def input_specs(model: Layer, sample: Nest = None) -> Nest:
+    """The specs that the model declares, or else those of `sample` with any batch size."""
     if declared := _declared(model):
         return _map(lambda x: tf.TensorSpec(x.shape, x.dtype), declared[0])
     if sample is not None:
@@ -28,13 +29,13 @@ def input_specs(model: Layer, sample: Any = None) -> Any:
     raise ValueError(f"{model.name!r} does not declare its inputs; give a batch of them as sample.")
 
 
-def guessed_specs(model: Layer) -> list[Any]:
-    """Those that it declares. Else Keras knows only the shapes, which may hold floats or ids."""
+def guessed_specs(model: Layer) -> list[Nest]:
+    """The specs that the model declares. Or else its built shapes, with floats and with ids."""
     if declared := _declared(model):
         return [_map(_spec, declared[0])]
     shapes = internals.built_shapes(model)
 
-    def specs(dtype: str) -> Any:
+    def specs(dtype: str) -> Nest:
         by_name = {
             name: keras.tree.map_shape_structure(lambda s: tf.TensorSpec(s, dtype), shape)
             for name, shape in shapes.items()
@@ -44,13 +45,13 @@ def guessed_specs(model: Layer) -> list[Any]:
     return [specs("float32"), specs("int32")] if shapes else []
 
 
-def fit(inputs: Any, specs: Any) -> bool:
+def fit(inputs: Nest, specs: Nest) -> bool:
     given, wanted = keras.tree.flatten(inputs), keras.tree.flatten(specs)
     pairs = zip(wanted, given, strict=False)
     return len(given) == len(wanted) and all(spec.is_compatible_with(x) for spec, x in pairs)
 
 
-def made_up(specs: Any, batch: int = 1, unknown: int = 32) -> Any:
+def made_up(specs: Nest, batch: int = 1, unknown: int = 32) -> Nest:
     """Normal numbers, and for indices zeros and ones. Sizes that are not fixed are `unknown`."""
     rng = np.random.default_rng(0)
 
@@ -62,12 +63,12 @@ def made_up(specs: Any, batch: int = 1, unknown: int = 32) -> Any:
     return _map(draw, specs)
 
 
-def _declared(model: Layer) -> list[Any]:
+def _declared(model: Layer) -> list[Nest]:
     if isinstance(model, keras.Function):
         return [model.input]
     try:
         return model.inputs[:1] if isinstance(model, keras.Sequential) else []
-    except (AttributeError, ValueError):  # It was never given a shape.
+    except (AttributeError, ValueError):  # The model was never given a shape.
         return []
 
 

@@ -1,22 +1,23 @@
 """The layers of a model by path, and the matrices of each, structured or plain."""
 
+import sys
 from collections.abc import Iterator
-from typing import Any
 
 import keras
+from keras.layers import Layer
 
 from compressproj.core.shapes import Patch
 from compressproj.core.theta import part
 from compressproj.layers import StructuredLayer, counterparts
 from compressproj.layers.weight import Weight
 from compressproj.models import internals
-from compressproj.models.internals import Layer
 from compressproj.structures.matrices import Held
 
 
-def check_model(model: Any, name: str = "model") -> None:
+def check_model(model: object, name: str = "model") -> None:
     if not isinstance(model, Layer):
-        legacy = type(model).__module__.startswith("tf_keras")
+        tf_keras = sys.modules.get("tf_keras")  # Its models exist only once it is imported.
+        legacy = tf_keras is not None and isinstance(model, tf_keras.layers.Layer)
         remedy = "; convert a tf_keras model with cp.from_tfmot" if legacy else ""
         raise ValueError(f"{name} must be a Keras 3 model or layer, got {type(model)}{remedy}.")
     if not model.built and not model.weights:
@@ -99,7 +100,7 @@ def as_stored(layer: Layer, variable: keras.Variable) -> Held:
 
 
 def _plain(layer: Layer, variable: keras.Variable) -> Held:
-    """The same, in the order of the layer's counterpart if it has one."""
+    """A plain weight as a matrix, in the order of the layer's counterpart if it has one."""
     held = as_stored(layer, variable)
     if (kind := counterparts.find(layer)) is None:
         return held

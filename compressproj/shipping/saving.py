@@ -7,20 +7,21 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import keras
 import tensorflow as tf
+from keras.layers import Layer
+from keras.src.saving import saving_lib
 
 from compressproj.core import files, plugins
 from compressproj.core.values import within_limit
 from compressproj.layers import initial
-from compressproj.models import copying, tree
-from compressproj.models.internals import Layer
+from compressproj.models import copying, internals, tree
 from compressproj.training import shortfalls
 
 FORMAT = 1
-MAX_BYTES, MAX_CONFIG_BYTES = 64_000_000_000, 250_000_000  # unpacked
+MAX_BYTES, MAX_CONFIG_BYTES = 64_000_000_000, 250_000_000  # Both count unpacked bytes.
 _STAMP = "compressproj.json"
 
 
@@ -46,14 +47,14 @@ def load(
     custom_objects: Mapping[str, Any] | None = None,
     *,
     safe_mode: bool = True,
-) -> Any:
+) -> Layer:
     """Reads a file of `save` or of Keras' `model.save`, uncompiled.
 
     No code in it is run. A `Lambda` layer's function is code, and needs `safe_mode=False`.
     """
     file = Path(path)
     _check_archive(file)
-    plugins.load()  # They register their layers with Keras.
+    plugins.load()  # Plugins register their layers with Keras.
     try:
         with file.open("rb") as stream, initial.skipped():
             return _read(stream, custom_objects, safe_mode)
@@ -65,10 +66,8 @@ def load(
         raise ValueError(f"Cannot load {file}: {_cause(error)}") from error
 
 
-def _read(stream: Any, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
+def _read(stream: BinaryIO, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Layer:
     # The public load_model insists on a file name's suffix, and unpacks large files beside them.
-    from keras.src.saving import saving_lib
-
     return saving_lib.load_model(stream, custom_objects, compile=False, safe_mode=safe_mode)
 
 
@@ -126,7 +125,7 @@ def _cause(error: BaseException) -> str:
     while inner := error.__cause__ or error.__context__:
         error = inner
     text = " ".join(str(error).split()).partition("Full object config")[0]
-    if "Could not locate" in text:
+    if internals.is_unknown_name(error):
         name = text.partition(". ")[0]
         return f"{name}; import the code that defines it, or pass it in custom_objects."
     return text.partition("List of objects")[0][:600]

@@ -2,24 +2,26 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import Layer
 
 from compressproj.backend import tracing
 from compressproj.models import internals
-from compressproj.models.internals import Layer
-from compressproj.shipping import streaming
+from compressproj.models.graph import Graph
+from compressproj.models.nests import Nest
+from compressproj.shipping.streaming import Stream
 
-Signature = Callable[..., Mapping[str, Any]]  # from inputs by name to outputs by name
+# An export's signature takes its inputs by name, and gives its outputs by name.
+Signature = Callable[..., Mapping[str, tf.Tensor | np.ndarray]]
 
 
 class Served:
     """`serve(input)`, which calls `function`. `model` owns all that this reads."""
 
-    def __init__(self, model: Layer, function: Callable[..., Any], specs: Any) -> None:
+    def __init__(self, model: Layer, function: Callable[..., Nest], specs: Nest) -> None:
         self.model, self.function, self.specs = model, function, specs
 
     def save(self, folder: str | os.PathLike[str], format: str) -> None:
@@ -28,23 +30,23 @@ class Served:
             self.function, input_signature=specs, autograph=False
         )
 
-        def with_names(*arguments: Any) -> dict[str, tf.Tensor]:
+        def with_names(*arguments: Nest) -> dict[str, tf.Tensor]:
             return self._named_results(module.serve(*arguments))
 
         with tracing.exporting_to(format):
             signature = tf.function(with_names, input_signature=specs, autograph=False)
             tf.saved_model.save(module, os.fspath(folder), signature)
 
-    def call(self, signature: Signature, inputs: Any, like: Any) -> list[Any]:
+    def call(self, signature: Signature, inputs: Nest, like: Nest) -> list[tf.Tensor | np.ndarray]:
         """The outputs of a saved copy, in the order of the leaves of `like`."""
         named = zip(by_name(self.specs, "input"), keras.tree.flatten(inputs), strict=True)
         results = signature(**dict(named))
         return [results[name] for name in by_name(like, "output")]
 
-    def _arguments(self) -> list[Any]:
+    def _arguments(self) -> list[Nest]:
         return [_named_specs(self.specs, "input")]
 
-    def _named_results(self, result: Any) -> dict[str, tf.Tensor]:
+    def _named_results(self, result: Nest) -> dict[str, tf.Tensor]:
         return by_name(result, "output")
 
     def _module(self) -> tf.Module:
@@ -57,12 +59,12 @@ class Served:
 class ServedStream(Served):
     """`serve(chunk, state)`, which gives `(output, state)`."""
 
-    def __init__(self, model: Layer, specs: Any) -> None:
-        stream = streaming.stream(model, specs)
-        super().__init__(model, stream.__call__, stream.specs)
+    def __init__(self, graph: Graph) -> None:
+        stream = Stream(graph)
+        super().__init__(graph.model, stream.__call__, graph.specs)
         self._state_size = stream.state_size
 
-    def call(self, signature: Signature, inputs: Any, like: Any) -> list[Any]:
+    def call(self, signature: Signature, inputs: Nest, like: Nest) -> list[tf.Tensor | np.ndarray]:
         """Feeds the sequence in two chunks, so that the state is tested too."""
         leaves, names = keras.tree.flatten(inputs), by_name(self.specs, "chunk")
         state, pieces = tf.zeros([len(leaves[0]), self._state_size]), []
@@ -78,11 +80,11 @@ class ServedStream(Served):
             for name, whole in by_name(like, "output").items()
         ]
 
-    def _arguments(self) -> list[Any]:
+    def _arguments(self) -> list[Nest]:
         state = tf.TensorSpec([None, self._state_size], name="state")
         return [_named_specs(self.specs, "chunk"), state]
 
-    def _named_results(self, result: Any) -> dict[str, tf.Tensor]:
+    def _named_results(self, result: Nest) -> dict[str, tf.Tensor]:
         return by_name(result[0], "output") | {"state": result[1]}
 
     def _module(self) -> tf.Module:
@@ -91,12 +93,12 @@ class ServedStream(Served):
         return module
 
 
-def by_name(nest: Any, name: str) -> dict[str, Any]:
+def by_name(nest: Nest, name: str) -> dict[str, Nest]:
     """Each leaf under `name`, with its key or position added if it is not the only one."""
     leaves = keras.tree.flatten_with_path(nest)
     return {"_".join([name, *map(str, path if len(leaves) > 1 else ())]): x for path, x in leaves}
 
 
-def _named_specs(specs: Any, name: str) -> Any:
+def _named_specs(specs: Nest, name: str) -> Nest:
     named = [tf.TensorSpec(s.shape, s.dtype, key) for key, s in by_name(specs, name).items()]
     return keras.tree.pack_sequence_as(specs, named)

@@ -1,0 +1,180 @@
+"""Calls a model on Keras' symbolic tensors, and makes a node of each call that it leads to."""
+
+import dataclasses
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.layers import Layer
+
+from compressproj.layers.weight import Weight
+from compressproj.models import checking, internals, nests, nodes, recording, symbolic, tree
+from compressproj.models.assembling import Assembler
+from compressproj.models.nests import Nest
+from compressproj.models.nodes import Node, Opaque, Value
+
+_map = keras.tree.map_structure
+
+
+class _Frame(NamedTuple):
+    """A layer whose `call` is being traced. `scratch` takes what that does outside `keras.ops`."""
+
+    layer: Layer
+    scratch: tf.Graph
+
+
+class Tracer:
+    """Serves for one trace. The layers of the `distrusted` classes become opaque untried."""
+
+    def __init__(self, model: Layer, streaming: bool, distrusted: Collection[type] = ()) -> None:
+        self._model, self._distrusted = model, distrusted
+        self._assembler = Assembler(model, streaming)
+        self._frames: list[_Frame] = []
+        # The symbolic tensor is kept beside its value, so that no other object takes its id.
+        self._known: dict[int, tuple[keras.KerasTensor, Value]] = {}
+
+    def trace(self, specs: Nest) -> tuple[Nest, list[Node], Nest]:
+        """The values of the inputs, the nodes, and the values of the outputs."""
+        inputs = _map(self._assembler.add_input, specs)
+        try:
+            outputs = self._trace_model(inputs)
+        except Exception as error:  # The model takes or gives what no symbolic tensor stands for.
+            self._assembler.nodes.clear()
+            arguments = (inputs,), {"training": False}
+            outputs = self._assembler.add(self._opaque(self._model, arguments, error))
+        return inputs, self._assembler.nodes, outputs
+
+    def _trace_model(self, inputs: Nest) -> Nest:
+        model = self._model
+        if type(model) in self._distrusted:
+            raise _TraceDiffers
+        weights = [layer for layer in internals.all_layers(model) if isinstance(layer, Weight)]
+        readers = {id(weight): functools.partial(self._read, weight) for weight in weights}
+        with (
+            symbolic.intercepting(model, self._call),
+            symbolic.marking_unknown_sizes(),
+            recording.replacing_calls(model, readers),
+            symbolic.scratch_graph().as_default(),
+        ):
+            return self._values(model(self._symbolic(inputs), training=False))
+
+    def _call(self, layer: Layer, /, *positional: Nest, **named: Nest) -> Nest:
+        """Stands in for the symbolic call of `layer`."""
+        training = {"training": symbolic.inherited_training(layer)}
+        arguments = self._values((positional, training | named))
+        if kind := nodes.kind_of(layer):
+            return self._add(kind(self._path(layer), layer, arguments, None))
+        before = len(self._assembler.nodes)
+        try:
+            return self._inline(layer, positional, named)
+        except Exception as error:
+            del self._assembler.nodes[before:]
+            return self._add(self._opaque(layer, arguments, error))
+
+    def _inline(self, layer: Layer, positional: tuple[Nest, ...], named: dict[str, Nest]) -> Nest:
+        if type(layer) in self._distrusted:
+            raise _TraceDiffers
+        reads_weights = tree.variables(layer) or tree.structured_matrices(layer)
+        if reads_weights and layer.compute_dtype != layer.variable_dtype:
+            raise ValueError("Keras casts its weights as it reads them")
+        self._frames.append(frame := _Frame(layer, symbolic.scratch_graph()))
+        try:
+            with frame.scratch.as_default():
+                outputs = layer.call(*positional, **named)
+                self._values(outputs)  # This adds the functions' nodes, under this layer's path.
+        finally:
+            self._frames.pop()
+        if not all(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(outputs)):
+            raise ValueError("one of its outputs does not come from its inputs")
+        if effect := symbolic.first_effect(frame.scratch):
+            raise ValueError(f"it runs {effect}, which has an effect or draws random numbers")
+        return outputs
+
+    def _read(self, weight: Weight, call: Callable[[], tf.Tensor]) -> symbolic.Tensor:
+        """Stands in for the `call` of a weight, so that a traced layer keeps it compressed."""
+        if not self._frames or tf.compat.v1.get_default_graph() is not self._frames[-1].scratch:
+            return call()
+        return self._add(nodes.WeightNode(self._path(weight), weight, ((), {}), None))
+
+    def _add(self, node: Node) -> Nest:
+        return self._symbolic(self._assembler.add(node))
+
+    def _symbolic(self, values: Nest) -> Nest:
+        def new(value: Value) -> keras.KerasTensor:
+            x = symbolic.like(value.spec)
+            self._known[id(x)] = x, dataclasses.replace(value, mask=None)
+            return symbolic.with_mask(x, value.mask and new(value.mask))
+
+        return _map(lambda leaf: new(leaf) if isinstance(leaf, Value) else leaf, values)
+
+    def _values(self, nest: Nest) -> Nest:
+        """`nest` with values for its symbolic tensors, and arrays for its constant ones."""
+        return _map(self._value, nest)
+
+    def _value(self, x: object) -> object:
+        if isinstance(x, keras.KerasTensor):
+            self._add_functions(x)
+            value, mask = self._known[id(x)][1], symbolic.mask_of(x)
+            return value if mask is None else dataclasses.replace(value, mask=self._mask(mask))
+        if isinstance(x, symbolic.UnknownSize):
+            raise ValueError("it computes with a size that is not fixed")
+        if not tf.is_symbolic_tensor(x):
+            return x
+        if (constant := tf.get_static_value(x)) is None:
+            raise ValueError("it computes a tensor from its weights alone, or at random")
+        return np.asarray(constant)
+
+    def _mask(self, mask: symbolic.Tensor) -> Value:
+        if not isinstance(value := self._value(mask), Value):
+            raise ValueError("it makes a mask that does not come from its inputs")
+        return value
+
+    def _add_functions(self, last: keras.KerasTensor) -> None:
+        """Adds the calls of `keras.ops` that lead to `last`. Keras has only noted them so far."""
+        pending = [last]  # A chain of them can be longer than Python's stack.
+        while pending:
+            if id(pending[-1]) in self._known:
+                pending.pop()
+                continue
+            operation, arguments, outputs = symbolic.origin(pending[-1])
+            inputs = nests.leaves(arguments, keras.KerasTensor)
+            if missing := [x for x in inputs if id(x) not in self._known]:
+                pending += reversed(missing)
+                continue
+            if isinstance(operation, Layer):
+                raise ValueError(f"it calls {operation.name}, a layer that the model does not hold")
+            node = Node(self._path(operation), operation, self._values(arguments), None)
+            values = keras.tree.flatten(self._assembler.add(node))
+            self._known |= {id(x): (x, value) for x, value in zip(outputs, values, strict=True)}
+
+    def _path(self, operation: keras.Operation) -> str:
+        paths = self._assembler.paths
+        if id(operation) in paths:
+            return paths[id(operation)]
+        owner = self._frames[-1].layer if self._frames else self._model
+        path = paths.get(id(owner), owner.name)
+        if isinstance(operation, Weight) or not isinstance(owner, keras.Function):
+            return path
+        return operation.name if owner is self._model else f"{path}/{operation.name}"
+
+    def _opaque(self, layer: Layer, arguments: Nest, error: Exception) -> Opaque:
+        source, reason = _source(layer, error), checking.one_line(error)
+        return Opaque(self._path(layer), layer, arguments, None, source=source, reason=reason)
+
+
+class _TraceDiffers(ValueError):
+    def __init__(self) -> None:
+        super().__init__("no test batch shows that its trace computes what it does")
+
+
+def _source(layer: Layer, error: Exception) -> str:
+    """The line of the layer's `call` at which `error` came, or else the line where that begins."""
+    function = layer.function if isinstance(layer, keras.layers.Lambda) else type(layer).call
+    code = getattr(inspect.unwrap(function), "__code__", type(layer).__call__.__code__)
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code]
+    return f"{code.co_filename}:{lines[0] if lines else code.co_firstlineno}"

@@ -1,0 +1,28 @@
+"""A recurrent layer as a node of a model's graph."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from compressproj.models import nodes
+from compressproj.models.nests import Nest
+from recurrent.layers.base import RecurrentLayer
+
+
+@nodes.register(RecurrentLayer)
+class RecurrentNode(nodes.LayerNode):
+    """It carries the fields of its cell's state."""
+
+    @property
+    def own_state_sizes(self) -> tuple[int, ...]:
+        return tuple(self.operation.state_size)
+
+    def stream(
+        self, call: Callable[..., Nest], state: list[tf.Tensor], *positional: Nest, **named: Nest
+    ) -> tuple[Nest, Sequence[tf.Tensor]]:
+        layer, (chunk, *others) = self.operation, positional
+        others += [value for name, value in named.items() if name not in ("mask", "training")]
+        if any(other is not None for other in others):
+            raise ValueError("it is given a state or a memory")
+        state = [tf.cast(field, layer.compute_dtype) for field in state]
+        return layer.stream(chunk, state, named.get("mask"))
