@@ -1,6 +1,5 @@
 """Tests a cell's hand-rolled gradient against autodiff."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,14 @@ def check_gradient(
     cell: Cell,
     theta: Theta | None = None,
     *,
-    constants: Mapping[str, Any] | None = None,
+    constants: Theta | None = None,
     batch: int = 2,
     tolerance: float = 1e-8,
 ) -> None:
     """Raises `AssertionError`, naming each wrong gradient and its first wrong entry.
 
-    It runs in float64 on random data: one step first, so that a fault shows where it is made, and
-    then three. `theta` is random too by default.
+    The check runs in float64 on random data: one step first, so that a fault shows where it is
+    made, and then three. `theta` is random too by default.
     """
     rng = np.random.default_rng(0)
 

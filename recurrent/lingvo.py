@@ -1,11 +1,10 @@
 """A Lingvo layer on the fast loop. Users find it as `compressproj.lingvo.LSTM`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from lingvo.core import base_layer, py_utils, rnn_cell, rnn_layers
+from lingvo.core import base_layer, hyperparams, py_utils, rnn_cell, rnn_layers
 
 from compressproj.core.theta import prefixed
 from compressproj.lingvo import slots, stock
@@ -19,12 +18,12 @@ from recurrent.layers import foreign
 class LSTM(base_layer.BaseLayer):
     """Stands in for `FRNN` around `LSTMCellSimple`, with the same params and `FProp`.
 
-    It has separate input and recurrent matrices, with the gates in Keras' order. `warm_start` loads
-    it from the checkpoint of the `FRNN`.
+    The layer has separate input and recurrent matrices, with the gates in Keras' order.
+    `warm_start` loads it from the checkpoint of the `FRNN`.
     """
 
     @classmethod
-    def Params(cls) -> Any:
+    def Params(cls) -> hyperparams.InstantiableParams:
         p = super().Params()
         p.Define("cell", rnn_cell.LSTMCellSimple.Params(), "The params of an LSTMCellSimple.")
         p.Define("reverse", False, "Whether to run from the last step to the first.")
@@ -35,8 +34,8 @@ class LSTM(base_layer.BaseLayer):
         p.Define("path", "auto", "'auto', 'native', 'einsum' or 'reference'.")
         return p
 
-    def __init__(self, params: Any) -> None:
-        stock.install()  # Or a task's train op would never advance the schedule.
+    def __init__(self, params: hyperparams.InstantiableParams) -> None:
+        stock.install()  # Without the adapter, a task's train op would never advance a schedule.
         super().__init__(params)
         p = self.params
         c = self.CopyBaseParams(p, p.cell)
@@ -87,7 +86,9 @@ class LSTM(base_layer.BaseLayer):
             "/"
         )
 
-    def zero_state(self, theta: Any, batch_size: Any) -> Any:
+    def zero_state(
+        self, theta: py_utils.NestedMap, batch_size: tf.Tensor | int
+    ) -> py_utils.NestedMap:
         c, sizes = self.params.cell, self._lstm.state_sizes
         options = {
             "init": c.zero_state_init_params,
@@ -98,8 +99,13 @@ class LSTM(base_layer.BaseLayer):
         return py_utils.NestedMap(m=m, c=c)
 
     def FProp(
-        self, theta: Any, inputs: Any, paddings: Any, state0: Any = None, segment_id: Any = None
-    ) -> tuple[tf.Tensor, Any]:
+        self,
+        theta: py_utils.NestedMap,
+        inputs: tf.Tensor | list[tf.Tensor],
+        paddings: tf.Tensor,
+        state0: py_utils.NestedMap | None = None,
+        segment_id: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, py_utils.NestedMap]:
         """`inputs[time, batch, features]`, or a list of such, and `paddings[time, batch, 1]`."""
         p, cell = self.params, self._lstm
         x = (

@@ -197,6 +197,13 @@ class StructuredLayer(keras.layers.Layer):
         new.autocast = self.autocast
         return new
 
+    def loop_choice(self) -> tuple[bool, str | None] | None:
+        """Whether a call here and now takes the native loop, and if not, the reason as a sentence.
+
+        A layer that has no loop over time answers None.
+        """
+        return None
+
     def take_state(self, layer: keras.layers.Layer) -> None:
         """Copies what `layer` carries from call to call."""
 

@@ -7,7 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-# The gradient as a function of the result y, and of dy.
+# Keras takes an activation as a name, a function or a config, and None for none.
+ActivationLike = str | Callable[[tf.Tensor], tf.Tensor] | dict[str, Any] | None
+
+# Each gradient is a function of the result y, and of dy.
 _GRADIENTS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
     "linear": lambda y, dy: dy,
     "tanh": lambda y, dy: dy * (1 - y * y),
@@ -24,7 +27,7 @@ class Activation:
     name: str | None
 
     @classmethod
-    def get(cls, activation: Any) -> "Activation":
+    def get(cls, activation: ActivationLike) -> "Activation":
         function = keras.activations.get(activation)
         name = next((n for n in _GRADIENTS if function is keras.activations.get(n)), None)
         return cls(function, name)
@@ -32,12 +35,23 @@ class Activation:
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         return self.function(x)
 
+    def refusal(self, option: str, *supported: str) -> str | None:
+        """Why the native loop cannot take this activation as a cell's `option`, if it cannot.
+
+        The loop takes those that are `supported`, and by default all that have a name.
+        """
+        supported = supported or tuple(_GRADIENTS)
+        if self.name in supported:
+            return None
+        given = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"The native loop has no {option}={given}; use {' or '.join(supported)}."
+
     def saved(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         """The one of its input and result that `restore` and `gradient` need."""
         return y if self.name else x
 
     def restore(self, saved: tf.Tensor) -> tf.Tensor:
-        """The result."""
+        """The result, from what `saved` returned."""
         return saved if self.name else self.function(saved)
 
     def gradient(self, saved: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:

@@ -2,23 +2,24 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import tensorflow as tf
 
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Theta, cast, part
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Step, Tensors, Vector
+from recurrent.cells.base import Step, TensorLike, Tensors, Vector, self_contained
 from recurrent.cells.gated import GatedCell
 
 
 class AttentionState(NamedTuple):
-    h: Any
-    c: Any
-    context: Any
+    h: tf.Tensor
+    c: tf.Tensor
+    context: tf.Tensor
 
 
+@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionLSTMCell(GatedCell):
     """An LSTM whose new h attends over a memory, with normalised additive attention.
@@ -68,7 +69,9 @@ class AttentionLSTMCell(GatedCell):
     def state_sizes(self) -> AttentionState:
         return AttentionState(self.hidden_dim, self.hidden_dim, self.memory_dim)
 
-    def attend(self, theta: Theta, memory: Any, mask: Any = None, path: str = "auto") -> Tensors:
+    def attend(
+        self, theta: Theta, memory: TensorLike, mask: TensorLike | None = None, path: str = "auto"
+    ) -> Tensors:
         """What all steps share of `memory[batch, position, memory_dim]`. `mask` is 1 where real."""
         memory = tf.convert_to_tensor(memory)
         if memory.shape.rank != 3 or memory.shape[2] != self.memory_dim:
@@ -95,7 +98,7 @@ class AttentionLSTMCell(GatedCell):
         query = step.multiply("query_kernel", h)
         scores = tf.einsum("bsa,a->bs", tf.tanh(keys + query[:, None]), v)
         weights = tf.nn.softmax(tf.where(mask, scores, tf.cast(scores.dtype.min, scores.dtype)))
-        alignments = weights * tf.cast(mask, weights.dtype)  # Zeros, if all of a row is masked.
+        alignments = weights * tf.cast(mask, weights.dtype)  # A fully masked row gets zeros.
         context = tf.einsum("bs,bsm->bm", alignments, memory)
         return AttentionState(h, c, context), extras | {"query": query, "alignments": alignments}
 
@@ -106,7 +109,8 @@ class AttentionLSTMCell(GatedCell):
         alignments, dcontext = extras["alignments"], dstate1.context
         weighted = alignments * tf.einsum("bm,bsm->bs", dcontext, memory)
         dscores = weighted - alignments * tf.reduce_sum(weighted, 1, keepdims=True)
-        hidden = tf.tanh(keys + extras["query"][:, None])  # Too large to keep for every step.
+        # The hidden layer is too large to keep for every step, so it is computed again.
+        hidden = tf.tanh(keys + extras["query"][:, None])
         dkeys = dscores[:, :, None] * v * (1 - hidden**2)
         dh = dstate1.h + step.multiply("query_kernel", tf.reduce_sum(dkeys, 1))
         dz, dc0 = self.gate_gradient(step, extras, dh, dstate1.c)

@@ -3,24 +3,33 @@
 import abc
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Draw, Theta, prefixed
+from compressproj.core.theta import Arrays, Draw, Theta, prefixed
 from compressproj.core.values import fraction, whole_number
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
 from compressproj.structures.matrices import Matrix, arrange, updates
 
+# Each cell has its own type for these two.
 State = Any  # a named tuple of [batch, size] tensors, whose first field is the output
+Projected = Any  # what `Cell.project` makes of the inputs: a tensor, or a nest of tensors
+
+TensorLike: TypeAlias = tf.types.experimental.TensorLike  # a tensor, an array, a list or a number
 Tensors = dict[str, tf.Tensor]
-Multiply = Callable[[str, tf.Tensor], tf.Tensor]
+Multiply = Callable[[str, tf.Tensor], tf.Tensor]  # the product with the matrix of that name
+NativeStep = tuple[kernels.Gates, tf.Tensor]  # a step and its bias, as the native loop takes them
+CellClass = TypeVar("CellClass", bound="type[Cell]")
+
+_SELF_CONTAINED: set[type] = set()
 
 
 class Vector(NamedTuple):
@@ -44,7 +53,7 @@ class Step(NamedTuple):
     noise: Tensors
 
     def dropout(self, name: str, x: tf.Tensor) -> tf.Tensor:
-        """Applies one of the cell's `dropouts` while training. It is its own gradient."""
+        """Applies one of the cell's `dropouts` while training, to a value or to its gradient."""
         return x * self.noise[name] if name in self.noise else x
 
 
@@ -60,6 +69,8 @@ class Cell(abc.ABC):
 
     HOISTED: ClassVar[tuple[str, ...]] = ("kernel",)  # the matrices that no step multiplies by
     OBSERVED: ClassVar[tuple[str, ...]] = ()  # the extras that `unroll` can return, as `fields`
+    # The native loop does the work of these methods, and never calls them.
+    STEP_METHODS: ClassVar[tuple[str, ...]] = ("project", "step", "step_gradient")
 
     input_dim: int
     hidden_dim: int
@@ -69,8 +80,15 @@ class Cell(abc.ABC):
     zoneout: float = 0.0
 
     def __init_subclass__(cls) -> None:
-        if "native" not in vars(cls) and {"project", "step", "step_gradient"} & set(vars(cls)):
-            cls.native = Cell.native  # type: ignore[method-assign]  # It would ignore those.
+        """A subclass that changes the step gives up the native loop that it would inherit."""
+        newer = list(itertools.takewhile(lambda base: "native" not in vars(base), cls.__mro__))
+        changed = [name for name in cls.STEP_METHODS if any(name in vars(base) for base in newer)]
+
+        def native(self: Cell, constants: Tensors) -> NativeStep | str:
+            return f"{cls.__name__} has its own {changed[0]}, which the native loop would ignore."
+
+        if changed and cls.native is not Cell.native:
+            cls.native = native  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         if self.HOISTED:
@@ -91,13 +109,13 @@ class Cell(abc.ABC):
         """The state's named tuple, holding the size of each field."""
 
     @abc.abstractmethod
-    def step(self, step: Step, state0: State, projected: Any) -> tuple[State, Tensors]:
+    def step(self, step: Step, state0: State, projected: Projected) -> tuple[State, Tensors]:
         """The next state, and the extras that the gradient needs."""
 
     @abc.abstractmethod
     def step_gradient(
         self, step: Step, extras: Tensors, dstate1: State
-    ) -> tuple[State, Any, Tensors]:
+    ) -> tuple[State, Projected, Tensors]:
         """The gradients of `state0`, of `projected`, and of the constants that `step` read."""
 
     @property
@@ -109,22 +127,27 @@ class Cell(abc.ABC):
         """The size and rate of each dropout that is drawn anew for every step."""
         return {}
 
-    def project(self, step: Step, x: tf.Tensor) -> Any:
+    def project(self, step: Step, x: tf.Tensor) -> Projected:
         """What is computed from the inputs of all steps at once. Autodiff gives its gradient."""
         projected = step.multiply("kernel", x)
         return projected + step.constants["bias"] if self.use_bias else projected
 
-    def native(self, constants: Tensors) -> tuple[kernels.Gates, tf.Tensor] | None:
-        """The step and its bias as the native loop takes them, or None if it cannot."""
-        return None
+    def native(self, constants: Tensors) -> NativeStep | str:
+        """The step as the native loop takes it, or else a sentence that says why it cannot."""
+        return f"The native loop runs Elman, LSTM and GRU cells, and not {type(self).__name__}."
 
     @functools.cached_property
     def matrices(self) -> dict[str, Matrix]:
         return arrange(self.structure, self.shapes)
 
+    @property
+    def inner_matrices(self) -> list[str]:
+        """The names of the matrices that a step multiplies by."""
+        return [name for name in self.matrices if name not in self.HOISTED]
+
     def init(self, seed: int = 0) -> Tensors:
         """A new `theta`, whose matrices have Glorot's variance."""
-        rng, theta = np.random.default_rng(seed), dict[str, Any]()
+        rng, theta = np.random.default_rng(seed), Arrays()
         for name, (structure, shape) in self.matrices.items():
             stddev = math.sqrt(2 / (shape.inputs + shape.outputs))
             theta |= prefixed(name, structure.init(shape, Draw(rng, stddev)))
@@ -132,9 +155,22 @@ class Cell(abc.ABC):
             theta[name] = (initial + rng.uniform(-spread, spread, sizes)).astype(np.float32)
         return {key: tf.constant(value) for key, value in theta.items()}
 
-    def update(self, theta: Theta, step: Any) -> dict[str, Any]:
+    def update(self, theta: Theta, step: TensorLike) -> Tensors:
         """`theta` with its schedules advanced to `step`."""
         for structure, shape in self.matrices.values():
             if any(variable.probe for variable in structure.variables(shape).values()):
                 raise ValueError(f"{structure} needs a layer to keep its gradient; use cp.update.")
         return dict(theta) | updates([(self.matrices, theta, tf.convert_to_tensor(step))])[0]
+
+
+def self_contained(kind: CellClass) -> CellClass:
+    """Promises that a class's steps read no tensor but those that the driver gives them.
+
+    The driver then skips its search for captured tensors. A subclass does not inherit the promise.
+    """
+    _SELF_CONTAINED.add(kind)
+    return kind
+
+
+def is_self_contained(cell: Cell) -> bool:
+    return type(cell) in _SELF_CONTAINED

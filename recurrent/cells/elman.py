@@ -1,25 +1,26 @@
 """The Elman cell."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.core.shapes import Shape
-from recurrent.cells.activations import Activation
-from recurrent.cells.base import Cell, Step, Tensors
+from recurrent.cells.activations import Activation, ActivationLike
+from recurrent.cells.base import Cell, NativeStep, Step, Tensors, self_contained
 
 
 class HiddenState(NamedTuple):
-    h: Any
+    h: tf.Tensor
 
 
+@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ElmanCell(Cell):
     """`h' = activation(x kernel + h recurrent_kernel + bias)`, with Lingvo's sigmoid by default."""
 
-    activation: Any = "sigmoid"
+    activation: ActivationLike = "sigmoid"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,10 +37,12 @@ class ElmanCell(Cell):
     def state_sizes(self) -> HiddenState:
         return HiddenState(self.hidden_dim)
 
-    def native(self, constants: Tensors) -> tuple[kernels.Gates, tf.Tensor] | None:
-        name = Activation.get(self.activation).name
+    def native(self, constants: Tensors) -> NativeStep | str:
+        activation = Activation.get(self.activation)
+        if refusal := activation.refusal("activation"):
+            return refusal
         bias = constants["bias"] if self.use_bias else tf.zeros([self.hidden_dim])
-        return (kernels.Gates("elman", name), bias) if name else None
+        return kernels.Gates("elman", str(activation.name)), bias
 
     def step(
         self, step: Step, state0: HiddenState, projected: tf.Tensor

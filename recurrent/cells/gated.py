@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,13 +10,13 @@ import tensorflow as tf
 from compressproj.backend import tracing
 from compressproj.core.shapes import Shape
 from compressproj.core.values import fraction
-from recurrent.cells.activations import Activation
-from recurrent.cells.base import Cell, Step, Tensors, Vector
+from recurrent.cells.activations import Activation, ActivationLike
+from recurrent.cells.base import Cell, Projected, Step, Tensors, Vector
 
 
 class LSTMState(NamedTuple):
-    h: Any
-    c: Any
+    h: tf.Tensor
+    c: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,8 +31,13 @@ class GatedCell(Cell):
     `gradient_clip` clips the gradient of the pre-activations at every step, before any use.
     """
 
-    activation: Any = "tanh"
-    recurrent_activation: Any = "sigmoid"
+    STEP_METHODS: ClassVar[tuple[str, ...]] = (
+        *Cell.STEP_METHODS,
+        *("gate_inputs", "gate", "gate_gradient"),
+    )
+
+    activation: ActivationLike = "tanh"
+    recurrent_activation: ActivationLike = "sigmoid"
     forget_gate_bias: float = 0.0
     cell_value_cap: float | None = None
     output_nonlinearity: bool = True
@@ -77,7 +82,7 @@ class GatedCell(Cell):
             return step.multiply("kernel", x) + bias
         return tf.zeros([*tf.unstack(tf.shape(x)[:2]), bias.shape[0]], x.dtype) + bias
 
-    def project(self, step: Step, x: tf.Tensor) -> Any:
+    def project(self, step: Step, x: tf.Tensor) -> Projected:
         return self.gate_inputs(step, x)
 
     def gate(self, step: Step, z: tf.Tensor, c0: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
@@ -125,7 +130,7 @@ class GatedCell(Cell):
 
 
 def _with_clipped_gradient(z: tf.Tensor, clip: float) -> tf.Tensor:
-    """For autodiff, on the reference path."""
+    """The reference path takes its gradient by autodiff, which this function tells to clip."""
 
     @tracing.custom_gradient
     def identity(z: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:

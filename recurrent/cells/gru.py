@@ -1,17 +1,17 @@
 """The GRU cell, in both of Keras' forms."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.core.shapes import Shape
-from recurrent.cells.activations import Activation
-from recurrent.cells.base import Cell, Step, Tensors, Vector
+from recurrent.cells.activations import Activation, ActivationLike
+from recurrent.cells.base import Cell, NativeStep, Step, Tensors, Vector, self_contained
 from recurrent.cells.elman import HiddenState
 
 
+@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRUCell(Cell):
     """The gated recurrent unit.
@@ -26,8 +26,8 @@ class GRUCell(Cell):
     multiplies twice by the whole of U, and so is slower.
     """
 
-    activation: Any = "tanh"
-    recurrent_activation: Any = "sigmoid"
+    activation: ActivationLike = "tanh"
+    recurrent_activation: ActivationLike = "sigmoid"
     reset_after: bool = True
 
     def __post_init__(self) -> None:
@@ -48,15 +48,17 @@ class GRUCell(Cell):
     def state_sizes(self) -> HiddenState:
         return HiddenState(self.hidden_dim)
 
-    def native(self, constants: Tensors) -> tuple[kernels.Gates, tf.Tensor] | None:
+    def native(self, constants: Tensors) -> NativeStep | str:
         gate, update = self._activations()
-        if gate.name != "sigmoid" or not update.name:
-            return None
+        refusal = gate.refusal("recurrent_activation", "sigmoid") or update.refusal("activation")
+        if refusal:
+            return refusal
         bias = constants.get("bias", tf.zeros([(3 + self.reset_after) * self.hidden_dim]))
         if self.use_bias and self.reset_after:  # Only the candidate's two biases must stay apart.
             gates, candidate = tf.split(bias, [2 * self.hidden_dim, self.hidden_dim], 1)
             bias = tf.concat([tf.reduce_sum(gates, 0), tf.reshape(candidate, [-1])], 0)
-        return kernels.Gates("gru" if self.reset_after else "reset-first gru", update.name), bias
+        kind = "gru" if self.reset_after else "reset-first gru"
+        return kernels.Gates(kind, str(update.name)), bias
 
     def project(self, step: Step, x: tf.Tensor) -> tf.Tensor:
         if self.use_bias and self.reset_after:

@@ -8,11 +8,12 @@ import tensorflow as tf
 from compressproj import kernels
 from compressproj.core.shapes import Shape
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Step, Tensors, Vector
+from recurrent.cells.base import NativeStep, Step, Tensors, Vector, self_contained
 from recurrent.cells.gated import GatedCell, LSTMState
-from recurrent.cells.normalization import Projection
+from recurrent.cells.normalization import StepProduct
 
 
+@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LSTMCell(GatedCell):
     """An LSTM, with the gates and options of `GatedCell`.
@@ -47,13 +48,17 @@ class LSTMCell(GatedCell):
     def state_sizes(self) -> LSTMState:
         return LSTMState(self.projection or self.hidden_dim, self.hidden_dim)
 
-    def native(self, constants: Tensors) -> tuple[kernels.Gates, tf.Tensor] | None:
-        names = {gate: activation.name for gate, activation in self.activations().items()}
-        if self.layer_norm or (names["f"], names["g"]) != ("sigmoid", "tanh"):
-            return None
+    def native(self, constants: Tensors) -> NativeStep | str:
+        if self.layer_norm:
+            return "The native loop has no layer normalisation; set layer_norm=False."
+        activations = self.activations()
+        refusal = activations["f"].refusal("recurrent_activation", "sigmoid")
+        refusal = refusal or activations["g"].refusal("activation", "tanh")
+        if refusal:
+            return refusal
         kind = "coupled lstm" if self.coupled_gates else "lstm"
         limits = (float(limit or 0) for limit in (self.cell_value_cap, self.gradient_clip))
-        gates = kernels.Gates(kind, str(names["squashed"]), *limits)
+        gates = kernels.Gates(kind, str(activations["squashed"].name), *limits)
         return gates, self.bias(constants, tf.float32)
 
     def step(
@@ -75,11 +80,12 @@ class LSTMCell(GatedCell):
         return LSTMState(dh0, dc0), dz, dconstants
 
     @property
-    def _recurrent(self) -> Projection:
+    def _recurrent(self) -> StepProduct:
         shape = self.to_gates(self.state_sizes.h)
-        return Projection("recurrent", "recurrent_kernel", shape, self.layer_norm)
+        return StepProduct("recurrent", "recurrent_kernel", shape, self.layer_norm)
 
 
+@self_contained
 @dataclasses.dataclass(frozen=True)
 class InputlessLSTMCell(LSTMCell):
     """An LSTM with no kernel: `unroll(cell, theta, steps=n, state0=...)` runs on from a state."""

@@ -1,17 +1,17 @@
 """The multiplicative RNN and LSTM, with internal steps (Gray, Radford and Kingma, 2017)."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj.core.shapes import Shape
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Cell, Step, Tensors, Vector
+from recurrent.cells.base import Cell, Step, Tensors, Vector, self_contained
 from recurrent.cells.elman import HiddenState
 from recurrent.cells.gated import GatedCell, LSTMState
-from recurrent.cells.normalization import Projection
+from recurrent.cells.normalization import StepProduct
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,11 +68,9 @@ class InternalSteps(Cell):
         (first, *others), extras = self._steps, {"m": terms["m"]}
         extras["product"] = first.apply(step, h0, extras)
         u = extras["product"] * terms["m"]
-        for projection in others:
-            y = projection.apply(step, u, extras)
-            u = extras[projection.name] = tf.nn.relu(
-                y + terms["a"] if projection is others[0] else y
-            )
+        for product in others:
+            y = product.apply(step, u, extras)
+            u = extras[product.name] = tf.nn.relu(y + terms["a"] if product is others[0] else y)
         return u, extras
 
     def internal_gradient(
@@ -80,22 +78,23 @@ class InternalSteps(Cell):
     ) -> tuple[tf.Tensor, Tensors]:
         """Returns dh0, and the gradients of m and a."""
         first, *others = self._steps
-        for projection in reversed(others):
-            dy = tf.where(extras[projection.name] > 0, du, tf.zeros_like(du))
-            du = projection.gradient(step, extras, dy, dconstants)
+        for product in reversed(others):
+            dy = tf.where(extras[product.name] > 0, du, tf.zeros_like(du))
+            du = product.gradient(step, extras, dy, dconstants)
         dh0 = first.gradient(step, extras, du * extras["m"], dconstants)
         return dh0, {"m": du * extras["product"], "a": dy}
 
     @property
-    def _steps(self) -> list[Projection]:
+    def _steps(self) -> list[StepProduct]:
         shape = Shape(self.hidden_dim, self.hidden_dim)
         names = [f"internal_{k}" for k in range(self.internal_steps)]
         return [
-            Projection(name, "internal" if self.share_steps else name, shape, self.layer_norm)
+            StepProduct(name, "internal" if self.share_steps else name, shape, self.layer_norm)
             for name in names
         ]
 
 
+@self_contained
 @dataclasses.dataclass(frozen=True)
 class MultiplicativeRNNCell(InternalSteps):
     """`h' = u`, with u and the options of `InternalSteps`."""
@@ -115,7 +114,9 @@ class MultiplicativeRNNCell(InternalSteps):
     def project(self, step: Step, x: tf.Tensor) -> Tensors:
         return self.internal_inputs(step, x)
 
-    def step(self, step: Step, state0: HiddenState, projected: Any) -> tuple[HiddenState, Tensors]:
+    def step(
+        self, step: Step, state0: HiddenState, projected: Tensors
+    ) -> tuple[HiddenState, Tensors]:
         u, extras = self.internal(step, state0.h, projected)
         return HiddenState(u), extras
 
@@ -127,6 +128,7 @@ class MultiplicativeRNNCell(InternalSteps):
         return HiddenState(dh0), dterms, dconstants
 
 
+@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiplicativeLSTMCell(InternalSteps, GatedCell):
     """`h', c' = gates(u recurrent_kernel + x kernel + bias, c)`.
@@ -153,7 +155,7 @@ class MultiplicativeLSTMCell(InternalSteps, GatedCell):
     def project(self, step: Step, x: tf.Tensor) -> Tensors:
         return self.internal_inputs(step, x) | {"z": self.gate_inputs(step, x)}
 
-    def step(self, step: Step, state0: LSTMState, projected: Any) -> tuple[LSTMState, Tensors]:
+    def step(self, step: Step, state0: LSTMState, projected: Tensors) -> tuple[LSTMState, Tensors]:
         u, extras = self.internal(step, state0.h, projected)
         z = projected["z"] + self._recurrent.apply(step, u, extras)
         h, c, gates = self.gate(step, z, state0.c)
@@ -169,6 +171,6 @@ class MultiplicativeLSTMCell(InternalSteps, GatedCell):
         return LSTMState(dh0, dc0), dterms | {"z": dz}, dconstants
 
     @property
-    def _recurrent(self) -> Projection:
+    def _recurrent(self) -> StepProduct:
         shape = self.to_gates(self.hidden_dim)
-        return Projection("recurrent", "recurrent_kernel", shape, self.layer_norm)
+        return StepProduct("recurrent", "recurrent_kernel", shape, self.layer_norm)

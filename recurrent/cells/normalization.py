@@ -11,7 +11,7 @@ from recurrent.cells.base import Step, Tensors, Vector
 EPSILON = 1e-5
 
 
-class Projection(NamedTuple):
+class StepProduct(NamedTuple):
     """One product of a step. If it is `normalized`, its gain and bias are named after `name`."""
 
     name: str

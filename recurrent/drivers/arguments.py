@@ -1,17 +1,48 @@
 """Checks what `unroll` is given, and brings it into one form."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from compressproj.core.theta import Theta, cast
 from compressproj.core.values import one_of, whole_number
-from recurrent.cells.base import Cell, State, Tensors
-from recurrent.drivers.plan import Plan
+from recurrent.cells.base import Cell, State, TensorLike, Tensors
+
+# An initial state is given as its fields, in their order or by name, or as its only field.
+StateLike = Sequence[TensorLike] | Mapping[str, TensorLike] | TensorLike
+Stop = Callable[[tf.Tensor, State], TensorLike]  # whether to end before the step t, in this state
 
 
-def inputs(cell: Cell, x: Any, steps: Any, state0: Any) -> tf.Tensor:
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What stays the same over all the steps of one call."""
+
+    cell: Cell
+    dtype: tf.DType
+    asked_path: str  # as the caller gave it
+    path: str  # as `paths.resolve` answered
+    fields: tuple[str, ...]  # those to stack
+    reverse: bool = False
+    time_major: bool = True
+    key: tf.Tensor | None = None  # of the noise; None unless training
+    # Keras' dropout scales the input of a matrix, by [batch, size] or by one such for each gate.
+    scales: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
+    stop_fn: Stop | None = None
+    written_out: bool = False  # whether an export holds each step, and no loop
+
+    @property
+    def stops(self) -> bool:
+        return self.stop_fn is not None
+
+    @property
+    def time_axis(self) -> int:
+        return 0 if self.time_major else 1
+
+
+def inputs(
+    cell: Cell, x: TensorLike | None, steps: TensorLike | None, state0: StateLike | None
+) -> tf.Tensor:
     """A cell with no input runs over a sequence of no features."""
     if cell.input_dim and x is not None and steps is None:
         return tf.convert_to_tensor(x)
@@ -25,12 +56,11 @@ def inputs(cell: Cell, x: Any, steps: Any, state0: Any) -> tf.Tensor:
     )
 
 
-def check_inputs(plan: Plan, x: tf.Tensor) -> None:
-    size = plan.cell.input_dim
+def check_inputs(settings: Settings, x: tf.Tensor) -> None:
+    size = settings.cell.input_dim
     if x.shape.rank != 3 or x.shape[-1] not in (None, size) or not x.dtype.is_floating:
-        raise ValueError(
-            f"x must be floating-point and [{_axes(plan)}, {size}], got {x.dtype.name} {x.shape}."
-        )
+        expected = f"floating-point and [{_axes(settings)}, {size}]"
+        raise ValueError(f"x must be {expected}, got {x.dtype.name} {x.shape}.")
     x.set_shape([None, None, size])
 
 
@@ -43,7 +73,9 @@ def fields(cell: Cell, given: Sequence[str] | None) -> tuple[str, ...]:
     )
 
 
-def padding(x: tf.Tensor, given: Any, lengths: Any) -> Any:
+def padding(
+    x: tf.Tensor, given: TensorLike | None, lengths: TensorLike | None
+) -> TensorLike | None:
     if lengths is None or x.shape.rank != 3:
         return given
     if given is not None:
@@ -65,11 +97,11 @@ def padding(x: tf.Tensor, given: Any, lengths: Any) -> Any:
     return tf.range(steps)[:, None] >= lengths
 
 
-def flags(plan: Plan, x: tf.Tensor, given: Mapping[str, Any]) -> Tensors:
+def flags(settings: Settings, x: tf.Tensor, given: Mapping[str, TensorLike | None]) -> Tensors:
     found = {name: tf.cast(flag, tf.bool) for name, flag in given.items() if flag is not None}
     for name, flag in found.items():
         if not flag.shape.is_compatible_with(x.shape[:2]):
-            expected = f"[{_axes(plan)}] = {x.shape[:2]}"
+            expected = f"[{_axes(settings)}] = {x.shape[:2]}"
             raise ValueError(f"{name.capitalize()} must be {expected}, got {flag.shape}.")
     if len(found) == 2:
         found["reset"] &= ~found["padding"]
@@ -77,7 +109,7 @@ def flags(plan: Plan, x: tf.Tensor, given: Mapping[str, Any]) -> Tensors:
 
 
 def theta(cell: Cell, given: Theta, constants: Theta | None, dtype: tf.DType) -> Tensors:
-    """With the constants in it."""
+    """The weights and the constants in one dict, as tensors whose floats are of `dtype`."""
     expected = {
         f"{name}/{key}": variable.shape
         for name, (structure, shape) in cell.matrices.items()
@@ -96,10 +128,10 @@ def theta(cell: Cell, given: Theta, constants: Theta | None, dtype: tf.DType) ->
     return tensors | cast(constants or {}, dtype)
 
 
-def initial_state(plan: Plan, given: Any, x: tf.Tensor) -> State:
-    sizes, batch = plan.cell.state_sizes, x.shape[1 - plan.time_axis]
+def initial_state(settings: Settings, given: StateLike | None, x: tf.Tensor) -> State:
+    sizes, batch = settings.cell.state_sizes, x.shape[1 - settings.time_axis]
     if given is None:
-        rows = tf.shape(x)[1 - plan.time_axis] if batch is None else batch
+        rows = tf.shape(x)[1 - settings.time_axis] if batch is None else batch
         return sizes._make(tf.zeros([rows, size], x.dtype) for size in sizes)
     if isinstance(given, Mapping) and set(given) == set(sizes._fields):
         given = [given[field] for field in sizes._fields]
@@ -114,5 +146,5 @@ def initial_state(plan: Plan, given: Any, x: tf.Tensor) -> State:
     return state
 
 
-def _axes(plan: Plan) -> str:
-    return "time, batch" if plan.time_major else "batch, time"
+def _axes(settings: Settings) -> str:
+    return "time, batch" if settings.time_major else "batch, time"

@@ -1,15 +1,13 @@
 """Writes into a large tensor without copying it, in the op that each runtime has for that."""
 
-from typing import Any
-
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from compressproj.backend import tracing
 
 
-def zeros(rows: Any, size: int, dtype: tf.DType) -> tf.Tensor:
-    """For `add_rows`. `tf.zeros` could become a constant that all calls share."""
+def zeros(rows: tf.Tensor, size: int, dtype: tf.DType) -> tf.Tensor:
+    """A new buffer for `add_rows`. `tf.zeros` could become a constant that all calls share."""
     if tracing.compiling():
         return tf.zeros([rows, size], dtype)
     return tf.ensure_shape(
@@ -18,7 +16,7 @@ def zeros(rows: Any, size: int, dtype: tf.DType) -> tf.Tensor:
 
 
 def add_rows(buffer: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """It may overwrite `buffer`."""
+    """`buffer` with `rows` added at `indices`. The op may overwrite `buffer` itself."""
     if tracing.compiling():
         return tf.tensor_scatter_nd_add(buffer, indices[:, None], rows)
     return tf.raw_ops.InplaceAdd(x=buffer, i=indices, v=rows)
@@ -26,6 +24,6 @@ def add_rows(buffer: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> tf.Tenso
 
 def with_row(buffer: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     """`buffer` with `buffer[index] = row`, in an op that TFLite has built in."""
-    if tracing.for_tflite():  # It copies one row, where a scatter would copy them all.
+    if tracing.for_tflite():  # This op copies one row, where a scatter would copy them all.
         return xla.dynamic_update_slice(buffer, row[None], tf.stack([index, 0, 0]))
     return tf.tensor_scatter_nd_update(buffer, tf.reshape(index, [1, 1]), row[None])

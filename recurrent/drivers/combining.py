@@ -6,11 +6,14 @@ from typing import Any
 import tensorflow as tf
 
 from compressproj.core.theta import Theta
-from recurrent.cells.base import Cell, State
+from recurrent.cells.base import Cell, State, TensorLike, Tensors
+from recurrent.drivers.arguments import StateLike
 from recurrent.drivers.unroll import unroll
 
 
-def step(cell: Cell, theta: Theta, x: Any, state0: Any = None, **options: Any) -> tuple[Any, State]:
+def step(
+    cell: Cell, theta: Theta, x: TensorLike | None, state0: StateLike | None = None, **options: Any
+) -> tuple[tf.Tensor | Tensors, State]:
     """One step on `x[batch, input_dim]`, as for decoding. Returns its output and the new state."""
     given = {"steps": 1} if x is None else {"x": tf.convert_to_tensor(x)[None]}
     outputs, state1 = unroll(cell, theta, state0=state0, **given, **options)
@@ -18,7 +21,12 @@ def step(cell: Cell, theta: Theta, x: Any, state0: Any = None, **options: Any) -
 
 
 def stack(
-    cells: Sequence[Cell], thetas: Sequence[Theta], x: Any, *, state0: Any = None, **options: Any
+    cells: Sequence[Cell],
+    thetas: Sequence[Theta],
+    x: TensorLike,
+    *,
+    state0: Sequence[StateLike] | None = None,
+    **options: Any,
 ) -> tuple[tf.Tensor, list[State]]:
     """Each cell runs over the outputs of the one before. Returns the last, and all states."""
     finals = []
@@ -29,7 +37,12 @@ def stack(
 
 
 def bidirectional(
-    cells: Sequence[Cell], thetas: Sequence[Theta], x: Any, *, state0: Any = None, **options: Any
+    cells: Sequence[Cell],
+    thetas: Sequence[Theta],
+    x: TensorLike,
+    *,
+    state0: Sequence[StateLike] | None = None,
+    **options: Any,
 ) -> tuple[tf.Tensor, list[State]]:
     """The first of two cells runs forwards and the second backwards. Their outputs are joined.
 
@@ -47,8 +60,11 @@ def bidirectional(
 
 
 def _each(
-    cells: Sequence[Cell], thetas: Sequence[Theta], states: Any, options: dict[str, Any]
-) -> list[tuple[Cell, Theta, Any, dict[str, Any]]]:
+    cells: Sequence[Cell],
+    thetas: Sequence[Theta],
+    states: Sequence[StateLike | None] | None,
+    options: dict[str, Any],
+) -> list[tuple[Cell, Theta, StateLike | None, dict[str, Any]]]:
     states = [None] * len(cells) if states is None else states
     if not len(cells) == len(thetas) == len(states) or "fields" in options:
         raise ValueError(
@@ -60,7 +76,7 @@ def _each(
     return list(zip(cells, thetas, states, own, strict=True))
 
 
-def _last_steps(reset: Any, padding: Any) -> tf.Tensor:
+def _last_steps(reset: TensorLike, padding: TensorLike | None) -> tf.Tensor:
     """The real steps whose next real step is a reset."""
     reset = tf.cast(reset, tf.bool)
     real = tf.ones_like(reset) if padding is None else ~tf.cast(padding, tf.bool)

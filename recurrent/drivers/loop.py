@@ -1,23 +1,27 @@
 """The one loop over time that both drivers are built on, forward and backward."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-Nest = Any
-Step = Callable[[Nest, Nest], tuple[Nest, Nest]]
+Nest = Any  # tensors in any structure that `tf.nest` knows
+Body = Callable[[Nest, Nest], tuple[Nest, Nest]]  # from a carry and slices to a carry and results
+Backward = Callable[..., Nest]  # the gradient function that a custom gradient returns
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None  # as TensorFlow hands it to a `Backward`
+StepCount: TypeAlias = tf.Tensor | int
+
 _map = tf.nest.map_structure
 
 
 def loop(
-    step: Step,
+    step: Body,
     carry: Nest,
     sequences: Nest,
     reverse: bool,
-    stop: Callable[[Any, Nest], Any] | None = None,
-    last: Any = None,
-) -> tuple[Nest, Nest, Any]:
+    stop: Callable[[tf.Tensor, Nest], tf.Tensor] | None = None,
+    last: StepCount | None = None,
+) -> tuple[Nest, Nest, StepCount]:
     """Runs `carry, results = step(carry, slices)` along axis 0 of `sequences`.
 
     Returns the last carry; the stacked results, which are in the order of `sequences` in either
@@ -46,7 +50,7 @@ def loop(
     def time(count: tf.Tensor) -> tf.Tensor:
         return steps - 1 - count if reverse else count
 
-    def goes_on(count: tf.Tensor, flat: list[tf.Tensor], _: Any) -> tf.Tensor:
+    def goes_on(count: tf.Tensor, flat: list[tf.Tensor], _: Nest) -> tf.Tensor:
         if stop is None:
             return count < steps
 
@@ -89,7 +93,7 @@ def loop(
     return tf.nest.pack_sequence_as(carry, flat), tf.nest.pack_sequence_as(specs, stacked), taken
 
 
-def written_out(step: Step, carry: Nest, sequences: Nest, reverse: bool) -> tuple[Nest, Nest]:
+def written_out(step: Body, carry: Nest, sequences: Nest, reverse: bool) -> tuple[Nest, Nest]:
     """The last carry and the stacked results, by a loop in Python over a known length."""
     results: list[Nest] = []
     slices = list(zip(*map(tf.unstack, tf.nest.flatten(sequences)), strict=True))
@@ -99,7 +103,9 @@ def written_out(step: Step, carry: Nest, sequences: Nest, reverse: bool) -> tupl
     return carry, _map(lambda *r: tf.stack(r), *(results[::-1] if reverse else results))
 
 
-def shaped(stacked: tf.Tensor, shape: Any, cut_short: bool) -> tf.Tensor:
+def shaped(
+    stacked: tf.Tensor, shape: tf.Tensor | list[tf.Tensor | int], cut_short: bool
+) -> tf.Tensor:
     """Gives a result of `loop` the sizes that it could not know if it took no step."""
     if cut_short:
         stacked = tf.reshape(stacked, [-1])
@@ -107,14 +113,16 @@ def shaped(stacked: tf.Tensor, shape: Any, cut_short: bool) -> tf.Tensor:
     return tf.reshape(stacked, shape)
 
 
-def shaped_like(stacked: tf.Tensor, sequence: tf.Tensor, item: tf.Tensor, cut_short: bool) -> Any:
-    """The same, for the shape `[time, *item.shape]`."""
+def shaped_like(
+    stacked: tf.Tensor, sequence: tf.Tensor, item: tf.Tensor, cut_short: bool
+) -> tf.Tensor:
+    """`shaped`, for the shape `[time, *item.shape]`."""
     stacked = shaped(stacked, tf.concat([tf.shape(sequence)[:1], tf.shape(item)], 0), cut_short)
     stacked.set_shape(sequence.shape[:1].concatenate(item.shape))
     return stacked
 
 
-def result_specs(step: Step, carry: Nest, sequences: Nest) -> Nest:
+def result_specs(step: Body, carry: Nest, sequences: Nest) -> Nest:
     """Traces one step, without running it, to learn what it returns."""
     specs = []
 
@@ -142,7 +150,9 @@ def _read(source: tf.Tensor, t: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return item
 
 
-def _stack(stack: tf.Tensor, spec: tf.TensorSpec, taken: Any, known_steps: int | None) -> tf.Tensor:
+def _stack(
+    stack: tf.Tensor, spec: tf.TensorSpec, taken: StepCount, known_steps: int | None
+) -> tf.Tensor:
     sizes = _sizes(spec.shape, 0 if known_steps == 0 else -1)
     if tf.is_tensor(taken) and spec.shape.rank and not spec.shape.is_fully_defined():
         sizes = tf.where(taken > 0, sizes, _sizes(spec.shape, 0))

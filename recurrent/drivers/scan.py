@@ -1,19 +1,19 @@
 """The general driver, with the contract of Lingvo's `Recurrent`."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
 
 import tensorflow as tf
 
 from compressproj.backend import tracing
 from compressproj.core.values import one_of
+from recurrent.cells.base import TensorLike
 from recurrent.drivers import captures, second_order
-from recurrent.drivers.loop import Nest, loop, shaped, shaped_like
+from recurrent.drivers.loop import Backward, Nest, loop, shaped, shaped_like
 
 _map = tf.nest.map_structure
 
 
-@tf.autograph.experimental.do_not_convert  # Its control flow is plain Python.
+@tf.autograph.experimental.do_not_convert  # The control flow of `scan` is plain Python.
 def scan(
     theta: Nest,
     state0: Nest,
@@ -22,7 +22,7 @@ def scan(
     cell_grad: Callable[..., tuple] | None = None,
     *,
     reverse: bool = False,
-    stop_fn: Callable[[Any, Nest, Nest], Any] | None = None,
+    stop_fn: Callable[[tf.Tensor, Nest, Nest], TensorLike] | None = None,
     omit: Collection[str] = (),
 ) -> tuple[Nest, Nest]:
     """Runs `cell_fn` along axis 0 of `inputs`, and returns all states and the final one.
@@ -45,8 +45,10 @@ def scan(
     def chosen(state: Nest) -> list[tf.Tensor]:
         return [leaf for leaf, kept in zip(tf.nest.flatten(state), stacked, strict=True) if kept]
 
-    def forward(theta: Nest, state0: Nest, inputs: Nest, save: bool) -> tuple[Nest, Nest, Any]:
-        layouts = []  # How the extras nest, which only a call of cell_fn tells.
+    def forward(
+        theta: Nest, state0: Nest, inputs: Nest, save: bool
+    ) -> tuple[Nest, Nest, list[Nest]]:
+        layouts = []  # Only a call of cell_fn tells how the extras nest.
 
         def step(state: Nest, now: Nest) -> tuple[Nest, Nest]:
             state1, extras = _checked_step(cell_fn(theta, state, now), state)
@@ -72,7 +74,7 @@ def scan(
     arguments = (theta, state0, inputs)
 
     @tracing.custom_gradient
-    def run(*floats: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+    def run(*floats: tf.Tensor) -> tuple[list[tf.Tensor], Backward]:
         theta, state0, inputs = _fill(arguments, floats)
         states, final, (previous, kept, layout, taken) = forward(theta, state0, inputs, True)
         results.append((states, final))
@@ -97,7 +99,9 @@ def scan(
             )
             return ([a + b for a, b in zip(dtheta, dtheta_t, strict=True)], dstate0), dinputs
 
-        def backward(*arriving: tf.Tensor, variables: Any = None) -> list[tf.Tensor]:
+        def backward(
+            *arriving: tf.Tensor, variables: list[tf.Variable] | None = None
+        ) -> list[tf.Tensor]:
             captures.refuse_variables(variables, "cell_fn", "theta")
             given = _gradients("gradient", _fill((states, final), arriving), (states, final))
             dstates, dfinal = given[: len(_floats(states))], given[len(_floats(states)) :]
@@ -129,15 +133,15 @@ def _stacked_fields(state: Nest, omit: Collection[str]) -> list[bool]:
         one_of("field to omit", name, fields)
         for name in ([omit] if isinstance(omit, str) else omit)
     ]
-    names = sorted(fields) if hasattr(state, "items") else fields  # The order of tf.nest.
+    names = sorted(fields) if hasattr(state, "items") else fields  # tf.nest sorts a dict's keys.
     return [name not in omit for name in names for _ in tf.nest.flatten(fields[name])]
 
 
-def _tensor(value: Any) -> tf.Tensor | None:
+def _tensor(value: TensorLike | None) -> tf.Tensor | None:
     return None if value is None else tf.convert_to_tensor(value)
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: tf.Tensor | None) -> bool:
     return leaf is not None and leaf.dtype.is_floating
 
 
@@ -146,7 +150,9 @@ def _floats(nest: Nest) -> list[tf.Tensor]:
     return [leaf for leaf in tf.nest.flatten(nest) if _is_float(leaf)]
 
 
-def _fill(nest: Nest, values: Any, wanted: Callable[[Any], bool] = _is_float) -> Nest:
+def _fill(
+    nest: Nest, values: Iterable[tf.Tensor], wanted: Callable[[Nest], bool] = _is_float
+) -> Nest:
     """`nest` with its `wanted` leaves replaced by `values`."""
     supply = iter(values)
     return _map(lambda leaf: next(supply) if wanted(leaf) else leaf, nest)
@@ -173,7 +179,7 @@ def _gradients(name: str, gradient: Nest, value: Nest) -> list[tf.Tensor]:
 
 
 def _check_lengths(inputs: Nest) -> tf.Tensor:
-    """Returns one of the sequences."""
+    """Checks that all sequences have as many steps, and returns one of them."""
     sequences = tf.nest.flatten(inputs)
     shapes = [None if sequence is None else sequence.shape for sequence in sequences]
     if not shapes or any(shape is None or shape.rank == 0 for shape in shapes):
@@ -183,7 +189,7 @@ def _check_lengths(inputs: Nest) -> tf.Tensor:
     return sequences[0]
 
 
-def _checked_step(result: Any, state0: Nest) -> tuple[Nest, Nest]:
+def _checked_step(result: object, state0: Nest) -> tuple[Nest, Nest]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ValueError("cell_fn must return (state1, extras); give None for no extras.")
     try:

@@ -6,18 +6,18 @@ The twin runs only when a second derivative is asked for.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from compressproj.backend import tracing
-from recurrent.drivers.loop import Nest
+from recurrent.drivers.loop import Backward, Gradient, Nest
 
-Tensors = list[tf.Tensor]
-Function = Callable[..., Nest]
+Leaves = list[tf.Tensor]
 
 
-def differentiable_twice(fast: Function, plain: Function, *arguments: Nest) -> Nest:
+def differentiable_twice(
+    fast: Callable[..., Nest], plain: Callable[..., Nest], *arguments: Nest
+) -> Nest:
     """`fast(*arguments)`. `plain` computes the same, in ops that autodiff can follow."""
     leaves = tf.nest.flatten(arguments)
     places = [i for i, leaf in enumerate(leaves) if _is_float(leaf)]
@@ -26,16 +26,17 @@ def differentiable_twice(fast: Function, plain: Function, *arguments: Nest) -> N
     if not sources or tracing.exporting() or not tracing.may_need_second_gradient(sources):
         return fast(*arguments)
 
-    def on(function: Function, values: Tensors) -> Nest:
+    def on(function: Callable[..., Nest], values: Leaves) -> Nest:
         given = dict(zip(places, values, strict=True))
         filled = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
         return function(*tf.nest.pack_sequence_as(arguments, filled))
 
-    arriving = Tensors()  # The gradients of the results, in the backward pass that is under way.
+    # `arriving` holds the gradients of the results, in the backward pass that is under way.
+    arriving = Leaves()
 
     @tracing.custom_gradient
-    def enter(*values: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
-        def backward(*gradients: Any) -> list[Any]:
+    def enter(*values: tf.Tensor) -> tuple[Leaves, Backward]:
+        def backward(*gradients: Gradient) -> list[Gradient]:
             if not any(map(tracing.may_need_gradient, [*sources, *arriving])):
                 return list(gradients)
             return [
@@ -46,8 +47,8 @@ def differentiable_twice(fast: Function, plain: Function, *arguments: Nest) -> N
         return list(values), backward
 
     @tracing.custom_gradient
-    def leave(*values: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
-        def backward(*gradients: Any) -> list[Any]:
+    def leave(*values: tf.Tensor) -> tuple[Leaves, Backward]:
+        def backward(*gradients: Gradient) -> list[Gradient]:
             pairs = zip(gradients, values, strict=True)
             arriving[:] = [
                 tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in pairs
@@ -62,19 +63,19 @@ def differentiable_twice(fast: Function, plain: Function, *arguments: Nest) -> N
 
 
 def _as_function(
-    gradient: Any,
+    gradient: Gradient,
     index: int,
-    plain: Callable[[Tensors], Tensors],
-    sources: Tensors,
-    arriving: Tensors,
+    plain: Callable[[Leaves], Leaves],
+    sources: Leaves,
+    arriving: Leaves,
 ) -> tf.Tensor | None:
     """`gradient`, which is that of `sources[index]`, as a function of `sources` and `arriving`."""
     if gradient is None:
         return None
 
     @tracing.custom_gradient
-    def attached(value: tf.Tensor, *given: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        def backward(dvalue: tf.Tensor) -> list[Any]:
+    def attached(value: tf.Tensor, *given: tf.Tensor) -> tuple[tf.Tensor, Backward]:
+        def backward(dvalue: tf.Tensor) -> list[Gradient]:
             own = [tf.identity(tensor) for tensor in given]
             inputs, doutputs = own[: len(sources)], own[len(sources) :]
             with tf.GradientTape() as outer:
@@ -91,9 +92,9 @@ def _as_function(
     return attached(tf.stop_gradient(tf.convert_to_tensor(gradient)), *sources, *arriving)
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: Nest) -> bool:
     return tf.is_tensor(leaf) and leaf.dtype.is_floating
 
 
-def _floats(nest: Nest) -> Tensors:
+def _floats(nest: Nest) -> Leaves:
     return [leaf for leaf in tf.nest.flatten(nest) if _is_float(leaf)]

@@ -3,39 +3,39 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from compressproj.backend import paths, tracing
 from compressproj.core.theta import Theta
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Cell, State, Step, Tensors
-from recurrent.drivers import arguments, captures, noise, second_order
-from recurrent.drivers.plan import Plan
+from recurrent.cells.base import Cell, State, TensorLike, Tensors, is_self_contained
+from recurrent.drivers import arguments, captures, native_loop, noise, second_order, stock_loop
+from recurrent.drivers.arguments import Settings, StateLike, Stop
 from recurrent.drivers.recomputing import run_recomputing
-from recurrent.drivers.segment import run_segment
+
+Driver = Callable[[tf.Tensor, Tensors, State], tuple[Tensors, State]]  # of x, flags and state0
 
 
 def unroll(
     cell: Cell,
     theta: Theta,
-    x: Any = None,
+    x: TensorLike | None = None,
     *,
-    padding: Any = None,
-    lengths: Any = None,
-    state0: Any = None,
+    padding: TensorLike | None = None,
+    lengths: TensorLike | None = None,
+    state0: StateLike | None = None,
     reverse: bool = False,
     recompute: int | None = None,
     path: str = "auto",
-    reset: Any = None,
-    steps: Any = None,
+    reset: TensorLike | None = None,
+    steps: TensorLike | None = None,
     fields: Sequence[str] | None = None,
-    constants: Mapping[str, Any] | None = None,
-    stop_fn: Callable[[Any, State], Any] | None = None,
+    constants: Theta | None = None,
+    stop_fn: Stop | None = None,
     training: bool = False,
-    seed: Any = None,
-) -> tuple[Any, State]:
+    seed: TensorLike | None = None,
+) -> tuple[tf.Tensor | Tensors, State]:
     """Runs `cell` over `x[time, batch, input_dim]`, and returns all outputs and the final state.
 
     Args:
@@ -53,8 +53,10 @@ def unroll(
       training: turns on dropout and zoneout, with new masks at each call unless `seed` is given.
     """
     x = arguments.inputs(cell, x, steps, state0)
-    plan = Plan(
+    settings = Settings(
         cell,
+        x.dtype,
+        path,
         paths.resolve(path, x.dtype),
         arguments.fields(cell, fields),
         reverse,
@@ -62,53 +64,76 @@ def unroll(
         stop_fn=stop_fn,
     )
     flags = {"padding": arguments.padding(x, padding, lengths), "reset": reset}
-    outputs, final = run(plan, theta, x, flags, state0, recompute, constants)
-    return outputs[plan.fields[0]] if fields is None else outputs, final
+    outputs, final = run(settings, theta, x, flags, state0, recompute, constants)
+    return outputs[settings.fields[0]] if fields is None else outputs, final
 
 
 def run(
-    plan: Plan,
+    settings: Settings,
     theta: Theta,
     x: tf.Tensor,
-    given_flags: Mapping[str, Any],
-    state0: Any,
+    given_flags: Mapping[str, TensorLike | None],
+    state0: StateLike | None,
     recompute: int | None = None,
-    constants: Mapping[str, Any] | None = None,
+    constants: Theta | None = None,
 ) -> tuple[Tensors, State]:
-    """`unroll` for the layers too, whose sequences are batch-major."""
-    arguments.check_inputs(plan, x)
-    flags = arguments.flags(plan, x, given_flags)
-    theta = arguments.theta(plan.cell, theta, constants, x.dtype)
-    state0 = arguments.initial_state(plan, state0, x)
+    """The work of `unroll`, which the layers share, though their sequences are batch-major."""
+    arguments.check_inputs(settings, x)
+    flags = arguments.flags(settings, x, given_flags)
+    theta = arguments.theta(settings.cell, theta, constants, x.dtype)
+    state0 = arguments.initial_state(settings, state0, x)
     if recompute is not None:
         whole_number("recompute", recompute)
-    if recompute and (plan.stops or not set(plan.fields) <= set(state0._fields)):
+    if recompute and (settings.stops or not set(settings.fields) <= set(state0._fields)):
         raise ValueError("recompute cannot go with stop_fn or with alignments; drop one.")
 
     def fast(theta: Tensors, x: tf.Tensor, state0: State) -> tuple[Tensors, State]:
-        driver = functools.partial(run_segment, plan, theta)
+        driver = functools.partial(_run_segment, settings, theta)
         if recompute and not tracing.exporting():
-            driver = functools.partial(run_recomputing, plan, recompute, theta)
-        fixed_sizes = plan.path == "reference" or tracing.compiling() or tracing.exporting()
+            driver = functools.partial(run_recomputing, settings, _run_segment, recompute, theta)
+        fixed_sizes = settings.path == "reference" or tracing.compiling() or tracing.exporting()
         if "padding" in flags and not fixed_sizes:
-            driver = functools.partial(_up_to_the_longest, plan, driver)
+            driver = functools.partial(_up_to_the_longest, settings, driver)
         return driver(x, flags, state0)
 
     def plain(theta: Tensors, x: tf.Tensor, state0: State) -> tuple[Tensors, State]:
-        return run_segment(dataclasses.replace(plan, path="reference"), theta, x, flags, state0)
+        reference = dataclasses.replace(settings, asked_path="reference", path="reference")
+        return _run_segment(reference, theta, x, flags, state0)
 
-    if plan.path == "reference" and not recompute:
+    if settings.path == "reference" and not recompute:
         return plain(theta, x, state0)
     results = second_order.differentiable_twice(fast, plain, theta, x, state0)
-    if type(plan.cell).__module__.startswith("recurrent."):
+    if is_self_contained(settings.cell):
         return results
-    return _guarded(plan, results, theta, x, state0, hoisted_too=bool(recompute))
+    return captures.guard_cell(settings.cell, results, theta, x, state0, bool(recompute))
+
+
+def _run_segment(
+    settings: Settings,
+    theta: Tensors,
+    x: tf.Tensor,
+    flags: Tensors,
+    state0: State,
+    first: tf.Tensor | int = 0,
+) -> tuple[Tensors, State]:
+    """Runs the steps of `x`, which begin at the time `first`, in the loop that is chosen for them.
+
+    `flags` may hold "padding" and "reset".
+    """
+    drawn = noise.draw(settings, first, x)
+    if "padding" in flags:  # A padded input may be NaN, which no product with 0 would remove.
+        x = tf.where(tf.expand_dims(flags["padding"], 2), tf.zeros([], x.dtype), x)
+    chosen = native_loop.choose(settings, theta)
+    if isinstance(chosen, native_loop.NativeLoop):
+        return chosen.run(theta, x, flags, drawn["noise"], state0)
+    return stock_loop.run(settings, theta, x, flags, drawn, state0)
 
 
 def _up_to_the_longest(
-    plan: Plan, driver: Callable[..., Any], x: tf.Tensor, flags: Tensors, state0: State
+    settings: Settings, driver: Driver, x: tf.Tensor, flags: Tensors, state0: State
 ) -> tuple[Tensors, State]:
-    axis = plan.time_axis
+    """Spares `driver` the steps that are padding in every row, and fills in their outputs."""
+    axis = settings.time_axis
     steps = tf.shape(x)[axis]
     real = ~tf.reduce_all(flags["padding"], 1 - axis)
     longest = tf.reduce_max(tf.pad(tf.where(real, tf.range(1, steps + 1), 0), [(1, 0)]))
@@ -120,7 +145,7 @@ def _up_to_the_longest(
         return piece
 
     outputs, final = driver(cut(x), tf.nest.map_structure(cut, flags), state0)
-    carried = (state0 if plan.reverse else final)._asdict()
+    carried = (state0 if settings.reverse else final)._asdict()
     for name, output in outputs.items():
         rest = [steps - longest if a == axis else 1 for a in range(3)]
         if name in carried:
@@ -130,28 +155,3 @@ def _up_to_the_longest(
         output.set_shape([*x.shape[:2], None])
         outputs[name] = output
     return outputs, final
-
-
-def _guarded(
-    plan: Plan, results: Any, theta: Tensors, x: tf.Tensor, state0: State, hoisted_too: bool
-) -> Any:
-    """A user's cell may close over tensors, which the hand-rolled gradient would pass by."""
-    cell = plan.cell
-
-    def multiply(name: str, x: tf.Tensor) -> tf.Tensor:
-        return tf.zeros(tf.concat([tf.shape(x)[:-1], [cell.shapes[name].outputs]], 0), x.dtype)
-
-    def project(theta: Tensors, x: tf.Tensor) -> Any:
-        return tf.nest.map_structure(lambda p: p[0], cell.project(Step(multiply, theta, {}), x))
-
-    def step(theta: Tensors, given: Any, state: State) -> None:
-        cell.step(Step(multiply, theta, {}), state, project(theta, given) if hoisted_too else given)
-
-    given = tf.TensorSpec([None, None, cell.input_dim], x.dtype)
-    if not hoisted_too:
-        traced = tf.function(project, autograph=False).get_concrete_function(theta, given)
-        given = traced.structured_outputs
-    flat = captures.guard(
-        tf.nest.flatten(results), step, (theta, given, state0), "The cell", "constants"
-    )
-    return tf.nest.pack_sequence_as(results, flat)

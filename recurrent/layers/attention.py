@@ -7,8 +7,11 @@ import tensorflow as tf
 
 from compressproj.structures import Dense
 from recurrent.cells.attention import AttentionLSTMCell
-from recurrent.layers.base import Sizes
+from recurrent.drivers.arguments import StateLike
+from recurrent.drivers.loop import Nest
+from recurrent.layers.base import Outputs, Sizes
 from recurrent.layers.gated import GatedLayer
+from recurrent.layers.weights import Structures
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -24,7 +27,7 @@ class AttentionLSTM(GatedLayer):
     def __init__(
         self,
         units: int,
-        structure: Any = Dense(),
+        structure: Structures = Dense(),
         *,
         memory_dim: int,
         return_attention: bool = False,
@@ -40,19 +43,20 @@ class AttentionLSTM(GatedLayer):
         self,
         sequences: tf.Tensor,
         memory: tf.Tensor,
-        initial_state: Any = None,
-        sequences_mask: Any = None,
-        memory_mask: Any = None,
+        initial_state: StateLike | None = None,
+        sequences_mask: tf.Tensor | None = None,
+        memory_mask: tf.Tensor | None = None,
         training: bool = False,
-    ) -> Any:
-        memory, cell = keras.ops.cast(memory, self.compute_dtype), self.make_cell()
+    ) -> Outputs:
+        memory = keras.ops.cast(memory, self.compute_dtype)
+        cell: AttentionLSTMCell = self.make_cell()  # type: ignore[assignment]
         constants = cell.attend(self.tapped_theta(), memory, memory_mask, self.compute_path)
         more = ("context", "alignments") if self.return_attention else ()
         return self.run(sequences, initial_state, sequences_mask, training, constants, more)
 
     def compute_output_shape(  # type: ignore[override]
         self, sequences_shape: Sizes, memory_shape: Sizes
-    ) -> Any:
+    ) -> Nest:
         shapes = super().compute_output_shape(sequences_shape)
         if not self.return_attention:
             return shapes
@@ -60,7 +64,7 @@ class AttentionLSTM(GatedLayer):
         more = [(*sequences_shape[:2], size) for size in (self.memory_dim, memory_shape[1])]
         return (output, *more, *states)
 
-    def compute_mask(self, sequences: Any, mask: Any) -> Any:
+    def compute_mask(self, sequences: Nest, mask: Nest) -> Nest:
         output, *states = tf.nest.flatten(super().compute_mask(sequences, mask))
         masks = [output, *[tf.nest.flatten(mask)[0]] * 2 * self.return_attention, *states]
         return masks if len(masks) > 1 else output

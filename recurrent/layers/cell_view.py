@@ -5,11 +5,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from recurrent.cells.base import TensorLike
+from recurrent.drivers.arguments import StateLike
+
 
 class CellView:
-    """`output, states = layer.cell(x, states)` takes one step. It holds no weights of its own."""
+    """`output, states = layer.cell(x, states)` takes one step, with the layer's weights."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: keras.layers.Layer) -> None:
         self._layer = layer
         sizes = layer.state_size
         self.state_size, self.output_size = sizes if len(sizes) > 1 else sizes[0], sizes[0]
@@ -20,7 +23,9 @@ class CellView:
             raise AttributeError(name)
         return getattr(self._layer, name)
 
-    def call(self, inputs: Any, states: Any, training: bool = False) -> tuple[tf.Tensor, Any]:
+    def call(
+        self, inputs: TensorLike, states: StateLike, training: bool = False
+    ) -> tuple[tf.Tensor, list[tf.Tensor] | tf.Tensor]:
         x = keras.ops.convert_to_tensor(inputs)[:, None]
         self._layer.add_weights(x.shape[-1])
         _, final = self._layer.unrolled(x, states, None, training)

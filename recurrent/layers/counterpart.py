@@ -1,21 +1,24 @@
 """A recurrent layer that Keras and other systems have too."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 
+from compressproj.core.theta import Arrays
 from compressproj.layers.base import shared_config
 from compressproj.structures import Dense
 from recurrent.layers import foreign
-from recurrent.layers.base import SEQUENCE_OPTIONS, RecurrentLayer
+from recurrent.layers.base import SEQUENCE_OPTIONS, Outputs, RecurrentLayer
+from recurrent.layers.weights import Structures
 
 _KERAS_OPTIONS = ("units", "activation", "use_bias", "dropout", "recurrent_dropout", "seed")
 
 
 class Counterpart(RecurrentLayer):
-    """Arguments that it shares with Keras' layer mean the same."""
+    """The arguments that a counterpart shares with Keras' layer mean the same in both."""
 
     STOCK: ClassVar[tuple[type, ...]] = ()  # Keras' layer, and its cell
     KERAS_OPTIONS: ClassVar[tuple[str, ...]] = ()  # those of that cell which not all cells have
@@ -27,27 +30,27 @@ class Counterpart(RecurrentLayer):
         return type(layer) in (cls.STOCK[0], keras.layers.RNN) and type(layer.cell) is cls.STOCK[1]
 
     @classmethod
-    def like(cls, layer: keras.layers.Layer, structure: Any) -> Any:
+    def like(cls, layer: keras.layers.Layer, structure: Structures) -> Self:
         weights = ["kernel", "recurrent", "bias"]
         config = shared_config(layer.cell, [*_KERAS_OPTIONS, *cls.KERAS_OPTIONS], weights)
         config |= shared_config(layer, SEQUENCE_OPTIONS, [])
         return cls(structure=structure, input_dim=layer.cell.kernel.shape[0], **config)
 
-    def export_weights(self, system: str) -> dict[str, np.ndarray]:
+    def export_weights(self, system: str) -> Arrays:
         """The dense weights under the names, and in the gate order, of another system.
 
         `system` is "keras" or "pytorch", and for an LSTM also "lingvo", "quagga" or "caffe2".
         """
         return foreign.export(self.foreign_kind(system), system, self._by_name())
 
-    def import_weights(self, system: str, weights: Mapping[str, Any]) -> None:
-        """The inverse of `export_weights`, for a built layer. Takes the closest that fit."""
+    def import_weights(self, system: str, weights: Mapping[str, ArrayLike]) -> None:
+        """The inverse of `export_weights`, which fits the weights to a built layer's structure."""
         self.load_arrays(foreign.read(self.foreign_kind(system), system, weights, self._by_name()))
 
     def foreign_kind(self, system: str) -> str:
         return "Elman"
 
-    def _by_name(self) -> dict[str, np.ndarray]:
+    def _by_name(self) -> Arrays:
         return dict(zip(self.dense_names(), map(np.asarray, self.to_dense()), strict=True))
 
 
@@ -61,9 +64,9 @@ class GatedCounterpart(Counterpart):
     def __init__(
         self,
         units: int,
-        structure: Any = Dense(),
+        structure: Structures = Dense(),
         *,
-        use_cudnn: Any = "auto",
+        use_cudnn: bool | str = "auto",
         implementation: int = 2,
         **options: Any,
     ) -> None:
@@ -76,7 +79,7 @@ class GatedCounterpart(Counterpart):
     def drops_by_gate(self) -> bool:
         return self.implementation == 1 or self.recurrent_dropout > 0
 
-    def run(self, *arguments: Any, **named: Any) -> Any:
+    def run(self, *arguments: Any, **named: Any) -> Outputs:
         if self.use_cudnn is True:
             raise ValueError(f"{self.name!r} cannot run on cuDNN; pass use_cudnn='auto'.")
         return super().run(*arguments, **named)

@@ -7,7 +7,8 @@ import keras
 from compressproj.core import plugins
 from compressproj.core.values import one_of
 from recurrent.cells.base import Cell
-from recurrent.layers.base import RecurrentLayer, cell_options
+from recurrent.layers.base import RecurrentLayer
+from recurrent.layers.weights import cell_options
 
 
 @keras.saving.register_keras_serializable("compressproj")

@@ -1,13 +1,12 @@
 """The weights of recurrent layers as other systems hold them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from compressproj.core.theta import Arrays
 from compressproj.core.values import one_of
-
-Arrays = dict[str, np.ndarray]
 
 # The order of the gates along the last axis, in Keras' letters.
 _ORDERS = {
@@ -29,11 +28,11 @@ _NAMES = {
     "quagga": ("W", "R", "b", None),
     "caffe2": ("i2h_w", "gates_t_w", "i2h_b", None),
 }
-_SECOND_BIAS = {"pytorch": "bias_hh_l0", "caffe2": "gates_t_b"}  # These also hold transposes.
+_SECOND_BIAS = {"pytorch": "bias_hh_l0", "caffe2": "gates_t_b"}  # Both systems transpose too.
 
 
 def export(cell: str, system: str, ours: Arrays) -> Arrays:
-    """`ours` is by Keras' names."""
+    """The weights `ours`, which go by Keras' names, as `system` holds them."""
     order, theirs = _order(cell, system), {}
     for own, name in zip(_NAMES["keras"], _NAMES[system], strict=True):
         if own not in ours:
@@ -49,7 +48,7 @@ def export(cell: str, system: str, ours: Arrays) -> Arrays:
     return theirs
 
 
-def read(cell: str, system: str, given: Mapping[str, Any], like: Arrays) -> Arrays:
+def read(cell: str, system: str, given: Mapping[str, ArrayLike], like: Arrays) -> Arrays:
     """The inverse of `export`, for a layer whose weights have the names and shapes of `like`."""
     theirs = {name: np.asarray(value) for name, value in given.items()}
     expected = {name: value.shape for name, value in export(cell, system, like).items()}

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from compressproj.layers.options import WeightOptions
-from recurrent.layers.base import RecurrentLayer
+from recurrent.layers.base import RecurrentLayer, Sizes
 
 
 class GatedLayer(RecurrentLayer):
@@ -20,7 +20,7 @@ class GatedLayer(RecurrentLayer):
         if not self.unit_forget_bias:
             return self._bias
 
-        def open_forget_gate(_: Any, dtype: str | None = None) -> tf.Tensor:
+        def open_forget_gate(_: Sizes, dtype: str | None = None) -> tf.Tensor:
             before = [] if self.coupled_gates else [self._bias.initializer((self.units,), dtype)]
             after = self._bias.initializer((2 * self.units,), dtype)
             return tf.concat([*before, tf.ones([self.units], after.dtype), after], 0)

@@ -1,5 +1,6 @@
 """The compressed counterpart of `keras.layers.LSTM`, and the LSTM that has no input."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -8,8 +9,11 @@ import tensorflow as tf
 from compressproj.core.values import whole_number
 from compressproj.structures import Dense
 from recurrent.cells.lstm import InputlessLSTMCell, LSTMCell
+from recurrent.drivers.loop import Nest
+from recurrent.layers.base import Outputs, Sizes
 from recurrent.layers.counterpart import GatedCounterpart
 from recurrent.layers.gated import GatedLayer
+from recurrent.layers.weights import Structures
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -36,23 +40,25 @@ class InputlessLSTM(GatedLayer):
 
     CELL = InputlessLSTMCell
 
-    def __init__(self, units: int, structure: Any = Dense(), *, steps: int, **options: Any) -> None:
+    def __init__(
+        self, units: int, structure: Structures = Dense(), *, steps: int, **options: Any
+    ) -> None:
         if options.get("stateful") or options.get("dropout") or options.pop("input_dim", 0):
             raise ValueError("InputlessLSTM takes no stateful, dropout or input_dim; remove it.")
         super().__init__(units, structure, input_dim=0, **options)
         self.steps = whole_number("steps", steps, minimum=0)
 
-    def build(self, state_shape: Any) -> None:  # type: ignore[override]
+    def build(self, state_shape: Sequence[Sizes]) -> None:  # type: ignore[override]
         pass
 
-    def call(self, state: Any, training: bool = False) -> Any:  # type: ignore[override]
+    def call(self, state: Sequence[tf.Tensor], training: bool = False) -> Outputs:  # type: ignore[override]
         nothing = tf.zeros([tf.shape(state[0])[0], self.steps, 0])
         return super().call(nothing, state, None, training)
 
-    def compute_output_shape(self, state_shape: Any) -> Any:  # type: ignore[override]
+    def compute_output_shape(self, state_shape: Sequence[Sizes]) -> Nest:  # type: ignore[override]
         return super().compute_output_shape((state_shape[0][0], self.steps, 0))
 
-    def compute_mask(self, *_: Any) -> None:
+    def compute_mask(self, *_: Nest) -> None:
         return None
 
     def get_config(self) -> dict[str, Any]:

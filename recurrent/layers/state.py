@@ -1,9 +1,10 @@
 """What a stateful layer carries from one call to the next."""
 
-from typing import Any
+from collections.abc import MutableMapping
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compressproj.layers.base import add_checkpointed_weight
 
@@ -25,11 +26,11 @@ class CarriedState(keras.layers.Layer):
     def weights(self) -> list[keras.Variable]:
         return []
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: MutableMapping[str, ArrayLike]) -> None:
         for index, field in enumerate(self.variables):
             store[str(index)] = field
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: MutableMapping[str, ArrayLike]) -> None:
         """A state that was saved for another batch size cannot go on, so this one starts anew."""
         for index, field in enumerate(self.variables):
             stored = np.asarray(store[str(index)]) if str(index) in store.keys() else None  # noqa: SIM118

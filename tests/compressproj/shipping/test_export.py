@@ -10,7 +10,7 @@ import compressproj as cp
 import recurrent as rc
 from compressproj.backend import tracing
 from compressproj.reporting import sources
-from recurrent.drivers import buffers, exported
+from recurrent.drivers import buffers, nested_loops
 from tests import zoo
 from tests.helpers import ONE_OF_EACH, assert_close, normal, python
 
@@ -214,7 +214,7 @@ def test_an_exported_loop_copies_in_proportion_to_its_steps(backwards, rng, monk
         copied.assign_add(tf.size(buffer))
         return buffers.with_row(buffer, index, row)
 
-    monkeypatch.setattr(exported, "with_row", counting)
+    monkeypatch.setattr(nested_loops, "with_row", counting)
     layer = rc.Elman(1, input_dim=1, return_sequences=True, go_backwards=backwards)
     with tracing.exporting_to("saved_model"):
         serve = tf.function(layer).get_concrete_function(tf.TensorSpec([None, None, 1]))

@@ -5,12 +5,10 @@ it. One buffer for all steps would make the time grow with the square of their n
 are nested: the innermost fills a buffer of 16 steps, the next a buffer of 16 of those, and so on.
 """
 
-from typing import Any
-
 import tensorflow as tf
 
 from recurrent.drivers.buffers import with_row
-from recurrent.drivers.loop import Nest, Step
+from recurrent.drivers.loop import Body, Nest, StepCount
 
 _ROWS = 16  # of each buffer but the outermost
 _DEPTH = 4  # of the loops, for an unknown length: the outermost has a row for each 4,096 steps
@@ -18,8 +16,8 @@ _DEPTH = 4  # of the loops, for an unknown length: the outermost has a row for e
 _map = tf.nest.map_structure
 
 
-def exported_loop(
-    step: Step, carry: Nest, sequences: Nest, reverse: bool, like: Nest
+def nested_loops(
+    step: Body, carry: Nest, sequences: Nest, reverse: bool, like: Nest
 ) -> tuple[Nest, Nest]:
     """`loop`, for a step whose first result is `like`; the others are dropped."""
     first = tf.nest.flatten(sequences)[0]
@@ -27,14 +25,14 @@ def exported_loop(
     depth = _depth(known) if tf.nest.flatten(like) else 1
 
     # spans[level] is the number of steps in one row of that level's buffer, or in all of the last.
-    spans: list[Any] = [1]
+    spans: list[StepCount] = [1]
     for level in range(depth):
         rows = (steps + spans[-1] - 1) // spans[-1]
         spans.append(
             spans[-1] * tf.clip_by_value(rows, 1, _ROWS if level < depth - 1 else rows + 1)
         )
 
-    def fill(level: int, begin: Any, state: Nest) -> tuple[Nest, Nest]:
+    def fill(level: int, begin: StepCount, state: Nest) -> tuple[Nest, Nest]:
         """Takes up to `spans[level]` steps. Their results lie one batch after the other."""
         if level == 0:
             t = steps - 1 - begin if reverse else begin

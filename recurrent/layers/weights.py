@@ -1,0 +1,142 @@
+"""The half of a recurrent layer that holds a cell's options and weights."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.core.theta import Theta, prefixed
+from compressproj.core.values import one_of, whole_number
+from compressproj.layers import StructuredLayer
+from compressproj.layers.options import WeightOptions
+from compressproj.structures import Structure
+from compressproj.structures.matrices import Matrix
+from recurrent.cells.base import Cell, TensorLike, Vector
+
+# A layer takes one structure for all its matrices, or one for each by name, as values or as text.
+Structures = Structure | str | Mapping[str, Structure | str]
+
+
+class CellWeights(StructuredLayer):
+    """Owns the variables of a `CELL`, whose options become attributes. It has no `call`."""
+
+    CELL: ClassVar[type[Cell]]
+    DEFAULTS: ClassVar[dict[str, object]] = {}  # where they are not the cell's
+
+    def __init__(
+        self,
+        units: int,
+        structure: Structures,
+        kernel: WeightOptions,
+        recurrent: WeightOptions,
+        bias: WeightOptions,
+        /,
+        **kwargs: Any,
+    ) -> None:
+        defaults = cell_options(self.CELL) | self.DEFAULTS
+        chosen = {name: kwargs.pop(name, default) for name, default in defaults.items()}
+        super().__init__(structure, **kwargs)
+        for name, value in chosen.items():
+            setattr(self, name, keras.activations.get(value) if _is_activation(name) else value)
+        self.units = whole_number("units", units)
+        self.input_dim: int | None = None
+        self._kernel, self._recurrent, self._bias = kernel, recurrent, bias
+        self.__dict__.update(kernel.attributes("kernel") | bias.attributes("bias"))
+        self.__dict__.update(recurrent.attributes("recurrent"))
+
+    def make_cell(self) -> Cell:
+        """The cell of the built layer, which takes its `theta`."""
+        return self._cell(self.input_dim, self.structure)
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        return {} if self.input_dim is None else self.make_cell().matrices
+
+    @property
+    def waits_for_batch_size(self) -> bool:
+        """Whether the layer needs more than its weights to count as built."""
+        return False
+
+    def add_weights(self, input_dim: int | None) -> None:
+        """Creates `theta`, once."""
+        if self._theta or input_dim is None:
+            return
+        cell, self.input_dim = self._cell(input_dim, self.structure), int(input_dim)
+        for name in cell.matrices:
+            like_kernel = name in (*cell.HOISTED, "projection")
+            self.add_matrix(name, self._kernel if like_kernel else self._recurrent)
+        for name, vector in cell.vectors.items():
+            self.add_vector(
+                name, vector.shape, self.bias_options() if name == "bias" else _plain(vector)
+            )
+        self.built = not self.waits_for_batch_size
+
+    def dense_names(self) -> list[str]:
+        """The order of `to_dense`: Keras' three weights, and then any others."""
+        names = dict.fromkeys(key.partition("/")[0] for key in self.theta)
+        first = [name for name in ("kernel", "recurrent_kernel", "bias") if name in names]
+        return [*first, *(name for name in names if name not in first)]
+
+    def to_dense(self) -> list[tf.Tensor]:
+        """The weights as the matching Keras layer holds them; a projection comes last."""
+        theta = self.theta
+        return [
+            tf.convert_to_tensor(theta[name]) if name in theta else self.dense_matrix(name)
+            for name in self.dense_names()
+        ]
+
+    def load_dense(self, *weights: TensorLike | None, **named: TensorLike | None) -> None:
+        """Takes the closest weights that the structure can hold, in the order of `to_dense`.
+
+        They may be given by name too. What is left out, or None, stays as it is.
+        """
+        first = weights[0] if weights else named.get("kernel")
+        self.add_weights(None if first is None else np.shape(first)[0])
+        names = self.dense_names()
+        if any(extra is not None for extra in weights[len(names) :]):
+            raise ValueError(f"{self.name!r} has only the weights {names}, got {len(weights)}.")
+        named = {one_of("weight", k, names): v for k, v in named.items() if v is not None}
+        self.load_arrays(dict(zip(names, weights, strict=False)) | named)
+
+    def tapped_theta(self) -> Theta:
+        """The `theta` that a call multiplies by."""
+        theta = self.theta
+        for name in self.matrices:
+            theta |= prefixed(name, self.tapped(theta, name))
+        return theta
+
+    def get_config(self) -> dict[str, Any]:
+        config = {"units": self.units, "input_dim": self.input_dim}
+        for name in cell_options(self.CELL):
+            value = getattr(self, name)
+            config[name] = keras.activations.serialize(value) if _is_activation(name) else value
+        config |= self._kernel.config("kernel") | self._recurrent.config("recurrent")
+        return super().get_config() | config | self._bias.config("bias")
+
+    def bias_options(self) -> WeightOptions:
+        return self._bias
+
+    def _cell(self, input_dim: int | None, structure: Structures) -> Cell:
+        options = {name: getattr(self, name) for name in cell_options(self.CELL)}
+        sizes = (input_dim, self.units) if self.CELL.HOISTED else (self.units,)
+        kind: Callable[..., Cell] = self.CELL
+        return kind(*sizes, structure, **options)
+
+
+def cell_options(cell: type[Cell]) -> dict[str, Any]:
+    """The arguments of a cell's class that follow the structure, with their defaults."""
+    return {field.name: field.default for field in dataclasses.fields(cell)[3:] if field.init}
+
+
+def _is_activation(name: str) -> bool:
+    return name in ("activation", "recurrent_activation")
+
+
+def _plain(vector: Vector) -> WeightOptions:
+    _, initial, spread = vector
+    if spread:
+        return WeightOptions(keras.initializers.RandomUniform(initial - spread, initial + spread))
+    return WeightOptions(keras.initializers.Constant(initial))
