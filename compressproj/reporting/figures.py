@@ -3,11 +3,11 @@
 import base64
 import io
 import math
-from typing import Any
 
 import numpy as np
 
 from compressproj.core.theta import cast
+from compressproj.reporting.rows import Row
 from compressproj.structures import forms
 from compressproj.structures.base import arrays
 from compressproj.structures.forms import Compact, Form, Full
@@ -31,14 +31,14 @@ def form_of(held: Held) -> Form:
     return Full(held.dense())
 
 
-def pattern(form: Form) -> dict[str, Any]:
+def pattern(form: Form) -> Row:
     """The zeros, and pictures of the whole and of its corner: darker where weights are kept."""
     if isinstance(form, Compact):
         down, across = map(_pixels, form.shape, _PICTURE)
         counts = form.nonzeros(down, across)
         shares = counts / np.outer(np.bincount(down), np.bincount(across))
         whole = np.rint(_ZERO - (_ZERO - _KEPT) * shares).astype(np.uint8)
-        cells = map(np.minimum, map(np.arange, form.shape), _CORNER)  # The last holds the rest.
+        cells = map(np.minimum, map(np.arange, form.shape), _CORNER)  # The last cell is the rest.
         kept, count = form.nonzeros(*cells), counts.sum()
     else:
         kept = np.concatenate([form.rows(band) != 0 for band in form.bands()])

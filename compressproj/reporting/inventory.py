@@ -1,25 +1,25 @@
 """Counts what each layer stores: the `layers` of a report."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import keras
 import numpy as np
 
 from compressproj.models import tree
 from compressproj.models.internals import Layer
 from compressproj.reporting import figures
-from compressproj.structures import Structure
+from compressproj.reporting.rows import Row
 from compressproj.structures.fitting import relative_error
 from compressproj.structures.matrices import Held
 
-Row = dict[str, Any]
-Contents = dict[str, tuple[dict[str, Held], list[Any]]]  # each layer's matrices and vectors
+Vectors = Sequence[keras.Variable | np.ndarray]  # a layer's weights that are no matrices
+Contents = dict[str, tuple[dict[str, Held], Vectors]]  # each layer's matrices and vectors
 
 TOTALS = ("parameters", "dense_parameters", "stored_bytes", "multiply_adds")
 
 
 def contents(model: Layer) -> Contents:
-    """What several layers share goes to the first."""
+    """The weights of each layer, by its path. A shared weight goes to the first that holds it."""
     found: Contents = {}
     owners: dict[int, Layer] = {}
     for path, layer in tree.walk(model):
@@ -48,7 +48,7 @@ def totals(layers: Sequence[Row]) -> Row:
 
 
 def _row(
-    name: str, matrices: Mapping[str, Held], vectors: Sequence[Any], baseline: Mapping[str, Held]
+    name: str, matrices: Mapping[str, Held], vectors: Vectors, baseline: Mapping[str, Held]
 ) -> Row:
     described = [_matrix(key, held, baseline.get(key)) for key, held in matrices.items()]
     arrays = [np.asarray(vector) for vector in vectors]
@@ -84,7 +84,7 @@ def _matrix(name: str, held: Held, baseline: Held | None) -> Row:
         "structure": repr(held.structure),
         "shape": list(form.shape),
         "dense_parameters": size,
-        "dense_bytes": size * _itemsize(held.structure, held),
+        "dense_bytes": size * _itemsize(held),
         "error": None,
         "baseline_norm": None,
     }
@@ -93,6 +93,6 @@ def _matrix(name: str, held: Held, baseline: Held | None) -> Row:
     return row | figures.pattern(form)
 
 
-def _itemsize(structure: Structure, held: Held) -> int:
-    name = next(key for key, v in structure.variables(held.shape).items() if v.trainable)
+def _itemsize(held: Held) -> int:
+    name = next(key for key, v in held.structure.variables(held.shape).items() if v.trainable)
     return np.asarray(held.theta[name]).itemsize

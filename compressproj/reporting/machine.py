@@ -4,16 +4,16 @@ import importlib.metadata
 import platform
 import re
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.backend import paths
+from compressproj.reporting.rows import Row
 
 
-def describe() -> dict[str, Any]:
+def describe() -> Row:
     library = kernels.load()
     return {
         "processor": _processor(),
@@ -28,7 +28,7 @@ def describe() -> dict[str, Any]:
     }
 
 
-def sentence(machine: dict[str, Any]) -> str:
+def sentence(machine: Row) -> str:
     parts = [f"{key.replace('_', ' ')}: {value}" for key, value in machine.items() if value]
     return f"Measured on {'; '.join(parts)}."
 

@@ -12,19 +12,23 @@ from compressproj.converting.tfmot import from_tfmot, is_legacy
 from compressproj.models import tree
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
-from compressproj.reporting import inventory, state, timing
-from compressproj.reporting.inventory import Contents, Row
+from compressproj.reporting import inventory, loops, state, timing
+from compressproj.reporting.inventory import Contents
 from compressproj.reporting.report import Report
+from compressproj.reporting.rows import Arm, Row
 from compressproj.reporting.timing import Traced
 from compressproj.training.shortfalls import shortfalls
+
+Nest = Any  # arrays or tensors, in the structure that a model takes or gives
+Evaluate = Callable[[Layer], float | Mapping[str, float]]  # a model's quality, named or not
 
 
 def report(
     model: Layer | Mapping[str, Layer],
     baseline: Layer | None = None,
-    sample: Any = None,
+    sample: Nest = None,
     *,
-    evaluate: Callable[[Any], Any] | None = None,
+    evaluate: Evaluate | None = None,
     training: bool = True,
 ) -> Report:
     """Compares `model` with `baseline`, in total and layer by layer. Both may be of tf_keras.
@@ -52,8 +56,9 @@ def report(
     if sample is not None:
         with state.preserved(*models.values()):
             _time(models, arms, as_tensors(sample), training)
-    for name, each in models.items() if evaluate else ():
-        arms[name]["metric"] = quality(evaluate, each)
+    if evaluate:
+        for name, each in models.items():
+            arms[name]["metric"] = quality(evaluate, each)
     shapes = keras.tree.map_structure(lambda x: list(np.shape(x)), sample)
     summary = "No sample was given, so nothing was timed."
     if sample is not None:
@@ -71,14 +76,14 @@ def report(
 
 def describe(
     name: str, layers: Contents, baseline: Contents | None = None, inference: Traced | None = None
-) -> Row:
+) -> Arm:
     """An arm, without its times."""
-    rows = inventory.rows(layers, baseline)
+    rows = [row | loops.entries(layers[row["name"]][0]) for row in inventory.rows(layers, baseline)]
     path = _path(inference, rows) if inference else None
     return {"name": name, "path": path} | inventory.totals(rows) | {"layers": rows}
 
 
-def layer_notes(arm: Row) -> list[str]:
+def layer_notes(arm: Arm) -> list[str]:
     """Names the layers left dense, and those that got slower."""
     layers = [row for row in arm["layers"] if row["matrices"]]
     dense = [
@@ -96,20 +101,20 @@ def layer_notes(arm: Row) -> list[str]:
     return [f"{title}: {', '.join(names)}." for title, names in groups.items() if names]
 
 
-def quality(evaluate: Any, model: Layer) -> Row:
+def quality(evaluate: Evaluate, model: Layer) -> Row:
     result, name = evaluate(model), "quality"
     if isinstance(result, Mapping) and len(result) == 1:
         ((name, result),) = result.items()
     if not isinstance(np.asarray(result)[()], numbers.Real):
         raise ValueError(f"evaluate must return a number, or {{name: number}}, got {result!r}.")
-    return {"name": str(name), "valid": float(result), "test": None}
+    return {"name": str(name), "valid": float(np.asarray(result)), "test": None}
 
 
-def as_tensors(sample: Any) -> Any:
+def as_tensors(sample: Nest) -> Nest:
     return keras.tree.map_structure(tf.convert_to_tensor, sample)
 
 
-def layer_calls(model: Layer, sample: Any) -> dict[str, list[Call]]:
+def layer_calls(model: Layer, sample: Nest) -> dict[str, list[Call]]:
     """What `sample` gives each layer that has matrices, by path."""
     paths = {id(layer): path for path, layer in tree.walk(model) if tree.matrices(layer)}
     calls: dict[str, list[Call]] = {}
@@ -122,13 +127,13 @@ def layer_calls(model: Layer, sample: Any) -> dict[str, list[Call]]:
 def alone(calls: list[Call]) -> Traced:
     """A layer's calls, without the rest of its model."""
 
-    def repeat(tensors: list[list[tf.Tensor]]) -> list[Any]:
+    def repeat(tensors: list[list[tf.Tensor]]) -> list[Nest]:
         return [call.repeat(own) for call, own in zip(calls, tensors, strict=True)]
 
     return Traced(repeat, [call.tensors() for call in calls])
 
 
-def _time(models: dict[str, Layer], arms: dict[str, Row], sample: Any, training: bool) -> None:
+def _time(models: dict[str, Layer], arms: dict[str, Arm], sample: Nest, training: bool) -> None:
     whole = {}
     for name, model in models.items():
         whole[name, "inference"] = Traced(model, sample)
@@ -149,8 +154,8 @@ def _time(models: dict[str, Layer], arms: dict[str, Row], sample: Any, training:
                     row["inference_speedup"] = times["baseline"].median / measured.median
 
 
-def _gradients(model: Layer) -> Callable[[Any], Any]:
-    def step(sample: Any) -> Any:
+def _gradients(model: Layer) -> Callable[[Nest], Nest]:
+    def step(sample: Nest) -> Nest:
         with tf.GradientTape() as tape:
             outputs = [y for y in tf.nest.flatten(model(sample, training=True)) if y is not None]
         floats = [y for y in outputs if y.dtype.is_floating]

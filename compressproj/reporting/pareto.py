@@ -1,15 +1,14 @@
 """The arms that no other beats in both quality and cost."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-Arm = Mapping[str, Any]
+from compressproj.reporting.rows import Arm
 
 COSTS = {"stored_bytes": "size", "inference_ms": "latency"}
 
 
 def split(arm: Arm) -> str:
-    """The one whose quality is shown."""
+    """The split of the data whose quality is shown."""
     return "valid" if (arm["metric"] or {}).get("test") is None else "test"
 
 
@@ -18,7 +17,7 @@ def quality(arm: Arm) -> float | None:
 
 
 def front(arms: Sequence[Arm], cost: str) -> list[Arm]:
-    """By rising cost. It is empty unless the metric says which way is better."""
+    """The front, by rising cost. It is empty unless the metric says which way is better."""
     points = [
         (arm[cost], arm["metric"][split(arm)] * (-1 if higher else 1), index)
         for index, arm in enumerate(arms)

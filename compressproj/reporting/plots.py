@@ -3,23 +3,25 @@
 import functools
 import io
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
 from compressproj.reporting import pareto, text
-
-Arm = Mapping[str, Any]
+from compressproj.reporting.rows import Arm
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ["#000000", "#e69f00", "#56b4e9", "#009e73", "#d55e00", "#cc79a7", "#0072b2"]
 _MARKERS = "osD^vPX*"
 _LEGEND = 40  # entries
-_SHOWN = " "  # Put before a label, which Matplotlib would hide if it began with "_".
+_SHOWN = " "  # This goes before a label, which Matplotlib would hide if it began with "_".
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,  # An arm's name may hold dollar signs.
@@ -51,9 +53,9 @@ def drawn(arms: Sequence[Arm], formats: Sequence[str]) -> dict[str, dict[str, by
     return plots
 
 
-def _legend(figure: Figure, lines: Sequence[Any]) -> None:
+def _legend(figure: Figure, lines: Sequence[Line2D]) -> None:
     shown = lines[:_LEGEND]
-    labels = [line.get_label() for line in shown]
+    labels = [str(line.get_label()) for line in shown]
     labels[-1] += f" (and {len(lines) - _LEGEND} more)" * (len(lines) > _LEGEND)
     legend = figure.legend(shown, labels, loc="outside lower center", ncols=2, frameon=False)
     for entry in legend.get_texts():
@@ -63,7 +65,7 @@ def _legend(figure: Figure, lines: Sequence[Any]) -> None:
 def _saved(figure: Figure, format: str) -> bytes:
     file, date = io.BytesIO(), "Date" if format == "svg" else "CreationDate"
     for label in figure.findobj(Text) if format == "pdf" else ():
-        label.set_text(label.get_text().replace("\ufeff", ""))  # Invisible, and fatal to a PDF.
+        label.set_text(label.get_text().replace("\ufeff", ""))  # This invisible mark breaks a PDF.
     figure.savefig(file, format=format, metadata=dict.fromkeys([date, "Creator"]))
     return file.getvalue()
 
@@ -72,14 +74,14 @@ def _colour(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
-def _look(index: int, arm: Arm) -> dict[str, str]:
+def _look(index: int, arm: Arm) -> dict[str, Any]:
     name = str(arm["name"])
     name = name if len(name) <= 40 else f"{name[:20]}…{name[-19:]}"
     return {"color": _colour(index), "label": _SHOWN + text.line(name)}
 
 
-def _quality(axes: Any, arms: Sequence[Arm], cost: str, scale: float, label: str) -> None:
-    """The bars are one standard deviation over the seeds."""
+def _quality(axes: Axes, arms: Sequence[Arm], cost: str, scale: float, label: str) -> None:
+    """Draws quality against `cost`. The bars are one standard deviation over the seeds."""
     for index, arm in enumerate(arms):
         if arm.get(cost) is not None and (y := pareto.quality(arm)) is not None:
             x, split = arm[cost] * scale, pareto.split(arm)
@@ -89,32 +91,33 @@ def _quality(axes: Any, arms: Sequence[Arm], cost: str, scale: float, label: str
             axes.set(xlabel=label, ylabel=f"{split} {text.line(arm['metric']['name'])}")
     if len(front := pareto.front(arms, cost)) > 1:
         xs, ys = [arm[cost] * scale for arm in front], [pareto.quality(arm) for arm in front]
-        axes.step(xs, ys, where="post", color="#999999", zorder=1, label="Pareto front")
+        axes.step(xs, np.array(ys), where="post", color="#999999", zorder=1, label="Pareto front")
     axes.margins(0.1)
     axes.set_xlim(left=0)
 
 
-def _lines(axes: Any, arms: Sequence[Arm], key: str, **style: Any) -> None:
+def _lines(axes: Axes, arms: Sequence[Arm], key: str, **style: Any) -> None:
     for index, arm in enumerate(arms):
         if points := [
             (p["step"], p[key]) for p in arm.get("history", []) if p.get(key) is not None
         ]:
-            dashes = {"linestyle": ["-", "--", "-."][index % 3]}  # Curves often coincide.
+            # Curves often coincide, and dashes let each show.
+            dashes: dict[str, Any] = {"linestyle": ["-", "--", "-."][index % 3]}
             axes.plot(*zip(*points, strict=True), **_look(index, arm) | dashes | style)
 
 
-def _as_sparsity(axes: Any, label: str) -> None:
+def _as_sparsity(axes: Axes, label: str) -> None:
     axes.set(xlabel="step", ylim=(-0.03, 1), ylabel=label)
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
 
 
-def _sparsity(axes: Any, arms: Sequence[Arm]) -> None:
+def _sparsity(axes: Axes, arms: Sequence[Arm]) -> None:
     _lines(axes, arms, "sparsity")
     _as_sparsity(axes, "zeros in the compressed matrices")
 
 
-def _learning(axes: Any, arms: Sequence[Arm], key: str) -> None:
-    """With each arm's schedule dotted in, against an axis of its own."""
+def _learning(axes: Axes, arms: Sequence[Arm], key: str) -> None:
+    """Draws the curves of `key`, and each arm's schedule in dots against an axis of its own."""
     name = next((arm["metric"]["name"] for arm in arms if arm["metric"]), "quality")
     _lines(axes, arms, key, **({"marker": "."} if key == "valid" else {}))
     axes.set(xlabel="step", ylabel=f"valid {text.line(name)}" if key == "valid" else key)
@@ -126,7 +129,7 @@ def _learning(axes: Any, arms: Sequence[Arm], key: str) -> None:
         right.spines["right"].set_visible(True)
 
 
-PLOTS: dict[str, Callable[[Any, Sequence[Arm]], None]] = {
+PLOTS: dict[str, Callable[[Axes, Sequence[Arm]], None]] = {
     "Quality against size": functools.partial(
         _quality, cost="stored_bytes", scale=1e-6, label="MB"
     ),

@@ -12,7 +12,8 @@ from typing import Any
 
 from compressproj.core import files
 from compressproj.core.values import within_limit
-from compressproj.reporting import machine, pareto, tables, text
+from compressproj.reporting import loops, machine, pareto, tables, text
+from compressproj.reporting.rows import Arm, Row
 
 FORMAT = 1
 MAX_BYTES = 2_000_000_000
@@ -48,13 +49,13 @@ class Report:
         cls,
         title: str,
         summary: str,
-        arms: Sequence[Mapping[str, Any]],
+        arms: Sequence[Arm],
         notes: Sequence[str] = (),
         **more: Any,
     ) -> "Report":
         """Adds each arm's ratios to the first, and names what became slower."""
         blank = dict.fromkeys(["path", "metric", *_RATIOS.values()])
-        filled: list[dict[str, Any]] = [blank | dict(arm) for arm in arms]
+        filled: list[Arm] = [blank | dict(arm) for arm in arms]
         for arm in filled:
             for ratio, key in _RATIOS.items():
                 arm[ratio] = filled[0][key] / arm[key] if filled[0][key] and arm[key] else None
@@ -87,7 +88,7 @@ class Report:
             report = cls(json.loads(file.read_bytes()))
             found = report._data["format"]
             if found == FORMAT:
-                report.markdown()  # Reads every key that is needed.
+                report.markdown()  # Rendering reads every key that is needed.
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{file} is not a whole report ({cause}); {remedy}.") from None
@@ -125,15 +126,17 @@ class Report:
         data, escaped = self._data, text.markdown
         parts = [f"# {escaped(data['title'])}", escaped(data["summary"])]
         parts += [tables.arms(data["arms"]).markdown()]
-        parts += ["\n".join(f"- {escaped(note)}" for note in data["notes"]), "## Layers"]
+        parts += [_bullets(data["notes"]), "## Layers"]
         for arm in data["arms"]:
             parts += [f"### {escaped(arm['name'])}", tables.layers(arm).markdown()]
+            parts += [_bullets(loops.sentences(arm))]
         parts += ["## Method", *map(escaped, self._method())]
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def __repr__(self) -> str:
         data = self._data
-        parts = [tables.arms(data["arms"]).text(), "\n".join(map(text.line, data["notes"]))]
+        notes = [*loops.of_all(data["arms"]), *data["notes"]]
+        parts = [tables.arms(data["arms"]).text(), "\n".join(map(text.line, notes))]
         if "run" not in data:
             parts.insert(0, tables.layers(data["arms"][-1]).text())
         return "\n\n".join(filter(None, parts))
@@ -152,7 +155,7 @@ class Report:
             {key: data[key] for key in ("title", "summary", "notes")},
             whole=whole,
             arms=tables.arms(data["arms"]),
-            layers=[(arm, tables.layers(arm)) for arm in data["arms"]],
+            layers=[(arm, tables.layers(arm), loops.sentences(arm)) for arm in data["arms"]],
             plots={k: base64.b64encode(v["svg"]).decode() for k, v in pictures.items()},
             method=self._method(),
         )
@@ -161,8 +164,12 @@ class Report:
         return [*_METHOD, machine.sentence(self._data["machine"])]
 
 
-def _write_curves(file: Path, curves: Sequence[Mapping[str, Any]]) -> None:
-    """With none, those of an earlier report go. Its header tells such a file from a user's."""
+def _bullets(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {text.markdown(line)}" for line in lines)
+
+
+def _write_curves(file: Path, curves: Sequence[Row]) -> None:
+    """Without curves, removes an earlier report's file, whose header tells it from a user's."""
     table = tables.spreadsheet(curves, _CURVES)
     if curves:
         files.write_text(file, table)
@@ -170,7 +177,7 @@ def _write_curves(file: Path, curves: Sequence[Mapping[str, Any]]) -> None:
         file.unlink()
 
 
-def _curves(arms: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+def _curves(arms: Sequence[Arm]) -> Iterator[Row]:
     """One row for each value of each curve."""
     for arm in arms:
         valid = f"valid {(arm['metric'] or {}).get('name', 'quality')}"

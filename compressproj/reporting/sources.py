@@ -6,8 +6,8 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,8 +15,10 @@ from compressproj.converting.tfmot import from_tfmot
 from compressproj.core import checkpoints
 from compressproj.core.aliases import plainly_named
 from compressproj.models import signatures
-from compressproj.reporting import exports, inventory, measuring, stored, timing
+from compressproj.reporting import interpreters, inventory, measuring, stored, timing
+from compressproj.reporting.measuring import Nest
 from compressproj.reporting.report import Report
+from compressproj.reporting.rows import Row
 from compressproj.shipping import saving
 
 
@@ -39,7 +41,7 @@ def _kind(path: Path) -> str:
         raise ValueError(f"The run in {path} has not finished; repeat its command to resume it.")
     if (path / "report.json").is_file() or path.suffix.lower() == ".json":
         return "run"
-    if (path / "saved_model.pb").is_file() or (path.is_file() and exports.is_tflite(path)):
+    if (path / "saved_model.pb").is_file() or (path.is_file() and interpreters.is_tflite(path)):
         return "model export"
     if checkpoints.prefix_of(path):
         return "checkpoint"
@@ -52,7 +54,7 @@ def _kind(path: Path) -> str:
 def _read_sample(path: Path) -> list[np.ndarray]:
     """One array for each input."""
     try:
-        loaded = np.load(path, "r")  # Mapped, so that a false size allocates nothing.
+        loaded = np.load(path, "r")  # A mapped file of a false size allocates nothing.
         return [loaded] if isinstance(loaded, np.ndarray) else list(loaded.values())
     except (
         ValueError,
@@ -68,7 +70,7 @@ def _read_sample(path: Path) -> list[np.ndarray]:
         ) from None
 
 
-def _inputs(specs: Any, sample: list[np.ndarray] | None) -> Any:
+def _inputs(specs: Nest, sample: list[np.ndarray] | None) -> Nest:
     if not sample:
         return signatures.made_up(specs)
     flat = tf.nest.flatten(specs)
@@ -103,7 +105,7 @@ def _models(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
         ) from None
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path) -> keras.Model:
     if not _is_legacy(path):
         return saving.load(path)
     try:
@@ -127,7 +129,7 @@ def _load(path: Path) -> Any:
 
 
 def _is_legacy(path: Path) -> bool:
-    """HDF5, or an archive that Keras 2 wrote. A Lambda layer in it would run code."""
+    """Whether Keras 2 wrote the file. Raises if it has a Lambda layer, which would run code."""
     try:
         if zipfile.is_zipfile(path):
             if _is_too_large(path):
@@ -162,10 +164,10 @@ def _is_too_large(path: Path) -> bool:
 
 
 def _exports(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
-    opened = {name: exports.Export(path) for name, path in paths.items()}
+    opened = {name: interpreters.Export(path) for name, path in paths.items()}
     inputs = _inputs(opened["model"].specs, sample)
     times = timing.interleaved({name: export.bound(inputs) for name, export in opened.items()})
-    blank: dict[str, Any] = inventory.totals([]) | {
+    blank: Row = inventory.totals([]) | {
         "parameters": None,
         "multiply_adds": None,
         "sparsity": None,
@@ -182,7 +184,7 @@ def _exports(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
     return Report.of(f"Compression report: {paths['model'].name}", summary, arms)
 
 
-def _checkpoints(paths: dict[str, Path], _: Any) -> Report:
+def _checkpoints(paths: dict[str, Path], _: list[np.ndarray] | None) -> Report:
     contents = {name: stored.contents(checkpoints.read(path)) for name, path in paths.items()}
     arms = [
         measuring.describe(name, found, contents.get("baseline") if name == "model" else None)

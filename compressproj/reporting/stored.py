@@ -53,7 +53,7 @@ def _masked(name: str, w: np.ndarray, variables: Mapping[str, np.ndarray]) -> He
 
 
 def _under_bits(name: str, w: np.ndarray, mask: np.ndarray, layout: np.ndarray) -> Held:
-    """Under a repeating layer, all three have the repeats as their leading axes."""
+    """`w` under a mask of bits. Under a repeating layer, all three arrays lead with the repeats."""
     if layout.ndim > 1:
         repeats = zip(w, mask, layout, strict=True)
         return Held.plain(np.concatenate([_under_bits(name, *each).dense() for each in repeats]))

@@ -5,11 +5,10 @@ import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from compressproj.reporting import text
-
-Row = Mapping[str, Any]
+from compressproj.reporting.rows import Arm, Row
 
 
 class Table(NamedTuple):
@@ -48,7 +47,7 @@ class Table(NamedTuple):
 def spreadsheet(rows: Sequence[Row], keys: Sequence[str]) -> str:
     """CSV, with an apostrophe before text that a spreadsheet would take for a formula."""
 
-    def cell(value: Any) -> Any:
+    def cell(value: object) -> object:
         risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
         return f"'{value}" if risky else value
 
@@ -86,7 +85,7 @@ def milliseconds(name: str) -> Callable[[Row], str]:
     return cell
 
 
-def arms(rows: Sequence[Row]) -> Table:
+def arms(rows: Sequence[Arm]) -> Table:
     metric = next((row["metric"]["name"] for row in rows if row["metric"]), "quality")
 
     def quality(split: str) -> Callable[[Row], str]:
@@ -114,11 +113,11 @@ def arms(rows: Sequence[Row]) -> Table:
     return Table.of(rows, columns, labels=2)
 
 
-def layer_rows(arm: Row) -> list[Row]:
+def layer_rows(arm: Arm) -> list[Row]:
     return [*arm["layers"], {**arm, "name": "total", "structure": ""}]
 
 
-def layers(arm: Row) -> Table:
+def layers(arm: Arm) -> Table:
     columns = {
         "layer": figure("name", "{}"),
         "structure": figure("structure", "{}"),

@@ -16,18 +16,18 @@ _MARKUP = re.compile(
 
 
 def line(text: object) -> str:
-    """On one line. What no font can show is spelt as Python spells it, such as `\\x1b`."""
+    """The text on one line. What no font can show is spelt as Python spells it, such as `\\x1b`."""
     return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def width(text: str) -> int:
-    """The columns that it takes in a terminal."""
+    """The columns that the text takes in a terminal."""
     spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
 def markdown(text: object) -> str:
-    """Good for a paragraph, a heading, an item of a list and a cell of a table."""
+    """The text, escaped for a paragraph, a heading, an item of a list or a cell of a table."""
     escaped = _MARKUP.sub(r"\\\g<0>", line(text))
     escaped = re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", escaped)  # a numbered list
     escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from compressproj.reporting.rows import Row
+
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -25,13 +27,13 @@ class Timing(NamedTuple):
         median, low, high, p99 = np.percentile(seconds, [50, 25, 75, 99]) * 1000
         return cls(float(median), float(low), float(high), float(p99), len(seconds))
 
-    def entries(self, name: str) -> dict[str, Any]:
-        """As a report holds it."""
+    def entries(self, name: str) -> Row:
+        """The timing under the keys that a report has for it."""
         return {f"{name}_ms": self.median, f"{name}_spread_ms": [self.low, self.high]}
 
 
 def interleaved(
-    functions: Mapping[Key, Callable[[], Any]], rounds: int = 7, turn: float = 0.05
+    functions: Mapping[Key, Callable[[], object]], rounds: int = 7, turn: float = 0.05
 ) -> dict[Key, Timing]:
     """Gives each function `rounds` turns of at least `turn` seconds, after a warm-up."""
     for function in functions.values():
@@ -50,7 +52,7 @@ def interleaved(
     return {key: Timing.of(times) for key, times in seconds.items()}
 
 
-def take_turn(function: Callable[[], Any], turn: float) -> list[float]:
+def take_turn(function: Callable[[], object], turn: float) -> list[float]:
     """The seconds of each call. The first, which meets another's caches, counts only if alone."""
     seconds: list[float] = []
     start = before = time.perf_counter()

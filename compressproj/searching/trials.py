@@ -26,7 +26,7 @@ Exchanges = list[tuple[Layer, Layer]]  # a layer of the working copy, and its re
 
 
 class Trials:
-    """The copy is frozen. `contents` are what its layers store."""
+    """Holds a frozen working copy of a model. `contents` are what the copy's layers store."""
 
     def __init__(self, model: Layer) -> None:
         self._model = freeze(model, warn=False, check=False)
@@ -45,13 +45,13 @@ class Trials:
         self._restore = _restoring([*self._model.trainable_variables, *state.of(self._model)])
 
     def compressed(self, path: str, structure: Structure) -> Exchanges:
-        """The layer at `path` comes first. Those that share a matrix with it follow."""
+        """The exchange of the layer at `path`, and then of those that share a matrix with it."""
         layer, matrices = self._layers[path], self.contents[path][0]
         holders = [h for held in matrices.values() for h in self._holders[id(held.source)]]
         tied = list({id(holder): holder for holder in holders if holder is not layer}.values())
         group = _Group([_Group([layer], name="tried"), _Group(tied, name="tied")], name="group")
         plan = {f"tried/{layer.name}/{name}": structure for name in matrices}
-        with warnings.catch_warnings(action="ignore"):  # The table says how well it fits.
+        with warnings.catch_warnings(action="ignore"):  # The table shows a poor fit.
             small = freeze(compress(group, plan, check=False), warn=False, check=False)
         replacements = [new for part in small.members for new in part.members]
         return list(zip([layer, *tied], replacements, strict=True))
@@ -75,7 +75,7 @@ class Trials:
             self._restore()
 
     def copied(self, exchanges: Exchanges) -> Layer:
-        """The same as a whole new model."""
+        """A whole new model, with the exchanges made."""
         return copying.replaced(self._model, {id(old): new for old, new in exchanges})
 
     def is_remembered(self) -> bool:
@@ -95,7 +95,7 @@ class Trials:
         return self._handed() is not None or any(g is not self._restore.graph for g in readers)
 
     def _above(self, layers: Sequence[Layer]) -> list[Layer]:
-        """What holds `layers`. In a file, it has to say that they are no longer the stock ones."""
+        """All that holds `layers`, and so must tell a file that they are no longer stock ones."""
         found: dict[int, Layer] = {}
         pending = list(layers)
         while pending:
@@ -113,8 +113,8 @@ class _Group(Layer):
         self.members, self.built = list(members), True
 
 
-def _restoring(variables: Sequence[keras.Variable]) -> Any:
-    """A function that gives them their present values again: in one call, and with no copy."""
+def _restoring(variables: Sequence[keras.Variable]) -> tf.types.experimental.ConcreteFunction:
+    """A function that gives `variables` their present values again, in one call with no copy."""
     values = [variable.value.read_value() for variable in variables]
 
     @tf.function(autograph=False)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj.reporting.exports import Export
+from compressproj.reporting.interpreters import Export
 
 from .contenders import Runner
 from .projections import SIZE, Chain, layer_of

@@ -1,13 +1,13 @@
-"""Opens a SavedModel or a TFLite file, to time it."""
+"""Opens a SavedModel or a TFLite file in the interpreter that runs it, so that it can be timed."""
 
 import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
@@ -20,7 +20,7 @@ def is_tflite(path: Path) -> bool:
 
 
 class Export:
-    """`specs` are those of its first signature's inputs, by name."""
+    """An opened export. `specs` are those of its first signature's inputs, by name."""
 
     def __init__(self, path: Path) -> None:
         stack = contextlib.ExitStack()
@@ -49,7 +49,10 @@ class Export:
             cause = " ".join(str(error).split())[:200] or "it has no signature"
             raise ValueError(f"Cannot open {path}: {cause}; export it again.") from None
 
-    def bound(self, inputs: dict[str, tf.Tensor]) -> Callable[[], Any]:
+    def bound(
+        self, inputs: dict[str, tf.Tensor]
+    ) -> Callable[[], Mapping[str, tf.Tensor | np.ndarray]]:
+        """A call of the export on `inputs`."""
         if inputs.keys() != self.specs.keys():
             raise ValueError(
                 f"The exports must take the same inputs, got {list(inputs)} and {list(self.specs)}."
@@ -58,10 +61,10 @@ class Export:
         return functools.partial(self._call, **given)
 
 
-def _interpreter(path: Path) -> Any:
+def _interpreter(path: Path) -> tf.lite.Interpreter:
     try:
         from ai_edge_litert.interpreter import Interpreter
     except ImportError:
         Interpreter = tf.lite.Interpreter
-    with warnings.catch_warnings(action="ignore"):  # TensorFlow's says that it is deprecated.
+    with warnings.catch_warnings(action="ignore"):  # TensorFlow's interpreter is deprecated.
         return Interpreter(str(path), num_threads=kernels.load().threads)
