@@ -71,14 +71,7 @@ class RecurrentLayer(CellWeights):
         bias_constraint: keras.constraints.Constraint | str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            units,
-            structure,
-            WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint),
-            WeightOptions.get(recurrent_initializer, recurrent_regularizer, recurrent_constraint),
-            WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint),
-            **kwargs,
-        )
+        super().__init__(units, structure, **kwargs)
         self.recompute = None if recompute is None else whole_number("recompute", recompute)
         self.return_sequences, self.return_state = return_sequences, return_state
         self.go_backwards, self.stateful = go_backwards, stateful
@@ -92,6 +85,12 @@ class RecurrentLayer(CellWeights):
             raise ValueError("recurrent_dropout needs a cell with a recurrent_kernel; remove it.")
         if self.dropout or self.recurrent_dropout or cell.dropouts or cell.zoneout:
             self.seed_generator = keras.random.SeedGenerator(seed)
+        # The initializers draw their seeds after the generator, which a seeded run depends on.
+        self._set_weight_options(
+            WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint),
+            WeightOptions.get(recurrent_initializer, recurrent_regularizer, recurrent_constraint),
+            WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint),
+        )
         if "bias" not in cell.vectors:
             self.bias = None
         self._state: CarriedState | None = None

@@ -26,16 +26,7 @@ class CellWeights(StructuredLayer):
     CELL: ClassVar[type[Cell]]
     DEFAULTS: ClassVar[dict[str, object]] = {}  # where they are not the cell's
 
-    def __init__(
-        self,
-        units: int,
-        structure: Structures,
-        kernel: WeightOptions,
-        recurrent: WeightOptions,
-        bias: WeightOptions,
-        /,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, units: int, structure: Structures, **kwargs: Any) -> None:
         defaults = cell_options(self.CELL) | self.DEFAULTS
         chosen = {name: kwargs.pop(name, default) for name, default in defaults.items()}
         super().__init__(structure, **kwargs)
@@ -43,6 +34,11 @@ class CellWeights(StructuredLayer):
             setattr(self, name, keras.activations.get(value) if _is_activation(name) else value)
         self.units = whole_number("units", units)
         self.input_dim: int | None = None
+
+    def _set_weight_options(
+        self, kernel: WeightOptions, recurrent: WeightOptions, bias: WeightOptions
+    ) -> None:
+        """A subclass calls this once, before `add_weights`."""
         self._kernel, self._recurrent, self._bias = kernel, recurrent, bias
         self.__dict__.update(kernel.attributes("kernel") | bias.attributes("bias"))
         self.__dict__.update(recurrent.attributes("recurrent"))
