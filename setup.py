@@ -1,6 +1,7 @@
 """What setup.cfg cannot say: the kernel library, and the installed name of `experiments`."""
 
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,11 +14,18 @@ INSTALLED_AS = "compressproj_experiments"  # "experiments" would hide a user's o
 
 
 class BuildWithKernels(build_py):
+    """The package gets the library and all its sources, so that it can be built again there."""
+
     def run(self) -> None:
-        super().run()
         builder = runpy.run_path(str(KERNELS / "build.py"))
+        target = KERNELS if self.editable_mode else Path(self.build_lib, KERNELS)
+        if not self.editable_mode:
+            # A source that an earlier build left here would change the library's digest.
+            shutil.rmtree(target, ignore_errors=True)
+            shutil.copytree(builder["RUNTIME"], target / builder["INSTALLED_RUNTIME"].name)
+        super().run()
         try:
-            builder["build"](KERNELS if self.editable_mode else Path(self.build_lib, KERNELS))
+            builder["build"](target)
         except builder["BuildError"] as error:
             print(f"warning: installing without the native path: {error}", file=sys.stderr)
 

@@ -17,27 +17,25 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-SOURCES = Path(__file__).parent / "src"
-FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-pthread"]
-WARNINGS = ["-Wall", "-Wextra"]
-
-# Linked in this order. Where builds share an inline function of the standard library, the linker
-# takes the first copy, which then runs on every processor that can reach it.
-INSTRUCTION_SETS = {
-    "portable": [],
-    "avx2": ["-mavx2", "-mfma", "-mbmi", "-mpopcnt"],
-    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma", "-mbmi", "-mpopcnt"],
-}
+FOLDER = Path(__file__).resolve().parent
+SOURCES = FOLDER / "src"  # The TensorFlow ops.
+INSTALLED_RUNTIME = FOLDER / "runtime"  # An installed package has its copy of runtime/src here.
+RUNTIME = INSTALLED_RUNTIME if INSTALLED_RUNTIME.is_dir() else FOLDER.parents[1] / "runtime" / "src"
 
 
 class BuildError(Exception):
     pass
 
 
+def sources(folder: Path) -> list[Path]:
+    """The files in `folder` and below it that the library is built from."""
+    return sorted(file for file in folder.rglob("*") if file.suffix in (".h", ".cc", ".txt"))
+
+
 def library_name() -> str:
     """Holds a digest of the sources, so that a library built from others is never loaded."""
     digest = hashlib.sha256()
-    for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")]):
+    for source in [*sources(SOURCES), *sources(RUNTIME)]:
         digest.update(source.read_bytes())
     return f"libcompressproj-{digest.hexdigest()[:12]}.so"
 
@@ -48,14 +46,10 @@ def build(folder: Path, extra_flags: Sequence[str] = ()) -> Path:
     compiler = shlex.split(os.environ.get("CXX") or found)
     if not compiler:
         raise BuildError("no C++ compiler was found")
-    command = [*compiler, *FLAGS, *WARNINGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    common, instruction_sets = _flags()
+    command = [*compiler, *common, f"-I{RUNTIME}", *shlex.split(os.environ.get("CXXFLAGS", ""))]
     command += extra_flags
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
-    units = [[str(SOURCES / name)] for name in ("ops.cc", "team.cc", "layout.cc")] + [
-        [str(SOURCES / "engine.cc"), f"-DCOMPRESSPROJ_ISA={name}", *flags]
-        for name, flags in INSTRUCTION_SETS.items()
-        if x86 or name == "portable"
-    ]
+    units = _units(instruction_sets)
     folder.mkdir(parents=True, exist_ok=True)
     library = folder / library_name()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -70,9 +64,29 @@ def build(folder: Path, extra_flags: Sequence[str] = ()) -> Path:
     return library
 
 
+def _flags() -> tuple[list[str], dict[str, list[str]]]:
+    """The flags of every file, and those of each instruction set. CMake reads the same table."""
+    lines = (RUNTIME / "flags.txt").read_text("utf-8").splitlines()
+    pairs = (line.split(":", 1) for line in lines if line and not line.startswith("#"))
+    table = {name: flags.split() for name, flags in pairs}
+    return table.pop("all"), table
+
+
+def _units(instruction_sets: dict[str, list[str]]) -> list[list[str]]:
+    """The arguments that compile each object, in the order of linking that `flags.txt` explains."""
+    engine = RUNTIME / "engine" / "engine.cc"
+    files = [*sources(SOURCES), *sources(RUNTIME)]
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return [[str(file)] for file in files if file.suffix == ".cc" and file != engine] + [
+        [str(engine), f"-DCOMPRESSPROJ_ISA={name}", *flags]
+        for name, flags in instruction_sets.items()
+        if x86 or name == "portable"
+    ]
+
+
 def _cores() -> int:
     """An import would load the whole package, and TensorFlow with it."""
-    return runpy.run_path(str(Path(__file__).with_name("cores.py")))["usable"]()
+    return runpy.run_path(str(FOLDER / "cores.py"))["usable"]()
 
 
 def _run(command: list[str]) -> None:
@@ -84,7 +98,7 @@ def _run(command: list[str]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent)
+    parser.add_argument("folder", nargs="?", type=Path, default=FOLDER)
     try:
         print(build(parser.parse_args().folder))
     except BuildError as error:

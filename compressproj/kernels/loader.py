@@ -1,12 +1,13 @@
-"""Finds and loads the kernel library, and reads the settings that its ops run with."""
+"""Finds and loads the kernel library, and hands it the settings that its ops run with."""
 
 import ctypes
 import dataclasses
 import functools
+import itertools
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import tensorflow as tf
 
@@ -21,13 +22,14 @@ class Library:
 
     problem: str | None = None
     file: Path | None = None
-    ops: Any = None
-    instruction_sets: tuple[str, ...] = ()  # those that this processor runs, the fastest last
+    ops: ModuleType | None = None
+    instruction_sets: tuple[str, ...] = ()  # Those that this processor runs, the fastest last.
+    _functions: ctypes.CDLL | None = dataclasses.field(default=None, repr=False)
 
     @property
     def instruction_set(self) -> str:
         """The fastest, unless the environment variable `COMPRESSPROJ_ISA` names another."""
-        name = os.environ.get("COMPRESSPROJ_ISA") or self.instruction_sets[-1]
+        name = self._wanted_instruction_set()
         if name not in self.instruction_sets:
             raise ValueError(
                 f"COMPRESSPROJ_ISA={name} cannot run on this processor; "
@@ -43,14 +45,39 @@ class Library:
         chosen = chosen or (int(setting) if setting.isdigit() else 0)
         return chosen if chosen > 0 else cores.usable()
 
-    def settings(self) -> dict[str, int]:
-        """The attributes that every op takes."""
-        isa = list(build.INSTRUCTION_SETS).index(self.instruction_set)
-        return {"isa": isa, "threads": self.threads}
+    def _wanted_instruction_set(self) -> str:
+        return os.environ.get("COMPRESSPROJ_ISA") or self.instruction_sets[-1]
+
+    def _configure(self, instruction_set: str) -> None:
+        """An instruction set that cannot run makes the ops fail, in whatever graph they are."""
+        assert self._functions is not None
+        known = instruction_set in self.instruction_sets
+        number = self.instruction_sets.index(instruction_set) if known else -1
+        self._functions.compressproj_configure(number, self.threads)
+
+
+def load() -> Library:
+    """Loads the library once. Each call hands it the instruction set and the number of threads.
+
+    Those two belong to the process, and the ops read them as they run, so no graph holds them.
+    """
+    library = _open()
+    if not library.problem:
+        library._configure(library._wanted_instruction_set())
+    return library
+
+
+def ops() -> ModuleType:
+    """Like `load().ops`, for a call that is about to be made: a bad setting raises here."""
+    library = _open()
+    if library.ops is None:
+        raise RuntimeError(f"The native ops cannot run: {library.problem}")
+    library._configure(library.instruction_set)
+    return library.ops
 
 
 @functools.cache
-def load() -> Library:
+def _open() -> Library:
     remedy = (
         "Install a C++17 compiler (g++ or clang++), then reinstall compressproj or run "
         f"`python {_FOLDER / 'build.py'}`."
@@ -59,17 +86,20 @@ def load() -> Library:
     if file is None:
         return Library(f"the kernel library is not built for these sources. {remedy}")
     try:
-        ops = tf.load_op_library(str(file))
-        library = ctypes.CDLL(str(file))
-        library.compressproj_problem.restype = ctypes.c_char_p
-        problem = library.compressproj_problem().decode()
+        module = tf.load_op_library(str(file))
+        functions = ctypes.CDLL(str(file))
+        functions.compressproj_problem.restype = ctypes.c_char_p
+        functions.compressproj_instruction_set.restype = ctypes.c_char_p
+        problem = functions.compressproj_problem().decode()
     except (tf.errors.OpError, OSError, AttributeError) as error:
         problem = " ".join(str(error).split())
     if problem:
         where = f"with TensorFlow {tf.__version__}"
         return Library(f"the kernel library {file} does not load {where} ({problem}). {remedy}")
-    best = library.compressproj_best_isa()
-    return Library(None, file, ops, tuple(build.INSTRUCTION_SETS)[: best + 1])
+    names = itertools.takewhile(
+        bool, map(functions.compressproj_instruction_set, itertools.count())
+    )
+    return Library(None, file, module, tuple(name.decode() for name in names), functions)
 
 
 def _find() -> Path | None:

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from compressproj.kernels import operands, products
-from compressproj.kernels.loader import load
-from compressproj.kernels.operands import Operand
+from compressproj.kernels import loader, operands, products
+from compressproj.kernels.operands import Layout, Operand
 
 CELLS = ("elman", "lstm", "coupled lstm", "gru", "reset-first gru")
 ACTIVATIONS = ("linear", "tanh", "sigmoid", "relu")
@@ -16,9 +15,52 @@ class Gates(NamedTuple):
     """What a step does with its pre-activations."""
 
     cell: str
-    activation: str  # for the LSTM, the one between c and the output
+    activation: str  # For the LSTM, this is the one between c and the output.
     cap: float = 0.0  # The LSTM clips c to ±cap, unless that is 0.
-    clip: float = 0.0  # And so the gradient of its pre-activations.
+    clip: float = 0.0  # It clips the gradient of its pre-activations likewise.
+
+
+class _Inputs(NamedTuple):
+    """The inputs of the loop op, in its order. An empty tensor stands for one that is not given."""
+
+    sequence: tf.Tensor
+    bias: tf.Tensor
+    h0: tf.Tensor
+    c0: tf.Tensor
+    padding: tf.Tensor
+    scale: tf.Tensor
+    values: tf.Tensor
+    index: tf.Tensor
+    starts: tf.Tensor
+    projection_values: tf.Tensor
+    projection_index: tf.Tensor
+    projection_starts: tf.Tensor
+    reset: tf.Tensor
+    noise: tf.Tensor
+
+
+class _Outputs(NamedTuple):
+    """The outputs of the loop op. `runtime/src/cells/loop.h` describes them."""
+
+    outputs: tf.Tensor
+    h: tf.Tensor
+    c: tf.Tensor
+    activations: tf.Tensor
+    cells: tf.Tensor
+    hidden: tf.Tensor
+
+
+class _Attributes(NamedTuple):
+    """The attributes of both loop ops."""
+
+    layout: list[int]
+    projection_layout: list[int]
+    cell: str
+    activation: str
+    reverse: bool
+    time_major: bool
+    cap: float
+    clip: float
 
 
 def loop(
@@ -44,80 +86,94 @@ def loop(
     Returns every step's h, and the final state.
     """
     nothing, never = tf.constant([], tf.float32), tf.constant([], tf.bool)
-    absent = operands.dense(tf.zeros([0, 0]))
-    outputs, h, c, *_ = load().ops.compressproj_loop(
-        inputs,
-        bias,
-        state0[0],
-        state0[1] if len(state0) > 1 else nothing,
-        never if padding is None else padding,
-        nothing if recurrent_scale is None else recurrent_scale,
-        *recurrent[1:],
-        *(projection or absent)[1:],
-        never if reset is None else reset,
-        nothing if noise is None else noise,
+    projection = projection or operands.dense(tf.zeros([0, 0]))
+    results = loader.ops().compressproj_loop(
+        sequence=inputs,
+        bias=bias,
+        h0=state0[0],
+        c0=state0[1] if len(state0) > 1 else nothing,
+        padding=never if padding is None else padding,
+        scale=nothing if recurrent_scale is None else recurrent_scale,
+        values=recurrent.values,
+        index=recurrent.index,
+        starts=recurrent.starts,
+        projection_values=projection.values,
+        projection_index=projection.index,
+        projection_starts=projection.starts,
+        reset=never if reset is None else reset,
+        noise=nothing if noise is None else noise,
         layout=list(recurrent.layout),
-        projection_layout=list((projection or absent).layout),
-        options=[
-            CELLS.index(gates.cell),
-            ACTIVATIONS.index(gates.activation),
-            int(reverse),
-            int(time_major),
-        ],
-        cap=gates.cap,
-        clip=gates.clip,
-        **load().settings(),
+        projection_layout=list(projection.layout),
+        reverse=bool(reverse),
+        time_major=bool(time_major),
+        **gates._asdict(),
     )
-    outputs.set_shape([*inputs.shape[:2], recurrent.layout.inputs])
-    final = (h, c)[: len(state0)]
+    results.outputs.set_shape([*inputs.shape[:2], recurrent.layout.inputs])
+    final = (results.h, results.c)[: len(state0)]
     for last, first in zip(final, state0, strict=True):
         last.set_shape(first.shape)
-    return outputs, final
+    return results.outputs, final
 
 
 @tf.RegisterGradient("CompressprojLoop")
 def _loop_gradient(
     op: tf.Operation, doutputs: tf.Tensor, dh: tf.Tensor, dc: tf.Tensor, *_: tf.Tensor
 ) -> list[tf.Tensor | None]:
-    outputs, _, _, activations, cells, hidden = op.outputs
-    recurrent = products.operand_of(op, 6)
-    projection = products.operand_of(op, 9, "projection_layout")
-    names = ("layout", "projection_layout", "options", "cap", "clip", "isa", "threads")
-    arriving = [
-        tf.zeros_like(value) if gradient is None else tf.convert_to_tensor(gradient)
-        for gradient, value in zip((doutputs, dh, dc), op.outputs, strict=False)
-    ]
-    *gradients, previous, dproduct = load().ops.compressproj_loop_gradient(
-        activations,
-        *op.inputs[1:],
-        outputs,
-        cells,
-        *arriving,
-        **{name: op.get_attr(name) for name in names},
+    given, kept, attributes = _Inputs(*op.inputs), _Outputs(*op.outputs), _attributes_of(op)
+    back = loader.ops().compressproj_loop_gradient(
+        **given._replace(sequence=kept.activations)._asdict(),
+        outputs=kept.outputs,
+        cells=kept.cells,
+        doutputs=_or_zeros(doutputs, kept.outputs),
+        dh=_or_zeros(dh, kept.h),
+        dc=_or_zeros(dc, kept.c),
+        **attributes._asdict(),
     )
-    for gradient, value in zip(gradients, op.inputs, strict=False):  # inputs, bias, h and c
-        gradient.set_shape(value.shape)
-    unwanted = getattr(op, "skip_input_indices", None) or ()  # Set by an eager tape.
-    drecurrent = dprojection = None
-    cell = CELLS[op.get_attr("options")[0]]
-    if 6 not in unwanted:
-        dz = dproduct if cell.endswith("gru") else gradients[0]
-        drecurrent = _recurrent_gradient(op, previous, dz, recurrent)
-        if cell == "reset-first gru":  # Its second product.
-            drecurrent += _recurrent_gradient(op, cells, gradients[0] - dz, recurrent)
-    if projection.layout.inputs and 9 not in unwanted:
-        dprojection = products.weight_gradient(hidden, dproduct, projection)
-    return [*gradients, None, None, drecurrent, None, None, dprojection, *[None] * 4]
+    gradients = {"sequence": back.dinputs, "bias": back.dbias, "h0": back.dh0, "c0": back.dc0}
+    for name, gradient in gradients.items():
+        gradient.set_shape(getattr(given, name).shape)
+    needed = products.wanted(op, _Inputs._fields)
+    if "values" in needed:
+        dz = back.dproduct if attributes.cell.endswith("gru") else back.dinputs
+        gradients["values"] = _recurrent_gradient(given, attributes, back.previous, dz)
+        if attributes.cell == "reset-first gru":  # Its second product multiplies `cells`.
+            rest = back.dinputs - dz
+            gradients["values"] += _recurrent_gradient(given, attributes, kept.cells, rest)
+    layout = Layout(*attributes.projection_layout)
+    if layout.inputs and "projection_values" in needed:
+        tensors = given.projection_values, given.projection_index, given.projection_starts
+        gradients["projection_values"] = products.weight_gradient(
+            kept.hidden, back.dproduct, Operand(layout, *tensors)
+        )
+    return [gradients.get(name) for name in _Inputs._fields]
+
+
+def _attributes_of(op: tf.Operation) -> _Attributes:
+    given = _Attributes(*map(op.get_attr, _Attributes._fields))
+    if given.cell:
+        return given._replace(cell=tf.compat.as_str(given.cell))
+    # A graph that version 0.1 stored has these four in one list of numbers.
+    cell, activation, reverse, time_major = op.get_attr("options")
+    return given._replace(
+        cell=CELLS[cell],
+        activation=ACTIVATIONS[activation],
+        reverse=bool(reverse),
+        time_major=bool(time_major),
+    )
+
+
+def _or_zeros(gradient: tf.Tensor | None, value: tf.Tensor) -> tf.Tensor:
+    return tf.zeros_like(value) if gradient is None else tf.convert_to_tensor(gradient)
 
 
 def _recurrent_gradient(
-    op: tf.Operation, x: tf.Tensor, dz: tf.Tensor, recurrent: Operand
+    given: _Inputs, attributes: _Attributes, x: tf.Tensor, dz: tf.Tensor
 ) -> tf.Tensor:
     """The op has applied a scale that all gates share to `x`, but not those of single gates."""
-    scales, time_major = op.inputs[5], op.get_attr("options")[3]
-    if scales.shape.rank != 3:
+    recurrent = Operand(Layout(*attributes.layout), given.values, given.index, given.starts)
+    if given.scale.shape.rank != 3:
         return products.weight_gradient(x, dz, recurrent)
     gates = operands.by_gate(recurrent)
-    scales = tf.unstack(tf.expand_dims(scales, 1 if time_major else 2), len(gates))
+    scales = tf.unstack(tf.expand_dims(given.scale, 1 if attributes.time_major else 2), len(gates))
     parts = zip(scales, tf.split(dz, len(gates), 2), gates, strict=True)
     return operands.joined([products.weight_gradient(x * s, d, g) for s, d, g in parts], recurrent)

@@ -2,23 +2,20 @@
 
 import tensorflow as tf
 
-from compressproj.kernels.loader import load
+from compressproj.kernels import loader
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """Like `tf.nn.sparse_softmax_cross_entropy_with_logits`, with a first derivative only."""
     labels = tf.saturate_cast(labels, tf.int32)  # A label that wrapped round would not be refused.
-    losses, _ = load().ops.compressproj_cross_entropy(
-        logits, labels, layout=[], **load().settings()
-    )
+    losses, _ = loader.ops().compressproj_cross_entropy(logits, labels)
     losses.set_shape(logits.shape[:-1])
     return losses
 
 
 @tf.RegisterGradient("CompressprojCrossEntropy")
 def _gradient(op: tf.Operation, dlosses: tf.Tensor, _: tf.Tensor) -> list[tf.Tensor | None]:
-    dlogits = load().ops.compressproj_cross_entropy_gradient(
-        *op.inputs, op.outputs[1], dlosses, layout=[], **load().settings()
-    )
-    dlogits.set_shape(op.inputs[0].shape)
+    (logits, labels), (_, scales) = op.inputs, op.outputs
+    dlogits = loader.ops().compressproj_cross_entropy_gradient(logits, labels, scales, dlosses)
+    dlogits.set_shape(logits.shape)
     return [dlogits, None]

@@ -1,4 +1,4 @@
-"""Matrices as the ops read them. `src/layout.h` describes the same three layouts."""
+"""Matrices as the ops read them. `runtime/src/base/matrix.h` draws the same three layouts."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 class Operand(NamedTuple):
     layout: Layout
     values: tf.Tensor
-    index: tf.Tensor  # the rows of a sparse matrix, or the mask of a masked one
+    index: tf.Tensor  # The grid rows of a sparse matrix, or the mask of a masked one.
     starts: tf.Tensor
 
 

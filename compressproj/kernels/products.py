@@ -1,16 +1,18 @@
 """The native product, and its gradients: to any order, since each is again one of two ops."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
-from compressproj.kernels.loader import load
+from compressproj.kernels import loader
 from compressproj.kernels.operands import Layout, Operand
 
 
 def product(x: tf.Tensor, operand: Operand, transposed: bool = False) -> tf.Tensor:
     """`x W`, or `x Wᵀ`, on the last axis of `x`."""
     layout, *tensors = operand
-    y = load().ops.compressproj_product(
-        x, *tensors, layout=list(layout), transposed=int(transposed), **load().settings()
+    y = loader.ops().compressproj_product(
+        x, *tensors, layout=list(layout), transposed=int(transposed)
     )
     y.set_shape([*x.shape[:-1], layout.inputs if transposed else layout.outputs])
     return y
@@ -19,31 +21,31 @@ def product(x: tf.Tensor, operand: Operand, transposed: bool = False) -> tf.Tens
 def weight_gradient(x: tf.Tensor, dy: tf.Tensor, operand: Operand) -> tf.Tensor:
     """`xᵀ dy` for the weights that the operand keeps, in the shape of its values."""
     layout, *tensors = operand
-    dvalues = load().ops.compressproj_weight_gradient(
-        x, dy, *tensors, layout=list(layout), **load().settings()
-    )
+    dvalues = loader.ops().compressproj_weight_gradient(x, dy, *tensors, layout=list(layout))
     dvalues.set_shape(operand.values.shape)
     return dvalues
 
 
-def operand_of(op: tf.Operation, first: int, attribute: str = "layout") -> Operand:
-    """The operand whose tensors are the inputs of `op` from `first` on."""
-    return Operand(Layout(*op.get_attr(attribute)), *op.inputs[first : first + 3])
+def wanted(op: tf.Operation, names: Sequence[str]) -> set[str]:
+    """Of the `names` of the op's inputs, those that need a gradient. Only an eager tape knows."""
+    skipped = getattr(op, "skip_input_indices", None) or ()
+    return {name for place, name in enumerate(names) if place not in skipped}
 
 
 @tf.RegisterGradient("CompressprojProduct")
 def _product_gradient(op: tf.Operation, dy: tf.Tensor) -> list[tf.Tensor | None]:
-    x, operand, transposed = op.inputs[0], operand_of(op, 1), bool(op.get_attr("transposed"))
+    x, values, index, starts = op.inputs
+    operand = Operand(Layout(*op.get_attr("layout")), values, index, starts)
+    transposed, needed = bool(op.get_attr("transposed")), wanted(op, ("x", "values"))
     dy = tf.convert_to_tensor(dy)
     dy.set_shape([*x.shape[:-1], None])
-    unwanted = getattr(op, "skip_input_indices", None) or ()  # Set by an eager tape.
-    dx = None if 0 in unwanted else product(dy, operand, not transposed)
+    dx = product(dy, operand, not transposed) if "x" in needed else None
     pair = (dy, x) if transposed else (x, dy)
-    return [dx, None if 1 in unwanted else weight_gradient(*pair, operand), None, None]
+    return [dx, weight_gradient(*pair, operand) if "values" in needed else None, None, None]
 
 
 @tf.RegisterGradient("CompressprojWeightGradient")
 def _weight_gradient_gradient(op: tf.Operation, values: tf.Tensor) -> list[tf.Tensor | None]:
-    x, dy = op.inputs[:2]
-    operand = operand_of(op, 2)._replace(values=tf.convert_to_tensor(values))
+    x, dy, _, index, starts = op.inputs
+    operand = Operand(Layout(*op.get_attr("layout")), tf.convert_to_tensor(values), index, starts)
     return [product(dy, operand, transposed=True), product(x, operand), None, None, None]

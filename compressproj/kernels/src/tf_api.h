@@ -89,6 +89,10 @@ class TfApi {
                  Status*) = Find("TF_OpKernelConstruction_GetAttrInt64");
   void (*GetInts)(Construction*, const char*, std::int64_t*, int,
                   Status*) = Find("TF_OpKernelConstruction_GetAttrInt64List");
+  void (*GetBool)(Construction*, const char*, unsigned char*,
+                  Status*) = Find("TF_OpKernelConstruction_GetAttrBool");
+  void (*GetString)(Construction*, const char*, char*, std::size_t,
+                    Status*) = Find("TF_OpKernelConstruction_GetAttrString");
   void (*GetFloat)(Construction*, const char*, float*,
                    Status*) = Find("TF_OpKernelConstruction_GetAttrFloat");
 

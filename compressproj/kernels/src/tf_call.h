@@ -1,19 +1,30 @@
-// TensorFlow's C API as C++: attributes, tensors, scratch memory, and errors as exceptions.
+// One call of an op, in C++: its inputs and outputs by name, and its errors as exceptions.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
-#include <initializer_list>
 #include <memory>
 #include <new>
+#include <string_view>
 #include <vector>
 
-#include "engine.h"
+#include "base/sizes.h"
+#include "settings.h"
 #include "tf_api.h"
 
 namespace compressproj {
 
 using Dims = std::vector<Size>;
+
+// An input, an output or an attribute, which TensorFlow declares as "name: type".
+struct Argument {
+  std::string_view name, type;
+};
+using Arguments = std::vector<Argument>;
+
+struct Signature {
+  const char* name;
+  Arguments inputs, outputs, attributes;
+};
 
 class Status {
  public:
@@ -28,31 +39,6 @@ class Status {
  private:
   std::unique_ptr<TfApi::Status, void (*)(TfApi::Status*)> status_{Tf().NewStatus(),
                                                                    Tf().DeleteStatus};
-};
-
-// Those of any of the ops. What an op does not have stays empty.
-struct Attributes {
-  explicit Attributes(TfApi::Construction* construction) {
-    const auto list = [&](const char* name) {
-      std::int32_t count = 0, unused;
-      Tf().GetAttrSize(construction, name, &count, &unused, Status());
-      Dims values(count > 0 ? count : 0);
-      if (count > 0) Tf().GetInts(construction, name, values.data(), count, Status());
-      return values;
-    };
-    layout = list("layout");
-    projection_layout = list("projection_layout");
-    options = list("options");
-    Tf().GetInt(construction, "isa", &isa, Status());
-    Tf().GetInt(construction, "threads", &threads, Status());
-    Tf().GetInt(construction, "transposed", &transposed, Status());
-    Tf().GetFloat(construction, "cap", &cap, Status());
-    Tf().GetFloat(construction, "clip", &clip, Status());
-  }
-
-  Dims layout, projection_layout, options;
-  Size isa = 0, threads = 1, transposed = 0;
-  float cap = 0, clip = 0;
 };
 
 inline Size Count(const Dims& dims) {
@@ -79,7 +65,7 @@ struct Input {
                                 Text(dims) + ".");
   }
 
-  // Null for the empty vector, which stands for an input that is not given.
+  // Returns null for the empty vector, which stands for an input that is not given.
   template <typename T = float>
   const T* Optional(const Dims& expected, const char* name) const {
     return dims == Dims{0} ? nullptr : Shaped<T>(expected, name);
@@ -94,25 +80,23 @@ struct Input {
 
 using Handle = std::unique_ptr<TF_Tensor, void (*)(TF_Tensor*)>;
 
-// Unless it is negative, all memory that an op takes is first filled with this byte. Tests set it
-// to find what an op reads, or hands back, without having written it.
-inline std::atomic<int> poison{-1};
-
-// One run of an op. Its context keeps the inputs and outputs alive.
+// TensorFlow's context keeps the inputs and outputs alive.
 class Call {
  public:
-  explicit Call(TfApi::Context* context) : context_(context) {}
+  Call(const Signature& signature, TfApi::Context* context)
+      : signature_(signature), context_(context) {}
 
-  Input input(int index) const {
+  Input input(std::string_view name) const {
     TF_Tensor* tensor = nullptr;
-    Tf().GetInput(context_, index, &tensor, status_);
+    Tf().GetInput(context_, Find(signature_.inputs, name), &tensor, status_);
     const Handle handle = Own(tensor);
     Dims dims(Tf().NumDims(tensor));
     for (std::size_t i = 0; i < dims.size(); ++i) dims[i] = Tf().Dim(tensor, i);
     return {dims, Tf().TensorData(tensor)};
   }
 
-  float* Output(int index, const Dims& dims) const {
+  float* Output(std::string_view name, const Dims& dims) const {
+    const int index = Find(signature_.outputs, name);
     const Size bytes = Count(dims) * 4;
     const Handle output =
         Own(Tf().AllocateOutput(context_, index, kFloat, dims.data(), dims.size(), bytes, status_));
@@ -120,9 +104,9 @@ class Call {
     return Floats(output);
   }
 
-  // Takes over the memory of input 0, if nothing else reads that.
-  float* OutputInPlace(int index, const Dims& dims) const {
-    const int candidate = 0;
+  // Takes over the memory of an input, if nothing else reads that.
+  float* OutputInPlace(std::string_view name, std::string_view input, const Dims& dims) const {
+    const int index = Find(signature_.outputs, name), candidate = Find(signature_.inputs, input);
     int taken;
     const Handle output = Own(Tf().ForwardInput(context_, &candidate, 1, index, dims.data(),
                                                 dims.size(), &taken, status_));
@@ -139,6 +123,13 @@ class Call {
   }
 
  private:
+  static int Find(const Arguments& arguments, std::string_view name) {
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      if (arguments[i].name == name) return static_cast<int>(i);
+    }
+    throw std::logic_error("The op has no argument named " + std::string(name) + ".");
+  }
+
   Handle Own(TF_Tensor* tensor) const {
     Handle handle(tensor, Tf().DeleteTensor);
     status_.Check();
@@ -146,7 +137,7 @@ class Call {
   }
 
   static void Poison(const Handle& handle, Size bytes) {
-    const int byte = poison.load(std::memory_order_relaxed);
+    const int byte = settings.poison.load(std::memory_order_relaxed);
     if (byte < 0) return;
     std::fill_n(static_cast<unsigned char*>(Tf().TensorData(handle.get())), bytes, byte);
   }
@@ -155,67 +146,9 @@ class Call {
     return static_cast<float*>(Tf().TensorData(handle.get()));
   }
 
+  const Signature& signature_;
   TfApi::Context* const context_;
   const Status status_;
 };
-
-// TensorFlow's allocator keeps its pages mapped, which matters at these sizes.
-class TfWorkspace : public Workspace {
- public:
-  TfWorkspace(const Call& call, Size threads, double work)
-      : Workspace(threads, work), call_(call) {}
-
- private:
-  void* AllocateBytes(Size bytes) override {
-    held_.push_back(call_.Temporary(bytes > 0 ? bytes : 1));
-    return Tf().TensorData(held_.back().get());
-  }
-
-  const Call& call_;
-  std::vector<Handle> held_;
-};
-
-using Compute = void(const Attributes&, const Call&);
-
-template <Compute compute>
-void RunOp(void* attributes, TfApi::Context* context) {
-  const auto fail = [&](StatusCode code, const char* message) {
-    const Status status;
-    Tf().SetStatus(status, code, message);
-    Tf().Fail(context, status);
-  };
-  try {
-    compute(*static_cast<Attributes*>(attributes), Call(context));
-  } catch (const std::bad_alloc&) {
-    fail(kResourceExhausted, "Out of memory; use a smaller batch, sequence or matrix.");
-  } catch (const std::exception& error) {
-    fail(kInvalidArgument, error.what());
-  }
-}
-
-using Specs = std::vector<const char*>;
-
-template <Compute compute>
-void RegisterOp(const char* name, std::initializer_list<Specs> inputs, const Specs& outputs,
-                const Specs& attributes) {
-  const Status status;
-  auto* definition = Tf().NewDefinition(name);
-  for (const Specs& group : inputs) {
-    for (const char* spec : group) Tf().AddInput(definition, spec);
-  }
-  for (const char* spec : outputs) Tf().AddOutput(definition, spec);
-  for (const char* spec : {"layout: list(int)", "isa: int", "threads: int"})
-    Tf().AddAttr(definition, spec);
-  for (const char* spec : attributes) Tf().AddAttr(definition, spec);
-  Tf().SetShapeFunction(definition, Tf().SetUnknownShape);  // The Python wrappers set the shapes.
-  Tf().RegisterDefinition(definition, status);
-  status.Check();
-  const auto create = [](TfApi::Construction* construction) -> void* {
-    return new Attributes(construction);
-  };
-  const auto destroy = [](void* created) { delete static_cast<Attributes*>(created); };
-  Tf().RegisterKernel(name, Tf().NewKernel(name, "CPU", create, RunOp<compute>, destroy), status);
-  status.Check();
-}
 
 }  // namespace compressproj

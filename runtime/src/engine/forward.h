@@ -1,0 +1,60 @@
+// The forward loop over time.
+#pragma once
+
+#include "engine/stepper.h"
+
+namespace compressproj::COMPRESSPROJ_ISA {
+
+class Forward : Stepper {
+ public:
+  Forward(Workspace& workspace, const Loop& loop, const LoopForward& io)
+      : Stepper(workspace, loop), io_(io) {}
+
+  void Run() {
+    for (Size step = 0; recurrent_ && step < loop_.steps; ++step) Step(step);
+    for (Size row = 0; row < loop_.batch; ++row) {
+      Copy(Before(io_.outputs, loop_.h0, h_, loop_.steps)[row], h_, io_.h + row * h_);
+      Copy(Before(io_.cells, loop_.c0, c_, loop_.steps)[row], c_, io_.c + row * c_);
+    }
+  }
+
+ private:
+  void Step(Size step) {
+    const In h0 = Before(io_.outputs, loop_.h0, h_, step);
+    const In before = c_ ? Before(io_.cells, loop_.c0, c_, step) : h0;
+    const In inputs = At(io_.inputs, gates_, step);
+    const Out h = At(io_.outputs, h_, step), c = At(io_.cells, kept_, step);
+    const Out m = projection_ ? At(io_.hidden, units_, step) : h;
+    const Out activations = At(io_.activations, gates_, step);
+    if (scaled_.data) {
+      ForRows(h_, [&](Size r, Size begin, Size end, Size) {
+        Scale(r, Read(h0, step, r), begin, end, scaled_[r]);
+      });
+    }
+    for (int half = 0; half < 2 && halves_[half].step; ++half) {
+      recurrent_.Run(half ? In(c) : scaled_.data ? In(scaled_) : h0, z_);
+      ForRows(units_, [&](Size r, Size begin, Size end, Size) {
+        if (!Padded(step, r)) {
+          const StepRow row{inputs[r],      z_[r],      Read(before, step, r),
+                            Noise(step, r), ScaleOf(r), activations[r],
+                            c[r],           m[r]};
+          return halves_[half].step(loop_, row, begin, end);
+        }
+        Zero(m[r] + begin, end - begin);
+        ZeroGates(activations[r], begin, end);
+        if (kept_) Copy((c_ ? before[r] : zeros_) + begin, end - begin, c[r] + begin);
+      });
+    }
+    if (projection_) projection_.Run(m, h);
+    for (Size r = 0; r < loop_.batch; ++r) {
+      if (Padded(step, r)) Copy(h0[r], h_, h[r]);
+    }
+  }
+
+  const LoopForward& io_;
+  LoopProduct recurrent_ = Prepare(&loop_.recurrent, false);
+  LoopProduct projection_ = Prepare(loop_.projection, false);
+  const Out z_ = Buffer(gates_), scaled_ = loop_.scale || loop_.reset ? Buffer(h_) : Out{};
+};
+
+}  // namespace compressproj::COMPRESSPROJ_ISA

@@ -1,0 +1,81 @@
+// Moves weights between a masked matrix, which is stored in full, and the entries of its pattern.
+#pragma once
+
+#include "sparse/pattern.h"
+
+namespace compressproj::COMPRESSPROJ_ISA {
+
+// A *slab* is the grid columns that one task walks together. It has at most this many.
+constexpr Size kSlab = 256;
+
+// Walks each slab row by row, which is the order of the matrix's memory. For each entry, it calls
+// f(offset among the entries' weights, place in the matrix, number of weights inside the matrix).
+// If `ahead` is given, the rows that come next are prefetched from it.
+template <typename F>
+inline void ForEachEntry(Team& team, const Pattern& pattern, const float* ahead, const F& f) {
+  const Matrix& matrix = pattern.matrix;
+  const Size units = matrix.units(), group_columns = matrix.group_columns();
+  const Size width = matrix.width, words = matrix.words(), slab = width < 4 ? kSlab : kSlab / 4;
+  team.For(CeilDiv(matrix.grid_columns(), slab), [&](Size task, int) {
+    const Size first = task * slab, columns = std::min(slab, matrix.grid_columns() - first);
+    Size offsets[kSlab], features[kSlab + 1];
+    for (Size c = 0; c <= columns; ++c) {
+      const Size column = first + c;
+      features[c] = column / group_columns * units + column % group_columns * width;
+      if (c < columns) offsets[c] = pattern.first_entry(column) * width;
+    }
+    for (Size row = 0, input = 0; row < matrix.grid_rows(); ++row) {
+      const std::int32_t* mask = matrix.index + row * words + first / 32;
+      for (Size i = 0; i < matrix.height; ++i, ++input) {
+        const bool inside = input < matrix.inputs;
+        const Size place = inside ? input * matrix.outputs : 0;
+        for (Size j = features[0]; ahead && j < features[columns]; j += kLine) {
+          Prefetch(ahead, place + 4 * matrix.outputs + j);
+        }
+        for (Size base = 0; base < columns; base += 64) {
+          std::uint64_t bits = static_cast<std::uint32_t>(mask[base / 32]);
+          if (columns - base > 32) bits |= static_cast<std::uint64_t>(mask[base / 32 + 1]) << 32;
+          if (columns - base < 64) bits &= (std::uint64_t{1} << (columns - base)) - 1;
+          for (; bits; bits &= bits - 1) {
+            const Size c = base + __builtin_ctzll(bits);
+            f(offsets[c], place + features[c], inside ? features[c + 1] - features[c] : 0);
+            offsets[c] += width;
+          }
+        }
+      }
+    }
+  });
+}
+
+// Returns the weights as [entry][width]. A sparse matrix holds them so already.
+inline const float* EntryWeights(Workspace& workspace, const Pattern& pattern) {
+  const Matrix& matrix = pattern.matrix;
+  if (matrix.kind == Kind::kSparse) return matrix.values;
+  const Size width = matrix.width;
+  float* values = workspace.Allocate<float>(pattern.entries() * width);
+  const float* full = matrix.values;
+  ForEachEntry(workspace.team, pattern, width < kLine ? full : nullptr,
+               [=](Size offset, Size place, Size count) {
+                 if (width == 1) return void(values[offset] = count ? full[place] : 0);
+                 for (Size j = 0; j < width; j += kLanes) {
+                   Store(values + offset + j, Load(full + place + j, count - j), width - j);
+                 }
+               });
+  return values;
+}
+
+// Writes [entry][width] into a full matrix that is zero elsewhere.
+inline void SpreadEntries(Team& team, const Pattern& pattern, const float* values, float* full) {
+  const Matrix& matrix = pattern.matrix;
+  const Spans spans = Spans::OfAtMost(matrix.inputs * matrix.outputs, kCacheFloats);
+  team.For(spans.count, [&](Size span, int) { Zero(full + spans.begin(span), spans.size(span)); });
+  ForEachEntry(team, pattern, matrix.width < kLine ? full : nullptr,
+               [=](Size offset, Size place, Size count) {
+                 if (count == 1) return void(full[place] = values[offset]);
+                 for (Size j = 0; j < count; j += kLanes) {
+                   Store(full + place + j, Load(values + offset + j, count - j), count - j);
+                 }
+               });
+}
+
+}  // namespace compressproj::COMPRESSPROJ_ISA
