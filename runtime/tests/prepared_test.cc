@@ -1,6 +1,6 @@
 // A prepared matrix can be shared among threads, and running it allocates nothing.
-#include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <new>
 #include <thread>
 

@@ -20,37 +20,33 @@ def main(folder: Path) -> None:
     """The two loops differ in their cell, their activation, their direction and their axes."""
     keras.utils.set_random_seed(0)
     lstm = rc.LSTMCell(4, 6, cp.BlockSparse(0.5), projection=4)
-    gru = rc.GRUCell(4, 5, cp.Pruned(0.5), activation="sigmoid", reset_after=False)
-    first, second = lstm.init(), gru.init()
+    gru, rng = kernels.Gates("reset-first gru", "sigmoid"), np.random.default_rng(0)
+    theta = {name: np.asarray(value) for name, value in lstm.init().items()}
+    x, w = (np.float32(rng.normal(0, 2, shape)) for shape in [(3, 2, 4), (4, 12)])
 
-    def losses(x: tf.Tensor) -> tf.Tensor:
-        y, _ = rc.unroll(lstm, first, x, path="native")
-        y, _ = rc.unroll(gru, second, y, reverse=True, time_major=False, path="native")
+    def losses(x: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
+        y, _ = rc.unroll(lstm, tf.nest.map_structure(tf.constant, theta), x, path="native")
+        arguments = tf.tile(y, [1, 1, 3]), tf.zeros(12), (tf.ones([3, 4]),), kernels.dense(w, 3)
+        y, _ = kernels.loop(gru, *arguments, reverse=True, time_major=False)
         return kernels.cross_entropy(tf.ones([3, 2], tf.int32), y)
 
-    def gradients(x: tf.Tensor) -> list[tf.Tensor]:
-        sources = [x, second["recurrent_kernel/w"]]
+    def gradients(x: tf.Tensor, w: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape() as tape:
-            tape.watch(sources)
-            total = losses(x)
-        return tape.gradient(total, sources)
+            tape.watch([x, w])
+            result = losses(x, w)
+        return tape.gradient(result, [x, w])
 
-    x = tf.constant(np.random.default_rng(0).normal(0, 3, (3, 2, 4)), tf.float32)
-    signature = [tf.TensorSpec(x.shape, name="x")]
-    module = tf.Module()
+    module, given = tf.Module(), (tf.constant(x), tf.constant(w))
     for function in losses, gradients:  # A trace made during the saving would hold stock ops.
-        traced = tf.function(function, signature, autograph=False).get_concrete_function()
+        traced = tf.function(function, autograph=False).get_concrete_function(*given)
         setattr(module, function.__name__, traced)
     tf.saved_model.save(module, str(folder / "saved_model"), signatures={})
-    dx, dw = gradients(x)
-    np.savez(folder / "values.npz", x=x, losses=losses(x), dx=dx, dw=dw)
+    dx, dw = gradients(*given)
+    np.savez(folder / "values.npz", x=x, w=w, losses=losses(*given), dx=dx, dw=dw)
 
     with tf.Graph().as_default() as graph:  # Lingvo's inference graphs are of this kind.
-        first, second = (
-            {name: tf.constant(value.numpy()) for name, value in theta.items()}
-            for theta in (first, second)
-        )
-        tf.identity(losses(tf.compat.v1.placeholder(tf.float32, x.shape, "x")), "losses")
+        fed = tf.compat.v1.placeholder(tf.float32, x.shape, "x")
+        tf.identity(losses(fed, tf.constant(w)), "losses")
     (folder / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
 
 

@@ -1,6 +1,9 @@
 """Whatever an op is handed, it gives a result or a TensorFlow error."""
 
 import contextlib
+import inspect
+import os
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -11,7 +14,7 @@ from hypothesis import strategies as st
 import compressproj as cp
 import recurrent as rc
 from compressproj import kernels
-from compressproj.kernels import products
+from compressproj.kernels import loops, products
 from tests.helpers import assert_close, normal
 
 OPS = [
@@ -33,9 +36,11 @@ def calls(library):
         for name in OPS:
             op = getattr(library.ops, f"compressproj_{name}")
 
-            def recording(*inputs, op=op, name=name, **attributes):
-                made[name].append((op, [np.asarray(x) for x in inputs], attributes))
-                return op(*inputs, **attributes)
+            def recording(*inputs, op=op, name=name, **named):
+                given = inspect.signature(op).bind(*inputs, **named).arguments
+                arrays = {k: np.asarray(v) for k, v in given.items() if tf.is_tensor(v)}
+                made[name].append((op, arrays, {k: v for k, v in given.items() if k not in arrays}))
+                return op(*inputs, **named)
 
             patch.setattr(library.ops, f"compressproj_{name}", recording)
         for structure in cp.BlockDiagonal(2), cp.Pruned(0.9, (2, 4)), cp.BlockSparse(0.8):
@@ -66,13 +71,15 @@ def spoilt(draw, array):
 @hypothesis.given(data=st.data())
 def test_wrong_tensors_and_attributes(calls, library, name, data):
     op, inputs, attributes = calls[name][data.draw(st.integers(0, len(calls[name]) - 1))]
-    inputs, attributes = list(inputs), dict(attributes)
-    attributes["isa"] = data.draw(st.integers(0, 1)) * (len(library.instruction_sets) - 1)
+    inputs, attributes = dict(inputs), dict(attributes)
+    isa = library.instruction_sets[data.draw(st.sampled_from([0, -1]))]
+    with mock.patch.dict(os.environ, COMPRESSPROJ_ISA=isa):
+        kernels.load()  # It hands the instruction set to the ops.
     numbers = st.sampled_from([*NUMBERS, 2**32 + 4, 2**62])
     for place in data.draw(
-        st.lists(st.sampled_from([*range(len(inputs)), *attributes]), min_size=1, max_size=2)
+        st.lists(st.sampled_from([*inputs, *attributes]), min_size=1, max_size=2)
     ):
-        if isinstance(place, int):
+        if place in inputs:
             inputs[place] = spoilt(data.draw, inputs[place])
         elif isinstance(attributes[place], list):
             index = data.draw(st.integers(0, len(attributes[place])))
@@ -81,10 +88,14 @@ def test_wrong_tensors_and_attributes(calls, library, name, data):
                 data.draw(numbers),
                 *attributes[place][index + 1 :],
             ]
+        elif isinstance(attributes[place], str):
+            attributes[place] = data.draw(st.sampled_from(["", *loops.CELLS, *loops.ACTIVATIONS]))
+        elif isinstance(attributes[place], bool):
+            attributes[place] = not attributes[place]
         else:
             attributes[place] = data.draw(numbers)
     with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.ResourceExhaustedError):
-        assert all(isinstance(y, tf.Tensor) for y in tf.nest.flatten(op(*inputs, **attributes)))
+        assert all(isinstance(y, tf.Tensor) for y in tf.nest.flatten(op(**inputs, **attributes)))
 
 
 @pytest.mark.parametrize("rows", [1, 5])

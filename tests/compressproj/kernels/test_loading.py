@@ -1,12 +1,15 @@
+import runpy
 import shutil
 import subprocess
+import sys
+import sysconfig
 
 import pytest
 import tensorflow as tf
 
 import compressproj as cp
 from compressproj.kernels import build
-from tests.helpers import op_types, python
+from tests.helpers import ROOT, op_types, python
 
 FALL_BACK = """
 import warnings
@@ -36,15 +39,36 @@ def test_a_library_that_does_not_load_gives_one_warning_and_right_results(tmp_pa
     assert "einsum path" in warning and "does not load" in warning and "reinstall" in warning
 
 
+def library_name_in(root):
+    return runpy.run_path(str(root / "compressproj/kernels/build.py"))["library_name"]()
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["compressproj/kernels/src/tf_op.h", "runtime/src/sparse/tiles.h", "runtime/src/flags.txt"],
+)
+def test_an_edit_to_any_source_gives_the_library_another_name(tmp_path, source):
+    for folder in "compressproj/kernels", "runtime/src":
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so"))
+    assert library_name_in(tmp_path) == build.library_name()
+    with (tmp_path / source).open("a") as file:
+        file.write("\n")
+    assert library_name_in(tmp_path) != build.library_name()
+
+
 def test_installs_and_runs_with_no_compiler(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     leave = shutil.ignore_patterns(".*", "*.so", "__pycache__", "build", "runs", "*.egg-info")
     shutil.copytree(build.SOURCES.parents[2], source, ignore=leave)
+    stale = source / f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+    (stale / "compressproj/kernels/src").mkdir(parents=True)
+    (stale / "compressproj/kernels/src/gone.h").write_text("// An earlier build left this.")
     install = ["install", "--no-deps", "--no-build-isolation", "--no-index", "--target", target]
     result = python("-m", "pip", *install, source, CXX="no-such-compiler")
     assert result.returncode == 0, result.stderr
     assert (target / "compressproj_experiments" / "__init__.py").exists()
     assert not list(target.rglob("*.so"))
+    assert library_name_in(target) == build.library_name()  # So it has all the sources.
     with (target / "compressproj/kernels/src/ops.cc").open("a") as file:
         file.write("// No library elsewhere on this machine was built from these sources.\n")
     result = python("-c", FALL_BACK, cwd=target, COMPRESSPROJ_LIBRARY="")
