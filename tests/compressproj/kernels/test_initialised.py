@@ -79,10 +79,10 @@ def test_products(isa, checked, structure, rng):
     assert len(checked) == 3 * len(shapes) * len(batches)
 
 
-def run_loop(cell, options, steps, batch, rng):
-    """Forward and backward, with a structure and an activation drawn at random."""
+def run_loop(cell, options, steps, batch, rng, structure=None):
+    """Forward and backward, with an activation, and by default a structure, drawn at random."""
     lstm, units = "lstm" in cell, 21
-    structure = STRUCTURES[rng.integers(len(STRUCTURES))]
+    structure = structure or STRUCTURES[rng.integers(len(STRUCTURES))]
     projected = lstm and "projection" in options
     size, width = 9 if projected else units, GATES[cell] * units
     leading = (steps, batch) if "time_major" in options else (batch, steps)
@@ -92,6 +92,8 @@ def run_loop(cell, options, steps, batch, rng):
         "recurrent_scale": tf.constant(normal(rng, batch, size)),
         "noise": tf.constant(normal(rng, steps, batch, units)),
     }
+    if "gate_scales" in options:
+        given["recurrent_scale"] = tf.constant(normal(rng, GATES[cell], batch, size))
     gates = kernels.Gates(cell, rng.choice(loops.ACTIVATIONS), *rng.choice([0, 0.5], 2).tolist())
     recurrent = operand(structure, Shape(size, width, GATES[cell]), rng)
     projection = operand(structure, Shape(units, size), rng) if projected else None
@@ -118,6 +120,13 @@ def test_loops_with_no_option_and_with_all(checked, cell, rng):
     for options, size in [([], SIZES[-1]), *((OPTIONS, size) for size in SIZES)]:
         run_loop(cell, options, *size, rng)
     assert checked.count("compressproj_loop_gradient") == 1 + len(SIZES)
+
+
+@pytest.mark.parametrize("structure", STRUCTURES, ids=repr)
+def test_loops_with_a_scale_for_each_gate(isa, checked, structure, rng):
+    for cell, size in [("lstm", (10, 19)), ("reset-first gru", (3, 2))]:
+        run_loop(cell, [*OPTIONS, "gate_scales"], *size, rng, structure)
+    assert checked.count("compressproj_loop_gradient") == 2
 
 
 @pytest.mark.slow
