@@ -64,7 +64,7 @@ def choose(settings: Settings, theta: Tensors) -> NativeLoop | str:
         return "The native loop stacks the output alone; leave out fields."
     operands = []
     for name in cell.inner_matrices:
-        operand = products.operand(products.held(cell, name, theta))
+        operand = products.held(cell, name, theta).operand()
         if operand is None:
             return (
                 f"The native loop cannot multiply by {cell.matrices[name].structure}; give {name} "

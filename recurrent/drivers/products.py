@@ -9,9 +9,9 @@ import functools
 import tensorflow as tf
 
 from compressproj import kernels
+from compressproj.backend.einsum import Product, dense_product
 from compressproj.core.theta import part
 from compressproj.core.values import one_of
-from compressproj.structures.base import Product, dense_product
 from compressproj.structures.matrices import Held
 from recurrent.cells.base import Cell, Multiply, Tensors
 from recurrent.drivers.arguments import Settings
@@ -20,11 +20,6 @@ from recurrent.drivers.arguments import Settings
 def held(cell: Cell, name: str, theta: Tensors) -> Held:
     """One of a cell's matrices, with its part of the cell's `theta`."""
     return Held(*cell.matrices[name], part(theta, name))
-
-
-def operand(matrix: Held) -> kernels.Operand | None:
-    """The matrix as the native kernels read it, or None if they cannot read it in one piece."""
-    return matrix.structure.operand(matrix.theta, matrix.shape)
 
 
 def hoisted(
@@ -88,7 +83,7 @@ def _gatewise(matrix: Held, path: str, scales: tf.Tensor, transposed: bool = Fal
 
 
 def _each_gate(matrix: Held, path: str, transposed: bool) -> list[Product]:
-    structure, shape, native = matrix.structure, matrix.shape, operand(matrix)
+    structure, shape, native = matrix.structure, matrix.shape, matrix.operand()
     if native and path == "native":
         return [
             functools.partial(kernels.product, operand=gate, transposed=transposed)
