@@ -29,7 +29,6 @@ from compressproj.layers import counterparts
 from compressproj.models import checking, tree
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
-from compressproj.pruning.schedules import as_schedule
 from compressproj.pruning.scores import Magnitude
 from compressproj.structures import Dense, Pruned, Structure
 from compressproj.structures.block_sparse import blocks_of, sparsity_of
@@ -168,5 +167,5 @@ def _pruned(flags: np.ndarray, shape: Shape, wrapper: "OldLayer | None") -> _Tar
     if not wrapper or getattr(wrapper, "sparsity_m_by_n", None):
         return _Target(Pruned(sparsity_of(int(np.sum(kept)), int(np.size(kept))), block), state)
     score = Magnitude(pooling="max" if wrapper.block_pooling_type == "MAX" else "mean")
-    structure = Pruned(as_schedule(wrapper.pruning_schedule), block, score=score)
+    structure = Pruned(wrapper.pruning_schedule, block, score=score)
     return _Target(structure, state | {"step": np.int32(max(int(wrapper.pruning_step), 0))})

@@ -56,6 +56,11 @@ class Converted:
                 replacements[id(old)] = new
         return ConvertingCopier(layer, replacements, share=True).copy(layer)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Keras pickles a method of the layer's class, and pickle cannot find this one by name."""
+        _, arguments = super().__reduce__()[:2]
+        return Layer._unpickle_model, arguments
+
     def __getattr__(self, name: str) -> Any:
         weight = vars(self).get(name + SUFFIX)
         if weight is None:

@@ -65,7 +65,9 @@ class _SparseConstant(BlockSparse):
 
         # TFLite's sparse kernels read the inputs in runs, and go wrong if the last is partial.
         missing = -len(matrix) % (4 if self.block[0] % 16 else 16)
-        padded = np.pad(matrix, [(0, missing), (0, 0)])
+        # The padding meets zeros in x. Zeros inside a kept block would hide it from the converter.
+        whole_blocks = self.block[0] > 1 and not transposed
+        padded = np.pad(matrix, [(0, missing), (0, 0)], "edge" if whole_blocks else "constant")
 
         def product(x: tf.Tensor) -> tf.Tensor:
             rows = tf.reshape(x, [-1, len(matrix)])

@@ -62,14 +62,20 @@ class TFLite(Format):
             return self.fault(lambda: runners(file), _INT8_ERROR if int8 else 0)
 
         if self._may_be_sparse(int8):
-            if not fault(int8, sparse=True):
+            if int8 and _has_int8_without_blocks(content(int8, True)):
+                cause = (
+                    "TFLite finds no blocks of (16, 1) in one of the int8 matrices, such as a tied "
+                    "one, and cannot run that as sparse. So the export stores its zeros."
+                )
+            elif fault(int8, sparse=True):
+                cause = (
+                    "TFLite's sparse kernels give other outputs than this model, so the export "
+                    "stores its zeros; blocks of (4, 1), or (16, 1) in int8, in every pruned layer "
+                    "avoid that."
+                )
+            else:
                 return content(int8, True)
-            warnings.warn(
-                "TFLite's sparse kernels give other outputs than this model, so the export stores "
-                "its zeros; blocks of (4, 1), or (16, 1) in int8, in every pruned layer avoid "
-                "that.",
-                stacklevel=4,
-            )
+            warnings.warn(cause, stacklevel=4)
         if found := fault(int8, sparse=False):
             # If the float file is right, then rounding to 8 bits is the whole fault.
             if in_floats := fault(int8=False, sparse=False):
@@ -107,6 +113,14 @@ def converted(folder: str, *, int8: bool = False, sparse: bool = False) -> bytes
     converter._experimental_disable_per_channel_quantization_for_dense_layers = int8 and sparse
     with _quiet():
         return converter.convert()
+
+
+def _has_int8_without_blocks(content: bytes) -> bool:
+    """The converter writes such sparse tensors, and the interpreter then refuses the file."""
+    with _quiet():
+        tensors = tf.lite.Interpreter(model_content=content).get_tensor_details()
+    sparse = (t["sparsity_parameters"] for t in tensors if t["dtype"] == np.int8)
+    return any(layout and not len(layout.get("block_map", ())) for layout in sparse)
 
 
 def _summary(error: Exception) -> str:

@@ -17,7 +17,7 @@ from compressproj.models.internals import Layer
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
 
 
-class Slot(NamedTuple):
+class OptimizerSlot(NamedTuple):
     """An optimizer's variable with one entry a weight. For a new weight w it is `start + slope·w`.
 
     Momentum starts at zero, Adagrad's accumulator at a constant, and a moving average at w.
@@ -46,10 +46,10 @@ def trains(optimizer: Optimizer, layer: Layer) -> bool:
     return any(id(variable) in own for variable in internals.trained_variables(optimizer))
 
 
-def slots(optimizer: Optimizer, variable: keras.Variable) -> list[Slot]:
+def slots(optimizer: Optimizer, variable: keras.Variable) -> list[OptimizerSlot]:
     found = internals.optimizer_slots(optimizer, variable)
     starts = _starts(optimizer) if found else {}
-    return [Slot(slot, *starts.get(name, ())) for name, slot in found.items()]
+    return [OptimizerSlot(slot, *starts.get(name, ())) for name, slot in found.items()]
 
 
 def _innermost(given: object) -> Iterator[Optimizer]:

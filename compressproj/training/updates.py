@@ -12,7 +12,7 @@ from compressproj.models import internals
 from compressproj.structures.matrices import Held
 from compressproj.structures.scheduled import Restart, Update, restarts_weights, update_all
 from compressproj.training import optimizers
-from compressproj.training.optimizers import Optimizer, Optimizers, Slot
+from compressproj.training.optimizers import Optimizer, Optimizers, OptimizerSlot
 
 
 def structured_layers(model: keras.layers.Layer) -> list[StructuredLayer]:
@@ -103,7 +103,7 @@ def _update_slots(matrix: Held, update: Update, training: Sequence[Optimizer]) -
 
 
 def _update_slot(
-    slot: Slot, before: keras.Variable, after: tf.Tensor, restarts: Sequence[Restart]
+    slot: OptimizerSlot, before: keras.Variable, after: tf.Tensor, restarts: Sequence[Restart]
 ) -> None:
     """A moving average moves with its weight, and any slot begins anew where its weight does."""
     if not slot.slope and not restarts:
@@ -116,7 +116,9 @@ def _update_slot(
     slot.variable.assign(value)
 
 
-def _restarted(value: tf.Tensor, slot: Slot, weight: tf.Tensor, restart: Restart) -> tf.Tensor:
+def _restarted(
+    value: tf.Tensor, slot: OptimizerSlot, weight: tf.Tensor, restart: Restart
+) -> tf.Tensor:
     return tf.cond(
         restart.due, lambda: tf.where(restart.flags(), slot.fresh(weight), value), lambda: value
     )

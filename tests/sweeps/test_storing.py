@@ -114,10 +114,21 @@ def test_a_stored_model_comes_back(name, structure, way, tmp_path):
     if structure == HALF_WAY:
         cp.update(model, 3, optimizer=keras.optimizers.SGD())
     assert not np.allclose(blank(x), model(x))
+    if way == "h5" and name in ("nested_and_shared", "Subclassed"):
+        with pytest.raises(Exception) as stock:  # Keras' legacy format fails on the dense one too.
+            WAYS[way](zoo.build(name)[0], blank, tmp_path)
+        with pytest.raises(stock.type):
+            WAYS[way](model, blank, tmp_path)
+        return
     back = WAYS[way](model, blank, tmp_path)
     assert_close(back(x), model(x))
     counters = [[int(v) for v in m.weights if v.name.endswith("_step")] for m in (back, model)]
     assert counters[0] == counters[1]
+
+
+def test_a_compressed_subclassed_model_can_be_pickled():
+    model, x = compressed("Subclassed", cp.Pruned(0.5))
+    assert_close(pickle.loads(pickle.dumps(model))(x), model(x))
 
 
 def test_a_checkpoint_holds_weights_masks_and_carried_state(rng, tmp_path):
@@ -243,7 +254,7 @@ def convert(folder, quantization, x):
     return converter.convert()
 
 
-def check_tflite(model, x, route, folder):
+def check_tflite(model, x, route, folder, least_tolerance=0):
     path = folder / "model.tflite"
     if route in ("float", "int8"):
         cp.export(model, path, "tflite", quantize=None if route == "float" else route, check=False)
@@ -251,6 +262,7 @@ def check_tflite(model, x, route, folder):
         cp.export(model, folder / "saved", check=False)
         path.write_bytes(convert(folder / "saved", route, x))
     tolerance = {"float": 1e-4, "none": 1e-4, "float16": 1e-2}.get(route, 0.08)
+    tolerance = max(tolerance, least_tolerance)
     for interpreter in (Interpreter, tf.lite.Interpreter):
         for rows in (1, len(x)):
             assert_close(run_tflite(path, x[:rows], interpreter), model(x[:rows]), tolerance)
@@ -271,7 +283,24 @@ def test_tflite_is_right_at_odd_sizes_without_any_check(
     kind, size, structure, route, rng, tmp_path
 ):
     model, x = odd(kind, size, rng)
-    check_tflite(cp.compress(model, structure, check=False), x, route, tmp_path)
+    small, allowed = cp.compress(model, structure, check=False), 0
+    if (kind, route) == ("tied", "integers"):  # Stock layers lose more than 8% here too.
+        allowed = 1.25 * error_of_stock_layers(model, small, x, tmp_path)
+    check_tflite(small, x, route, tmp_path, allowed)
+
+
+def error_of_stock_layers(stock, small, x, folder):
+    """What full-integer quantization costs Keras' own layers, with the weights of `small`."""
+    table, dense = (small.get_layer(layer.name) for layer in stock.layers[1:])
+    stock.set_weights([table.embeddings, dense.kernel, dense.bias])
+    assert_close(stock(x), small(x))
+    stock.export(str(folder / "stock"), verbose=False)
+    (folder / "stock.tflite").write_bytes(convert(folder / "stock", "integers", x))
+    return max(
+        np.abs(run_tflite(folder / "stock.tflite", rows) - stock(rows)).max()
+        / np.abs(stock(rows)).max()
+        for rows in (x[:1], x)
+    )
 
 
 @pytest.mark.sweep
@@ -289,6 +318,7 @@ def test_tflite_is_right_for_every_structure(structure, route, rng, tmp_path):
     [
         ("dense", 7, cp.Pruned(0.5), "float"),
         ("dense", 64, cp.Pruned(0.9, (16, 1)), "int8"),
+        ("tied", 35, cp.Pruned(0.7, (16, 1)), "int8"),
         ("dense", 64, cp.Pruned(0.5), "integers"),
         ("lstm", 8, cp.Dense(), "integers"),
     ],
