@@ -1,15 +1,18 @@
-"""What setup.cfg cannot say: the kernel library, and the installed name of `experiments`."""
+"""What setup.cfg cannot say: the compiled parts, and the packages that are installed renamed."""
 
+import importlib.util
 import runpy
 import shutil
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from setuptools import Distribution, find_packages, setup
-from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 KERNELS = Path("compressproj", "kernels")
+RUNTIME_PACKAGES = Path("runtime", "python")
 INSTALLED_AS = "compressproj_experiments"  # "experiments" would hide a user's own folder.
 
 
@@ -28,6 +31,29 @@ class BuildWithKernels(build_py):
             builder["build"](target)
         except builder["BuildError"] as error:
             print(f"warning: installing without the native path: {error}", file=sys.stderr)
+        try:
+            build_runtime(RUNTIME_PACKAGES if self.editable_mode else Path(self.build_lib))
+        except (OSError, subprocess.CalledProcessError) as error:
+            print(f"warning: installing without the compiled runtime: {error}", file=sys.stderr)
+
+
+def build_runtime(packages: Path) -> None:
+    """Puts the extension into the folder compressproj_runtime of `packages`."""
+    for stale in packages.glob("compressproj_runtime/_native.*.so"):
+        stale.unlink()
+    options = ["-DCOMPRESSPROJ_PYTHON=ON", f"-DPython_EXECUTABLE={sys.executable}"]
+    if pybind11 := importlib.util.find_spec("pybind11"):
+        options.append(f"-Dpybind11_ROOT={Path(str(pybind11.origin)).parent}")
+    if shutil.which("ninja"):
+        options.append("-GNinja")
+    jobs = str(runpy.run_path(str(KERNELS / "cores.py"))["usable"]())
+    with tempfile.TemporaryDirectory() as folder:
+        for arguments in (
+            ["-S", "runtime", "-B", folder, *options],
+            ["--build", folder, "--parallel", jobs],
+            ["--install", folder, "--strip", "--prefix", str(packages.absolute())],
+        ):
+            subprocess.run(["cmake", *arguments], check=True)
 
 
 class PlatformDistribution(Distribution):
@@ -35,20 +61,17 @@ class PlatformDistribution(Distribution):
         return True
 
 
-class AnyPythonWheel(bdist_wheel):
-    """The library is tied to a platform, but to no version of Python."""
-
-    def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
-
-
 setup(
     packages=[
         *find_packages(include=["compressproj*", "recurrent*"]),
+        "compressproj_runtime",
         INSTALLED_AS,
         *(f"{INSTALLED_AS}.{name}" for name in find_packages("experiments")),
     ],
-    package_dir={INSTALLED_AS: "experiments"},
+    package_dir={
+        INSTALLED_AS: "experiments",
+        "compressproj_runtime": str(RUNTIME_PACKAGES / "compressproj_runtime"),
+    },
     distclass=PlatformDistribution,
-    cmdclass={"build_py": BuildWithKernels, "bdist_wheel": AnyPythonWheel},
+    cmdclass={"build_py": BuildWithKernels},
 )

@@ -21,6 +21,7 @@ FOLDER = Path(__file__).resolve().parent
 SOURCES = FOLDER / "src"  # The TensorFlow ops.
 INSTALLED_RUNTIME = FOLDER / "runtime"  # An installed package has its copy of runtime/src here.
 RUNTIME = INSTALLED_RUNTIME if INSTALLED_RUNTIME.is_dir() else FOLDER.parents[1] / "runtime" / "src"
+FOR_FROZEN_MODELS = ("inference", "model")  # The ops use nothing in these folders of runtime/src.
 
 
 class BuildError(Exception):
@@ -29,7 +30,8 @@ class BuildError(Exception):
 
 def sources(folder: Path) -> list[Path]:
     """The files in `folder` and below it that the library is built from."""
-    return sorted(file for file in folder.rglob("*") if file.suffix in (".h", ".cc", ".txt"))
+    files = (file for file in folder.rglob("*") if file.suffix in (".h", ".cc", ".txt"))
+    return sorted(f for f in files if f.relative_to(folder).parts[0] not in FOR_FROZEN_MODELS)
 
 
 def library_name() -> str:

@@ -55,6 +55,7 @@ def test_recomputing_in_a_graph(wrap, padded, length):
     check_cell(cell, "auto", steps=8, padded=padded, recompute=length, wrap=wrap)
 
 
+@pytest.mark.slow
 @every_cell
 @each_kind
 def test_under_xla(kind, structure):

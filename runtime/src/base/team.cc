@@ -62,15 +62,16 @@ class Pool {
   Size taken_ = 0;
 };
 
+}  // namespace
+
 // A team's size is the limit or a power of two, so that crews of only a few sizes are ever made.
-int Seats(Size limit, double work) {
+int Team::Seats(Size limit, double work) {
+  limit = std::clamp<Size>(limit, 1, kMostSeats);
   if (work >= limit * kWorkPerSeat) return static_cast<int>(limit);
   int seats = 1;
   while (2 * seats * kWorkPerSeat <= work) seats *= 2;
   return seats;
 }
-
-}  // namespace
 
 Team::Team(Size limit, double work) {
   limit = std::clamp<Size>(limit, 1, kMostSeats);

@@ -20,6 +20,9 @@ class Team {
   Team(Size limit, double work);
   ~Team();
 
+  // The size that such a team has.
+  static int Seats(Size limit, double work);
+
   int size() const { return size_; }
 
   // Runs body(task, seat) for each task in [0, count). Each seat starts on its own span of the

@@ -52,6 +52,34 @@ template <int R>
   });
 }
 
+constexpr int kUntiledRows = 2;  // So few rows are read where they lie, without a tile.
+
+// The same for rows of x. The depths take turns among a few sums, so that no multiply-add waits.
+template <int R>
+[[gnu::flatten, gnu::noinline]] void MultiplyUntiled(In x, const float* b, Size depth, Out c,
+                                                     Size columns, bool accumulate) {
+  constexpr int kTurns = 4 / R;
+  Vec sums[kTurns][R][2] = {};
+  const auto add = [&](Size k, auto turn) {
+    const Vec left = Load(b + k * kSlice), right = Load(b + k * kSlice + kLanes);
+    Unroll<R>([&](auto r) {
+      sums[turn][r][0] += x[r][k] * left;
+      sums[turn][r][1] += x[r][k] * right;
+    });
+  };
+  Size k = 0;
+  for (; k + kTurns <= depth; k += kTurns) Unroll<kTurns>([&](auto turn) { add(k + turn, turn); });
+  for (; k < depth; ++k) add(k, std::integral_constant<int, 0>{});
+  Unroll<R>([&](auto r) {
+    Unroll<2>([&](auto j) {
+      Unroll<kTurns - 1>([&](auto turn) { sums[0][r][j] += sums[turn + 1][r][j]; });
+      float* p = c[r] + j * kLanes;
+      const Size count = columns - j * kLanes;
+      Store(p, accumulate ? sums[0][r][j] + Load(p, count) : sums[0][r][j], count);
+    });
+  });
+}
+
 inline void MultiplyDense(Size rows, const DenseArguments& given) {
   WithConstant<kDenseRows>(rows, [&](auto r) { MultiplyDense<r>(given); });
 }

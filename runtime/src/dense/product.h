@@ -35,6 +35,9 @@ class DenseProduct final : public Product {
   }
 
   void Run(Team& team, Size rows, In x, Out y, Scratch& scratch) const override {
+    if (packed_once_ && rows <= kUntiledRows && in_.groups == 1) {
+      return RunUntiled(team, rows, x, y, scratch.Turn());
+    }
     const Tiling tiling = Cut(rows, team.size());
     for (Size chunk = 0; chunk < tiling.chunks.count; ++chunk) {
       const bool backwards = scratch.Turn();
@@ -119,6 +122,20 @@ class DenseProduct final : public Product {
       PackBundle(weights_, slices, count, first, depth, to);
     }
     return count;
+  }
+
+  void RunUntiled(Team& team, Size rows, In x, Out y, bool backwards) const {
+    const auto multiply = rows == 1 ? MultiplyUntiled<1> : MultiplyUntiled<kUntiledRows>;
+    for (Size piece = 0; piece < pieces_.count; ++piece) {
+      const Size first = pieces_.begin(piece), depth = pieces_.size(piece);
+      const float* packed = packed_ + Offset(piece, 0);
+      const auto task = [&](Size index, int) {
+        const auto slice = slices_[index];
+        multiply(x.At(0, in_.feature(0, slice.block, first)), packed + index * depth * kSlice, depth,
+                 y.At(0, slice.feature), slice.count, piece > 0);
+      };
+      team.For(slices_.count(), task, backwards);
+    }
   }
 
   void FillTiles(Team& team, const Sweep& sweep, In x) const {

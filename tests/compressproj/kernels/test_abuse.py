@@ -88,7 +88,7 @@ def test_wrong_tensors_and_attributes(calls, library, name, data):
                 data.draw(numbers),
                 *attributes[place][index + 1 :],
             ]
-        elif isinstance(attributes[place], str):
+        elif isinstance(attributes[place], str | bytes):
             attributes[place] = data.draw(st.sampled_from(["", *loops.CELLS, *loops.ACTIVATIONS]))
         elif isinstance(attributes[place], bool):
             attributes[place] = not attributes[place]

@@ -118,7 +118,8 @@ def test_a_users_chain_trains_saves_exports_and_reports(rng, tmp_path):
     assert_close(loaded(x), model(x), 0)
 
     cp.export(model, tmp_path / "saved")
-    assert_close(tf.saved_model.load(tmp_path / "saved").serve(x), model(x))
+    exported = tf.saved_model.load(tmp_path / "saved")
+    assert_close(exported.serve(x), model(x))
     cp.export(model, tmp_path / "model.tflite", "tflite")
     for runner in tflite.runners((tmp_path / "model.tflite").read_bytes()):
         assert_close(runner(input=x)["output"], model(x), 1e-4)

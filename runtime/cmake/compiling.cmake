@@ -1,0 +1,40 @@
+# Each line "name: flags" of flags.txt becomes the list flags_<name>. That file says how the
+# sources are compiled, and why their order matters.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/flags.txt)
+file(STRINGS src/flags.txt lines REGEX "^[a-z0-9]+:")
+foreach(line IN LISTS lines)
+  string(REGEX MATCH "^([a-z0-9]+):(.*)" line "${line}")
+  list(APPEND instruction_sets ${CMAKE_MATCH_1})
+  separate_arguments(flags_${CMAKE_MATCH_1} UNIX_COMMAND "${CMAKE_MATCH_2}")
+endforeach()
+list(REMOVE_ITEM instruction_sets all)
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(instruction_sets portable)
+endif()
+
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags_all}>")
+if(COMPRESSPROJ_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=${COMPRESSPROJ_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${COMPRESSPROJ_SANITIZE})
+endif()
+
+# Compiles some folders of src, and sets <name>_OBJECTS to the objects in their order of linking.
+function(compressproj_objects name)
+  cmake_parse_arguments(PARSE_ARGV 1 given "" EACH_INSTRUCTION_SET FOLDERS)
+  list(TRANSFORM given_FOLDERS REPLACE ".+" "src/\\0/*.cc")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${given_FOLDERS})
+  if(given_EACH_INSTRUCTION_SET)
+    list(REMOVE_ITEM sources ${PROJECT_SOURCE_DIR}/src/${given_EACH_INSTRUCTION_SET})
+    foreach(each IN LISTS instruction_sets)
+      # One file for each build keeps all the objects in one list.
+      set(source ${PROJECT_BINARY_DIR}/${name}_${each}.cc)
+      file(CONFIGURE OUTPUT ${source} CONTENT "#include \"${given_EACH_INSTRUCTION_SET}\"\n")
+      set_source_files_properties(${source} PROPERTIES
+        COMPILE_OPTIONS "${flags_${each}}" COMPILE_DEFINITIONS COMPRESSPROJ_ISA=${each})
+      list(APPEND sources ${source})
+    endforeach()
+  endif()
+  add_library(${name} OBJECT ${sources})
+  target_include_directories(${name} PRIVATE src include)
+  set(${name}_OBJECTS $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
+endfunction()

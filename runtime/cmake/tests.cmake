@@ -1,0 +1,21 @@
+# Each file tests/*_test.c or .cc is a program. It is given the folder of the stored model files.
+compressproj_objects(compressproj_engine FOLDERS engine EACH_INSTRUCTION_SET engine/engine.cc)
+add_library(compressproj_all STATIC ${runtime_objects} ${compressproj_engine_OBJECTS})
+set_target_properties(compressproj_all PROPERTIES LINKER_LANGUAGE CXX)
+target_include_directories(compressproj_all INTERFACE src include)
+target_link_options(compressproj_all INTERFACE -pthread)
+
+file(GLOB tests CONFIGURE_DEPENDS tests/*_test.c tests/*_test.cc)
+foreach(source IN LISTS tests)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE compressproj_all)
+  add_test(NAME ${name} COMMAND ${name} ${PROJECT_SOURCE_DIR}/tests/stored)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endforeach()
+
+if(COMPRESSPROJ_SANITIZE MATCHES fuzzer)
+  add_executable(fuzz_loader tests/fuzz_loader.cc)
+  target_link_libraries(fuzz_loader PRIVATE compressproj_static -fsanitize=fuzzer)
+  target_include_directories(fuzz_loader PRIVATE src)
+endif()

@@ -1,0 +1,78 @@
+"""Lists a model's operations, with the bytes and the measured time of each."""
+
+import argparse
+import time
+
+import numpy as np
+
+from compressproj_runtime import Model, Port, load
+
+_SECONDS, _FEWEST_RUNS = 0.5, 5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m compressproj_runtime", description=__doc__)
+    parser.add_argument("model", help="a file from cp.export(..., format='runtime')")
+    parser.add_argument("--steps", type=_count, help="by default as the model declares, or else 1")
+    parser.add_argument("--batch", type=_count, default=1)
+    parser.add_argument("--threads", type=_count, default=1)
+    given = parser.parse_args()
+    try:
+        model = load(given.model)
+    except (OSError, ValueError, MemoryError) as error:
+        parser.exit(1, f"{error}\n")
+    for title, ports in [("input ", model.inputs), ("output", model.outputs)]:
+        for port in ports:
+            print(title, _printable(str(port)))
+    steps = {port.name: given.steps or port.declared_steps or 1 for port in model.inputs}
+    try:
+        inputs = {port.name: _made_up(port, given.batch, steps[port.name]) for port in model.inputs}
+        microseconds = 1e6 * _median_seconds(model, inputs, given.threads)
+    except (ValueError, MemoryError) as error:
+        parser.exit(1, f"{error} Choose other sizes with --steps and --batch.\n")
+    print(
+        f"\nMedian times of a call with --batch {given.batch} --steps {max(steps.values())} "
+        f"--threads {given.threads}, on the {model.instruction_set} kernels:\n"
+    )
+    print(_table(model, microseconds))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _made_up(port: Port, batch: int, steps: int) -> np.ndarray:
+    """Numbers from 1 to 2. As ids they are all 1, which no mask takes for padding."""
+    shape = (batch, *[steps] * port.is_sequence, *port.shape)
+    return np.random.default_rng(0).uniform(1, 1.99, shape).astype(port.dtype)
+
+
+def _median_seconds(model: Model, inputs: dict[str, np.ndarray], threads: int) -> np.ndarray:
+    runs: list[np.ndarray] = []
+    end = time.perf_counter() + _SECONDS
+    while len(runs) < _FEWEST_RUNS or time.perf_counter() < end:
+        runs.append(model.seconds(inputs, threads=threads))
+    return np.median(runs, axis=0)
+
+
+def _table(model: Model, microseconds: np.ndarray) -> str:
+    rows = [
+        (_printable(name), kind, size, spent)
+        for (name, kind, size), spent in zip(model.operations, microseconds, strict=True)
+    ]
+    rows.append(("total", "", sum(row[2] for row in rows), microseconds.sum()))
+    width = max(len(row[0]) for row in rows)
+    lines = [f"{'layer':{width}}  {'operation':11} {'bytes':>13} {'microseconds':>13}"]
+    lines += [f"{n:{width}}  {kind:11} {size:13,} {spent:13,.2f}" for n, kind, size, spent in rows]
+    return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """A name comes from the file, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""A model's inputs and outputs: the arrays that they take, and the lists and dicts around those."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Nest = Any  # An array, or lists, tuples and dicts of them. A *pattern* has numbers of ports instead.
+
+_CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
+
+
+class Port(NamedTuple):
+    """An input or an output. Its arrays are `[batch, steps, *shape]`, or else `[batch, *shape]`.
+
+    `declared_steps` is the length that the Keras model declares, or 0. Others may work too.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    is_sequence: bool
+    declared_steps: int
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        axes = ["batch", *["steps"] * self.is_sequence, *map(str, self.shape)]
+        return f"{self.name}: {self.dtype}[{', '.join(axes)}]"
+
+
+class Signature:
+    """Turns what a caller gives into one array for each input, and the outputs into their nest."""
+
+    def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port], nesting: str) -> None:
+        self._ports = inputs
+        try:
+            described = json.loads(nesting)
+            self._inputs, self._outputs = (_pattern(described[k]) for k in ("inputs", "outputs"))
+            whole = sorted(_leaves(self._inputs)) == list(range(len(inputs)))
+            whole = whole and sorted(_leaves(self._outputs)) == list(range(len(outputs)))
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            whole = False
+        if not whole:
+            raise ValueError(
+                "The model file is damaged: its nesting does not fit its inputs and outputs. "
+                "Copy or export it again."
+            )
+        self.is_plain = len(inputs) == 1 and self._outputs == 0
+
+    def arrays(self, given: Nest) -> list[np.ndarray]:
+        """As Keras does, this also takes a dict by the inputs' names, and a lone input alone."""
+        ports = self._ports
+        if isinstance(given, Mapping) and given.keys() == {port.name for port in ports}:
+            return [_converted(given[port.name], port) for port in ports]
+        if len(ports) == 1 and hasattr(given, "shape"):
+            return [_converted(given, ports[0])]
+        found = dict(self._matched(self._inputs, given))
+        return [_converted(found[number], port) for number, port in enumerate(ports)]
+
+    def nested(self, outputs: Sequence[np.ndarray]) -> Nest:
+        return _filled(self._outputs, outputs)
+
+    def _matched(self, pattern: Nest, given: Nest) -> Iterator[tuple[int, Nest]]:
+        if isinstance(pattern, int):
+            yield pattern, given
+            return
+        if isinstance(pattern, dict):
+            fits = isinstance(given, Mapping) and given.keys() == pattern.keys()
+        else:
+            fits = isinstance(given, list | tuple) and len(given) == len(pattern)
+        if not fits:
+            wanted = _filled(self._inputs, [port.name for port in self._ports])
+            what = sorted(given) if isinstance(given, Mapping) else type(given).__name__
+            count = f" of {len(given)}" if isinstance(given, list | tuple) else ""
+            raise ValueError(f"The model takes its inputs as {wanted}, got {what}{count}.")
+        for key in pattern if isinstance(pattern, dict) else range(len(pattern)):
+            yield from self._matched(pattern[key], given[key])
+
+
+def _converted(given: Nest, port: Port) -> np.ndarray:
+    array = np.asarray(given)
+    leading = 1 + port.is_sequence
+    if array.ndim < leading or array.shape[leading:] != port.shape:
+        raise ValueError(f"The model takes {port}, got the shape {array.shape}.")
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"The model takes {port}, got {array.dtype}.")
+    if array.dtype is port.dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    with np.errstate(invalid="ignore"):
+        converted = np.array(array, port.dtype, order="C").view(port.dtype)
+    if port.dtype.kind != "f" and (changed := converted != array).any():
+        raise ValueError(f"The model takes {port}, which cannot hold {array[changed][0]}.")
+    return converted
+
+
+def _pattern(described: Any) -> Nest:
+    if type(described) is int:
+        return described
+    ((kind, items),) = described.items()
+    if kind == "dict":
+        return {key: _pattern(item) for key, item in items}
+    return _CONTAINERS[kind](map(_pattern, items))
+
+
+def _leaves(pattern: Nest) -> list[int]:
+    if isinstance(pattern, int):
+        return [pattern]
+    items = pattern.values() if isinstance(pattern, dict) else pattern
+    return [leaf for item in items for leaf in _leaves(item)]
+
+
+def _filled(pattern: Nest, leaves: Sequence[object]) -> Nest:
+    if isinstance(pattern, int):
+        return leaves[pattern]
+    if isinstance(pattern, dict):
+        return {key: _filled(item, leaves) for key, item in pattern.items()}
+    return type(pattern)([_filled(item, leaves) for item in pattern])

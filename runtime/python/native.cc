@@ -1,0 +1,270 @@
+// compressproj.h for Python. These classes take arrays that already fit their ports. The classes of
+// compressproj_runtime derive from them, and convert and nest everything else.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "compressproj.h"
+
+namespace py = pybind11;
+
+namespace {
+
+using Ports = std::vector<const cprt_port*>;
+
+constexpr std::size_t kLargestKeptScratch = std::size_t{64} << 20;
+
+// A name from a damaged file, or a path, need not be UTF-8.
+py::str Text(const char* text) { return py::bytes(text).attr("decode")("utf-8", "replace"); }
+
+void Check(cprt_result result) {
+  if (result == CPRT_OK) return;
+  py::set_error(result == CPRT_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError,
+                Text(cprt_last_error()));
+  throw py::error_already_set();
+}
+
+template <typename F>
+cprt_result WithoutLock(const F& f) {
+  const py::gil_scoped_release released;
+  return f();
+}
+
+py::dtype TypeOf(const cprt_port& port) {
+  if (port.type == CPRT_FLOAT32) return py::dtype::of<float>();
+  return port.type == CPRT_INT32 ? py::dtype::of<std::int32_t>() : py::dtype::of<bool>();
+}
+
+// Whether the C library can read the object as it is.
+bool Fits(py::handle object, const cprt_port& port) {
+  if (!py::isinstance<py::array>(object)) return false;
+  const auto array = py::reinterpret_borrow<py::array>(object);
+  const py::ssize_t leading = 1 + port.is_sequence;
+  const bool aligned = reinterpret_cast<std::uintptr_t>(array.data()) % 4 == 0;
+  return array.dtype().is(TypeOf(port)) && (array.flags() & py::array::c_style) &&
+         (aligned || port.type == CPRT_BOOL) && array.ndim() == leading + py::ssize_t(port.rank) &&
+         std::equal(port.shape, port.shape + port.rank, array.shape() + leading,
+                    [](py::ssize_t ours, py::ssize_t theirs) { return ours == theirs; });
+}
+
+py::array NewArray(const cprt_port& port, std::size_t batch, std::size_t steps) {
+  std::vector<py::ssize_t> shape(1 + port.is_sequence + port.rank, steps);
+  shape[0] = batch;
+  std::copy_backward(port.shape, port.shape + port.rank, shape.end());
+  return py::array(TypeOf(port), std::move(shape));
+}
+
+// The arrays of one call, in the order of the ports.
+struct Inputs {
+  Inputs(const py::list& arrays, const Ports& ports) {
+    if (arrays.size() != ports.size()) throw py::value_error("Give one array for each input.");
+    for (const cprt_port* port : ports) {
+      const py::object item = arrays[data.size()];
+      if (!Fits(item, *port)) throw py::value_error("An array does not fit its input.");
+      const auto array = item.cast<py::array>();
+      if (data.empty()) batch = array.shape(0);
+      if (py::ssize_t(batch) != array.shape(0)) {
+        throw py::value_error("The inputs must have one batch size, got " + std::to_string(batch) +
+                              " and " + std::to_string(array.shape(0)) + ".");
+      }
+      data.push_back(array.data());
+      steps.push_back(port->is_sequence ? array.shape(1) : 1);
+    }
+  }
+
+  std::size_t batch = 0;
+  std::vector<const void*> data;
+  std::vector<std::size_t> steps;
+};
+
+struct Outputs {
+  Outputs(const Ports& ports, std::size_t batch, const std::vector<std::size_t>& steps) {
+    for (const cprt_port* port : ports) {
+      py::array array = NewArray(*port, batch, steps[data.size()]);
+      data.push_back(array.mutable_data());
+      arrays.append(array);
+    }
+  }
+
+  py::list arrays;
+  std::vector<void*> data;
+};
+
+py::list Describe(const Ports& ports) {
+  py::list described;
+  for (const cprt_port* port : ports) {
+    py::list shape;
+    for (std::size_t axis = 0; axis < port->rank; ++axis) shape.append(port->shape[axis]);
+    described.append(py::make_tuple(Text(port->name), TypeOf(*port), port->is_sequence != 0,
+                                    port->declared_steps, py::tuple(shape)));
+  }
+  return described;
+}
+
+class Model {
+ public:
+  // `source` is a path if `is_path`, and else the content of a file.
+  Model(const py::bytes& source, bool is_path) {
+    const std::string_view bytes = source;
+    cprt_model* loaded;
+    const cprt_result result = WithoutLock([&] {
+      return is_path ? cprt_load_file(bytes.data(), &loaded)
+                     : cprt_load_memory(bytes.data(), bytes.size(), &loaded);
+    });
+    if (result == CPRT_CANNOT_READ) {
+      PyErr_SetFromErrnoWithFilename(PyExc_OSError, bytes.data());
+      throw py::error_already_set();
+    }
+    Check(result);
+    handle.reset(loaded, cprt_model_free);
+    while (auto* port = cprt_input(loaded, inputs.size())) inputs.push_back(port);
+    while (auto* port = cprt_output(loaded, outputs.size())) outputs.push_back(port);
+  }
+
+  // A copy shares the loaded model, and has no scratch.
+  Model(const Model& other) : handle(other.handle), inputs(other.inputs), outputs(other.outputs) {}
+
+  // Returns the outputs, and if `timed` the seconds of each operation.
+  py::tuple Run(const py::list& arrays, std::size_t threads, bool timed) {
+    const Inputs x(arrays, inputs);
+    const cprt_sizes sizes{x.batch, x.steps.data(), threads};
+    std::vector<std::size_t> steps(outputs.size());
+    std::size_t bytes;
+    Check(cprt_measure(handle.get(), &sizes, steps.data(), &bytes));
+    const Outputs y(outputs, x.batch, steps);
+    py::array_t<double> seconds(timed ? cprt_operation_count(handle.get()) : 0);
+    double* const times = timed ? seconds.mutable_data() : nullptr;
+
+    // Fresh memory is slow to touch, so the last call's is used again unless another thread has it.
+    py::object scratch = std::move(spare_scratch_);
+    if (!scratch || py::len(scratch) < bytes) scratch = py::array_t<char>(bytes);
+    void* const memory = scratch.cast<py::array>().mutable_data();
+    Check(WithoutLock([&] {
+      return cprt_run_timed(handle.get(), &sizes, x.data.data(), y.data.data(), memory, bytes, times);
+    }));
+    if (bytes <= kLargestKeptScratch) spare_scratch_ = scratch;
+    return py::make_tuple(y.arrays, seconds);
+  }
+
+  py::list Operations() const {
+    py::list described;
+    while (auto* operation = cprt_operation(handle.get(), described.size())) {
+      described.append(py::make_tuple(Text(operation->name), operation->kind, operation->bytes));
+    }
+    return described;
+  }
+
+  std::shared_ptr<cprt_model> handle;
+  Ports inputs, outputs;
+
+ private:
+  py::object spare_scratch_;
+};
+
+class Stream {
+ public:
+  // A `plain` model has one input and one output, and neither is in a list or a dict.
+  Stream(const Model& model, std::size_t batch, std::size_t threads, bool plain)
+      : model_(model), batch_(batch), plain_(plain) {
+    cprt_stream* made;
+    Check(cprt_stream_create(model.handle.get(), batch, threads, &made));
+    handle_.reset(made);
+  }
+
+  // This is all that a usual call runs. Any other goes to the subclass's method `_convert_and_run`.
+  static py::object Call(Stream& stream, py::handle x) {
+    const cprt_port& port = *stream.model_.inputs[0];
+    if (!stream.plain_ || !Fits(x, port)) return py::cast(&stream).attr("_convert_and_run")(x);
+    const auto array = py::reinterpret_borrow<py::array>(x);
+    const std::size_t steps = port.is_sequence ? array.shape(1) : 1;
+    stream.CheckBatch(array.shape(0));
+    py::array y = NewArray(*stream.model_.outputs[0], stream.batch_, steps);
+    const void* const input = array.data();
+    void* const output = y.mutable_data();
+    stream.Advance(steps, &input, &output);
+    return y;
+  }
+
+  py::list Run(const py::list& arrays) {
+    const Inputs x(arrays, model_.inputs);
+    CheckBatch(x.batch);
+    std::vector<std::size_t> lengths;
+    for (std::size_t i = 0; i < x.steps.size(); ++i) {
+      if (model_.inputs[i]->is_sequence) lengths.push_back(x.steps[i]);
+    }
+    const std::size_t steps = lengths.empty() ? 1 : lengths[0];
+    for (const std::size_t other : lengths) {
+      if (other == steps) continue;
+      throw py::value_error("A stream needs as many steps of each input, got " +
+                            std::to_string(steps) + " and " + std::to_string(other) + ".");
+    }
+    const Outputs y(model_.outputs, batch_, std::vector(model_.outputs.size(), steps));
+    Advance(steps, x.data.data(), y.data.data());
+    return y.arrays;
+  }
+
+  void Reset() { Check(cprt_stream_reset(Idle())); }
+
+  py::array ReadState() {
+    py::array_t<float> state({batch_, cprt_state_size(model_.handle.get())});
+    Check(cprt_stream_read_state(Idle(), state.mutable_data(), state.size()));
+    return state;
+  }
+
+  void WriteState(const py::array_t<float, py::array::c_style>& state) {
+    Check(cprt_stream_write_state(Idle(), state.data(), state.size()));
+  }
+
+ private:
+  void CheckBatch(std::size_t given) const {
+    if (given == batch_) return;
+    throw py::value_error("The stream has a batch of " + std::to_string(batch_) + ", got " +
+                          std::to_string(given) + "; make one with model.stream(batch=...).");
+  }
+
+  // The interpreter's lock guards `running_`.
+  cprt_stream* Idle() const {
+    if (!running_) return handle_.get();
+    throw std::runtime_error("Another thread is running this stream; give each thread its own.");
+  }
+
+  void Advance(std::size_t steps, const void* const* inputs, void* const* outputs) {
+    cprt_stream* const stream = Idle();
+    running_ = true;
+    const auto result = WithoutLock([&] { return cprt_stream_run(stream, steps, inputs, outputs); });
+    running_ = false;
+    Check(result);
+  }
+
+  const Model model_;
+  const std::size_t batch_;
+  const bool plain_;
+  bool running_ = false;
+  std::unique_ptr<cprt_stream, void (*)(cprt_stream*)> handle_{nullptr, cprt_stream_free};
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::class_<Model>(module, "Model")
+      .def(py::init<const py::bytes&, bool>())
+      .def("run", &Model::Run)
+      .def("inputs", [](const Model& model) { return Describe(model.inputs); })
+      .def("outputs", [](const Model& model) { return Describe(model.outputs); })
+      .def("operations", &Model::Operations)
+      .def("nesting", [](const Model& model) { return Text(cprt_nesting(model.handle.get())); })
+      .def("state_size", [](const Model& model) { return cprt_state_size(model.handle.get()); })
+      .def("instruction_set",
+           [](const Model& model) { return cprt_instruction_set(model.handle.get()); });
+  py::class_<Stream>(module, "Stream")
+      .def(py::init<const Model&, std::size_t, std::size_t, bool>())
+      .def("__call__", &Stream::Call)
+      .def("reset", &Stream::Reset, "Returns to the start of a sequence.")
+      .def("_run", &Stream::Run)
+      .def("_read_state", &Stream::ReadState)
+      .def("_write_state", &Stream::WriteState);
+}

@@ -1,0 +1,19 @@
+// This file is compiled once for each instruction set. It must need no static initialiser, since
+// that would run on every processor.
+#include "inference/kernels.h"
+
+#include "inference/cells.h"
+#include "inference/fourier.h"
+#include "inference/functions.h"
+#include "inference/products.h"
+#include "inference/statistics.h"
+
+namespace compressproj::COMPRESSPROJ_ISA {
+
+extern constexpr Kernels kKernels = {
+    PrepareForInference, MapUnary,  MapBinary,       Reduce,         Normalize,
+    Softmax,             InferElman, InferLstm<false>, InferLstm<true>, InferGru,
+    InferGruReset,       InferGruAfterReset, MultiplySmall, Rotate,
+};
+
+}  // namespace compressproj::COMPRESSPROJ_ISA

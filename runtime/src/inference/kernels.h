@@ -1,0 +1,101 @@
+// All that a frozen model computes with, over plain arrays. model/ includes this header alone.
+#pragma once
+
+#include <memory>
+
+#include "base/instruction_set.h"
+#include "base/matrix.h"
+#include "base/product.h"
+#include "base/workspace.h"
+
+namespace compressproj {
+
+// A function of one number. docs/model-file.md defines each, with its parameters a and b.
+// clang-format off
+enum class Unary {
+  kLinear, kAffine, kClip, kRelu, kLeakyRelu, kSigmoid, kTanh, kHardSigmoid, kElu, kSilu,
+  kHardSilu, kSoftplus, kSoftsign, kMish, kGelu, kTanhGelu, kAbs, kSqrt, kExp, kLog,
+  kLog1p, kSin, kCos, kErf, kFloor, kRound, kTruncate,
+};
+constexpr const char* kUnaryNames[] = {
+  "linear", "affine", "clip", "relu", "leaky_relu", "sigmoid", "tanh", "hard_sigmoid", "elu", "silu",
+  "hard_silu", "softplus", "softsign", "mish", "gelu", "tanh_gelu", "abs", "sqrt", "exp", "log",
+  "log1p", "sin", "cos", "erf", "floor", "round", "truncate",
+};
+
+// A function of two. A comparison gives 1 or 0, and kKeep gives the left where the right is not 0.
+enum class Binary {
+  kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kPower, kArctan2,
+  kEqual, kNotEqual, kLess, kLessEqual, kKeep,
+};
+constexpr const char* kBinaryNames[] = {
+  "add", "subtract", "multiply", "divide", "maximum", "minimum", "power", "arctan2",
+  "equal", "not_equal", "less", "less_equal", "keep",
+};
+// clang-format on
+
+struct Function {
+  Unary kind;
+  float a, b;
+};
+
+// One side of a Binary: an array, or a single number that stands for all its entries.
+struct Operand {
+  const float* data;
+  bool single;
+};
+
+// y = (x - mean) / sqrt(variance + epsilon) * gain + bias. If not `centred`, the mean counts as 0.
+struct Normalization {
+  Size size;
+  float epsilon;
+  bool centred;
+};
+
+// The part of a recurrent step that works unit by unit. `bias` is laid out as in cells/loop.h.
+struct Cell {
+  Size units;
+  Function gate, update, squash;  // Usually a sigmoid, and tanh twice. Only an LSTM squashes c.
+  float cap;                      // An LSTM's limit on c. 0 sets no limit.
+  const float* bias;
+};
+
+// One row of the batch. `inputs` and `recurrent` are the two products, gate after gate. `state` is
+// an LSTM's c or a GRU's h, and is updated in place. `output` is described with each step.
+struct CellRow {
+  const float *inputs, *recurrent;
+  float *state, *output;
+};
+
+using CellStep = void (*)(const Cell&, const CellRow&, Size begin, Size end);
+
+// c[m][j] = Σ a[m * row_stride + k * depth_stride] b[k][j], where `columns` is a multiple of kLine.
+struct SmallProduct {
+  Size rows, depth, columns;
+  Size row_stride, depth_stride;
+};
+
+// The functions on arrays may write over their input.
+struct Kernels {
+  // The product suits any number of rows. It keeps no pointer into a kDiagonal matrix.
+  std::unique_ptr<const Product> (*prepare)(Workspace&, const Matrix&);
+
+  // y = function(x + bias). `bias` may be null, and so may `gain`.
+  void (*unary)(const Function&, const float* x, const float* bias, float* y, Size count);
+  void (*binary)(Binary, Operand left, Operand right, float* y, Size count);
+  float (*reduce)(Binary, const float* x, Size count);  // By kAdd, kMaximum or kMinimum.
+  void (*normalize)(const Normalization&, const float* x, const float* gain, const float* bias,
+                    float* y);
+  void (*softmax)(const float* x, float* y, Size count, bool logarithm);
+
+  CellStep elman, lstm, coupled_lstm, gru, gru_reset, gru_after_reset;
+
+  void (*small_product)(const SmallProduct&, const float* a, const float* b, float* c);
+  // Multiplies complex numbers in place. Both arrays are [rows][real, imaginary][columns].
+  void (*rotate)(float* numbers, const float* factors, Size rows, Size columns);
+};
+
+// Throws std::invalid_argument if this processor does not run the instruction set.
+const Kernels& KernelsFor(InstructionSet instruction_set);
+
+}  // namespace compressproj

@@ -1,0 +1,43 @@
+// Chooses the kernels for a matrix of a frozen model, which must serve one row and many.
+#pragma once
+
+#include <memory>
+
+#include "dense/product.h"
+#include "sparse/few_rows.h"
+#include "sparse/product.h"
+
+namespace compressproj::COMPRESSPROJ_ISA {
+
+constexpr Usage kEndlessUse{/*transposed=*/false, /*rows=*/1, /*calls=*/Size{1} << 40};
+
+// Both kernels read the same weights, so these are held only once.
+class SparseForAnyRows final : public Product {
+ public:
+  SparseForAnyRows(Workspace& workspace, const Matrix& matrix)
+      : few_(workspace, matrix, kEndlessUse), many_(workspace, matrix) {}
+
+  Size ScratchFloats(Size rows, int seats) const override {
+    return For(rows).ScratchFloats(rows, seats);
+  }
+
+  void Run(Team& team, Size rows, In x, Out y, Scratch& scratch) const override {
+    For(rows).Run(team, rows, x, y, scratch);
+  }
+
+ private:
+  const Product& For(Size rows) const {
+    return rows <= SparseFewRows::kMostRows ? static_cast<const Product&>(few_) : many_;
+  }
+
+  const SparseFewRows few_;
+  const SparseProduct many_;
+};
+
+inline std::unique_ptr<const Product> PrepareForInference(Workspace& workspace,
+                                                          const Matrix& matrix) {
+  if (matrix.kind == Kind::kSparse) return std::make_unique<SparseForAnyRows>(workspace, matrix);
+  return std::make_unique<DenseProduct>(workspace, matrix, kEndlessUse);
+}
+
+}  // namespace compressproj::COMPRESSPROJ_ISA

@@ -1,0 +1,62 @@
+// Functions that read a whole array before they write any of it.
+#pragma once
+
+#include "inference/functions.h"
+
+namespace compressproj::COMPRESSPROJ_ISA {
+
+// Combines term(x) over an array. `neutral` stands in for the terms past its end.
+template <typename Combine, typename Term>
+inline float Fold(const float* x, Size count, float neutral, const Combine& combine,
+                  const Term& term) {
+  Vec total = Splat(neutral);
+  ForVectors(0, count, [&](Size i, auto n) {
+    Vec terms = term(Load(x + i, n));
+    for (Size lane = n; lane < kLanes; ++lane) terms[lane] = neutral;
+    total = combine(total, terms);
+  });
+  Vec all = total;
+  for (int lane = 1; lane < kLanes; ++lane) all = combine(all, Splat(total[lane]));
+  return all[0];
+}
+
+template <typename Term>
+inline float Sum(const float* x, Size count, const Term& term) {
+  return Fold(x, count, 0, [](Vec a, Vec b) { return a + b; }, term);
+}
+
+inline float Reduce(Binary kind, const float* x, Size count) {
+  const auto same = [](Vec v) { return v; };
+  if (kind == Binary::kMaximum) return Fold(x, count, -INFINITY, Maximum, same);
+  if (kind == Binary::kMinimum) return Fold(x, count, INFINITY, Minimum, same);
+  return Sum(x, count, same);
+}
+
+inline void Normalize(const Normalization& how, const float* x, const float* gain,
+                      const float* bias, float* y) {
+  const Size size = how.size;
+  const float mean = how.centred ? Reduce(Binary::kAdd, x, size) / size : 0;
+  const float variance = Sum(x, size, [=](Vec v) { return (v - mean) * (v - mean); }) / size;
+  const float scale = 1 / __builtin_sqrtf(variance + how.epsilon);
+  ForVectors(0, size, [&](Size i, auto n) {
+    Vec v = (Load(x + i, n) - mean) * scale;
+    if (gain) v *= Load(gain + i, n);
+    if (bias) v += Load(bias + i, n);
+    Store(y + i, v, n);
+  });
+}
+
+inline void Softmax(const float* x, float* y, Size count, bool logarithm) {
+  const float largest = Reduce(Binary::kMaximum, x, count);
+  if (logarithm) {
+    const float log_sum = logf(Sum(x, count, [=](Vec v) { return Exp(v - largest); }));
+    ForVectors(0, count,
+               [&](Size i, auto n) { Store(y + i, Load(x + i, n) - largest - log_sum, n); });
+    return;
+  }
+  ForVectors(0, count, [&](Size i, auto n) { Store(y + i, Exp(Load(x + i, n) - largest), n); });
+  const float scale = 1 / Reduce(Binary::kAdd, y, count);
+  ForVectors(0, count, [&](Size i, auto n) { Store(y + i, Load(y + i, n) * scale, n); });
+}
+
+}  // namespace compressproj::COMPRESSPROJ_ISA

@@ -1,0 +1,267 @@
+// The functions of compressproj.h. They check their arguments, and let no exception out.
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <system_error>
+
+#include "compressproj.h"
+#include "model/header.h"
+#include "model/stream.h"
+
+struct cprt_model {
+  std::shared_ptr<const compressproj::Model> shared;
+};
+
+struct cprt_stream : compressproj::Stream {
+  using Stream::Stream;
+};
+
+namespace compressproj {
+namespace {
+
+constexpr std::size_t kLineBytes = kLine * sizeof(float);
+constexpr std::size_t kLargestSize = std::size_t{1} << 31;
+
+thread_local char last_error[512];
+
+cprt_result Remember(cprt_result result, const char* message) {
+  std::snprintf(last_error, sizeof last_error, "%s", message);
+  return result;
+}
+
+template <typename Body>
+cprt_result Guarded(const Body& body) noexcept {
+  try {
+    body();
+    return CPRT_OK;
+  } catch (const Fault& fault) {
+    return Remember(fault.result, fault.what());
+  } catch (const std::bad_alloc&) {
+    return Remember(CPRT_OUT_OF_MEMORY, "There is not enough memory for these sizes.");
+  } catch (const std::exception& error) {
+    return Remember(CPRT_BAD_ARGUMENT, error.what());
+  }
+}
+
+template <typename T>
+T* Given(T* pointer, const char* name) {
+  if (!pointer) Fail(CPRT_BAD_ARGUMENT, "The argument '", name, "' is NULL.");
+  return pointer;
+}
+
+Size AsSize(std::size_t size, const char* name) {
+  if (size >= kLargestSize) Fail(CPRT_BAD_ARGUMENT, "The argument '", name, "' is too large: ", size, ".");
+  return size;
+}
+
+// An array of no entries may be NULL.
+template <typename Pointer, typename Steps>
+void CheckArrays(const Pointer* arrays, const std::deque<Port>& ports, Size batch,
+                 const Steps& steps, const char* name) {
+  Given(arrays, name);
+  for (const Port& port : ports) {
+    if (*arrays++ || batch * (port.info.is_sequence ? steps(port) : 1) == 0) continue;
+    Fail(CPRT_BAD_ARGUMENT, "Among the ", name, ", the array for '", port.info.name, "' is NULL.");
+  }
+}
+
+InstructionSet WantedInstructionSet() {
+  const char* name = std::getenv("COMPRESSPROJ_ISA");
+  if (!name || !*name) return BestInstructionSet();
+  std::string known;
+  for (int i = 0; i <= static_cast<int>(BestInstructionSet()); ++i) {
+    if (std::strcmp(name, kInstructionSetNames[i]) == 0) return static_cast<InstructionSet>(i);
+    known += (i ? ", " : "") + std::string(kInstructionSetNames[i]);
+  }
+  Fail(CPRT_BAD_ARGUMENT, "COMPRESSPROJ_ISA=", name,
+       " cannot run on this processor; unset it, or use one of ", known, ".");
+}
+
+cprt_model* Loaded(std::string_view file) {
+  return new cprt_model{std::make_shared<Model>(file, WantedInstructionSet())};
+}
+
+// Reads the header first, so that another kind of file is refused whatever its length.
+std::string ReadFile(const char* path, int& error) {
+  const auto close = [](std::FILE* file) { std::fclose(file); };
+  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path, "rb"), close);
+  const auto check = [&](bool succeeded) {
+    if (succeeded) return;
+    error = errno;
+    Fail(CPRT_CANNOT_READ, "Cannot read ", path, ": ", std::generic_category().message(error), ".");
+  };
+  const auto read_start = [&](std::size_t most) {
+    check(file && std::fseek(file.get(), 0, SEEK_SET) == 0);
+    std::string bytes(most, '\0');
+    bytes.resize(std::fread(bytes.data(), 1, most, file.get()));
+    check(!std::ferror(file.get()));
+    return bytes;
+  };
+  const std::string start = read_start(kHeaderBytes);
+  check(std::fseek(file.get(), 0, SEEK_END) == 0);
+  const long length = std::ftell(file.get());
+  check(length >= 0);
+  CheckHeader(start, length);
+  return read_start(length);
+}
+
+Plan PlanFor(const cprt_model* handle, const cprt_sizes* sizes) {
+  const Model& model = *Given(handle, "model")->shared;
+  Given(sizes, "sizes");
+  std::vector<Size> steps;
+  for (const Port& port : model.inputs) {
+    steps.push_back(port.info.is_sequence ? AsSize(Given(sizes->steps, "steps")[port.value], "steps") : 1);
+  }
+  return Plan(model, AsSize(sizes->batch, "batch"), steps, AsSize(sizes->threads, "threads"));
+}
+
+void RunWhole(Plan plan, const void* const* inputs, void* const* outputs, void* scratch,
+              std::size_t scratch_bytes, double* seconds) {
+  const auto steps = [&](const Port& port) { return plan.value(port).steps; };
+  const auto whole = [&](const Port& port) { return StepRange{0, steps(port), steps(port)}; };
+  CheckArrays(inputs, plan.model.inputs, plan.batch, steps, "inputs");
+  CheckArrays(outputs, plan.model.outputs, plan.batch, steps, "outputs");
+  const std::size_t needed = plan.Bytes() + kLineBytes;
+  if (scratch_bytes < needed) {
+    Fail(CPRT_BAD_ARGUMENT, "These sizes need ", needed, " bytes of scratch, got ", scratch_bytes,
+         ". Ask cprt_measure.");
+  }
+  Given(scratch, "scratch");
+  plan.Place(std::align(kLineBytes, plan.Bytes(), scratch, scratch_bytes));
+  for (const Port& port : plan.model.inputs) {
+    port.Read(*inputs++, plan.batch, whole(port), plan.value(port));
+  }
+  plan.Run(/*started=*/false, /*backwards=*/false, seconds);
+  for (const Port& port : plan.model.outputs) {
+    port.Write(plan.value(port), plan.batch, whole(port), *outputs++);
+  }
+}
+
+void CheckState(const cprt_stream* stream, const float* state, std::size_t count) {
+  const std::size_t floats = Given(stream, "stream")->plan().state_floats();
+  if (count != floats) Fail(CPRT_BAD_ARGUMENT, "The state has ", floats, " floats, got ", count, ".");
+  if (count) Given(state, "state");
+}
+
+}  // namespace
+}  // namespace compressproj
+
+using namespace compressproj;
+
+const char* cprt_last_error(void) { return last_error; }
+
+cprt_result cprt_load_file(const char* path, cprt_model** model) {
+  int error = 0;
+  const cprt_result result = Guarded([&] {
+    *Given(model, "model") = nullptr;
+    *model = Loaded(ReadFile(Given(path, "path"), error));
+  });
+  if (error) errno = error;
+  return result;
+}
+
+cprt_result cprt_load_memory(const void* bytes, size_t size, cprt_model** model) {
+  return Guarded([&] {
+    *Given(model, "model") = nullptr;
+    *model = Loaded({size ? static_cast<const char*>(Given(bytes, "bytes")) : "", size});
+  });
+}
+
+void cprt_model_free(cprt_model* model) { delete model; }
+
+size_t cprt_input_count(const cprt_model* model) { return model ? model->shared->inputs.size() : 0; }
+
+size_t cprt_output_count(const cprt_model* model) {
+  return model ? model->shared->outputs.size() : 0;
+}
+
+const cprt_port* cprt_input(const cprt_model* model, size_t index) {
+  return index < cprt_input_count(model) ? &model->shared->inputs[index].info : nullptr;
+}
+
+const cprt_port* cprt_output(const cprt_model* model, size_t index) {
+  return index < cprt_output_count(model) ? &model->shared->outputs[index].info : nullptr;
+}
+
+const char* cprt_nesting(const cprt_model* model) {
+  return model ? model->shared->nesting.c_str() : nullptr;
+}
+
+const char* cprt_instruction_set(const cprt_model* model) {
+  return model ? kInstructionSetNames[static_cast<int>(model->shared->instruction_set)] : nullptr;
+}
+
+cprt_result cprt_measure(const cprt_model* model, const cprt_sizes* sizes, size_t* output_steps,
+                         size_t* scratch_bytes) {
+  return Guarded([&] {
+    const Plan plan = PlanFor(model, sizes);
+    Given(output_steps, "output_steps");
+    *Given(scratch_bytes, "scratch_bytes") = plan.Bytes() + kLineBytes;
+    for (const Port& port : plan.model.outputs) *output_steps++ = plan.value(port).steps;
+  });
+}
+
+cprt_result cprt_run(const cprt_model* model, const cprt_sizes* sizes, const void* const* inputs,
+                     void* const* outputs, void* scratch, size_t scratch_bytes) {
+  return cprt_run_timed(model, sizes, inputs, outputs, scratch, scratch_bytes, nullptr);
+}
+
+cprt_result cprt_run_timed(const cprt_model* model, const cprt_sizes* sizes,
+                           const void* const* inputs, void* const* outputs, void* scratch,
+                           size_t scratch_bytes, double* seconds) {
+  return Guarded(
+      [&] { RunWhole(PlanFor(model, sizes), inputs, outputs, scratch, scratch_bytes, seconds); });
+}
+
+cprt_result cprt_stream_create(const cprt_model* model, size_t batch, size_t threads,
+                               cprt_stream** stream) {
+  return Guarded([&] {
+    *Given(stream, "stream") = nullptr;
+    if (batch == 0) Fail(CPRT_BAD_ARGUMENT, "A stream needs a batch of at least 1, got 0.");
+    *stream = new cprt_stream(Given(model, "model")->shared, AsSize(batch, "batch"),
+                              AsSize(threads, "threads"));
+  });
+}
+
+void cprt_stream_free(cprt_stream* stream) { delete stream; }
+
+cprt_result cprt_stream_run(cprt_stream* stream, size_t steps, const void* const* inputs,
+                            void* const* outputs) {
+  return Guarded([&] {
+    const Plan& plan = Given(stream, "stream")->plan();
+    const auto length = [count = AsSize(steps, "steps")](const Port&) { return count; };
+    CheckArrays(inputs, plan.model.inputs, plan.batch, length, "inputs");
+    CheckArrays(outputs, plan.model.outputs, plan.batch, length, "outputs");
+    stream->Run(steps, inputs, outputs);
+  });
+}
+
+cprt_result cprt_stream_reset(cprt_stream* stream) {
+  return Guarded([&] { Given(stream, "stream")->Reset(); });
+}
+
+size_t cprt_state_size(const cprt_model* model) { return model ? model->shared->state_size : 0; }
+
+cprt_result cprt_stream_read_state(const cprt_stream* stream, float* state, size_t count) {
+  return Guarded([&] {
+    CheckState(stream, state, count);
+    std::copy_n(stream->plan().state(), count, state);
+  });
+}
+
+cprt_result cprt_stream_write_state(cprt_stream* stream, const float* state, size_t count) {
+  return Guarded([&] {
+    CheckState(stream, state, count);
+    stream->WriteState(state);
+  });
+}
+
+size_t cprt_operation_count(const cprt_model* model) {
+  return model ? model->shared->infos.size() : 0;
+}
+
+const cprt_operation_info* cprt_operation(const cprt_model* model, size_t index) {
+  return index < cprt_operation_count(model) ? &model->shared->infos[index] : nullptr;
+}

@@ -1,0 +1,60 @@
+// The matrices of a model. Each is prepared once, however many operations use it.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "inference/kernels.h"
+#include "model/weights.h"
+
+namespace compressproj {
+
+// A matrix that is read by rows.
+class Table {
+ public:
+  Table(Weights weights, ModelMemory& memory);
+
+  void CopyRow(Size row, float* to) const;
+
+  const Size rows, width;
+
+ private:
+  const Weights weights_;  // A sparse matrix is held transposed, so that a row's blocks are a list.
+};
+
+struct PreparedMatrix {
+  Size inputs, outputs, weights;
+  std::unique_ptr<const Product> product;
+};
+
+class Matrices {
+ public:
+  Matrices(const Kernels& kernels, ModelMemory& memory) : kernels_(kernels), memory_(memory) {}
+
+  // Reads the file's list of matrices. The file must outlive all calls of the two methods below.
+  void ReadList(Reader& reader);
+
+  // Each reads the number of a matrix. What they return lives as long as this object.
+  const PreparedMatrix& ReadProduct(Reader& reader);
+  const Table& ReadTable(Reader& reader);
+
+  // The bytes in the file of all matrices that have been used so far.
+  Size used_bytes() const { return used_bytes_; }
+
+ private:
+  struct Entry {
+    StoredMatrix stored;
+    PreparedMatrix products[2] = {};  // With the matrix, and with its transpose.
+    std::unique_ptr<const Table> table = nullptr;
+  };
+
+  Entry& ReadEntry(Reader& reader);
+  PreparedMatrix Prepare(Weights weights);
+
+  const Kernels& kernels_;
+  ModelMemory& memory_;
+  std::vector<Entry> entries_;
+  Size used_bytes_ = 0;
+};
+
+}  // namespace compressproj

@@ -1,0 +1,41 @@
+// Memory that begins on a cache line.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/workspace.h"
+
+namespace compressproj {
+
+struct FreeAligned {
+  void operator()(void* memory) const;
+};
+
+using AlignedMemory = std::unique_ptr<void, FreeAligned>;
+
+AlignedMemory AllocateAligned(Size bytes);
+
+// Holds what a model keeps. A few bytes of a file can declare any size, so the loader has an
+// *allowance* in proportion to the file, and asks here before it takes memory.
+class ModelMemory final : public Arena {
+ public:
+  explicit ModelMemory(Size file_bytes);
+
+  void* AllocateBytes(Size bytes) override;
+
+  // Takes from the allowance for memory that the caller allocates.
+  void Charge(double bytes);
+
+  template <typename T>
+  std::vector<T> Zeros(Size count) {
+    Charge(1.0 * count * sizeof(T));
+    return std::vector<T>(count);
+  }
+
+ private:
+  double allowance_;
+  std::vector<AlignedMemory> held_;
+};
+
+}  // namespace compressproj

@@ -1,0 +1,47 @@
+// A loaded model. It never changes, so all threads may share it.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "model/matrices.h"
+#include "model/port.h"
+
+namespace compressproj {
+
+class Model {
+ public:
+  // Throws a Fault unless the file is whole and all its sizes and indices fit.
+  Model(std::string_view file, InstructionSet instruction_set);
+
+  const InstructionSet instruction_set;
+  const Kernels& kernels;
+
+ private:
+  ModelMemory memory_;
+  Matrices matrices_;
+
+ public:
+  std::string nesting;
+  std::deque<Port> inputs, outputs;  // The inputs are the first values.
+  std::vector<std::unique_ptr<const Operation>> operations;
+  std::vector<cprt_operation_info> infos;  // One for each operation.
+  std::vector<ValueType> values;
+
+  // A *slot* is memory that values take turns in. These are the slots of the values.
+  std::vector<Size> slots;
+  Size slot_count = 0;
+
+  Size state_size = 0;
+  std::string obstacle;  // Why the model cannot run in a stream. It is empty if the model can.
+
+ private:
+  void ReadOperation(Reader& reader);
+  Size ReadValueNumber(Reader& reader) const;
+  void AssignSlots();
+  void FindObstacle();
+};
+
+}  // namespace compressproj

@@ -1,0 +1,202 @@
+// A recurrent layer, after the product with its input kernel.
+//
+// The inputs are that product, then the mask if there is one, and then the initial state if there
+// is one. The results are the outputs of all steps in the order computed, then h, and an LSTM's c.
+// The state of a stream is h, and an LSTM's c. Keras outputs zeros before the first step that is
+// not masked. So a layer with both a mask and an initial state also carries whether it has seen one.
+#include <utility>
+
+#include "model/stages.h"
+
+namespace compressproj {
+namespace {
+
+enum class Form { kElman, kLstm, kCoupledLstm, kGru, kResetFirstGru };
+constexpr const char* kFormNames[] = {"elman", "lstm", "coupled_lstm", "gru", "reset_first_gru"};
+
+class Recurrent final : public Operation {
+ public:
+  explicit Recurrent(Loader& loader) {
+    Reader& reader = loader.reader;
+    form_ = reader.OneOf<Form>("cell", kFormNames);
+    const Size units = cell_.units = reader.Width("a cell's units");
+    const Size gates = units * (form_ == Form::kElman ? 1 : form_ == Form::kLstm ? 4 : 3);
+    recurrent_ = Stages(loader);
+    second_ = Stages(loader);
+    cell_.bias = loader.OptionalFloats(gates + (form_ == Form::kGru ? units : 0));
+    cell_.gate = loader.ReadFunction();
+    cell_.update = loader.ReadFunction();
+    cell_.squash = loader.ReadFunction();
+    cell_.cap = reader.Float();
+    zoneout_ = reader.Float();
+    normalization_ = {units, reader.Float(), true};
+    gain_ = loader.OptionalFloats(gates);
+    shift_ = loader.OptionalFloats(gates);
+    reverse_ = reader.Flag("the flag for running backwards");
+    masked_ = reader.Flag("the flag for a mask");
+    zero_masked_ = reader.Flag("the flag for zeros on masked steps");
+
+    const bool lstm = form_ == Form::kLstm || form_ == Form::kCoupledLstm;
+    h_ = recurrent_.inputs, c_ = lstm ? units : 0;
+    CheckMatrices(gates);
+    results = {{h_, true}, {h_, false}};
+    if (lstm) results.push_back({c_, false});
+    CheckInputs(loader, gates);
+    state_size = h_ + c_ + (masked_ && given_state_);
+    work = std::max(recurrent_.work, second_.work);
+    step_by_step = true;
+    if (reverse_) obstacle = "runs backwards";
+  }
+
+  Size ScratchFloats(Size batch, const Value*, int seats) const override {
+    return Buffers(*this, batch).end +
+           std::max(recurrent_.ScratchFloats(batch, seats), second_.ScratchFloats(batch, seats));
+  }
+
+  // While the steps run, the state lies in the results h and c, whose rows have no gaps.
+  void Run(const Call& call) const override {
+    const Buffers buffers(*this, call.batch);
+    const Size steps = Input(call).steps;
+    for (Size b = 0; b < call.batch; ++b) ReadState(call, b);
+    for (Size step = 0; step < steps; ++step) {
+      const Size time = reverse_ ? steps - 1 - step : step;
+      Advance(call, buffers, time, call.backwards ^ (step % 2));
+      for (Size b = 0; b < call.batch; ++b) Emit(call, b, step, IsReal(call, b, time));
+    }
+    for (Size b = 0; b < call.batch; ++b) {
+      std::copy_n(H(call)[b], h_, call.state[b]);
+      std::copy_n(C(call)[b], c_, call.state[b] + h_);
+    }
+  }
+
+ private:
+  // Where the arrays of a step begin in the scratch. The products' own scratch follows them.
+  struct Buffers {
+    Buffers(const Recurrent& layer, Size batch) {
+      const auto take = [&](Size width) { return std::exchange(end, end + RoundUp(batch * width, kLine)); };
+      product = take(layer.recurrent_.outputs);
+      second_input = take(layer.second_.inputs);
+      second_output = take(layer.second_.outputs);
+      old_state = take(layer.zoneout_ != 0 ? layer.h_ + layer.c_ : 0);
+    }
+
+    Size product, second_input, second_output, old_state, end = 0;
+  };
+
+  // The second matrix is an LSTM's projection, or the candidate's in a GRU that resets first. That
+  // GRU reads the first gates of the first product, and the last gate of the second.
+  void CheckMatrices(Size gates) const {
+    const Size units = cell_.units, first = recurrent_.outputs, second = second_.outputs;
+    bool fit = first == gates && h_ == units && !second_;
+    if (c_ && second_) fit = first == gates && second_.inputs == units && second == h_;
+    if (form_ == Form::kResetFirstGru) {
+      fit = first >= 2 * units && second >= units && h_ == units && second_.inputs == units;
+    }
+    CheckFile(fit && cell_.bias, "a cell's weights do not fit its units");
+    CheckFile(!gain_ == !shift_ && (!gain_ || first == gates), "a cell's normalisation does not fit");
+  }
+
+  void CheckInputs(const Loader& loader, Size gates) {
+    std::vector<ValueType> expected{{gates, true}};
+    if (masked_) expected.push_back({1, true});
+    given_state_ = loader.inputs.size() > expected.size();
+    if (given_state_) expected.insert(expected.end(), results.begin() + 1, results.end());
+    loader.ExpectInputs(expected.size());
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      const ValueType given = loader.inputs[i];
+      CheckFile(given.width == expected[i].width && given.sequence == expected[i].sequence,
+                "an input of a recurrent layer does not fit its cell");
+    }
+  }
+
+  Out H(const Call& call) const { return {Result(call, 1).data, h_}; }
+  Out C(const Call& call) const { return {Result(call, c_ ? 2 : 1).data, c_}; }
+
+  bool IsReal(const Call& call, Size b, Size time) const {
+    return !masked_ || *Input(call, 1).Row(b, time) != 0;
+  }
+
+  void ReadState(const Call& call, Size b) const {
+    const bool given = given_state_ && !call.started;
+    std::copy_n(given ? Input(call, 1 + masked_).Row(b, 0) : call.state[b], h_, H(call)[b]);
+    if (c_ == 0) return;
+    std::copy_n(given ? Input(call, 2 + masked_).Row(b, 0) : call.state[b] + h_, c_, C(call)[b]);
+  }
+
+  void Advance(const Call& call, const Buffers& buffers, Size time, bool backwards) const {
+    const Kernels& kernels = call.kernels;
+    const Size units = cell_.units, batch = call.batch;
+    float* const scratch = call.scratch;
+    const Out h = H(call), c = C(call), product{scratch + buffers.product, recurrent_.outputs};
+    const Out inner{scratch + buffers.second_input, units};
+    const Out second{scratch + buffers.second_output, second_.outputs};
+    const auto multiply = [&](const Stages& stages, Out x, Out y) {
+      stages.Run(call.team, batch, x.data, y.data, scratch + buffers.end, backwards);
+    };
+    const auto update = [&](CellStep step, Out state, Out output) {
+      const Spans spans{CeilDiv(units, kLine), CeilDiv(call.team.size(), batch)};
+      call.team.For(batch * spans.count, [&](Size task, int) {
+        const Size b = task / spans.count, span = task % spans.count;
+        if (!IsReal(call, b, time)) return;
+        step(cell_, {Input(call).Row(b, time), product[b], state[b], output[b]},
+             spans.begin(span) * kLine, std::min(units, spans.begin(span + 1) * kLine));
+      });
+    };
+
+    const Out old_h{scratch + buffers.old_state, h_};
+    if (zoneout_ != 0) std::copy_n(c.data, batch * c_, std::copy_n(h.data, batch * h_, old_h.data));
+    multiply(recurrent_, h, product);
+    for (Size at = 0; gain_ && at < batch * product.stride; at += units) {
+      const Size gate = at % product.stride;
+      kernels.normalize(normalization_, product.data + at, gain_ + gate, shift_ + gate, product.data + at);
+    }
+    if (masked_ && second_) std::fill_n(inner.data, batch * units, 0.0f);
+    if (form_ == Form::kResetFirstGru) {
+      update(kernels.gru_reset, h, inner);
+      multiply(second_, inner, second);
+      update(kernels.gru_after_reset, h, second.At(0, second.stride - units));
+    } else if (c_ == 0) {
+      update(form_ == Form::kGru ? kernels.gru : kernels.elman, h, h);
+    } else {
+      update(form_ == Form::kLstm ? kernels.lstm : kernels.coupled_lstm, c, second_ ? inner : h);
+      if (second_) multiply(second_, inner, second);
+    }
+    for (Size b = 0; b < batch; ++b) {
+      if (!IsReal(call, b, time)) continue;
+      if (c_ && second_) std::copy_n(second[b], h_, h[b]);
+      if (zoneout_ == 0) continue;
+      ZoneOut(old_h[b], h[b], h_);
+      ZoneOut(old_h[batch] + b * c_, c[b], c_);
+    }
+  }
+
+  void ZoneOut(const float* old, float* state, Size count) const {
+    for (Size i = 0; i < count; ++i) state[i] = zoneout_ * old[i] + (1 - zoneout_) * state[i];
+  }
+
+  void Emit(const Call& call, Size b, Size step, bool real) const {
+    bool zeros = !real && zero_masked_;
+    if (masked_ && given_state_) {
+      float& seen = call.state[b][h_ + c_];
+      if (real) seen = 1;
+      zeros = zeros || seen == 0;
+    }
+    float* const y = Result(call).Row(b, step);
+    zeros ? std::fill_n(y, h_, 0.0f) : std::copy_n(H(call)[b], h_, y);
+  }
+
+  Form form_;
+  Cell cell_;
+  Stages recurrent_, second_;
+  Size h_, c_;  // The sizes of the two fields of the state.
+  float zoneout_;
+  Normalization normalization_;
+  const float *gain_, *shift_;
+  bool reverse_, masked_, zero_masked_, given_state_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operation> LoadRecurrent(Loader& from) { return std::make_unique<Recurrent>(from); }
+
+}  // namespace compressproj

@@ -1,0 +1,128 @@
+// Operations that combine several steps, and carry the earlier ones in a stream.
+#include <algorithm>
+
+#include "model/loader.h"
+
+namespace compressproj {
+namespace {
+
+// Puts side by side the steps that a convolution or a pooling reads for one output, its *taps*.
+// A causal window carries the last steps of its input, the earliest first.
+class Window final : public Operation {
+ public:
+  explicit Window(Loader& loader) {
+    Reader& reader = loader.reader;
+    taps_ = reader.Width("the taps of a window");
+    dilation_ = reader.Width("the dilation of a window");
+    stride_ = reader.Width("the stride of a window");
+    same_ = reader.Flag("the flag for 'same' padding");
+    before_ = reader.Number("the padding before a sequence", 0, kMostWidth);
+    after_ = reader.Number("the padding after a sequence", 0, kMostWidth);
+    fill_ = reader.Float();
+    by_feature_ = reader.Flag("the flag for the order of a window");
+    reach_ = (taps_ - 1) * dilation_;
+    CheckFile(reach_ <= kMostWidth, "a window reaches too far");
+    const Size width = loader.OnlySequence().width;
+    results = {{taps_ * width, true}};
+    const bool causal = same_ ? reach_ == 0 : before_ == reach_ && after_ == 0 && fill_ == 0;
+    if (causal && stride_ == 1) {
+      state_size = reach_ * width;
+    } else {
+      obstacle = stride_ == 1 ? "is not causal" : "has a stride";
+    }
+  }
+
+  Size Steps(const Value* values) const override {
+    const Size steps = values[inputs[0]].steps;
+    if (same_) return CeilDiv(steps, stride_);
+    const Size starts = steps + before_ + after_ - reach_;
+    if (starts < 0) Refuse("needs at least ", steps - starts, " steps, got ", steps);
+    return CeilDiv(starts, stride_);
+  }
+
+  void Run(const Call& call) const override {
+    const Value &x = Input(call), &y = Result(call);
+    const Size overhang = std::max<Size>((y.steps - 1) * stride_ + reach_ + 1 - x.steps, 0);
+    const Size before = same_ ? overhang / 2 : before_;
+    for (Size b = 0; b < call.batch; ++b) {
+      for (Size step = 0; step < y.steps; ++step) {
+        for (Size tap = 0; tap < taps_; ++tap) {
+          const Size time = step * stride_ + tap * dilation_ - before;
+          const float* from = time >= 0 && time < x.steps ? x.Row(b, time) : nullptr;
+          if (time < 0 && state_size) from = call.state[b] + (reach_ + time) * x.width;
+          PutTap(from, x.width, tap, y.Row(b, step));
+        }
+      }
+      const Size fresh = std::min(state_size, x.steps * x.width);
+      if (fresh == 0) continue;
+      float* const history = call.state[b];
+      std::copy_n(x.Row(b + 1, 0) - fresh, fresh,
+                  std::copy(history + fresh, history + state_size, history));
+    }
+  }
+
+ private:
+  // Without `from`, the tap lies in the padding.
+  void PutTap(const float* from, Size width, Size tap, float* row) const {
+    if (by_feature_) {
+      for (Size i = 0; i < width; ++i) row[i * taps_ + tap] = from ? from[i] : fill_;
+    } else {
+      from ? std::copy_n(from, width, row + tap * width) : std::fill_n(row + tap * width, width, fill_);
+    }
+  }
+
+  Size taps_, dilation_, stride_, before_, after_, reach_;
+  float fill_;
+  bool same_, by_feature_;
+};
+
+// Reduces a sequence over the steps that its mask, the second input, keeps. It carries the result
+// so far, which for a mean is the sum, and then the number of those steps.
+class Pool final : public Operation {
+ public:
+  explicit Pool(Loader& loader) : form_(loader.reader.OneOf<Form>("pooling", kNames)) {
+    const auto& given = loader.inputs;
+    const bool masked = given.size() == 2 && given[1].sequence && given[1].width == 1;
+    loader.ExpectInputs(1 + masked);
+    CheckFile(given[0].sequence, "a pooling reads something that is no sequence");
+    results = {{given[0].width, false}};
+    state_size = given[0].width + 1;
+  }
+
+  void Run(const Call& call) const override {
+    const Binary kind = form_ == kMax ? Binary::kMaximum : form_ == kMin ? Binary::kMinimum : Binary::kAdd;
+    const Value& x = Input(call);
+    for (Size b = 0; b < call.batch; ++b) {
+      float *const total = call.state[b], &count = total[x.width];
+      for (Size step = 0; step < x.steps; ++step) {
+        if (inputs.size() == 2 && *Input(call, 1).Row(b, step) == 0) continue;
+        if (count++ == 0) {
+          std::copy_n(x.Row(b, step), x.width, total);
+        } else {
+          call.kernels.binary(kind, {total, false}, {x.Row(b, step), false}, total, x.width);
+        }
+      }
+      const float divisor = form_ == kMean ? count : 1;
+      call.kernels.binary(Binary::kDivide, {total, false}, {&divisor, true}, Result(call).Row(b, 0), x.width);
+    }
+  }
+
+  Size Steps(const Value* values) const override {
+    const Size steps = Operation::Steps(values);
+    if (steps == 0) Refuse("needs at least one step, got 0");
+    return steps;
+  }
+
+ private:
+  enum Form { kSum, kMean, kMax, kMin };
+  static constexpr const char* kNames[] = {"sum", "mean", "max", "min"};
+
+  const Form form_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operation> LoadWindow(Loader& from) { return std::make_unique<Window>(from); }
+std::unique_ptr<Operation> LoadPool(Loader& from) { return std::make_unique<Pool>(from); }
+
+}  // namespace compressproj

@@ -1,0 +1,53 @@
+#include "model/stages.h"
+
+namespace compressproj {
+
+constexpr const char* kStageNames[] = {"product", "selection"};
+
+Stages::Stages(Loader& loader) {
+  Reader& reader = loader.reader;
+  const Size count = reader.Count("the count of stages");
+  if (count > 0) outputs = inputs = reader.Width("the inputs of a list of stages");
+  for (Size i = 0; i < count; ++i) {
+    if (i > 0) widest_between_ = std::max(widest_between_, outputs);
+    if (reader.OneOf<bool>("stage", kStageNames)) {
+      stages_.push_back({nullptr, 1, Selection(loader, outputs)});
+      outputs = stages_.back().selection.outputs();
+      continue;
+    }
+    const PreparedMatrix& matrix = loader.matrices.ReadProduct(reader);
+    const Size runs = outputs / matrix.inputs;
+    CheckFile(runs * matrix.inputs == outputs && runs * matrix.outputs <= kMostWidth,
+              "a stage does not fit the one before it");
+    stages_.push_back({&matrix, runs, {}});
+    outputs = runs * matrix.outputs;
+    work = std::max(work, runs * matrix.weights);
+  }
+}
+
+Size Stages::ScratchFloats(Size rows, int seats) const {
+  Size most = 0;
+  for (const Stage& stage : stages_) {
+    if (!stage.matrix || rows == 0) continue;
+    most = std::max(most, stage.matrix->product->ScratchFloats(rows * stage.runs, seats));
+  }
+  return 2 * BufferFloats(rows) + most;
+}
+
+void Stages::Run(Team& team, Size rows, const float* x, float* y, float* scratch,
+                 bool backwards) const {
+  const Size buffer = BufferFloats(rows);
+  for (std::size_t i = 0; i < stages_.size(); ++i) {
+    const auto& [matrix, runs, selection] = stages_[i];
+    float* const to = i + 1 == stages_.size() ? y : scratch + i % 2 * buffer;
+    if (matrix) {
+      Scratch own{scratch + 2 * buffer, backwards};
+      matrix->product->Run(team, rows * runs, {x, matrix->inputs}, {to, matrix->outputs}, own);
+    } else {
+      selection.Run(rows, x, to);
+    }
+    x = to;
+  }
+}
+
+}  // namespace compressproj
