@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from compressproj.core import files
 from compressproj.shipping import forms
-from compressproj.shipping.formats import Format
+from compressproj.shipping.served_format import ServedFormat
 from compressproj.shipping.serving import Signature
 
 _MAIN_FILE = "saved_model.pb"
 
 
-class SavedModel(Format):
+class SavedModel(ServedFormat):
     NAME = "saved_model"
     stored = staticmethod(forms.for_saved_model)
 
@@ -26,7 +26,7 @@ class SavedModel(Format):
             return not path.exists()
         return (path / _MAIN_FILE).exists() or not any(path.iterdir())
 
-    def write(self, path: Path, int8: bool) -> None:
+    def write(self, path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self.save(folder)
             if fault := self.fault(lambda: self.signatures(folder)):

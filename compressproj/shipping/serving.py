@@ -12,7 +12,7 @@ from compressproj.backend import tracing
 from compressproj.models import internals
 from compressproj.models.graph import Graph
 from compressproj.models.nests import Nest
-from compressproj.shipping.streaming import Stream
+from compressproj.shipping.streaming import Stream, chunk_specs
 
 # An export's signature takes its inputs by name, and gives its outputs by name.
 Signature = Callable[..., Mapping[str, tf.Tensor | np.ndarray]]
@@ -57,20 +57,23 @@ class Served:
 
 
 class ServedStream(Served):
-    """`serve(chunk, state)`, which gives `(output, state)`."""
+    """`serve(chunk, state)`, which gives `(output, state)`. `steps` fixes a chunk's length."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, steps: int | None = None) -> None:
         stream = Stream(graph)
-        super().__init__(graph.model, stream.__call__, graph.specs)
-        self._state_size = stream.state_size
+        super().__init__(graph.model, stream.__call__, chunk_specs(graph.specs, steps))
+        self._state_size, self._steps = stream.state_size, steps
 
     def call(self, signature: Signature, inputs: Nest, like: Nest) -> list[tf.Tensor | np.ndarray]:
-        """Feeds the sequence in two chunks, so that the state is tested too."""
+        """Feeds a sequence in two chunks or more, so that the state is tested too."""
         leaves, names = keras.tree.flatten(inputs), by_name(self.specs, "chunk")
         state, pieces = tf.zeros([len(leaves[0]), self._state_size]), []
-        middle = leaves[0].shape[1] // 2
-        for part in (np.s_[:, :middle], np.s_[:, middle:])[middle == 0 :]:
-            chunk = {name: x[part] for name, x in zip(names, leaves, strict=True)}
+        length = leaves[0].shape[1]
+        size = self._steps or -(-length // 2)
+        for first in range(0, length, size):
+            chunk = {
+                name: x[:, first : first + size] for name, x in zip(names, leaves, strict=True)
+            }
             pieces.append(signature(**chunk, state=state))
             state = pieces[-1]["state"]
         return [

@@ -19,11 +19,11 @@ _CUTS = (0, 7, 8, 23)  # A model is tried on 23 steps, in the chunks between the
 _map = keras.tree.map_structure
 
 
-def chunk_specs(specs: Nest) -> Nest:
-    """The specs of a model's inputs, with any number of steps."""
+def chunk_specs(specs: Nest, steps: int | None = None) -> Nest:
+    """The specs of a model's inputs, with that number of steps, or with any."""
     if any(spec.shape.rank < 2 for spec in keras.tree.flatten(specs)):
         raise ValueError(f"Streaming needs inputs of [batch, time, ...], got {specs}.")
-    return _map(lambda s: tf.TensorSpec([s.shape[0], None, *s.shape[2:]], s.dtype), specs)
+    return _map(lambda s: tf.TensorSpec([s.shape[0], steps, *s.shape[2:]], s.dtype), specs)
 
 
 def refusal(path: str, cause: Exception | str) -> ValueError:

@@ -17,24 +17,20 @@ import tensorflow as tf
 from compressproj.core import files
 from compressproj.models import tree
 from compressproj.shipping import forms
-from compressproj.shipping.formats import Format
+from compressproj.shipping.served_format import ServedFormat
 
 _INT8_ERROR = 0.1  # This is a share of the largest output. 8 bits seldom cost more than 0.03.
 
 
-class TFLite(Format):
+class TFLite(ServedFormat):
     NAME = "tflite"
     QUANTIZES = True
     stored = staticmethod(forms.for_tflite)
 
-    @staticmethod
-    def may_replace(path: Path) -> bool:
-        return not path.is_dir()
-
-    def write(self, path: Path, int8: bool) -> None:
+    def write(self, path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self.save(folder)
-            content = self._smallest_right_file(folder, int8)
+            content = self._smallest_right_file(folder, self.request.int8)
         with files.replacing(path) as draft:
             draft.write_bytes(content)
 
@@ -44,7 +40,7 @@ class TFLite(Format):
 
     @staticmethod
     def remedy(operation: keras.Operation) -> str:
-        first = Format.remedy(operation)
+        first = ServedFormat.remedy(operation)
         if isinstance(operation, keras.layers.RNN):
             first = "Give it unroll=True, or the model a fixed batch size"
         return f"{first}, or use format='saved_model'"

@@ -53,12 +53,16 @@ class GRUCell(Cell):
         refusal = gate.refusal("recurrent_activation", "sigmoid") or update.refusal("activation")
         if refusal:
             return refusal
+        kind = "gru" if self.reset_after else "reset-first gru"
+        return kernels.Gates(kind, str(update.name)), self.joined_bias(constants)
+
+    def joined_bias(self, constants: Tensors) -> tf.Tensor:
+        """The bias of each gate, and with `reset_after` then the one that r multiplies."""
         bias = constants.get("bias", tf.zeros([(3 + self.reset_after) * self.hidden_dim]))
         if self.use_bias and self.reset_after:  # Only the candidate's two biases must stay apart.
             gates, candidate = tf.split(bias, [2 * self.hidden_dim, self.hidden_dim], 1)
             bias = tf.concat([tf.reduce_sum(gates, 0), tf.reshape(candidate, [-1])], 0)
-        kind = "gru" if self.reset_after else "reset-first gru"
-        return kernels.Gates(kind, str(update.name)), bias
+        return bias
 
     def project(self, step: Step, x: tf.Tensor) -> tf.Tensor:
         if self.use_bias and self.reset_after:

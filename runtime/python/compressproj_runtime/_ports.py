@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Nest = Any  # An array, or lists, tuples and dicts of them. A *pattern* has numbers of ports instead.
+Nest = (
+    Any  # An array, or lists, tuples and dicts of them. A *pattern* has numbers of ports instead.
+)
 
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 

@@ -12,7 +12,6 @@ import tensorflow as tf
 from keras import layers
 
 import compressproj as cp
-import recurrent as rc
 from compressproj.shipping import tflite
 from tests import zoo
 from tests.helpers import assert_close, normal, sparsity

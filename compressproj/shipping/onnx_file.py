@@ -1,0 +1,66 @@
+"""The export to ONNX. The file is run in ONNX Runtime, if that is installed."""
+
+import importlib.util
+from collections.abc import Sequence
+
+import numpy as np
+
+from compressproj.shipping import streaming
+from compressproj.shipping.formats import Request, require_stateless
+from compressproj.shipping.program import operations as op
+from compressproj.shipping.program.operations import Program
+from compressproj.shipping.program_format import ProgramFormat
+from compressproj.shipping.serving import by_name
+
+
+class Onnx(ProgramFormat):
+    NAME = "onnx"
+    FOLDS_TABLES = False  # The fused operators take the input kernel themselves.
+
+    def __init__(self, request: Request) -> None:
+        if importlib.util.find_spec("onnx") is None:
+            raise ImportError(
+                "format='onnx' needs the package onnx; install compressproj with the extra 'onnx'."
+            )
+        if request.streaming:
+            streaming.chunk_specs(request.specs)  # It refuses inputs that have no steps.
+        super().__init__(request)
+        if not request.streaming:
+            require_stateless(self.graph)
+            return
+        self.require_stream()
+        for operation in self.program.operations:
+            if isinstance(operation, op.Recurrent) and operation.initial_state:
+                raise streaming.refusal(operation.name, "it is given a state")
+
+    def input_names(self) -> list[str]:
+        return list(by_name(self.graph.inputs, "chunk" if self.request.streaming else "input"))
+
+    def content(self, program: Program) -> bytes:
+        from compressproj.shipping.onnx_graph import writing  # It needs the optional package.
+
+        try:
+            return writing.content(program, self.request.streaming and program is self.program)
+        except writing.NotInOnnx as fault:
+            raise self.refusal(fault.name, self.graph.model, fault.reason) from None
+
+    def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        try:
+            import onnxruntime
+        except ImportError:
+            return None
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        state = {given.name: given for given in session.get_inputs()}.get("state")
+        if state is None:
+            return session.run(None, dict(zip(self.input_names(), inputs, strict=True)))
+        length, carried = inputs[0].shape[1], np.zeros((len(inputs[0]), state.shape[1]), np.float32)
+        size, pieces = -(-length // 2), []
+        for first in range(0, length, size):
+            chunks = [x[:, first : first + size] for x in inputs]
+            given = dict(zip(self.input_names(), chunks, strict=True))
+            *outputs, carried = session.run(None, given | {"state": carried})
+            pieces.append(outputs)
+        return [
+            np.concatenate(parts, 1) if port.value.sequence else parts[-1]
+            for port, parts in zip(self.program.outputs, zip(*pieces, strict=True), strict=True)
+        ]

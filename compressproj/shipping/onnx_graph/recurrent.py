@@ -1,0 +1,149 @@
+"""A recurrent operation: ONNX's fused operator where that fits, and else a Scan over its steps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from compressproj.shipping.onnx_graph import formulas
+from compressproj.shipping.onnx_graph.nodes import Name, Nodes
+from compressproj.shipping.program.matrices import Stages
+from compressproj.shipping.program.operations import Recurrent
+
+_FAR = 2**62
+
+# The operator for each cell, and the places of its gates among Keras'.
+_FUSED = {
+    "elman": ("RNN", [0]),
+    "lstm": ("LSTM", [0, 3, 1, 2]),
+    "gru": ("GRU", [0, 1, 2]),
+    "reset_first_gru": ("GRU", [0, 1, 2]),
+}
+
+
+def fits_fused(cell: Recurrent) -> bool:
+    """The fused operators take lengths, and no mask with gaps in it."""
+    extras = cell.masked or cell.cap or cell.zoneout or cell.gain.size
+    projects = cell.second is not None and cell.cell != "reset_first_gru"
+    plain = all(name in ("sigmoid", "tanh", "relu") for name in _activations(cell))
+    return cell.cell in _FUSED and plain and not extras and not projects
+
+
+def fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Name]) -> list[Name]:
+    """`x` is what the input `kernel` multiplies. With no `state`, the cell starts from zeros."""
+    (kind, order), units = _FUSED[cell.cell], cell.units
+    recurrent, bias = cell.recurrent.in_full(), np.zeros((2, len(order) * units))
+    if cell.second:
+        recurrent = np.hstack([recurrent[:, : 2 * units], cell.second.in_full()[:, -units:]])
+    bias[0] = cell.bias[: bias.shape[1]]
+    if cell.cell == "gru":
+        bias[1, -units:] = cell.bias[-units:]
+    columns = np.arange(len(order) * units).reshape(-1, units)[order].ravel()
+    weights = [matrix[:, columns].T[None] for matrix in (kernel.in_full(), recurrent)]
+    outputs, *final = n.several(
+        len(cell.results),
+        kind,
+        _time_first(n, x),
+        *weights,
+        bias[:, columns].reshape(1, -1),
+        *[""] * bool(state),
+        *(_time_first(n, field) for field in state),
+        hidden_size=units,
+        activations=[name.capitalize() for name in _activations(cell)],
+        direction="reverse" if cell.reverse else "forward",
+        **({"linear_before_reset": int(cell.cell == "gru")} if kind == "GRU" else {}),
+    )
+    outputs = _time_first(n, n("Squeeze", outputs, [1]))
+    outputs = n.part(outputs, -1, -_FAR, 1, -1) if cell.reverse else outputs  # As computed.
+    return [outputs, *(_time_first(n, field) for field in final)]
+
+
+def scanned(
+    n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
+) -> list[Name]:
+    """`sequences` are the product with the input kernel, and any mask."""
+    widths = cell.state_sizes
+    state = [*state, *(n.zeros(sequences[0], width) for width in widths[len(state) :])]
+    body = Nodes(n)
+    old, now = [body.new_name("state") for _ in state], [body.new_name("step") for _ in sequences]
+    x, *mask = (body("Unsqueeze", each, [1]) for each in now)
+    fields = old[: len(cell.results) - 1]
+    new = _step(body, cell, x, fields)
+    if cell.zoneout:
+        kept, pairs = float(cell.zoneout), zip(fields, new, strict=True)
+        new = [body("Add", body("Mul", a, kept), body("Mul", b, 1 - kept)) for a, b in pairs]
+    output = new[0]
+    if mask:
+        real = body.flags(mask[0])
+        new = [body("Where", real, b, a) for a, b in zip(fields, new, strict=True)]
+        output = body("Where", real, new[0], 0.0) if cell.zero_masked else new[0]
+    if len(old) > len(fields):  # The last field says whether a step has been seen.
+        new.append(body("Max", old[-1], body.floats(body.flags(mask[0]))))
+        output = body("Where", body.flags(new[-1]), output, 0.0)
+    results = [*(body("Identity", field) for field in new), body("Squeeze", output, [1])]
+    *final, outputs = n.several(
+        len(results),
+        "Scan",
+        *state,
+        *sequences,
+        body=helper.make_graph(
+            body.nodes, body.new_name("cell"), _described(old + now), _described(results)
+        ),
+        num_scan_inputs=len(sequences),
+        scan_input_axes=[1] * len(sequences),
+        scan_input_directions=[int(cell.reverse)] * len(sequences),
+        scan_output_axes=[1],
+    )
+    return [outputs, *final[: len(fields)]]
+
+
+def _step(n: Nodes, cell: Recurrent, x: Name, state: Sequence[Name]) -> list[Name]:
+    units, h, width = cell.units, state[0], cell.inputs[0].width
+
+    def gate(y: Name, index: int) -> Name:
+        return n.part(y, index * units, (index + 1) * units)
+
+    x = n("Add", x, cell.bias[:width])
+    product = formulas.multiplied(n, h, cell.recurrent.inputs, cell.recurrent)
+    if cell.gain.size:
+        product = formulas.by_runs(
+            n, product, width, units, lambda y: formulas.standardized(n, y, cell.epsilon, True)
+        )
+        product = n("Add", n("Mul", product, cell.gain), cell.shift)
+
+    def opened(index: int) -> Name:
+        return formulas.applied(n, cell.gate, n("Add", gate(x, index), gate(product, index)))
+
+    if cell.cell == "elman":
+        return [formulas.applied(n, cell.update, n("Add", x, product))]
+    if cell.cell in ("gru", "reset_first_gru"):
+        z, r = opened(0), opened(1)
+        if cell.second:
+            term = n.part(formulas.multiplied(n, n("Mul", r, h), units, cell.second), -units, _FAR)
+        else:
+            term = n("Mul", r, n("Add", gate(product, 2), cell.bias[width:]))
+        g = formulas.applied(n, cell.update, n("Add", gate(x, 2), term))
+        return [n("Add", n("Mul", z, h), n("Mul", n("Sub", 1.0, z), g))]
+    first = int(cell.cell == "lstm")  # It is the place of the forget gate.
+    f = opened(first)
+    g = formulas.applied(n, cell.update, n("Add", gate(x, first + 1), gate(product, first + 1)))
+    c = n("Add", n("Mul", f, state[1]), n("Mul", opened(0) if first else n("Sub", 1.0, f), g))
+    c = n("Clip", c, -float(cell.cap), float(cell.cap)) if cell.cap else c
+    m = n("Mul", opened(first + 2), formulas.applied(n, cell.squash, c))
+    return [formulas.multiplied(n, m, units, cell.second) if cell.second else m, c]
+
+
+def _activations(cell: Recurrent) -> list[str]:
+    if cell.cell == "elman":
+        return [cell.update.name]
+    return [cell.gate.name, cell.update.name, *[cell.squash.name] * (len(cell.results) == 3)]
+
+
+def _time_first(n: Nodes, x: Name) -> Name:
+    """Swaps the batch and the steps, and so also swaps them back."""
+    return n("Transpose", x, perm=[1, 0, 2])
+
+
+def _described(names: Sequence[Name]) -> list[onnx.ValueInfoProto]:
+    return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]

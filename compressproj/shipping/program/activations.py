@@ -1,0 +1,103 @@
+"""The rules for Keras' activations, as functions and as layers."""
+
+from collections.abc import Callable
+
+import keras
+import numpy as np
+from keras import layers
+from keras.src.activations import activations as stock  # Keras does not export these classes.
+from keras.src.ops import nn
+
+from compressproj.shipping.program import reducing
+from compressproj.shipping.program.lowering import lower_traced, rule_for
+from compressproj.shipping.program.operations import LINEAR, Function, Unary, Value
+from compressproj.shipping.program.tensors import Builder, Tensor, Unsupported, combine, where
+
+Activation = Callable[..., object]
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def activated(x: Tensor, activation: Activation) -> Tensor:
+    """Applies a layer's `activation`, which may be any function of `keras.ops`."""
+    if activation is keras.activations.linear:
+        return x
+    return lower_traced(layers.Lambda(lambda y: activation(y), name="activation"), x)
+
+
+def as_function(activation: Activation) -> Function:
+    """An activation inside a cell, which must be one function of the file."""
+    builder = Builder()
+    activated(Tensor(builder, Value(1, False), (1,), False), activation)
+    only, *others = builder.operations or [Unary(LINEAR)]
+    if others or not isinstance(only, Unary):
+        name = getattr(activation, "__name__", type(activation).__name__)
+        raise Unsupported(f"this format has no {name} inside a cell")
+    return only.function
+
+
+def _relu(f: stock.ReLU | layers.ReLU, x: Tensor) -> Tensor:
+    if f.threshold == 0 and f.max_value is None:
+        return x.map("leaky_relu", f.negative_slope) if f.negative_slope else x.map("relu")
+    y = where(x > f.threshold, x, 0.0) if f.threshold else x
+    y = y if f.max_value is None else y.map("clip", 0, f.max_value)
+    return y - f.negative_slope * (f.threshold - x).map("relu") if f.negative_slope else y
+
+
+def _glu(f: nn.Glu, x: Tensor) -> Tensor:
+    (axis,) = reducing.positive_axes(x, f.axis)
+    x = x.as_row() if axis == 1 else x
+    value, gate = map(x.gathered, np.split(x.numbered(), 2, axis - 1 - x.timed))
+    return value * gate.map("sigmoid")
+
+
+def _sparse_plus(_: nn.SparsePlus, x: Tensor) -> Tensor:
+    rising = x.map("clip", -1, 1) + 1
+    return rising * rising / 4 + (x - 1).map("relu")
+
+
+_FORMULAS: dict[type, Callable[..., Tensor]] = {
+    nn.Celu: lambda f, x: (x / f.alpha).map("elu", f.alpha, f.alpha),
+    nn.Elu: lambda f, x: x.map("elu", f.alpha, 1),
+    nn.Gelu: lambda f, x: x.map("tanh_gelu" if f.approximate else "gelu"),
+    nn.Glu: _glu,
+    nn.HardShrink: lambda f, x: where(x.map("abs") > f.threshold, x, 0.0),
+    nn.HardSigmoid: lambda _, x: x.map("hard_sigmoid"),
+    nn.HardSilu: lambda _, x: x.map("hard_silu"),
+    nn.HardTanh: lambda _, x: x.map("clip", -1, 1),
+    nn.LeakyRelu: lambda f, x: x.map("leaky_relu", f.negative_slope),
+    nn.LogSigmoid: lambda _, x: -(-x).map("softplus"),
+    nn.LogSoftmax: lambda f, x: reducing.softmax(x, "log_softmax", f.axis),
+    nn.Relu: lambda _, x: x.map("relu"),
+    nn.Relu6: lambda _, x: x.map("clip", 0, 6),
+    nn.Selu: lambda _, x: x.map("elu", _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE),
+    nn.Sigmoid: lambda _, x: x.map("sigmoid"),
+    nn.Silu: lambda _, x: x.map("silu"),
+    nn.Softmax: lambda f, x: reducing.softmax(x, "softmax", f.axis),
+    nn.Softplus: lambda _, x: x.map("softplus"),
+    nn.SoftShrink: lambda f, x: x - x.map("clip", -f.threshold, f.threshold),
+    nn.Softsign: lambda _, x: x.map("softsign"),
+    nn.Sparsemax: lambda f, x: reducing.softmax(x, "sparsemax", f.axis),
+    nn.SparsePlus: _sparse_plus,
+    nn.SparseSigmoid: lambda _, x: x.map("affine", 0.5, 0.5).map("clip", 0, 1),
+    nn.Squareplus: lambda f, x: (x + (x * x + f.b).map("sqrt")) / 2,
+    nn.TanhShrink: lambda _, x: x - x.map("tanh"),
+    nn.Threshold: lambda f, x: where(x > f.threshold, x, f.default_value),
+    stock.Mish: lambda _, x: x.map("mish"),
+    stock.ReLU: _relu,
+    layers.Activation: lambda f, x: activated(x, f.activation),
+    layers.ELU: lambda f, x: x.map("elu", f.alpha, 1),
+    layers.LeakyReLU: lambda f, x: x.map("leaky_relu", f.negative_slope),
+    layers.PReLU: lambda f, x: x.map("relu") + np.asarray(f.alpha) * combine("minimum", x, 0.0),
+    layers.ReLU: _relu,
+}
+for _kind, _formula in _FORMULAS.items():
+    rule_for(_kind)(_formula)
+
+
+@rule_for(layers.Softmax)
+def _softmax_layer(layer: layers.Softmax, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    if mask is None:
+        return reducing.softmax(x, "softmax", layer.axis)
+    kept = mask > 0.5
+    return where(kept, reducing.softmax(where(kept, x, -1e9), "softmax", layer.axis), 0.0)

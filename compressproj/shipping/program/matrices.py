@@ -1,0 +1,263 @@
+"""A program's matrices, and how a structure's stages become a list of them."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from compressproj.structures.matrices import Held
+from compressproj.structures.stages import DenseStage, DiagonalStage, PermutationStage, SharedStage
+from compressproj.structures.stages.base import Stage
+from compressproj.structures.stages.codebook import CodebookStage
+from compressproj.structures.stages.sparse import SparseStage
+
+
+class Pattern(NamedTuple):
+    """The blocks kept: how many there are in each column of the grid, and their rows."""
+
+    block: tuple[int, int]
+    counts: np.ndarray
+    rows: np.ndarray
+
+
+class Codebook(NamedTuple):
+    """Stands for the weights `entries[codes]`."""
+
+    entries: np.ndarray
+    codes: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StoredMatrix:
+    """One matrix of the file, whose outputs are `groups` equal parts.
+
+    With a `pattern`, the weights are `[kept, height, width]`. Without one they are
+    `[blocks, inputs / blocks, outputs / blocks]`, as in a `DiagonalStage`. One block is dense.
+    """
+
+    inputs: int
+    outputs: int
+    weights: np.ndarray | Codebook
+    groups: int = 1
+    blocks: int = 1
+    pattern: Pattern | None = None
+
+    @classmethod
+    def dense(cls, matrix: np.ndarray) -> "StoredMatrix":
+        return cls(*matrix.shape, np.asarray(matrix, np.float32))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.pattern is None and self.blocks == 1 and isinstance(self.weights, np.ndarray)
+
+    @property
+    def units(self) -> int:
+        return self.outputs // self.groups
+
+    @property
+    def bytes(self) -> int:
+        """Roughly what it takes in the file."""
+        if isinstance(self.weights, Codebook):
+            return self.weights.entries.nbytes + self.weights.codes.size
+        return self.weights.nbytes
+
+    def values(self) -> np.ndarray:
+        """The weights in the shape that the class describes, with any codebook looked up."""
+        weights = self.weights
+        flat = weights.entries[weights.codes] if isinstance(weights, Codebook) else weights
+        if self.pattern:
+            return flat.reshape(len(self.pattern.rows), *self.pattern.block)
+        return flat.reshape(self.blocks, self.inputs // self.blocks, -1)
+
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The input and the output of each of `values`, as arrays that broadcast to those.
+
+        The padding of a partial block gets the input `inputs`, or the output `outputs`.
+        """
+        if self.pattern is None:
+            inputs = np.arange(self.inputs).reshape(self.blocks, -1, 1)
+            outputs = np.arange(self.outputs).reshape(self.groups, self.blocks, -1).swapaxes(0, 1)
+            return inputs, outputs.reshape(self.blocks, 1, -1)
+        (height, width), counts, rows = self.pattern
+        columns = np.repeat(np.arange(len(counts)), counts)[:, None, None]
+        group, column = np.divmod(columns, len(counts) // self.groups)
+        units = column * width + np.arange(width)
+        inputs = rows[:, None, None] * height + np.arange(height)[:, None]
+        outputs = np.where(units < self.units, group * self.units + units, self.outputs)
+        return np.minimum(inputs, self.inputs), outputs
+
+    def in_full(self) -> np.ndarray:
+        if self.is_dense:
+            return self.values()[0]
+        padded = np.zeros((self.inputs + 1, self.outputs + 1), np.float32)
+        padded[self.places()] = self.values()
+        return padded[:-1, :-1]
+
+    def scaled(self, scales: np.ndarray) -> "StoredMatrix":
+        """With each output multiplied by its scale. Any codebook is written out."""
+        weights = self.values() * np.append(scales, 0)[self.places()[1]]
+        return dataclasses.replace(self, weights=weights.astype(np.float32))
+
+    def outputs_between(self, begin: int, end: int) -> "StoredMatrix | None":
+        """The matrix of those outputs alone, or None if it cannot be cut there."""
+        if self.is_dense:
+            return StoredMatrix.dense(self.in_full()[:, begin:end])
+        if isinstance(self.weights, Codebook) or begin % self.units or end % self.units:
+            return None
+        first, last, pattern = begin // self.units, end // self.units, self.pattern
+        if pattern is None:
+            run = self.units // self.blocks
+            weights = self.values()[:, :, first * run : last * run]
+        else:
+            counts = pattern.counts.reshape(self.groups, -1)
+            kept = np.s_[counts[:first].sum() : counts[:last].sum()]
+            weights = self.values()[kept]
+            pattern = Pattern(pattern.block, counts[first:last].ravel(), pattern.rows[kept])
+        return StoredMatrix(self.inputs, end - begin, weights, last - first, self.blocks, pattern)
+
+
+class Multiplication(NamedTuple):
+    """A stage that multiplies each run of a row that is as long as the matrix's inputs."""
+
+    matrix: StoredMatrix
+    transposed: bool = False
+
+    def in_full(self) -> np.ndarray:
+        return self.matrix.in_full().T if self.transposed else self.matrix.in_full()
+
+
+class Selection(NamedTuple):
+    """A stage that makes a row of these features of another."""
+
+    features: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """A linear map of rows of `inputs` features. Without `items` it is the identity."""
+
+    inputs: int
+    items: tuple[Multiplication | Selection, ...] = ()
+
+    @classmethod
+    def dense(cls, *matrices: np.ndarray) -> "Stages":
+        """The product of those matrices."""
+        items = tuple(Multiplication(StoredMatrix.dense(np.asarray(m))) for m in matrices)
+        return cls(matrices[0].shape[0], items)
+
+    @classmethod
+    def of(cls, frozen: Held) -> "Stages":
+        """A structure that has no stages, or a kind of stage of its own, is written in full."""
+        converted = [_converted(stage) for stage in frozen.stages()]
+        if not converted or None in converted:
+            return cls.dense(frozen.dense())
+        return cls(frozen.shape.inputs, tuple(item for items in converted for item in items or ()))
+
+    @property
+    def outputs(self) -> int:
+        width = self.inputs
+        for item in self.items:
+            if isinstance(item, Selection):
+                width = len(item.features)
+            else:
+                sizes = item.matrix.inputs, item.matrix.outputs
+                width = width // sizes[item.transposed] * sizes[not item.transposed]
+        return width
+
+    @property
+    def matrices(self) -> list[StoredMatrix]:
+        return [item.matrix for item in self.items if isinstance(item, Multiplication)]
+
+    def last_matrix(self) -> StoredMatrix | None:
+        """The matrix of the last stage, if that gives the outputs just as they are."""
+        last = self.items[-1]
+        whole = isinstance(last, Multiplication) and not last.transposed
+        return self.matrices[-1] if whole and self.matrices[-1].outputs == self.outputs else None
+
+    def with_last_matrix(self, matrix: StoredMatrix) -> "Stages":
+        return Stages(self.inputs, (*self.items[:-1], Multiplication(matrix)))
+
+    def outputs_between(self, begin: int, end: int) -> "Stages":
+        """The map to those outputs alone where it can be cut so, and else the whole map."""
+        last = self.last_matrix()
+        part = last and last.outputs_between(begin, end)
+        return self.with_last_matrix(part) if part else self
+
+    def transposed(self) -> "Stages":
+        """Needs that each selection is a permutation, as those of a structure are."""
+        items = [
+            Selection(np.argsort(item.features))
+            if isinstance(item, Selection)
+            else Multiplication(item.matrix, not item.transposed)
+            for grouped in self.items
+            for item in _ungrouped(grouped)
+        ]
+        return Stages(self.outputs, tuple(reversed(items)))
+
+    def ungrouped(self) -> "Stages":
+        """The same map, by matrices of one group."""
+        return Stages(self.inputs, tuple(item for each in self.items for item in _ungrouped(each)))
+
+    def times(self, rows: np.ndarray) -> np.ndarray:
+        for item in self.items:
+            if isinstance(item, Selection):
+                rows = rows[:, item.features]
+            else:
+                matrix = item.in_full()
+                rows = (rows.reshape(-1, len(matrix)) @ matrix).reshape(len(rows), -1)
+        return rows
+
+    def in_full(self) -> np.ndarray:
+        first, *others = self.items
+        if isinstance(first, Multiplication) and len(matrix := first.in_full()) == self.inputs:
+            return Stages(matrix.shape[1], tuple(others)).times(matrix)
+        return self.times(np.eye(self.inputs, dtype=np.float32))
+
+
+def transposition(axes: tuple[int, ...], order: tuple[int, ...]) -> Selection:
+    return Selection(np.arange(math.prod(axes)).reshape(axes).transpose(order).ravel())
+
+
+def _converted(stage: Stage) -> list[Multiplication | Selection] | None:
+    if isinstance(stage, PermutationStage):
+        return [transposition(stage.axes, stage.order)]
+    if isinstance(stage, SharedStage):
+        shared = Multiplication(StoredMatrix.dense(np.asarray(stage.matrix)))
+        if stage.stride == 1:
+            return [shared]
+        before = transposition((stage.runs, shared.matrix.inputs, stage.stride), (0, 2, 1))
+        after = transposition((stage.runs, stage.stride, shared.matrix.outputs), (0, 2, 1))
+        return [before, shared, after]
+    matrix = _stored(stage)
+    return matrix and [Multiplication(matrix)]
+
+
+def _stored(stage: Stage) -> StoredMatrix | None:
+    if isinstance(stage, DenseStage):
+        return StoredMatrix.dense(np.asarray(stage.matrix))
+    if isinstance(stage, DiagonalStage):
+        blocks = np.asarray(stage.blocks, np.float32)
+        return StoredMatrix(*stage.sizes, blocks, stage.groups, len(blocks))
+    if isinstance(stage, SparseStage):
+        weights: np.ndarray | Codebook = np.asarray(stage.values, np.float32)
+        kept = stage.block_rows, stage.starts
+    elif isinstance(stage, CodebookStage):
+        entries = np.asarray(stage.codebook, np.float32).reshape(stage.codebook.shape[0], -1)
+        weights = Codebook(entries, np.asarray(stage.codes))
+        if stage.kept is None:
+            return StoredMatrix(*stage.sizes, weights)
+        kept = stage.kept
+    else:
+        return None
+    pattern = Pattern(stage.grid.block, np.diff(kept[1]), np.asarray(kept[0], np.int64))
+    return StoredMatrix(*stage.sizes, weights, stage.grid.groups, pattern=pattern)
+
+
+def _ungrouped(item: Multiplication | Selection) -> list[Multiplication | Selection]:
+    """Only a diagonal matrix has groups where this is asked for, inside a chain of stages."""
+    if isinstance(item, Selection) or item.matrix.groups == 1:
+        return [item]
+    matrix = item.matrix
+    axes = (matrix.blocks, matrix.groups, matrix.units // matrix.blocks)
+    return [Multiplication(dataclasses.replace(matrix, groups=1)), transposition(axes, (1, 0, 2))]

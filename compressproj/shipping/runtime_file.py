@@ -1,0 +1,49 @@
+"""The export for compressproj's own runtime."""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from compressproj.models.nests import Nest
+from compressproj.shipping.formats import Request, first_stateful
+from compressproj.shipping.program import file
+from compressproj.shipping.program.operations import Program
+from compressproj.shipping.program_format import ProgramFormat
+
+
+class Runtime(ProgramFormat):
+    NAME = "runtime"
+    FOLDS_TABLES = True
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        if request.streaming or first_stateful(self.graph):
+            self.require_stream()
+
+    def input_names(self) -> list[str]:
+        """Keras' own, where the model has named inputs."""
+        model = self.request.model
+        if isinstance(model, keras.Function):
+            return [x.name for x in keras.tree.flatten(model.input)]
+        return super().input_names()
+
+    def content(self, program: Program) -> bytes:
+        outputs = self.graph.outputs if program is self.program else [0] * len(program.outputs)
+        return file.content(program, _numbered(self.graph.inputs), _numbered(outputs))
+
+    def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        try:
+            import compressproj_runtime
+        except ImportError:  # It was installed without a compiler.
+            return None
+        try:
+            model = compressproj_runtime.load(content)
+            return keras.tree.flatten(model(keras.tree.pack_sequence_as(self.graph.inputs, inputs)))
+        except ValueError as error:
+            frozen = self.request.frozen
+            raise self.refusal(frozen.name, frozen, f"it does not run ({error})") from None
+
+
+def _numbered(nest: Nest) -> Nest:
+    return keras.tree.pack_sequence_as(nest, list(range(len(keras.tree.flatten(nest)))))

@@ -1,0 +1,87 @@
+"""A recurrent layer as operations of a program, from which the runtime's file and ONNX are made."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.core.theta import cast
+from compressproj.models.nests import Nest
+from compressproj.shipping.program import operations as op
+from compressproj.shipping.program.activations import as_function
+from compressproj.shipping.program.lowering import rule_for
+from compressproj.shipping.program.matrices import Stages
+from compressproj.shipping.program.projections import multiplied
+from compressproj.shipping.program.tensors import Tensor, Unsupported
+from recurrent.cells.base import Tensors
+from recurrent.cells.elman import ElmanCell
+from recurrent.cells.gru import GRUCell
+from recurrent.cells.lstm import LSTMCell
+from recurrent.cells.normalization import EPSILON
+from recurrent.layers.base import RecurrentLayer
+
+
+@rule_for(RecurrentLayer)
+def _recurrent(
+    layer: RecurrentLayer, x: Tensor, initial_state: Nest = None, mask: Nest = None, **others: Nest
+) -> list[Tensor]:
+    cell = layer.make_cell()
+    if type(cell) not in (ElmanCell, GRUCell, LSTMCell):
+        raise Unsupported(
+            f"this format has Elman, GRU and LSTM cells, and no {type(cell).__name__}"
+        )
+    if type(layer).call is not RecurrentLayer.call:
+        raise Unsupported("it has a call of its own")
+    projected = multiplied(x.as_sequence(), [Stages.of(layer.held("kernel"))])
+    masks = [flags.as_sequence() for flags in keras.tree.flatten(mask)[:1] if flags is not None]
+    state = [] if initial_state is None else keras.tree.flatten(initial_state)
+    if not all(isinstance(field, Tensor) for field in state):
+        raise Unsupported("its initial state is a constant, which needs a fixed batch")
+    fields = [op.Value(size, False) for size in layer.state_size]
+    sequence = op.Value(layer.state_size[0], True)
+    x.builder.add(_operation(layer, bool(masks)), [projected, *masks, *state], [sequence, *fields])
+    output = Tensor(x.builder, sequence, (sequence.width,), True, projected.steps)
+    final = [Tensor(x.builder, field, (field.width,), False) for field in fields]
+    if not layer.return_sequences:
+        output = output.summarised(op.Pick(-1)) if masks else final[0]
+    return [output, *final] if layer.return_state else [output]
+
+
+def _operation(layer: RecurrentLayer, masked: bool) -> op.Recurrent:
+    cell, theta = layer.make_cell(), cast(layer.theta, tf.float32)
+    units, recurrent = cell.hidden_dim, Stages.of(layer.held("recurrent_kernel"))
+    operation = op.Recurrent(
+        cell="elman",
+        units=units,
+        recurrent=recurrent,
+        second=None,
+        bias=np.asarray(theta.get("bias", np.zeros(units))),
+        gate=as_function(layer.recurrent_activation) if type(cell) is not ElmanCell else op.LINEAR,
+        update=as_function(layer.activation),
+        squash=op.LINEAR,
+        cap=0,
+        zoneout=cell.zoneout,
+        epsilon=EPSILON,
+        gain=np.asarray(theta.get("recurrent_gain", op.NO_FLOATS)),
+        shift=np.asarray(theta.get("recurrent_bias", op.NO_FLOATS)),
+        reverse=layer.go_backwards,
+        masked=masked,
+        zero_masked=layer.zero_output_for_mask,
+    )
+    if isinstance(cell, LSTMCell):
+        operation.cell = "coupled_lstm" if cell.coupled_gates else "lstm"
+        operation.bias = np.asarray(cell.bias(theta, tf.float32))
+        operation.squash = operation.update if cell.output_nonlinearity else op.LINEAR
+        operation.cap = cell.cell_value_cap or 0
+        operation.second = Stages.of(layer.held("projection")) if cell.projection else None
+    elif isinstance(cell, GRUCell):
+        _make_gru(operation, cell, theta)
+    return operation
+
+
+def _make_gru(operation: op.Recurrent, cell: GRUCell, theta: Tensors) -> None:
+    operation.cell = "gru" if cell.reset_after else "reset_first_gru"
+    operation.bias = np.asarray(cell.joined_bias(theta))
+    if not cell.reset_after:
+        whole, units = operation.recurrent, cell.hidden_dim
+        operation.recurrent = whole.outputs_between(0, 2 * units)
+        operation.second = whole.outputs_between(2 * units, 3 * units)
