@@ -1,3 +1,4 @@
+import importlib
 import os
 import random
 
@@ -9,6 +10,7 @@ import keras  # noqa: E402
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 
+import compressproj as cp  # noqa: E402
 from compressproj import kernels  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -67,3 +69,22 @@ def isa(request, library, monkeypatch):
         pytest.skip(f"this processor has no {request.param}")
     monkeypatch.setenv("COMPRESSPROJ_ISA", request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def rt():
+    """CI must have the compiled runtime. On a machine with no compiler, these tests skip."""
+    if os.environ.get("CI"):
+        return importlib.import_module("compressproj_runtime")
+    return pytest.importorskip("compressproj_runtime", exc_type=ImportError)
+
+
+@pytest.fixture
+def exported(rt, tmp_path):
+    """Exports a model for the runtime, without the export's own check, and loads it."""
+
+    def export(model, **options):
+        cp.export(model, tmp_path / "model.cprt", "runtime", **{"check": False} | options)
+        return rt.load(tmp_path / "model.cprt")
+
+    return export

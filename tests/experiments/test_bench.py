@@ -8,7 +8,7 @@ import pytest
 
 import compressproj as cp
 from compressproj.reporting import timing
-from experiments.benchmarks import cases, frames, results, sequences, suite
+from experiments.benchmarks import cases, frames, results, sequences, shipped, suite
 from experiments.benchmarks.contenders import Case, Contender, Job
 from experiments.benchmarks.sequences import Workload as Task
 
@@ -34,6 +34,19 @@ def test_contenders_agree_with_float64(task, make):
 
 def test_one_frame_agrees_with_float64():
     assert frames.ours(Task(1, 1, 16, training=False)).error() < 1e-5
+
+
+@pytest.mark.parametrize(
+    "make, tolerance",
+    [
+        (partial(shipped.ours, shipped.Calls(16, 3, 2), cp.Pruned(0.5)), 1e-5),
+        (partial(shipped.in_onnx_runtime, shipped.Calls(16, 3, 2), False), 1e-5),
+        (partial(shipped.in_onnx_runtime, shipped.Calls(64), True), 0.05),
+        (partial(shipped.in_litert, shipped.Calls(16), False), 1e-5),
+    ],
+)
+def test_shipped_models_agree_with_float64(make, tolerance, rt):
+    assert make().error() < tolerance
 
 
 def contender(name, seconds, value=1.0, **options):

@@ -22,6 +22,13 @@ def activated(x: Tensor, activation: Activation) -> Tensor:
     """Applies a layer's `activation`, which may be any function of `keras.ops`."""
     if activation is keras.activations.linear:
         return x
+    # Keras cannot call these three on symbolic tensors.
+    if activation is keras.activations.mish:
+        return x.map("mish")
+    if activation is keras.activations.hard_silu:
+        return x.map("hard_silu")
+    if activation is keras.activations.sparsemax:
+        return reducing.softmax(x, "sparsemax", -1)
     return lower_traced(layers.Lambda(lambda y: activation(y), name="activation"), x)
 
 
@@ -83,7 +90,6 @@ _FORMULAS: dict[type, Callable[..., Tensor]] = {
     nn.Squareplus: lambda f, x: (x + (x * x + f.b).map("sqrt")) / 2,
     nn.TanhShrink: lambda _, x: x - x.map("tanh"),
     nn.Threshold: lambda f, x: where(x > f.threshold, x, f.default_value),
-    stock.Mish: lambda _, x: x.map("mish"),
     stock.ReLU: _relu,
     layers.Activation: lambda f, x: activated(x, f.activation),
     layers.ELU: lambda f, x: x.map("elu", f.alpha, 1),

@@ -17,8 +17,8 @@ inline Vec EachLane(const F& f, Vectors... x) {
 }
 
 // Both hand a NaN on, from either side.
-inline Vec Maximum(Vec a, Vec b) { return (a > b) | (a != a) ? a : b; }
-inline Vec Minimum(Vec a, Vec b) { return (a < b) | (a != a) ? a : b; }
+inline Vec Maximum(Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; }
+inline Vec Minimum(Vec a, Vec b) { return ((a < b) | (a != a)) ? a : b; }
 
 inline Vec Between(Vec x, float low, float high) {
   return Minimum(Maximum(x, Splat(low)), Splat(high));

@@ -1,0 +1,88 @@
+// A stream allocates nothing as it runs, and any number of streams share a model.
+#include <atomic>
+#include <new>
+#include <thread>
+
+#include "compressproj.h"
+#include "testing.h"
+
+namespace {
+
+std::atomic<long> allocations{0};
+
+void* Counted(std::size_t bytes, std::size_t alignment) {
+  ++allocations;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, std::max(alignment, sizeof memory), bytes)) throw std::bad_alloc();
+  return memory;
+}
+
+}  // namespace
+
+// The library takes all its memory through these. The array forms call them too.
+void* operator new(std::size_t bytes) { return Counted(bytes, alignof(std::max_align_t)); }
+void* operator new(std::size_t bytes, std::align_val_t at) { return Counted(bytes, std::size_t(at)); }
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t, std::align_val_t) noexcept { std::free(memory); }
+
+namespace compressproj::testing {
+namespace {
+
+constexpr std::size_t kLongest = 110;  // A stream cuts a call of this length into parts.
+
+struct Player {
+  explicit Player(const cprt_model* model) {
+    Check(cprt_stream_create(model, 1, 1, &stream) == CPRT_OK, "a stream is made");
+    for (std::size_t i = 0; i < cprt_output_count(model); ++i) {
+      outputs.emplace_back(kLongest * cprt_output(model, i)->width);
+      pointers.push_back(outputs.back().data());
+    }
+  }
+  ~Player() { cprt_stream_free(stream); }
+
+  void Play(const Floats& input, int runs) {
+    const void* inputs[] = {input.data()};
+    for (int run = 0; run < runs; ++run) {
+      const std::size_t steps = run % 1000 == 7 ? kLongest : 1 + (run % 50 < 3) * (run % 5);
+      Check(cprt_stream_run(stream, steps, inputs, pointers.data()) == CPRT_OK, "a stream runs");
+      if (run % 3000 == 2999) cprt_stream_reset(stream);
+    }
+  }
+
+  cprt_stream* stream;
+  std::vector<Floats> outputs;
+  std::vector<void*> pointers;
+};
+
+void TestModel(const std::string& path) {
+  case_in_use = path;
+  cprt_model* model;
+  Check(cprt_load_file(path.c_str(), &model) == CPRT_OK, "the model loads");
+  const Floats input = Random(kLongest * cprt_input(model, 0)->width);
+  const long before = allocations;
+  Player counted(model), alone(model), first(model), second(model);
+  cprt_model_free(model);  // The streams keep it.
+  Check(allocations > before, "allocations are counted");
+
+  const long made = allocations;
+  counted.Play(input, 10000);
+  Check(allocations == made, "10,000 runs allocate nothing");
+
+  alone.Play(input, 100);
+  std::thread other([&] { second.Play(input, 100); });
+  first.Play(input, 100);
+  other.join();
+  Check(first.outputs == alone.outputs && second.outputs == alone.outputs,
+        "streams on two threads give what one gives alone");
+}
+
+}  // namespace
+}  // namespace compressproj::testing
+
+int main(int, char** arguments) {
+  for (const char* name : {"/streaming.cprt", "/structures.cprt"}) {
+    compressproj::testing::TestModel(arguments[1] + std::string(name));
+  }
+}

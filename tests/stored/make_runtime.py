@@ -1,0 +1,60 @@
+"""Wrote runtime/tests/stored: `python -m tests.stored.make_runtime`. It replaces no file there.
+
+Beside each model is a file of float32: an input of 3 sequences of 12 steps, and then each output
+as Keras computed it. The runtime's own tests read those, and need no Python.
+"""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+import compressproj as cp
+import recurrent as rc
+from tests.compressproj.shipping.program import models
+from tests.helpers import ROOT
+
+FOLDER = ROOT / "runtime" / "tests" / "stored"
+STEPS = 12
+
+
+def streaming(x):
+    names = ["our options", "masked cells", "causal convolutions", "pooling", "a user's layers"]
+    real, imaginary = ops.rfft(x, 20)
+    spectrum = ops.softmax(ops.irfft((real, imaginary * real)))
+    stock = [layers.LSTM(19, return_sequences=True)(x), layers.LayerNormalization()(x)]
+    return [*keras.tree.flatten([models.ALL[name](x) for name in names]), spectrum, *stock]
+
+
+def whole(x):
+    return keras.tree.flatten([make(x) for make in models.LOOKING_AHEAD.values()])
+
+
+def structures(x):
+    table = layers.ReversibleEmbedding(24, 16, name="table")
+    y = layers.Dense(16)(table(ops.argmax(x, -1)))
+    each = [cp.BlockDiagonal(2), cp.Pruned(0.9), cp.Pruned(0.7, (3, 16)), cp.Monarch(2)]
+    each += [cp.Clustered(5, sparsity=0.8, width=2), cp.Clustered(4), cp.LowRank(3)]
+    each += [cp.InputOutput(input_block=8, input_factor=2), cp.Pruned(0.8, (1, 4))]
+    for structure in each:
+        y = y + rc.GRU(16, structure, return_sequences=True)(y)
+    return table(y, reverse=True)
+
+
+def write(make, **options):
+    if (path := FOLDER / f"{make.__name__}.cprt").exists():
+        return
+    keras.utils.set_random_seed(0)
+    x = keras.Input((None, models.WIDTH))
+    model = models.shaken(keras.Model(x, make(x)))
+    if make is structures:
+        model = cp.compress(model, {"table": cp.Pruned(0.8, (1, 4))})
+    cp.export(model, path, "runtime", **options)
+    given = models.padded(np.random.default_rng(0), STEPS)
+    arrays = [given, *keras.tree.flatten(model(given))]
+    np.concatenate([np.ravel(a) for a in arrays], dtype="<f4").tofile(path.with_suffix(".f32"))
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for make in (streaming, whole, structures):
+        write(make)
