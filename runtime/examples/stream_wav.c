@@ -53,7 +53,8 @@ static int16_t* ReadWav(const char* path, Format* format, size_t* count) {
     fseek(file, rest, SEEK_CUR);
   }
   if (format->encoding != 1 || format->channels != 1 || format->bits != 16) {
-    Stop(path, "is not 16-bit mono PCM; convert it with: ffmpeg -i IN -ac 1 -c:a pcm_s16le OUT.wav");
+    Stop(path,
+         "is not 16-bit mono PCM; convert it with: ffmpeg -i IN -ac 1 -c:a pcm_s16le OUT.wav");
   }
   *count = chunk.bytes / sizeof(int16_t);
   int16_t* samples = malloc(chunk.bytes + (size_t)1);
@@ -67,7 +68,8 @@ static int16_t* ReadWav(const char* path, Format* format, size_t* count) {
 static void WriteWav(const char* path, const Format* format, const int16_t* samples, size_t count) {
   const uint32_t bytes = (uint32_t)(count * sizeof *samples);
   const Chunk whole = {{'R', 'I', 'F', 'F'}, 4 + 2 * sizeof(Chunk) + sizeof *format + bytes};
-  const Chunk described = {{'f', 'm', 't', ' '}, sizeof *format}, data = {{'d', 'a', 't', 'a'}, bytes};
+  const Chunk described = {{'f', 'm', 't', ' '}, sizeof *format},
+              data = {{'d', 'a', 't', 'a'}, bytes};
   FILE* file = fopen(path, "wb");
   if (!file) Stop(path, "cannot be written");
   fwrite(&whole, sizeof whole, 1, file);
@@ -98,7 +100,8 @@ int main(int count, char** arguments) {
   Check(cprt_stream_create(model, /*batch=*/1, /*threads=*/1, &stream), path);
   char* end;
   const size_t frame = FrameOf(model, path), hop = strtoul(arguments[4], &end, 10);
-  if (*end || hop < 1 || hop > frame) Stop(arguments[4], "HOP must be from 1 to the frame's length");
+  if (*end || hop < 1 || hop > frame)
+    Stop(arguments[4], "HOP must be from 1 to the frame's length");
   Format format;
   size_t length, clipped = 0;
   int16_t* samples = ReadWav(arguments[2], &format, &length);
@@ -111,7 +114,8 @@ int main(int count, char** arguments) {
   const size_t delay = frame - hop; /* A sample is final once this many more have been heard. */
   for (size_t at = 0; at < length + delay; at += hop) {
     memmove(heard, heard + hop, delay * sizeof(float));
-    for (size_t i = 0; i < hop; ++i) heard[delay + i] = at + i < length ? samples[at + i] / 32768.0f : 0;
+    for (size_t i = 0; i < hop; ++i)
+      heard[delay + i] = at + i < length ? samples[at + i] / 32768.0f : 0;
     Check(cprt_stream_run(stream, /*steps=*/1, inputs, outputs), path);
     for (size_t i = 0; i < frame; ++i) sum[i] = (i < delay ? sum[i + hop] : 0) + made[i];
     for (size_t i = 0; i < hop; ++i) {

@@ -55,6 +55,8 @@ typedef enum cprt_type {
   CPRT_BOOL = 2 /* One byte, 0 or 1. */
 } cprt_type;
 
+enum { CPRT_MOST_AXES = 16 }; /* The limit on a port's rank. */
+
 /* A *port* is an input or an output. */
 typedef struct cprt_port {
   const char* name;

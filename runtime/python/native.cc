@@ -14,8 +14,6 @@ namespace py = pybind11;
 
 namespace {
 
-using Ports = std::vector<const cprt_port*>;
-
 constexpr std::size_t kLargestKeptScratch = std::size_t{64} << 20;
 
 // A name from a damaged file, or a path, need not be UTF-8.
@@ -39,32 +37,44 @@ py::dtype TypeOf(const cprt_port& port) {
   return port.type == CPRT_INT32 ? py::dtype::of<std::int32_t>() : py::dtype::of<bool>();
 }
 
+struct Port : cprt_port {
+  explicit Port(const cprt_port& port) : cprt_port(port), dtype(TypeOf(port)) {}
+
+  py::dtype dtype;
+};
+
+using Ports = std::vector<Port>;
+
 // Whether the C library can read the object as it is.
-bool Fits(py::handle object, const cprt_port& port) {
+bool Fits(py::handle object, const Port& port) {
   if (!py::isinstance<py::array>(object)) return false;
   const auto array = py::reinterpret_borrow<py::array>(object);
   const py::ssize_t leading = 1 + port.is_sequence;
   const bool aligned = reinterpret_cast<std::uintptr_t>(array.data()) % 4 == 0;
-  return array.dtype().is(TypeOf(port)) && (array.flags() & py::array::c_style) &&
+  return array.dtype().is(port.dtype) && (array.flags() & py::array::c_style) &&
          (aligned || port.type == CPRT_BOOL) && array.ndim() == leading + py::ssize_t(port.rank) &&
          std::equal(port.shape, port.shape + port.rank, array.shape() + leading,
                     [](py::ssize_t ours, py::ssize_t theirs) { return ours == theirs; });
 }
 
-py::array NewArray(const cprt_port& port, std::size_t batch, std::size_t steps) {
-  std::vector<py::ssize_t> shape(1 + port.is_sequence + port.rank, steps);
-  shape[0] = batch;
-  std::copy_backward(port.shape, port.shape + port.rank, shape.end());
-  return py::array(TypeOf(port), std::move(shape));
+// This calls NumPy as py::array does, but without the vectors that that would allocate.
+py::array NewArray(const Port& port, std::size_t batch, std::size_t steps) {
+  Py_intptr_t shape[2 + CPRT_MOST_AXES] = {Py_intptr_t(batch), Py_intptr_t(steps)};
+  const int rank = std::copy_n(port.shape, port.rank, shape + 1 + port.is_sequence) - shape;
+  const auto& numpy = py::detail::npy_api::get();
+  PyObject* array = numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, port.dtype.inc_ref().ptr(),
+                                                rank, shape, nullptr, nullptr, 0, nullptr);
+  if (!array) throw py::error_already_set();
+  return py::reinterpret_steal<py::array>(array);
 }
 
 // The arrays of one call, in the order of the ports.
 struct Inputs {
   Inputs(const py::list& arrays, const Ports& ports) {
     if (arrays.size() != ports.size()) throw py::value_error("Give one array for each input.");
-    for (const cprt_port* port : ports) {
+    for (const Port& port : ports) {
       const py::object item = arrays[data.size()];
-      if (!Fits(item, *port)) throw py::value_error("An array does not fit its input.");
+      if (!Fits(item, port)) throw py::value_error("An array does not fit its input.");
       const auto array = item.cast<py::array>();
       if (data.empty()) batch = array.shape(0);
       if (py::ssize_t(batch) != array.shape(0)) {
@@ -72,7 +82,7 @@ struct Inputs {
                               " and " + std::to_string(array.shape(0)) + ".");
       }
       data.push_back(array.data());
-      steps.push_back(port->is_sequence ? array.shape(1) : 1);
+      steps.push_back(port.is_sequence ? array.shape(1) : 1);
     }
   }
 
@@ -83,8 +93,8 @@ struct Inputs {
 
 struct Outputs {
   Outputs(const Ports& ports, std::size_t batch, const std::vector<std::size_t>& steps) {
-    for (const cprt_port* port : ports) {
-      py::array array = NewArray(*port, batch, steps[data.size()]);
+    for (const Port& port : ports) {
+      py::array array = NewArray(port, batch, steps[data.size()]);
       data.push_back(array.mutable_data());
       arrays.append(array);
     }
@@ -96,11 +106,11 @@ struct Outputs {
 
 py::list Describe(const Ports& ports) {
   py::list described;
-  for (const cprt_port* port : ports) {
+  for (const Port& port : ports) {
     py::list shape;
-    for (std::size_t axis = 0; axis < port->rank; ++axis) shape.append(port->shape[axis]);
-    described.append(py::make_tuple(Text(port->name), TypeOf(*port), port->is_sequence != 0,
-                                    port->declared_steps, py::tuple(shape)));
+    for (std::size_t axis = 0; axis < port.rank; ++axis) shape.append(port.shape[axis]);
+    described.append(py::make_tuple(Text(port.name), port.dtype, port.is_sequence != 0,
+                                    port.declared_steps, py::tuple(shape)));
   }
   return described;
 }
@@ -121,8 +131,8 @@ class Model {
     }
     Check(result);
     handle.reset(loaded, cprt_model_free);
-    while (auto* port = cprt_input(loaded, inputs.size())) inputs.push_back(port);
-    while (auto* port = cprt_output(loaded, outputs.size())) outputs.push_back(port);
+    while (auto* port = cprt_input(loaded, inputs.size())) inputs.emplace_back(*port);
+    while (auto* port = cprt_output(loaded, outputs.size())) outputs.emplace_back(*port);
   }
 
   // A copy shares the loaded model, and has no scratch.
@@ -144,7 +154,8 @@ class Model {
     if (!scratch || py::len(scratch) < bytes) scratch = py::array_t<char>(bytes);
     void* const memory = scratch.cast<py::array>().mutable_data();
     Check(WithoutLock([&] {
-      return cprt_run_timed(handle.get(), &sizes, x.data.data(), y.data.data(), memory, bytes, times);
+      return cprt_run_timed(handle.get(), &sizes, x.data.data(), y.data.data(), memory, bytes,
+                            times);
     }));
     if (bytes <= kLargestKeptScratch) spare_scratch_ = scratch;
     return py::make_tuple(y.arrays, seconds);
@@ -177,12 +188,12 @@ class Stream {
 
   // This is all that a usual call runs. Any other goes to the subclass's method `_convert_and_run`.
   static py::object Call(Stream& stream, py::handle x) {
-    const cprt_port& port = *stream.model_.inputs[0];
+    const Port& port = stream.model_.inputs[0];
     if (!stream.plain_ || !Fits(x, port)) return py::cast(&stream).attr("_convert_and_run")(x);
     const auto array = py::reinterpret_borrow<py::array>(x);
     const std::size_t steps = port.is_sequence ? array.shape(1) : 1;
     stream.CheckBatch(array.shape(0));
-    py::array y = NewArray(*stream.model_.outputs[0], stream.batch_, steps);
+    py::array y = NewArray(stream.model_.outputs[0], stream.batch_, steps);
     const void* const input = array.data();
     void* const output = y.mutable_data();
     stream.Advance(steps, &input, &output);
@@ -194,7 +205,7 @@ class Stream {
     CheckBatch(x.batch);
     std::vector<std::size_t> lengths;
     for (std::size_t i = 0; i < x.steps.size(); ++i) {
-      if (model_.inputs[i]->is_sequence) lengths.push_back(x.steps[i]);
+      if (model_.inputs[i].is_sequence) lengths.push_back(x.steps[i]);
     }
     const std::size_t steps = lengths.empty() ? 1 : lengths[0];
     for (const std::size_t other : lengths) {
@@ -235,7 +246,8 @@ class Stream {
   void Advance(std::size_t steps, const void* const* inputs, void* const* outputs) {
     cprt_stream* const stream = Idle();
     running_ = true;
-    const auto result = WithoutLock([&] { return cprt_stream_run(stream, steps, inputs, outputs); });
+    const auto result =
+        WithoutLock([&] { return cprt_stream_run(stream, steps, inputs, outputs); });
     running_ = false;
     Check(result);
   }
@@ -246,6 +258,22 @@ class Stream {
   bool running_ = false;
   std::unique_ptr<cprt_stream, void (*)(cprt_stream*)> handle_{nullptr, cprt_stream_free};
 };
+
+// Stands in the slot for calls of the type itself. A method `__call__` would take twice as long.
+PyObject* CallStream(PyObject* self, PyObject* arguments, PyObject* named) {
+  try {
+    if (PyTuple_GET_SIZE(arguments) != 1 || (named && PyDict_GET_SIZE(named) > 0)) {
+      throw py::type_error(
+          "A stream takes one argument, as the model does: put several inputs in a list.");
+    }
+    return Stream::Call(py::handle(self).cast<Stream&>(), PyTuple_GET_ITEM(arguments, 0))
+        .release()
+        .ptr();
+  } catch (...) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+}
 
 }  // namespace
 
@@ -260,9 +288,10 @@ PYBIND11_MODULE(_native, module) {
       .def("state_size", [](const Model& model) { return cprt_state_size(model.handle.get()); })
       .def("instruction_set",
            [](const Model& model) { return cprt_instruction_set(model.handle.get()); });
-  py::class_<Stream>(module, "Stream")
+  const py::custom_type_setup callable(
+      [](PyHeapTypeObject* type) { type->ht_type.tp_call = CallStream; });
+  py::class_<Stream>(module, "Stream", callable)
       .def(py::init<const Model&, std::size_t, std::size_t, bool>())
-      .def("__call__", &Stream::Call)
       .def("reset", &Stream::Reset, "Returns to the start of a sequence.")
       .def("_run", &Stream::Run)
       .def("_read_state", &Stream::ReadState)

@@ -60,7 +60,8 @@ static void TestWhole(const cprt_model* model, const float* data, size_t floats,
   free(scratch);
 }
 
-/* Runs the last sequence of the batch in chunks of `size`, each in a stream that is handed the state. */
+/* Runs the last sequence of the batch in chunks of `size`, each in a stream that is handed the
+ * state. */
 static void TestChunks(const cprt_model* model, const float* data, size_t size) {
   const size_t width = cprt_input(model, 0)->width, count = cprt_output_count(model);
   const size_t state_size = cprt_state_size(model), example = kBatch - 1;
@@ -84,7 +85,8 @@ static void TestChunks(const cprt_model* model, const float* data, size_t size) 
     for (size_t i = 0; i < count; ++i) {
       const cprt_port* port = cprt_output(model, i);
       if (port->is_sequence) {
-        CheckClose(outputs[i], expected + (example * kSteps + first) * port->width, size * port->width);
+        CheckClose(outputs[i], expected + (example * kSteps + first) * port->width,
+                   size * port->width);
       } else if (first + size == kSteps) {
         CheckClose(outputs[i], expected + example * port->width, port->width);
       }

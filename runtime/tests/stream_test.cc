@@ -21,7 +21,9 @@ void* Counted(std::size_t bytes, std::size_t alignment) {
 
 // The library takes all its memory through these. The array forms call them too.
 void* operator new(std::size_t bytes) { return Counted(bytes, alignof(std::max_align_t)); }
-void* operator new(std::size_t bytes, std::align_val_t at) { return Counted(bytes, std::size_t(at)); }
+void* operator new(std::size_t bytes, std::align_val_t at) {
+  return Counted(bytes, std::size_t(at));
+}
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
 void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }

@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 
 SOURCES = ROOT / "runtime" / "src"
 ORDER = ["base", "dense", "sparse", "cells", "engine", "inference", "model"]
-SYSTEM_HEADERS = {"immintrin.h", "pthread.h", "xmmintrin.h"}
+SYSTEM_HEADERS = {"immintrin.h", "pthread.h", "sys/mman.h", "xmmintrin.h"}
 
 
 def test_every_folder_has_its_place_in_the_order():

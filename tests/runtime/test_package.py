@@ -127,7 +127,7 @@ def test_each_damage_is_named(decoder, rt, tmp_path):
         "a transfer as text": content.replace(b"\r\n", b"\n"),
         "not a model file of the runtime": b"PK\3\4" + content,
         "newer version 2.*Upgrade": content[:8] + struct.pack("<I", 2) + content[12:],
-        "operation 'produce'.*Upgrade": file.with_header(
+        "stage 'produce'.*Upgrade": file.with_header(
             content[HEADER:].replace(b"product", b"produce", 1)
         ),
         "nesting": file.with_header(content[HEADER:].replace(b'"inputs": 0', b'"inputs": 7')),

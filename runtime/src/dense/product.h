@@ -131,8 +131,8 @@ class DenseProduct final : public Product {
       const float* packed = packed_ + Offset(piece, 0);
       const auto task = [&](Size index, int) {
         const auto slice = slices_[index];
-        multiply(x.At(0, in_.feature(0, slice.block, first)), packed + index * depth * kSlice, depth,
-                 y.At(0, slice.feature), slice.count, piece > 0);
+        multiply(x.At(0, in_.feature(0, slice.block, first)), packed + index * depth * kSlice,
+                 depth, y.At(0, slice.feature), slice.count, piece > 0);
       };
       team.For(slices_.count(), task, backwards);
     }

@@ -57,7 +57,8 @@ template <bool kCoupled>
     const Vec z = Gate(cell.gate, SumOfTerms(cell, row, u, n));
     const Vec r = Gate(cell.gate, SumOfTerms(cell, row, cell.units + u, n));
     const Vec term = Load(row.recurrent + at, n) + Load(cell.bias + cell.units + at, n);
-    const Vec g = Squash(cell.update, Load(row.inputs + at, n) + Load(cell.bias + at, n) + r * term);
+    const Vec g =
+        Squash(cell.update, Load(row.inputs + at, n) + Load(cell.bias + at, n) + r * term);
     Store(row.state + u, z * Load(row.state + u, n) + (1.0f - z) * g, n);
   });
 }

@@ -25,7 +25,9 @@ inline Vec Between(Vec x, float low, float high) {
 }
 
 inline Vec Abs(Vec x) { return x < 0.0f ? -x : x; }
-inline Vec Sqrt(Vec x) { return EachLane([](float v) { return __builtin_sqrtf(v); }, x); }
+inline Vec Sqrt(Vec x) {
+  return EachLane([](float v) { return __builtin_sqrtf(v); }, x);
+}
 inline Vec HardSigmoid(Vec x) { return Between(x + 3.0f, 0, 6) / 6.0f; }
 inline Vec Softplus(Vec x) { return Maximum(x, Vec{}) + EachLane(log1pf, Exp(-Abs(x))); }
 
@@ -33,7 +35,9 @@ inline Vec Softplus(Vec x) { return Maximum(x, Vec{}) + EachLane(log1pf, Exp(-Ab
 template <typename Use>
 [[gnu::always_inline]] inline auto WithUnary(const Function& function, const Use& use) {
   const float a = function.a, b = function.b;
-  const auto library = [&](float (*f)(float)) { return use([f](Vec x) { return EachLane(f, x); }); };
+  const auto library = [&](float (*f)(float)) {
+    return use([f](Vec x) { return EachLane(f, x); });
+  };
   // clang-format off
   switch (function.kind) {
     case Unary::kLinear: break;

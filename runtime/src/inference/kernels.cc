@@ -11,9 +11,10 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 
 extern constexpr Kernels kKernels = {
-    PrepareForInference, MapUnary,  MapBinary,       Reduce,         Normalize,
-    Softmax,             InferElman, InferLstm<false>, InferLstm<true>, InferGru,
-    InferGruReset,       InferGruAfterReset, MultiplySmall, Rotate,
+    PrepareForInference, MapUnary, MapBinary,     Reduce,
+    Normalize,           Softmax,  InferElman,    InferLstm<false>,
+    InferLstm<true>,     InferGru, InferGruReset, InferGruAfterReset,
+    MultiplySmall,       Rotate,
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "dense/product.h"
+#include "inference/wide_strips.h"
 #include "sparse/few_rows.h"
 #include "sparse/product.h"
 
@@ -11,11 +12,15 @@ namespace compressproj::COMPRESSPROJ_ISA {
 
 constexpr Usage kEndlessUse{/*transposed=*/false, /*rows=*/1, /*calls=*/Size{1} << 40};
 
-// Both kernels read the same weights, so these are held only once.
 class SparseForAnyRows final : public Product {
  public:
-  SparseForAnyRows(Workspace& workspace, const Matrix& matrix)
-      : few_(workspace, matrix, kEndlessUse), many_(workspace, matrix) {}
+  SparseForAnyRows(Workspace& workspace, const Matrix& matrix) : many_(workspace, matrix) {
+    if (StripWidth(matrix.width) == kPanel) {
+      few_ = std::make_unique<WideStrips>(workspace, matrix);
+    } else {
+      few_ = std::make_unique<SparseFewRows>(workspace, matrix, kEndlessUse);
+    }
+  }
 
   Size ScratchFloats(Size rows, int seats) const override {
     return For(rows).ScratchFloats(rows, seats);
@@ -26,11 +31,9 @@ class SparseForAnyRows final : public Product {
   }
 
  private:
-  const Product& For(Size rows) const {
-    return rows <= SparseFewRows::kMostRows ? static_cast<const Product&>(few_) : many_;
-  }
+  const Product& For(Size rows) const { return rows <= SparseFewRows::kMostRows ? *few_ : many_; }
 
-  const SparseFewRows few_;
+  std::unique_ptr<const Product> few_;
   const SparseProduct many_;
 };
 

@@ -52,7 +52,8 @@ T* Given(T* pointer, const char* name) {
 }
 
 Size AsSize(std::size_t size, const char* name) {
-  if (size >= kLargestSize) Fail(CPRT_BAD_ARGUMENT, "The argument '", name, "' is too large: ", size, ".");
+  if (size >= kLargestSize)
+    Fail(CPRT_BAD_ARGUMENT, "The argument '", name, "' is too large: ", size, ".");
   return size;
 }
 
@@ -112,7 +113,8 @@ Plan PlanFor(const cprt_model* handle, const cprt_sizes* sizes) {
   Given(sizes, "sizes");
   std::vector<Size> steps;
   for (const Port& port : model.inputs) {
-    steps.push_back(port.info.is_sequence ? AsSize(Given(sizes->steps, "steps")[port.value], "steps") : 1);
+    steps.push_back(
+        port.info.is_sequence ? AsSize(Given(sizes->steps, "steps")[port.value], "steps") : 1);
   }
   return Plan(model, AsSize(sizes->batch, "batch"), steps, AsSize(sizes->threads, "threads"));
 }
@@ -141,7 +143,8 @@ void RunWhole(Plan plan, const void* const* inputs, void* const* outputs, void* 
 
 void CheckState(const cprt_stream* stream, const float* state, std::size_t count) {
   const std::size_t floats = Given(stream, "stream")->plan().state_floats();
-  if (count != floats) Fail(CPRT_BAD_ARGUMENT, "The state has ", floats, " floats, got ", count, ".");
+  if (count != floats)
+    Fail(CPRT_BAD_ARGUMENT, "The state has ", floats, " floats, got ", count, ".");
   if (count) Given(state, "state");
 }
 
@@ -171,7 +174,9 @@ cprt_result cprt_load_memory(const void* bytes, size_t size, cprt_model** model)
 
 void cprt_model_free(cprt_model* model) { delete model; }
 
-size_t cprt_input_count(const cprt_model* model) { return model ? model->shared->inputs.size() : 0; }
+size_t cprt_input_count(const cprt_model* model) {
+  return model ? model->shared->inputs.size() : 0;
+}
 
 size_t cprt_output_count(const cprt_model* model) {
   return model ? model->shared->outputs.size() : 0;

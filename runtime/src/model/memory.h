@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <new>
 #include <vector>
 
 #include "base/workspace.h"
@@ -10,6 +11,8 @@ namespace compressproj {
 
 struct FreeAligned {
   void operator()(void* memory) const;
+
+  std::align_val_t alignment;
 };
 
 using AlignedMemory = std::unique_ptr<void, FreeAligned>;

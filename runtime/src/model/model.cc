@@ -14,13 +14,25 @@ struct OperationKind {
 };
 
 constexpr OperationKind kKinds[] = {
-    {"constant", LoadConstant},   {"unary", LoadUnary},     {"binary", LoadBinary},
-    {"gather", LoadGather},       {"concatenate", LoadConcatenate},
-    {"normalize", LoadNormalize}, {"softmax", LoadSoftmax}, {"reduce", LoadReduce},
-    {"product", LoadProduct},     {"lookup", LoadLookup},   {"rfft", LoadRfft},
-    {"irfft", LoadIrfft},         {"recurrent", LoadRecurrent},
-    {"window", LoadWindow},       {"pool", LoadPool},       {"pick", LoadPick},
-    {"slice", LoadSlice},         {"join", LoadJoin},       {"flatten", LoadFlatten},
+    {"constant", LoadConstant},
+    {"unary", LoadUnary},
+    {"binary", LoadBinary},
+    {"gather", LoadGather},
+    {"concatenate", LoadConcatenate},
+    {"normalize", LoadNormalize},
+    {"softmax", LoadSoftmax},
+    {"reduce", LoadReduce},
+    {"product", LoadProduct},
+    {"lookup", LoadLookup},
+    {"rfft", LoadRfft},
+    {"irfft", LoadIrfft},
+    {"recurrent", LoadRecurrent},
+    {"window", LoadWindow},
+    {"pool", LoadPool},
+    {"pick", LoadPick},
+    {"slice", LoadSlice},
+    {"join", LoadJoin},
+    {"flatten", LoadFlatten},
     {"unflatten", LoadUnflatten},
 };
 

@@ -1,5 +1,6 @@
 // A model is a list of operations. Each reads some *values* and makes the next ones. A value is
-// [batch][steps][width] floats, whatever its type is in Keras. One that is no sequence has one step.
+// [batch][steps][width] floats, whatever its type is in Keras. One that is no sequence has one
+// step.
 #pragma once
 
 #include <string>

@@ -65,7 +65,8 @@ void Plan::Shorten(Size steps) {
 void Plan::FitScratch() {
   const int seats = Team::Seats(threads_, work_);
   for (const auto& operation : model.operations) {
-    scratch_floats_ = std::max(scratch_floats_, operation->ScratchFloats(batch, values_.data(), seats));
+    scratch_floats_ =
+        std::max(scratch_floats_, operation->ScratchFloats(batch, values_.data(), seats));
   }
   CheckFloats(scratch_floats_);
 }
@@ -83,8 +84,14 @@ void Plan::Run(bool started, bool backwards, double* seconds) const {
   if (seconds) std::fill_n(seconds, model.operations.size(), 0.0);
   if (batch == 0) return;
   Team team(threads_, work_);
-  Call call{model.kernels, team, batch, values_.data(), memory_ + scratch_start_,
-            {state(), model.state_size}, started, backwards};
+  Call call{model.kernels,
+            team,
+            batch,
+            values_.data(),
+            memory_ + scratch_start_,
+            {state(), model.state_size},
+            started,
+            backwards};
   for (const auto& operation : model.operations) {
     const auto start = seconds ? Clock::now() : Clock::time_point();
     operation->Run(call);

@@ -7,7 +7,6 @@ namespace compressproj {
 namespace {
 
 constexpr const char* kTypeNames[] = {"float32", "int32", "bool"};  // In the order of cprt_type.
-constexpr Size kMostAxes = 16;
 
 // Calls f(place in the caller's array, place in the value, count) for each example.
 template <typename F>
@@ -28,7 +27,7 @@ Port::Port(Reader& reader) : info{}, name_(reader.Text()) {
   info.type = reader.OneOf<cprt_type>("type", kTypeNames);
   info.is_sequence = reader.Flag("the flag for a sequence");
   info.declared_steps = reader.Number("a declared number of steps", 0, INT32_MAX);
-  info.rank = reader.Number("a port's rank", 0, kMostAxes);
+  info.rank = reader.Number("a port's rank", 0, CPRT_MOST_AXES);
   info.width = 1;
   while (shape_.size() < info.rank) {
     shape_.push_back(reader.Number("the size of a port's axis", 1, kMostWidth / info.width));

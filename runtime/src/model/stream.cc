@@ -65,7 +65,8 @@ void Stream::RunParts(Size steps, const void* const* inputs, void* const* output
     const StepRange range{first, std::min(longest_part_, steps - first), steps};
     if (range.count != planned_steps_) plan_.Shorten(planned_steps_ = range.count);
     const void* const* input = inputs;
-    for (const Port& port : model_->inputs) port.Read(*input++, plan_.batch, range, plan_.value(port));
+    for (const Port& port : model_->inputs)
+      port.Read(*input++, plan_.batch, range, plan_.value(port));
     plan_.Run(started_, backwards_, nullptr);
     started_ = true;
     backwards_ ^= range.count % 2;

@@ -19,7 +19,8 @@ namespace {
 
 constexpr Size kLongest = 1 << 16;
 
-// The forward transform leaves out the upper half of the outputs, and the inverse that of the inputs.
+// The forward transform leaves out the upper half of the outputs, and the inverse that of the
+// inputs.
 class Transform {
  public:
   Transform(Loader& loader, bool inverse)

@@ -30,8 +30,9 @@ class Multiply final : public Operation {
     const Out y{Result(call).data, stages_.outputs};
     stages_.Run(call.team, rows, Input(call).data, y.data, call.scratch, call.backwards);
     if (!bias_ && function_.kind == Unary::kLinear) return;
-    call.team.For(
-        rows, [&](Size row, int) { call.kernels.unary(function_, y[row], bias_, y[row], y.stride); });
+    call.team.For(rows, [&](Size row, int) {
+      call.kernels.unary(function_, y[row], bias_, y[row], y.stride);
+    });
   }
 
  private:

@@ -3,7 +3,8 @@
 // The inputs are that product, then the mask if there is one, and then the initial state if there
 // is one. The results are the outputs of all steps in the order computed, then h, and an LSTM's c.
 // The state of a stream is h, and an LSTM's c. Keras outputs zeros before the first step that is
-// not masked. So a layer with both a mask and an initial state also carries whether it has seen one.
+// not masked. So a layer with both a mask and an initial state also carries whether it has seen
+// one.
 #include <utility>
 
 #include "model/stages.h"
@@ -73,7 +74,9 @@ class Recurrent final : public Operation {
   // Where the arrays of a step begin in the scratch. The products' own scratch follows them.
   struct Buffers {
     Buffers(const Recurrent& layer, Size batch) {
-      const auto take = [&](Size width) { return std::exchange(end, end + RoundUp(batch * width, kLine)); };
+      const auto take = [&](Size width) {
+        return std::exchange(end, end + RoundUp(batch * width, kLine));
+      };
       product = take(layer.recurrent_.outputs);
       second_input = take(layer.second_.inputs);
       second_output = take(layer.second_.outputs);
@@ -93,7 +96,8 @@ class Recurrent final : public Operation {
       fit = first >= 2 * units && second >= units && h_ == units && second_.inputs == units;
     }
     CheckFile(fit && cell_.bias, "a cell's weights do not fit its units");
-    CheckFile(!gain_ == !shift_ && (!gain_ || first == gates), "a cell's normalisation does not fit");
+    CheckFile(!gain_ == !shift_ && (!gain_ || first == gates),
+              "a cell's normalisation does not fit");
   }
 
   void CheckInputs(const Loader& loader, Size gates) {
@@ -148,7 +152,8 @@ class Recurrent final : public Operation {
     multiply(recurrent_, h, product);
     for (Size at = 0; gain_ && at < batch * product.stride; at += units) {
       const Size gate = at % product.stride;
-      kernels.normalize(normalization_, product.data + at, gain_ + gate, shift_ + gate, product.data + at);
+      kernels.normalize(normalization_, product.data + at, gain_ + gate, shift_ + gate,
+                        product.data + at);
     }
     if (masked_ && second_) std::fill_n(inner.data, batch * units, 0.0f);
     if (form_ == Form::kResetFirstGru) {

@@ -88,7 +88,9 @@ class Reduce final : public Operation {
   }
 
   void Run(const Call& call) const override {
-    const Binary kind = form_ == kSum ? Binary::kAdd : form_ == kMin ? Binary::kMinimum : Binary::kMaximum;
+    const Binary kind = form_ == kSum   ? Binary::kAdd
+                        : form_ == kMin ? Binary::kMinimum
+                                        : Binary::kMaximum;
     const Value& result = Result(call);
     const float* x = Input(call).data;
     for (float* y = result.data; y < result.Row(call.batch, 0); y += inner_, x += count_ * inner_) {

@@ -18,14 +18,16 @@ class Pick final : public Operation {
 
   Size Steps(const Value* values) const override {
     const Size steps = values[inputs[0]].steps, least = index_ < 0 ? -index_ : index_ + 1;
-    if (steps < least) Refuse("needs at least ", least, least > 1 ? " steps" : " step", ", got ", steps);
+    if (steps < least)
+      Refuse("needs at least ", least, least > 1 ? " steps" : " step", ", got ", steps);
     return steps;
   }
 
   void Run(const Call& call) const override {
     const Value& x = Input(call);
     for (Size b = 0; b < call.batch; ++b) {
-      std::copy_n(x.Row(b, index_ < 0 ? x.steps + index_ : index_), x.width, Result(call).Row(b, 0));
+      std::copy_n(x.Row(b, index_ < 0 ? x.steps + index_ : index_), x.width,
+                  Result(call).Row(b, 0));
     }
   }
 
@@ -126,7 +128,9 @@ class Regroup final : public Operation {
 std::unique_ptr<Operation> LoadPick(Loader& from) { return std::make_unique<Pick>(from); }
 std::unique_ptr<Operation> LoadSlice(Loader& from) { return std::make_unique<Slice>(from); }
 std::unique_ptr<Operation> LoadJoin(Loader& from) { return std::make_unique<Join>(from); }
-std::unique_ptr<Operation> LoadFlatten(Loader& from) { return std::make_unique<Regroup>(from, true); }
+std::unique_ptr<Operation> LoadFlatten(Loader& from) {
+  return std::make_unique<Regroup>(from, true);
+}
 std::unique_ptr<Operation> LoadUnflatten(Loader& from) {
   return std::make_unique<Regroup>(from, false);
 }

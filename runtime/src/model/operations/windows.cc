@@ -67,7 +67,8 @@ class Window final : public Operation {
     if (by_feature_) {
       for (Size i = 0; i < width; ++i) row[i * taps_ + tap] = from ? from[i] : fill_;
     } else {
-      from ? std::copy_n(from, width, row + tap * width) : std::fill_n(row + tap * width, width, fill_);
+      from ? std::copy_n(from, width, row + tap * width)
+           : std::fill_n(row + tap * width, width, fill_);
     }
   }
 
@@ -90,7 +91,9 @@ class Pool final : public Operation {
   }
 
   void Run(const Call& call) const override {
-    const Binary kind = form_ == kMax ? Binary::kMaximum : form_ == kMin ? Binary::kMinimum : Binary::kAdd;
+    const Binary kind = form_ == kMax   ? Binary::kMaximum
+                        : form_ == kMin ? Binary::kMinimum
+                                        : Binary::kAdd;
     const Value& x = Input(call);
     for (Size b = 0; b < call.batch; ++b) {
       float *const total = call.state[b], &count = total[x.width];
@@ -103,7 +106,8 @@ class Pool final : public Operation {
         }
       }
       const float divisor = form_ == kMean ? count : 1;
-      call.kernels.binary(Binary::kDivide, {total, false}, {&divisor, true}, Result(call).Row(b, 0), x.width);
+      call.kernels.binary(Binary::kDivide, {total, false}, {&divisor, true}, Result(call).Row(b, 0),
+                          x.width);
     }
   }
 
