@@ -2,6 +2,7 @@
 
 from compressproj import testing
 from compressproj.converting.compressing import compress, freeze
+from compressproj.converting.rounding import with_rounding
 from compressproj.converting.tfmot import from_tfmot
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Variable
@@ -85,4 +86,5 @@ __all__ = [
     "stages",
     "testing",
     "update",
+    "with_rounding",
 ]

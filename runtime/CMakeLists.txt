@@ -8,8 +8,9 @@ set(COMPRESSPROJ_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as t
 include(cmake/compiling.cmake)
 
 compressproj_objects(compressproj_base FOLDERS base)
-compressproj_objects(compressproj_model FOLDERS model inference EACH_INSTRUCTION_SET inference/kernels.cc)
-set(runtime_objects ${compressproj_base_OBJECTS} ${compressproj_model_OBJECTS})
+compressproj_objects(compressproj_model FOLDERS model fetches int8 inference EACH_INSTRUCTION_SET inference/kernels.cc)
+compressproj_int8_objects(compressproj_int8)
+set(runtime_objects ${compressproj_base_OBJECTS} ${compressproj_model_OBJECTS} ${compressproj_int8_OBJECTS})
 
 if(COMPRESSPROJ_PYTHON)
   include(cmake/python.cmake)

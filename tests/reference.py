@@ -3,6 +3,8 @@
 import inspect
 import textwrap
 
+import compressproj_runtime as rt
+
 import compressproj as cp
 import experiments
 import recurrent as rc
@@ -29,6 +31,7 @@ METHODS = {
     cp.Score: ["blocks"],
     rc.Cell: ["init", "update", "step", "step_gradient"],
     rc.AttentionLSTMCell: ["attend"],
+    rt.Model: ["__call__", "stream", "seconds"],
     experiments.Task: ["model", "loss", "evaluate", "batch", "steps_in_epoch", "inputs", "facts"],
 }
 
@@ -77,6 +80,7 @@ def page():
             "",
             *entries("rc.", rc),
         ],
+        "compressproj_runtime": entries("rt.", rt),
         "compressproj_experiments": entries("", experiments),
     }
     return HEAD + "".join(

@@ -15,6 +15,7 @@ from compressproj.layers.base import one_or_each
 from compressproj.layers.weight import Weight
 from compressproj.models import checking, copying, internals, tree
 from compressproj.models.internals import Layer
+from compressproj.models.nests import Nest
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
 from compressproj.structures.fitting import relative_error
@@ -76,6 +77,19 @@ def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool =
     if check:
         checking.check_copy(model, frozen, sample, "freeze")
     return frozen
+
+
+def with_stand_ins(
+    model: Layer, kind: type[Layer] = Layer, *, sample: Nest = None, check: bool = True
+) -> Layer:
+    """The model with a dense layer of ours in place of each stock one of that `kind`, if any."""
+    stock = {
+        f"{path}/{name}": Dense()
+        for path, layer in tree.walk(model)
+        if isinstance(layer, kind) and counterparts.find(layer)
+        for name in tree.matrices(layer)
+    }
+    return compress(model, stock, sample=sample, check=check) if stock else model
 
 
 def transformed(model: Layer, change: Callable[[Held], tuple[Structure, Arrays]]) -> Layer:

@@ -21,7 +21,8 @@ FOLDER = Path(__file__).resolve().parent
 SOURCES = FOLDER / "src"  # The TensorFlow ops.
 INSTALLED_RUNTIME = FOLDER / "runtime"  # An installed package has its copy of runtime/src here.
 RUNTIME = INSTALLED_RUNTIME if INSTALLED_RUNTIME.is_dir() else FOLDER.parents[1] / "runtime" / "src"
-FOR_FROZEN_MODELS = ("inference", "model")  # The ops use nothing in these folders of runtime/src.
+# The ops use nothing in these folders of runtime/src.
+FOR_FROZEN_MODELS = ("fetches", "int8", "inference", "model")
 
 
 class BuildError(Exception):

@@ -21,14 +21,14 @@ from compressproj.core.theta import (
     prefixed,
     with_role,
 )
-from compressproj.layers import initial, probes
+from compressproj.layers import initial, int8_weights, probes
 from compressproj.layers.options import AsKerasHolds, Config, OnMatrix, WeightOptions
 from compressproj.structures.base import Structure, checked_variables
 from compressproj.structures.masked import Masked
 from compressproj.structures.matrices import Held, Matrix, Structures, arrange
 from compressproj.structures.parsing import as_structure, spell
 
-WEIGHTS_FORMAT = 1
+WEIGHTS_FORMAT, INT8_WEIGHTS_FORMAT = 1, 2
 
 
 class StructuredLayer(keras.layers.Layer):
@@ -259,9 +259,13 @@ class StructuredLayer(keras.layers.Layer):
         if not self._theta:
             return
         stored = {key: np.asarray(value) for key, value in self._theta.items() if "/" not in key}
-        for name, (structure, shape) in self.matrices.items():
-            stored |= prefixed(name, structure.encode(part(self._theta, name), shape))
-        store["format"] = np.asarray(WEIGHTS_FORMAT, np.int32)
+        in_int8 = int8_weights.are_wanted()
+        for name, matrix in self.matrices.items():
+            own = matrix.structure.encode(part(self._theta, name), matrix.shape)
+            if in_int8:
+                own = int8_weights.quantized(own, matrix, f"{self.name}/{name}")
+            stored |= prefixed(name, own)
+        store["format"] = np.asarray(INT8_WEIGHTS_FORMAT if in_int8 else WEIGHTS_FORMAT, np.int32)
         for key, value in stored.items():
             store[key.replace("/", ".")] = value  # HDF5 would read a slash as a folder.
 
@@ -271,14 +275,17 @@ class StructuredLayer(keras.layers.Layer):
         if not stored and not self._theta:
             return
         found = stored.pop("format", None)
-        if found != WEIGHTS_FORMAT:
+        if found not in (WEIGHTS_FORMAT, INT8_WEIGHTS_FORMAT):
             cause = "of another kind of layer" if found is None else f"in the newer format {found}"
             remedy = "use load_dense" if found is None else "upgrade compressproj"
             raise ValueError(f"The weights for {self.name!r} are {cause}; {remedy}.")
         theta, values = self.theta, {key: value for key, value in stored.items() if "/" not in key}
         try:
-            for name, (structure, shape) in self.matrices.items():
-                values |= prefixed(name, structure.decode(part(stored, name), shape))
+            for name, matrix in self.matrices.items():
+                own = part(stored, name)
+                if found == INT8_WEIGHTS_FORMAT:
+                    own = int8_weights.in_floats(own, matrix)
+                values |= prefixed(name, matrix.structure.decode(own, matrix.shape))
         except KeyError:
             values = {}
         if values.keys() != theta.keys():

@@ -158,7 +158,9 @@ class Random(Score):
 class NofM(Score):
     """Keeps the n largest of every m neighbouring inputs, at the final sparsity `1 − n / m`.
 
-    In a convolution the neighbours are the input channels at one position of the patch.
+    A last run of fewer than m inputs keeps n too. On the way to the final sparsity, a schedule
+    takes the smallest of the other weights first. In a convolution the neighbours are the input
+    channels at one position of the patch.
     """
 
     n: int
@@ -169,9 +171,7 @@ class NofM(Score):
         self._set(n=n, m=whole_number("m", self.m, minimum=n))
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
-        if grid.rows % self.m and not (_transposed(grid) and grid.columns % self.m == 0):
-            raise ValueError(f"{self} needs inputs divisible by {self.m}, got {grid.rows}.")
-        if grid.kept(final) * self.m != grid.rows * grid.columns * self.n:
+        if grid.kept(final) != grid.kept(1 - self.n / self.m):
             raise ValueError(f"{self} needs the final sparsity {1 - self.n / self.m}, got {final}.")
         return {}
 
@@ -180,15 +180,33 @@ class NofM(Score):
         present = tf.where(masks.unpack(theta["mask"], grid.columns), magnitudes, -1)
         sizes, order = self._neighbours_last(grid)
         ordered = tf.transpose(tf.reshape(present, sizes), order)
-        runs = tf.reshape(ordered, [-1, self.m])
+        lines, length = self._lines(grid)
+        padding = [(0, 0), (0, -length % self.m)]
+        padded = tf.pad(tf.reshape(ordered, [lines, length]), padding, constant_values=-2)
+        runs = tf.reshape(padded, [-1, self.m])
         ranks = tf.argsort(tf.argsort(runs, direction="DESCENDING", stable=True))
+        ranks = tf.reshape(ranks, [lines, -1])[:, :length]
         safe = tf.transpose(tf.reshape(ranks < self.n, ordered.shape), np.argsort(order))
         safe = tf.reshape(safe, magnitudes.shape)
         return tf.where(safe, tf.constant(np.inf, magnitudes.dtype), magnitudes)
 
+    def kept(self, theta: Theta, grid: Grid, sparsity: Number) -> Number:
+        lines, length = self._lines(grid)
+        fewest = lines * (length // self.m * self.n + min(length % self.m, self.n))
+        asked = grid.kept(sparsity)
+        return tf.maximum(asked, fewest) if tf.is_tensor(asked) else max(asked, fewest)
+
+    def _along_columns(self, grid: Grid) -> bool:
+        """A transposed convolution has its input channels there."""
+        return _transposed(grid) and grid.columns % self.m == 0
+
+    def _lines(self, grid: Grid) -> tuple[int, int]:
+        """How many lines of the grid are cut into runs, and how long each is."""
+        return (grid.rows, grid.columns) if self._along_columns(grid) else (grid.columns, grid.rows)
+
     def _neighbours_last(self, grid: Grid) -> tuple[list[int], list[int]]:
         """A shape for the grid, and the order of its axes in which neighbouring inputs touch."""
-        if _transposed(grid) and grid.columns % self.m == 0:
+        if self._along_columns(grid):
             return [grid.rows, grid.columns], [0, 1]
         if grid.patch and grid.patch.layout == "by_channel" and grid.block[0] == 1:
             return [-1, math.prod(grid.patch.size), grid.columns], [2, 1, 0]

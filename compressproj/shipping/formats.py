@@ -34,6 +34,7 @@ class Request:
     streaming: bool
     steps: int | None
     int8: bool
+    tolerance: float
     check: bool
 
     def answer(self, specs: Nest) -> checking.Answer | None:

@@ -64,8 +64,14 @@ class ProgramFormat(Format):
             found = self.results(content, inputs)
             if found is not None and (off := answer.deviation(found, masks=False)) is not None:
                 self._refuse_first_difference(answer, inputs, off)
+        if request.int8:
+            content = self.in_int8(answer)
         with files.replacing(path) as draft:
             draft.write_bytes(content)
+
+    def in_int8(self, answer: checking.Answer | None) -> bytes:
+        """The quantized file, of a format that `QUANTIZES`. That in floats gives the `answer`."""
+        raise NotImplementedError
 
     def require_stream(self) -> None:
         if obstacle := self.program.first_obstacle():

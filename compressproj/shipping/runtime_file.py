@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from compressproj.models import checking
 from compressproj.models.nests import Nest
+from compressproj.shipping import runtime_int8
 from compressproj.shipping.formats import Request, first_stateful
 from compressproj.shipping.program import file
 from compressproj.shipping.program.operations import Program
@@ -14,7 +16,7 @@ from compressproj.shipping.program_format import ProgramFormat
 
 class Runtime(ProgramFormat):
     NAME = "runtime"
-    FOLDS_TABLES = True
+    FOLDS_TABLES = QUANTIZES = True
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -29,7 +31,8 @@ class Runtime(ProgramFormat):
         return super().input_names()
 
     def content(self, program: Program) -> bytes:
-        outputs = self.graph.outputs if program is self.program else [0] * len(program.outputs)
+        own = program.outputs is self.program.outputs
+        outputs = self.graph.outputs if own else [0] * len(program.outputs)
         return file.content(program, _numbered(self.graph.inputs), _numbered(outputs))
 
     def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
@@ -43,6 +46,11 @@ class Runtime(ProgramFormat):
         except ValueError as error:
             frozen = self.request.frozen
             raise self.refusal(frozen.name, frozen, f"it does not run ({error})") from None
+
+    def in_int8(self, answer: checking.Answer | None) -> bytes:
+        sample = runtime_int8.rows_of(self.request.sample, self.graph.specs)
+        tested = answer and [np.asarray(x) for x in keras.tree.flatten(answer.inputs)]
+        return self.content(runtime_int8.quantized(self, sample, tested))
 
 
 def _numbered(nest: Nest) -> Nest:

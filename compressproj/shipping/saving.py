@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,9 +15,10 @@ import tensorflow as tf
 from keras.layers import Layer
 from keras.src.saving import saving_lib
 
+from compressproj.converting import compressing
 from compressproj.core import files, plugins
-from compressproj.core.values import within_limit
-from compressproj.layers import initial
+from compressproj.core.values import one_of, within_limit
+from compressproj.layers import StructuredLayer, initial, int8_weights
 from compressproj.models import copying, internals, tree
 from compressproj.training import shortfalls
 
@@ -25,21 +27,40 @@ MAX_BYTES, MAX_CONFIG_BYTES = 64_000_000_000, 250_000_000  # Both count unpacked
 _STAMP = "compressproj.json"
 
 
-def save(model: Layer, path: str | os.PathLike[str]) -> None:
+def save(model: Layer, path: str | os.PathLike[str], *, quantize: str | None = None) -> None:
     """Writes the architecture and the weights kept, without the optimizer.
 
-    A file that was at `path` stays whole until the new one is.
+    With `quantize="int8"` the matrices take a byte a weight, and load as rounded floats.
+    Stock layers then load as ours. A file that was at `path` stays whole until the new one is.
     """
     tree.check_model(model)
     if Path(path).suffix != ".keras" or Path(path).is_dir():
         raise ValueError(f"Cannot save to {str(path)!r}; give a file name that ends in .keras.")
     shortfalls.warn_if_unfinished(model, "Saving a model before its schedules have finished.")
+    if quantize is not None and one_of("quantize", quantize, ["int8"]):
+        model = compressing.with_stand_ins(model)
+        _warn_of_floats(model)
     if any(getattr(layer, "compiled", False) for _, layer in tree.walk(model)):
         model = copying.replaced(model, {})
-    with files.replacing(path) as draft:
+    with files.replacing(path) as draft, int8_weights.stored_so(bool(quantize)):
         keras.saving.save_model(model, draft)
         with zipfile.ZipFile(draft, "a") as archive:
             archive.writestr(_STAMP, json.dumps({"format": FORMAT}))
+
+
+def _warn_of_floats(model: Layer) -> None:
+    names = [
+        f"{path}/{name}"
+        for path, layer in tree.walk(model)
+        for name, held in tree.matrices(layer).items()
+        if not isinstance(held.source, StructuredLayer)
+    ]
+    if names:
+        warnings.warn(
+            f"{', '.join(names)} will be saved in floats, since no layer of compressproj stands in "
+            "for the layer that holds each.",
+            stacklevel=3,
+        )
 
 
 def load(

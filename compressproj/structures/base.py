@@ -145,6 +145,19 @@ class Structure(Value, abc.ABC):
         """The inverse of `encode`. Raises `ValueError` for arrays that `encode` cannot give."""
         return stored
 
+    def scale_owners(self, stored: Arrays, shape: Shape) -> Arrays:
+        """For each array of `encode` that int8 may round, the number of each entry's scale.
+
+        The numbers broadcast to the array. By default a weight's last two axes are a matrix, and
+        each of its outputs has a scale.
+        """
+        sizes = {
+            key: (*v.shape[:-2], 1, v.shape[-1])
+            for key, v in self.variables(shape).items()
+            if v.trainable and len(v.shape) > 1 and key in stored and stored[key].shape == v.shape
+        }
+        return {key: np.arange(math.prod(own)).reshape(own) for key, own in sizes.items()}
+
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         """With no stages to count, each weight is taken to be used once."""
         count = sum(math.prod(v.shape) for v in self.variables(shape).values() if v.trainable)

@@ -138,6 +138,13 @@ class BlockSparse(Pruning):
     def decode(self, stored: Arrays, shape: Shape) -> Arrays:
         return {"values": stored["values"]} | indices.decode(stored, self.grid(shape))
 
+    def scale_owners(self, stored: Arrays, shape: Shape) -> Arrays:
+        grid, width = self.grid(shape), self.block[1]
+        columns = np.repeat(
+            np.arange(grid.columns), np.diff(indices.decode(stored, grid)["starts"])
+        )
+        return {"values": columns[:, None, None] * width + np.arange(width)}
+
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         count = self._stage(theta, shape).multiply_adds
         return super().cost(theta, shape)._replace(parameters=count, multiply_adds=count)

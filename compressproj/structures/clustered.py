@@ -93,6 +93,10 @@ class Clustered(Pruning):
         theta = self._inner.decode(stored | {self._key: codes}, shape) | {"codes": codes}
         return {key: (stored | theta)[key] for key in self.variables(shape)}
 
+    def scale_owners(self, stored: Arrays, shape: Shape) -> Arrays:
+        """A codebook takes next to no room as it is."""
+        return {}
+
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         work = self._stage(theta, shape).multiply_adds
         return super().cost(theta, shape)._replace(multiply_adds=work)

@@ -67,6 +67,9 @@ class Masked(Pruning):
             )
         return {key: (stored | own)[key] for key in self.variables(shape)}
 
+    def scale_owners(self, stored: Arrays, shape: Shape) -> Arrays:
+        return BlockSparse(0, self.block).scale_owners(stored, shape)
+
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         """The cost of the frozen matrix: a mask and the weights under it are training state."""
         structure, frozen = Masked.freeze(self, theta, shape)

@@ -17,7 +17,7 @@ from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import block_shape
 from compressproj.pruning.regrowth import Regrowth
 from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_step
-from compressproj.pruning.scores import Magnitude, NofM, Score
+from compressproj.pruning.scores import Magnitude, Score
 from compressproj.structures.block_sparse import blocks_of
 from compressproj.structures.masked import Masked
 from compressproj.structures.matrices import Held
@@ -61,7 +61,7 @@ class Pruned(Masked, Scheduled):
             self._set(rewind_to=whole_number("rewind_to", self.rewind_to, minimum=0))
             if self.targets(self.rewind_to) == self.targets(LAST_STEP):
                 raise ValueError(f"rewind_to={self.rewind_to} needs a schedule that ends later.")
-        shapes_it = isinstance(self.score, NofM) or type(self.score).kept is not Score.kept
+        shapes_it = type(self.score).kept is not Score.kept
         if shapes_it and (by_gate or self.budget != "uniform" or self.keep_diagonal or self.regrow):
             raise ValueError(
                 f"{self.score} decides the pattern itself; give it one sparsity alone."

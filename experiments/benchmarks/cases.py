@@ -7,7 +7,7 @@ from typing import Any
 
 import compressproj as cp
 
-from . import frames, lingvo_layers, mask_updates, projections, sequences, shipped, tflite
+from . import frames, lingvo_layers, mask_updates, projections, sequences, shipped_cases, tflite
 from .contenders import Case, Contender, Process
 from .projections import Chain
 from .sequences import Workload
@@ -38,7 +38,7 @@ _AVX2 = Process(
 
 
 def all_cases() -> dict[str, Case]:
-    groups = (_lstms, _projections, _family, _exports, _shipped, _conditions, _scaling)
+    groups = (_lstms, _projections, _family, _exports, shipped_cases.cases, _conditions, _scaling)
     return {case.name: case for group in groups for case in group()}
 
 
@@ -153,33 +153,6 @@ def _exports() -> Iterator[Case]:
         yield Case(
             f"tflite-{batch}", f"One 2048 → 2048 projection at 90%, batch {batch}", contenders, 0.1
         )
-
-
-def _shipped() -> Iterator[Case]:
-    for name, steps, batch in [("frame", 1, 1), ("steps", 100, 1), ("batch", 50, 32)]:
-        for units in (128, 256, 512, 1024):
-            calls = shipped.Calls(units, steps, batch)
-            peers = [("ONNX Runtime", shipped.in_onnx_runtime, "onnxruntime")]
-            peers += [("LiteRT", shipped.in_litert, "ai_edge_litert")] * (steps == 1)
-            contenders = [
-                Contender(
-                    f"{peer}, {'int8' if int8 else 'float32'}",
-                    partial(make, calls, int8),
-                    baseline=package == "onnxruntime" and not int8,
-                    needs=package,
-                    tolerance=0.2 if int8 else 1e-4,
-                )
-                for peer, make, package in peers
-                for int8 in (False, True)
-            ]
-            for structure in (DENSE, PRUNED[16], PRUNED[1]):
-                contenders.append(
-                    Contender(repr(structure), partial(shipped.ours, calls, structure))
-                )
-            yield Case(f"runtime-{name}-{units}", str(calls), contenders, 0.1)
-    peer = Contender("ONNX Runtime", partial(shipped.empty_call, False), True, "onnxruntime")
-    own = Contender("compressproj_runtime", partial(shipped.empty_call, True))
-    yield Case("runtime-call", "A call from Python that has no work", [peer, own], 0.1)
 
 
 def _conditions() -> Iterator[Case]:

@@ -22,6 +22,7 @@ import compressproj as cp
 import recurrent as rc
 from compressproj.shipping import tflite
 
+from . import trained_masks
 from .contenders import Job, Outputs, normal
 
 _SETTLING_STEPS = 100
@@ -44,9 +45,12 @@ class Calls:
     def x(self) -> np.ndarray:
         return normal(0, self.batch, self.steps, self.units)
 
-    def layer(self, structure: cp.Structure) -> rc.LSTM:
+    def layer(self, structure: cp.Structure, trained: bool = False) -> rc.LSTM:
+        """The weights are random. With `trained`, those kept are where training left them."""
         layer = rc.LSTM(self.units, structure, input_dim=self.units, return_sequences=True)
         kernels = normal(1, 2, self.units, 4 * self.units) / np.sqrt(2 * self.units)
+        if trained and isinstance(structure, cp.Pruned):
+            kernels *= trained_masks.of_lstm(self.units, structure.target(0))
         layer.load_dense(*kernels, normal(2, 4 * self.units) / 10)
         return layer
 
@@ -70,13 +74,15 @@ class Calls:
         return Job(call, expected, float(weights * self.steps * self.batch))
 
 
-def ours(calls: Calls, structure: cp.Structure) -> Job:
+def ours(
+    calls: Calls, structure: cp.Structure, quantize: str | None = None, trained: bool = False
+) -> Job:
     import compressproj_runtime
 
-    layer = calls.layer(structure)
+    layer = calls.layer(structure, trained)
     model = keras.Sequential([keras.Input((None, calls.units)), layer])
     with tempfile.TemporaryDirectory() as folder:
-        cp.export(model, Path(folder, "model.cprt"), "runtime", check=False)
+        cp.export(model, Path(folder, "model.cprt"), "runtime", quantize=quantize, check=False)
         stream = compressproj_runtime.load(Path(folder, "model.cprt")).stream(calls.batch)
     x = calls.x
     return calls.job(lambda: [stream(x)], layer)

@@ -14,6 +14,18 @@ foreach(source IN LISTS tests)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endforeach()
 
+add_executable(products_benchmark tests/products_benchmark.cc)
+target_link_libraries(products_benchmark PRIVATE compressproj_all)
+
+# Few processors have AVX-VNNI, and emulators lack it. With SIMDe, any that has AVX2 tests its kernels.
+find_path(SIMDE simde/x86/avx512/dpbusd.h)
+if(SIMDE AND processor STREQUAL x86_64)
+  compressproj_add_build(emulated int8/kernels.cc int8_emulated -mavx2 -ffp-contract=off -Wno-psabi
+    -include ${PROJECT_SOURCE_DIR}/tests/emulated_avx_vnni.h -DCOMPRESSPROJ_ISA_NAME="avx_vnni_by_simde")
+  target_sources(int8_test PRIVATE ${emulated})
+  target_compile_definitions(int8_test PRIVATE COMPRESSPROJ_EMULATED_AVX_VNNI)
+endif()
+
 if(COMPRESSPROJ_SANITIZE MATCHES fuzzer)
   add_executable(fuzz_loader tests/fuzz_loader.cc)
   target_link_libraries(fuzz_loader PRIVATE compressproj_static -fsanitize=fuzzer)

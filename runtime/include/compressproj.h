@@ -80,6 +80,9 @@ CPRT_API const char* cprt_nesting(const cprt_model* model);
 /* The kernels in use, such as "avx2". At load, the environment's COMPRESSPROJ_ISA can name them. */
 CPRT_API const char* cprt_instruction_set(const cprt_model* model);
 
+/* The same for int8 products, such as "avx512_vnni". COMPRESSPROJ_INT8_ISA can name those. */
+CPRT_API const char* cprt_int8_instruction_set(const cprt_model* model);
+
 /* ---- Whole sequences ---- */
 
 typedef struct cprt_sizes {

@@ -286,6 +286,8 @@ PYBIND11_MODULE(_native, module) {
       .def("operations", &Model::Operations)
       .def("nesting", [](const Model& model) { return Text(cprt_nesting(model.handle.get())); })
       .def("state_size", [](const Model& model) { return cprt_state_size(model.handle.get()); })
+      .def("int8_instruction_set",
+           [](const Model& model) { return cprt_int8_instruction_set(model.handle.get()); })
       .def("instruction_set",
            [](const Model& model) { return cprt_instruction_set(model.handle.get()); });
   const py::custom_type_setup callable(

@@ -148,6 +148,7 @@ int main(int count, char** arguments) {
   CHECK(cprt_load_file(NULL, &model) == CPRT_BAD_ARGUMENT);
   TestModel(arguments[1], "streaming", 1);
   TestModel(arguments[1], "structures", 1);
+  TestModel(arguments[1], "int8", 1);
   TestModel(arguments[1], "whole", 0);
   return 0;
 }

@@ -1,5 +1,6 @@
 // A stream allocates nothing as it runs, and any number of streams share a model.
 #include <atomic>
+#include <cstddef>
 #include <new>
 #include <thread>
 
@@ -20,14 +21,20 @@ void* Counted(std::size_t bytes, std::size_t alignment) {
 }  // namespace
 
 // The library takes all its memory through these. The array forms call them too.
-void* operator new(std::size_t bytes) { return Counted(bytes, alignof(std::max_align_t)); }
-void* operator new(std::size_t bytes, std::align_val_t at) {
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  return Counted(bytes, alignof(std::max_align_t));
+}
+[[gnu::noinline]] void* operator new(std::size_t bytes, std::align_val_t at) {
   return Counted(bytes, std::size_t(at));
 }
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::size_t, std::align_val_t) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::align_val_t) noexcept {
+  std::free(memory);
+}
+[[gnu::noinline]] void operator delete(void* memory, std::size_t, std::align_val_t) noexcept {
+  std::free(memory);
+}
 
 namespace compressproj::testing {
 namespace {
@@ -84,7 +91,7 @@ void TestModel(const std::string& path) {
 }  // namespace compressproj::testing
 
 int main(int, char** arguments) {
-  for (const char* name : {"/streaming.cprt", "/structures.cprt"}) {
+  for (const char* name : {"/streaming.cprt", "/structures.cprt", "/int8.cprt"}) {
     compressproj::testing::TestModel(arguments[1] + std::string(name));
   }
 }

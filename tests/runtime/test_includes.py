@@ -7,8 +7,9 @@ import pytest
 from tests.helpers import ROOT
 
 SOURCES = ROOT / "runtime" / "src"
-ORDER = ["base", "dense", "sparse", "cells", "engine", "inference", "model"]
+ORDER = ["base", "dense", "sparse", "cells", "engine", "fetches", "int8", "inference", "model"]
 SYSTEM_HEADERS = {"immintrin.h", "pthread.h", "sys/mman.h", "xmmintrin.h"}
+SYSTEM_HEADERS |= {"arm_neon.h", "cpuid.h", "sys/auxv.h"}
 
 
 def test_every_folder_has_its_place_in_the_order():

@@ -40,6 +40,16 @@ def structures(x):
     return table(y, reverse=True)
 
 
+def int8(x):
+    """Each product reads exact numbers, so no processor can round an input the other way."""
+    wide = ops.concatenate([x, -ops.abs(x), ops.relu(x) * 0.375, x * 0.25] * 2, -1)
+    each = [cp.Dense(), cp.Pruned(0.7, (4, 16)), cp.Pruned(0.8, (1, 16)), cp.Pruned(0.9)]
+    each += [cp.BlockDiagonal(2), cp.Clustered(5, sparsity=0.8, width=2), cp.Clustered(4)]
+    table = layers.ReversibleEmbedding(20, 48, name="table")
+    products = [cp.ProjectionLayer(20, structure)(wide) for structure in each]
+    return [*products, table(ops.argmax(x, -1))]
+
+
 def write(make, **options):
     if (path := FOLDER / f"{make.__name__}.cprt").exists():
         return
@@ -48,6 +58,11 @@ def write(make, **options):
     model = models.shaken(keras.Model(x, make(x)))
     if make is structures:
         model = cp.compress(model, {"table": cp.Pruned(0.8, (1, 4))})
+    if make is int8:
+        rows = np.random.default_rng(0).integers(-127, 128, (20, 48))
+        rows[:, 0] = 127
+        model.get_layer("table").set_weights([rows / 2.0 ** np.arange(4, 9).repeat(4)[:, None]])
+        model = cp.with_rounding(model)
     cp.export(model, path, "runtime", **options)
     given = models.padded(np.random.default_rng(0), STEPS)
     arrays = [given, *keras.tree.flatten(model(given))]
@@ -58,3 +73,7 @@ if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for make in (streaming, whole, structures):
         write(make)
+    write(int8, quantize="int8")
+    if not (FOLDER / "halving.cprt").exists():  # runtime/tests/check_example.py runs this one.
+        frames = keras.Input((None, 8))
+        cp.export(keras.Model(frames, frames / 2), FOLDER / "halving.cprt", "runtime")

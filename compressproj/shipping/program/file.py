@@ -12,6 +12,7 @@ from compressproj.models.nests import Nest
 from compressproj.shipping.program.matrices import (
     Codebook,
     Multiplication,
+    Pattern,
     Selection,
     Stages,
     StoredMatrix,
@@ -71,7 +72,7 @@ class _Writer:
         if isinstance(value, Selection):
             return _numbers(value.features)
         if isinstance(value, StoredMatrix):
-            return _number(self.matrices.setdefault(_matrix(value), len(self.matrices)))
+            return _number(self.matrices.setdefault(matrix_bytes(value), len(self.matrices)))
         if isinstance(value, Stages):
             stages = b"".join(map(self._stage, value.items))
             return _number(len(value.items)) + _number(value.inputs) + stages
@@ -86,19 +87,31 @@ class _Writer:
         return _text("product") + matrix + _number(stage.transposed)
 
 
-def _matrix(matrix: StoredMatrix) -> bytes:
+def matrix_bytes(matrix: StoredMatrix) -> bytes:
     sizes, weights = [matrix.inputs, matrix.outputs, matrix.groups], matrix.weights
     if pattern := matrix.pattern:
         fields = [_text("sparse"), *map(_number, [*sizes, *pattern.block])]
-        fields += [_numbers(pattern.counts), _numbers(pattern.rows)]
+        fields += [_numbers(pattern.counts), _numbers(_gaps(pattern))]
     else:
         fields = [_text("diagonal"), *map(_number, [*sizes, matrix.blocks])]
-    if isinstance(weights, Codebook):
-        fields += [_text("codebook"), _floats(weights.entries)]
-        fields += [_number(weights.entries.shape[1]), _numbers(weights.codes)]
+    coded = isinstance(weights, Codebook)
+    numbers = weights.entries if isinstance(weights, Codebook) else weights
+    if scales := matrix.scales:
+        fields += [_text("int8_codebook" if coded else "int8"), _number(scales.by_input)]
+        fields += [_floats(scales.values), _number(numbers.size), numbers.tobytes()]
     else:
-        fields += [_text("float32"), _floats(weights)]
+        fields += [_text("codebook" if coded else "float32"), _floats(numbers)]
+    if isinstance(weights, Codebook):
+        fields += [_number(weights.entries.shape[1]), _numbers(weights.codes)]
     return b"".join(fields)
+
+
+def _gaps(pattern: Pattern) -> np.ndarray:
+    """For each block, the grid rows that its column leaves out just before it."""
+    gaps = np.diff(pattern.rows, prepend=-1) - 1
+    firsts = (np.cumsum(pattern.counts) - pattern.counts)[pattern.counts > 0]
+    gaps[firsts] = pattern.rows[firsts]
+    return gaps
 
 
 def _port(port: Port) -> bytes:

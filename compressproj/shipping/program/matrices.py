@@ -28,12 +28,20 @@ class Codebook(NamedTuple):
     codes: np.ndarray
 
 
+class Scales(NamedTuple):
+    """Of int8 weights: one for each output, or one for each input, or a single one for all."""
+
+    values: np.ndarray
+    by_input: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredMatrix:
     """One matrix of the file, whose outputs are `groups` equal parts.
 
     With a `pattern`, the weights are `[kept, height, width]`. Without one they are
     `[blocks, inputs / blocks, outputs / blocks]`, as in a `DiagonalStage`. One block is dense.
+    With `scales` the weights are whole numbers. Only the writing of the file comes after that.
     """
 
     inputs: int
@@ -42,6 +50,7 @@ class StoredMatrix:
     groups: int = 1
     blocks: int = 1
     pattern: Pattern | None = None
+    scales: Scales | None = None
 
     @classmethod
     def dense(cls, matrix: np.ndarray) -> "StoredMatrix":

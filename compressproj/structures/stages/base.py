@@ -41,6 +41,10 @@ class Stage(abc.ABC):
         """The rows `ids` of its matrix, or None if those would take the whole matrix to make."""
         return None
 
+    def rounded(self) -> "Stage | None":
+        """The stage with its weights as int8 holds them, or None if it knows no such form."""
+        return None if self.multiply_adds else self
+
 
 Chain = tuple[Stage, ...]
 

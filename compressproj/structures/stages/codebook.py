@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.backend.einsum import Product
+from compressproj.core import int8
 from compressproj.pruning.grid import Grid
 from compressproj.structures.stages.base import Stage
 from compressproj.structures.stages.dense import DenseStage
@@ -48,3 +49,6 @@ class CodebookStage(Stage):
 
     def operand(self) -> kernels.Operand:
         return self.looked_up().operand()
+
+    def rounded(self) -> "CodebookStage":
+        return dataclasses.replace(self, codebook=int8.rounded_along(self.codebook, None))

@@ -8,6 +8,7 @@ import tensorflow as tf
 from compressproj import kernels
 from compressproj.backend import einsum
 from compressproj.backend.einsum import Product
+from compressproj.core import int8
 from compressproj.structures.stages.base import Stage
 
 _VECTOR = 32  # The native dense kernel makes so many outputs at once.
@@ -36,6 +37,9 @@ class DenseStage(Stage):
 
     def rows(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.gather(tf.convert_to_tensor(self.matrix), ids)
+
+    def rounded(self) -> "DenseStage":
+        return dataclasses.replace(self, matrix=int8.rounded_along(self.matrix, 0))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,6 +80,9 @@ class DiagonalStage(Stage):
     def operand(self) -> kernels.Operand:
         return kernels.block_diagonal(tf.convert_to_tensor(self.blocks), self.groups)
 
+    def rounded(self) -> "DiagonalStage":
+        return dataclasses.replace(self, blocks=int8.rounded_along(self.blocks, 1))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SharedStage(Stage):
@@ -105,6 +112,9 @@ class SharedStage(Stage):
         if path != "native" or self.stride > 1:
             return self.einsum(transposed)
         return self._widened()._by_run(path, transposed)
+
+    def rounded(self) -> "SharedStage":
+        return dataclasses.replace(self, matrix=int8.rounded_along(self.matrix, 0))
 
     def _widened(self) -> "SharedStage":
         """Takes several runs at once: to multiply by zeros is cheaper than to leave lanes empty."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 from compressproj import kernels
 from compressproj.backend import einsum, tracing
 from compressproj.backend.einsum import Product
+from compressproj.core import int8
 from compressproj.core.theta import Tensors
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
@@ -57,6 +58,13 @@ class SparseStage(Stage):
     def operand(self) -> kernels.Operand:
         sizes = (*self.sizes, self.grid.groups)
         return kernels.sparse(self.values, self.block_rows, self.starts, sizes, self.grid.block)
+
+    def rounded(self) -> "SparseStage":
+        values = tf.convert_to_tensor(self.values)
+        columns = indices.columns(tf.convert_to_tensor(self.block_rows), self.starts)
+        in_block = tf.reduce_max(tf.abs(values), 1, keepdims=True)
+        largest = tf.math.unsorted_segment_max(in_block, columns, self.grid.columns)
+        return dataclasses.replace(self, values=int8.rounded(values, tf.gather(largest, columns)))
 
     def rows(self, ids: tf.Tensor) -> tf.Tensor | None:
         """Builds only the rows of blocks that are asked for, where sizes may depend on the data."""

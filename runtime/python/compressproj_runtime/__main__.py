@@ -32,7 +32,8 @@ def main() -> None:
         parser.exit(1, f"{error} Choose other sizes with --steps and --batch.\n")
     print(
         f"\nMedian times of a call with --batch {given.batch} --steps {max(steps.values())} "
-        f"--threads {given.threads}, on the {model.instruction_set} kernels:\n"
+        f"--threads {given.threads}, on the {model.instruction_set} kernels "
+        f"({model.int8_instruction_set} for int8):\n"
     )
     print(_table(model, microseconds))
 

@@ -40,6 +40,7 @@ class Model:
         self.outputs = tuple(Port(*fields) for fields in self._loaded.outputs())
         self.operations = tuple(Operation(*fields) for fields in self._loaded.operations())
         self.instruction_set = self._loaded.instruction_set()
+        self.int8_instruction_set = self._loaded.int8_instruction_set()
         self._signature = Signature(self.inputs, self.outputs, self._loaded.nesting())
 
     def __call__(self, inputs: Nest, *, threads: int = 1) -> Nest:

@@ -1,6 +1,9 @@
 // The memory and the threads that the engine borrows from its caller.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
 #include "base/sizes.h"
 #include "base/team.h"
 
@@ -23,6 +26,14 @@ struct Workspace {
   template <typename T>
   T* Allocate(Size count) {
     return static_cast<T*>(arena.AllocateBytes(count * static_cast<Size>(sizeof(T))));
+  }
+
+  // A copy that lives as long as the arena.
+  template <typename T>
+  const T* Keep(const std::vector<T>& items) {
+    T* copy = Allocate<T>(items.size());
+    std::copy(items.begin(), items.end(), copy);
+    return copy;
   }
 };
 

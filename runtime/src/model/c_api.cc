@@ -80,8 +80,23 @@ InstructionSet WantedInstructionSet() {
        " cannot run on this processor; unset it, or use one of ", known, ".");
 }
 
+// Each name that COMPRESSPROJ_ISA takes is that of some int8 kernels too.
+const Int8Kernels& WantedInt8Kernels() {
+  const char* name = std::getenv("COMPRESSPROJ_INT8_ISA");
+  if (!name || !*name) name = std::getenv("COMPRESSPROJ_ISA");
+  if (!name || !*name) return *UsableInt8Kernels().back();
+  std::string known;
+  for (const Int8Kernels* kernels : UsableInt8Kernels()) {
+    if (std::strcmp(name, kernels->name) == 0) return *kernels;
+    known += (known.empty() ? "" : ", ") + std::string(kernels->name);
+  }
+  Fail(CPRT_BAD_ARGUMENT, "COMPRESSPROJ_INT8_ISA=", name,
+       " cannot run on this processor; unset it, or use one of ", known, ".");
+}
+
 cprt_model* Loaded(std::string_view file) {
-  return new cprt_model{std::make_shared<Model>(file, WantedInstructionSet())};
+  const InstructionSet instruction_set = WantedInstructionSet();
+  return new cprt_model{std::make_shared<Model>(file, instruction_set, WantedInt8Kernels())};
 }
 
 // Reads the header first, so that another kind of file is refused whatever its length.
@@ -192,6 +207,10 @@ const cprt_port* cprt_output(const cprt_model* model, size_t index) {
 
 const char* cprt_nesting(const cprt_model* model) {
   return model ? model->shared->nesting.c_str() : nullptr;
+}
+
+const char* cprt_int8_instruction_set(const cprt_model* model) {
+  return model ? model->shared->int8_kernels.name : nullptr;
 }
 
 const char* cprt_instruction_set(const cprt_model* model) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "inference/kernels.h"
+#include "int8/kernels.h"
 #include "model/weights.h"
 
 namespace compressproj {
@@ -12,13 +13,16 @@ namespace compressproj {
 // A matrix that is read by rows.
 class Table {
  public:
-  Table(Weights weights, ModelMemory& memory);
+  Table(const StoredMatrix& stored, ModelMemory& memory);
 
   void CopyRow(Size row, float* to) const;
 
   const Size rows, width;
 
  private:
+  void CopyUnscaled(Size row, float* to) const;
+
+  const std::vector<float> scales_;  // In int8, one for each row.
   const Weights weights_;  // A sparse matrix is held transposed, so that a row's blocks are a list.
 };
 
@@ -29,7 +33,8 @@ struct PreparedMatrix {
 
 class Matrices {
  public:
-  Matrices(const Kernels& kernels, ModelMemory& memory) : kernels_(kernels), memory_(memory) {}
+  Matrices(const Kernels& kernels, const Int8Kernels& int8_kernels, ModelMemory& memory)
+      : kernels_(kernels), int8_kernels_(int8_kernels), memory_(memory) {}
 
   // Reads the file's list of matrices. The file must outlive all calls of the two methods below.
   void ReadList(Reader& reader);
@@ -50,8 +55,10 @@ class Matrices {
 
   Entry& ReadEntry(Reader& reader);
   PreparedMatrix Prepare(Weights weights);
+  PreparedMatrix PrepareInt8(const Weights& weights, const std::vector<float>& scales);
 
   const Kernels& kernels_;
+  const Int8Kernels& int8_kernels_;
   ModelMemory& memory_;
   std::vector<Entry> entries_;
   Size used_bytes_ = 0;

@@ -48,11 +48,12 @@ const OperationKind& ReadKind(Reader& reader) {
 
 }  // namespace
 
-Model::Model(std::string_view file, InstructionSet instruction_set)
+Model::Model(std::string_view file, InstructionSet instruction_set, const Int8Kernels& int8_kernels)
     : instruction_set(instruction_set),
       kernels(KernelsFor(instruction_set)),
+      int8_kernels(int8_kernels),
       memory_(file.size()),
-      matrices_(kernels, memory_) {
+      matrices_(kernels, int8_kernels, memory_) {
   Reader reader(CheckedBody(file));
   nesting = reader.Text();
   for (Size left = reader.Count("the count of inputs"); left > 0; --left) {

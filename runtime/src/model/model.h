@@ -14,10 +14,11 @@ namespace compressproj {
 class Model {
  public:
   // Throws a Fault unless the file is whole and all its sizes and indices fit.
-  Model(std::string_view file, InstructionSet instruction_set);
+  Model(std::string_view file, InstructionSet instruction_set, const Int8Kernels& int8_kernels);
 
   const InstructionSet instruction_set;
   const Kernels& kernels;
+  const Int8Kernels& int8_kernels;
 
  private:
   ModelMemory memory_;

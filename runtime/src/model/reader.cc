@@ -1,13 +1,18 @@
 #include "model/reader.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace compressproj {
 
 constexpr Size kLargestNumber = INT32_MAX;
 
-void StoredFloats::CopyTo(float* to) const {
-  if (count) std::memcpy(to, bytes, count * sizeof(float));
+void StoredFloats::CopyTo(float* to, Size first, Size length) const {
+  if (as_bytes) {
+    std::copy_n(reinterpret_cast<const signed char*>(bytes) + first, length, to);
+  } else if (length) {
+    std::memcpy(to, bytes + first * sizeof(float), length * sizeof(float));
+  }
 }
 
 Size StoredNumbers::operator[](Size index) const {
@@ -44,6 +49,13 @@ std::string_view Reader::Text() {
 StoredFloats Reader::Floats() {
   const Size count = Count("a count of floats");
   return {count, Take(count * sizeof(float))};
+}
+
+StoredFloats Reader::SignedBytes() {
+  const Size count = Number("a count of bytes", 0, remaining());
+  const char* bytes = Take(count);
+  CheckFile(!std::memchr(bytes, 0x80, count), "an int8 weight is -128");
+  return {count, bytes, true};
 }
 
 StoredNumbers Reader::Numbers() {

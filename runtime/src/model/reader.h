@@ -17,8 +17,10 @@ constexpr Size kMostWidth = Size{1} << 24;
 struct StoredFloats {
   Size count = 0;
   const char* bytes = nullptr;
+  bool as_bytes = false;  // Whether each is a whole number in one signed byte.
 
-  void CopyTo(float* to) const;
+  void CopyTo(float* to) const { CopyTo(to, 0, count); }
+  void CopyTo(float* to, Size first, Size length) const;
 };
 
 struct StoredNumbers {
@@ -43,6 +45,7 @@ class Reader {
   float Float();
   std::string_view Text();
   StoredFloats Floats();
+  StoredFloats SignedBytes();
   StoredNumbers Numbers();
 
   // Reads a text, and returns its place among the names.

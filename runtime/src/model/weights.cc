@@ -1,14 +1,14 @@
 #include "model/weights.h"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 namespace compressproj {
 namespace {
 
 constexpr const char* kLayoutNames[] = {"diagonal", "sparse"};  // In the order of Kind.
-constexpr const char* kEncodingNames[] = {"float32", "codebook"};
+enum Encoding { kFloat32, kCodebook, kInt8, kInt8Codebook };
+constexpr const char* kEncodingNames[] = {"float32", "codebook", "int8", "int8_codebook"};
 
 Layout ReadLayout(Reader& reader) {
   Layout layout{reader.OneOf<Kind>("layout", kLayoutNames), 0, 0, 0, 1, 1, 1};
@@ -31,10 +31,10 @@ std::vector<float> Values(const StoredMatrix& stored, ModelMemory& memory) {
   const Size entry = stored.entry;
   auto values = memory.Zeros<float>(entry ? stored.codes.count * entry : stored.floats.count);
   if (!entry) stored.floats.CopyTo(values.data());
-  for (Size i = 0, bytes = entry * sizeof(float); i < stored.codes.count; ++i) {
+  for (Size i = 0; i < stored.codes.count; ++i) {
     const Size code = stored.codes[i];
     CheckFile((code + 1) * entry <= stored.floats.count, "a code lies outside its codebook");
-    std::memcpy(&values[i * entry], stored.floats.bytes + code * bytes, bytes);
+    stored.floats.CopyTo(&values[i * entry], code * entry, entry);
   }
   return values;
 }
@@ -58,13 +58,23 @@ StoredMatrix StoredMatrix::Read(Reader& reader) {
   double expected = 1.0 * stored.inputs / stored.blocks * stored.outputs;
   if (stored.kind == Kind::kSparse) {
     stored.counts = reader.Numbers();
-    stored.rows = reader.Numbers();
+    stored.gaps = reader.Numbers();
     CheckFile(stored.counts.count == stored.grid_columns(),
               "a sparse matrix lacks one count for each column of blocks");
-    expected = 1.0 * stored.rows.count * stored.height * stored.width;
+    expected = 1.0 * stored.gaps.count * stored.height * stored.width;
   }
-  const bool coded = reader.OneOf<bool>("encoding", kEncodingNames);
-  stored.floats = reader.Floats();
+  const auto encoding = reader.OneOf<Encoding>("encoding", kEncodingNames);
+  const bool coded = encoding == kCodebook || encoding == kInt8Codebook;
+  if (encoding == kInt8 || encoding == kInt8Codebook) {
+    stored.scales_inputs = reader.Flag("the flag for scales by input");
+    stored.scales = reader.Floats();
+    const Size count = stored.scales.count;
+    CheckFile(count == 1 || count == (stored.scales_inputs ? stored.inputs : stored.outputs),
+              "a matrix's scales do not fit its sizes");
+    stored.floats = reader.SignedBytes();
+  } else {
+    stored.floats = reader.Floats();
+  }
   if (coded) {
     stored.entry = reader.Width("the width of a codebook");
     stored.codes = reader.Numbers();
@@ -75,24 +85,31 @@ StoredMatrix StoredMatrix::Read(Reader& reader) {
   return stored;
 }
 
+std::vector<float> StoredMatrix::Scales(ModelMemory& memory) const {
+  std::vector<float> each = memory.Zeros<float>(scales_inputs ? inputs : outputs);
+  scales.CopyTo(each.data());
+  std::fill(each.begin() + scales.count, each.end(), each[0]);
+  return each;
+}
+
 Weights Weights::Of(const StoredMatrix& stored, ModelMemory& memory) {
   Weights weights{stored, Values(stored, memory)};
   if (stored.kind != Kind::kSparse) return weights;
   weights.starts = memory.Zeros<std::int32_t>(stored.counts.count + 1);
-  weights.index = memory.Zeros<std::int32_t>(stored.rows.count);
+  weights.index = memory.Zeros<std::int32_t>(stored.gaps.count);
   const Size grid_rows = stored.grid_rows();
   Size block = 0;
   for (Size column = 0; column < stored.counts.count; ++column) {
     const Size end = block + stored.counts[column];
-    CheckFile(end <= stored.rows.count, "a sparse matrix counts more blocks than it has");
+    CheckFile(end <= stored.gaps.count, "a sparse matrix counts more blocks than it has");
     for (Size above = -1; block < end; above = weights.index[block++]) {
-      const Size row = weights.index[block] = stored.rows[block];
-      CheckFile(above < row && row < grid_rows,
-                "the rows of a sparse matrix do not rise, or lie outside it");
+      const Size row = above + 1 + stored.gaps[block];
+      CheckFile(row < grid_rows, "a block of a sparse matrix lies outside it");
+      weights.index[block] = row;
     }
     weights.starts[column + 1] = end;
   }
-  CheckFile(block == stored.rows.count, "a sparse matrix counts fewer blocks than it has");
+  CheckFile(block == stored.gaps.count, "a sparse matrix counts fewer blocks than it has");
   return weights;
 }
 
@@ -124,7 +141,7 @@ Weights Weights::Transposed(ModelMemory& memory) const {
 
 bool Weights::FasterInFull() const {
   // A weight of a block of this width costs so many of a dense matrix.
-  const double cost = width % 16 == 0 ? 1.15 : width % 4 == 0 ? 2 : width % 2 == 0 ? 4 : 6;
+  const double cost = width % 16 == 0 ? 1.15 : width % 4 == 0 ? 2 : 4;
   return kind == Kind::kSparse && cost * values.size() > 1.0 * inputs * outputs;
 }
 

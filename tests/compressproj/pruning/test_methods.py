@@ -1,5 +1,7 @@
 """Each pruning method, against a statement of its definition in NumPy."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -112,6 +114,21 @@ def test_two_of_four(schedule, rng):
         cp.update(layer, step)
     runs = np.abs(w).reshape(2, 4, 5)
     np.testing.assert_array_equal(kept(layer), (runs >= np.sort(runs, 1)[:, 2:3]).reshape(8, 5))
+
+
+@pytest.mark.parametrize("inputs", [3, 66, 74])
+def test_n_of_m_is_reached_gradually_and_keeps_n_of_a_partial_last_run(inputs, rng):
+    w, schedule = normal(rng, inputs, 5), cp.Polynomial(0.875, end_step=4, frequency=1)
+    layer, counts = layer_of(cp.Pruned(schedule, score=cp.NofM(4, 32)), w), []
+    for step in range(5):
+        cp.update(layer, step)
+        counts.append(kept(layer).sum())
+    runs = np.split(np.abs(w), range(32, inputs, 32))
+    expected = np.concatenate([run >= np.sort(run, 0)[-4:][:1] for run in runs])
+    np.testing.assert_array_equal(kept(layer), expected)
+    assert counts == sorted(counts, reverse=True) and (inputs == 3 or len(set(counts)) > 3)
+    with warnings.catch_warnings(action="error"):  # It has not fallen short of its target.
+        cp.freeze(layer)
 
 
 def test_whole_units_go_in_all_gates(rng):

@@ -1,0 +1,112 @@
+// The one kernel behind all four ways to fetch. It computes a panel of V vectors for R rows.
+#pragma once
+
+#include "int8/bytes.h"
+
+namespace compressproj::COMPRESSPROJ_ISA {
+
+template <Reach kReach, int V, int W>
+struct PanelKernel {
+  static constexpr FetchShape kShape{kReach, V * kLanes, kByteDepth, W};
+
+  // The sums of this many rows leave enough registers for the rest.
+  static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24 : 8) / V);
+
+  static void Multiply(const PackedBytes& packed, Size begin, Size end, const QuantizedRows& x,
+                       Out y) {
+    if (x.count == 1) return OneRow(packed, begin, end, x, y);
+    for (Size panel = begin; panel < end; ++panel) {
+      Size row = 0;
+      for (; row + kMostRows <= x.count; row += kMostRows)
+        Some<kMostRows>(packed, panel, x, row, y);
+      for (; row + 2 <= x.count; row += 2) Some<2>(packed, panel, x, row, y);
+      if (row == x.count) continue;
+      OneRow(packed, panel, panel + 1, {x.bytes.At(row, 0), x.scales + row, 1}, y.At(row, 0));
+    }
+  }
+
+ private:
+  static constexpr Size kPlaceBytes = kReach == Reach::kOwnPlaces ? sizeof(Bytes) : 0;
+  static constexpr Size kFetchBytes = kPlaceBytes + V * sizeof(Bytes);
+  static constexpr Size kStartWords = kReach == Reach::kSharedPlaces ? 2 : 1;
+
+  // The arguments are copies, which no store can alias.
+  [[gnu::flatten, gnu::noinline]] static void OneRow(PackedBytes packed, Size begin, Size end,
+                                                     QuantizedRows x, Out y) {
+    for (Size panel = begin; panel < end; ++panel) Panel<1>(packed, panel, x, 0, y);
+  }
+
+  template <int R>
+  [[gnu::flatten, gnu::noinline]] static void Some(const PackedBytes& packed, Size panel,
+                                                   const QuantizedRows& x, Size row, Out y) {
+    Panel<R>(packed, panel, x, row, y);
+  }
+
+  template <int R>
+  static void Panel(const PackedBytes& packed, Size index, const QuantizedRows& x, Size row,
+                    Out y) {
+    // With a single sum, each fetch would wait for the one before it. So two take turns.
+    constexpr int kTurns = R * V == 1 ? 2 : 1;
+    const FetchedPanel panel = packed.panels[index];
+    const Rows<const std::int8_t> rows = x.bytes.At(row, 0);
+    const std::int8_t* bytes = packed.bytes + panel.first_fetch * kFetchBytes;
+    const std::int8_t* const end = bytes + panel.fetches * kFetchBytes;
+    const std::int32_t* starts = packed.starts + panel.first_fetch * kStartWords;
+    Size start = kReach == Reach::kAll ? *starts : 0;
+
+    Sums sums[kTurns][R][V] = {};
+    Unroll<R * V>([&](auto i) {
+      sums[0][i / V][i % V] = Load<Sums>(packed.biases + (index * V + i % V) * kLanes);
+    });
+    const auto fetch = [&](auto turn) {
+      if constexpr (kReach != Reach::kAll) start = *starts;
+      Bytes w[V];
+      Unroll<V>([&](auto v) { w[v] = Load<Bytes>(bytes + kPlaceBytes + v * sizeof(Bytes)); });
+      Unroll<R>([&](auto r) {
+        const Bytes inputs = Inputs(rows[r] + start, starts + 1, bytes);
+        Unroll<V>([&](auto v) { sums[turn][r][v] = Dot(sums[turn][r][v], inputs, w[v]); });
+      });
+      bytes += kFetchBytes, starts += kStartWords, start += kByteDepth;
+    };
+    if (panel.fetches % kTurns) fetch(std::integral_constant<int, 0>{});
+    while (bytes != end) Unroll<kTurns>(fetch);
+    if constexpr (kTurns == 2) sums[0][0][0] = (Sums)((Bits)sums[0][0][0] + (Bits)sums[1][0][0]);
+
+    const float *const scales = packed.scales + index * V * kLanes, *const row_scales =
+                                                                        x.scales + row;
+    const std::int32_t* const order = kReach == Reach::kOwnPlaces ? packed.order : nullptr;
+    Vec results[R][V];
+    Unroll<R * V>([&](auto i) {
+      const Vec total = __builtin_convertvector(sums[0][i / V][i % V], Vec);
+      results[i / V][i % V] = total * Load(scales + i % V * kLanes) * row_scales[i / V];
+    });
+    if (panel.outputs == V * kLanes && !order) {
+      Unroll<R * V>([&](auto i) {
+        Store(y[row + i / V] + panel.first_output + i % V * kLanes, results[i / V][i % V]);
+      });
+      return;
+    }
+    float spilled[R][V * kLanes];
+    Unroll<R * V>([&](auto i) { Store(spilled[i / V] + i % V * kLanes, results[i / V][i % V]); });
+    for (int r = 0; r < R; ++r) StoreApart(spilled[r], panel, order, y[row + r]);
+  }
+
+  static Bytes Inputs(const std::int8_t* from, const std::int32_t* shared, const std::int8_t* own) {
+    if constexpr (kReach == Reach::kSharedPlaces) return Permute<W>(from, InEveryLane(shared));
+    if constexpr (kReach == Reach::kOwnPlaces) return Permute<W>(from, Load<Bytes>(own));
+    return InEveryLane(from);
+  }
+
+  static void StoreApart(const float* results, const FetchedPanel& panel, const std::int32_t* order,
+                         float* y) {
+    if (!order) {
+      std::memcpy(y + panel.first_output, results, panel.outputs * sizeof(float));
+    } else if (panel.outputs == kLanes) {
+      Unroll<kLanes>([&](auto lane) { y[order[panel.first_output + lane]] = results[lane]; });
+    } else {
+      for (int i = 0; i < panel.outputs; ++i) y[order[panel.first_output + i]] = results[i];
+    }
+  }
+};
+
+}  // namespace compressproj::COMPRESSPROJ_ISA

@@ -1,0 +1,103 @@
+#include "int8/product.h"
+
+#include <cstring>
+
+namespace compressproj {
+namespace {
+
+constexpr Size kLineBytes = 64;
+constexpr Size kTaskBytes = 64 << 10;    // The weights of a task. Scratch says why tasks are short.
+constexpr Size kChunkBytes = 128 << 10;  // The quantized rows that go through the weights together.
+constexpr Size kFewestChunkRows = 24, kMostChunkRows = 96;
+
+// An odd number of cache lines spreads the rows over the cache's sets.
+Size RowBytes(Size inputs) { return (CeilDiv(inputs, kLineBytes) | 1) * kLineBytes; }
+
+template <typename T>
+T* Zeros(Workspace& workspace, Size count) {
+  T* items = workspace.Allocate<T>(count);
+  std::fill_n(items, count, T{});
+  return items;
+}
+
+}  // namespace
+
+const Int8Kernel& CheapestKernel(const Int8Kernels& kernels, const Columns& columns) {
+  const Int8Kernel* best = nullptr;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Int8Kernel& kernel : kernels.kernels) {
+    const double with_full_lanes = kernel.cost * columns.weights.size() / kByteDepth;
+    if (with_full_lanes >= least) continue;
+    const double cost = kernel.cost * kernel.shape.lanes * FetchPlan(columns, kernel.shape).cost();
+    if (cost < least) least = cost, best = &kernel;
+  }
+  return *best;
+}
+
+Int8Product::Int8Product(Workspace& workspace, const Int8Kernels& kernels, const Int8Kernel& kernel,
+                         const Columns& columns, const float* scales)
+    : kernels_(kernels),
+      kernel_(kernel),
+      inputs_(columns.inputs),
+      row_bytes_(RowBytes(inputs_)),
+      chunk_rows_(std::clamp(kChunkBytes / row_bytes_ / kFewestChunkRows * kFewestChunkRows,
+                             kFewestChunkRows, kMostChunkRows)) {
+  Pack(workspace, FetchPlan(columns, kernel.shape), scales);
+}
+
+void Int8Product::Pack(Workspace& workspace, const FetchPlan& plan, const float* scales) {
+  const Size lanes = plan.shape.lanes;
+  const Size place_bytes = plan.shape.reach == Reach::kOwnPlaces ? lanes * kByteDepth : 0;
+  const Size fetch_bytes = place_bytes + lanes * kByteDepth;
+  const Size start_words = plan.shape.reach == Reach::kSharedPlaces ? 2 : 1;
+  panels_ = plan.panels.size();
+  weight_bytes_ = plan.fetches * fetch_bytes;
+  auto* const bytes = Zeros<std::int8_t>(workspace, weight_bytes_);
+  auto* const starts = Zeros<std::int32_t>(workspace, (plan.fetches + 1) * start_words);
+  auto* const biases = Zeros<std::int32_t>(workspace, panels_ * lanes);
+  auto* const lane_scales = Zeros<float>(workspace, panels_ * lanes);
+  for (Size i = 0; i < panels_; ++i) {
+    const FetchedPanel& panel = plan.panels[i];
+    for (int lane = 0; lane < panel.outputs; ++lane) {
+      lane_scales[i * lanes + lane] = scales[plan.OutputOf(panel, lane)];
+    }
+    const auto start = [&](Size fetch, Size input) { starts[fetch * start_words] = input; };
+    const auto put = [&](Size fetch, int lane, int depth, Size place, float weight) {
+      std::int8_t* const own = bytes + fetch * fetch_bytes + lane * kByteDepth + depth;
+      if (place_bytes) *own = std::int8_t(place);
+      if (start_words == 2) reinterpret_cast<std::uint8_t*>(starts + 2 * fetch + 1)[depth] = place;
+      own[place_bytes] = std::int8_t(weight);
+      biases[i * lanes + lane] -= kernels_.input_offset * own[place_bytes];
+    };
+    plan.Walk(panel, start, put);
+  }
+  const std::int32_t* order = plan.order.empty() ? nullptr : workspace.Keep(plan.order);
+  packed_ = {workspace.Keep(plan.panels), bytes, starts, biases, lane_scales, order};
+}
+
+// The scratch holds the scales of a chunk's rows, and then the rows.
+Size Int8Product::ScratchFloats(Size rows, int) const {
+  return kMostChunkRows +
+         (std::min(rows, chunk_rows_) * row_bytes_ + kWidestWindow) / sizeof(float);
+}
+
+void Int8Product::Run(Team& team, Size rows, In x, Out y, Scratch& scratch) const {
+  float* const scales = scratch.floats;
+  const Rows<std::int8_t> bytes{reinterpret_cast<std::int8_t*>(scales + kMostChunkRows),
+                                row_bytes_};
+  const Size tasks = std::max<Size>(weight_bytes_ / kTaskBytes, 4 * team.size() - 3);
+  const Size task_panels = tasks == 1 ? panels_ : CeilDiv(panels_, tasks);
+  for (Size first = 0; first < rows; first += chunk_rows_) {
+    const QuantizedRows chunk{bytes, scales, std::min(chunk_rows_, rows - first)};
+    for (Size row = 0; row < chunk.count; ++row) {
+      scales[row] = kernels_.quantize(x[first + row], inputs_, bytes[row]);
+    }
+    const auto multiply = [&](Size task, int) {
+      const Size begin = task * task_panels, end = std::min(panels_, begin + task_panels);
+      kernel_.multiply(packed_, begin, end, chunk, y.At(first, 0));
+    };
+    team.For(tasks == 1 ? 1 : CeilDiv(panels_, task_panels), multiply, scratch.Turn());
+  }
+}
+
+}  // namespace compressproj
