@@ -49,8 +49,8 @@ class Rounded(Pruning):
         chain: Chain = ()
         for stage in self._weights(theta, shape):
             if self.inputs and stage.multiply_adds:
-                runs = stage.runs if isinstance(stage, SharedStage) else 1
-                chain += (RoundingStage(stage.sizes[0], runs),)
+                parts = (stage.runs, stage.stride) if isinstance(stage, SharedStage) else ()
+                chain += (RoundingStage(stage.sizes[0], *parts),)
             chain += (stage,)
         return chain
 

@@ -11,10 +11,14 @@ from compressproj.structures.stages.base import Stage
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RoundingStage(Stage):
-    """Each of a row's `runs` has its own scale. As a linear map, the stage is the identity."""
+    """As a linear map it is the identity. Each part of a row has its own scale.
+
+    `runs` and `stride` cut the row into parts as a `SharedStage` does.
+    """
 
     features: int
     runs: int = 1
+    stride: int = 1
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -28,5 +32,5 @@ class RoundingStage(Stage):
         return tf.identity if transposed else self._rounded_runs
 
     def _rounded_runs(self, x: tf.Tensor) -> tf.Tensor:
-        runs = tf.reshape(x, [-1, self.features // self.runs])
+        runs = tf.reshape(x, [-1, self.features // self.runs // self.stride, self.stride])
         return tf.ensure_shape(tf.reshape(int8.rounded_along(runs, 1), tf.shape(x)), x.shape)

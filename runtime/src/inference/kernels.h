@@ -63,8 +63,8 @@ struct Cell {
 // One row of the batch. `inputs` and `recurrent` are the two products, gate after gate. `state` is
 // an LSTM's c or a GRU's h, and is updated in place. `output` is described with each step.
 struct CellRow {
-  const float *inputs, *recurrent;
-  float *state, *output;
+  const float* inputs;
+  float *recurrent, *state, *output;  // A step may write over `recurrent`.
 };
 
 using CellStep = void (*)(const Cell&, const CellRow&, Size begin, Size end);

@@ -18,7 +18,9 @@ inline std::int32_t LargestLane(Sums v) {
 
 // Writes the lowest byte of each lane.
 inline void StoreLowBytes(std::int8_t* to, Vec v) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)v);
+#elif defined(__AVX2__)
   const __m256i fours = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
   const __m256i bytes = _mm256_permutevar8x32_epi32(fours, _mm256_set1_epi64x(4ll << 32));
 #else

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <system_error>
 
 #include "compressproj.h"
@@ -134,27 +135,47 @@ Plan PlanFor(const cprt_model* handle, const cprt_sizes* sizes) {
   return Plan(model, AsSize(sizes->batch, "batch"), steps, AsSize(sizes->threads, "threads"));
 }
 
-void RunWhole(Plan plan, const void* const* inputs, void* const* outputs, void* scratch,
-              std::size_t scratch_bytes, double* seconds) {
-  const auto steps = [&](const Port& port) { return plan.value(port).steps; };
-  const auto whole = [&](const Port& port) { return StepRange{0, steps(port), steps(port)}; };
-  CheckArrays(inputs, plan.model.inputs, plan.batch, steps, "inputs");
-  CheckArrays(outputs, plan.model.outputs, plan.batch, steps, "outputs");
-  const std::size_t needed = plan.Bytes() + kLineBytes;
-  if (scratch_bytes < needed) {
-    Fail(CPRT_BAD_ARGUMENT, "These sizes need ", needed, " bytes of scratch, got ", scratch_bytes,
-         ". Ask cprt_measure.");
+// A call on whole sequences. Where it can, it runs them in parts, whose values stay in the cache.
+class WholeCall {
+ public:
+  WholeCall(const cprt_model* handle, const cprt_sizes* sizes) : whole(PlanFor(handle, sizes)) {
+    bool one_length = true;
+    for (const Port& port : whole.model.inputs) {
+      if (!port.info.is_sequence) continue;
+      one_length = one_length && (steps_ < 0 || steps_ == whole.value(port).steps);
+      steps_ = whole.value(port).steps;
+    }
+    const bool streams = one_length && whole.model.obstacle.empty() && whole.batch > 0;
+    if (streams && steps_ > 2 * Plan::StepsInPart(whole.batch)) {
+      parts_.emplace(Plan::OfParts(whole.model, whole.batch, sizes->threads));
+    }
   }
-  Given(scratch, "scratch");
-  plan.Place(std::align(kLineBytes, plan.Bytes(), scratch, scratch_bytes));
-  for (const Port& port : plan.model.inputs) {
-    port.Read(*inputs++, plan.batch, whole(port), plan.value(port));
+
+  std::size_t ScratchBytes() const { return (parts_ ? *parts_ : whole).Bytes() + kLineBytes; }
+
+  void Run(const void* const* inputs, void* const* outputs, void* scratch,
+           std::size_t scratch_bytes, double* seconds) {
+    const auto steps = [&](const Port& port) { return whole.value(port).steps; };
+    CheckArrays(inputs, whole.model.inputs, whole.batch, steps, "inputs");
+    CheckArrays(outputs, whole.model.outputs, whole.batch, steps, "outputs");
+    if (scratch_bytes < ScratchBytes()) {
+      Fail(CPRT_BAD_ARGUMENT, "These sizes need ", ScratchBytes(), " bytes of scratch, got ",
+           scratch_bytes, ". Ask cprt_measure.");
+    }
+    Given(scratch, "scratch");
+    if (seconds) std::fill_n(seconds, whole.model.operations.size(), 0.0);
+    Plan& plan = parts_ ? *parts_ : whole;
+    plan.Place(std::align(kLineBytes, plan.Bytes(), scratch, scratch_bytes));
+    parts_ ? plan.RunParts(steps_, inputs, outputs, seconds)
+           : plan.RunWhole(inputs, outputs, seconds);
   }
-  plan.Run(/*started=*/false, /*backwards=*/false, seconds);
-  for (const Port& port : plan.model.outputs) {
-    port.Write(plan.value(port), plan.batch, whole(port), *outputs++);
-  }
-}
+
+  Plan whole;
+
+ private:
+  Size steps_ = -1;
+  std::optional<Plan> parts_;
+};
 
 void CheckState(const cprt_stream* stream, const float* state, std::size_t count) {
   const std::size_t floats = Given(stream, "stream")->plan().state_floats();
@@ -220,10 +241,11 @@ const char* cprt_instruction_set(const cprt_model* model) {
 cprt_result cprt_measure(const cprt_model* model, const cprt_sizes* sizes, size_t* output_steps,
                          size_t* scratch_bytes) {
   return Guarded([&] {
-    const Plan plan = PlanFor(model, sizes);
+    const WholeCall call(model, sizes);
     Given(output_steps, "output_steps");
-    *Given(scratch_bytes, "scratch_bytes") = plan.Bytes() + kLineBytes;
-    for (const Port& port : plan.model.outputs) *output_steps++ = plan.value(port).steps;
+    *Given(scratch_bytes, "scratch_bytes") = call.ScratchBytes();
+    for (const Port& port : call.whole.model.outputs)
+      *output_steps++ = call.whole.value(port).steps;
   });
 }
 
@@ -236,7 +258,7 @@ cprt_result cprt_run_timed(const cprt_model* model, const cprt_sizes* sizes,
                            const void* const* inputs, void* const* outputs, void* scratch,
                            size_t scratch_bytes, double* seconds) {
   return Guarded(
-      [&] { RunWhole(PlanFor(model, sizes), inputs, outputs, scratch, scratch_bytes, seconds); });
+      [&] { WholeCall(model, sizes).Run(inputs, outputs, scratch, scratch_bytes, seconds); });
 }
 
 cprt_result cprt_stream_create(const cprt_model* model, size_t batch, size_t threads,

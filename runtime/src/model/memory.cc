@@ -1,6 +1,7 @@
 #include "model/memory.h"
 
 #include <new>
+#include <utility>
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -12,6 +13,10 @@ namespace compressproj {
 namespace {
 
 constexpr Size kLineBytes = kLine * sizeof(float), kHugePage = 2 << 20;
+
+// The arrays of a file of this size share huge pages. Those fill a cache evenly. Small pages lie
+// anywhere, and so evict each other long before the cache is full.
+constexpr Size kLargeFile = 200'000;
 
 // A codebook with one-bit codes for 16 weights grows 512-fold, and is then packed once more.
 constexpr double kBasicAllowance = 64 << 20, kAllowancePerByte = 1024;
@@ -31,12 +36,18 @@ AlignedMemory AllocateAligned(Size bytes) {
 }
 
 ModelMemory::ModelMemory(Size file_bytes)
-    : allowance_(kBasicAllowance + kAllowancePerByte * file_bytes) {}
+    : allowance_(kBasicAllowance + kAllowancePerByte * file_bytes),
+      shares_pages_(file_bytes >= kLargeFile) {}
 
 void* ModelMemory::AllocateBytes(Size bytes) {
   Charge(bytes);
-  held_.push_back(AllocateAligned(bytes));
-  return held_.back().get();
+  if (!shares_pages_ || bytes >= kHugePage) return held_.emplace_back(AllocateAligned(bytes)).get();
+  bytes = RoundUp(bytes, kLineBytes);
+  if (!page_ || bytes > kHugePage - page_used_) {
+    page_ = static_cast<char*>(held_.emplace_back(AllocateAligned(kHugePage)).get());
+    page_used_ = 0;
+  }
+  return page_ + std::exchange(page_used_, page_used_ + bytes);
 }
 
 void ModelMemory::Charge(double bytes) {

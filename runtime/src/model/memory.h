@@ -38,7 +38,10 @@ class ModelMemory final : public Arena {
 
  private:
   double allowance_;
+  const bool shares_pages_;
   std::vector<AlignedMemory> held_;
+  char* page_ = nullptr;
+  Size page_used_ = 0;
 };
 
 }  // namespace compressproj

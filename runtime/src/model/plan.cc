@@ -8,6 +8,7 @@ namespace {
 
 // Within these limits, no size in a run overflows.
 constexpr Size kMostRows = Size{1} << 28, kMostFloats = Size{1} << 40;
+constexpr Size kRowsInPart = 96;
 
 void CheckRows(Size batch, Size steps) {
   if (batch <= kMostRows && steps <= kMostRows && batch * steps <= kMostRows) return;
@@ -48,15 +49,21 @@ Plan::Plan(const Model& model, Size batch, const std::vector<Size>& steps, Size 
   FitScratch();
 }
 
-// Fewer rows may take another kernel, which may need more scratch.
-void Plan::AllowShorter(Size planned) {
-  for (Size steps = 1; steps <= planned; ++steps) {
-    Shorten(steps);
-    FitScratch();
+Size Plan::StepsInPart(Size batch) { return CeilDiv(kRowsInPart, batch); }
+
+Plan Plan::OfParts(const Model& model, Size batch, Size threads) {
+  const Size longest = StepsInPart(batch);
+  Plan plan(model, batch, std::vector<Size>(model.inputs.size(), longest), threads);
+  plan.part_steps_ = longest;
+  for (Size steps = 1; steps <= longest; ++steps) {  // Fewer rows may need more scratch.
+    plan.Shorten(steps);
+    plan.FitScratch();
   }
+  return plan;
 }
 
 void Plan::Shorten(Size steps) {
+  planned_steps_ = steps;
   for (std::size_t i = 0; i < values_.size(); ++i) {
     if (model.values[i].sequence) values_[i].steps = steps;
   }
@@ -79,9 +86,31 @@ void Plan::Place(void* memory) {
   std::fill_n(state(), state_floats(), 0.0f);
 }
 
-void Plan::Run(bool started, bool backwards, double* seconds) const {
+void Plan::RunWhole(const void* const* inputs, void* const* outputs, double* seconds) {
+  const auto whole = [&](const Port& port) {
+    return StepRange{0, value(port).steps, value(port).steps};
+  };
+  for (const Port& port : model.inputs) port.Read(*inputs++, batch, whole(port), value(port));
+  RunOperations(seconds);
+  for (const Port& port : model.outputs) port.Write(value(port), batch, whole(port), *outputs++);
+}
+
+void Plan::RunParts(Size steps, const void* const* inputs, void* const* outputs, double* seconds) {
+  for (Size first = 0; first < steps; first += part_steps_) {
+    const StepRange range{first, std::min(part_steps_, steps - first), steps};
+    if (range.count != planned_steps_) Shorten(range.count);
+    const void* const* input = inputs;
+    for (const Port& port : model.inputs) port.Read(*input++, batch, range, value(port));
+    RunOperations(seconds);
+    started = true;
+    backwards_ ^= range.count % 2;
+    void* const* output = outputs;
+    for (const Port& port : model.outputs) port.Write(value(port), batch, range, *output++);
+  }
+}
+
+void Plan::RunOperations(double* seconds) const {
   using Clock = std::chrono::steady_clock;
-  if (seconds) std::fill_n(seconds, model.operations.size(), 0.0);
   if (batch == 0) return;
   Team team(threads_, work_);
   Call call{model.kernels,
@@ -91,11 +120,11 @@ void Plan::Run(bool started, bool backwards, double* seconds) const {
             memory_ + scratch_start_,
             {state(), model.state_size},
             started,
-            backwards};
+            backwards_};
   for (const auto& operation : model.operations) {
     const auto start = seconds ? Clock::now() : Clock::time_point();
     operation->Run(call);
-    if (seconds) *seconds++ = std::chrono::duration<double>(Clock::now() - start).count();
+    if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
     call.state.data += operation->state_size;
   }
 }

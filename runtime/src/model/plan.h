@@ -11,13 +11,13 @@ namespace compressproj {
 
 class Plan {
  public:
+  // For a model that can stream. The plan holds a *part* of a sequence: as many steps as give each
+  // weight that a product reads many rows to serve, and no more than stay in the cache.
+  static Plan OfParts(const Model& model, Size batch, Size threads);
+  static Size StepsInPart(Size batch);
+
   // `steps` has one entry for each input. Throws a Fault if the model cannot take these sizes.
   Plan(const Model& model, Size batch, const std::vector<Size>& steps, Size threads);
-
-  // Makes room for calls on sequences of any length up to that planned, all of one length.
-  void AllowShorter(Size planned);
-  // Gives all sequences that length. The memory stays where it is.
-  void Shorten(Size steps);
 
   Size Bytes() const { return (scratch_start_ + scratch_floats_) * sizeof(float); }
   // The memory must begin on a cache line. This sets the state to zeros.
@@ -27,14 +27,21 @@ class Plan {
   Size state_floats() const { return batch * model.state_size; }
   const Value& value(const Port& port) const { return values_[port.value]; }
 
-  // Goes from the values of the inputs to those of the outputs. `seconds` may be null.
-  void Run(bool started, bool backwards, double* seconds) const;
+  // Runs sequences of the lengths planned. Unless `seconds` is null, each operation adds its time.
+  void RunWhole(const void* const* inputs, void* const* outputs, double* seconds);
+  // Runs the next `steps` of all sequences, in a plan of parts.
+  void RunParts(Size steps, const void* const* inputs, void* const* outputs, double* seconds);
+
+  bool started = false;  // If not, the state is zeros, and the next steps are the first.
 
   const Model& model;
   const Size batch;
 
  private:
+  // Gives all sequences that length. The memory stays where it is.
+  void Shorten(Size steps);
   void FitScratch();
+  void RunOperations(double* seconds) const;
 
   const Size threads_;
   double work_ = 0;  // For the Team.
@@ -42,6 +49,8 @@ class Plan {
   std::vector<Size> slot_starts_;
   Size scratch_start_ = 0, scratch_floats_ = 0;
   float* memory_ = nullptr;
+  Size part_steps_ = 0, planned_steps_ = 0;
+  bool backwards_ = false;
 };
 
 }  // namespace compressproj

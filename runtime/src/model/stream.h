@@ -1,4 +1,4 @@
-// A stream owns the memory of one plan. It cuts a call into parts that fit that plan.
+// A stream owns the memory of one plan of parts, and keeps its state from call to call.
 #pragma once
 
 #include <memory>
@@ -19,15 +19,10 @@ class Stream {
   void WriteState(const float* state);
 
  private:
-  void RunParts(Size steps, const void* const* inputs, void* const* outputs);
-
   const std::shared_ptr<const Model> model_;
-  const Size longest_part_;
   Plan plan_;
   const AlignedMemory memory_;
   std::vector<float> saved_state_;  // It is empty if no run can fail half way.
-  Size planned_steps_;
-  bool started_ = false, backwards_ = false;
 };
 
 }  // namespace compressproj

@@ -69,7 +69,7 @@ def test_a_rounding_model_is_saved_and_its_export_in_floats_warns(exported, rng,
     plain, x = projection(cp.Pruned(0.5)), normal(rng, 5, 32)
     cp.save(tuned := cp.with_rounding(cp.with_rounding(plain)), tmp_path / "model.keras")
     assert_close(cp.load(tmp_path / "model.keras")(x), tuned(x))
-    assert_close(tuned(x), product(x, plain.layers[0].to_dense()[0]), 1e-5)
+    assert_close(tuned(x), product(x, plain.layers[0].to_dense()), 1e-5)
     with pytest.warns(UserWarning, match="this export does not round"):
         assert_close(exported(tuned, check=True)(x), plain(x))
     with pytest.raises(ValueError, match="has a mask or a schedule"):

@@ -52,7 +52,7 @@ def relative_error(found, expected):
 
 def projection(structure, inputs=150, outputs=70):
     layer = cp.ProjectionLayer(outputs, structure, use_bias=False)
-    return keras.Sequential([keras.Input((inputs,)), layer]), np.asarray(layer.to_dense()[0])
+    return keras.Sequential([keras.Input((inputs,)), layer]), np.asarray(layer.to_dense())
 
 
 @pytest.mark.parametrize("structure", PATTERNS, ids=repr)
