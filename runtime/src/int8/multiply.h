@@ -14,33 +14,25 @@ struct PanelKernel {
 
   static void Multiply(const PackedBytes& packed, Size begin, Size end, const QuantizedRows& x,
                        Out y) {
-    if (x.count == 1) return OneRow(packed, begin, end, x, y);
-    for (Size panel = begin; panel < end; ++panel) {
-      Size row = 0;
-      for (; row + kMostRows <= x.count; row += kMostRows)
-        Some<kMostRows>(packed, panel, x, row, y);
-      for (; row + 2 <= x.count; row += 2) Some<2>(packed, panel, x, row, y);
-      if (row == x.count) continue;
-      OneRow(packed, panel, panel + 1, {x.bytes.At(row, 0), x.scales + row, 1}, y.At(row, 0));
-    }
+    Size row = 0;
+    for (; row + kMostRows <= x.count; row += kMostRows)
+      Some<kMostRows>(packed, begin, end, x, row, y);
+    for (; row + 2 <= x.count; row += 2) Some<2>(packed, begin, end, x, row, y);
+    if (row < x.count) Some<1>(packed, begin, end, x, row, y);
   }
 
  private:
   static constexpr Size kPlaceBytes = kReach == Reach::kOwnPlaces ? sizeof(Bytes) : 0;
   static constexpr Size kFetchBytes = kPlaceBytes + V * sizeof(Bytes);
-  static constexpr Size kAhead = 2048;  // How far one row prefetches, in floats. It crosses pages.
+  // One row prefetches this many floats ahead. The processor's own prefetching stops at each page.
+  static constexpr Size kAhead = 1024;
   static constexpr Size kStartWords = kReach == Reach::kSharedPlaces ? 2 : 1;
 
   // The arguments are copies, which no store can alias.
-  [[gnu::flatten, gnu::noinline]] static void OneRow(PackedBytes packed, Size begin, Size end,
-                                                     QuantizedRows x, Out y) {
-    for (Size panel = begin; panel < end; ++panel) Panel<1>(packed, panel, x, 0, y);
-  }
-
   template <int R>
-  [[gnu::flatten, gnu::noinline]] static void Some(const PackedBytes& packed, Size panel,
-                                                   const QuantizedRows& x, Size row, Out y) {
-    Panel<R>(packed, panel, x, row, y);
+  [[gnu::flatten, gnu::noinline]] static void Some(PackedBytes packed, Size begin, Size end,
+                                                   QuantizedRows x, Size row, Out y) {
+    for (Size panel = begin; panel < end; ++panel) Panel<R>(packed, panel, x, row, y);
   }
 
   template <int R>

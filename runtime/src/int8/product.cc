@@ -6,9 +6,12 @@ namespace compressproj {
 namespace {
 
 constexpr Size kLineBytes = 64;
-constexpr Size kTaskBytes = 64 << 10;    // The weights of a task. Scratch says why tasks are short.
 constexpr Size kChunkBytes = 128 << 10;  // The quantized rows that go through the weights together.
 constexpr Size kFewestChunkRows = 24, kMostChunkRows = 96;
+
+// The weights of a task. Many rows read them again and again from the first-level cache. One row
+// gains from long runs of prefetching, and from the turns of Scratch, which go task by task.
+constexpr Size kManyRowsTaskBytes = 24 << 10, kOneRowTaskBytes = 128 << 10;
 
 // An odd number of cache lines spreads the rows over the cache's sets.
 Size RowBytes(Size inputs) { return (CeilDiv(inputs, kLineBytes) | 1) * kLineBytes; }
@@ -85,7 +88,8 @@ void Int8Product::Run(Team& team, Size rows, In x, Out y, Scratch& scratch) cons
   float* const scales = scratch.floats;
   const Rows<std::int8_t> bytes{reinterpret_cast<std::int8_t*>(scales + kMostChunkRows),
                                 row_bytes_};
-  const Size tasks = std::max<Size>(weight_bytes_ / kTaskBytes, 4 * team.size() - 3);
+  const Size tasks = std::max<Size>(
+      weight_bytes_ / (rows == 1 ? kOneRowTaskBytes : kManyRowsTaskBytes), 4 * team.size() - 3);
   const Size task_panels = tasks == 1 ? panels_ : CeilDiv(panels_, tasks);
   for (Size first = 0; first < rows; first += chunk_rows_) {
     const QuantizedRows chunk{bytes, scales, std::min(chunk_rows_, rows - first)};

@@ -23,16 +23,28 @@ constexpr double kBasicAllowance = 64 << 20, kAllowancePerByte = 1024;
 
 }  // namespace
 
-void FreeAligned::operator()(void* memory) const { ::operator delete(memory, alignment); }
+void FreeAligned::operator()(void* memory) const {
+#if defined(__linux__)
+  if (mapping) return void(munmap(mapping, mapped_bytes));
+#endif
+  ::operator delete(memory, std::align_val_t{kLineBytes});
+}
 
 AlignedMemory AllocateAligned(Size bytes) {
-  const std::align_val_t alignment{std::size_t(bytes < kHugePage ? kLineBytes : kHugePage)};
-  AlignedMemory memory(::operator new(bytes, alignment), {alignment});
 #if defined(__linux__)
-  // With small pages, a pass over large weights spends much of its time translating addresses.
-  if (bytes >= kHugePage) madvise(memory.get(), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  // With small pages, a pass over large weights spends much of its time translating addresses. The
+  // heap may already have small ones, so huge pages take a mapping of their own.
+  if (bytes >= kHugePage) {
+    std::size_t room = bytes + kHugePage;
+    void* start = mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    const FreeAligned free{start, room};
+    madvise(std::align(kHugePage, bytes, start, room), bytes / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+    return {start, free};
+  }
 #endif
-  return memory;
+  return {::operator new(bytes, std::align_val_t{kLineBytes}), {}};
 }
 
 ModelMemory::ModelMemory(Size file_bytes)

@@ -12,7 +12,8 @@ namespace compressproj {
 struct FreeAligned {
   void operator()(void* memory) const;
 
-  std::align_val_t alignment;
+  void* mapping = nullptr;  // The memory lies in this mapping, or else in the heap.
+  std::size_t mapped_bytes = 0;
 };
 
 using AlignedMemory = std::unique_ptr<void, FreeAligned>;
