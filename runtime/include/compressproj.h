@@ -91,7 +91,8 @@ typedef struct cprt_sizes {
   size_t threads;      /* The most to use, the caller's included. 0 means 1. */
 } cprt_sizes;
 
-/* Gives the steps of each output (1 if it is no sequence), and the scratch that cprt_run needs. */
+/* Gives the steps of each output (1 if it is no sequence), and the scratch that cprt_run needs.
+ * If the model can stream, a long sequence needs no more scratch than a short one. */
 CPRT_API cprt_result cprt_measure(const cprt_model* model, const cprt_sizes* sizes,
                                   size_t* output_steps, size_t* scratch_bytes);
 

@@ -51,8 +51,10 @@ bool Fits(py::handle object, const Port& port) {
   const auto array = py::reinterpret_borrow<py::array>(object);
   const py::ssize_t leading = 1 + port.is_sequence;
   const bool aligned = reinterpret_cast<std::uintptr_t>(array.data()) % 4 == 0;
-  return array.dtype().is(port.dtype) && (array.flags() & py::array::c_style) &&
-         (aligned || port.type == CPRT_BOOL) && array.ndim() == leading + py::ssize_t(port.rank) &&
+  // An array that has been pickled has an equal type, but not the same object.
+  const bool typed = array.dtype().is(port.dtype) || array.dtype().equal(port.dtype);
+  return typed && (array.flags() & py::array::c_style) && (aligned || port.type == CPRT_BOOL) &&
+         array.ndim() == leading + py::ssize_t(port.rank) &&
          std::equal(port.shape, port.shape + port.rank, array.shape() + leading,
                     [](py::ssize_t ours, py::ssize_t theirs) { return ours == theirs; });
 }

@@ -97,6 +97,16 @@ static void TestChunks(const cprt_model* model, const float* data, size_t size) 
   free(state);
 }
 
+static void TestScratchDoesNotGrowWithTheSteps(const cprt_model* model) {
+  size_t lengths[kMostOutputs], bytes[2];
+  for (size_t i = 0; i < 2; ++i) {
+    const size_t steps = i ? 100000 : 1000;
+    const cprt_sizes sizes = {kBatch, &steps, 1};
+    CHECK(cprt_measure(model, &sizes, lengths, &bytes[i]) == CPRT_OK);
+  }
+  CHECK(bytes[0] == bytes[1]);
+}
+
 static void TestDamage(char* file, size_t size) {
   cprt_model* model;
   for (size_t length = 0; length < size; length += 1 + length / 8) {
@@ -133,6 +143,7 @@ static void TestModel(const char* folder, const char* name, int streams) {
   TestWhole(model, data, data_size / sizeof(float), 3);
   if (streams) {
     for (size_t size = 1; size <= 4; ++size) TestChunks(model, data, size);
+    TestScratchDoesNotGrowWithTheSteps(model);
   } else {
     CHECK(cprt_stream_create(model, 1, 1, &stream) == CPRT_CANNOT_STREAM && stream == NULL);
   }

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import pickle
 import runpy
 import struct
 
@@ -77,6 +78,17 @@ def test_bad_input_is_named_and_leaves_the_state(given, message, decoder, rt):
         with pytest.raises(ValueError, match=message):
             call(given)
     assert before.any() and np.array_equal(stream.state, before)
+
+
+def test_a_pickled_array_needs_no_conversion(decoder, rt, monkeypatch):
+    (model, path), ids = decoder, pickle.loads(pickle.dumps(np.int32([[1, 2]])))
+    monkeypatch.delattr(rt.Stream, "_convert_and_run")
+    assert_close(rt.load(path).stream()(ids), model(ids))
+
+
+def test_a_long_call_runs_in_parts_to_the_same_result(decoder, rt, rng):
+    (model, path), ids = decoder, rng.integers(9, size=(40, 23), dtype=np.int32)
+    assert_close(rt.load(path)(ids), model(ids), 1e-4)
 
 
 def test_bad_sizes_are_named(decoder, rt):

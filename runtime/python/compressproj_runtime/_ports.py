@@ -86,10 +86,10 @@ def _converted(given: Nest, port: Port) -> np.ndarray:
         raise ValueError(f"The model takes {port}, got the shape {array.shape}.")
     if array.dtype.kind not in "biuf":
         raise ValueError(f"The model takes {port}, got {array.dtype}.")
-    if array.dtype is port.dtype and array.flags.c_contiguous and array.flags.aligned:
+    if array.dtype == port.dtype and array.flags.c_contiguous and array.flags.aligned:
         return array
     with np.errstate(invalid="ignore"):
-        converted = np.array(array, port.dtype, order="C").view(port.dtype)
+        converted = np.array(array, port.dtype, order="C")
     if port.dtype.kind != "f" and (changed := converted != array).any():
         raise ValueError(f"The model takes {port}, which cannot hold {array[changed][0]}.")
     return converted

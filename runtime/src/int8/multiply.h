@@ -24,8 +24,6 @@ struct PanelKernel {
  private:
   static constexpr Size kPlaceBytes = kReach == Reach::kOwnPlaces ? sizeof(Bytes) : 0;
   static constexpr Size kFetchBytes = kPlaceBytes + V * sizeof(Bytes);
-  // One row prefetches this many floats ahead. The processor's own prefetching stops at each page.
-  static constexpr Size kAhead = 1024;
   static constexpr Size kStartWords = kReach == Reach::kSharedPlaces ? 2 : 1;
 
   // The arguments are copies, which no store can alias.
@@ -53,10 +51,6 @@ struct PanelKernel {
     });
     const auto fetch = [&](auto turn) {
       if constexpr (kReach != Reach::kAll) start = *starts;
-      if constexpr (R == 1) {
-        Unroll<CeilDiv(kFetchBytes, 64)>(
-            [&](auto line) { Prefetch(bytes, kAhead + line * kLine); });
-      }
       Bytes w[V];
       Unroll<V>([&](auto v) { w[v] = Load<Bytes>(bytes + kPlaceBytes + v * sizeof(Bytes)); });
       Unroll<R>([&](auto r) {

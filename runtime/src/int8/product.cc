@@ -10,7 +10,7 @@ constexpr Size kChunkBytes = 128 << 10;  // The quantized rows that go through t
 constexpr Size kFewestChunkRows = 24, kMostChunkRows = 96;
 
 // The weights of a task. Many rows read them again and again from the first-level cache. One row
-// gains from long runs of prefetching, and from the turns of Scratch, which go task by task.
+// reads long runs best, but gains from the turns of Scratch, which go task by task.
 constexpr Size kManyRowsTaskBytes = 24 << 10, kOneRowTaskBytes = 128 << 10;
 
 // An odd number of cache lines spreads the rows over the cache's sets.
