@@ -58,8 +58,7 @@ class Converted:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Keras pickles a method of the layer's class, and pickle cannot find this one by name."""
-        _, arguments = super().__reduce__()[:2]
-        return Layer._unpickle_model, arguments
+        return Layer._unpickle_model, super().__reduce__()[1]
 
     def __getattr__(self, name: str) -> Any:
         weight = vars(self).get(name + SUFFIX)

@@ -49,7 +49,7 @@ class Runtime(ProgramFormat):
 
     def in_int8(self, answer: checking.Answer | None) -> bytes:
         sample = runtime_int8.rows_of(self.request.sample, self.graph.specs)
-        tested = answer and [np.asarray(x) for x in keras.tree.flatten(answer.inputs)]
+        tested = [np.asarray(x) for x in keras.tree.flatten(answer.inputs)] if answer else None
         return self.content(runtime_int8.quantized(self, sample, tested))
 
 

@@ -18,7 +18,7 @@ def of_lstm(units: int, sparsity: float) -> list[np.ndarray]:
     keras.utils.set_random_seed(0)
     text = np.frombuffer("".join(pydoc_data.topics.topics.values()).encode(), np.uint8)
     starts = np.random.default_rng(0).integers(len(text) - _WINDOW, size=(_STEPS * _BATCH, 1))
-    windows = np.int32(text[starts + np.arange(_WINDOW + 1)])
+    windows = text[starts + np.arange(_WINDOW + 1)].astype(np.int32)
     schedule = cp.Polynomial(sparsity, begin_step=_STEPS // 2, end_step=_STEPS - 20, frequency=20)
     lstm = rc.LSTM(units, cp.Pruned(schedule), return_sequences=True)
     ids = keras.Input((_WINDOW,), dtype="int32")

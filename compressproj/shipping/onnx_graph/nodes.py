@@ -38,7 +38,10 @@ class Nodes:
     ) -> list[Name]:
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         outputs = [self.new_name(kind) for _ in range(count)]
-        self.nodes.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
+        node = helper.make_node(kind, names, outputs, outputs[0])
+        given = sorted((key, value) for key, value in attributes.items() if value is not None)
+        node.attribute.extend(helper.make_attribute(key, value) for key, value in given)
+        self.nodes.append(node)
         return outputs
 
     def new_name(self, stem: str) -> Name:

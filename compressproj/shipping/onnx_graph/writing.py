@@ -59,7 +59,7 @@ class _Writer:
                 n("Squeeze", n.joined(self._next_state, 2), [1]) if self._next_state else "state"
             )
             n.nodes.append(helper.make_node("Identity", [state], ["next_state"]))
-            shape = ["batch", max(self._state_used, 1)]
+            shape: list[str | int] = ["batch", max(self._state_used, 1)]
             inputs.append(helper.make_tensor_value_info("state", onnx.TensorProto.FLOAT, shape))
             outputs.append(
                 helper.make_tensor_value_info("next_state", onnx.TensorProto.FLOAT, shape)
@@ -124,5 +124,5 @@ def _type(port: Port) -> int:
 
 
 def _described(port: Port) -> onnx.ValueInfoProto:
-    shape = ["batch", *[f"{port.name}_steps"] * port.value.sequence, *port.shape]
+    shape: list[str | int] = ["batch", *[f"{port.name}_steps"] * port.value.sequence, *port.shape]
     return helper.make_tensor_value_info(port.name, _type(port), shape)

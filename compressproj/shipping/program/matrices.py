@@ -54,7 +54,7 @@ class StoredMatrix:
 
     @classmethod
     def dense(cls, matrix: np.ndarray) -> "StoredMatrix":
-        return cls(*matrix.shape, np.asarray(matrix, np.float32))
+        return cls(matrix.shape[0], matrix.shape[1], np.asarray(matrix, np.float32))
 
     @property
     def is_dense(self) -> bool:
@@ -239,7 +239,7 @@ def _converted(stage: Stage) -> list[Multiplication | Selection] | None:
         after = transposition((stage.runs, stage.stride, shared.matrix.outputs), (0, 2, 1))
         return [before, shared, after]
     matrix = _stored(stage)
-    return matrix and [Multiplication(matrix)]
+    return [Multiplication(matrix)] if matrix else None
 
 
 def _stored(stage: Stage) -> StoredMatrix | None:

@@ -9,10 +9,8 @@ from compressproj.shipping.program.matrices import Selection, Stages, StoredMatr
 
 NO_FLOATS = np.zeros(0, np.float32)  # A vector that an operation does without.
 
-_fields = dataclasses.dataclass(eq=False)
 
-
-@_fields
+@dataclasses.dataclass(eq=False)
 class Value:
     """Rows of `width` floats: one for each example, or in a sequence one for each of its steps."""
 
@@ -31,7 +29,7 @@ class Function(NamedTuple):
 LINEAR = Function()
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Operation:
     """`name` is the path of the layer that it comes from."""
 
@@ -53,36 +51,36 @@ class Operation:
         return ()
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Constant(Operation):
     KIND = "constant"
     row: np.ndarray
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Unary(Operation):
     KIND = "unary"
     function: Function
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Binary(Operation):
     KIND = "binary"
     function: str
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Gather(Operation):
     KIND = "gather"
     selection: Selection
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Concatenate(Operation):
     KIND = "concatenate"
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Normalize(Operation):
     KIND = "normalize"
     size: int
@@ -92,14 +90,14 @@ class Normalize(Operation):
     bias: np.ndarray
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Softmax(Operation):
     KIND = "softmax"
     form: str
     size: int
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Reduce(Operation):
     KIND = "reduce"
     form: str
@@ -107,7 +105,7 @@ class Reduce(Operation):
     inner: int
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Multiply(Operation):
     KIND = "product"
     stages: Stages
@@ -115,25 +113,25 @@ class Multiply(Operation):
     function: Function = LINEAR
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Lookup(Operation):
     KIND = "lookup"
     table: StoredMatrix
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Rfft(Operation):
     KIND = "rfft"
     length: int
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Irfft(Operation):
     KIND = "irfft"
     length: int
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Recurrent(Operation):
     KIND = "recurrent"
     cell: str
@@ -167,7 +165,7 @@ class Recurrent(Operation):
         return (*(field.width for field in self.results[1:]), *seen_a_step)
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Window(Operation):
     KIND = "window"
     taps: int
@@ -194,7 +192,7 @@ class Window(Operation):
         return () if self.obstacle or not self.reach else (self.reach * self.inputs[0].width,)
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Pool(Operation):
     KIND = "pool"
     form: str
@@ -204,7 +202,7 @@ class Pool(Operation):
         return self.inputs[0].width, 1
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Pick(Operation):
     KIND = "pick"
     index: int
@@ -214,7 +212,7 @@ class Pick(Operation):
         return None if self.index == -1 else "picks a step other than the last"
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Slice(Operation):
     KIND = "slice"
     start: int
@@ -226,7 +224,7 @@ class Slice(Operation):
         return "runs backwards" if self.stride < 0 else "slices the steps"
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Join(Operation):
     KIND = "join"
 
@@ -235,7 +233,7 @@ class Join(Operation):
         return "joins sequences in time"
 
 
-@_fields
+@dataclasses.dataclass(eq=False)
 class Regroup(Operation):
     steps: int
 

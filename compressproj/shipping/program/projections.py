@@ -56,7 +56,7 @@ def _dense(layer: layers.Dense, x: Tensor) -> Tensor:
 @rule_for(EinsumProjection)
 def _einsum_projection(layer: EinsumProjection, x: Tensor) -> Tensor:
     y = _contracted(x, terms_of(layer), len(layer.input_sizes), layer.output_sizes)
-    y = y + np.reshape(layer.bias, layer.output_sizes) if layer.use_bias else y
+    y = y + np.reshape(layer.theta["bias"], layer.output_sizes) if layer.use_bias else y
     return activated(y, layer.activation)
 
 

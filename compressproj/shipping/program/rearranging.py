@@ -70,7 +70,8 @@ def sliced_in_time(x: Tensor, steps: slice) -> Tensor:
         return x
     first, last = (0, _FAR) if stride > 0 else (_FAR, -_FAR)
     bounds = [d if b is None else b for b, d in [(steps.start, first), (steps.stop, last)]]
-    return x.resampled(op.Slice(*map(int, np.clip(bounds, -_FAR, _FAR)), int(stride)), x.features)
+    start, stop = map(int, np.clip(bounds, -_FAR, _FAR))
+    return x.resampled(op.Slice(start, stop, int(stride)), x.features)
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:

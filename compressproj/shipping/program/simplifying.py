@@ -38,7 +38,8 @@ def _fused(program: Program, fold_tables: bool) -> Program:
         sources = [makers.get(value) for value in operation.inputs]
         if isinstance(operation, op.Binary) and operation.function in ("add", "multiply"):
             sources.sort(key=lambda source: isinstance(source, op.Constant))
-        first, fused = sources[0] if sources else None, None
+        first = sources[0] if sources else None
+        fused: Operation | None = None
         only_reader = first is not None and readers[first.results[0]] == 1
         if isinstance(first, op.Lookup) and isinstance(operation, op.Multiply) and fold_tables:
             fused = _folded_table(first, operation, only_reader)

@@ -151,10 +151,10 @@ class Tensor:
     def __neg__(self) -> "Tensor":
         return self.map("affine", -1)
 
-    def __lt__(self, other: Operand) -> "Tensor":
+    def __lt__(self, other: "Tensor | float") -> "Tensor":
         return combine("less", self, other)
 
-    def __gt__(self, other: Operand) -> "Tensor":
+    def __gt__(self, other: "Tensor | float") -> "Tensor":
         return combine("less", other, self)
 
     __radd__, __rmul__ = __add__, __mul__
