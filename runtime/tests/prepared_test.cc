@@ -1,42 +1,11 @@
 // A prepared matrix can be shared among threads, and running it allocates nothing.
-#include <atomic>
-#include <cstddef>
-#include <new>
 #include <thread>
 
+#include "allocations.h"
 #include "matrices.h"
 
 using namespace compressproj;
 using namespace compressproj::testing;
-
-namespace {
-
-std::atomic<Size> allocations{0};
-
-void* Counted(std::size_t bytes, std::size_t alignment) {
-  ++allocations;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, bytes ? bytes : 1) != 0) throw std::bad_alloc();
-  return memory;
-}
-
-}  // namespace
-
-// A run is handed no arena, so these are the only way in which the engine could get memory.
-[[gnu::noinline]] void* operator new(std::size_t bytes) {
-  return Counted(bytes, alignof(std::max_align_t));
-}
-[[gnu::noinline]] void* operator new(std::size_t bytes, std::align_val_t alignment) {
-  return Counted(bytes, static_cast<std::size_t>(alignment));
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::align_val_t) noexcept {
-  std::free(memory);
-}
-[[gnu::noinline]] void operator delete(void* memory, std::size_t, std::align_val_t) noexcept {
-  std::free(memory);
-}
 
 namespace {
 

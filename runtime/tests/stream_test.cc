@@ -1,40 +1,9 @@
 // A stream allocates nothing as it runs, and any number of streams share a model.
-#include <atomic>
-#include <cstddef>
-#include <new>
 #include <thread>
 
+#include "allocations.h"
 #include "compressproj.h"
 #include "testing.h"
-
-namespace {
-
-std::atomic<long> allocations{0};
-
-void* Counted(std::size_t bytes, std::size_t alignment) {
-  ++allocations;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, std::max(alignment, sizeof memory), bytes)) throw std::bad_alloc();
-  return memory;
-}
-
-}  // namespace
-
-// The library takes all its memory through these. The array forms call them too.
-[[gnu::noinline]] void* operator new(std::size_t bytes) {
-  return Counted(bytes, alignof(std::max_align_t));
-}
-[[gnu::noinline]] void* operator new(std::size_t bytes, std::align_val_t at) {
-  return Counted(bytes, std::size_t(at));
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::align_val_t) noexcept {
-  std::free(memory);
-}
-[[gnu::noinline]] void operator delete(void* memory, std::size_t, std::align_val_t) noexcept {
-  std::free(memory);
-}
 
 namespace compressproj::testing {
 namespace {
