@@ -13,11 +13,11 @@ from compressproj.structures.base import Structure
 
 MAX_LENGTH = 10_000_000  # A pattern may be spelt out.
 MAX_SYNTAX = 400_000  # characters other than its 0 and 1, each of which may become a node
-_EXAMPLE = "write a call such as 'Pruned(0.9, block=(1, 16))'"
+_EXAMPLE = "write a call such as 'Pruned(0.9, block=(4, 16))'"
 
 
 def parse(text: str) -> Structure:
-    """`parse("Pruned(0.9, block=(1, 16))")`. Nothing is evaluated.
+    """`parse("Pruned(0.9, block=(4, 16))")`. Nothing is evaluated.
 
     The text may hold literals, and calls of structures, schedules and scores: ours, those that
     are imported, and those of plugins.

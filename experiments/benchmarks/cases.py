@@ -17,6 +17,7 @@ STREAM, BATCH = Workload(100, 1, 1024, training=False), Workload(50, 32, 1024, t
 
 DENSE, DIAGONAL = cp.Dense(), cp.BlockDiagonal(8)
 PRUNED = {width: cp.Pruned(0.9, block=(1, width)) for width in (16, 4, 1)}
+BLOCKS = cp.Pruned(0.9, block=(4, 16))  # the pattern that the manual recommends
 SPARSE = {width: cp.BlockSparse(0.9, block=(1, width)) for width in (16, 4, 1)}
 
 # These structures have about an eighth of the weights of a 2048 × 2048 matrix, or of its bytes.
@@ -78,7 +79,7 @@ def _lstms() -> Iterator[Case]:
     for name, workload, others in [
         ("train-small", SMALL, _ours(SMALL, DENSE, PRUNED[16])),
         ("train-medium", MEDIUM, [tfmot, *_ours(MEDIUM, DENSE, PRUNED[16])]),
-        ("train-large", LARGE, _ours(LARGE, DENSE, DIAGONAL, *PRUNED.values(), SPARSE[16])),
+        ("train-large", LARGE, _ours(LARGE, DENSE, DIAGONAL, *PRUNED.values(), SPARSE[16], BLOCKS)),
         ("stream", STREAM, _ours(STREAM, DENSE, PRUNED[16], SPARSE[16], SPARSE[1])),
         ("batch", BATCH, _ours(BATCH, DENSE, SPARSE[16])),
     ]:

@@ -15,7 +15,7 @@ POSITIONAL = range(2)
 
 def define(options: flags.FlagValues) -> None:
     flags.DEFINE_string("text", None, "modelled by character; else Python's own manual", options)
-    arm = "a structure such as 'Pruned(0.9, block=(1, 16))'; repeat it for more arms"
+    arm = "a structure such as 'Pruned(0.9, block=(4, 16))'; repeat it for more arms"
     flags.DEFINE_multi_string("arm", [], arm, options)
     for name, description, least, most in [
         ("steps", "training steps of each arm (600 without a config)", 1, limits.STEPS),

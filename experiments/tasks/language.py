@@ -181,7 +181,7 @@ class Language(Task):
             {"name": "block-diagonal", "structure": "BlockDiagonal(8)"},
             {"name": "input/output", "structure": sides},
             *super().default_arms(),
-            {"name": "pruned 1×16", "structure": f"Pruned({GRADUAL}, block=(1, 16))"},
+            {"name": "pruned 4×16", "structure": f"Pruned({GRADUAL}, block=(4, 16))"},
             {"name": f"narrow dense ({narrow})", "model": {"hidden": narrow}},
         ]
 

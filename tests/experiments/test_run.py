@@ -29,7 +29,8 @@ def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
         assert arm["inference_speedup"] == dense["inference_ms"] / arm["inference_ms"]
         assert arm["parameters"] == sum(layer["parameters"] for layer in arm["layers"])
     assert [arm["layers"][1]["sparsity"] for arm in arms[3:5]] == pytest.approx(
-        [0.9, 0.9], abs=2e-3
+        [0.9, 58 / 64],  # Each matrix has 64 blocks of 4×16.
+        abs=2e-3,
     )
     assert narrow["parameters"] == pytest.approx(arms[3]["parameters"], rel=0.1)
     page = (tmp_path / "out/report.html").read_text("utf-8")
@@ -38,7 +39,7 @@ def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
     )
     table = capsys.readouterr().out.partition("\n\nThe full")[0]
     cli.main(["report", str(tmp_path / "out")])
-    assert capsys.readouterr().out.strip() == table and "pruned 1×16" in table
+    assert capsys.readouterr().out.strip() == table and "pruned 4×16" in table
 
 
 @pytest.mark.slow
