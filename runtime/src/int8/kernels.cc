@@ -13,7 +13,8 @@ constexpr int kBlockVectors = kLine / kLanes;  // Blocks are best when they are 
 
 template <Reach kReach, int V, int W = kByteDepth>
 constexpr Int8Kernel KernelOf(double cost) {
-  return {PanelKernel<kReach, V, W>::kShape, cost, PanelKernel<kReach, V, W>::Multiply};
+  using Kernel = PanelKernel<kReach, V, W>;
+  return {Kernel::kShape, cost, Kernel::kWidens ? kWidenedRows : 0, Kernel::Multiply};
 }
 
 // Shared places take one permute for all the vectors of a panel, and no memory to speak of.
