@@ -95,6 +95,7 @@ def test_bad_input_ends_in_one_line_before_any_training(content, arguments, mess
     assert "\n" not in ended.value.code and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_an_error_is_all_that_the_process_prints(tmp_path):
     result = python("-m", "experiments", "run", "--arm", "Pruned(1)", "--out", tmp_path)
     assert result.returncode == 1 and not result.stdout
@@ -126,6 +127,7 @@ def test_help_needs_no_tensorflow():
     assert result.returncode == 0 and "--hidden" in result.stdout
 
 
+@pytest.mark.slow
 def test_info_names_the_path_or_the_reason(library, capsys, tmp_path):
     cli.main(["info"])
     assert re.match(

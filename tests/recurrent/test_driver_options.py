@@ -48,6 +48,7 @@ def test_the_loop_ends_with_the_longest_sequence(library, monkeypatch):
 @either_way
 @eager_and_graph
 @pytest.mark.parametrize("taken", [0, 3, 5])
+@pytest.mark.slow
 def test_the_steps_after_a_stop_are_padding(reverse, wrap, taken, rng):
     def stop_fn(t, state):
         return (4 - t if reverse else t) >= taken

@@ -57,6 +57,7 @@ def test_pruning_once_equals_the_stock_model_with_zeros(name):
 
 
 @every_model
+@pytest.mark.slow
 def test_a_half_pruned_model_survives_saving_cloning_and_copying(name, tmp_path):
     model, x = zoo.build(name)
     small = cp.compress(model, {"*": cp.Pruned(cp.Stepwise([(1, 0.5), (3, 0.75)]))})
@@ -200,6 +201,7 @@ def test_forgetting_the_callback_is_told(tmp_path):
             finish(small)
 
 
+@pytest.mark.slow
 def test_an_lstm_is_converted_without_importing_recurrent_or_tfmot():
     code = """
 import sys, keras, compressproj as cp

@@ -56,6 +56,7 @@ def test_an_edit_to_any_source_gives_the_library_another_name(tmp_path, source):
     assert library_name_in(tmp_path) != build.library_name()
 
 
+@pytest.mark.slow
 def test_installs_and_runs_with_no_compiler(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     leave = shutil.ignore_patterns(".*", "*.so", "__pycache__", "build", "runs", "*.egg-info")

@@ -44,6 +44,7 @@ def fit(model, *callbacks, **options):
     "dtype, jit_compile",
     [("float32", False), ("float32", True), ("mixed_bfloat16", False), ("mixed_float16", False)],
 )
+@pytest.mark.slow
 def test_fit_learns_and_reaches_an_exact_sparsity(dtype, jit_compile):
     model = language_model(dtype=dtype)
     history = fit(model, jit_compile=jit_compile)

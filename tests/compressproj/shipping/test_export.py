@@ -140,6 +140,7 @@ def streamable(rng):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_uneven_chunks_match_the_whole_sequence(format, rng, tmp_path):
     check_exports(streamable(rng), format, tmp_path, cuts=[1, 6, 8])
 

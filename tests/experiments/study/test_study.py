@@ -149,6 +149,7 @@ def test_a_merge_pools_the_seeds_of_equal_arms(out, tmp_path):
     assert both["arms"][-1]["inference_speedup"] > 0 and both["arms"][-1]["train_step_ms"] is None
 
 
+@pytest.mark.slow
 def test_a_dry_run_foretells_the_sizes_and_writes_nothing(out, tmp_path, capsys):
     runs.run(out.parent / "config.toml", "--dry-run", "--out", tmp_path / "out")
     listing = capsys.readouterr().out

@@ -67,6 +67,7 @@ def test_a_run_that_is_killed_and_interrupted_resumes(unbroken, tmp_path):
     assert not list(out.rglob(".writing-*")) and not saved_step(out)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_a_checkpoint_has_failed(unbroken, tmp_path, monkeypatch):
     plan, save = runs.plan(tmp_path, runs.STATEFUL), checkpoints.save
 

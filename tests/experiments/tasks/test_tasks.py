@@ -184,6 +184,7 @@ class Line(Task):
 """
 
 
+@pytest.mark.slow
 def test_a_task_of_ones_own(tmp_path):
     (tmp_path / "my task.py").write_text(OWN)
     config = """

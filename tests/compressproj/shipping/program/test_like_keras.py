@@ -62,6 +62,7 @@ def test_every_layer_and_function(name, exported, rt, rng, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("name", models.ALL)
+@pytest.mark.slow
 def test_every_layer_and_function_in_onnx(name, rng, tmp_path):
     model, path = models.build(name), tmp_path / "model.onnx"
     if name in models.STREAMING:
@@ -93,6 +94,7 @@ def with_every_use(structure):
 
 @every_structure
 @pytest.mark.filterwarnings("ignore:compress:", "ignore:.*before its schedules")
+@pytest.mark.slow
 def test_every_structure(structure, exported, rng, tmp_path):
     model, ids = with_every_use(structure), rng.integers(-24, 24, (3, CUTS[-1]), "int32")
     loaded, expected = exported(model), model(ids)
