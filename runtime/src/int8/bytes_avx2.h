@@ -15,6 +15,7 @@ constexpr int kInputOffset = 0;
 constexpr Permutation kNarrow{16, 2}, kWide{32, 2.5};
 
 // |x| times w with the sign of x. Two such products fit in 16 bits, so nothing saturates.
+// Widening both sides to 16 bits is exact too, and no faster.
 inline Sums Dot(Sums sums, Bytes x, Bytes w) {
   const __m256i signed_w = _mm256_sign_epi8((__m256i)w, (__m256i)x);
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)x), signed_w);

@@ -13,8 +13,7 @@ constexpr int kBlockVectors = kLine / kLanes;  // Blocks are best when they are 
 
 template <Reach kReach, int V, int W = kByteDepth>
 constexpr Int8Kernel KernelOf(double cost) {
-  using Kernel = PanelKernel<kReach, V, W>;
-  return {Kernel::kShape, cost, Kernel::kWidens ? kWidenedRows : 0, Kernel::Multiply};
+  return {PanelKernel<kReach, V, W>::kShape, cost, PanelKernel<kReach, V, W>::Multiply};
 }
 
 // Shared places take one permute for all the vectors of a panel, and no memory to speak of.

@@ -34,15 +34,13 @@ struct PackedBytes {
 // kWidestWindow bytes can be read after the end of each row. What they hold does not matter.
 struct QuantizedRows {
   Rows<const std::int8_t> bytes;
-  Rows<const std::int16_t> widened;  // The same numbers, if the kernel asks for them.
   const float* scales;
   Size count;
 };
 
 struct Int8Kernel {
   FetchShape shape;
-  double cost;       // The time of a fetch, for each of its lanes. That of kAll is 1.
-  int widened_rows;  // With this many rows or more, it reads them widened too. 0 means never.
+  double cost;  // The time of a fetch, for each of its lanes. That of kAll is 1.
 
   // Computes the panels from `begin` to `end`, for all rows.
   void (*multiply)(const PackedBytes&, Size begin, Size end, const QuantizedRows&, Out y);

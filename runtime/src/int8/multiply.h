@@ -1,7 +1,7 @@
 // The one kernel behind all four ways to fetch. It computes a panel of V vectors for R rows.
 #pragma once
 
-#include "int8/widened.h"
+#include "int8/bytes.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
@@ -9,11 +9,8 @@ template <Reach kReach, int V, int W>
 struct PanelKernel {
   static constexpr FetchShape kShape{kReach, V * kLanes, kByteDepth, W};
 
-  static constexpr bool kWidens = kReach == Reach::kAll && kWidenedRows > 0;
-
   // The sums of this many rows leave enough registers for the rest.
-  static constexpr int kMostRows =
-      kWidens ? kWidenedRows : std::min(8, (kRegisters == 32 ? 24 : 8) / V);
+  static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24 : 8) / V);
 
   static void Multiply(const PackedBytes& packed, Size begin, Size end, const QuantizedRows& x,
                        Out y) {
@@ -34,35 +31,16 @@ struct PanelKernel {
   template <int R>
   [[gnu::flatten, gnu::noinline]] static void Some(PackedBytes packed, Size begin, Size end,
                                                    QuantizedRows x, Size row, Out y) {
-    for (Size index = begin; index < end; ++index) {
-      Sums sums[R][V];
-      if constexpr (kWidens && R == kWidenedRows) {
-        AddWidened(packed, packed.panels[index], x.widened.At(row, 0), sums);
-      } else {
-        Add(packed, index, x.bytes.At(row, 0), sums);
-      }
-      ScaleAndStore(packed, index, sums, x.scales + row, y.At(row, 0));
-    }
+    for (Size panel = begin; panel < end; ++panel) Panel<R>(packed, panel, x, row, y);
   }
 
   template <int R>
-  static void AddWidened(const PackedBytes& packed, const FetchedPanel& panel,
-                         Rows<const std::int16_t> rows, Sums (&totals)[R][V]) {
-    const std::int8_t* const bytes = packed.bytes + panel.first_fetch * kFetchBytes;
-    Unroll<V>([&](auto v) {
-      Sums sums[R];
-      SumWidened(rows.At(0, packed.starts[panel.first_fetch]), bytes + v * sizeof(Bytes),
-                 kFetchBytes, panel.fetches, sums);
-      Unroll<R>([&](auto r) { totals[r][v] = sums[r]; });
-    });
-  }
-
-  template <int R>
-  static void Add(const PackedBytes& packed, Size index, Rows<const std::int8_t> rows,
-                  Sums (&totals)[R][V]) {
+  static void Panel(const PackedBytes& packed, Size index, const QuantizedRows& x, Size row,
+                    Out y) {
     // With a single sum, each fetch would wait for the one before it. So two take turns.
     constexpr int kTurns = R * V == 1 ? 2 : 1;
     const FetchedPanel panel = packed.panels[index];
+    const Rows<const std::int8_t> rows = x.bytes.At(row, 0);
     const std::int8_t* bytes = packed.bytes + panel.first_fetch * kFetchBytes;
     const std::int8_t* const end = bytes + panel.fetches * kFetchBytes;
     const std::int32_t* starts = packed.starts + panel.first_fetch * kStartWords;
@@ -85,29 +63,24 @@ struct PanelKernel {
     if (panel.fetches % kTurns) fetch(std::integral_constant<int, 0>{});
     while (bytes != end) Unroll<kTurns>(fetch);
     if constexpr (kTurns == 2) sums[0][0][0] = (Sums)((Bits)sums[0][0][0] + (Bits)sums[1][0][0]);
-    Unroll<R * V>([&](auto i) { totals[i / V][i % V] = sums[0][i / V][i % V]; });
-  }
 
-  template <int R>
-  static void ScaleAndStore(const PackedBytes& packed, Size index, const Sums (&sums)[R][V],
-                            const float* row_scales, Out y) {
-    const FetchedPanel panel = packed.panels[index];
     const float* const scales = packed.scales + index * V * kLanes;
+    const float* const row_scales = x.scales + row;
     const std::int32_t* const order = kReach == Reach::kOwnPlaces ? packed.order : nullptr;
     Vec results[R][V];
     Unroll<R * V>([&](auto i) {
-      const Vec total = __builtin_convertvector(sums[i / V][i % V], Vec);
+      const Vec total = __builtin_convertvector(sums[0][i / V][i % V], Vec);
       results[i / V][i % V] = total * Load(scales + i % V * kLanes) * row_scales[i / V];
     });
     if (panel.outputs == V * kLanes && !order) {
       Unroll<R * V>([&](auto i) {
-        Store(y[i / V] + panel.first_output + i % V * kLanes, results[i / V][i % V]);
+        Store(y[row + i / V] + panel.first_output + i % V * kLanes, results[i / V][i % V]);
       });
       return;
     }
     float spilled[R][V * kLanes];
     Unroll<R * V>([&](auto i) { Store(spilled[i / V] + i % V * kLanes, results[i / V][i % V]); });
-    for (int r = 0; r < R; ++r) StoreApart(spilled[r], panel, order, y[r]);
+    for (int r = 0; r < R; ++r) StoreApart(spilled[r], panel, order, y[row + r]);
   }
 
   static Bytes Inputs(const std::int8_t* from, const std::int32_t* shared, const std::int8_t* own) {

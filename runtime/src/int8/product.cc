@@ -78,26 +78,23 @@ void Int8Product::Pack(Workspace& workspace, const FetchPlan& plan, const float*
   packed_ = {workspace.Keep(plan.panels), bytes, starts, biases, lane_scales, order};
 }
 
-// The scratch holds the scales of a chunk's rows, then the rows, and then any widened ones.
+// The scratch holds the scales of a chunk's rows, and then the rows.
 Size Int8Product::ScratchFloats(Size rows, int) const {
-  const Size bytes = std::min(rows, chunk_rows_) * row_bytes_ * (Widens(rows) ? 3 : 1);
-  return kMostChunkRows + (bytes + kWidestWindow) / sizeof(float);
+  return kMostChunkRows +
+         (std::min(rows, chunk_rows_) * row_bytes_ + kWidestWindow) / sizeof(float);
 }
 
 void Int8Product::Run(Team& team, Size rows, In x, Out y, Scratch& scratch) const {
   float* const scales = scratch.floats;
   const Rows<std::int8_t> bytes{reinterpret_cast<std::int8_t*>(scales + kMostChunkRows),
                                 row_bytes_};
-  const Rows<std::int16_t> widened{
-      reinterpret_cast<std::int16_t*>(bytes[std::min(rows, chunk_rows_)]), row_bytes_};
   const Size tasks = std::max<Size>(
       weight_bytes_ / (rows == 1 ? kOneRowTaskBytes : kManyRowsTaskBytes), 4 * team.size() - 3);
   const Size task_panels = tasks == 1 ? panels_ : CeilDiv(panels_, tasks);
   for (Size first = 0; first < rows; first += chunk_rows_) {
-    const QuantizedRows chunk{bytes, widened, scales, std::min(chunk_rows_, rows - first)};
+    const QuantizedRows chunk{bytes, scales, std::min(chunk_rows_, rows - first)};
     for (Size row = 0; row < chunk.count; ++row) {
       scales[row] = kernels_.quantize(x[first + row], inputs_, bytes[row]);
-      if (Widens(rows)) std::copy_n(bytes[row], inputs_, widened[row]);
     }
     const auto multiply = [&](Size task, int) {
       const Size begin = task * task_panels, end = std::min(panels_, begin + task_panels);

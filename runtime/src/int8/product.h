@@ -25,7 +25,6 @@ class Int8Product final : public Product {
 
  private:
   void Pack(Workspace& workspace, const FetchPlan& plan, const float* scales);
-  bool Widens(Size rows) const { return kernel_.widened_rows && rows >= kernel_.widened_rows; }
 
   const Int8Kernels& kernels_;
   const Int8Kernel& kernel_;
