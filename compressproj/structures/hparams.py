@@ -86,8 +86,9 @@ def from_hparams(hparams: Mapping[str, Any] | str, name: str | None = None) -> S
         if given(key) != default:
             raise ValueError(f"{key}={given(key)!r} is not supported; {remedy}.")
     options = ("weight", "first_order_gradient", "second_order_gradient", "compression")
+    structure: Structure
     if one_of("prune_option", given("prune_option"), options) != "compression":
-        structure: Structure = _pruned(given)
+        structure = _pruned(given)
     elif given("compression_option") in _OPTIONS:
         structure = _OPTIONS[given("compression_option")](given)
     else:

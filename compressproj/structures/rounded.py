@@ -9,7 +9,7 @@ from compressproj.backend.einsum import Product
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable, with_role
 from compressproj.structures.base import Cost, Pruning, Structure
-from compressproj.structures.stages import DenseStage, SharedStage
+from compressproj.structures.stages import DenseStage, PermutationStage, SharedStage
 from compressproj.structures.stages.base import Chain, chain_product
 from compressproj.structures.stages.rounding import RoundingStage
 
@@ -48,7 +48,7 @@ class Rounded(Pruning):
     def stages(self, theta: Theta, shape: Shape) -> Chain:
         chain: Chain = ()
         for stage in self._weights(theta, shape):
-            if self.inputs and stage.multiply_adds:
+            if self.inputs and not isinstance(stage, PermutationStage):
                 parts = (stage.runs, stage.stride) if isinstance(stage, SharedStage) else ()
                 chain += (RoundingStage(stage.sizes[0], *parts),)
             chain += (stage,)

@@ -89,7 +89,9 @@ def _as_function(
 
         return value, backward
 
-    return attached(tf.stop_gradient(tf.convert_to_tensor(gradient)), *sources, *arriving)
+    # The gradient of a tf.function is a graph of its own, and the next one can read only from that.
+    here = [tf.identity(tensor) for tensor in [*sources, *arriving]]
+    return attached(tf.stop_gradient(tf.convert_to_tensor(gradient)), *here)
 
 
 def _is_float(leaf: Nest) -> bool:

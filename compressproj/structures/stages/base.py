@@ -43,7 +43,7 @@ class Stage(abc.ABC):
 
     def rounded(self) -> "Stage | None":
         """The stage with its weights as int8 holds them, or None if it knows no such form."""
-        return None if self.multiply_adds else self
+        return None
 
 
 Chain = tuple[Stage, ...]

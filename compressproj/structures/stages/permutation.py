@@ -31,6 +31,9 @@ class PermutationStage(Stage):
     def multiply_adds(self) -> int:
         return 0
 
+    def rounded(self) -> "PermutationStage":
+        return self
+
     def einsum(self, transposed: bool) -> Product:
         axes, order = list(self.axes), list(self.order)
         if transposed:  # The transpose of a permutation is its inverse.

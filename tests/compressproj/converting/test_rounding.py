@@ -22,6 +22,7 @@ def projection(structure):
 def test_the_forward_pass_is_that_of_the_runtime(structure, exported, rng):
     model, x = cp.with_rounding(plain := projection(structure)), normal(rng, 5, 32)
     found = exported(model, quantize="int8", check=True)(x)
+    assert_close(tf.function(model, autograph=False)(x), model(x))
     assert relative_error(found, model(x)) < relative_error(found, plain(x)) / 5
 
 
