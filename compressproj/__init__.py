@@ -12,6 +12,7 @@ from compressproj.pruning.schedules import OneShot, Polynomial, Schedule, Stepwi
 from compressproj.pruning.scores import (
     AccumulatedGradient,
     FirstOrder,
+    InputWeighted,
     Magnitude,
     NofM,
     Random,
@@ -51,6 +52,7 @@ __all__ = [
     "FirstOrder",
     "HandOver",
     "InputOutput",
+    "InputWeighted",
     "LowRank",
     "Magnitude",
     "MixedBlock",

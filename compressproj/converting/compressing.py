@@ -1,36 +1,24 @@
 """`compress` and `freeze`: a copy of a model with its matrices in other structures."""
 
-import collections
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
-import numpy as np
-
 from compressproj.converting import plans
-from compressproj.core.theta import Arrays, prefixed
-from compressproj.layers import StructuredLayer, counterparts, initial
-from compressproj.layers.base import one_or_each
-from compressproj.layers.weight import Weight
-from compressproj.models import checking, copying, internals, tree
+from compressproj.converting.calibration.calibrating import calibrate
+from compressproj.converting.calibration.survey import Survey
+from compressproj.converting.calibration.twin import Twin
+from compressproj.converting.conversion import Conversion
+from compressproj.core.theta import Arrays
+from compressproj.layers import counterparts
+from compressproj.models import checking, copying, tree
+from compressproj.models.batches import Batches
 from compressproj.models.internals import Layer
 from compressproj.models.nests import Nest
-from compressproj.structures import Dense, Structure
-from compressproj.structures.base import checked_variables
-from compressproj.structures.fitting import relative_error
+from compressproj.structures import Dense, Pruned, Structure
 from compressproj.structures.matrices import Held, Structures
 from compressproj.structures.parsing import as_structure
 from compressproj.training import shortfalls, updates
-
-_BAD_FIT = 0.5  # a relative error
-_DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
-_STOCK = tuple(
-    kind
-    for kind in vars(keras.layers).values()
-    if isinstance(kind, type) and issubclass(kind, Layer) and kind is not Layer
-)
-_QUANTIZED = "it is quantized; compress the float model, and export that with quantize='int8'."
 
 
 def compress(
@@ -46,21 +34,32 @@ def compress(
     ("lstm/recurrent_kernel"); the first match wins, and what nothing matches stays as it is.
     One warning names what had to stay dense, and trained matrices that are fitted badly.
 
+    With a `sample` of inputs, as arrays or a dataset, each matrix is fitted so that its outputs on
+    the inputs that it really gets change least. That loses far less than fitting the weights alone.
+
     Unless `check` is off, the copy is compared with `model` on a few rows of `sample`, or of seeded
     inputs. A `ValueError` names the first layer that computes something else.
     """
     tree.check_model(model)
-    conversion = _Conversion(model)
+    conversion = Conversion(model)
     if isinstance(structure, Mapping):
         conversion.apply(plans.resolve(model, structure))
     else:
         conversion.apply(conversion.everywhere(as_structure(structure)))
     small = copying.replaced(model, conversion.replacements)
     updates.start([new for new in conversion.replacements.values() if isinstance(new, Layer)])
+    batches = None if sample is None else Batches(model, sample)
+    first = batches and batches.first()
     if check:
-        checking.check_copy(model, small, sample, "compress", conversion.fitted_values())
-    if conversion.notes:
-        warnings.warn("\n".join(["compress:", *conversion.notes]), stacklevel=2)
+        checking.check_copy(model, small, first, "compress", conversion.fitted_values())
+    if batches and conversion.lossy:
+        _calibrate(model, small, conversion, batches)
+    elif blind := [
+        n for n, s in conversion.lossy.items() if isinstance(s, Pruned) and s.needs_sample
+    ]:
+        conversion.notes.append(f"- {', '.join(blind)}: the score needs a sample; give one.")
+    if notes := [*conversion.notes, *conversion.bad_fits()]:
+        warnings.warn("\n".join(["compress:", *notes]), stacklevel=2)
     return small
 
 
@@ -101,148 +100,13 @@ def transformed(model: Layer, change: Callable[[Held], tuple[Structure, Arrays]]
     return copying.replaced(model, replacements)
 
 
-class _Conversion:
-    def __init__(self, model: Layer) -> None:
-        self.replacements: dict[int, Layer | keras.Variable] = {}
-        self.notes: list[str] = []
-        self._layers = list(tree.walk(model))
-        self._holders = collections.Counter(
-            id(variable) for _, layer in self._layers for variable in tree.variables(layer)
+def _calibrate(model: Layer, small: Layer, conversion: Conversion, batches: Batches) -> None:
+    twin = Twin(model)
+    survey = Survey.of(twin, batches, [name for name in conversion.lossy if name in twin.places])
+    errors = calibrate(small, survey, batches, conversion.lossy)
+    conversion.errors |= {name: errors[name] for name in errors if name in conversion.errors}
+    if unseen := [name for name in conversion.lossy if name not in errors]:
+        conversion.notes.append(
+            f"- {', '.join(unseen)}: fitted by the weights alone, since the sample does not show "
+            "what they multiply."
         )
-        normalised = keras.layers.SpectralNormalization
-        self._overwritten = {
-            id(lr.kernel) for _, lr in self._layers if isinstance(lr, normalised) and lr.built
-        }
-        self._trained = _looks_trained(model)
-        self._fitted: list[tuple[keras.Variable, StructuredLayer, str]] = []
-        self._refitted = False  # whether a matrix that had a structure was given a lossy one
-
-    def fitted_values(self) -> checking.Values | None:
-        """What the original's variables must hold to equal the copy, if any values can."""
-        if self._refitted:
-            return None
-        return [(old, new.as_keras_holds(new.dense_matrix(n))) for old, new, n in self._fitted]
-
-    def everywhere(self, structure: Structure) -> dict[str, Structure]:
-        """All kernels and embeddings of Keras' layers and ours. Others must be asked for."""
-        chosen = {}
-        for path, layer in self._layers:
-            if layer.quantization_mode and not tree.matrices(layer):
-                self._stays(path, _QUANTIZED)
-            elif not layer.built and counterparts.find(layer):
-                self._stays(path, "it has no weights yet; call the model once, first.")
-            for name, held in tree.matrices(layer).items():
-                if isinstance(held.source, StructuredLayer) or _is_known(layer, name):
-                    chosen[f"{path}/{name}"] = structure
-                elif structure != Dense():
-                    self._stays(f"{path}/{name}", "only a glob that names it compresses it.")
-        return chosen
-
-    def apply(self, plan: Mapping[str, Structure]) -> None:
-        for path, layer in self._layers:
-            held = tree.matrices(layer)
-            wanted = {
-                name: plan[f"{path}/{name}"]
-                for name, matrix in held.items()
-                if self._fits(f"{path}/{name}", plan.get(f"{path}/{name}"), layer, matrix)
-            }
-            try:
-                if wanted:
-                    self._convert(path, layer, held, wanted)
-            except ValueError as error:
-                self._stays(path, str(error))
-
-    def _fits(self, name: str, structure: Structure | None, layer: Layer, held: Held) -> bool:
-        if structure is None or id(held.source) in self.replacements:
-            return False
-        try:
-            if layer.quantization_mode:
-                raise ValueError(_QUANTIZED)
-            if id(held.source) in self._overwritten:
-                raise ValueError("SpectralNormalization writes to the whole matrix at each step.")
-            checked_variables(structure, held.shape)
-        except ValueError as error:
-            self._stays(name, str(error))
-            return False
-        return True
-
-    def _convert(
-        self, path: str, layer: Layer, held: dict[str, Held], wanted: dict[str, Structure]
-    ) -> None:
-        if isinstance(layer, StructuredLayer):
-            fitted = {n: (s, self._fit(f"{path}/{n}", s, held[n])) for n, s in wanted.items()}
-            self.replacements[id(layer)] = layer.restructured(fitted)
-            return
-        tied = any(self._holders[id(matrix.source)] > 1 for matrix in held.values())
-        if not tied and (kind := counterparts.find(layer)):
-            self._stand_in(path, layer, kind, held, dict.fromkeys(held, Dense()) | wanted)
-            return
-        for name, structure in wanted.items():
-            source = held[name].source
-            if isinstance(source, Weight):
-                theta = self._fit(f"{path}/{name}", structure, held[name])
-                new = source.restructured({source.name: (structure, theta)})
-                self.replacements[id(source)] = new
-            elif structure != Dense():
-                matrix = tree.as_stored(layer, source)
-                with initial.skipped():
-                    new = Weight.of(source, structure, matrix.shape)
-                new.assign(prefixed(new.name, self._fit(f"{path}/{name}", structure, matrix)))
-                self.replacements[id(source)] = new
-                self._fitted.append((source, new, new.name))
-
-    def _stand_in(
-        self,
-        path: str,
-        layer: Layer,
-        kind: type[StructuredLayer],
-        held: dict[str, Held],
-        structures: dict[str, Structure],
-    ) -> None:
-        with initial.skipped():
-            new = kind.like(layer, one_or_each(structures))
-            internals.build_like(new, layer)
-        for name, structure in structures.items():
-            new.assign(prefixed(name, self._fit(f"{path}/{name}", structure, held[name])))
-            new.set_trainable(name, held[name].source.trainable)
-            if structure != Dense():
-                self._fitted.append((held[name].source, new, name))
-        for old in tree.vectors(layer):
-            new.assign({old.name: old.numpy().reshape(new.theta[old.name].shape)})
-            new.set_trainable(old.name, old.trainable)
-            self.replacements[id(old)] = new.theta[old.name]
-        new.take_state(layer)
-        new.autocast = layer.autocast
-        self.replacements[id(layer)] = new
-
-    def _fit(self, name: str, structure: Structure, held: Held) -> Arrays:
-        matrix, kept = held.dense(), held.unpruned()
-        fitted = Held.fitted(structure, matrix, held.shape, kept)
-        self._refitted |= isinstance(held.source, StructuredLayer) and structure != Dense()
-        keeps = None if kept is None else fitted.unpruned()
-        if kept is not None and keeps is not None and (keeps & ~kept).any():
-            self.notes.append(f"- {name} was pruned; under {structure} some weights can return.")
-        if self._trained:
-            error = relative_error(fitted.dense(), matrix)
-            if error > _BAD_FIT:
-                self.notes.append(
-                    f"- {name} is fitted badly by {structure}, with an error of {error:.0%}; "
-                    "train it further, or compress it less."
-                )
-        return dict(fitted.theta)
-
-    def _stays(self, name: str, reason: str) -> None:
-        self.notes.append(f"- {name} stays as it is: {reason}")
-
-
-def _is_known(layer: Layer, matrix: str) -> bool:
-    """Whether a matrix is a kernel or a table of embeddings in one of Keras' own layers."""
-    owner = getattr(layer, "cell", layer)
-    depthwise = isinstance(layer, _DEPTHWISE) or matrix == "depthwise_kernel"
-    return isinstance(owner, _STOCK) and not depthwise and matrix.endswith(("kernel", "embeddings"))
-
-
-def _looks_trained(model: Layer) -> bool:
-    """Biases start as one or two constants. A model without any may be trained."""
-    biases = [np.asarray(v) for v in model.weights if v.name in ("bias", "beta")]
-    return not biases or any(((bias != 0) & (bias != 1)).any() for bias in biases)

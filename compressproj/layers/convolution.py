@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.backend import einsum
 from compressproj.backend.einsum import dense_product
 from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import Theta, cast
@@ -97,6 +98,15 @@ class Convolution(ProjectionLayer):
         if self.lora_enabled:
             y += self.adapted(theta, x)
         return y + keras.ops.cast(theta["bias"], y.dtype) if self.use_bias else y
+
+    def multiplied(self, x: tf.Tensor) -> tf.Tensor:
+        """The patches, which a convolution of each channel with the identity lays out."""
+        taps, spatial = math.prod(self.kernel_size), x.shape[-self.rank - 1 : -1]
+        channels = tf.reshape(keras.ops.moveaxis(x, -1, -self.rank - 1), [-1, *spatial, 1])
+        identity = tf.reshape(tf.eye(taps, dtype=x.dtype), [*self.kernel_size, 1, taps])
+        patches = self._convolved(channels, identity)
+        patches = tf.reshape(patches, [-1, self.channels, *patches.shape[1:]])
+        return einsum.reshape_last(keras.ops.moveaxis(patches, 1, -2), 2, [self.channels * taps])
 
     def adapted(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         a, b = self.adapter(theta, x.dtype)

@@ -117,9 +117,11 @@ class EinsumProjection(ProjectionLayer):
         change = tf.tensordot(*self.adapter(theta, x.dtype), 1)
         return dense_product(self.as_matrix(change), False)(x)
 
+    def multiplied(self, x: tf.Tensor) -> tf.Tensor:
+        return einsum.reshape_last(x, len(self.input_sizes), [math.prod(self.input_sizes)])
+
     def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
-        x = keras.ops.convert_to_tensor(x, sparse=False)
-        x = einsum.reshape_last(x, len(self.input_sizes), [math.prod(self.input_sizes)])
+        x = self.multiplied(keras.ops.convert_to_tensor(x, sparse=False))
         return einsum.reshape_last(super().linear(theta, x), 1, self.output_sizes)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:

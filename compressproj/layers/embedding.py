@@ -8,6 +8,7 @@ import tensorflow as tf
 from compressproj.backend.einsum import dense_product
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import cast
+from compressproj.layers import watching
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import (
@@ -109,6 +110,8 @@ class EmbeddingLayer(AdaptableLayer):
         ids = tf.where(ids < 0, ids + self.input_dim, ids)
         if ids.dtype == tf.int64:  # A plain cast could wrap round into the table.
             ids = tf.saturate_cast(ids, tf.int32)
+        if watching.is_watched(self):
+            watching.show(self, "embeddings", ids[..., None], ids != 0 if self.mask_zero else None)
         structure, shape = self.matrices["embeddings"]
         theta = cast(self.tapped(self.theta, "embeddings"), self.variable_dtype)
         rows = structure.lookup(theta, ids, shape)
@@ -118,6 +121,8 @@ class EmbeddingLayer(AdaptableLayer):
         return tf.cast(rows, self.compute_dtype)
 
     def _logits(self, x: tf.Tensor) -> tf.Tensor:
+        if watching.is_watched(self):
+            watching.show(self, "embeddings", x, None)
         structure, shape = self.matrices["embeddings"]
         theta = self.tapped(self.theta, "embeddings")
         logits = structure.input_gradient(theta, x, shape, self.compute_path)

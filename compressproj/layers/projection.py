@@ -10,6 +10,7 @@ from compressproj.backend.einsum import dense_product
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import TensorLike, Theta, cast
 from compressproj.core.values import whole_number
+from compressproj.layers import watching
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import (
@@ -93,7 +94,15 @@ class ProjectionLayer(AdaptableLayer):
         self.add_adapter_if_asked()
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if watching.is_watched(self):
+            x = inputs.flat_values if isinstance(inputs, tf.RaggedTensor) else inputs
+            x = keras.ops.convert_to_tensor(x, self.compute_dtype, sparse=False)
+            watching.show(self, "kernel", self.multiplied(x), getattr(inputs, "_keras_mask", None))
         return self.fprop(self.theta, inputs)
+
+    def multiplied(self, x: tf.Tensor) -> tf.Tensor:
+        """The `[..., input_dim]` that the matrix multiplies when the layer is given `x`."""
+        return x
 
     def fprop(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         """The layer's output for the given `theta`; its own variables are not read."""

@@ -19,6 +19,11 @@ class Arguments(NamedTuple):
     by_name: dict[str, Nest]
 
 
+def declared_specs(model: Layer) -> Nest:
+    """None for a model that declares no inputs."""
+    return next((_map(_spec, inputs) for inputs in _declared(model)), None)
+
+
 def input_specs(model: Layer, sample: Nest = None) -> Nest:
     """The specs that the model declares, or else those of `sample` with any batch size."""
     if declared := _declared(model):

@@ -25,6 +25,9 @@ class Score(Value, abc.ABC):
     """
 
     NEEDS_GRADIENT: ClassVar[bool] = False  # If so, theta["gradient"] is that of the last step.
+    # If so, calibration chooses the blocks by the outputs' error, which it passes as theta["w"].
+    STANDS_FOR_ERROR: ClassVar[bool] = False
+    EARLIER: ClassVar[tuple[str, ...]] = ()  # its entries that hold earlier values of the weights
 
     @abc.abstractmethod
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
@@ -36,6 +39,10 @@ class Score(Value, abc.ABC):
 
     def start(self, matrix: np.ndarray) -> Arrays:
         """Those of its entries that do not start as zeros."""
+        return {}
+
+    def measured(self, input_norms: np.ndarray) -> Arrays:
+        """Those of its entries that follow from the root mean square of each input, on a sample."""
         return {}
 
     def observe(self, theta: Theta, step: tf.Tensor) -> Tensors:
@@ -51,6 +58,8 @@ class Score(Value, abc.ABC):
 class Magnitude(Score):
     """The "mean" or the "max" of a block's |w|."""
 
+    STANDS_FOR_ERROR: ClassVar[bool] = True
+
     pooling: str = "mean"
 
     def __post_init__(self) -> None:
@@ -58,6 +67,26 @@ class Magnitude(Score):
 
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
         return grid.pool(tf.abs(theta["w"]), self.pooling)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class InputWeighted(Magnitude):
+    """|w| times the norm of its input (Sun et al., 2024), which `compress` takes from its sample."""
+
+    STANDS_FOR_ERROR: ClassVar[bool] = False
+
+    def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
+        return {"input_norms": Variable((grid.inputs,), trainable=False)}
+
+    def start(self, matrix: np.ndarray) -> Arrays:
+        return {"input_norms": np.ones(len(matrix), matrix.dtype)}
+
+    def measured(self, input_norms: np.ndarray) -> Arrays:
+        return {"input_norms": input_norms}
+
+    def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
+        norms = tf.cast(theta["input_norms"], theta["w"].dtype)
+        return grid.pool(tf.abs(theta["w"]) * norms[:, None], self.pooling)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -162,6 +191,8 @@ class NofM(Score):
     takes the smallest of the other weights first. In a convolution the neighbours are the input
     channels at one position of the patch.
     """
+
+    STANDS_FOR_ERROR: ClassVar[bool] = True
 
     n: int
     m: int

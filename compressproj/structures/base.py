@@ -17,6 +17,7 @@ from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, Theta, Va
 from compressproj.core.values import Value
 from compressproj.structures import fitting
 from compressproj.structures.forms import Compact
+from compressproj.structures.objective import Objective
 from compressproj.structures.stages import DenseStage
 from compressproj.structures.stages.base import (
     Chain,
@@ -26,7 +27,7 @@ from compressproj.structures.stages.base import (
 )
 
 # The members that give the matrix, or its products, without calling `to_dense`.
-_SHORTCUTS = ("stages", "product", "freeze", "compact")
+_SHORTCUTS = ("stages", "product", "freeze", "compact", "calibrated")
 
 
 class Cost(NamedTuple):
@@ -82,6 +83,11 @@ class Structure(Value, abc.ABC):
         start = self.init(shape, Draw(np.random.default_rng(0), float(np.std(matrix)) or 1.0))
         names = [name for name, v in self.variables(shape).items() if v.trainable]
         return fitting.least_squares(lambda t: self.to_dense(t, shape), start, names, matrix)
+
+    def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
+        """The `theta` whose outputs on real inputs are closest. That of `from_dense` is given."""
+        names = [name for name, v in self.variables(shape).items() if v.trainable]
+        return fitting.whitened(lambda t: self.to_dense(t, shape), theta, names, objective)
 
     # Multiplying. A subclass overrides `product` at most, since the others are built on that.
 

@@ -9,8 +9,10 @@ import tensorflow as tf
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import one_of, whole_number
+from compressproj.structures import solving
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.forms import Sparse
+from compressproj.structures.objective import Objective
 from compressproj.structures.sizes import require_divisible
 from compressproj.structures.stages import DiagonalStage
 from compressproj.structures.stages.base import Chain
@@ -60,6 +62,11 @@ class BlockDiagonal(Structure):
 
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
         return self.decode({"c_matrix": self._diagonal(matrix, shape)}, shape)
+
+    def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
+        ones = self._looped.from_dense(np.ones_like(objective.target), shape)
+        kept = BlockDiagonal(self.num_blocks, "mask").decode(ones, shape)["c_mask"] != 0
+        return self.from_dense(solving.on_mask(objective, kept), shape)
 
     def stages(self, theta: Theta, shape: Shape) -> Chain:
         if self.method == "loop":

@@ -16,9 +16,10 @@ from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import fraction
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid, block_shape
-from compressproj.structures import indices, patterns
+from compressproj.structures import indices, patterns, solving
 from compressproj.structures.base import Cost, Pruning
 from compressproj.structures.forms import Sparse
+from compressproj.structures.objective import Objective
 from compressproj.structures.stages.base import Chain
 from compressproj.structures.stages.sparse import SparseStage
 
@@ -115,13 +116,18 @@ class BlockSparse(Pruning):
         return {"values": draw.variable(values)} | indices.from_places(places, grid)
 
     def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:
-        grid, kept = self.grid(shape), self.variables(shape)["rows"].shape[0]
-        if self.pattern == "random":
+        return gather_blocks(matrix, self._largest(matrix, shape, unpruned), self.grid(shape))
+
+    def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
+        grid, flags = self.grid(shape), np.zeros(0, bool)
+
+        def choose(scores: np.ndarray) -> np.ndarray:
+            nonlocal flags
+            flags = self._largest(scores, shape, objective.allowed)
             with tracing.eagerly():
-                scores = grid.magnitudes(tf.constant(matrix))
-                flags = masks.keep_largest(scores, kept, blocks_of(unpruned, grid)).numpy()
-        else:
-            flags = grid.flags(patterns.places(self.pattern, grid, kept, None))
+                return grid.weights(flags).numpy()
+
+        matrix = solving.pruned(objective, choose)
         return gather_blocks(matrix, flags, grid)
 
     def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray:
@@ -159,6 +165,15 @@ class BlockSparse(Pruning):
         padded.check_format()  # SciPy would follow a wrong index out of its arrays.
         inside = np.flatnonzero(np.arange(width) < grid.widths()[:, None])
         return Sparse(padded.tocsr()[inside].T.tocsr()[: shape.inputs])
+
+    def _largest(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> np.ndarray:
+        """Flags the blocks to keep of `matrix`, unless the pattern is fixed."""
+        grid, kept = self.grid(shape), self.variables(shape)["rows"].shape[0]
+        if self.pattern != "random":
+            return grid.flags(patterns.places(self.pattern, grid, kept, None))
+        with tracing.eagerly():
+            scores = grid.magnitudes(tf.constant(matrix))
+            return masks.keep_largest(scores, kept, blocks_of(unpruned, grid)).numpy()
 
     def _stage(self, theta: Theta, shape: Shape) -> SparseStage:
         return SparseStage(self.grid(shape), theta["values"], theta["rows"], theta["starts"])

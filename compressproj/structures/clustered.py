@@ -13,11 +13,13 @@ from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import whole_number
 from compressproj.pruning.grid import Grid
+from compressproj.structures import solving
 from compressproj.structures.base import Cost, Pruning, Structure
 from compressproj.structures.block_sparse import BlockSparse
 from compressproj.structures.dense import Dense
 from compressproj.structures.forms import Compact
 from compressproj.structures.matrices import Held
+from compressproj.structures.objective import Objective
 from compressproj.structures.sizes import require_divisible
 from compressproj.structures.stages.base import Chain
 from compressproj.structures.stages.codebook import CodebookStage
@@ -67,6 +69,32 @@ class Clustered(Pruning):
 
     def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:
         return self._clustered(Held.fitted(self._inner, matrix, shape, unpruned).theta)
+
+    def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
+        """Prunes, finds a codebook by weighted k-means, and lets the codes offset their errors."""
+        from scipy.cluster import vq
+
+        inner = self._inner.calibrated(arrays(self._looked_up(theta, shape)), shape, objective)
+        numbered = np.arange(objective.target.size).reshape(objective.target.shape)
+        if self.sparsity:
+            grid = Grid(shape.inputs, shape.groups, shape.units, (1, self.width))
+            columns = np.repeat(np.arange(grid.columns), np.diff(inner["starts"]))
+            numbered = numbered.reshape(grid.rows, grid.columns, -1)[inner["rows"], columns]
+        places = numbered.reshape(-1, self.width)  # where each run lies in the matrix
+        if not len(places):
+            return theta
+        theta = self._clustered(inner)
+        runs, weights = inner[self._key].reshape(places.shape), objective.scales.flat[places] ** 2
+        theta["codebook"] = _weighted_means(runs, weights.mean(1), theta["codebook"])
+
+        def nearest(matrix: np.ndarray) -> np.ndarray:
+            theta["codes"] = vq.vq(matrix.flat[places], theta["codebook"])[0].astype(np.int32)
+            found = np.zeros_like(matrix)
+            found.flat[places] = theta["codebook"][theta["codes"]]
+            return found
+
+        solving.alternating(objective, nearest)
+        return Structure.calibrated(self, theta, shape, dataclasses.replace(objective, rounds=3))
 
     def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray | None:
         return Held(self._inner, shape, self._looked_up(arrays(theta), shape)).unpruned()
@@ -147,6 +175,20 @@ class Clustered(Pruning):
         codebook = np.pad(centres, [(0, k - len(centres)), (0, 0)]).astype(runs.dtype)
         others = {key: value for key, value in inner.items() if key != self._key}
         return {"codebook": codebook, "codes": codes.astype(np.int32)} | others
+
+
+def _weighted_means(runs: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Lloyd's iterations from `centres`, in which each run counts by its weight."""
+    from scipy.cluster import vq
+
+    taken = np.random.default_rng(0).permutation(len(runs))[:_SAMPLE]
+    runs, weights, centres = runs[taken], weights[taken], centres.astype(np.float32)
+    for _ in range(20):
+        codes = vq.vq(runs, centres)[0]
+        totals = np.bincount(codes, weights, len(centres))
+        sums = np.stack([np.bincount(codes, weights * x, len(centres)) for x in runs.T], 1)
+        centres[totals > 0] = sums[totals > 0] / totals[totals > 0, None]
+    return centres
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

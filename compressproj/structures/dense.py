@@ -8,6 +8,7 @@ import tensorflow as tf
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.structures.base import Structure
+from compressproj.structures.objective import Objective
 from compressproj.structures.stages import DenseStage
 from compressproj.structures.stages.base import Chain
 
@@ -27,6 +28,9 @@ class Dense(Structure):
 
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
         return {"w": matrix}
+
+    def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
+        return {"w": objective.target}
 
     def stages(self, theta: Theta, shape: Shape) -> Chain:
         return (DenseStage(theta["w"], shape.groups),)

@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import tracing
-from compressproj.core.theta import Theta
+from compressproj.core.theta import Arrays, Theta
+from compressproj.structures.objective import Objective
 
 
 def least_squares(
@@ -14,6 +15,7 @@ def least_squares(
     start: dict[str, np.ndarray],
     names: Sequence[str],
     matrix: np.ndarray,
+    iterations: int = 500,
 ) -> dict[str, np.ndarray]:
     """Moves the entries `names` of `start` to a local minimum of `‖to_dense(theta) − matrix‖`."""
     from scipy import optimize  # Slow to import, and seldom needed.
@@ -40,9 +42,38 @@ def least_squares(
             np.concatenate([fixed[name].ravel() for name in names]),
             jac=True,
             method="L-BFGS-B",
-            options={"maxiter": 500, "ftol": 1e-15, "gtol": 1e-12},
+            options={"maxiter": iterations, "ftol": 1e-15, "gtol": 1e-12},
         )
     return start | unflatten(result.x.astype(matrix.dtype))
+
+
+def whitened(
+    to_dense: Callable[[Theta], tf.Tensor], start: Arrays, names: Sequence[str], goal: Objective
+) -> Arrays:
+    """`least_squares` for the error of an objective."""
+    gram = goal.gram
+    root = None if gram.correlation is None else gram.through(np.sqrt, np.eye(len(gram.norms)))
+
+    def whiten(matrix: tf.Tensor | np.ndarray) -> tf.Tensor:
+        scaled = tf.cast(matrix, tf.float64) * goal.scales.astype(np.float64)
+        return scaled if root is None else tf.matmul(root, scaled)
+
+    with tracing.eagerly():
+        target = whiten(goal.target).numpy()
+    found = least_squares(lambda t: whiten(to_dense(t)), start, names, target, 5 * goal.rounds)
+    return {name: np.asarray(value, start[name].dtype) for name, value in found.items()}
+
+
+def whitened_svd(goal: Objective, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The two factors of that rank whose product has the least error."""
+    roots = np.sqrt(goal.importance / goal.importance.mean())
+    white = goal.gram.through(np.sqrt, goal.target * goal.scales)
+    _, values, right = np.linalg.svd(white, full_matrices=False)
+    # The factors share each singular value, which keeps both in a range that int8 can hold.
+    shares = np.sqrt(np.maximum(values[:rank], 1e-6 * values[0] or 1))
+    u, v = goal.target * roots @ right[:rank].T / shares, shares[:, None] * right[:rank] / roots
+    balance = np.sqrt(np.linalg.norm(v) / (np.linalg.norm(u) or 1))
+    return u * balance, v / balance
 
 
 def truncated_svd(matrices: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:

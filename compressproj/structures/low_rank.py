@@ -15,8 +15,9 @@ from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, select
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.dense import Dense
 from compressproj.structures.factored import Factored
-from compressproj.structures.fitting import truncated_svd
+from compressproj.structures.fitting import truncated_svd, whitened_svd
 from compressproj.structures.matrices import Held
+from compressproj.structures.objective import Objective
 from compressproj.structures.scheduled import Scheduled
 from compressproj.structures.stages import DenseStage
 from compressproj.structures.stages.base import Chain
@@ -108,6 +109,10 @@ class LowRank(Scheduled):
             alpha = np.asarray(self.hand_over(step) if step else 1, matrix.dtype)
             theta |= {"w": matrix, "alpha": alpha, "step": np.asarray(step, np.int32)}
         return theta
+
+    def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
+        factors = dict(zip("uv", whitened_svd(objective, self.rank_of(shape)), strict=True))
+        return theta | factors | ({"w": objective.target} if self.hand_over else {})
 
     def stages(self, theta: Theta, shape: Shape) -> Chain:
         factors = DenseStage(theta["u"]), DenseStage(theta["v"])

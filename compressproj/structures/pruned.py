@@ -18,9 +18,11 @@ from compressproj.pruning.grid import block_shape
 from compressproj.pruning.regrowth import Regrowth
 from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_step
 from compressproj.pruning.scores import Magnitude, Score
-from compressproj.structures.block_sparse import blocks_of
+from compressproj.structures import solving
+from compressproj.structures.block_sparse import blocks_of, sparsity_of
 from compressproj.structures.masked import Masked
 from compressproj.structures.matrices import Held
+from compressproj.structures.objective import Objective
 from compressproj.structures.scheduled import Restart, Scheduled, Update
 
 Gradients = tuple[tf.Tensor, tf.Tensor]  # of the weight, and of its probe
@@ -119,20 +121,38 @@ class Pruned(Masked, Scheduled):
     def refit(
         self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None, step: int = 0
     ) -> Arrays:
-        grid = self.grid(shape)
         theta = {
             name: np.full(v.shape, step if v.role == "step" else 0, v.dtype)
             for name, v in self.variables(shape).items()
         } | self._starting_from(matrix)
+        theta["mask"] = self._first_mask(theta, shape, unpruned)
         with tracing.eagerly():
-            tensors, left = {k: tf.constant(v) for k, v in theta.items()}, blocks_of(unpruned, grid)
-            tensors["mask"] = masks.pack(
-                tf.ones([grid.rows, grid.columns], tf.bool) if left is None else left
-            )
-            if self.budget == "uniform":
-                tensors["mask"] = self._shrunk([Held(self, shape, tensors)], [step])[0]
-            theta |= arrays({"w": self.visible(tensors, shape), "mask": tensors["mask"]})
-        return theta
+            return theta | arrays({"w": self.visible(theta, shape)})
+
+    def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
+        """A score that stands for the error gives way to the error itself. Others keep their say."""
+        theta = theta | self.score.measured(objective.gram.norms[:, 0])
+        rule, grid = self, self.grid(shape)
+        if self.budget != "uniform":  # The matrix keeps its share of the budget.
+            with tracing.eagerly():
+                own = sparsity_of(int(masks.count(theta["mask"])), grid.rows * grid.columns)
+            rule = dataclasses.replace(self, sparsity=own, budget="uniform", rewind_to=None)
+
+        def choose(scores: np.ndarray) -> np.ndarray:
+            theta["mask"] = rule._first_mask(theta | {"w": scores}, shape, objective.allowed)
+            return self.unpruned(theta, shape)
+
+        kept = choose(objective.target)
+        if self.score.STANDS_FOR_ERROR and not kept.all():
+            w = solving.pruned(objective, choose)
+        else:
+            w = solving.on_mask(objective, kept)
+        moved = {key: w for key in ("w", "early", *self.score.EARLIER) if key in theta}
+        return theta | moved
+
+    @property
+    def needs_sample(self) -> bool:
+        return type(self.score).measured is not Score.measured
 
     def update(self, theta: Theta, step: int | tf.Tensor, shape: Shape) -> Tensors:
         return self.update_together([Held(self, shape, theta)], [step])[0].values
@@ -210,6 +230,18 @@ class Pruned(Masked, Scheduled):
     @property
     def _probed(self) -> bool:
         return self.score.NEEDS_GRADIENT or bool(self.regrow and self.regrow.NEEDS_GRADIENT)
+
+    def _first_mask(self, theta: Arrays, shape: Shape, unpruned: np.ndarray | None) -> np.ndarray:
+        """The mask at the step of `theta`, among the weights `unpruned`."""
+        grid = self.grid(shape)
+        with tracing.eagerly():
+            tensors, left = {k: tf.constant(v) for k, v in theta.items()}, blocks_of(unpruned, grid)
+            tensors["mask"] = masks.pack(
+                tf.ones([grid.rows, grid.columns], tf.bool) if left is None else left
+            )
+            if self.budget != "uniform":
+                return tensors["mask"].numpy()
+            return self._shrunk([Held(self, shape, tensors)], [int(theta["step"])])[0].numpy()
 
     def _starting_from(self, w: np.ndarray) -> Arrays:
         return {"w": w} | self.score.start(w) | ({} if self.rewind_to is None else {"early": w})

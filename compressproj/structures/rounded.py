@@ -9,6 +9,7 @@ from compressproj.backend.einsum import Product
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable, with_role
 from compressproj.structures.base import Cost, Pruning, Structure
+from compressproj.structures.objective import Objective
 from compressproj.structures.stages import DenseStage, PermutationStage, SharedStage
 from compressproj.structures.stages.base import Chain, chain_product
 from compressproj.structures.stages.rounding import RoundingStage
@@ -69,6 +70,9 @@ class Rounded(Pruning):
         if isinstance(self.structure, Pruning):
             return self.structure.refit(matrix, shape, unpruned)
         return self.structure.from_dense(matrix, shape)
+
+    def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
+        return self.structure.calibrated(theta, shape, objective)
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         return self.structure.encode(theta, shape)

@@ -8,14 +8,15 @@ import tensorflow as tf
 from compressproj.backend import paths, tracing
 from compressproj.core.theta import cast
 from compressproj.core.values import fraction, whole_number
+from compressproj.layers import watching
 from compressproj.layers.options import WeightOptions
 from compressproj.structures import Dense
 from recurrent.cells.base import Cell, State, Tensors
-from recurrent.drivers import native_loop, noise
+from recurrent.drivers import arguments, native_loop, noise
 from recurrent.drivers import unroll as driver
 from recurrent.drivers.arguments import Settings, StateLike
 from recurrent.drivers.loop import Nest
-from recurrent.layers import masks
+from recurrent.layers import masks, matrix_inputs
 from recurrent.layers.cell_view import CellView
 from recurrent.layers.state import CarriedState
 from recurrent.layers.weights import CellWeights, Structures
@@ -183,7 +184,18 @@ class RecurrentLayer(CellWeights):
         key = noise.key(self.seed_generator.next()) if noisy else None
         settings = self._settings(cell, more, key=key, scales=scales)
         flags = {"padding": None if mask is None else ~mask}
-        return driver.run(settings, self.tapped_theta(), x, flags, state, self.recompute, constants)
+        theta = self.tapped_theta()
+
+        def run(settings: Settings) -> tuple[Tensors, State]:
+            return driver.run(settings, theta, x, flags, state, self.recompute, constants)
+
+        outputs, final = run(settings)
+        if watching.is_watched(self):
+            given = arguments.theta(cell, theta, constants, x.dtype)
+            state0, h = arguments.initial_state(settings, state, x), outputs[final._fields[0]]
+            for product in matrix_inputs.of_call(settings, given, x, mask, state0, h, run):
+                watching.show(self, *product)
+        return outputs, final
 
     def loop_choice(self) -> tuple[bool, str | None]:
         cell = self.make_cell()

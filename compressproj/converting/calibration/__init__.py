@@ -1,0 +1,1 @@
+"""Fits matrices to the inputs that they really get."""

@@ -1,0 +1,88 @@
+"""What a sample says of each matrix: how its inputs vary, and how much each output matters."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from compressproj.converting.calibration.moments import Moments
+from compressproj.converting.calibration.twin import Twin
+from compressproj.models.nests import Nest
+from compressproj.structures.objective import Gram, Objective
+from compressproj.training import distances
+
+_PROBES = 8
+_LEAST_IMPORTANCE = 0.02  # of the mean over a matrix's outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """Holds the matrices that the sample reaches, in the order in which it does.
+
+    An error e in output j of a matrix moves the model's outputs by about `importance[j] · e² / 2`,
+    as `distances.distance` measures that. So errors of different matrices can be compared.
+    """
+
+    twin: Twin
+    moments: dict[str, Moments]
+    grams: dict[str, Gram]
+    importance: dict[str, np.ndarray]
+
+    @classmethod
+    def of(
+        cls,
+        twin: Twin,
+        batches: Iterable[Nest],
+        names: Collection[str] | None = None,
+        kinds: Sequence[distances.Kind] | None = None,
+    ) -> "Survey":
+        """`kinds` are those of the model's outputs, if the model itself cannot tell them."""
+        moments = twin.moments(batches, twin.places if names is None else names)
+        grams = {name: each.gram() for name, each in moments.items()}
+        return cls(twin, moments, grams, _importance(twin, batches, grams, kinds))
+
+    def objective(self, name: str) -> Objective:
+        target = self.twin.places[name].dense().astype(np.float32)
+        return Objective(target, self.grams[name], self.importance[name])
+
+
+def _importance(
+    twin: Twin,
+    batches: Iterable[Nest],
+    grams: Mapping[str, Gram],
+    kinds: Sequence[distances.Kind] | None,
+) -> dict[str, np.ndarray]:
+    """Takes the curvature to be XᵀX times a factor for each output, as K-FAC does.
+
+    A random probe's gradient, once whitened, then has that factor as its variance in each column.
+    """
+    layers = {name: twin.places[name] for name in grams}
+    weights = {name: layer.theta[f"{own}/w"].value for name, (layer, own) in layers.items()}
+    sums = {name: np.zeros(w.shape[1]) for name, w in weights.items()}
+    rng, taken = np.random.default_rng(0), 0
+    while weights and taken < _PROBES:
+        for batch in itertools.islice(batches, _PROBES - taken):
+            taken += 1
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(weights)
+                outputs = twin.run(batch)
+                kinds = kinds or distances.kinds(twin.original, outputs)
+                pairs = zip(kinds, distances.floats(outputs), strict=True)
+                total = sum((distances.probe(kind, y, rng) for kind, y in pairs), tf.zeros([]))
+            try:
+                gradients = tape.gradient(total, weights, unconnected_gradients="zero")
+            except LookupError:  # An op of the model has no gradient.
+                continue
+            for name, gradient in gradients.items():
+                scaled = np.asarray(tf.convert_to_tensor(gradient), np.float32) / grams[name].norms
+                sums[name] += np.mean(grams[name].through(lambda v: v**-0.5, scaled) ** 2, 0)
+    return {name: _smoothed(total / _PROBES) for name, total in sums.items()}
+
+
+def _smoothed(importance: np.ndarray) -> np.ndarray:
+    """Where the gradient says nothing, as behind an argmax, all outputs count alike."""
+    if not np.isfinite(importance).all() or not importance.any():
+        return np.ones(len(importance))
+    return importance + _LEAST_IMPORTANCE * importance.mean()

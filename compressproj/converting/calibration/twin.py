@@ -1,0 +1,133 @@
+"""A private copy of a model in dense stand-ins, which shows what its matrices multiply."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.layers import Layer
+
+from compressproj.converting.calibration.moments import Moments
+from compressproj.converting.conversion import Conversion
+from compressproj.layers import StructuredLayer, counterparts, watching
+from compressproj.layers.weight import Weight
+from compressproj.models import checking, copying, recording, symbolic, tree
+from compressproj.models.nests import Nest
+from compressproj.structures import Dense
+
+_MOST_PASSES = 12  # A model of more layers is gone through several layers at a time.
+
+
+class Place(NamedTuple):
+    """One matrix of a layer of ours."""
+
+    layer: StructuredLayer
+    matrix: str
+
+    def dense(self) -> np.ndarray:
+        return self.layer.held(self.matrix).dense()
+
+
+def places(model: Layer) -> dict[str, Place]:
+    """The matrices whose inputs can be watched, by "layer/matrix". Those names must not repeat."""
+    found = [
+        (f"{path}/{name}", Place(layer, name))
+        for path, layer in tree.walk(model)
+        if isinstance(layer, StructuredLayer) and not isinstance(layer, Weight)
+        for name in (layer.matrices if layer.has_matrices else ())
+    ]
+    names = [name for name, _ in found]
+    return {name: place for name, place in found if names.count(name) == 1}
+
+
+class Twin:
+    def __init__(self, model: Layer) -> None:
+        conversion = Conversion(model)
+        conversion.apply(
+            {
+                f"{path}/{name}": Dense()
+                for path, layer in tree.walk(model)
+                if isinstance(layer, StructuredLayer) or counterparts.find(layer)
+                for name in tree.matrices(layer)
+            }
+        )
+        self.original, self.model = model, copying.replaced(model, conversion.replacements)
+        self.places = places(self.model)
+        self._wrappers = {
+            id(layer): functools.partial(_all_steps_at_once, layer)
+            for _, layer in tree.walk(self.model)
+            if type(layer) is keras.layers.TimeDistributed
+        }
+
+    def run(self, batch: Nest) -> Nest:
+        try:
+            with recording.replacing_calls(self.model, self._wrappers):
+                return checking.run(self.model, batch)
+        except (ValueError, TypeError, LookupError, tf.errors.InvalidArgumentError) as error:
+            shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), batch)
+            raise ValueError(
+                f"{self.model.name!r} does not run on a sample of the shapes {shapes} "
+                f"({checking.one_line(error)}); give a batch of its inputs, without targets."
+            ) from None
+
+    def inputs(self, batch: Nest, names: Collection[str]) -> dict[str, tf.Tensor]:
+        """The rows that those matrices multiply, in the order in which they first do."""
+        wanted = {(id(self.places[n].layer), self.places[n].matrix): n for n in names}
+        with watching.layers([self.places[name].layer for name in names]) as seen:
+            self.run(batch)
+        return {  # A table that a tied softmax multiplies too has inputs of two kinds.
+            wanted[key]: tf.concat(parts, 0)
+            for key, parts in seen.items()
+            if key in wanted and len({(part.dtype, part.shape[1]) for part in parts}) == 1
+        }
+
+    def moments(
+        self, batches: Iterable[Nest], names: Collection[str], original: "Twin | None" = None
+    ) -> dict[str, Moments]:
+        """Of those matrices that the batches reach, with any `original` run beside this model."""
+        found: dict[str, Moments] = {}
+        for batch in batches:
+            others = original.inputs(batch, names) if original else {}
+            for name, rows in self.inputs(batch, names).items():
+                layer, matrix = self.places[name]
+                moments = found.setdefault(name, Moments(layer.matrices[matrix].shape.inputs))
+                other = others.get(name)  # A change may have made other steps into padding.
+                moments.add(rows, other if other is not None and len(other) == len(rows) else None)
+        for name, moments in found.items():
+            if not moments.is_finite:
+                raise ValueError(
+                    f"On the sample, {name} gets NaN or an infinity; take out the examples that "
+                    "hold or cause those."
+                )
+        return {name: moments for name, moments in found.items() if moments.count}
+
+    def passes(self, names: Iterable[str]) -> Iterator[list[str]]:
+        """The names in runs of whole layers, each of which takes one pass over a sample."""
+        layers = [list(run) for _, run in itertools.groupby(names, lambda n: self.places[n].layer)]
+        size = -(-len(layers) // _MOST_PASSES) or 1
+        for first in range(0, len(layers), size):
+            yield [name for run in layers[first : first + size] for name in run]
+
+    def assign(self, name: str, matrix: np.ndarray) -> None:
+        layer, own = self.places[name]
+        layer.assign({f"{own}/w": matrix})
+
+
+def _all_steps_at_once(
+    wrapper: keras.layers.TimeDistributed,
+    call: Callable[..., Nest],
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
+) -> Nest:
+    """Keras would trace the inner layer in a graph, where nothing can be watched."""
+    if wrapper.layer._call_has_mask_arg and not isinstance(wrapper.layer, keras.Model):
+        return call(inputs, training=training, mask=mask)
+    steps = tf.reshape(inputs, [-1, *inputs.shape[2:]])
+    if mask is not None and mask.shape.rank == 2 and isinstance(wrapper.layer, StructuredLayer):
+        symbolic.with_mask(steps, tf.reshape(mask, [-1]))
+    outputs = wrapper.layer.call(steps, training=training)
+    return tf.reshape(outputs, [*inputs.shape[:2], *outputs.shape[1:]])

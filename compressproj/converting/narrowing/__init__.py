@@ -1,0 +1,1 @@
+"""Removes whole units from a model, with all that reads them."""

@@ -1,0 +1,39 @@
+"""Lets calibration see the rows that each matrix multiplies, during an eager run."""
+
+import contextlib
+import contextvars
+from collections.abc import Collection, Iterator
+
+import keras
+import tensorflow as tf
+
+# For the `id` of a layer and the name of its matrix, the `[rows, inputs]` of each product. An
+# embedding has the ids that it looks up instead.
+Seen = dict[tuple[int, str], list[tf.Tensor]]
+
+_watch = contextvars.ContextVar[tuple[Collection[int], Seen] | None]("watch", default=None)
+
+
+@contextlib.contextmanager
+def layers(watched: Collection[keras.layers.Layer]) -> Iterator[Seen]:
+    """Yields a dict that fills as those layers are called."""
+    seen: Seen = {}
+    token = _watch.set(({id(layer) for layer in watched}, seen))
+    try:
+        yield seen
+    finally:
+        _watch.reset(token)
+
+
+def is_watched(layer: keras.layers.Layer) -> bool:
+    watch = _watch.get()
+    return watch is not None and id(layer) in watch[0] and tf.executing_eagerly()
+
+
+def show(layer: keras.layers.Layer, name: str, x: tf.Tensor, mask: tf.Tensor | None) -> None:
+    """Notes the rows of `x` that are no padding. A mask of other sizes says nothing about them."""
+    watch = _watch.get()
+    assert watch is not None
+    if mask is not None and mask.shape == x.shape[: min(mask.shape.rank, x.shape.rank - 1)]:
+        x = tf.boolean_mask(x, tf.cast(mask, tf.bool))
+    watch[1].setdefault((id(layer), name), []).append(tf.reshape(x, [-1, x.shape[-1]]))
