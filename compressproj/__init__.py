@@ -2,6 +2,8 @@
 
 from compressproj import testing
 from compressproj.converting.compressing import compress, freeze
+from compressproj.converting.narrowing.narrow import narrow
+from compressproj.converting.narrowing.preparing import NarrowingCallback, group_lasso
 from compressproj.converting.rounding import with_rounding
 from compressproj.converting.tfmot import from_tfmot
 from compressproj.core.shapes import Shape
@@ -41,6 +43,7 @@ from compressproj.structures import (
 from compressproj.structures.hparams import from_hparams
 from compressproj.structures.parsing import parse
 from compressproj.training.callback import PruningCallback
+from compressproj.training.distilling import Distillation
 from compressproj.training.updates import update
 
 __all__ = [
@@ -49,6 +52,7 @@ __all__ = [
     "BlockSparse",
     "Clustered",
     "Dense",
+    "Distillation",
     "FirstOrder",
     "HandOver",
     "InputOutput",
@@ -57,6 +61,7 @@ __all__ = [
     "Magnitude",
     "MixedBlock",
     "Monarch",
+    "NarrowingCallback",
     "NofM",
     "OneShot",
     "Polynomial",
@@ -80,7 +85,9 @@ __all__ = [
     "freeze",
     "from_hparams",
     "from_tfmot",
+    "group_lasso",
     "load",
+    "narrow",
     "parse",
     "report",
     "save",

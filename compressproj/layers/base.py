@@ -64,6 +64,10 @@ class StructuredLayer(keras.layers.Layer):
         """A weight of `layer` as `[inputs, outputs]`."""
         return weight
 
+    def resized_options(self, inputs: int, units: int) -> Config | None:
+        """The entries of the config for other sizes, or None if `narrow` cannot change this layer."""
+        return None
+
     def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:
         """The inverse of `matrix_of`."""
         return matrix

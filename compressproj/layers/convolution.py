@@ -72,6 +72,9 @@ class Convolution(ProjectionLayer):
     def matrix_of(cls, layer: keras.layers.Layer, weight: np.ndarray) -> np.ndarray:
         return np.moveaxis(weight, -2, 0).reshape(-1, weight.shape[-1])
 
+    def resized_options(self, inputs: int, units: int) -> Config | None:
+        return {"channels": inputs, "filters": units} if self.rank == 1 else None
+
     @property
     def matrices(self) -> dict[str, Matrix]:
         inputs, patch = self.channels * math.prod(self.kernel_size), Patch(self.kernel_size)

@@ -73,6 +73,9 @@ class EmbeddingLayer(AdaptableLayer):
         reversible = type(layer) is keras.layers.ReversibleEmbedding
         return cls(structure=structure, reversible=reversible, **config, **adapter_config(layer))
 
+    def resized_options(self, inputs: int, units: int) -> Config | None:
+        return None if self.reversible else {"output_dim": units}
+
     @property
     def matrices(self) -> dict[str, Matrix]:
         return self.arrange({"embeddings": Shape(self.input_dim, self.output_dim)})

@@ -73,6 +73,10 @@ class ProjectionLayer(AdaptableLayer):
         config |= adapter_config(layer)
         return cls(layer.units, structure, input_dim=layer.kernel.shape[0], **config)
 
+    def resized_options(self, inputs: int, units: int) -> Config | None:
+        sizes = {"input_dim": inputs, "output_dim": units}
+        return sizes if type(self) is ProjectionLayer else None
+
     @property
     def units(self) -> int:
         return self.output_dim

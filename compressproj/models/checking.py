@@ -104,6 +104,12 @@ def check_copy(
         raise ValueError(refusal(doing, _first_difference(answer, copy), comparing.describe(off)))
 
 
+def check_runs(original: Layer, copy: Layer, sample: Nest, doing: str) -> None:
+    """Raises `ValueError`, naming the layer, if `copy` fails on what `original` takes."""
+    if answer := Answer.of(original) or Answer.of(original, sample):
+        _run_or_refuse(copy, answer.inputs, doing)
+
+
 def refusal(doing: str, layer: str, cause: str) -> str:
     return (
         f"Cannot {doing} {layer}: once converted, {cause}. Leave that layer out of the plan or "

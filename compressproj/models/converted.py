@@ -52,6 +52,7 @@ class Converted:
                     f"{described['config']['name']!r}; load it with the code that it was saved by."
                 )
             new = keras.saving.deserialize_keras_object(described)
+            mark_resized(new)
             if not (isinstance(old, StructuredLayer) and old.matrices == new.matrices):
                 replacements[id(old)] = new
         return ConvertingCopier(layer, replacements, share=True).copy(layer)
@@ -96,7 +97,7 @@ def subclass(stock: type[Layer]) -> type[Layer]:
         plan = {
             place: keras.saving.serialize_keras_object(held)
             for place, held in _places(self)
-            if isinstance(held, StructuredLayer)
+            if _is_planned(held)
         }
         return {"name": self.name, "plan_format": PLAN_FORMAT, "stock": described, "plan": plan}
 
@@ -111,6 +112,15 @@ def subclass(stock: type[Layer]) -> type[Layer]:
     return made
 
 
+def mark_resized(layer: Layer) -> None:
+    """Makes a plan record a stock layer, which its holder would build in other sizes."""
+    vars(layer)["_resized"] = True
+
+
+def _is_planned(held: Layer | keras.Variable) -> bool:
+    return isinstance(held, StructuredLayer) or "_resized" in vars(held)
+
+
 def _places(layer: Layer, place: str = "") -> Iterator[tuple[str, Layer | keras.Variable]]:
     """Layers by their position, and weights by their attribute: default names change by process."""
     for name, value in vars(layer).items():
@@ -119,5 +129,5 @@ def _places(layer: Layer, place: str = "") -> Iterator[tuple[str, Layer | keras.
     children = [child for child in internals.sublayers(layer) if not isinstance(child, Weight)]
     for index, child in enumerate(children):
         yield f"{place}/{index}", child
-        if not isinstance(child, StructuredLayer):
+        if not _is_planned(child):
             yield from _places(child, f"{place}/{index}")

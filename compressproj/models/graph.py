@@ -31,6 +31,7 @@ class Graph:
     inputs: Nest
     nodes: list[Node]
     outputs: Nest
+    inlined: list[tuple[Layer, Nest]]  # each call of a layer that was traced, with its arguments
 
     @classmethod
     def of(

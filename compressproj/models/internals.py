@@ -5,7 +5,7 @@ import contextlib
 import copy
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -164,15 +164,15 @@ def attributes(layer: Layer, new: Layer) -> dict[str, object]:
     return {k: v for k, v in vars(layer).items() if k not in own}
 
 
-def initialize(new: Layer, old: Layer, copied: Callable[[object], object]) -> None:
+def initialize(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
     """Runs Keras' part of `new.__init__`, and gives it copies of what `old` tracks, in order."""
     if isinstance(old, keras.Sequential):
         first = old._layers[:1] if old._layers[:1] != old.layers[:1] else []
-        inputs = [_input_like(layer.output) for layer in first]
+        inputs = [_input_like(copied(layer.output)) for layer in first]
         keras.Sequential.__init__(new, [*inputs, *map(copied, old.layers)], name=old.name)
         new.built = new.built or old.built
     elif isinstance(old, keras.Function):
-        inputs = keras.tree.map_structure(_input_like, old.input)
+        inputs = keras.tree.map_structure(lambda x: _input_like(copied(x)), old.input)
         outputs = old._run_through_graph(inputs, operation_fn=copied)
         Functional.__init__(new, inputs, outputs, name=old.name)
     else:
@@ -251,8 +251,49 @@ def build_like(new: Layer, old: Layer) -> None:
         new.build(next(iter(old._build_shapes_dict.values())))
 
 
-def _input_like(x: keras.KerasTensor) -> keras.KerasTensor:
+def narrower_inputs(
+    model: Layer, widths: Sequence[tuple[int, int]]
+) -> dict[int, keras.KerasTensor]:
+    """Replacements for the inputs that a model declares. `widths` has the old and new of each."""
+    if isinstance(model, keras.Sequential):
+        inputs = [layer.output for layer in model._layers[:1] if layer not in model.layers]
+    else:
+        inputs = keras.tree.flatten(model.input) if isinstance(model, keras.Function) else []
+    pairs = zip(inputs, widths, strict=False)
+    return {id(x): _input_like(x, (*x.shape[:-1], new)) for x, (old, new) in pairs if old != new}
+
+
+def change_built_widths(layer: Layer, widths: Sequence[tuple[int, int]]) -> None:
+    """A file builds a layer for the shapes that it notes here, so they must follow its inputs."""
+    pending = list(widths)
+
+    def changed(shape: Sequence[int | None] | None) -> Sequence[int | None] | None:
+        pair = next((pair for pair in pending if shape and pair[0] == shape[-1]), None)
+        if shape is None or pair is None:
+            return shape
+        pending.remove(pair)
+        return (*shape[:-1], pair[1])
+
+    shapes = (layer._build_shapes_dict or {}).items()
+    if shapes and any(old != new for old, new in widths):
+        new = {name: keras.tree.map_shape_structure(changed, shape) for name, shape in shapes}
+        vars(layer)["_build_shapes_dict"] = new
+
+
+def compile_like(model: keras.Model, compiled: keras.Model, *, metrics: bool) -> None:
+    """Gives `model` the loss of `compiled`, and perhaps its metrics, but no optimizer."""
+    options = {"loss": compiled.loss}
+    if compiled._compile_loss is not None:
+        options["loss_weights"] = compiled._compile_loss._user_loss_weights
+    if metrics and (own := compiled._compile_metrics) is not None:
+        options |= {"metrics": own._user_metrics, "weighted_metrics": own._user_weighted_metrics}
+    model.compile(optimizer=None, jit_compile=False, **options)
+
+
+def _input_like(x: keras.KerasTensor, shape: Sequence[int | None] = ()) -> keras.KerasTensor:
     layer = x._keras_history.operation
     options = {"optional": True} if getattr(layer, "optional", False) else {}
     options |= {"ragged": True} if x.ragged else {}
-    return keras.Input(batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, **options)
+    return keras.Input(
+        batch_shape=shape or x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, **options
+    )

@@ -35,11 +35,12 @@ class Tracer:
         self._model, self._distrusted = model, distrusted
         self._assembler = Assembler(model, streaming)
         self._frames: list[_Frame] = []
+        self._inlined: list[tuple[Layer, Nest]] = []
         # The symbolic tensor is kept beside its value, so that no other object takes its id.
         self._known: dict[int, tuple[keras.KerasTensor, Value]] = {}
 
-    def trace(self, specs: Nest) -> tuple[Nest, list[Node], Nest]:
-        """The values of the inputs, the nodes, and the values of the outputs."""
+    def trace(self, specs: Nest) -> tuple[Nest, list[Node], Nest, list[tuple[Layer, Nest]]]:
+        """The fields of a `Graph` that follow its model."""
         inputs = _map(self._assembler.add_input, specs)
         try:
             outputs = self._trace_model(inputs)
@@ -47,7 +48,7 @@ class Tracer:
             self._assembler.nodes.clear()
             arguments = (inputs,), {"training": False}
             outputs = self._assembler.add(self._opaque(self._model, arguments, error))
-        return inputs, self._assembler.nodes, outputs
+        return inputs, self._assembler.nodes, outputs, self._inlined
 
     def _trace_model(self, inputs: Nest) -> Nest:
         model = self._model
@@ -71,10 +72,12 @@ class Tracer:
             return self._add(kind(self._path(layer), layer, arguments, None))
         before = len(self._assembler.nodes)
         try:
-            return self._inline(layer, positional, named)
+            outputs = self._inline(layer, positional, named)
         except Exception as error:
             del self._assembler.nodes[before:]
             return self._add(self._opaque(layer, arguments, error))
+        self._inlined.append((layer, arguments))
+        return outputs
 
     def _inline(self, layer: Layer, positional: tuple[Nest, ...], named: dict[str, Nest]) -> Nest:
         if type(layer) in self._distrusted:

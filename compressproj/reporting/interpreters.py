@@ -61,10 +61,15 @@ class Export:
         return functools.partial(self._call, **given)
 
 
-def _interpreter(path: Path) -> tf.lite.Interpreter:
+def tflite_class() -> type[tf.lite.Interpreter]:
+    """LiteRT's interpreter if that is installed, and else TensorFlow's."""
     try:
         from ai_edge_litert.interpreter import Interpreter
     except ImportError:
-        Interpreter = tf.lite.Interpreter
+        return tf.lite.Interpreter
+    return Interpreter
+
+
+def _interpreter(path: Path) -> tf.lite.Interpreter:
     with warnings.catch_warnings(action="ignore"):  # TensorFlow's interpreter is deprecated.
-        return Interpreter(str(path), num_threads=kernels.load().threads)
+        return tflite_class()(str(path), num_threads=kernels.load().threads)

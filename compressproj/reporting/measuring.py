@@ -1,6 +1,8 @@
 """Reports on any Keras model: what it stores, and how long it takes."""
 
+import functools
 import numbers
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,11 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.converting import compressing
 from compressproj.converting.tfmot import from_tfmot, is_legacy
-from compressproj.models import tree
+from compressproj.models import checking, tree
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
 from compressproj.reporting import inventory, loops, state, timing
+from compressproj.reporting import shipped as as_shipped
 from compressproj.reporting.inventory import Contents
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Arm, Row
@@ -30,6 +34,7 @@ def report(
     *,
     evaluate: Evaluate | None = None,
     training: bool = True,
+    shipped: bool = True,
 ) -> Report:
     """Compares `model` with `baseline`, in total and layer by layer. Both may be of tf_keras.
 
@@ -38,6 +43,9 @@ def report(
     `sample` is a batch of inputs, on which times are measured: inference, and with `training` the
     forward pass and the gradients too. `evaluate(model)` returns a number, or a dict from the
     metric's name to one.
+
+    Unless `shipped` is off, each model is also exported in int8, timed and scored, beside dense
+    files in our runtime and in ONNX Runtime or TFLite, and a narrow dense model.
     """
     compared = dict(model) if isinstance(model, Mapping) else {"model": model}
     if not compared or (baseline is not None and "baseline" in compared):
@@ -71,7 +79,14 @@ def report(
         for note in [*shortfalls(models[name]), *layer_notes(arms[name])]
     ]
     title = f"Compression report: {models[next(iter(compared))].name}"
-    return Report.of(title, summary, list(arms.values()), notes)
+    more = {}
+    if shipped and sample is not None:
+        first = next(iter(models.values()))
+        score = evaluate and functools.partial(quality, evaluate)
+        own = {name: models[name] for name in compared}
+        with checking.seeds_kept():
+            more["shipped"] = as_shipped.measure(own, first, sample, score)
+    return Report.of(title, summary, list(arms.values()), notes, **more)
 
 
 def describe(
@@ -140,8 +155,18 @@ def _time(models: dict[str, Layer], arms: dict[str, Arm], sample: Nest, training
         arms[name]["path"] = _path(whole[name, "inference"], arms[name]["layers"])
         if training and model.trainable_variables:
             whole[name, "train_step"] = Traced(_gradients(model), sample)
-    for (name, phase), measured in timing.interleaved(whole).items():
+    if (control := _on_our_kernels(models.get("baseline"))) is not None:
+        whole["baseline", "control"] = Traced(control, sample)
+    timings = timing.interleaved(whole)
+    ours = timings.pop(("baseline", "control"), None)
+    for (name, phase), measured in timings.items():
         arms[name] |= measured.entries(phase)
+        if ours and phase == "inference" and name != "baseline":
+            kernels = timings["baseline", phase].median / ours.median
+            arms[name]["inference_gains"] = {
+                "kernels": kernels,
+                "compression": ours.median / measured.median,
+            }
     calls = {name: layer_calls(model, sample) for name, model in models.items()}
     rows = {(name, row["name"]): row for name in models for row in arms[name]["layers"]}
     for path in dict.fromkeys(path for made in calls.values() for path in made):
@@ -152,6 +177,15 @@ def _time(models: dict[str, Layer], arms: dict[str, Arm], sample: Nest, training
                 row |= measured.entries("inference")
                 if "baseline" in times:
                     row["inference_speedup"] = times["baseline"].median / measured.median
+
+
+def _on_our_kernels(baseline: Layer | None) -> Layer | None:
+    """The baseline with our dense layers in place of stock ones, if it has any."""
+    if baseline is None:
+        return None
+    with warnings.catch_warnings(action="ignore"), checking.seeds_kept():
+        control = compressing.with_stand_ins(baseline, check=False)
+    return None if control is baseline else control
 
 
 def _gradients(model: Layer) -> Callable[[Nest], Nest]:

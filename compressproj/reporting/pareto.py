@@ -22,7 +22,7 @@ def front(arms: Sequence[Arm], cost: str) -> list[Arm]:
         (arm[cost], arm["metric"][split(arm)] * (-1 if higher else 1), index)
         for index, arm in enumerate(arms)
         if (higher := (arm["metric"] or {}).get("higher_is_better")) is not None
-        and None not in (arm[cost], quality(arm))
+        and None not in (arm.get(cost), quality(arm))
     ]
     kept: list[tuple[float, float, int]] = []
     for point in sorted(points):

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
 from compressproj.reporting import pareto, text
-from compressproj.reporting.rows import Arm
+from compressproj.reporting.rows import Arm, Row
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ["#000000", "#e69f00", "#56b4e9", "#009e73", "#d55e00", "#cc79a7", "#0072b2"]
@@ -38,7 +38,7 @@ _STYLE: dict[Any, Any] = {
 
 
 def drawn(arms: Sequence[Arm], formats: Sequence[str]) -> dict[str, dict[str, bytes]]:
-    """The plots that the arms have figures for, by title and format."""
+    """The plots that the arms, or the shipped files, have figures for, by title and format."""
     plots: dict[str, dict[str, bytes]] = {}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables show the name.
@@ -96,10 +96,28 @@ def _quality(axes: Axes, arms: Sequence[Arm], cost: str, scale: float, label: st
     axes.set_xlim(left=0)
 
 
+def _shipped(axes: Axes, files: Sequence[Row]) -> None:
+    """Shipped times differ by factors of ten and more. A file with no quality is a line."""
+    _quality(axes, files, "shipped_ms", 1000, "shipped, µs a call")
+    if not axes.lines:
+        return
+    for index, file in enumerate(files):
+        if pareto.quality(file) is None:
+            axes.axvline(1000 * file["shipped_ms"], linestyle=":", **_look(index, file))
+    times = [1000 * file["shipped_ms"] for file in files]
+    axes.set(xlim=(min(times) / 1.3, max(times) * 1.3), xscale="log")
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+
+
 def _lines(axes: Axes, arms: Sequence[Arm], key: str, **style: Any) -> None:
     for index, arm in enumerate(arms):
         if points := [
-            (p["step"], p[key]) for p in arm.get("history", []) if p.get(key) is not None
+            (p["step"], p[key])
+            for p in arm.get("history", [])
+            # The quality of random weights would flatten the rest of the curve.
+            if p.get(key) is not None and (p["step"] or key != "valid")
         ]:
             # Curves often coincide, and dashes let each show.
             dashes: dict[str, Any] = {"linestyle": ["-", "--", "-."][index % 3]}
@@ -130,6 +148,7 @@ def _learning(axes: Axes, arms: Sequence[Arm], key: str) -> None:
 
 
 PLOTS: dict[str, Callable[[Axes, Sequence[Arm]], None]] = {
+    "Quality against shipped time": _shipped,
     "Quality against size": functools.partial(
         _quality, cost="stored_bytes", scale=1e-6, label="MB"
     ),

@@ -12,7 +12,7 @@ from typing import Any
 
 from compressproj.core import files
 from compressproj.core.values import within_limit
-from compressproj.reporting import loops, machine, pareto, tables, text
+from compressproj.reporting import gains, loops, machine, pareto, tables, text
 from compressproj.reporting.rows import Arm, Row
 
 FORMAT = 1
@@ -74,7 +74,11 @@ class Report:
         ]
         more |= {"pareto": fronts} if any(fronts.values()) else {}
         head = {"format": FORMAT, "title": title, "summary": summary, "machine": machine.describe()}
-        return cls(head | more | {"notes": [*notes, *slower, *best], "arms": filled})
+        return cls(
+            head
+            | more
+            | {"notes": [*notes, *gains.in_tensorflow(filled), *slower, *best], "arms": filled}
+        )
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Report":
@@ -108,7 +112,7 @@ class Report:
 
         arms = self._data["arms"]
         rows = [{**row, "arm": arm["name"]} for arm in arms for row in tables.layer_rows(arm)]
-        data, pictures = json.dumps(self._data, indent=1) + "\n", plots.drawn(arms, ["svg", "pdf"])
+        data, pictures = json.dumps(self._data, indent=1) + "\n", self._plots(["svg", "pdf"])
         texts = data, self.markdown(), self._html(True, pictures), tables.spreadsheet(rows, _CSV)
         replaces_one = Path(folder, FILES[0]).is_file()
         for name, content in zip(FILES, texts, strict=True):
@@ -126,7 +130,12 @@ class Report:
         data, escaped = self._data, text.markdown
         parts = [f"# {escaped(data['title'])}", escaped(data["summary"])]
         parts += [tables.arms(data["arms"]).markdown()]
-        parts += [_bullets(data["notes"]), "## Layers"]
+        parts += [_bullets(data["notes"])]
+        if shipped := data.get("shipped"):
+            parts += ["## As shipped", escaped(gains.about(shipped))]
+            parts += [gains.table(shipped).markdown()] if shipped["files"] else []
+            parts += [_bullets(gains.sentences(shipped))]
+        parts += ["## Layers"]
         for arm in data["arms"]:
             parts += [f"### {escaped(arm['name'])}", tables.layers(arm).markdown()]
             parts += [_bullets(loops.sentences(arm))]
@@ -139,22 +148,34 @@ class Report:
         parts = [tables.arms(data["arms"]).text(), "\n".join(map(text.line, notes))]
         if "run" not in data:
             parts.insert(0, tables.layers(data["arms"][-1]).text())
+        if shipped := data.get("shipped"):
+            parts += [gains.table(shipped).text()] if shipped["files"] else []
+            lines = filter(None, [gains.about(shipped), *gains.sentences(shipped)])
+            parts += ["\n".join(map(text.line, lines))]
         return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
+        return self._html(False, self._plots(["svg"]))
+
+    def _plots(self, formats: Sequence[str]) -> dict[str, dict[str, bytes]]:
         from compressproj.reporting import plots
 
-        return self._html(False, plots.drawn(self._data["arms"], ["svg"]))
+        files = self._data.get("shipped", {}).get("files")
+        return (plots.drawn(files, formats) if files else {}) | plots.drawn(
+            self._data["arms"], formats
+        )
 
     def _html(self, whole: bool, pictures: Mapping[str, Mapping[str, bytes]]) -> str:
         import jinja2
 
         source = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
-        data = self._data
+        data, shipped = self._data, self._data.get("shipped")
         return jinja2.Template(source, autoescape=True, finalize=text.for_html).render(
             {key: data[key] for key in ("title", "summary", "notes")},
             whole=whole,
             arms=tables.arms(data["arms"]),
+            shipped=shipped
+            and (gains.about(shipped), gains.table(shipped), gains.sentences(shipped)),
             layers=[(arm, tables.layers(arm), loops.sentences(arm)) for arm in data["arms"]],
             plots={k: base64.b64encode(v["svg"]).decode() for k, v in pictures.items()},
             method=self._method(),

@@ -72,42 +72,50 @@ def size(row: Row) -> str:
     return f"{digits(count / scale)} {unit}" if count >= 1000 else f"{count} B"
 
 
-def milliseconds(name: str) -> Callable[[Row], str]:
-    """The median, and half the distance between the quartiles."""
+def timed(name: str, scale: float = 1) -> Callable[[Row], str]:
+    """The median in milliseconds times `scale`, and half the distance between the quartiles."""
 
     def cell(row: Row) -> str:
         if row.get(f"{name}_ms") is None:
             return ""
         low, high = row[f"{name}_spread_ms"]
         median = row[f"{name}_ms"]
-        return f"{digits(median)} ±{(high - low) / 2 / median:.0%}"
+        return f"{digits(median * scale)} ±{(high - low) / 2 / median:.0%}"
 
     return cell
 
 
-def arms(rows: Sequence[Arm]) -> Table:
+def qualities(rows: Sequence[Row]) -> dict[str, Callable[[Row], str]]:
+    """The columns for the rows' metric."""
     metric = next((row["metric"]["name"] for row in rows if row["metric"]), "quality")
 
     def quality(split: str) -> Callable[[Row], str]:
         def cell(row: Row) -> str:
             found = row["metric"] or {}
-            if row.get("diverged"):
+            if row.get("diverged") and split != "before":
                 return "diverged"
             return figure(split, "{:.4g}")(found) + figure(f"{split}_spread", " ±{:.2g}")(found)
 
         return cell
 
+    return {
+        "valid at step 0": quality("before"),
+        f"valid {metric}": quality("valid"),
+        f"test {metric}": quality("test"),
+    }
+
+
+def arms(rows: Sequence[Arm]) -> Table:
     columns = {
         "arm": figure("name", "{}"),
         "path": figure("path", "{}"),
-        f"valid {metric}": quality("valid"),
-        f"test {metric}": quality("test"),
+        **qualities(rows),
         "weights": figure("parameters", "{:,}"),
         "size": size,
         "smaller": figure("compression_ratio", "{:.1f}×"),
-        "train ms": milliseconds("train_step"),
+        "train ms": timed("train_step"),
         "train gain": figure("train_speedup", "{:.2f}×"),
-        "inference ms": milliseconds("inference"),
+        "inference ms": timed("inference"),
         "inference gain": figure("inference_speedup", "{:.2f}×"),
     }
     return Table.of(rows, columns, labels=2)
@@ -127,7 +135,7 @@ def layers(arm: Arm) -> Table:
         "smaller": figure("compression_ratio", "{:.1f}×"),
         "multiply-adds": figure("multiply_adds", "{:,}"),
         "error": figure("error", "{:.1%}"),
-        "inference ms": milliseconds("inference"),
+        "inference ms": timed("inference"),
         "gain": figure("inference_speedup", "{:.2f}×"),
     }
     return Table.of(layer_rows(arm), columns, labels=2)

@@ -18,7 +18,7 @@ def define(options: flags.FlagValues) -> None:
     arm = "a structure such as 'Pruned(0.9, block=(4, 16))'; repeat it for more arms"
     flags.DEFINE_multi_string("arm", [], arm, options)
     for name, description, least, most in [
-        ("steps", "training steps of each arm (600 without a config)", 1, limits.STEPS),
+        ("steps", "training steps of each arm (600 without a config)", 0, limits.STEPS),
         ("hidden", "units of a layer (256 without a config)", 1, limits.HIDDEN),
         ("seed", "of the weights and of the order of the data (0 without a config)", 0, 2**31 - 1),
         ("mirrored", "train each arm on this many GPUs, or parts of the CPU", 1, 1024),

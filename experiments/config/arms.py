@@ -28,10 +28,13 @@ class Arm:
     training: Training
     branch: "Arm | None" = None  # This arm starts from the trained model of that one.
     train: bool = True
+    teacher: "Arm | None" = None  # This arm also learns to act as the trained model of that one.
+    distill: float = 1.0  # the weight of that loss, against 1 for the task's
 
     def definition(self) -> dict[str, Any]:
         """Describes the arm for the run's record. Arms of equal definition differ in name alone."""
-        return {
+        taught = self.teacher and {"teacher": self.teacher.definition(), "distill": self.distill}
+        return (taught or {}) | {
             "structure": repr(self.structure),
             "model": without_addresses(self.model),
             "training": self.training.model_dump(),
@@ -41,7 +44,12 @@ class Arm:
 
     @property
     def depth(self) -> int:
-        return 0 if self.branch is None else self.branch.depth + 1
+        return max((arm.depth + 1 for arm in self.needs), default=0)
+
+    @property
+    def needs(self) -> list["Arm"]:
+        """The arms that must have been trained before this one."""
+        return [arm for arm in (self.branch, self.teacher) if arm]
 
 
 def without_addresses(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,21 +94,32 @@ def _arm(
     table, parent = named[name], None
     training, clock = _training(table, config, task)
     model = tables.arguments(task.model, config.model | table.model, f"the model of {name!r}")
-    if table.branch is not None:
-        if table.branch not in named:
-            raise ValueError(
-                f"No arm {table.branch!r} to branch from; {suggestion(table.branch, named)}"
-            )
+
+    def earlier(other: str, purpose: str) -> Arm:
+        if other not in named:
+            raise ValueError(f"No arm {other!r} to {purpose} from; {suggestion(other, named)}")
         if name in below or len(below) > 100:
-            raise ValueError(f"The branches of {below[0]!r} do not end; remove one branch.")
-        parent = _arm(table.branch, named, config, task, [*below, name])
+            raise ValueError(
+                f"The branches of {below[0]!r} do not end; remove one branch, or one teacher."
+            )
+        return _arm(other, named, config, task, [*below, name])
+
+    teacher = None if table.teacher is None else earlier(table.teacher, "learn")
+    if teacher and not teacher.train:
+        raise ValueError(f"{name!r} learns from {teacher.name!r}; let that arm train.")
+    if not teacher and "distill" in table.model_fields_set:
+        raise ValueError(f"{name!r} has distill = {table.distill}; name an arm as its teacher.")
+    if table.branch is not None:
+        parent = earlier(table.branch, "branch")
         if table.model or not parent.train:
             raise ValueError(
                 f"{name!r} takes the trained model of {parent.name!r}; give it no model of its "
                 "own, and let that arm train."
             )
         model = parent.model
-    return Arm(name, _structure(table, clock), model, training, parent, table.train)
+    return Arm(
+        name, _structure(table, clock), model, training, parent, table.train, teacher, table.distill
+    )
 
 
 def _training(table: ArmTable, config: Config, task: Task) -> tuple[Training, Clock]:
@@ -113,13 +132,13 @@ def _training(table: ArmTable, config: Config, task: Task) -> tuple[Training, Cl
         update=table.model_dump(include=set(Training.model_fields), exclude_unset=True)
     )
     run = Clock(0, task.steps_in_epoch(shared.batch)).steps(shared.steps)
-    if not run or str(shared.steps).endswith("%"):
+    if str(shared.steps).endswith("%"):
         raise ValueError(f'steps = {shared.steps!r} is no length; write such as 600 or "5 epochs".')
     epoch = task.steps_in_epoch(own.batch)
     clock = Clock(Clock(run, epoch).steps(own.steps), epoch)
     steps = {key: clock.steps(getattr(own, key)) for key in DURATIONS} | {"steps": clock.run}
-    if not steps["steps"] or not steps["decay_every"]:
-        raise ValueError("steps and decay_every must be at least 1, got 0.")
+    if steps["steps"] and not steps["decay_every"]:
+        raise ValueError("decay_every must be at least 1, got 0.")
     if steps["average_last"] > steps["steps"]:
         raise ValueError(
             f"average_last = {own.average_last!r} is longer than the {clock.run:,} steps of "

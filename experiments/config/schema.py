@@ -37,6 +37,8 @@ class ArmTable(Training):
     structure: str | dict[str, str] = "Dense()"
     model: dict[str, Any] = Field(default_factory=dict)
     branch: str | None = None
+    teacher: str | None = None
+    distill: Positive = 1.0
     train: bool = True
     grid: dict[str, Any] = Field(default_factory=dict)
 

@@ -35,9 +35,9 @@ def train(study: Study, trials: Sequence[Trial], address: str) -> None:
         remote = ray.remote(num_cpus=1, num_gpus=int("GPU" in ray.cluster_resources()))(_train)
         started: dict[Path, ObjectRef[str]] = {}
         for trial in trials:  # Ray starts a task when those among its arguments have ended.
-            before = started.get(trial.parent.place) if trial.parent else None
+            before = [started.get(other.place) for other in trial.needs]
             where = (study.config.model_dump(), study.home, study.data, trial.run)
-            started[trial.place] = remote.remote(*where, trial.arm.name, trial.seed, before)
+            started[trial.place] = remote.remote(*where, trial.arm.name, trial.seed, *before)
         with stopping.handled():  # Ray has put in a handler of its own, which only exits.
             errors = _wait(ray, list(started.values()))
         if errors:
@@ -70,9 +70,9 @@ def _wait(ray: ModuleType, tasks: list["ObjectRef[str]"]) -> list[Exception]:
 
 
 def _train(
-    config: dict[str, Any], home: Path, data: Path, run: Path, name: str, seed: int, _: Any
+    config: dict[str, Any], home: Path, data: Path, run: Path, name: str, seed: int, *_: Any
 ) -> str:
-    """Trains one trial on a worker. The last argument only makes Ray wait for its parent."""
+    """Trains one trial on a worker. The last arguments only make Ray wait for those it needs."""
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     startup.start_tensorflow()
     if not (run / folder.RECORD).exists():

@@ -207,5 +207,7 @@ def _difference(
 def _change(old: object, new: object, name: str) -> str | None:
     if isinstance(old, dict) and isinstance(new, dict):
         changes = (_change(value, new.get(key), f"{name}, {key}") for key, value in old.items())
+        if "teacher" in new.keys() - old.keys():
+            return f"{name} had no teacher, and now has one"
         return next(filter(None, changes), None)
     return None if old == new else f"{name} was {old}, and is now {new}"

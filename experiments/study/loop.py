@@ -115,11 +115,11 @@ class Loop:
 
     def _validates(self) -> bool:
         step, every = self.progress.step, int(self._trainer.training.validate_every)
-        return step > 0 and every > 0 and step % every == 0
+        return step == 0 or (every > 0 and step % every == 0)
 
     def _lacks_point(self) -> bool:
         step, history = self.progress.step, self.progress.history
-        due = self._validates() or step % -(-self._steps // _POINTS) == 0 or step == self._steps
+        due = self._validates() or step == self._steps or step % -(-self._steps // _POINTS) == 0
         return due and not (history and history[-1]["step"] == step)
 
     def _point(self) -> Point:

@@ -19,7 +19,7 @@ class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
         steps, warmup, every = int(given.steps), int(given.warmup), int(given.decay_every)
         start, floor = max(warmup, int(given.hold)), given.decay_to
         done = tf.clip_by_value((now - start) / max(steps - start, 1), 0, 1)
-        stairs = tf.maximum(tf.floor((now - start) / every) + 1, 0)
+        stairs = tf.maximum(tf.floor((now - start) / max(every, 1)) + 1, 0)
         share = {
             "cosine": floor + (1 - floor) * (1 + tf.cos(math.pi * done)) / 2,
             "linear": floor + (1 - floor) * (1 - done),

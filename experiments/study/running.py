@@ -71,9 +71,9 @@ def _on_the_same_manual(study: Study, out: Path) -> Study:
 def _check(trials: Sequence[Trial]) -> None:
     """Checks, before any training, that the finished models which the run needs are whole.
 
-    A run needs the models that it branches from, and one model of each arm.
+    A run needs the models that it branches or learns from, and one model of each arm.
     """
-    parents = {trial.parent.place for trial in trials if trial.parent and not trial.finished}
+    parents = {other.place for trial in trials if not trial.finished for other in trial.needs}
     timed: dict[str, Trial] = {}
     for trial in trials:
         if not trial.diverged:

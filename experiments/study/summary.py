@@ -11,8 +11,9 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj.core import files
-from compressproj.reporting import timing
+from compressproj.reporting import shipped, timing
 from compressproj.reporting.report import Report
+from compressproj.shipping.running import Shipped
 
 from ..config.arms import Arm
 from . import folder, models, rows
@@ -30,13 +31,13 @@ def of_run(study: Study, out: Path) -> Report:
     with files.replacing(out / folder.SAMPLE) as draft:
         np.savez(draft, *tf.nest.flatten(sample))
     arms, notes, timed = [], folder.notes(out), dict[tuple[int, str], Callable[[], object]]()
+    frozen: dict[str, keras.Model] = {}
     for index, arm in enumerate(study.arms):
         results = [_result(out, arm, seed) for seed in seeds if arm.train]
         model, inference = _model(study, out, arm), None
         if model is not None:
-            inference = timing.Traced(
-                cp.freeze(model, warn=False), sample, autograph=not study.task.built_in
-            )
+            frozen[arm.name] = cp.freeze(model, warn=False)
+            inference = timing.Traced(frozen[arm.name], sample, autograph=not study.task.built_in)
         arms.append(
             rows.row(arm.name, arm.definition(), record["metric"], results, model, inference)
         )
@@ -56,7 +57,24 @@ def of_run(study: Study, out: Path) -> Report:
         "model's inference."
     )
     facts = shared.model_dump() | {"hidden": arms[0]["hidden"], "seed": seeds[0], "seeds": seeds}
-    return Report.of(record["title"], summary, arms, notes, run=facts | record["data"])
+    more = {
+        "run": facts | record["data"],
+        "shipped": _shipped(study, frozen, sample, record["metric"]),
+    }
+    return Report.of(record["title"], summary, arms, notes, **more)
+
+
+def _shipped(
+    study: Study, frozen: dict[str, keras.Model], sample: Any, metric: dict[str, Any]
+) -> dict[str, Any]:
+    """The files of the models that were timed, with their quality on the test split."""
+
+    def score(file: Shipped) -> dict[str, Any]:
+        study.task.batch_of_run = study.arms[0].training.batch
+        return metric | {"valid": None, "test": float(study.task.evaluate(file, "test"))}
+
+    (_, baseline), *others = frozen.items()
+    return shipped.measure(dict(others), baseline, sample, score, narrowed=False)
 
 
 def _result(out: Path, arm: Arm, seed: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """One training step, and all the state that it changes."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import keras
@@ -7,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import compressproj as cp
+from compressproj.training.distilling import Teacher
 
 from ..config.schema import Training
 from ..tasks.base import Task
@@ -36,7 +38,14 @@ class Trainer:
         self._step = tf.function(
             self._all_replicas, reduce_retracing=True, autograph=not task.built_in
         )
+        self._teacher: Teacher | None = None
         cp.update(model, 0, optimizer=self.optimizer)
+
+    def learn_from(self, teacher: keras.Model, weight: float) -> None:
+        """Adds distillation to the loss. Call it before the first step."""
+        sample = self.task.inputs(self.batch(0))
+        self._teacher = Teacher.of(teacher, sample, logits=self.task.LOGITS)
+        self._distill = weight
 
     def batch(self, step: int) -> list[tf.Tensor]:
         return [tf.constant(x) for x in self.task.batch(step, self.training.batch, self._seed)]
@@ -94,11 +103,17 @@ class Trainer:
         self, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         replicas, variables = self._replicas, self.model.trainable_variables
+        teacher = self._teacher
+        watching = teacher.watching(self.model) if teacher else contextlib.nullcontext()
         with tf.GradientTape() as tape:
-            losses, carry = self.task.loss_and_carry(self.model, batch, carry)
+            with watching as seen:
+                losses, carry = self.task.loss_and_carry(self.model, batch, carry)
             (count,) = replicas.summed([tf.cast(tf.size(losses), losses.dtype)])
             loss = tf.reduce_sum(losses) / count
             total = loss + sum(self.model.losses) / replicas.count
+            if teacher and seen:
+                taught = teacher.loss(self.task.inputs(batch), seen)
+                total += self._distill * tf.cast(taught, total.dtype) / replicas.count
         gradients = tape.gradient(total, variables, unconnected_gradients="zero")
         self._apply([tf.convert_to_tensor(gradient) for gradient in gradients])
         return replicas.summed([loss])[0], replicas.joined(carry)

@@ -39,13 +39,21 @@ class Trial:
         return dataclasses.replace(self, arm=self.arm.branch) if self.arm.branch else None
 
     @property
+    def teacher(self) -> "Trial | None":
+        return dataclasses.replace(self, arm=self.arm.teacher) if self.arm.teacher else None
+
+    @property
+    def needs(self) -> list["Trial"]:
+        return [trial for trial in (self.parent, self.teacher) if trial]
+
+    @property
     def finished(self) -> bool:
         """Whether the trial has its result.
 
-        A branch that could not start counts as finished only as long as its parent has diverged.
+        One that could not start counts as finished only as long as a trial that it needs has diverged.
         """
-        if (result := self._result()) and self.parent and not result["history"]:
-            return self.parent.diverged
+        if (result := self._result()) and self.needs and not result["history"]:
+            return any(trial.diverged for trial in self.needs)
         return result is not None
 
     @property
@@ -79,12 +87,18 @@ class Trial:
         with replicas.strategy.scope():
             keras.utils.set_random_seed(self.seed)  # Dropout draws its seed as a model loads.
             start = self.parent and self.parent.trained_model()
-            if self.parent and start is None:
+            teacher = self.teacher and self.teacher.trained_model()
+            if any(trial.diverged for trial in self.needs):
+                purpose = "branch" if self.parent and start is None else "learn"
                 if replicas.chief:
-                    self._record(None, ["has no trained model to branch from."], TrialProgress())
+                    self._record(
+                        None, [f"has no trained model to {purpose} from."], TrialProgress()
+                    )
                 return
             model = models.build(task, self.arm, self.seed, start)
         trainer = Trainer(task, model, self.arm.training, self.seed, replicas)
+        if teacher is not None:
+            trainer.learn_from(cp.freeze(teacher, warn=False), self.arm.distill)
         loop = Loop(trainer, replicas, self.place)
         replicas.meet()
         with stopping.deferred():

@@ -26,6 +26,7 @@ class Task(abc.ABC):
 
     METRIC: ClassVar[str] = "accuracy"
     HIGHER_IS_BETTER: ClassVar[bool] = True
+    LOGITS: ClassVar[bool] = True  # If false, distillation compares outputs as plain values.
     PARTS: ClassVar[str] = "*"  # A structure without a glob applies to these layers.
     REDRAW: ClassVar[bool] = False  # If true, a structure draws weights, and does not fit them.
 

@@ -14,6 +14,7 @@ from pydantic import Field
 import compressproj as cp
 import recurrent as rc
 from compressproj.core.values import within_limit
+from compressproj.shipping.running import Shipped
 
 from .. import limits
 from ..config.tables import Count, Positive, Share
@@ -155,8 +156,8 @@ class Language(Task):
 
         The split is cut into rows, and each row starts from a zero state.
         """
-        ids = self.splits[split]
-        count = len(ids) - 1
+        ids, file = self.splits[split], model if isinstance(model, Shipped) else None
+        count, model = len(ids) - 1, file.twin if file else model
         length = -(-count // _ROWS) if self.carry_state else min(_ROW_LENGTH, count)
         states = sum(state.size for state in self.carry(model, 1))
         at_once = sizes.at_once(model, len(self.vocabulary) + 3 * states, _ROWS * _CHUNK)
@@ -164,10 +165,14 @@ class Language(Task):
         chunk, total = at_once // rows, 0.0
         for first in range(0, count, rows * length):
             starts = np.arange(first, min(first + rows * length, count), length)[:, None]
-            state = self.carry(model, len(starts))
+            state, stream = self.carry(model, len(starts)), file and file.stream(len(starts))
             for column in range(0, length, chunk):
                 places = starts + np.arange(column, min(column + chunk, length) + 1)
-                losses, state = _losses(model, ids[np.minimum(places, count)], state, False)
+                window = ids[np.minimum(places, count)]
+                if stream:
+                    losses = cross_entropy(window[:, 1:], tf.constant(stream(window[:, :-1])))
+                else:
+                    losses, state = _losses(model, window, state, False)
                 total += losses.numpy()[places[:, 1:] <= count].sum(dtype=np.float64)
         with np.errstate(over="ignore"):
             return float(np.exp(total / count))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import compressproj as cp
-from compressproj.reporting import plots, timing
+from compressproj.reporting import plots, shipped, timing
 from experiments import cli
 from experiments.config import reading
 from experiments.study import folder
@@ -82,8 +82,9 @@ def pictures(file, count=240):
 
 
 def hurry(monkeypatch):
-    """Spares a command the seconds in which it would time its arms and draw its plots."""
+    """Spares a command the seconds in which it would export and time its arms, and draw its plots."""
     monkeypatch.setattr(timing, "interleaved", _untimed)
+    monkeypatch.setattr(shipped, "measure", lambda *_, **__: {"files": [], "notes": []})
     monkeypatch.setattr(plots, "drawn", lambda arms, formats: {"Validation": PICTURE})
 
 

@@ -34,6 +34,15 @@ class Moments:
             self._add("XᵀY", tf.matmul(x, tf.cast(y, tf.float32), transpose_a=True))
             self._add("Y", tf.reduce_sum(tf.cast(y, tf.float32), 0))
 
+    def of_part(self, kept: np.ndarray) -> "Moments":
+        """The moments if these rows are the original's, and X has only their features `kept`."""
+        part, own = Moments(len(kept)), self._sums["XᵀX"]
+        part.count, part._sums = self.count, {"XᵀX": own[kept]}
+        if own.ndim == 2:
+            sums = {"X": self._sums["X"][kept], "Y": self._sums["X"]}
+            part._sums = sums | {"XᵀX": own[np.ix_(kept, kept)], "XᵀY": own[kept]}
+        return part
+
     @property
     def is_finite(self) -> bool:
         return all(np.isfinite(total).all() for total in self._sums.values())

@@ -10,5 +10,6 @@ except ImportError as error:
 
 from compressproj_runtime._model import Model, Operation, Stream, load
 from compressproj_runtime._ports import Port
+from compressproj_runtime._profile import profile
 
-__all__ = ["Model", "Operation", "Port", "Stream", "load"]
+__all__ = ["Model", "Operation", "Port", "Stream", "load", "profile"]

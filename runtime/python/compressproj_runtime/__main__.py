@@ -1,23 +1,30 @@
-"""Lists a model's operations, with the bytes and the measured time of each."""
+"""Lists a model's operations with the bytes and time of each, or profiles this machine."""
 
 import argparse
+import json
 import time
+from pathlib import Path
 
 import numpy as np
 
-from compressproj_runtime import Model, Port, load
+from compressproj_runtime import Model, Port, load, profile
 
 _SECONDS, _FEWEST_RUNS = 0.5, 5
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m compressproj_runtime", description=__doc__)
-    parser.add_argument("model", help="a file from cp.export(..., format='runtime')")
+    parser.add_argument("model", nargs="?", help="a file from cp.export(..., format='runtime')")
+    parser.add_argument("--profile", type=Path, help="writes the kernels' times, for cp.shrink")
     parser.add_argument("--steps", type=_count, help="by default as the model declares, or else 1")
     parser.add_argument("--batch", type=_count, default=1)
     parser.add_argument("--threads", type=_count, default=1)
     given = parser.parse_args()
+    if (given.model is None) == (given.profile is None):
+        parser.error("give either a model file, or --profile and a file to write")
     try:
+        if given.profile:
+            return _write_profile(given.profile)
         model = load(given.model)
     except (OSError, ValueError, MemoryError) as error:
         parser.exit(1, f"{error}\n")
@@ -36,6 +43,13 @@ def main() -> None:
         f"({model.int8_instruction_set} for int8):\n"
     )
     print(_table(model, microseconds))
+
+
+def _write_profile(file: Path) -> None:
+    if file.exists() and b'"unit_seconds"' not in file.read_bytes():
+        raise ValueError(f"{file} holds something other than a profile; choose another path.")
+    file.write_text(json.dumps(profile()) + "\n")
+    print(f"Wrote {file}. Give it to cp.shrink as profile, on any machine.")
 
 
 def _count(text: str) -> int:

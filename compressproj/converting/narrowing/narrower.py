@@ -1,0 +1,152 @@
+"""Builds the narrow copy of a model, and refits what read the units that are gone."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+
+import keras
+import numpy as np
+from keras.layers import Layer
+
+from compressproj.converting.calibration.moments import Moments
+from compressproj.converting.calibration.survey import Survey
+from compressproj.converting.calibration.twin import Twin
+from compressproj.converting.narrowing import ranking, resizing
+from compressproj.converting.narrowing.following import Units
+from compressproj.converting.narrowing.groups import Group, Kept, Reader, Use, features
+from compressproj.models import converted, copying, internals, nests, tree
+from compressproj.models.nests import Nest
+from compressproj.models.nodes import LayerNode, Value
+from compressproj.structures.objective import Gram, Objective
+
+
+class Narrower:
+    """Without a `survey` of the model on `batches`, units go by their weights, with no refit."""
+
+    def __init__(
+        self, units: Units, survey: Survey | None = None, batches: Iterable[Nest] = ()
+    ) -> None:
+        self.units, self._survey, self._batches = units, survey, batches
+        self._readers = {reader.name: reader for reader in units.readers}
+        self._uses = {use.path: use for use in units.uses.values()}
+        self.ranking = functools.cache(self._ranked)
+
+    def narrowed(self, widths: Mapping[Group, int]) -> Layer:
+        """The matrices of the layers that change are dense in the copy."""
+        kept = {g: self.ranking(g).kept(width) for g, width in widths.items() if width < g.width}
+        replacements: dict[int, Layer | keras.KerasTensor] = {}
+        refits = {}
+        for use in self.touched(kept):
+            if use.makes:
+                refits[use.path] = _Refit(use, self._readers, kept)
+                replacements[id(use.layer)] = refits[use.path].layer
+            else:
+                replacements[id(use.layer)] = resizing.following(use, features(use.reads, kept))
+        owners = {name: refit for refit in refits.values() for name in refit.readers}
+        for name, moments in self._survey.moments.items() if self._survey else ():
+            if name in owners:
+                owners[name].fit(name, moments.of_part(self._readers[name].rows_kept(kept)))
+        narrow = self._assembled(replacements, kept)
+        if self._survey and (normalised := self._behind_normalisation(kept)):
+            self._fit_in_turn(self._survey, narrow, {name: owners[name] for name in normalised})
+        return narrow
+
+    def touched(self, groups: Iterable[Group]) -> list[Use]:
+        """The layers that change if those groups lose units."""
+        roots = set(groups)
+        return [
+            use
+            for use in self.units.uses.values()
+            if any(group and group.root in roots for group in (*use.reads, use.makes))
+        ]
+
+    def _ranked(self, group: Group) -> ranking.Ranking:
+        rows = {name: reader.rows_of(group) for name, reader in self._readers.items()}
+        readers = [(self._objective(name), own) for name, own in rows.items() if own.size]
+        return ranking.ranked(group.width, readers)
+
+    def _objective(self, name: str) -> Objective:
+        path, _, matrix = name.rpartition("/")
+        layer, survey = self._uses[path].layer, self._survey
+        if survey and name in survey.moments:
+            gram = survey.moments[name].gram(centred=bool(tree.vectors(layer)))
+            return dataclasses.replace(survey.objective(name), gram=gram)
+        w = tree.matrices(layer)[matrix].dense()
+        return Objective(w, Gram(np.ones(len(w))), np.ones(w.shape[1]))
+
+    def _assembled(self, replacements: dict[int, Layer | keras.KerasTensor], kept: Kept) -> Layer:
+        graph = self.units.graph
+
+        def widths(values: list[Value]) -> list[tuple[int, int]]:
+            layouts = map(self.units.layout, values)
+            return [(len(features(own, {})), len(features(own, kept))) for own in layouts]
+
+        inner = {id(layer): widths(nests.leaves(given, Value)) for layer, given in graph.inlined}
+        narrower = {key for key, pairs in inner.items() if any(old != new for old, new in pairs)}
+        for layer, _ in graph.inlined:
+            if id(layer) in narrower:
+                replacements |= internals.narrower_inputs(layer, inner[id(layer)])
+        narrow = copying.replaced(graph.model, replacements)
+        called = {
+            id(n.operation): widths(n.inputs) for n in graph.nodes if isinstance(n, LayerNode)
+        }
+        for (_, old), (_, new) in zip(tree.walk(graph.model), tree.walk(narrow), strict=True):
+            is_plain = id(old) in narrower and internals.is_plain_model(type(old))
+            if is_plain:
+                converted.mark_resized(new)
+            if id(old) not in replacements and (is_plain or id(old) in called):
+                internals.change_built_widths(new, (inner | called)[id(old)])
+        return narrow
+
+    def _behind_normalisation(self, kept: Kept) -> list[str]:
+        """The kernels whose inputs may change in size, since fewer units are normalised together."""
+        uses = self.touched(kept)
+        roots = {g.root for use in uses if resizing.mixes_units(use.layer) for g in use.reads}
+        return [
+            f"{use.path}/kernel"
+            for use in uses
+            if f"{use.path}/kernel" in self._readers and any(g.root in roots for g in use.reads)
+        ]
+
+    def _fit_in_turn(self, survey: Survey, narrow: Layer, owners: Mapping[str, "_Refit"]) -> None:
+        """Fits those matrices again, to the inputs that the narrow layers before them really give."""
+        working = Twin(narrow)
+        for some in survey.twin.passes(name for name in survey.moments if name in owners):
+            for name, moments in working.moments(self._batches, some, survey.twin).items():
+                owners[name].fit(name, moments)
+                resizing.set_weights(working.places[name].layer, owners[name].weights())
+
+
+class _Refit:
+    """One layer with matrices, as it is narrowed. `layer` always has the latest fit."""
+
+    def __init__(self, use: Use, readers: Mapping[str, Reader], kept: Kept) -> None:
+        assert use.makes
+        held, units = tree.matrices(use.layer), features((use.makes,), kept)
+        gates = next(iter(held.values())).shape.groups
+        columns = features((use.makes,) * gates, kept)
+        self.readers = [f"{use.path}/{name}" for name in held if f"{use.path}/{name}" in readers]
+        self._whole = {name: matrix.dense()[:, columns] for name, matrix in held.items()}
+        self._matrices = dict(self._whole)
+        for name in self.readers:
+            own = name.rpartition("/")[2]
+            self._matrices[own] = self._whole[own][readers[name].rows_kept(kept)]
+        self._bias = next((np.asarray(v)[..., columns] for v in tree.vectors(use.layer)), None)
+        self._shifts: dict[str, np.ndarray] = {}
+        self.layer = resizing.blank(use, len(features(use.reads, kept)), len(units))
+        resizing.set_weights(self.layer, self.weights())
+
+    def fit(self, name: str, moments: Moments) -> None:
+        own = name.rpartition("/")[2]
+        self._matrices[own], self._shifts[own] = moments.regression(
+            self._whole[own], self._matrices[own], with_bias=self._bias is not None
+        )
+        resizing.set_weights(self.layer, self.weights())
+
+    def weights(self) -> dict[str, np.ndarray]:
+        if self._bias is None:
+            return self._matrices
+        bias = self._bias.copy()
+        for name, shift in self._shifts.items():  # A GRU may have a row for each matrix.
+            np.atleast_2d(bias)[0 if name == "kernel" else -1] += shift
+        return self._matrices | {"bias": bias}

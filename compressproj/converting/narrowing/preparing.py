@@ -1,0 +1,133 @@
+"""Training that empties whole units, so that `narrow` then removes them at no loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.layers import Layer
+
+from compressproj.converting.narrowing.following import Units
+from compressproj.converting.narrowing.groups import Group
+from compressproj.converting.narrowing.narrow import by_group, rounded
+from compressproj.core.theta import part
+from compressproj.core.values import whole_number
+from compressproj.layers import StructuredLayer
+from compressproj.models import tree
+from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule
+
+
+class _Outgoing(NamedTuple):
+    """The weights with which one matrix reads a group."""
+
+    variable: keras.Variable
+    rows: np.ndarray  # `[unit, rows of each]`, of the variable with all but its last axis merged
+
+    def squares(self) -> tf.Tensor:
+        w = tf.reshape(tf.cast(self.variable, tf.float32), [-1, self.variable.shape[-1]])
+        return tf.reduce_sum(tf.gather(tf.reduce_sum(w * w, 1), self.rows), 1)
+
+    def scale(self, factors: tf.Tensor) -> None:
+        """Multiplies each unit's weights by its factor."""
+        ones = tf.ones([int(np.prod(self.variable.shape[:-1]))])
+        spread = tf.repeat(factors, self.rows.shape[1])
+        by_row = tf.tensor_scatter_nd_update(ones, self.rows.reshape(-1, 1), spread)
+        by_row = tf.cast(tf.reshape(by_row, [*self.variable.shape[:-1], 1]), self.variable.dtype)
+        self.variable.assign(self.variable * by_row)
+
+
+def group_lasso(model: Layer, *, sample: Any = None) -> Callable[[], tf.Tensor]:
+    """A penalty for a loop of your own: add a small multiple of its result to the loss.
+
+    It is the sum, over the units that `narrow` can remove, of the norm of each unit's outgoing
+    weights (Wen et al., 2018). A model that declares no inputs needs a `sample` of them.
+    """
+    units = Units(model, sample)
+    groups = [_outgoing(units, group) for group in by_group(model, units, 0.0)]
+    return lambda: tf.add_n([tf.reduce_sum(_norms(readers)) for readers in groups])
+
+
+class NarrowingCallback(keras.callbacks.Callback):
+    """Empties units during `fit`. Afterwards, give `cp.narrow` the schedule's final share.
+
+    `share` is a schedule such as `cp.Polynomial(0.5, end_step=1000)`, or a dict of globs to those.
+    As the schedule rises, the units with the smallest outgoing weights have those set to zero.
+    `penalty` is the weight of a group lasso: after each step, the norm of each unit's outgoing weights
+    shrinks by that times the learning rate. Steps are the optimizer's. `sample` and `multiple` are
+    those of `cp.narrow`.
+    """
+
+    def __init__(
+        self,
+        share: Schedule | Mapping[str, Schedule] | None = None,
+        *,
+        penalty: float = 0.0,
+        sample: Any = None,
+        multiple: int | None = None,
+    ) -> None:
+        super().__init__()
+        for given in share.values() if isinstance(share, Mapping) else [share]:
+            if given is not None and as_schedule(given) is None:
+                raise ValueError(f"share must be a schedule such as cp.Polynomial, got {given!r}.")
+        if not isinstance(penalty, int | float) or not 0 <= penalty < np.inf:
+            raise ValueError(f"penalty must be a number from 0 up, got {penalty!r}.")
+        self.share, self.penalty, self.sample = share, penalty, sample
+        self.multiple = None if multiple is None else whole_number("multiple", multiple)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        units = Units(self.model, self.sample)
+        shares = by_group(self.model, units, self.share)
+        self._schedules = {group: as_schedule(share) for group, share in shares.items()}
+        self._readers = {group: _outgoing(units, group) for group in shares}
+        self._alive = {
+            group: tf.Variable(tf.cast(tf.add_n([r.squares() for r in own]) > 0, tf.float32))
+            for group, own in self._readers.items()
+        }
+        self._shrink = tf.function(self._shrink_all, autograph=False)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        step = int(self.model.optimizer.iterations)
+        for group, schedule in self._schedules.items():
+            if schedule and (share := schedule.target(step)):
+                final = schedule.target(LAST_STEP)
+                going = (group.width - rounded(group.width, final, self.multiple)) * share / final
+                self._empty(group, int(going + 0.5))
+        self._shrink(tf.cast(self.model.optimizer.learning_rate * self.penalty, tf.float32))
+
+    def _empty(self, group: Group, count: int) -> None:
+        alive = self._alive[group].numpy()
+        if np.count_nonzero(alive == 0) < count:
+            alive[np.argsort(_norms(self._readers[group]) * alive, kind="stable")[:count]] = 0
+            self._alive[group].assign(alive)
+
+    def _shrink_all(self, amount: tf.Tensor) -> None:
+        for group, readers in self._readers.items():
+            factors = tf.nn.relu(1 - amount / _norms(readers)) * self._alive[group]
+            for reader in readers:
+                reader.scale(factors)
+
+
+def _norms(readers: list[_Outgoing]) -> tf.Tensor:
+    return tf.sqrt(tf.add_n([reader.squares() for reader in readers]) + 1e-20)
+
+
+def _outgoing(units: Units, group: Group) -> list[_Outgoing]:
+    layers, found = {use.path: use.layer for use in units.uses.values()}, []
+    for reader in units.readers:
+        if not (rows := reader.rows_of(group)).size:
+            continue
+        path, _, name = reader.name.rpartition("/")
+        layer, held = layers[path], tree.matrices(layers[path])[name]
+        variable = (
+            part(layer.theta, name).get("w") if isinstance(layer, StructuredLayer) else held.source
+        )
+        if variable is None or len(held.stages()) > 1:
+            raise ValueError(
+                f"{reader.name} is in {held.structure}, which has no weights of one unit alone; "
+                "narrow the model first, and compress it afterwards."
+            )
+        if variable.ndim == 3:  # Keras' convolution has all channels of one tap after another's.
+            rows = rows % reader.taps * variable.shape[1] + rows // reader.taps
+        found.append(_Outgoing(variable, rows))
+    return found

@@ -1,0 +1,129 @@
+"""The dense model as a user would ship it without compressproj: in ONNX Runtime, or in TFLite."""
+
+import functools
+import importlib.util
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras.layers import Layer
+
+from compressproj.models import checking
+from compressproj.models.nests import Nest
+from compressproj.reporting import interpreters
+from compressproj.shipping import running
+from compressproj.shipping.running import RuntimeFile
+
+
+class Peer(NamedTuple):
+    interpreter: str
+    precision: str
+    size: int
+    timed: Callable[[], object]
+    opened: running.Runs | None  # None if it cannot take whole sequences
+
+
+def of(dense: RuntimeFile, sample: Nest) -> list[Peer]:
+    """In float32 and in int8, on one thread. Raises `ValueError` if the model has no such export."""
+    has_onnx = all(map(importlib.util.find_spec, ["onnx", "onnxruntime"]))
+    try:
+        return (_in_onnx_runtime if has_onnx else _in_tflite)(dense, sample)
+    except Exception as error:  # Each interpreter has errors of its own.
+        raise ValueError(checking.one_line(error)) from None
+
+
+def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> list[Peer]:
+    from onnxruntime import quantization
+
+    content = running.content_of(
+        dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "model.onnx")).write_bytes(content)
+        level = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # It advises a step that this graph does not need.
+        try:
+            quantization.quantize_dynamic(file, file)
+        finally:
+            logging.disable(level)
+        contents = {"float32": content, "int8": file.read_bytes()}
+    return [_onnx_peer(dense, sample, *each) for each in contents.items()]
+
+
+def _onnx_peer(dense: RuntimeFile, sample: Nest, precision: str, content: bytes) -> Peer:
+    file = _OnnxFile(dense, content, like=dense.loaded(dense.one_call(sample)))
+    timed = functools.partial(file.session.run, None, file.feed(dense.one_call(sample)))
+    timed()
+    return Peer("ONNX Runtime", precision, len(content), timed, file)
+
+
+class _OnnxFile:
+    """Takes and gives what the runtime's file `dense` does, whose outputs are nested `like` these."""
+
+    def __init__(self, dense: RuntimeFile, content: bytes, like: Nest) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        self.session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        self._dense, self._like = dense, like
+
+    def __call__(self, inputs: Nest) -> Nest:
+        return self.stream(0)(inputs)
+
+    def stream(self, batch: int) -> Callable[[Nest], Nest]:
+        carried: dict[str, np.ndarray] = {}
+
+        def run(inputs: Nest) -> Nest:
+            outputs = self.session.run(None, self.feed(inputs) | carried)
+            if self._dense.streams:
+                carried["state"] = outputs.pop()
+            return keras.tree.pack_sequence_as(self._like, outputs)
+
+        return run
+
+    def feed(self, inputs: Nest) -> dict[str, np.ndarray]:
+        """With a state of zeros."""
+        given = self.session.get_inputs()
+        pairs = zip(keras.tree.flatten(inputs), self._dense.loaded.inputs, strict=True)
+        arrays = [np.asarray(x, port.dtype) for x, port in pairs]
+        if self._dense.streams:
+            arrays.append(np.zeros((len(arrays[0]), given[-1].shape[1]), np.float32))
+        return {own.name: x for own, x in zip(given, arrays, strict=True)}
+
+
+def _in_tflite(dense: RuntimeFile, sample: Nest) -> list[Peer]:
+    """A frame is exported without a loop. Only `invoke` is timed, which favours TFLite."""
+    options = {"streaming": True, "steps": 1} if dense.streams else {}
+    arrays = keras.tree.flatten(dense.one_call(sample))
+    return [_tflite_peer(dense.model, sample, arrays, q, options) for q in (None, "int8")]
+
+
+def _tflite_peer(
+    model: Layer,
+    sample: Nest,
+    arrays: list[np.ndarray],
+    quantize: str | None,
+    options: dict[str, int],
+) -> Peer:
+    content = running.content_of(
+        model, "tflite", quantize=quantize, sample=sample, check=False, **options
+    )
+    with warnings.catch_warnings(action="ignore"):  # TensorFlow's interpreter is deprecated.
+        interpreter = interpreters.tflite_class()(model_content=content, num_threads=1)
+    name = next(n for n in interpreter.get_signature_list() if "initial" not in n)
+    signature = interpreter.get_signature_runner(name)
+    details = signature.get_input_details()
+    given = dict(
+        zip(sorted(details.keys() - {"state"}, key=lambda n: (len(n), n)), arrays, strict=True)
+    )
+    if "state" in details:
+        given["state"] = np.zeros((len(arrays[0]), details["state"]["shape"][1]))
+    signature(**{name: x.astype(details[name]["dtype"]) for name, x in given.items()})
+    del signature  # The interpreter refuses to run while one is alive.
+    return Peer("TFLite", quantize or "float32", len(content), interpreter.invoke, None)

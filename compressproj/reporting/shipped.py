@@ -1,0 +1,209 @@
+"""Times and scores models as they would ship, beside the controls that a gain must be read against."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import keras
+from keras.layers import Layer
+
+from compressproj.converting import compressing
+from compressproj.converting.narrowing.narrow import narrow
+from compressproj.models import checking, tree
+from compressproj.models.nests import Nest
+from compressproj.reporting import peers, timing
+from compressproj.reporting.rows import Row
+from compressproj.shipping.running import RuntimeFile, Shipped
+from compressproj.structures import Dense
+
+Score = Callable[[Shipped], Row]  # gives a row's "metric"
+
+DENSE, INT8, NARROW = "dense, float32", "dense, int8", "narrow dense, int8"
+
+
+class Entry(NamedTuple):
+    """One file of the table. Its `role` is "stock", "dense", "narrow" or "model"."""
+
+    name: str
+    role: str
+    interpreter: str
+    precision: str
+    size: int
+    timed: Callable[[], object]
+    scored: Shipped | None
+
+
+class Comparison:
+    """Gathers files, and then measures them all. What cannot be measured becomes a note."""
+
+    def __init__(self, baseline: Layer, sample: Nest) -> None:
+        """Raises `ValueError` or `ImportError` if the runtime cannot run `baseline`."""
+        self.entries: list[Entry] = []
+        self.notes: list[str] = []
+        self._baseline, self._sample = baseline, sample
+        self._dense = RuntimeFile.of(_dense(baseline), sample=sample, check=False)
+        self.add(DENSE, "dense", self._dense, "float32")
+
+    def add(self, name: str, role: str, file: RuntimeFile, precision: str = "int8") -> None:
+        scored = Shipped(file.model, file.loaded, self._baseline)
+        timed = file.timed(self._sample)
+        self.entries.append(
+            Entry(name, role, "runtime", precision, len(file.content), timed, scored)
+        )
+
+    def add_model(self, name: str, role: str, model: Layer) -> None:
+        try:
+            self.add(name, role, self._in_int8(model))
+        except ValueError as error:
+            self.notes.append(f"{name} has no shipped time. {error}")
+
+    def add_dense_int8(self) -> None:
+        self.add_model(INT8, "dense", self._dense.model)
+
+    def add_peers(self) -> None:
+        try:
+            found = peers.of(self._dense, self._sample)
+        except ValueError as error:
+            self.notes.append(f"There is no stock file to compare with ({error}).")
+            return
+        for interpreter, precision, size, timed, run in reversed(found):
+            scored = run and Shipped(self._dense.model, run, self._baseline)
+            name = f"dense in {interpreter}, {precision}"
+            self.entries.insert(
+                0, Entry(name, "stock", interpreter, precision, size, timed, scored)
+            )
+
+    def add_narrow(self) -> None:
+        """The baseline, narrowed to about the time of the fastest model, unless one is narrow."""
+        others = [entry.timed for entry in self.entries if entry.role == "model"]
+        dense = [entry.timed for entry in self.entries if entry.name == INT8]
+        if not others or not dense or any(entry.role == "narrow" for entry in self.entries):
+            return
+        whole, wanted = _brief(dense[0]), min(map(_brief, others))
+        if wanted > 0.9 * whole:
+            self.notes.append(
+                "There is no narrow control, since no model is faster than dense int8."
+            )
+            return
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                kept = math.sqrt(wanted / whole)  # The work falls with the square of the width.
+                trial = narrow(self._dense.model, 1 - kept, sample=self._sample)
+                reached = _brief(self._in_int8(trial).timed(self._sample)) / whole
+                kept **= min(max(math.log(wanted / whole) / math.log(min(reached, 0.95)), 0.5), 2)
+                self.add_model(
+                    NARROW, "narrow", narrow(self._dense.model, 1 - kept, sample=self._sample)
+                )
+        except ValueError as error:
+            self.notes.append(f"There is no narrow control. {error}")
+            return
+        self.notes.append(
+            "The narrow control was refitted on the sample, and not trained. Trained, it would be "
+            "better: to compare with that, pass one among the models."
+        )
+
+    def measured(self, score: Score | None) -> Row:
+        """What a report has under "shipped"."""
+        times = timing.interleaved(dict(enumerate(entry.timed for entry in self.entries)), 7, 0.03)
+        files = [
+            {key: getattr(entry, key) for key in ("name", "role", "interpreter", "precision")}
+            | {"shipped_bytes": entry.size, "metric": score and self._scored(entry, score)}
+            | times[index].entries("shipped")
+            for index, entry in enumerate(self.entries)
+        ]
+        batch = len(keras.tree.flatten(self._sample)[0])
+        return {
+            "batch": batch,
+            "streams": self._dense.streams,
+            "files": _with_gains(files),
+            "notes": self.notes,
+        }
+
+    def _in_int8(self, model: Layer) -> RuntimeFile:
+        return RuntimeFile.of(model, quantize="int8", sample=self._sample, check=False)
+
+    def _scored(self, entry: Entry, score: Score) -> Row | None:
+        if entry.scored is None:
+            return None
+        try:
+            found, cause = score(entry.scored), "it never called the model that it was handed"
+        except Exception as error:  # It is a user's function, which may be written for Keras alone.
+            found, cause = None, checking.one_line(error)
+        if found and entry.scored.has_run:
+            return found
+        if not any(note.startswith("evaluate cannot") for note in self.notes):
+            self.notes.append(
+                f"evaluate cannot score a file ({cause}). It must only call its model."
+            )
+        return None
+
+
+def measure(
+    models: Mapping[str, Layer],
+    baseline: Layer,
+    sample: Nest,
+    score: Score | None,
+    *,
+    narrowed: bool = True,
+) -> Row:
+    """Each of `models` in int8, and the controls. With `narrowed`, one of those is a narrow model."""
+    try:
+        comparison = Comparison(baseline, sample)
+    except (ValueError, ImportError) as error:
+        return {"files": [], "notes": [f"Nothing was timed as it would ship. {error}"]}
+    comparison.add_peers()
+    comparison.add_dense_int8()
+    for name, model in models.items():
+        is_narrow = not _compressed(model) and _weights(model) < _weights(baseline)
+        comparison.add_model(f"{name}, int8", "narrow" if is_narrow else "model", model)
+    if narrowed:
+        comparison.add_narrow()
+    elif not any(entry.role == "narrow" for entry in comparison.entries):
+        comparison.notes.append(
+            "No arm is a narrower dense model, which may be as good and as fast."
+        )
+    return comparison.measured(score)
+
+
+def _with_gains(files: list[Row]) -> list[Row]:
+    """Splits each model's gain over the stock file in float32 into three factors."""
+    times = {file["name"]: file["shipped_ms"] for file in files}
+    stock = {file["precision"]: file["shipped_ms"] for file in files if file["role"] == "stock"}
+    for file in files:
+        own = file["shipped_ms"]
+        file["shipped_speedup"] = min(stock.values(), default=times[DENSE]) / own
+        if file["role"] in ("model", "narrow") and INT8 in times:
+            dense = times[INT8 if file["precision"] == "int8" else DENSE]
+            file["gains"] = {
+                "kernels": stock["float32"] / times[DENSE] if stock else None,
+                "int8": times[DENSE] / dense,
+                "compression": dense / own,
+            }
+    return files
+
+
+def _brief(call: Callable[[], object]) -> float:
+    return timing.interleaved({"": call}, 3, 0.01)[""].median
+
+
+def _compressed(model: Layer) -> dict[str, Dense]:
+    return {
+        f"{path}/{name}": Dense()
+        for path, layer in tree.walk(model)
+        for name, held in tree.structured_matrices(layer).items()
+        if held.structure != Dense()
+    }
+
+
+def _dense(model: Layer) -> Layer:
+    with warnings.catch_warnings(action="ignore"):
+        return (
+            compressing.compress(model, plan, check=False)
+            if (plan := _compressed(model))
+            else model
+        )
+
+
+def _weights(model: Layer) -> int:
+    return sum(math.prod(weight.shape) for weight in model.weights)

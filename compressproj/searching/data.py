@@ -1,0 +1,99 @@
+"""The data that `shrink` is given, as batches to train on and as a sample to calibrate with."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.layers import Layer
+
+from compressproj.models import batches, samples, signatures
+from compressproj.models.nests import Nest
+
+_TRAINED_POSITIONS, _FEWEST_EXAMPLES, _MOST_EXAMPLES = 1024, 4, 128  # in a batch cut from arrays
+_MOST_SAMPLED = 2048  # examples
+_REPLAYED_BYTES = 2**30  # So much of a generator is kept, to be used again once it ends.
+
+
+class Batch(NamedTuple):
+    inputs: Nest
+    targets: Nest = None
+    weights: Nest = None
+
+
+class Data:
+    """Arrays are shuffled and cut into batches. A dataset's own batches are used as they come."""
+
+    def __init__(self, model: Layer, data: Nest, seed: int) -> None:
+        self._model, self._rng = model, np.random.default_rng(seed)
+        if batches.is_dataset(data):
+            self._stream = self._repeated(data)
+        else:
+            self._stream = self._shuffled(_as_arrays(Batch(*batches.unpacked(model, data))))
+        first = next(self._stream)
+        examples = min(batches.POSITIONS // batches.positions(first.inputs), _MOST_SAMPLED)
+        count = -(-max(examples, 1) // (batches.count(first.inputs) or 1))
+        self.fixed = [first, *itertools.islice(self._stream, count - 1)]  # These compare models.
+        self.has_targets = first.targets is not None
+
+    def __next__(self) -> Batch:
+        return next(self._stream)
+
+    def sample(self, times: int = 1) -> list[Nest]:
+        """New inputs, `times` as many as are `fixed`, joined into few batches where they can be."""
+        found = []
+        for _ in range(times):
+            parts = [next(self).inputs for _ in self.fixed]
+            shapes = {tuple(tuple(x.shape[1:]) for x in keras.tree.flatten(p)) for p in parts}
+            if len(shapes) == 1 and not self._fixed_size():
+                parts = [keras.tree.map_structure(lambda *x: tf.concat(x, 0), *parts)]
+            found += parts
+        return found
+
+    def _fixed_size(self) -> int | None:
+        specs = keras.tree.flatten(signatures.declared_specs(self._model))
+        return getattr(specs[0], "shape", [None])[0]
+
+    def _shuffled(self, arrays: Batch) -> Iterator[Batch]:
+        if not (count := batches.count(tuple(arrays))):
+            shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), tuple(arrays))
+            raise ValueError(
+                f"The data's arrays must all have the same count of examples, above 0, got {shapes}."
+            )
+        size = _TRAINED_POSITIONS // batches.positions(arrays.inputs)
+        size = self._fixed_size() or min(max(size, _FEWEST_EXAMPLES), _MOST_EXAMPLES, count)
+        while True:
+            order = np.resize(self._rng.permutation(count), max(count, size))
+            for first in range(0, len(order) - size + 1, size):
+                yield self._as_tensors(batches.rows(tuple(arrays), order[first : first + size]))
+
+    def _repeated(self, dataset: Nest) -> Iterator[Batch]:
+        kept: list[Batch] = []
+        size = 0
+        while True:
+            batch = None
+            for element in batches.elements(dataset):
+                batch = self._as_tensors(batches.unpacked(self._model, element))
+                if isinstance(dataset, Iterator) and size < _REPLAYED_BYTES:
+                    kept.append(batch)
+                    size += sum(4 * x.shape.num_elements() for x in _tensors(batch))
+                yield batch
+            if batch is None:
+                raise ValueError("The dataset is empty; give one with at least one batch.")
+            yield from itertools.cycle(kept)
+
+    def _as_tensors(self, parts: tuple[Nest, Nest, Nest]) -> Batch:
+        others = keras.tree.map_structure(samples.as_tensor, parts[1:])
+        return Batch(batches.as_inputs(self._model, parts[0]), *others)
+
+
+def _tensors(batch: Batch) -> list[tf.Tensor]:
+    return [x for x in keras.tree.flatten(tuple(batch)) if x is not None]
+
+
+def _as_arrays(given: Batch) -> Batch:
+    return Batch(
+        *keras.tree.map_structure(lambda x: x if x is None else np.asarray(x), tuple(given))
+    )

@@ -1,0 +1,76 @@
+"""Times the int8 kernels on this machine, so that `cp.shrink` can search for it elsewhere."""
+
+import platform
+import time
+from typing import Any
+
+import numpy as np
+
+from compressproj_runtime import _probes
+from compressproj_runtime._model import Model
+
+FORMAT = 1
+
+_SIZES = (32, 64, 128, 256, 512, 1024)  # the inputs of a matrix, which has twice as many outputs
+_MANY_ROWS, _UNITS = 32, 128
+_DENSITIES = {
+    "dense": [1.0],
+    "blocks": [0.03, 0.1, 0.25, 0.5],
+    "runs": [0.125, 0.25, 0.5],
+    "single": [0.03, 0.1, 0.25],
+}
+_SECONDS, _FEWEST_RUNS = 0.004, 9
+
+
+def profile() -> dict[str, Any]:
+    """The kernels' times on one thread, as plain JSON. It takes a few seconds on an idle machine."""
+    plain = Model(_probes.function("tanh", 4 * _UNITS))
+    return {
+        "format": FORMAT,
+        "machine": f"{platform.system()} {platform.machine()}, {plain.int8_instruction_set}",
+        "weights": [2 * size**2 for size in _SIZES],
+        "rows": [1, _MANY_ROWS],
+        "products": {
+            pattern: {
+                "densities": densities,
+                "seconds": [[_product(pattern, d, size) for size in _SIZES] for d in densities],
+            }
+            for pattern, densities in _DENSITIES.items()
+        },
+        "unit_seconds": {str(gates): _unit(name) for name, gates in _probes.GATES.items()},
+        "function_seconds": _seconds(plain, _MANY_ROWS),
+    }
+
+
+def _product(pattern: str, density: float, size: int) -> list[float]:
+    """For one row, and for many."""
+    rng, kept = np.random.default_rng(0), None
+    if pattern == "runs":
+        ranks = rng.random((size // 32, 32, 2 * size)).argsort(1)
+        kept = ranks.reshape(size, -1) < 32 * density
+    elif pattern != "dense":
+        kept = (
+            rng.random((size // 4, size // 8) if pattern == "blocks" else (size, 2 * size))
+            < density
+        )
+    model = Model(_probes.product(_probes.matrix(size, 2 * size, kept), size, 2 * size))
+    return [_seconds(model, 1), _seconds(model, _MANY_ROWS)]
+
+
+def _unit(cell: str) -> float:
+    """One unit's gates at one step: a cell whose matrix keeps one block, and so takes no time."""
+    outputs = _UNITS * _probes.GATES[cell]
+    kept = np.zeros((_UNITS // 4, outputs // 16), bool)
+    kept[0, 0] = True
+    model = Model(_probes.cell(cell, _probes.matrix(_UNITS, outputs, kept), _UNITS))
+    return _seconds(model, _MANY_ROWS) / _MANY_ROWS / _UNITS
+
+
+def _seconds(model: Model, steps: int) -> float:
+    """The lower quartile, since a neighbour's work only ever adds time."""
+    x = np.random.default_rng(0).standard_normal((1, steps, *model.inputs[0].shape), np.float32)
+    runs: list[float] = []
+    end = time.perf_counter() + _SECONDS
+    while len(runs) < _FEWEST_RUNS or time.perf_counter() < end:
+        runs.append(model.seconds(x)[0])
+    return float(np.percentile(runs, 25))
