@@ -24,6 +24,7 @@ from compressproj.pruning.scores import (
 )
 from compressproj.reporting.measuring import report
 from compressproj.searching.sensitivity import sensitivity
+from compressproj.searching.shrink import shrink
 from compressproj.shipping.export import export
 from compressproj.shipping.saving import load, save
 from compressproj.structures import (
@@ -92,6 +93,7 @@ __all__ = [
     "report",
     "save",
     "sensitivity",
+    "shrink",
     "stages",
     "testing",
     "update",

@@ -37,17 +37,21 @@ class Entry(NamedTuple):
 class Comparison:
     """Gathers files, and then measures them all. What cannot be measured becomes a note."""
 
-    def __init__(self, baseline: Layer, sample: Nest) -> None:
-        """Raises `ValueError` or `ImportError` if the runtime cannot run `baseline`."""
+    def __init__(self, baseline: Layer, sample: Nest, timed: Nest = None) -> None:
+        """Raises `ValueError` or `ImportError` if the runtime cannot run `baseline`.
+
+        Controls are fitted on the `sample`. That is timed too, unless other inputs are given.
+        """
         self.entries: list[Entry] = []
         self.notes: list[str] = []
         self._baseline, self._sample = baseline, sample
-        self._dense = RuntimeFile.of(_dense(baseline), sample=sample, check=False)
-        self.add(DENSE, "dense", self._dense, "float32")
+        self._timed = sample if timed is None else timed
+        self._dense = RuntimeFile.of(made_dense(baseline), sample=sample, check=False)
+        self.add(DENSE, "dense", self._dense)
 
-    def add(self, name: str, role: str, file: RuntimeFile, precision: str = "int8") -> None:
+    def add(self, name: str, role: str, file: RuntimeFile) -> None:
         scored = Shipped(file.model, file.loaded, self._baseline)
-        timed = file.timed(self._sample)
+        timed, precision = file.timed(self._timed), "int8" if file.is_int8 else "float32"
         self.entries.append(
             Entry(name, role, "runtime", precision, len(file.content), timed, scored)
         )
@@ -63,7 +67,7 @@ class Comparison:
 
     def add_peers(self) -> None:
         try:
-            found = peers.of(self._dense, self._sample)
+            found = peers.of(self._dense, self._timed)
         except ValueError as error:
             self.notes.append(f"There is no stock file to compare with ({error}).")
             return
@@ -90,7 +94,7 @@ class Comparison:
             with warnings.catch_warnings(action="ignore"):
                 kept = math.sqrt(wanted / whole)  # The work falls with the square of the width.
                 trial = narrow(self._dense.model, 1 - kept, sample=self._sample)
-                reached = _brief(self._in_int8(trial).timed(self._sample)) / whole
+                reached = _brief(self._in_int8(trial).timed(self._timed)) / whole
                 kept **= min(max(math.log(wanted / whole) / math.log(min(reached, 0.95)), 0.5), 2)
                 self.add_model(
                     NARROW, "narrow", narrow(self._dense.model, 1 - kept, sample=self._sample)
@@ -112,7 +116,7 @@ class Comparison:
             | times[index].entries("shipped")
             for index, entry in enumerate(self.entries)
         ]
-        batch = len(keras.tree.flatten(self._sample)[0])
+        batch = len(keras.tree.flatten(self._timed)[0])
         return {
             "batch": batch,
             "streams": self._dense.streams,
@@ -155,8 +159,7 @@ def measure(
     comparison.add_peers()
     comparison.add_dense_int8()
     for name, model in models.items():
-        is_narrow = not _compressed(model) and _weights(model) < _weights(baseline)
-        comparison.add_model(f"{name}, int8", "narrow" if is_narrow else "model", model)
+        comparison.add_model(f"{name}, int8", role_of(model, baseline), model)
     if narrowed:
         comparison.add_narrow()
     elif not any(entry.role == "narrow" for entry in comparison.entries):
@@ -164,6 +167,11 @@ def measure(
             "No arm is a narrower dense model, which may be as good and as fast."
         )
     return comparison.measured(score)
+
+
+def role_of(model: Layer, baseline: Layer) -> str:
+    is_narrow = not _compressed(model) and _weights(model) < _weights(baseline)
+    return "narrow" if is_narrow else "model"
 
 
 def _with_gains(files: list[Row]) -> list[Row]:
@@ -196,7 +204,7 @@ def _compressed(model: Layer) -> dict[str, Dense]:
     }
 
 
-def _dense(model: Layer) -> Layer:
+def made_dense(model: Layer) -> Layer:
     with warnings.catch_warnings(action="ignore"):
         return (
             compressing.compress(model, plan, check=False)

@@ -52,6 +52,12 @@ class Data:
             found += parts
         return found
 
+    def examples(self, count: int) -> Nest:
+        """Always the same inputs, for timing a call."""
+        inputs = keras.tree.map_structure(np.asarray, self.fixed[0].inputs)
+        count = self._fixed_size() or count
+        return batches.rows(inputs, np.arange(count) % (batches.count(inputs) or 1))
+
     def _fixed_size(self) -> int | None:
         specs = keras.tree.flatten(signatures.declared_specs(self._model))
         return getattr(specs[0], "shape", [None])[0]

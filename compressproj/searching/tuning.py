@@ -1,75 +1,138 @@
-"""Fine-tunes a model for a given time."""
+"""Fine-tunes a copy of a model for a given time."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import keras
 import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
+from compressproj.backend.tracing import arrays
+from compressproj.converting import compressing
+from compressproj.converting.calibration.twin import places
+from compressproj.core.theta import Arrays
 from compressproj.models import internals
 from compressproj.searching.data import Batch, Data
 from compressproj.searching.soap import Soap
+from compressproj.structures import Clustered, Dense, Structure
+from compressproj.structures.matrices import Held
 from compressproj.training.distilling import Teacher
 
 _WARM_UP_STEPS = 20
+_RECENCY = 8  # The mean of the weights is over about the last eighth of the steps.
 
 
 class Tuner:
-    """Trains `model` in place: against the `teacher`, or else on the loss of `compiled`."""
+    """Trains against the `teacher`, or else on the loss of `compiled`.
+
+    The rate need not fall, since `tuned` has the mean of the recent weights. A clustered matrix
+    trains as a dense one that is rounded to its codebook at each step, so that its codes can change.
+    """
 
     def __init__(self, model: Layer, data: Data, compiled: Layer, teacher: Teacher | None) -> None:
-        self.model, self.steps, self.seconds = model, 0, 0.0
-        self._data, self._teacher = data, teacher
+        self._data, self._teacher, self._steps = data, teacher, 0
+        self._model = compressing.transformed(model, _unclustered)
+        self._codebooks = {}  # by the `id` of the dense variable
+        for name, (layer, matrix) in places(model).items():
+            if isinstance(layer.held(matrix).structure, Clustered):
+                w = places(self._model)[name].layer.theta[f"{matrix}/w"]
+                self._codebooks[id(w)] = np.sort(layer.held(matrix).theta["codebook"], None)
         if teacher is None:
-            internals.compile_like(model, compiled, metrics=False)
-        self._variables = model.trainable_variables
+            internals.compile_like(self._model, compiled, metrics=False)
+        self._variables = self._model.trainable_variables
+        self._means = [tf.Variable(variable.numpy()) for variable in self._variables]
         self._optimizer = Soap(self._variables)
-        self._step = tf.function(self._one_step, reduce_retracing=True)
+        self._step = tf.function(self._one_step, reduce_retracing=True, autograph=False)
+        self._train_once(0.0)  # The tracing is not to count as training.
 
-    def train(self, seconds: float, rate: Callable[[float], float]) -> float:
-        """`rate` is by the share of the time that has passed. Returns the last steps' mean loss."""
-        start, losses = time.monotonic(), list[float]()
-        while self._variables and (passed := time.monotonic() - start) < seconds:
-            self.steps += 1
-            warm = min(self.steps / _WARM_UP_STEPS, 1)
-            batch = tuple(next(self._data))
-            losses.append(
-                float(self._step(batch, tf.constant(warm * rate(passed / seconds), tf.float32)))
-            )
-            self._optimizer.turn_if_due()
-        self.seconds += time.monotonic() - start
-        return float(np.mean(losses[-len(losses) // 5 :])) if losses else np.nan
+    def train(self, seconds: float, rate: float) -> None:
+        end = time.monotonic() + seconds
+        while self._variables and time.monotonic() < end:
+            self._train_once(rate)
+
+    def tuned(self) -> Layer:
+        """A new model, in the structures that were given."""
+        with self._averaged():
+            return compressing.transformed(self._model, self._clustered)
 
     def loss(self) -> float:
-        """On the batches that are the same for all models. NaN counts as the worst."""
-        found = float(np.mean([self._loss(batch, False) for batch in self._data.fixed]))
+        """Of the mean weights, on the batches that are the same for all models. NaN is the worst."""
+        with self._averaged(), self._rounded():
+            found = float(np.mean([self._loss(batch, False) for batch in self._data.fixed]))
         return found if np.isfinite(found) else np.inf
 
     def snapshot(self) -> Callable[[], None]:
         """A function that takes the training back to where it is now."""
-        state = [*self.model.weights, *self._optimizer.state]
-        values, steps = [variable.numpy() for variable in state], self.steps
+        state = [*self._model.variables, *self._means, *self._optimizer.state]
+        values, steps = [variable.numpy() for variable in state], self._steps
 
         def restore() -> None:
-            self.steps = steps
+            self._steps = steps
             for variable, value in zip(state, values, strict=True):
                 variable.assign(value)
 
         return restore
 
+    def _train_once(self, rate: float) -> None:
+        if self._variables:
+            self._steps += 1
+            rate *= min(self._steps / _WARM_UP_STEPS, 1)
+            share = min(_RECENCY / self._steps, 1)
+            self._step(tuple(next(self._data)), tf.constant([rate, share], tf.float32))
+            self._optimizer.turn_if_due()
+
+    def _one_step(self, batch: Batch, rates: tf.Tensor) -> None:
+        with self._rounded():
+            with tf.GradientTape() as tape:
+                loss = self._loss(batch, True)
+            gradients = tape.gradient(loss, self._variables, unconnected_gradients="zero")
+        self._optimizer.apply(gradients, rates[0])
+        for mean, variable in zip(self._means, self._variables, strict=True):
+            mean.assign_add((variable.value - mean) * tf.cast(rates[1], mean.dtype))
+
     def _loss(self, batch: Batch, training: bool) -> tf.Tensor:
         inputs, targets, weights = batch
         if self._teacher is None:
-            outputs = self.model(inputs, training=training)
-            return self.model.compute_loss(inputs, targets, outputs, weights)
-        with self._teacher.watching(self.model) as seen:
-            self.model(inputs, training=False)  # The teacher has no dropout either.
+            outputs = self._model(inputs, training=training)
+            return self._model.compute_loss(inputs, targets, outputs, weights)
+        with self._teacher.watching(self._model) as seen:
+            self._model(inputs, training=False)  # The teacher has no dropout either.
         return self._teacher.loss(inputs, seen)
 
-    def _one_step(self, batch: Batch, rate: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            loss = self._loss(batch, True)
-        gradients = tape.gradient(loss, self._variables, unconnected_gradients="zero")
-        self._optimizer.apply(gradients, rate)
-        return loss
+    def _averaged(self) -> contextlib.AbstractContextManager[None]:
+        return _holding(list(zip(self._variables, self._means, strict=True)))
+
+    def _rounded(self) -> contextlib.AbstractContextManager[None]:
+        own = [(w, self._codebooks[id(w)]) for w in self._variables if id(w) in self._codebooks]
+        return _holding([(w, tf.gather(entries, _codes(w, entries))) for w, entries in own])
+
+    def _clustered(self, held: Held) -> tuple[Structure, Arrays]:
+        entries = self._codebooks.get(id(held.theta.get("w")))
+        if entries is None:
+            return held.structure, arrays(held.theta)
+        codes = _codes(held.theta["w"], entries).numpy().ravel()
+        return Clustered(len(entries)), {"codebook": entries[:, None], "codes": codes}
+
+
+def _unclustered(held: Held) -> tuple[Structure, Arrays]:
+    if isinstance(held.structure, Clustered):
+        return Dense(), {"w": held.dense()}
+    return held.structure, arrays(held.theta)
+
+
+def _codes(w: keras.Variable, entries: np.ndarray) -> tf.Tensor:
+    borders = ((entries[1:] + entries[:-1]) / 2).tolist()
+    return tf.raw_ops.Bucketize(input=tf.convert_to_tensor(w), boundaries=borders)
+
+
+@contextlib.contextmanager
+def _holding(values: list[tuple[keras.Variable, tf.Tensor]]) -> Iterator[None]:
+    """Inside, the variables hold those values."""
+    before = [tf.identity(variable.value) for variable, _ in values]
+    for variable, value in values:
+        variable.assign(value)
+    yield
+    for (variable, _), value in zip(values, before, strict=True):
+        variable.assign(value)

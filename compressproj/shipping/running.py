@@ -37,15 +37,15 @@ def content_of(model: Layer, format: str, **options: Any) -> bytes:
 class RuntimeFile:
     """`content` was exported from `model`."""
 
-    def __init__(self, model: Layer, content: bytes) -> None:
+    def __init__(self, model: Layer, content: bytes, is_int8: bool) -> None:
         import compressproj_runtime
 
-        self.model, self.content = model, content
+        self.model, self.content, self.is_int8 = model, content, is_int8
         self.loaded = compressproj_runtime.load(content)
 
     @classmethod
     def of(cls, model: Layer, **options: Any) -> "RuntimeFile":
-        return cls(model, content_of(model, "runtime", **options))
+        return cls(model, content_of(model, "runtime", **options), "quantize" in options)
 
     @functools.cached_property
     def streams(self) -> bool:

@@ -36,7 +36,7 @@ class Teacher:
     def __init__(self, model: Layer, kinds: Sequence[distances.Kind], hidden: float) -> None:
         if not isinstance(hidden, int | float) or not 0 <= hidden < float("inf"):
             raise ValueError(f"hidden must be a number from 0 up, got {hidden!r}.")
-        self.model, self._kinds, self._hidden = model, kinds, hidden
+        self.model, self.kinds, self._hidden = model, kinds, hidden
         names = {path: tree.matrices(layer) for path, layer in tree.walk(model)}
         recurrent = [path for path, own in names.items() if "recurrent_kernel" in own]
         others = [path for path, own in names.items() if "kernel" in own][:-1]
@@ -78,7 +78,7 @@ class Teacher:
                 f"The student's outputs {[y.shape for y in found]} are not the teacher's "
                 f"{[y.shape for y in expected]}; give two models for the same task."
             )
-        kinds: Sequence[distances.Kind] = self._kinds or ["values"] * len(found)
+        kinds: Sequence[distances.Kind] = self.kinds or ["values"] * len(found)
         total = tf.add_n(list(map(distances.distance, kinds, found, map(_constant, expected))))
         pairs = [
             pair

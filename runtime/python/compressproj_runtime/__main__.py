@@ -24,7 +24,8 @@ def main() -> None:
         parser.error("give either a model file, or --profile and a file to write")
     try:
         if given.profile:
-            return _write_profile(given.profile)
+            _write_profile(given.profile)
+            return
         model = load(given.model)
     except (OSError, ValueError, MemoryError) as error:
         parser.exit(1, f"{error}\n")

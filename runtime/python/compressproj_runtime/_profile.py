@@ -15,7 +15,7 @@ _SIZES = (32, 64, 128, 256, 512, 1024)  # the inputs of a matrix, which has twic
 _MANY_ROWS, _UNITS = 32, 128
 _DENSITIES = {
     "dense": [1.0],
-    "blocks": [0.03, 0.1, 0.25, 0.5],
+    "blocks": [0.03, 0.1, 0.25, 0.5, 0.75],
     "runs": [0.125, 0.25, 0.5],
     "single": [0.03, 0.1, 0.25],
 }

@@ -1,0 +1,132 @@
+"""The forms that `shrink` can give a matrix, and the error that each would make."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from compressproj.core.shapes import Shape
+from compressproj.pruning.scores import NofM
+from compressproj.structures import Clustered, Dense, LowRank, Pruned, Structure, solving
+from compressproj.structures.objective import Objective
+
+BLOCK, RUN = (4, 16), 32  # what the runtime's int8 kernels are made for
+
+_DENSITIES = [round(0.75 * 0.87**step, 3) for step in range(24)]
+_MOST_COLUMNS, _ROUNDS = 256, 6  # An error is estimated on so many outputs, by a short solve.
+
+
+class Form(NamedTuple):
+    """`level` is the share of the weights kept, or for "rank" the rank, or for "codes" the bits."""
+
+    pattern: str = "dense"
+    level: float = 1.0
+
+    def structure(self, shape: Shape) -> Structure:
+        sparsity = round(1 - self.level, 6)
+        match self.pattern:
+            case "blocks":
+                return Pruned(sparsity, block=BLOCK)
+            case "runs":
+                return Pruned(sparsity, score=NofM(round(self.level * RUN), RUN))
+            case "single":
+                return Pruned(sparsity)
+            case "rank":
+                return LowRank(min(int(self.level), shape.inputs, shape.outputs))
+            case "codes":
+                return Clustered(2 ** int(self.level))
+        return Dense()
+
+    def __str__(self) -> str:
+        return {
+            "blocks": f"{self.level:.0%} of its 4×16 blocks",
+            "runs": f"{self.level * RUN:.0f} of {RUN}",
+            "single": f"{self.level:.0%} of its weights",
+            "rank": f"rank {self.level:.0f}",
+            "codes": f"{self.level:.0f} bits",
+        }.get(self.pattern, "dense")
+
+
+def widths_below(width: int) -> list[int]:
+    """The sizes that the kernels like, from the largest down."""
+    sizes = [*range(2, 16, 2), *range(16, 64, 8), *range(64, width, 16)]
+    return [size for size in reversed(sizes) if size < width]
+
+
+def ladders(shape: Shape) -> list[list[Form]]:
+    """For each pattern that suits the shape, its forms from the mildest down."""
+    levels = {
+        "dense": [1.0],
+        "blocks": _DENSITIES if shape.inputs >= 4 * BLOCK[0] and shape.units >= BLOCK[1] else [],
+        "runs": [n / RUN for n in (16, 12, 8, 4)] if shape.inputs >= RUN else [],
+        "single": _DENSITIES if shape.inputs * shape.outputs >= RUN**2 else [],
+        "rank": widths_below(min(shape.inputs, shape.outputs)),
+        "codes": [5, 4, 3, 2] if shape.inputs * shape.outputs >= RUN**2 else [],
+    }
+    return [[Form(pattern, level) for level in own] for pattern, own in levels.items()]
+
+
+class Estimator:
+    """The error that an objective would have under each form, after a calibrated fit."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._whole, self._spectrum = objective, np.zeros(0)
+        blocks = np.arange(objective.target.shape[1]) // BLOCK[1]
+        taken = np.random.default_rng(0).permutation(blocks[-1] + 1)[: _MOST_COLUMNS // BLOCK[1]]
+        columns = np.isin(blocks, taken)
+        self._part = dataclasses.replace(
+            objective,
+            target=objective.target[:, columns],
+            importance=objective.importance[columns],
+            rounds=_ROUNDS,
+        )
+        sizes = np.sum(np.square(objective.target * objective.scales), 0)
+        self._factor = float(sizes.sum() / (sizes[columns].sum() or 1))
+
+    def error(self, form: Form) -> float:
+        if form.pattern == "dense":
+            return 0.0
+        if form.pattern == "rank":
+            return float(self._squared_singular_values()[int(form.level) :].sum())
+        if form.pattern == "codes":
+            fitted = solving.alternating(self._part, _rounding(self._part.target, int(form.level)))
+        else:
+            fitted = solving.pruned(self._part, lambda scores: _kept(scores, form))
+        return self._factor * self._part.error(fitted)
+
+    def _squared_singular_values(self) -> np.ndarray:
+        if not self._spectrum.size:
+            whole = self._whole
+            w = whole.gram.through(np.sqrt, whole.target * whole.gram.norms)
+            w = w * np.sqrt(whole.importance)
+            smaller = w @ w.T if len(w) < w.shape[1] else w.T @ w
+            self._spectrum = np.maximum(np.linalg.eigvalsh(smaller)[::-1], 0)
+        return self._spectrum
+
+
+def _kept(scores: np.ndarray, form: Form) -> np.ndarray:
+    height, width = {"blocks": BLOCK, "runs": (RUN, 1), "single": (1, 1)}[form.pattern]
+    rows, columns = scores.shape
+    padded = np.pad(scores, [(0, -rows % height), (0, -columns % width)])
+    tiles = padded.reshape(len(padded) // height, height, -1, width)
+    if form.pattern == "runs":
+        least = np.sort(tiles, 1)[:, [RUN - round(form.level * RUN)]]
+    else:
+        tiles = tiles.sum((1, 3), keepdims=True)
+        least = np.quantile(tiles, 1 - form.level)
+    flags = np.broadcast_to(tiles >= least, (len(tiles), height, tiles.shape[2], width))
+    return flags.reshape(padded.shape)[:rows, :columns]
+
+
+def _rounding(matrix: np.ndarray, bits: int) -> Callable[[np.ndarray], np.ndarray]:
+    """To a codebook from a few of Lloyd's steps."""
+    values = np.sort(matrix, None)
+    sums = np.concatenate([[0], np.cumsum(values, dtype=np.float64)])
+    entries = np.linspace(*np.quantile(values, [0.002, 0.998]), 2**bits)
+    for _ in range(20):
+        cuts = np.r_[0, np.searchsorted(values, (entries[1:] + entries[:-1]) / 2), len(values)]
+        counts = np.diff(cuts)
+        entries = np.where(counts, np.diff(sums[cuts]) / np.maximum(counts, 1), entries)
+    borders = (entries[1:] + entries[:-1]) / 2
+    return lambda w: entries.astype(np.float32)[np.searchsorted(borders, w)]

@@ -1,0 +1,178 @@
+"""`shrink`: from a trained model to the fastest or smallest one that is still good enough."""
+
+import functools
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras.layers import Layer
+
+from compressproj.converting import compressing
+from compressproj.core.values import one_of, whole_number
+from compressproj.models import checking, tree
+from compressproj.reporting import shipped, text
+from compressproj.reporting.measuring import Evaluate
+from compressproj.reporting.rows import Row
+from compressproj.searching import stepping
+from compressproj.searching.clock import Clock, OutOfTime
+from compressproj.searching.costs import Layout, Use
+from compressproj.searching.data import Data
+from compressproj.searching.folder import Folder
+from compressproj.searching.judging import Judge
+from compressproj.searching.prices import Profile
+from compressproj.searching.result import Result
+from compressproj.searching.search import Search, State
+from compressproj.training import distances
+from compressproj.training.distilling import Teacher
+
+_UNCOMPILED = (
+    "The data has targets, but the model has no loss, so shrink learns from the model's own "
+    "outputs. To use the targets, compile it with a loss."
+)
+
+
+def shrink(
+    model: Layer,
+    data: Any,
+    evaluate: Evaluate,
+    *,
+    max_loss: float = 1.0,
+    minutes: float = 30,
+    higher_is_better: bool = False,
+    goal: str = "speed",
+    test: Evaluate | None = None,
+    batch: int = 1,
+    profile: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    verbose: bool = True,
+) -> Result:
+    """Narrows, prunes, factors and rounds `model`, and fine-tunes it, for at most `minutes`.
+
+    The result's file for the runtime loses at most `max_loss` by `evaluate`, in that one's units.
+    `goal` is "speed", for calls of `batch` examples on one thread, or "size".
+
+    `data` is what `fit` takes. With targets, training is on the model's compiled loss; with inputs
+    alone, on the model's own outputs. `evaluate(model)` returns a number. It is handed exported
+    files, which it can call as it would the model. `test` is another such function, which only
+    scores the given model and the winner, once each.
+
+    `profile` is a file from `python -m compressproj_runtime --profile`, to search for the machine
+    that wrote it. With a `folder`, the same call goes on where the last one ended. Ctrl-C gives
+    the best so far. `model` never changes.
+    """
+    _check_arguments(model, evaluate, test, max_loss, minutes)
+    clock = Clock(60 * minutes)
+    use = Use(_profile(one_of("goal", goal, ["speed", "size"]), profile), _batch(batch), False)
+    batches = Data(model, data, whole_number("seed", seed, minimum=0))
+    has_loss = _has_loss(model)
+    if batches.has_targets and not has_loss:
+        warnings.warn(_UNCOMPILED, stacklevel=2)
+    settings = {"goal": goal, "max_loss": float(max_loss), "batch": int(batch)}
+    settings |= {"higher_is_better": bool(higher_is_better)}
+    kept = None if folder is None else Folder(Path(folder), model, settings)
+    with checking.seeds_kept(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(compress|narrow):")  # The checks show a poor fit.
+        sample = batches.sample()[0]
+        fast = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
+        dense = shipped.made_dense(fast)
+        state = kept and kept.read(functools.partial(stepping.rebuilt, dense, sample))
+        before = clock.passed
+        judge = Judge(model, evaluate, higher_is_better, sample)
+        clock.reserved += 3 * (clock.passed - before) if test else 0
+        kinds = distances.kinds(model, checking.run(fast, batches.examples(1)))
+        search = Search(
+            state=state or State(stepping.Version(dense, Layout())),
+            judge=judge,
+            data=batches,
+            teacher=Teacher(fast, kinds, hidden=0.0),
+            learns_targets=batches.has_targets and has_loss,
+            use=use,
+            is_local=profile is None,
+            max_loss=max_loss,
+            clock=clock,
+            on_check=_show if verbose else lambda row: None,
+            on_change=kept.write if kept else lambda state: None,
+        )
+        if kept and not state:
+            kept.write(search.state)  # A folder that cannot be written fails now.
+        result = Result(search, _run(search), test)
+    if verbose:
+        print(result, flush=True)
+    return result
+
+
+def _run(search: Search) -> str:
+    """Returns why the search ended."""
+    try:
+        search.run()
+        reason = "No further step stayed within max_loss."
+    except OutOfTime:
+        reason = "The time ran out."
+    except KeyboardInterrupt:
+        reason = "The search was interrupted."
+    if search.winner is None:
+        return f"The model is as given, since no exported file was found within max_loss. {reason}"
+    if search.winner[0] is search.judge.given:
+        return f"The model is as given, since nothing cheaper was found within max_loss. {reason}"
+    return reason
+
+
+def _show(row: Row) -> None:
+    minutes, seconds = divmod(int(row["seconds"]), 60)
+    figures = f"{1000 * row['shipped_ms']:9,.1f} µs {row['shipped_bytes']:11,} bytes"
+    line = f"{minutes:3}:{seconds:02}  lost {row['lost']:<9.3g}{figures}  "
+    print(line + text.line(row["change"]), flush=True)
+
+
+def _check_arguments(
+    model: Layer, evaluate: Evaluate, test: Evaluate | None, max_loss: float, minutes: float
+) -> None:
+    tree.check_model(model)
+    for name, function in {"evaluate": evaluate, "test": evaluate if test is None else test}.items():
+        if not callable(function):
+            raise ValueError(
+                f"{name} must be a function from a model to a number, got a "
+                f"{type(function).__name__}."
+            )
+    if not _is_number(max_loss) or max_loss < 0:
+        raise ValueError(f"max_loss must be a number from 0 up, got {max_loss!r}.")
+    if not _is_number(minutes) or minutes <= 0:
+        raise ValueError(f"minutes must be a number above 0, got {minutes!r}.")
+    for path, layer in tree.walk(model):
+        if getattr(layer, "stateful", False):
+            raise ValueError(
+                f"{path} is stateful, and shrink shuffles its batches; build it with "
+                "stateful=False. The exported file streams all the same."
+            )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _batch(batch: int) -> int:
+    if whole_number("batch", batch) > 65_536:
+        raise ValueError(f"batch is what one call takes, and at most 65,536, got {batch:,}.")
+    return int(batch)
+
+
+def _profile(goal: str, given: Mapping[str, Any] | str | os.PathLike[str] | None) -> Profile | None:
+    import compressproj_runtime
+
+    if goal == "size" and given is not None:
+        raise ValueError("A profile has no bearing on goal='size'; leave it out.")
+    if goal == "size":
+        return None
+    return Profile(compressproj_runtime.profile() if given is None else given)
+
+
+def _has_loss(model: Layer) -> bool:
+    own = getattr(type(model), "compute_loss", keras.Model.compute_loss)
+    has_own = own is not keras.Model.compute_loss
+    return getattr(model, "compiled", False) and (model.loss is not None or has_own)

@@ -1,0 +1,164 @@
+"""One step of the search: the changes that save a share of a model's cost at the least error."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from keras.layers import Layer
+
+from compressproj.backend.tracing import arrays
+from compressproj.converting import compressing
+from compressproj.converting.calibration.survey import Survey
+from compressproj.converting.calibration.twin import Twin, places
+from compressproj.converting.narrowing.following import Units
+from compressproj.converting.narrowing.narrower import Narrower
+from compressproj.core.theta import prefixed
+from compressproj.models import batches, tree
+from compressproj.models.nests import Nest
+from compressproj.searching import forms
+from compressproj.searching.costs import Costs, Layout, Use
+from compressproj.searching.forms import Estimator, Form
+from compressproj.structures import Structure
+from compressproj.training.distances import Kind
+
+_CUTS = (1.0, 0.88, 0.72, 0.5)  # In each pattern, the mildest form below each such share is tried.
+_LEAST_SAVING = 0.002  # of the whole cost
+
+
+class Version(NamedTuple):
+    """A model, and how it differs from the given one."""
+
+    model: Layer
+    layout: Layout
+
+
+class Move(NamedTuple):
+    """A new width for the group that a layer leads, or a new form for a matrix."""
+
+    name: str
+    value: int | Form
+
+    def goes_as_far_as(self, other: "Move") -> bool:
+        own, theirs = self.value, other.value
+        if isinstance(own, Form) and isinstance(theirs, Form):
+            return (self.name, own.pattern) == (other.name, theirs.pattern) and own <= theirs
+        both_widths = isinstance(own, int) and isinstance(theirs, int)
+        return self.name == other.name and both_widths and own <= theirs  # type: ignore[operator]
+
+    def __str__(self) -> str:
+        return f"{self.name} to {self.value}{'' if isinstance(self.value, Form) else ' units'}"
+
+
+class Step(NamedTuple):
+    moves: list[Move]  # with the largest error last
+    saving: float  # the share of the predicted cost
+
+
+class Stepper:
+    """Surveys one version on a sample, and can then plan and take any number of steps from it.
+
+    `watch` is called between pieces of work, and may raise to end them.
+    """
+
+    def __init__(
+        self,
+        start: Version,
+        sample: Sequence[Nest],
+        kinds: Sequence[Kind],
+        use: Use,
+        watch: Callable[[], None],
+    ) -> None:
+        self.start, self._sample, self._kinds, self._watch = start, sample, kinds, watch
+        units = Units(start.model, sample[0])
+        self._survey = Survey.of(Twin(start.model), sample, kinds=kinds)
+        self._narrower = Narrower(units, self._survey, sample)
+        self._groups = {group.owners[0]: group for group in units.groups if not group.obstacle}
+        self.costs = Costs(units, self._survey, sum(batches.count(x) or 1 for x in sample), use)
+        self._errors = dict([*self._width_moves(), *self._form_moves()])
+
+    def plan(self, share: float, banned: Collection[Move]) -> Step | None:
+        """Takes again and again the move of least error for what it saves of the rest needed."""
+        errors = {
+            move: error
+            for move, error in self._errors.items()
+            if not any(move.goes_as_far_as(ban) for ban in banned)
+        }
+        layout, taken = self.start.layout, dict[str, Move]()
+        whole = cost = self.costs.total(layout)
+
+        def price(move: Move) -> float:
+            saved = cost - self.costs.total(layout.changed(*move))
+            added = errors[move] - (errors[taken[move.name]] if move.name in taken else 0)
+            useful = min(saved, cost - whole * (1 - share))
+            return added / useful if saved > _LEAST_SAVING * whole else math.inf
+
+        while errors and cost > whole * (1 - share):
+            self._watch()
+            if price(move := min(errors, key=price)) == math.inf:
+                break
+            taken[move.name], layout = move, layout.changed(*move)
+            cost = self.costs.total(layout)
+        moves = sorted(taken.values(), key=errors.__getitem__)
+        return Step(moves, 1 - cost / whole) if moves else None
+
+    def take(self, step: Step) -> Version:
+        """A new model, refitted on the sample."""
+        layout, model, survey = self.start.layout, self.start.model, self._survey
+        for move in step.moves:
+            layout = layout.changed(*move)
+        widths = {self._groups[n]: width for n, width in step.moves if isinstance(width, int)}
+        if widths:
+            model = self._narrower.narrowed(widths)
+        if not (plan := _structures(model, layout)):
+            return Version(model, layout)
+        if widths:
+            self._watch()
+            survey = Survey.of(Twin(model), self._sample, plan, self._kinds)
+        small = compressing.compress(model, plan, check=False)
+        for name, (layer, matrix) in places(small).items():
+            if name in plan and name in survey.moments:
+                self._watch()
+                structure, shape, theta, _ = layer.held(matrix)
+                fitted = structure.calibrated(arrays(theta), shape, survey.objective(name))
+                layer.assign(prefixed(matrix, fitted))
+        return Version(small, layout)
+
+    def _width_moves(self) -> Iterator[tuple[Move, float]]:
+        for name, group in self._groups.items():
+            self._watch()
+            errors, widths = self._narrower.ranking(group).errors, forms.widths_below(group.width)
+            for width in widths[:: len(widths) // 32 + 1]:
+                yield Move(name, width), float(errors[group.width - width])
+
+    def _form_moves(self) -> Iterator[tuple[Move, float]]:
+        layout = self.start.layout
+        for name, shape in self.costs.shapes().items():
+            chosen, now = [], self.costs.of(name, layout)
+            for ladder in forms.ladders(shape):
+                costs = {form: self.costs.of(name, layout.changed(name, form)) for form in ladder}
+                chosen += [next((f for f in costs if costs[f] < cut * now), None) for cut in _CUTS]
+            estimator = Estimator(self._survey.objective(name))
+            for form in dict.fromkeys(filter(None, chosen)):
+                self._watch()
+                if not self.costs.is_folded(name, layout.changed(name, form)):
+                    yield Move(name, form), estimator.error(form)
+
+
+def rebuilt(dense: Layer, sample: Nest, layout: Layout) -> Layer:
+    """A copy of the `dense` model in that layout, whose weights are still to be set."""
+    units = Units(dense, sample)
+    widths = {g: layout.widths[g.owners[0]] for g in units.groups if g.owners[0] in layout.widths}
+    model = Narrower(units).narrowed(widths)
+    plan = _structures(model, layout)
+    return compressing.compress(model, plan, check=False) if plan else model
+
+
+def _structures(model: Layer, layout: Layout) -> dict[str, Structure]:
+    """The plan that gives `model` the layout's forms."""
+    held = {
+        f"{path}/{name}": matrix
+        for path, layer in tree.walk(model)
+        for name, matrix in tree.matrices(layer).items()
+    }
+    wanted = {name: form.structure(held[name].shape) for name, form in layout.forms.items()}
+    return {name: own for name, own in wanted.items() if own != held[name].structure}
