@@ -12,9 +12,9 @@ from typing import NoReturn
 from absl import flags
 
 from . import startup, stopping
-from .commands import bench, info, report, run
+from .commands import bench, info, report, run, shrink
 
-COMMANDS = {"run": run, "report": report, "bench": bench, "info": info}
+COMMANDS = {"run": run, "report": report, "shrink": shrink, "bench": bench, "info": info}
 _REMEDIES = {
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "make room, and repeat the command"),
     **dict.fromkeys([errno.EROFS, errno.EACCES], "mend the permissions, and repeat the command"),

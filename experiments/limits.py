@@ -6,6 +6,7 @@ TEXT_BYTES = 2_000_000_000  # a file
 VOCABULARY = 1_000_000
 SENTENCE_WORDS = 1_000
 IMAGE_BYTES = 8_000_000_000  # a set, decoded
+EXAMPLE_BYTES = 8_000_000_000  # a file of arrays for shrink, unpacked
 HIDDEN = 16_384
 LAYERS = 64
 BATCH = 65_536

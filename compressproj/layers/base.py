@@ -65,7 +65,7 @@ class StructuredLayer(keras.layers.Layer):
         return weight
 
     def resized_options(self, inputs: int, units: int) -> Config | None:
-        """The entries of the config for other sizes, or None if `narrow` cannot change this layer."""
+        """The config's entries for other sizes, or None if `narrow` cannot change this layer."""
         return None
 
     def as_keras_holds(self, matrix: tf.Tensor) -> tf.Tensor:

@@ -60,7 +60,7 @@ def as_inputs(model: Layer, inputs: Nest) -> Nest:
 
 def count(arrays: Nest) -> int | None:
     """The number of examples, or None if the arrays do not agree on one."""
-    shapes = [getattr(x, "shape", ()) for x in keras.tree.flatten(arrays) if x is not None]
+    shapes = [list(getattr(x, "shape", ())) for x in keras.tree.flatten(arrays) if x is not None]
     counts = {shape[0] if len(shape) else None for shape in shapes}
     return counts.pop() if len(counts) == 1 else None
 

@@ -71,7 +71,7 @@ class Magnitude(Score):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class InputWeighted(Magnitude):
-    """|w| times the norm of its input (Sun et al., 2024), which `compress` takes from its sample."""
+    """|w| times the norm of its input (Sun et al., 2024), which `compress` takes from a sample."""
 
     STANDS_FOR_ERROR: ClassVar[bool] = False
 

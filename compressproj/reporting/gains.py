@@ -1,4 +1,4 @@
-"""The table and the sentences that say how fast the exported files are, and where gains come from."""
+"""Says in a table and in sentences how fast the exported files are, and why."""
 
 import math
 from collections.abc import Sequence

@@ -29,7 +29,7 @@ class Peer(NamedTuple):
 
 
 def of(dense: RuntimeFile, sample: Nest) -> list[Peer]:
-    """In float32 and in int8, on one thread. Raises `ValueError` if the model has no such export."""
+    """In float32 and in int8, on one thread. Raises `ValueError` if there is no such export."""
     has_onnx = all(map(importlib.util.find_spec, ["onnx", "onnxruntime"]))
     try:
         return (_in_onnx_runtime if has_onnx else _in_tflite)(dense, sample)
@@ -63,7 +63,7 @@ def _onnx_peer(dense: RuntimeFile, sample: Nest, precision: str, content: bytes)
 
 
 class _OnnxFile:
-    """Takes and gives what the runtime's file `dense` does, whose outputs are nested `like` these."""
+    """Takes and gives what the runtime's file `dense` does, with outputs nested `like` these."""
 
     def __init__(self, dense: RuntimeFile, content: bytes, like: Nest) -> None:
         import onnxruntime

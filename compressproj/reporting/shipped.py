@@ -1,4 +1,4 @@
-"""Times and scores models as they would ship, beside the controls that a gain must be read against."""
+"""Times and scores models as they would ship, beside the controls for their gains."""
 
 import math
 import warnings
@@ -72,7 +72,7 @@ class Comparison:
             self.notes.append(f"There is no stock file to compare with ({error}).")
             return
         for interpreter, precision, size, timed, run in reversed(found):
-            scored = run and Shipped(self._dense.model, run, self._baseline)
+            scored = Shipped(self._dense.model, run, self._baseline) if run else None
             name = f"dense in {interpreter}, {precision}"
             self.entries.insert(
                 0, Entry(name, "stock", interpreter, precision, size, timed, scored)
@@ -151,7 +151,7 @@ def measure(
     *,
     narrowed: bool = True,
 ) -> Row:
-    """Each of `models` in int8, and the controls. With `narrowed`, one of those is a narrow model."""
+    """Each of `models` in int8, and the controls. With `narrowed`, a narrow model is one."""
     try:
         comparison = Comparison(baseline, sample)
     except (ValueError, ImportError) as error:

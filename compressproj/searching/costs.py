@@ -1,6 +1,7 @@
 """Predicts what a whole model would cost, at other widths and with its matrices in other forms."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from compressproj.searching import prices
 from compressproj.searching.forms import Form
 from compressproj.searching.prices import Profile
 
+_SPARE = 1.4  # With just as many units as ids, the refit is badly conditioned.
 _TRAINING = 0.02  # A matrix that the export folds away still slows training, so it counts a little.
 
 
@@ -99,6 +101,12 @@ class Costs:
             return table.shape.inputs * (outputs + 4) + _TRAINING * own - gone
         return own + (0 if part.is_table else 4 * outputs)
 
+    def free_width(self, path: str, layout: Layout) -> float:
+        """A folded embedding has no more independent units than ids, so it narrows at no loss."""
+        table = self._parts.get(f"{path}/embeddings")
+        is_folded = any(p.table is table and _is_folded(p, layout) for p in self._parts.values())
+        return _SPARE * table.shape.inputs if table and is_folded else math.inf
+
     def is_folded(self, name: str, layout: Layout) -> bool:
         return _is_folded(self._parts[name], layout)
 
@@ -111,7 +119,9 @@ class Costs:
         else:
             calls = part.rows if self._use.streams else 1
             after = profile.outputs(outputs) if part.shape.groups == 1 else 0
-        product = profile.product(layout.form(part.name), inputs, outputs, batch * part.rows / calls)
+        product = profile.product(
+            layout.form(part.name), inputs, outputs, batch * part.rows / calls
+        )
         return calls * product + after * batch * part.rows
 
 

@@ -66,7 +66,7 @@ class Data:
         if not (count := batches.count(tuple(arrays))):
             shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), tuple(arrays))
             raise ValueError(
-                f"The data's arrays must all have the same count of examples, above 0, got {shapes}."
+                f"The data's arrays must have the same count of examples, above 0, got {shapes}."
             )
         size = _TRAINED_POSITIONS // batches.positions(arrays.inputs)
         size = self._fixed_size() or min(max(size, _FEWEST_EXAMPLES), _MOST_EXAMPLES, count)

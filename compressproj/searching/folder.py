@@ -5,6 +5,7 @@ import json
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from keras.layers import Layer
@@ -42,7 +43,7 @@ class Folder:
             "settings": self._settings,
             "layouts": {key: vars(own.layout) for key, own in versions.items()},
         }
-        weights = {
+        weights: dict[str, Any] = {
             f"{key}/{index}": np.asarray(weight)
             for key, own in versions.items()
             for index, weight in enumerate(own.model.weights)
@@ -71,7 +72,7 @@ class Folder:
 
 
 def _state(record: Row, stored: np.lib.npyio.NpzFile, build: Callable[[Layout], Layer]) -> State:
-    versions = {}
+    versions: dict[str, Any] = {}
     for key, own in record["layouts"].items():
         layout = Layout(own["widths"], {name: Form(*form) for name, form in own["forms"].items()})
         model = build(layout)

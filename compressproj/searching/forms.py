@@ -1,7 +1,7 @@
 """The forms that `shrink` can give a matrix, and the error that each would make."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from compressproj.structures.objective import Objective
 BLOCK, RUN = (4, 16), 32  # what the runtime's int8 kernels are made for
 
 _DENSITIES = [round(0.75 * 0.87**step, 3) for step in range(24)]
-_MOST_COLUMNS, _ROUNDS = 256, 6  # An error is estimated on so many outputs, by a short solve.
+_MOST_COLUMNS, _ROUNDS = 256, 12  # An error is estimated on so many outputs, by a short solve.
 
 
 class Form(NamedTuple):
@@ -56,7 +56,7 @@ def widths_below(width: int) -> list[int]:
 
 def ladders(shape: Shape) -> list[list[Form]]:
     """For each pattern that suits the shape, its forms from the mildest down."""
-    levels = {
+    levels: dict[str, Sequence[float]] = {
         "dense": [1.0],
         "blocks": _DENSITIES if shape.inputs >= 4 * BLOCK[0] and shape.units >= BLOCK[1] else [],
         "runs": [n / RUN for n in (16, 12, 8, 4)] if shape.inputs >= RUN else [],
@@ -123,7 +123,8 @@ def _rounding(matrix: np.ndarray, bits: int) -> Callable[[np.ndarray], np.ndarra
     """To a codebook from a few of Lloyd's steps."""
     values = np.sort(matrix, None)
     sums = np.concatenate([[0], np.cumsum(values, dtype=np.float64)])
-    entries = np.linspace(*np.quantile(values, [0.002, 0.998]), 2**bits)
+    low, high = np.quantile(values, [0.002, 0.998])
+    entries = np.linspace(low, high, 2**bits)
     for _ in range(20):
         cuts = np.r_[0, np.searchsorted(values, (entries[1:] + entries[:-1]) / 2), len(values)]
         counts = np.diff(cuts)

@@ -23,7 +23,7 @@ from compressproj.training.distilling import Teacher
 MARGIN = 0.8
 
 _FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.2, 0.04, 0.5  # of the cost, which one step saves
-_RATES = (0.003, 0.01, 0.03)
+_LEAST_RATE = 3e-4
 _CHECKS = 60  # The first spell of training after a step lasts this part of the time.
 
 
@@ -82,7 +82,7 @@ class Search:
 
     def _choose_precision(self) -> None:
         """The fastest that leaves half of `max_loss` to compression. Floats are the last resort."""
-        state, given, contents = self.state, self.judge.given, set()
+        state, given, contents = self.state, self.judge.given, set[bytes]()
         for tolerance in PRECISIONS if state.tolerance is None else [state.tolerance]:
             if contents:
                 self.clock.watch()
@@ -137,18 +137,13 @@ class Search:
         """The first spell of all is a race between rates. Returns the seconds that count."""
         state = self.state
         if state.rate is None:
-            seconds, back, ends = seconds / 2, tuner.snapshot(), {}
-            for rate in _RATES:
-                back()
-                tuner.train(min(seconds, self.clock.left() / 2), rate)
-                ends[rate] = tuner.loss(), tuner.snapshot()
-            state.rate = min(ends, key=lambda rate: ends[rate][0])
-            ends[state.rate][1]()
+            seconds = min(seconds / 2, self.clock.left() / 3)
+            state.rate = tuner.race(seconds)
             return seconds
         before = tuner.loss()
         tuner.train(seconds, state.rate)
         if tuner.loss() >= before:
-            state.rate = max(state.rate / 2, _RATES[0] / 10)
+            state.rate = max(state.rate / 2, _LEAST_RATE)
         return seconds
 
     def _has_hope(self, curve: list[tuple[float, float]], step: Step) -> bool:

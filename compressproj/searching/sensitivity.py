@@ -1,18 +1,20 @@
-"""What compressing each layer alone costs and saves, and the plan that follows from that."""
+"""What compressing each layer or matrix alone costs and saves, and the plan that follows."""
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from compressproj.core.values import one_of
 from compressproj.models import tree
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call
 from compressproj.reporting import inventory, measuring, state, text, timing
 from compressproj.reporting.measuring import Evaluate, Nest
 from compressproj.reporting.tables import Table, figure
-from compressproj.searching.planning import Finding, least_loss
+from compressproj.searching.planning import Finding, least_loss, most_saved
 from compressproj.searching.trials import Exchanges, Trials
 from compressproj.structures import Structure
 from compressproj.structures.matrices import Held
@@ -26,15 +28,17 @@ def sensitivity(
     *,
     sample: Nest = None,
     higher_is_better: bool = False,
+    by: str = "layer",
 ) -> "Sensitivity":
-    """Tries each of `structures` on each layer alone, with no further training.
+    """Tries each of `structures` on each layer alone, or with `by="matrix"` on each matrix.
 
-    `evaluate(model)` gives a loss, or with `higher_is_better` a score. With a `sample` of inputs,
-    the time that each layer saves is measured too.
+    There is no further training. `evaluate(model)` gives a loss, or with `higher_is_better` a
+    score. With a `sample` of inputs, the time that each trial saves is measured too.
 
     `evaluate` is handed an uncompiled copy, which is good for that call: `model` never changes.
     """
     tree.check_model(model)
+    one_of("by", by, ["layer", "matrix"])
     given = structures if isinstance(structures, list | tuple) else [structures]
     candidates = [as_structure(structure) for structure in given]
     trials, rows, misfits = Trials(model), [], []
@@ -52,18 +56,17 @@ def sensitivity(
         with state.preserved(model):
             total["ms"] = timing.interleaved({"": timing.Traced(model, sample)})[""].median
             calls = measuring.layer_calls(model, sample)
-    paths = [path for path, (matrices, _) in trials.contents.items() if matrices]
-    for path, structure in itertools.product(paths, candidates):
-        exchanges, old = trials.compressed(path, structure), trials.contents[path][0]
+    for (label, path, old), structure in itertools.product(_parts(trials.contents, by), candidates):
+        exchanges = trials.compressed(path, list(old), structure)
         replacement = exchanges[0][1]
         new = {name: held for name, held in tree.matrices(replacement).items() if name in old}
         if all(held.structure == old[name].structure for name, held in new.items()):
-            misfits.append(f"{structure} leaves {path} as it is.")
+            misfits.append(f"{structure} leaves {label} as it is.")
             continue
         tried = quality(exchanges, remembered)
         rows.append(
             Finding(
-                layer=path,
+                layer=label,
                 structure=structure,
                 quality=tried,
                 lost=(tried - total["quality"]) * (-1 if higher_is_better else 1),
@@ -88,19 +91,30 @@ class Sensitivity:
         return copy.deepcopy(self._rows)
 
     def plan(
-        self, *, max_bytes: float | None = None, max_ms: float | None = None
+        self,
+        *,
+        max_bytes: float | None = None,
+        max_ms: float | None = None,
+        max_loss: float | None = None,
     ) -> dict[str, Structure]:
         """The plan for `cp.compress` that meets the budgets, and loses least.
 
-        `plan` assumes that the layers' losses add up, and their times too, as their sizes do. So
-        check the result with a report.
+        With `max_loss` alone, it is the fastest plan within that loss, or the smallest if nothing
+        was timed. `plan` assumes that the layers' losses add up, and their times too, as their
+        sizes do. So check the result with a report.
         """
         budgets = {
             unit: b for unit, b in {"bytes": max_bytes, "ms": max_ms}.items() if b is not None
         }
+        if max_loss is not None and not (isinstance(max_loss, numbers.Real) and max_loss >= 0):
+            raise ValueError(f"max_loss must be a number from 0 up, got {max_loss!r}.")
+        if max_loss is not None and not budgets:
+            return most_saved(self._rows, "ms" if "ms" in self._total else "bytes", max_loss)
         if not budgets or not budgets.keys() <= self._total.keys():
-            raise ValueError("Give max_bytes, or max_ms if sensitivity was given a sample.")
-        return least_loss(self._rows, self._total, budgets)
+            raise ValueError(
+                "Give max_bytes, or max_ms if sensitivity was given a sample, or max_loss."
+            )
+        return least_loss(self._rows, self._total, budgets, max_loss)
 
     def __repr__(self) -> str:
         columns = {
@@ -118,6 +132,15 @@ class Sensitivity:
         )
         table = Table.of([dict(row) for row in self._rows], columns, labels=2).text()
         return "\n".join([head, table, *map(text.line, self._notes)])
+
+
+def _parts(contents: inventory.Contents, by: str) -> Iterator[tuple[str, str, Mapping[str, Held]]]:
+    """What each trial compresses: its glob, its layer's path, and its matrices."""
+    for path, (matrices, _) in contents.items():
+        if by == "matrix":
+            yield from ((f"{path}/{name}", path, {name: held}) for name, held in matrices.items())
+        elif matrices:
+            yield path, path, matrices
 
 
 def _saved_ms(calls: list[Call], replacement: Layer) -> float:

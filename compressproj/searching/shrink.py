@@ -78,6 +78,7 @@ def shrink(
     kept = None if folder is None else Folder(Path(folder), model, settings)
     with checking.seeds_kept(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(compress|narrow):")  # The checks show a poor fit.
+        warnings.filterwarnings("ignore", "Layer .* with a mask")  # Each copy would repeat it.
         sample = batches.sample()[0]
         fast = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
         dense = shipped.made_dense(fast)
@@ -134,7 +135,10 @@ def _check_arguments(
     model: Layer, evaluate: Evaluate, test: Evaluate | None, max_loss: float, minutes: float
 ) -> None:
     tree.check_model(model)
-    for name, function in {"evaluate": evaluate, "test": evaluate if test is None else test}.items():
+    for name, function in {
+        "evaluate": evaluate,
+        "test": evaluate if test is None else test,
+    }.items():
         if not callable(function):
             raise ValueError(
                 f"{name} must be a function from a model to a number, got a "

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 _BETA_1, _BETA_2 = 0.9, 0.99
-_LARGEST_SIDE = 1024  # A longer side of a matrix keeps its own basis, as in Adam.
+_LARGEST_SIDE = 512  # A longer side of a matrix keeps its own basis, as in Adam.
 _STEPS_A_BASIS = 50
 _LEAST_SIZE = 0.05  # Biases start at or near zero, and must be able to move all the same.
 

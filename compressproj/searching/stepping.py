@@ -127,8 +127,9 @@ class Stepper:
         for name, group in self._groups.items():
             self._watch()
             errors, widths = self._narrower.ranking(group).errors, forms.widths_below(group.width)
+            free = self.costs.free_width(name, self.start.layout)
             for width in widths[:: len(widths) // 32 + 1]:
-                yield Move(name, width), float(errors[group.width - width])
+                yield Move(name, width), float(errors[group.width - width]) * (width < free)
 
     def _form_moves(self) -> Iterator[tuple[Move, float]]:
         layout = self.start.layout

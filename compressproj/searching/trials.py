@@ -44,9 +44,10 @@ class Trials:
                 self._parents[id(child)].append(layer)
         self._restore = _restoring([*self._model.trainable_variables, *state.of(self._model)])
 
-    def compressed(self, path: str, structure: Structure) -> Exchanges:
-        """The exchange of the layer at `path`, and then of those that share a matrix with it."""
-        layer, matrices = self._layers[path], self.contents[path][0]
+    def compressed(self, path: str, names: Sequence[str], structure: Structure) -> Exchanges:
+        """The exchange of the layer at `path`, and then of those that share one of its `names`."""
+        layer = self._layers[path]
+        matrices = {name: self.contents[path][0][name] for name in names}
         holders = [h for held in matrices.values() for h in self._holders[id(held.source)]]
         tied = list({id(holder): holder for holder in holders if holder is not layer}.values())
         group = _Group([_Group([layer], name="tried"), _Group(tied, name="tied")], name="group")

@@ -21,14 +21,15 @@ from compressproj.structures.matrices import Held
 from compressproj.training.distilling import Teacher
 
 _WARM_UP_STEPS = 20
-_RECENCY = 8  # The mean of the weights is over about the last eighth of the steps.
+_RATES = (0.001, 0.003, 0.01, 0.03)
+_RECENCY = 5  # The mean of the weights is over about the last fifth of the steps.
 
 
 class Tuner:
     """Trains against the `teacher`, or else on the loss of `compiled`.
 
     The rate need not fall, since `tuned` has the mean of the recent weights. A clustered matrix
-    trains as a dense one that is rounded to its codebook at each step, so that its codes can change.
+    trains as a dense one that is rounded to its codebook at each step, so its codes can change.
     """
 
     def __init__(self, model: Layer, data: Data, compiled: Layer, teacher: Teacher | None) -> None:
@@ -52,13 +53,28 @@ class Tuner:
         while self._variables and time.monotonic() < end:
             self._train_once(rate)
 
+    def race(self, seconds: float) -> float:
+        """Trains with three rates for that long each. Keeps the best, and returns its rate."""
+        back, losses, ends = self.snapshot(), {}, {}
+
+        def run(rate: float) -> float:
+            back()
+            self.train(seconds, rate)
+            losses[rate], ends[rate] = self.loss(), self.snapshot()
+            return losses[rate]
+
+        lowest, low, high, highest = _RATES
+        run(lowest if run(low) <= run(high) else highest)
+        ends[best := min(losses, key=losses.__getitem__)]()
+        return best
+
     def tuned(self) -> Layer:
         """A new model, in the structures that were given."""
         with self._averaged():
             return compressing.transformed(self._model, self._clustered)
 
     def loss(self) -> float:
-        """Of the mean weights, on the batches that are the same for all models. NaN is the worst."""
+        """Of the mean weights, on batches that are the same for all models. NaN is the worst."""
         with self._averaged(), self._rounded():
             found = float(np.mean([self._loss(batch, False) for batch in self._data.fixed]))
         return found if np.isfinite(found) else np.inf

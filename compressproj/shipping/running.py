@@ -89,21 +89,22 @@ class Shipped(keras.Model):
 
     def __init__(self, twin: Layer, run: Runs, compiled: Layer | None = None) -> None:
         super().__init__(name=twin.name)
-        vars(self).update(twin=twin, run=run, has_run=False)  # Keras must not track them.
+        self.__dict__.update(twin=twin, run=run)  # Keras must not track them.
+        self.has_run = False
         self.built, self.supports_jit, self.supports_masking = True, False, True
         if compiled is not None and getattr(compiled, "compiled", False):
             internals.compile_like(self, compiled, metrics=True)
 
     def stream(self, batch: int) -> Callable[[Nest], Nest]:
         """A function of NumPy chunks, each of which goes on from the last."""
-        vars(self)["has_run"] = True
+        self.has_run = True
         return self.run.stream(batch)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
         inputs = _map(samples.as_tensor, inputs)
 
         def run(*arrays: np.ndarray) -> Nest:
-            vars(self)["has_run"] = True
+            self.has_run = True
             return self.run(keras.tree.pack_sequence_as(inputs, arrays))
 
         if tf.executing_eagerly():

@@ -87,6 +87,20 @@ def load(
         raise ValueError(f"Cannot load {file}: {_cause(error)}") from error
 
 
+def load_compiled(path: str | os.PathLike[str]) -> Layer:
+    """`load`, with the loss and the metrics of a model that was saved compiled."""
+    model = load(path)
+    with _opened(Path(path)) as archive:
+        options = json.loads(archive.read("config.json")).get("compile_config")
+    try:
+        if options:
+            options |= {"optimizer": None, "jit_compile": False}
+            model.compile(**keras.saving.deserialize_keras_object(options))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"Cannot load the loss or metrics of {path}: {_cause(error)}") from error
+    return model
+
+
 def _read(stream: BinaryIO, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Layer:
     # The public load_model insists on a file name's suffix, and unpacks large files beside them.
     return saving_lib.load_model(stream, custom_objects, compile=False, safe_mode=safe_mode)

@@ -130,7 +130,7 @@ class Pruned(Masked, Scheduled):
             return theta | arrays({"w": self.visible(theta, shape)})
 
     def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
-        """A score that stands for the error gives way to the error itself. Others keep their say."""
+        """A score that stands for the error gives way to the error itself. Others still rank."""
         theta = theta | self.score.measured(objective.gram.norms[:, 0])
         rule, grid = self, self.grid(shape)
         if self.budget != "uniform":  # The matrix keeps its share of the budget.

@@ -91,7 +91,7 @@ class Teacher:
 
 
 class Distillation(keras.Model):
-    """Trains `student` to act as `teacher` does: compile it with an optimizer, and fit it on inputs.
+    """Trains `student` to act as `teacher` does: compile it with an optimizer, and fit on inputs.
 
     The loss is the divergence of the two outputs where they are classes' probabilities, or logits
     by the teacher's compiled loss, and else their relative squared error. `hidden` weighs the

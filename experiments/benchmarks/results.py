@@ -44,7 +44,7 @@ def _table(case: MeasuredCase) -> Table:
     enough = all(row["calls"] >= _CALLS_FOR_P99 for row in case["contenders"])
     columns = {
         "contender": figure("name", "{}"),
-        "median ms": tables.milliseconds("call"),
+        "median ms": tables.timed("call"),
         "99th percentile": lambda row: tables.digits(row["p99_ms"]) if enough else "",
         f"against {case['against']}": figure("speedup", "{:.2f}×"),
         f"of {case['matmul_gflops']:.0f} GFLOP/s": figure("matmul_share", "{:.0%}"),

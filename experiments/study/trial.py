@@ -50,7 +50,7 @@ class Trial:
     def finished(self) -> bool:
         """Whether the trial has its result.
 
-        One that could not start counts as finished only as long as a trial that it needs has diverged.
+        One that could not start counts as finished only while a trial that it needs has diverged.
         """
         if (result := self._result()) and self.needs and not result["history"]:
             return any(trial.diverged for trial in self.needs)

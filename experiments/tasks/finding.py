@@ -40,7 +40,7 @@ def _from_file(spelt: str, home: Path) -> type[Task]:
         raise ValueError(f"Unknown task {spelt!r}; {hint}")
     if not (path := home / Path(file).expanduser()).is_file():
         raise ValueError(f"The task's file {path} does not exist; put it beside the config.")
-    defined = _run(path)
+    defined = run_file(path)
     tasks = {k: v for k, v in defined.items() if inspect.isclass(v) and issubclass(v, Task)}
     if name not in tasks:
         raise ValueError(
@@ -51,8 +51,8 @@ def _from_file(spelt: str, home: Path) -> type[Task]:
     return tasks[name]
 
 
-def _run(file: Path) -> dict[str, object]:
-    """Runs a task's file, which can import its neighbours as a script can.
+def run_file(file: Path) -> dict[str, object]:
+    """Runs a user's file, which can import its neighbours as a script can.
 
     The layers that the file defines are made known to `cp.load`.
     """

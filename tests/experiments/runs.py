@@ -82,7 +82,7 @@ def pictures(file, count=240):
 
 
 def hurry(monkeypatch):
-    """Spares a command the seconds in which it would export and time its arms, and draw its plots."""
+    """Spares a command the seconds in which it would export and time its arms, and draw plots."""
     monkeypatch.setattr(timing, "interleaved", _untimed)
     monkeypatch.setattr(shipped, "measure", lambda *_, **__: {"files": [], "notes": []})
     monkeypatch.setattr(plots, "drawn", lambda arms, formats: {"Validation": PICTURE})

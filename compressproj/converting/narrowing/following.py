@@ -51,7 +51,7 @@ class Units:
 
     def layout(self, value: Value) -> Layout:
         """A tensor that comes from no layer's units has one group, which must stay whole."""
-        shape = getattr(value.spec, "shape", ())
+        shape = list(getattr(value.spec, "shape", ()))
         width = (shape[-1] or 0) if len(shape) else 0
         fixed = Group(width, obstacle="its units are paired with a tensor of a fixed width")
         return self._layouts.setdefault(value.index, (fixed,))

@@ -30,9 +30,9 @@ def narrow(
 ) -> Layer:
     """An uncompiled copy with that `share` of the units removed, and all that read them.
 
-    The units are those of LSTM, GRU, SimpleRNN, Dense and Conv1D layers. A dict maps globs of layers
-    to shares; the first match wins, and only a glob narrows an embedding. The inputs, the outputs,
-    the layers' names and their classes stay as they are.
+    The units are those of LSTM, GRU, SimpleRNN, Dense and Conv1D layers. A dict maps globs of
+    layers to shares; the first match wins, and only a glob narrows an embedding. The inputs, the
+    outputs, the layers' names and their classes stay as they are.
 
     With a `sample` of inputs, the units go that the others can best stand in for, and what is left
     is refitted. Without one, those with the smallest outgoing weights go.
@@ -86,8 +86,8 @@ def by_group(model: Layer, units: Units, share: Share | Mapping[str, Share]) -> 
             refused[path] = group.obstacle if group else "it has no units that can be removed"
         elif shares.setdefault(group, own) != own:
             raise ValueError(
-                f"{' and '.join(group.owners)} share their units, but are given {shares[group]} and "
-                f"{own}; give them one share."
+                f"{' and '.join(group.owners)} share their units, but are given {shares[group]} "
+                f"and {own}; give them one share."
             )
     named = [path for path in refused if isinstance(share, Mapping) and path in share]
     if named or not shares:

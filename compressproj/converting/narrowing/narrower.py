@@ -99,7 +99,7 @@ class Narrower:
         return narrow
 
     def _behind_normalisation(self, kept: Kept) -> list[str]:
-        """The kernels whose inputs may change in size, since fewer units are normalised together."""
+        """The kernels whose inputs may change in size, as fewer units are normalised together."""
         uses = self.touched(kept)
         roots = {g.root for use in uses if resizing.mixes_units(use.layer) for g in use.reads}
         return [
@@ -109,7 +109,7 @@ class Narrower:
         ]
 
     def _fit_in_turn(self, survey: Survey, narrow: Layer, owners: Mapping[str, "_Refit"]) -> None:
-        """Fits those matrices again, to the inputs that the narrow layers before them really give."""
+        """Fits those matrices again, to the inputs that the narrow layers before them give."""
         working = Twin(narrow)
         for some in survey.twin.passes(name for name in survey.moments if name in owners):
             for name, moments in working.moments(self._batches, some, survey.twin).items():

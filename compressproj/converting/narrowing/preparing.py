@@ -53,9 +53,9 @@ class NarrowingCallback(keras.callbacks.Callback):
 
     `share` is a schedule such as `cp.Polynomial(0.5, end_step=1000)`, or a dict of globs to those.
     As the schedule rises, the units with the smallest outgoing weights have those set to zero.
-    `penalty` is the weight of a group lasso: after each step, the norm of each unit's outgoing weights
-    shrinks by that times the learning rate. Steps are the optimizer's. `sample` and `multiple` are
-    those of `cp.narrow`.
+    `penalty` is the weight of a group lasso: after each step, the norm of each unit's outgoing
+    weights shrinks by that times the learning rate. Steps are the optimizer's. `sample` and
+    `multiple` are those of `cp.narrow`.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ _SECONDS, _FEWEST_RUNS = 0.004, 9
 
 
 def profile() -> dict[str, Any]:
-    """The kernels' times on one thread, as plain JSON. It takes a few seconds on an idle machine."""
+    """The kernels' times on one thread, as plain JSON. It needs an idle machine for 2 seconds."""
     plain = Model(_probes.function("tanh", 4 * _UNITS))
     return {
         "format": FORMAT,

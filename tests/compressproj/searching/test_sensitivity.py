@@ -250,3 +250,23 @@ def test_two_layers_of_one_name_are_refused():
     model.parts = [stack(1).layers[0], stack(1).layers[0]]
     with pytest.raises(ValueError, match="two layers 'dense_0' apart; rename"):
         cp.sensitivity(model, cp.LowRank(2), lambda _: 0)
+
+
+def test_by_matrix_each_row_is_one_matrix_compressed_alone(rng):
+    model = keras.Sequential([keras.Input((4, 8)), keras.layers.GRU(8, name="gru")])
+    table = assert_like_whole_copies(model, distance_from(model, normal(rng, 3, 4, 8)), by="matrix")
+    assert [row["layer"] for row in table.rows] == ["gru/kernel", "gru/recurrent_kernel"]
+
+
+def test_a_plan_saves_most_within_max_loss(study):
+    model, evaluate, timed = study
+    table = cp.sensitivity(model, STRUCTURES, evaluate)
+    options = [[None, *(r for r in table.rows if r["layer"] == n)] for n in "abc"]
+    choices = [list(filter(None, rows)) for rows in itertools.product(*options)]
+    allowed = np.median([row["lost"] for row in table.rows])
+    fitting = [rows for rows in choices if sum(r["lost"] for r in rows) <= allowed]
+    best = max(fitting, key=lambda rows: sum(r["saved_bytes"] for r in rows))
+    assert table.plan(max_loss=allowed) == {r["layer"]: r["structure"] for r in best} != {}
+    assert table.plan(max_loss=0) == {} and len(timed.plan(max_loss=1e9)) == 3
+    with pytest.raises(ValueError, match="over max_loss"):
+        table.plan(max_bytes=size(model) / 2, max_loss=1e-6)

@@ -1,0 +1,181 @@
+"""Narrowing away units that nothing reads, or that others repeat, must change no output."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import compressproj as cp
+import recurrent as rc
+from compressproj.models import tree
+from tests.helpers import assert_close, normal, sparsity
+
+
+def chain(*hidden):
+    return keras.Sequential([keras.Input((6, 5)), *hidden, layers.Dense(3, name="head")])
+
+
+def residual():
+    x = keras.Input((6, 5))
+    a = layers.Dense(8, "tanh", name="a")(x)
+    b = layers.GRU(8, return_sequences=True, name="b")(a)
+    c = layers.Conv1D(8, 2, padding="causal", name="c")(x)
+    return keras.Model(x, layers.Dense(3)(layers.Concatenate()([a + b, x, c])))
+
+
+def encoder_and_decoder():
+    x = keras.Input((6, 5))
+    _, *state = layers.LSTM(8, return_state=True, name="encoder")(x)
+    y = layers.LSTM(8, return_sequences=True, name="decoder")(x, initial_state=state)
+    return keras.Model(x, layers.Dense(3)(y))
+
+
+def nested():
+    first = keras.Sequential([keras.Input((6, 5)), layers.Dense(8, "relu")], name="first")
+    second = keras.Sequential([keras.Input((6, 8)), layers.GRU(8)], name="second")
+    return chain(first, second)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Tagger(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.lstm, self.head = layers.LSTM(8, return_sequences=True), layers.Dense(3)
+
+    def call(self, x):
+        return self.head(2 * self.lstm(x))
+
+
+MODELS = {
+    "lstm": lambda: chain(layers.LSTM(8, return_sequences=True), layers.Dropout(0.1)),
+    "residual": residual,
+    "encoder_and_decoder": encoder_and_decoder,
+    "gru_and_elman": lambda: chain(
+        layers.GRU(8, reset_after=False, return_sequences=True), layers.SimpleRNN(8)
+    ),
+    "convolutions": lambda: chain(
+        layers.Conv1D(8, 3), layers.BatchNormalization(), layers.PReLU(), layers.Conv1D(8, 2)
+    ),
+    "wrappers": lambda: chain(
+        layers.TimeDistributed(layers.Dense(8)), layers.Bidirectional(layers.GRU(8))
+    ),
+    "ours": lambda: chain(cp.ProjectionLayer(8), rc.LSTM(8, return_sequences=True)),
+    "nested": nested,
+    "subclassed": Tagger,
+}
+QUICK = ("lstm", "residual", "encoder_and_decoder")
+NAMES = [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in MODELS]
+
+
+def built(name, rng):
+    model, x = MODELS[name](), normal(rng, 64, 6, 5)
+    model(x)
+    for weight in model.trainable_weights:
+        weight.assign_add(0.1 * normal(rng, *weight.shape))
+    return model, x
+
+
+def empty_half(model, x):
+    """Steps at a rate of zero only let the callback set outgoing weights to zero."""
+    model.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=True)
+    callback = cp.NarrowingCallback(cp.OneShot(0.5, 0), sample=x)
+    model.fit(x, model(x), callbacks=[callback], batch_size=len(x), verbose=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_units_that_nothing_reads_go_at_no_loss(name, rng, tmp_path, exported):
+    model, x = built(name, rng)
+    whole = model(x)
+    empty_half(model, x)
+    assert np.abs(model(x) - whole).max() > 0.01
+    small = cp.narrow(model, 0.5, sample=x)
+    assert_close(small(x), model(x), 2e-3)
+    hidden = [own for _, layer in tree.walk(small) for own in tree.matrices(layer).values()]
+    assert {held.shape.units for held in hidden} == {3, 4}
+    pairs = zip(tree.walk(model), tree.walk(small), strict=True)
+    assert all(a[0] == b[0] and type(a[1]).__name__ == type(b[1]).__name__ for a, b in pairs)
+    cp.save(small, tmp_path / "small.keras")
+    assert_close(cp.load(tmp_path / "small.keras")(x), small(x))
+    assert_close(exported(small, sample=x)(x), small(x), 1e-4)
+
+
+def test_stock_layers_stay_stock_and_need_no_sample(rng, tmp_path):
+    model, x = built("lstm", rng)
+    model.layers[0].cell.recurrent_kernel[::2].assign(np.zeros((4, 32), "float32"))
+    model.layers[-1].kernel[::2].assign(np.zeros((4, 3), "float32"))
+    small = cp.narrow(model, 0.5)
+    assert [type(layer) for layer in small.layers] == [type(layer) for layer in model.layers]
+    assert (small.layers[0].units, model.layers[0].units) == (4, 8)
+    assert_close(small(x), model(x))
+
+
+def test_the_refit_lets_one_unit_stand_in_for_its_twin(rng):
+    model, x = chain(layers.Dense(8, "tanh")), normal(rng, 200, 6, 5)
+    half = normal(rng, 5, 4)
+    model.layers[0].set_weights([np.hstack([half, -half]), np.zeros(8)])
+    assert_close(cp.narrow(model, 0.5, sample=x)(x), model(x), 2e-3)
+    assert np.abs(cp.narrow(model, 0.5)(x) - model(x)).max() > 0.1
+
+
+def test_the_refit_makes_up_for_a_normalisation_over_fewer_units(rng):
+    model, x = chain(layers.Dense(32), layers.LayerNormalization()), normal(rng, 200, 6, 5)
+    off = [np.std(cp.narrow(model, 0.5, sample=s)(x) - model(x)) for s in (x, None)]
+    assert off[0] < 0.2 * np.std(model(x)) and off[0] < off[1] / 3
+
+
+@pytest.mark.parametrize(
+    "units, share, multiple, left",
+    [(256, 0.25, None, 192), (200, 0.3, None, 144), (50, 0.4, None, 32), (10, 0.3, None, 7)]
+    + [(128, 0.01, None, 112), (200, 0.3, 1, 140), (4, 0.99, None, 1), (64, 0.0, None, 64)],
+)
+def test_widths_are_rounded_to_what_the_kernels_like(units, share, multiple, left):
+    small = cp.narrow(chain(layers.Dense(units)), share, multiple=multiple)
+    assert small.layers[0].units == left
+
+
+def test_a_compressed_layer_keeps_its_structure(rng):
+    model = cp.compress(chain(layers.Dense(16, name="hidden")), {"hidden": cp.Pruned(0.75)})
+    small = cp.narrow(model, {"hidden": 0.5})
+    assert small.layers[0].to_dense().shape == (5, 8)
+    assert sparsity(small.layers[0].to_dense()) == 0.75
+
+
+def test_what_must_keep_its_width_is_named():
+    model = chain(layers.Dense(8, name="free"), layers.Dense(8, name="ranked"), layers.Softmax())
+    with pytest.warns(UserWarning, match="ranked keeps its width: Softmax"):
+        assert [layer.units for layer in cp.narrow(model, 0.5).layers[:2]] == [4, 8]
+    for share, message in [
+        ({"head": 0.5}, "outputs of the model"),
+        ({"fre": 0.5}, "free"),
+        (25, "write 0.25"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            cp.narrow(model, share)
+    with pytest.raises(ValueError, match="share their units"):
+        cp.narrow(encoder_and_decoder(), {"encoder": 0.5, "decoder": 0.25})
+
+
+def test_the_group_lasso_sums_the_norms_of_each_unit_s_outgoing_weights(rng):
+    model, _ = built("lstm", rng)
+    outgoing = np.hstack([model.layers[0].cell.recurrent_kernel, model.layers[-1].kernel])
+    with tf.GradientTape() as tape:
+        penalty = cp.group_lasso(model)()
+    norms = np.linalg.norm(np.float64(outgoing), axis=1, keepdims=True)
+    assert_close(penalty, norms.sum())
+    assert_close(tape.gradient(penalty, model.layers[-1].kernel), (outgoing / norms)[:, -3:])
+
+
+def test_the_callback_follows_its_schedule_and_its_penalty(rng):
+    model, x = chain(layers.Dense(8)), normal(rng, 8, 6, 5)
+    before, emptied = np.linalg.norm(model.layers[1].kernel, axis=1), []
+    norms = lambda: np.linalg.norm(model.layers[1].kernel, axis=1)  # noqa: E731
+    schedule = cp.Polynomial(0.5, end_step=4, frequency=1, power=1)
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: emptied.append(np.sum(norms() == 0))
+    )
+    model.compile(keras.optimizers.SGD(0.1), lambda y, found: 0 * found, run_eagerly=True)
+    callbacks = [cp.NarrowingCallback(schedule, penalty=0.1), note]
+    model.fit(x, model(x), epochs=5, callbacks=callbacks, verbose=0)
+    assert emptied == [1, 2, 3, 4, 4]
+    assert_close(norms(), (before - 5 * 0.01) * (before > np.median(before)))

@@ -1,0 +1,95 @@
+import math
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import compressproj as cp
+from compressproj.reporting import peers, shipped, timing
+from compressproj.reporting.report import Report
+from compressproj.shipping.running import RuntimeFile, Shipped
+from tests.helpers import assert_close, normal
+
+pytestmark = [pytest.mark.filterwarnings("ignore:compress:"), pytest.mark.usefixtures("rt")]
+
+
+def tagger():
+    lstm = keras.layers.LSTM(32, return_sequences=True)
+    return keras.Sequential([keras.Input((None, 16)), lstm, keras.layers.Dense(4)])
+
+
+@pytest.mark.slow
+def test_files_are_scored_and_timed_beside_the_controls(rng, monkeypatch, exported, tmp_path):
+    """The clock is replaced: a file of the runtime takes as long as it is large."""
+    timed, calls = RuntimeFile.timed, {}
+
+    def noted(file, sample):
+        calls[call := timed(file, sample)] = len(file.content) * 1e-9
+        return call
+
+    monkeypatch.setattr(RuntimeFile, "timed", noted)
+    monkeypatch.setattr(timing, "take_turn", lambda call, turn: [calls.get(call, 1e-4)])
+    model, x = tagger(), normal(rng, 3, 20, 16)
+    small = cp.compress(model, cp.Pruned(0.8, (4, 16)))
+
+    def evaluate(other):
+        return np.mean(np.square(other(x) - model(x)))
+
+    report = cp.report(small, model, x, evaluate=evaluate, training=False)
+    found = report.to_dict()["shipped"]
+    files = {file["name"]: file for file in found["files"]}
+    assert (found["batch"], found["streams"]) == (3, True)
+    assert {call.args[0].shape for call in calls} == {(3, 1, 16)}
+    roles = [file["role"] for file in found["files"]]
+    assert roles == ["stock", "stock", "dense", "dense", "model", "narrow"]
+    own = files["model, int8"]
+    assert own["metric"]["valid"] == pytest.approx(evaluate(exported(small, quantize="int8")))
+    assert own["shipped_bytes"] == (tmp_path / "model.cprt").stat().st_size
+    assert math.prod(own["gains"].values()) == pytest.approx(0.1 / own["shipped_ms"])
+    assert own["gains"]["compression"] == pytest.approx(
+        files[shipped.INT8]["shipped_bytes"] / own["shipped_bytes"]
+    )
+    assert files[shipped.NARROW]["shipped_ms"] == pytest.approx(own["shipped_ms"], rel=0.4)
+    assert set(report.to_dict()["arms"][1]["inference_gains"]) == {"kernels", "compression"}
+    report.write(tmp_path)
+    assert str(Report.read(tmp_path)) == str(report) and "from compression" in str(report)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.index("Quality against shipped time") < page.index("Quality against size")
+
+
+@pytest.mark.slow
+def test_the_stock_files_compute_the_model(rng):
+    pytest.importorskip("onnxruntime")
+    model, x = tagger(), normal(rng, 2, 6, 16)
+    dense = RuntimeFile.of(model)
+    floats, int8 = peers.of(dense, x)
+    assert_close(floats.opened(x), model(x), 1e-4)
+    stream = int8.opened.stream(2)
+    assert_close(np.hstack([stream(x[:, :2]), stream(x[:, 2:])]), model(x), 0.05)
+    floats, int8 = peers._in_tflite(dense, x)
+    assert int8.size < 0.7 * floats.size and int8.timed() is None
+
+
+def test_a_file_is_called_as_the_model_is_with_its_masks_and_its_metrics(rng):
+    table = keras.layers.Embedding(9, 4, mask_zero=True)
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), table, keras.layers.Dense(2)])
+    model.compile(loss="mse", metrics=["mae"])
+    x, y = rng.integers(3, size=(8, 5)), normal(rng, 8, 5, 2)
+    file = Shipped(model, RuntimeFile.of(model).loaded, model)
+    expected = model(x), model.evaluate(x, y, verbose=0)
+    table.embeddings.assign(table.embeddings * 0)  # The file must not fall back on its twin.
+    for outputs in (file(x), tf.function(file)(x), file.predict(x, verbose=0)):
+        assert_close(outputs, expected[0])
+    assert file.evaluate(x, y, verbose=0) == pytest.approx(expected[1], rel=1e-5)
+
+
+def test_what_cannot_ship_or_be_scored_is_a_note_and_no_figure(rng, monkeypatch):
+    monkeypatch.setattr(peers, "of", lambda *_: [])
+    model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Conv2D(2, 2)])
+    found = shipped.measure({}, model, normal(rng, 1, 4, 4, 1), None)
+    assert not found["files"] and "Nothing was timed" in found["notes"][0]
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    found = shipped.measure({}, model, normal(rng, 1, 4), lambda file: {"valid": 1.0})
+    assert [file["metric"] for file in found["files"]] == [None, None]
+    assert "never called the model" in found["notes"][0]

@@ -1,0 +1,176 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import compressproj as cp
+from compressproj.searching import folder
+from tests.compressproj.searching import made_up
+from tests.helpers import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("rt")
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    return made_up.tick(monkeypatch)
+
+
+@pytest.fixture
+def task(rng):
+    return made_up.task(rng)
+
+
+def size_of(result, tmp_path):
+    result.export(tmp_path / "result.cprt")
+    return (tmp_path / "result.cprt").stat().st_size
+
+
+def int8_size(model, tmp_path):
+    cp.export(model, tmp_path / "dense.cprt", "runtime", quantize="int8")
+    return (tmp_path / "dense.cprt").stat().st_size
+
+
+@pytest.mark.parametrize(
+    "recurrent, options",
+    [
+        (False, {"goal": "size"}),
+        pytest.param(True, {"profile": made_up.profile()}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_file_is_cheaper_and_within_max_loss(recurrent, options, rng, rt, clock, tmp_path):
+    model, x, evaluate = made_up.task(rng, recurrent)
+    before, tested = model.get_weights(), []
+
+    def test(other):
+        tested.append(other)
+        return 2 * evaluate(other)
+
+    result = cp.shrink(model, x, evaluate, max_loss=0.05, minutes=0.4, test=test, **options)
+    assert clock.monotonic() < 0.4 * 60
+    assert size_of(result, tmp_path) < 0.6 * int8_size(model, tmp_path)
+    assert evaluate(rt.load(tmp_path / "result.cprt")) == pytest.approx(result.lost, rel=1e-6)
+    assert result.lost <= 0.05 and result.test_lost == pytest.approx(2 * result.lost)
+    assert len(tested) == 2 and tested[0] is model
+    assert evaluate(result.model) < 0.06
+    assert [layer.name for layer in result.model.layers] == ["hidden", "head"]
+    assert_close(model.get_weights(), before, 0)
+
+
+def test_if_even_int8_loses_too_much_the_answer_is_the_given_model(task, tmp_path, rt):
+    model, x, _ = task
+
+    def is_exact(other):
+        return float(np.array_equal(other(x), model(x)) and other is model)
+
+    result = cp.shrink(model, x, is_exact, max_loss=0.5, higher_is_better=True, minutes=0.05)
+    assert "as given, since no exported file" in result.reason and result.lost == 0
+    assert_close(result.model(x), model(x), 0)
+    result.export(tmp_path / "given.cprt")
+    assert_close(rt.load(tmp_path / "given.cprt")(x), model(x))
+
+
+def test_a_matrix_that_is_too_sensitive_for_int8_stays_in_floats(rng, capsys):
+    names = {"delicate": 32, "robust": 32}
+    dense = [keras.layers.Dense(units, name=name) for name, units in names.items()]
+    model, x = keras.Sequential([keras.Input((32,)), *dense]), normal(rng, 64, 32)
+    x[:, 0] = 1000  # Beside that input, int8 rounds all others to 0.
+    dense[0].kernel[0].assign(np.zeros(32, "float32"))
+
+    def evaluate(other):
+        return np.linalg.norm(other(x) - model(x)) / np.linalg.norm(model(x))
+
+    result = cp.shrink(model, x, evaluate, max_loss=0.05, minutes=0.03, goal="size")
+    assert 1e-4 < result.lost <= 0.05
+    assert "in int8 but for matrices" in capsys.readouterr().out
+
+
+def test_ctrl_c_gives_the_best_so_far_and_a_folder_goes_on_from_there(task, tmp_path, capsys):
+    (model, x, evaluate), calls = task, []
+
+    def interrupted(other):
+        calls.append(other)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return evaluate(other)
+
+    options = {"max_loss": 0.1, "goal": "size", "folder": tmp_path / "search"}
+    first = cp.shrink(model, x, interrupted, **options)
+    assert "interrupted" in first.reason
+    assert size_of(first, tmp_path) < int8_size(model, tmp_path)
+    capsys.readouterr()
+    second = cp.shrink(model, x, evaluate, minutes=0.15, **options)
+    (resumed,) = [line for line in capsys.readouterr().out.splitlines() if "resumed" in line]
+    assert f"lost {first.lost:<9.3g}" in resumed and f"{size_of(first, tmp_path):,}" in resumed
+    assert size_of(second, tmp_path) < size_of(first, tmp_path)
+
+    file = tmp_path / "search" / folder.FILE
+    whole = file.read_bytes()
+    with pytest.raises(ValueError, match="another max_loss"):
+        cp.shrink(model, x, evaluate, **options | {"max_loss": 0.2})
+    with pytest.raises(ValueError, match="another model"):
+        cp.shrink(keras.models.clone_model(model), x, evaluate, **options)
+    assert file.read_bytes() == whole
+    for damaged in (b"", whole[: len(whole) // 2], b"text"):
+        file.write_bytes(damaged)
+        with pytest.raises(ValueError, match="is damaged"):
+            cp.shrink(model, x, evaluate, **options)
+
+
+@pytest.mark.slow
+def test_targets_train_on_the_compiled_loss_and_evaluate_may_be_keras_own(rng, tmp_path):
+    """The model starts far from its targets. Only training on those can make it better."""
+    model, x, _ = made_up.task(rng)
+    y = model(x).numpy() + 0.2
+    model.compile("sgd", "mse")
+    scores = []
+
+    def evaluate(other):
+        scores.append(other.evaluate(x, y, verbose=0))
+        return scores[-1]
+
+    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(50)
+    result = cp.shrink(model, dataset, evaluate, max_loss=0, minutes=0.25, goal="size")
+    assert min(scores) < 0.98 * scores[0] and result.lost <= 0
+    report = result.report.to_dict()
+    assert [arm["metric"]["valid"] for arm in report["arms"]] == pytest.approx(
+        [scores[0], scores[0] + result.lost]
+    )
+    (own,) = [file for file in report["shipped"]["files"] if file["name"] == "shrunk, int8"]
+    assert own["shipped_bytes"] == size_of(result, tmp_path) and len(report["search"]) > 2
+    result.report.write(tmp_path)
+    assert (tmp_path / "plots/quality-against-shipped-time.svg").is_file()
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"max_loss": -1}, "max_loss must be"),
+        ({"max_loss": float("nan")}, "max_loss must be"),
+        ({"minutes": 0}, "minutes must be"),
+        ({"goal": "sped"}, "did you mean 'speed'"),
+        ({"batch": 0}, "batch must be"),
+        ({"test": [1]}, "test must be a function"),
+        ({"profile": "none.json"}, "none.json is not a file"),
+        ({"profile": made_up.profile(), "goal": "size"}, "no bearing"),
+        ({"data": np.zeros((0, 5, 32))}, "count of examples"),
+        ({"data": (np.zeros((3, 5, 32)), np.zeros(4))}, "count of examples"),
+        ({"data": np.zeros((3, 5, 31))}, "31"),
+        ({"evaluate": lambda model: np.nan}, "evaluate gives nan"),
+        ({"evaluate": lambda model: 1.0}, "never ran the model"),
+        ({"evaluate": lambda m: m.get_layer("head").units}, "cannot score an exported file"),
+    ],
+)
+def test_bad_arguments_are_refused(task, options, message):
+    given = dict(zip(["model", "data", "evaluate"], task, strict=True))
+    with pytest.raises(ValueError, match=message):
+        cp.shrink(**given | {"goal": "speed" if "profile" in options else "size"} | options)
+
+
+def test_a_stateful_model_is_refused_and_unused_targets_are_named(task):
+    lstm = keras.layers.LSTM(4, stateful=True, name="memory")
+    with pytest.raises(ValueError, match="memory is stateful"):
+        cp.shrink(keras.Sequential([keras.Input((5, 32), batch_size=2), lstm]), *task[1:])
+    model, x, evaluate = task
+    with pytest.warns(UserWarning, match="has no loss"):
+        cp.shrink(model, (x, x[..., :4]), evaluate, minutes=0.001, goal="size")
