@@ -9,6 +9,7 @@ import compressproj as cp
 import experiments
 import recurrent as rc
 from compressproj.reporting.report import Report
+from compressproj.searching.result import Result
 from recurrent.layers.base import RecurrentLayer
 from recurrent.layers.gated import GatedLayer
 from tests.helpers import ROOT
@@ -19,7 +20,7 @@ HEAD = """# Reference
 These names, their arguments, the keys of a config and the command line's flags keep working in
 later releases. All else may change. `help(cp.Pruned)` says more than the first lines given here.
 
-The commands are `run`, `report`, `bench` and `info`; each answers `--help`.
+The commands are `run`, `report`, `shrink`, `bench` and `info`; each answers `--help`.
 [`compressproj.lingvo`](lingvo.md) has `install`, `update`, `warm_start`, `ProjectionLayer` and
 `LSTM`. Layers have `theta`, `to_dense()` and `load_dense(...)`, and take Keras' usual arguments.
 """
@@ -74,6 +75,7 @@ def page():
             entry("cp.testing.check_structure", cp.testing.check_structure),
             entry("report.write", Report.write),
             entry("report.to_dict", Report.to_dict),
+            entry("result.export", Result.export),
         ],
         "recurrent": [
             textwrap.fill(LAYERS.format(signature(RecurrentLayer)), 100),

@@ -36,9 +36,9 @@ def about(shipped: Row) -> str:
 
 def sentences(shipped: Row) -> list[str]:
     files = shipped["files"]
-    split = [
-        _split(file["name"], files[0]["name"], file["gains"]) for file in files if "gains" in file
-    ]
+    stock = [f for f in files if (f["role"], f["precision"]) == ("stock", "float32")] or files[:1]
+    fastest = min(stock, key=lambda file: file["shipped_ms"], default=None)
+    split = [_split(f["name"], fastest["name"], f["gains"]) for f in files if "gains" in f]
     return [*split, *shipped["notes"]]
 
 

@@ -28,11 +28,16 @@ class Peer(NamedTuple):
     opened: running.Runs | None  # None if it cannot take whole sequences
 
 
-def of(dense: RuntimeFile, sample: Nest) -> list[Peer]:
-    """In float32 and in int8, on one thread. Raises `ValueError` if there is no such export."""
+def installed() -> list[str]:
+    """The interpreters, with the one that is quicker to export for first."""
     has_onnx = all(map(importlib.util.find_spec, ["onnx", "onnxruntime"]))
+    return ["ONNX Runtime", "TFLite"] if has_onnx else ["TFLite"]
+
+
+def of(dense: RuntimeFile, sample: Nest, interpreter: str) -> list[Peer]:
+    """In float32 and in int8, on one thread. Raises `ValueError` if there is no such export."""
     try:
-        return (_in_onnx_runtime if has_onnx else _in_tflite)(dense, sample)
+        return (_in_tflite if interpreter == "TFLite" else _in_onnx_runtime)(dense, sample)
     except Exception as error:  # Each interpreter has errors of its own.
         raise ValueError(checking.one_line(error)) from None
 

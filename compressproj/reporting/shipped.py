@@ -65,13 +65,13 @@ class Comparison:
     def add_dense_int8(self) -> None:
         self.add_model(INT8, "dense", self._dense.model)
 
-    def add_peers(self) -> None:
+    def add_peers(self, interpreter: str) -> None:
         try:
-            found = peers.of(self._dense, self._timed)
+            found = peers.of(self._dense, self._timed, interpreter)
         except ValueError as error:
-            self.notes.append(f"There is no stock file to compare with ({error}).")
+            self.notes.append(f"There is no file in {interpreter} to compare with ({error}).")
             return
-        for interpreter, precision, size, timed, run in reversed(found):
+        for _, precision, size, timed, run in reversed(found):
             scored = Shipped(self._dense.model, run, self._baseline) if run else None
             name = f"dense in {interpreter}, {precision}"
             self.entries.insert(
@@ -156,7 +156,7 @@ def measure(
         comparison = Comparison(baseline, sample)
     except (ValueError, ImportError) as error:
         return {"files": [], "notes": [f"Nothing was timed as it would ship. {error}"]}
-    comparison.add_peers()
+    comparison.add_peers(peers.installed()[0])
     comparison.add_dense_int8()
     for name, model in models.items():
         comparison.add_model(f"{name}, int8", role_of(model, baseline), model)
@@ -170,21 +170,22 @@ def measure(
 
 
 def role_of(model: Layer, baseline: Layer) -> str:
-    is_narrow = not _compressed(model) and _weights(model) < _weights(baseline)
+    is_narrow = not compressed_matrices(model) and _weights(model) < _weights(baseline)
     return "narrow" if is_narrow else "model"
 
 
 def _with_gains(files: list[Row]) -> list[Row]:
-    """Splits each model's gain over the stock file in float32 into three factors."""
+    """Splits each model's gain over the fastest stock file in float32 into three factors."""
     times = {file["name"]: file["shipped_ms"] for file in files}
-    stock = {file["precision"]: file["shipped_ms"] for file in files if file["role"] == "stock"}
+    stock = [file for file in files if file["role"] == "stock"]
+    floats = [file["shipped_ms"] for file in stock if file["precision"] == "float32"]
     for file in files:
         own = file["shipped_ms"]
-        file["shipped_speedup"] = min(stock.values(), default=times[DENSE]) / own
+        file["shipped_speedup"] = min((f["shipped_ms"] for f in stock), default=times[DENSE]) / own
         if file["role"] in ("model", "narrow") and INT8 in times:
             dense = times[INT8 if file["precision"] == "int8" else DENSE]
             file["gains"] = {
-                "kernels": stock["float32"] / times[DENSE] if stock else None,
+                "kernels": min(floats) / times[DENSE] if floats else None,
                 "int8": times[DENSE] / dense,
                 "compression": dense / own,
             }
@@ -195,7 +196,7 @@ def _brief(call: Callable[[], object]) -> float:
     return timing.interleaved({"": call}, 3, 0.01)[""].median
 
 
-def _compressed(model: Layer) -> dict[str, Dense]:
+def compressed_matrices(model: Layer) -> dict[str, Dense]:
     return {
         f"{path}/{name}": Dense()
         for path, layer in tree.walk(model)
@@ -208,7 +209,7 @@ def made_dense(model: Layer) -> Layer:
     with warnings.catch_warnings(action="ignore"):
         return (
             compressing.compress(model, plan, check=False)
-            if (plan := _compressed(model))
+            if (plan := compressed_matrices(model))
             else model
         )
 

@@ -12,9 +12,10 @@ class OutOfTime(Exception):
 class Clock:
     """Learns how long each kind of work takes, so that none is begun that cannot end in time."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, has_test: bool) -> None:
+        self._checks = 3 if has_test else 1.5
         self.seconds, self._start = seconds, time.monotonic()
-        self.reserved = 0.02 * seconds  # for what follows the search
+        self.reserved = 0.03 * seconds  # for what follows the search
         self._took: dict[str, float] = {}
 
     @property
@@ -26,8 +27,8 @@ class Clock:
         return self._took.get(work, 2 * self._took.get("check", 0))
 
     def left(self) -> float:
-        """What remains once the last model has been checked."""
-        return self.seconds - self.passed - self.reserved - 1.5 * self.took("check")
+        """What remains once the last model has been checked, and the winner tested."""
+        return self.seconds - self.passed - self.reserved - self._checks * self.took("check")
 
     def watch(self) -> None:
         if self.left() <= 0:

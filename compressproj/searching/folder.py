@@ -21,7 +21,7 @@ FORMAT = 1
 FILE = "search.npz"
 
 _VERSIONS = ("base", "best", "pending")
-_NUMBERS = ("tolerance", "share", "rate", "history")
+_NUMBERS = ("tolerance", "share", "rate", "doubts", "history")
 _REMEDY = "remove it to start again, or choose another folder"
 
 

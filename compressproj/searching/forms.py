@@ -59,7 +59,7 @@ def ladders(shape: Shape) -> list[list[Form]]:
     levels: dict[str, Sequence[float]] = {
         "dense": [1.0],
         "blocks": _DENSITIES if shape.inputs >= 4 * BLOCK[0] and shape.units >= BLOCK[1] else [],
-        "runs": [n / RUN for n in (16, 12, 8, 4)] if shape.inputs >= RUN else [],
+        "runs": [n / RUN for n in (12, 8, 4)] if shape.inputs >= RUN else [],
         "single": _DENSITIES if shape.inputs * shape.outputs >= RUN**2 else [],
         "rank": widths_below(min(shape.inputs, shape.outputs)),
         "codes": [5, 4, 3, 2] if shape.inputs * shape.outputs >= RUN**2 else [],

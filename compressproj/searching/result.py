@@ -9,7 +9,7 @@ from keras.layers import Layer
 
 from compressproj.core import files
 from compressproj.models import checking, copying
-from compressproj.reporting import inventory, measuring, shipped
+from compressproj.reporting import inventory, measuring, peers, shipped
 from compressproj.reporting.measuring import Evaluate
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
@@ -83,7 +83,8 @@ class Result:
     def _shipped(self) -> Row:
         given = self._judge.given
         comparison = shipped.Comparison(given, self._sample, self._example)
-        comparison.add_peers()
+        for interpreter in peers.installed():
+            comparison.add_peers(interpreter)
         comparison.add_dense_int8()
         role = "dense" if self._is_given else shipped.role_of(self.model, given)
         comparison.add(f"shrunk, {self._precision}", role, self._file)

@@ -8,7 +8,7 @@ import numpy as np
 from keras.layers import Layer
 
 from compressproj.converting import compressing
-from compressproj.reporting import timing
+from compressproj.reporting import shipped, timing
 from compressproj.reporting.rows import Row
 from compressproj.searching.clock import Clock
 from compressproj.searching.costs import Use
@@ -23,6 +23,8 @@ from compressproj.training.distilling import Teacher
 MARGIN = 0.8
 
 _FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.2, 0.04, 0.5  # of the cost, which one step saves
+_DOUBT = 1.6
+_SLOWER = 1.03  # A step whose file measures so much dearer was predicted wrongly.
 _LEAST_RATE = 3e-4
 _CHECKS = 60  # The first spell of training after a step lasts this part of the time.
 
@@ -39,7 +41,19 @@ class State:
     share: float = _FIRST_SHARE
     rate: float | None = None
     banned: list[Move] = dataclasses.field(default_factory=list)
+    doubts: dict[str, float] = dataclasses.field(default_factory=dict)
     history: list[Row] = dataclasses.field(default_factory=list)
+
+    def learn_from_failure(self, step: Step) -> None:
+        """The next step is smaller, and trusts less in moves like this one's largest.
+
+        A move that was too much even as a step of its own is never made again.
+        """
+        worst = step.moves[-1]
+        self.doubts[worst.kind] = _DOUBT * self.doubts.get(worst.kind, 1)
+        if len(step.moves) == 1 or self.share == _LEAST_SHARE:
+            self.banned.append(worst)
+        self.share = max(min(self.share, step.saving) / 2, _LEAST_SHARE)
 
 
 @dataclasses.dataclass
@@ -59,6 +73,7 @@ class Search:
     on_change: Callable[[State], None]
     winner: tuple[Layer, Verdict] | None = None
     _stepper: Stepper | None = None
+    _base_file: RuntimeFile | None = None
 
     def run(self) -> None:
         """Returns when no step is left to try, and raises `OutOfTime` before that."""
@@ -70,10 +85,7 @@ class Search:
             assert state.pending and state.step
             spells = self._recover(state.pending, state.step)
             if spells is None:
-                if state.step.saving > 2 * _LEAST_SHARE and state.share > _LEAST_SHARE:
-                    state.share = max(min(state.share, state.step.saving) / 2, _LEAST_SHARE)
-                else:
-                    state.banned.append(state.step.moves[-1])
+                state.learn_from_failure(state.step)
             else:
                 factor = {0: 1.5, 1: 1.2, 2: 0.9}.get(spells, 0.6)
                 state.share = min(max(state.share * factor, _LEAST_SHARE), _MOST_SHARE)
@@ -99,6 +111,8 @@ class Search:
             if verdict.lost <= self.max_loss / 2:
                 break
         state.tolerance = tolerance
+        if not state.best and not shipped.compressed_matrices(given):
+            self._base_file = file
 
     def _step(self) -> bool:
         """Makes the next pending model, if there is a step left."""
@@ -107,7 +121,7 @@ class Search:
             with self.clock.doing("survey"):
                 sample, kinds = self.data.sample(2), self.teacher.kinds
                 self._stepper = Stepper(state.base, sample, kinds, self.use, self.clock.watch)
-        if step := self._stepper.plan(state.share, state.banned):
+        if step := self._stepper.plan(state.share, state.banned, state.doubts):
             with self.clock.doing("step"):
                 state.pending, state.step = self._stepper.take(step), step
         return step is not None
@@ -115,7 +129,10 @@ class Search:
     def _recover(self, version: Version, step: Step) -> int | None:
         """Returns how many spells of training it took to be good enough, or None on giving up."""
         change = ", ".join(map(str, reversed(step.moves)))
-        if self._passes(version, verdict := self._check(version.model, change)):
+        verdict = self._check(version.model, change)
+        if self._base_file and (self._ratio(verdict.file, self._base_file) or 0) > _SLOWER:
+            return None
+        if self._passes(version, verdict):
             return 0
         with self.clock.doing("trace"):
             teacher = None if self.learns_targets else self.teacher
@@ -171,25 +188,25 @@ class Search:
     def _passes(self, version: Version, verdict: Verdict) -> bool:
         if verdict.lost > MARGIN * self.max_loss:
             return False
-        self.state.base = version
+        self.state.base, self._base_file = version, verdict.file
         self._consider(version, verdict)
         return True
 
     def _consider(self, version: Version, verdict: Verdict) -> None:
         if verdict.lost > self.max_loss:
             return
-        if self.winner is None or self._is_cheaper(verdict.file, self.winner[1].file):
+        if self.winner is None or (self._ratio(verdict.file, self.winner[1].file) or 0) < 1:
             self.winner, self.state.best = (verdict.file.model, verdict), version
 
-    def _is_cheaper(self, new: RuntimeFile, old: RuntimeFile) -> bool:
-        """On another machine the prediction is all that there is, and each step lowers that."""
+    def _ratio(self, new: RuntimeFile, old: RuntimeFile) -> float | None:
+        """Of the measured costs. For another machine there is only the prediction, which falls."""
         if self.use.profile is None:
-            return len(new.content) < len(old.content)
+            return len(new.content) / len(old.content)
         if not self.is_local:
-            return True
+            return None
         example = self.data.examples(self.use.batch)
-        times = timing.interleaved({0: new.timed(example), 1: old.timed(example)}, 9, 0.01)
-        return times[0].low < times[1].low
+        times = timing.interleaved({0: new.timed(example), 1: old.timed(example)}, 60, 0.002)
+        return times[0].low / times[1].low
 
     def _note(self, change: str, verdict: Verdict) -> None:
         call = verdict.file.timed(self.data.examples(self.use.batch))

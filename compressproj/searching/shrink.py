@@ -67,7 +67,7 @@ def shrink(
     the best so far. `model` never changes.
     """
     _check_arguments(model, evaluate, test, max_loss, minutes)
-    clock = Clock(60 * minutes)
+    clock = Clock(60 * minutes, has_test=test is not None)
     use = Use(_profile(one_of("goal", goal, ["speed", "size"]), profile), _batch(batch), False)
     batches = Data(model, data, whole_number("seed", seed, minimum=0))
     has_loss = _has_loss(model)
@@ -85,7 +85,7 @@ def shrink(
         state = kept and kept.read(functools.partial(stepping.rebuilt, dense, sample))
         before = clock.passed
         judge = Judge(model, evaluate, higher_is_better, sample)
-        clock.reserved += 3 * (clock.passed - before) if test else 0
+        clock.reserved += 2 * (clock.passed - before) if test else 0
         kinds = distances.kinds(model, checking.run(fast, batches.examples(1)))
         search = Search(
             state=state or State(stepping.Version(dense, Layout())),

@@ -1,7 +1,7 @@
 """One step of the search: the changes that save a share of a model's cost at the least error."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from keras.layers import Layer
@@ -21,7 +21,7 @@ from compressproj.searching.forms import Estimator, Form
 from compressproj.structures import Structure
 from compressproj.training.distances import Kind
 
-_CUTS = (1.0, 0.88, 0.72, 0.5)  # In each pattern, the mildest form below each such share is tried.
+_CUTS = (0.9, 0.8, 0.68, 0.5)  # In each pattern, the mildest form below each such share is tried.
 _LEAST_SAVING = 0.002  # of the whole cost
 
 
@@ -38,12 +38,16 @@ class Move(NamedTuple):
     name: str
     value: int | Form
 
+    @property
+    def kind(self) -> str:
+        return self.value.pattern if isinstance(self.value, Form) else "units"
+
+    @property
+    def level(self) -> float:
+        return self.value.level if isinstance(self.value, Form) else self.value
+
     def goes_as_far_as(self, other: "Move") -> bool:
-        own, theirs = self.value, other.value
-        if isinstance(own, Form) and isinstance(theirs, Form):
-            return (self.name, own.pattern) == (other.name, theirs.pattern) and own <= theirs
-        both_widths = isinstance(own, int) and isinstance(theirs, int)
-        return self.name == other.name and both_widths and own <= theirs  # type: ignore[operator]
+        return (self.name, self.kind) == (other.name, other.kind) and self.level <= other.level
 
     def __str__(self) -> str:
         return f"{self.name} to {self.value}{'' if isinstance(self.value, Form) else ' units'}"
@@ -76,25 +80,30 @@ class Stepper:
         self.costs = Costs(units, self._survey, sum(batches.count(x) or 1 for x in sample), use)
         self._errors = dict([*self._width_moves(), *self._form_moves()])
 
-    def plan(self, share: float, banned: Collection[Move]) -> Step | None:
-        """Takes again and again the move of least error for what it saves of the rest needed."""
+    def plan(
+        self, share: float, banned: Collection[Move], doubts: Mapping[str, float]
+    ) -> Step | None:
+        """Takes again and again the move of least error for what it saves of the rest needed.
+
+        `doubts` are factors on the estimated errors, by the kind of move.
+        """
         errors = {
-            move: error
+            move: error * doubts.get(move.kind, 1)
             for move, error in self._errors.items()
             if not any(move.goes_as_far_as(ban) for ban in banned)
         }
         layout, taken = self.start.layout, dict[str, Move]()
         whole = cost = self.costs.total(layout)
 
-        def price(move: Move) -> float:
+        def price(move: Move) -> tuple[float, float]:
             saved = cost - self.costs.total(layout.changed(*move))
             added = errors[move] - (errors[taken[move.name]] if move.name in taken else 0)
             useful = min(saved, cost - whole * (1 - share))
-            return added / useful if saved > _LEAST_SAVING * whole else math.inf
+            return (added / useful if saved > _LEAST_SAVING * whole else math.inf), -saved
 
         while errors and cost > whole * (1 - share):
             self._watch()
-            if price(move := min(errors, key=price)) == math.inf:
+            if price(move := min(errors, key=price))[0] == math.inf:
                 break
             taken[move.name], layout = move, layout.changed(*move)
             cost = self.costs.total(layout)
@@ -138,6 +147,7 @@ class Stepper:
             for ladder in forms.ladders(shape):
                 costs = {form: self.costs.of(name, layout.changed(name, form)) for form in ladder}
                 chosen += [next((f for f in costs if costs[f] < cut * now), None) for cut in _CUTS]
+            chosen += [Form()] if name in layout.forms else []
             estimator = Estimator(self._survey.objective(name))
             for form in dict.fromkeys(filter(None, chosen)):
                 self._watch()

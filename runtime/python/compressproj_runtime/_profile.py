@@ -19,12 +19,19 @@ _DENSITIES = {
     "runs": [0.125, 0.25, 0.5],
     "single": [0.03, 0.1, 0.25],
 }
-_SECONDS, _FEWEST_RUNS = 0.004, 9
+_ROUNDS, _SECONDS, _FEWEST_RUNS = 8, 0.0005, 5
 
 
 def profile() -> dict[str, Any]:
-    """The kernels' times on one thread, as plain JSON. It needs an idle machine for 2 seconds."""
+    """The kernels' times on one thread, as plain JSON. It takes a few seconds."""
     plain = Model(_probes.function("tanh", 4 * _UNITS))
+    products = {
+        pattern: [[_product(pattern, density, size) for size in _SIZES] for density in densities]
+        for pattern, densities in _DENSITIES.items()
+    }
+    cells = {gates: _cell(name) for name, gates in _probes.GATES.items()}
+    probes = [model for rows in products.values() for row in rows for model in row]
+    seconds = _least_seconds([plain, *cells.values(), *probes])
     return {
         "format": FORMAT,
         "machine": f"{platform.system()} {platform.machine()}, {plain.int8_instruction_set}",
@@ -33,17 +40,18 @@ def profile() -> dict[str, Any]:
         "products": {
             pattern: {
                 "densities": densities,
-                "seconds": [[_product(pattern, d, size) for size in _SIZES] for d in densities],
+                "seconds": [[seconds[model] for model in row] for row in products[pattern]],
             }
             for pattern, densities in _DENSITIES.items()
         },
-        "unit_seconds": {str(gates): _unit(name) for name, gates in _probes.GATES.items()},
-        "function_seconds": _seconds(plain, _MANY_ROWS),
+        "unit_seconds": {
+            str(gates): seconds[model][1] / _MANY_ROWS / _UNITS for gates, model in cells.items()
+        },
+        "function_seconds": seconds[plain][1],
     }
 
 
-def _product(pattern: str, density: float, size: int) -> list[float]:
-    """For one row, and for many."""
+def _product(pattern: str, density: float, size: int) -> Model:
     rng, kept = np.random.default_rng(0), None
     if pattern == "runs":
         ranks = rng.random((size // 32, 32, 2 * size)).argsort(1)
@@ -53,24 +61,30 @@ def _product(pattern: str, density: float, size: int) -> list[float]:
             rng.random((size // 4, size // 8) if pattern == "blocks" else (size, 2 * size))
             < density
         )
-    model = Model(_probes.product(_probes.matrix(size, 2 * size, kept), size, 2 * size))
-    return [_seconds(model, 1), _seconds(model, _MANY_ROWS)]
+    return Model(_probes.product(_probes.matrix(size, 2 * size, kept), size, 2 * size))
 
 
-def _unit(cell: str) -> float:
-    """One unit's gates at one step: a cell whose matrix keeps one block, and so takes no time."""
+def _cell(cell: str) -> Model:
+    """Only its gates take time, since its matrix keeps one block."""
     outputs = _UNITS * _probes.GATES[cell]
     kept = np.zeros((_UNITS // 4, outputs // 16), bool)
     kept[0, 0] = True
-    model = Model(_probes.cell(cell, _probes.matrix(_UNITS, outputs, kept), _UNITS))
-    return _seconds(model, _MANY_ROWS) / _MANY_ROWS / _UNITS
+    return Model(_probes.cell(cell, _probes.matrix(_UNITS, outputs, kept), _UNITS))
+
+
+def _least_seconds(models: list[Model]) -> dict[Model, list[float]]:
+    """For one row, and for many. Other work only ever adds time, and so the best round counts."""
+    rounds = [
+        [[_seconds(model, 1), _seconds(model, _MANY_ROWS)] for model in models]
+        for _ in range(_ROUNDS)
+    ]
+    return dict(zip(models, np.min(rounds, 0).tolist(), strict=True))
 
 
 def _seconds(model: Model, steps: int) -> float:
-    """The lower quartile, since a neighbour's work only ever adds time."""
     x = np.random.default_rng(0).standard_normal((1, steps, *model.inputs[0].shape), np.float32)
     runs: list[float] = []
     end = time.perf_counter() + _SECONDS
     while len(runs) < _FEWEST_RUNS or time.perf_counter() < end:
         runs.append(model.seconds(x)[0])
-    return float(np.percentile(runs, 25))
+    return float(np.median(runs))

@@ -63,11 +63,11 @@ def test_the_stock_files_compute_the_model(rng):
     pytest.importorskip("onnxruntime")
     model, x = tagger(), normal(rng, 2, 6, 16)
     dense = RuntimeFile.of(model)
-    floats, int8 = peers.of(dense, x)
+    floats, int8 = peers.of(dense, x, "ONNX Runtime")
     assert_close(floats.opened(x), model(x), 1e-4)
     stream = int8.opened.stream(2)
     assert_close(np.hstack([stream(x[:, :2]), stream(x[:, 2:])]), model(x), 0.05)
-    floats, int8 = peers._in_tflite(dense, x)
+    floats, int8 = peers.of(dense, x, "TFLite")
     assert int8.size < 0.7 * floats.size and int8.timed() is None
 
 

@@ -68,12 +68,15 @@ def test_a_step_saves_its_share_and_follows_the_machine_s_profile(rng):
     x, chosen = normal(rng, 500, 64), []
     for blocks in (0.3, 30):
         steps = stepper(model, x, made_up.profile(blocks))
-        step = steps.plan(0.3, [])
+        step = steps.plan(0.3, [], {})
         assert step.saving >= 0.3
         chosen.append(step.moves[0].value.pattern)
     assert chosen[0] == "blocks" != chosen[1]
-    banned = [Move("only/kernel", Form(pattern, 64)) for pattern in ("rank", "blocks", "single")]
-    assert steps.plan(0.3, banned) is None
+    banned = [
+        Move("only/kernel", Form(pattern, 64)) for pattern in ("rank", "blocks", "runs", "single")
+    ]
+    assert steps.plan(0.3, banned, {}) is None
+    assert steps.plan(0.3, [], {chosen[1]: 1000}).moves[0].kind != chosen[1]
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
