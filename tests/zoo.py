@@ -43,6 +43,16 @@ class Subclassed(keras.Model):
         return self.attention(x, x)
 
 
+@keras.saving.register_keras_serializable("tests")
+class Tagger(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.lstm, self.head = layers.LSTM(8, return_sequences=True), layers.Dense(3)
+
+    def call(self, x):
+        return self.head(2 * self.lstm(x))
+
+
 def sequential():
     return keras.Sequential(
         [

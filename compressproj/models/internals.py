@@ -280,6 +280,11 @@ def change_built_widths(layer: Layer, widths: Sequence[tuple[int, int]]) -> None
         vars(layer)["_build_shapes_dict"] = new
 
 
+def forget_losses(model: Layer) -> None:
+    """Those of its last call. Keras does that only for the layers of the outermost model."""
+    model._clear_losses()
+
+
 def compile_like(model: keras.Model, compiled: keras.Model, *, metrics: bool) -> None:
     """Gives `model` the loss of `compiled`, and perhaps its metrics, but no optimizer."""
     options = {"loss": compiled.loss}

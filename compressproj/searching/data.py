@@ -1,5 +1,6 @@
 """The data that `shrink` is given, as batches to train on and as a sample to calibrate with."""
 
+import collections
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from compressproj.models.nests import Nest
 
 _TRAINED_POSITIONS, _FEWEST_EXAMPLES, _MOST_EXAMPLES = 1024, 4, 128  # in a batch cut from arrays
 _MOST_SAMPLED = 2048  # examples
+_MOST_JOINED, _MOST_FIXED = 256, 8  # batches. Each that cannot be joined takes an eager call.
 _REPLAYED_BYTES = 2**30  # So much of a generator is kept, to be used again once it ends.
 
 
@@ -35,21 +37,25 @@ class Data:
         first = next(self._stream)
         examples = min(batches.POSITIONS // batches.positions(first.inputs), _MOST_SAMPLED)
         count = -(-max(examples, 1) // (batches.count(first.inputs) or 1))
-        self.fixed = [first, *itertools.islice(self._stream, count - 1)]  # These compare models.
+        self._in_sample = min(count, _MOST_JOINED)
+        others = itertools.islice(self._stream, min(count, _MOST_FIXED) - 1)
+        self.fixed = [first, *others]  # These compare models.
         self.has_targets = first.targets is not None
 
     def __next__(self) -> Batch:
         return next(self._stream)
 
     def sample(self, times: int = 1) -> list[Nest]:
-        """New inputs, `times` as many as are `fixed`, joined into few batches where they can be."""
+        """New inputs, of `times` some thousand steps. Batches of one shape are joined."""
         found = []
         for _ in range(times):
-            parts = [next(self).inputs for _ in self.fixed]
-            shapes = {tuple(tuple(x.shape[1:]) for x in keras.tree.flatten(p)) for p in parts}
-            if len(shapes) == 1 and not self._fixed_size():
-                parts = [keras.tree.map_structure(lambda *x: tf.concat(x, 0), *parts)]
-            found += parts
+            alike = collections.defaultdict(list)
+            for index in range(self._in_sample):
+                inputs = next(self).inputs
+                shapes = tuple(tuple(x.shape[1:]) for x in keras.tree.flatten(inputs))
+                alike[index if self._fixed_size() else shapes].append(inputs)
+            for parts in list(alike.values())[:_MOST_FIXED]:
+                found.append(keras.tree.map_structure(lambda *x: tf.concat(x, 0), *parts))
         return found
 
     def examples(self, count: int) -> Nest:

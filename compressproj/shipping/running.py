@@ -1,9 +1,11 @@
 """A model's file for the runtime, held in memory, and called as the Keras model would be."""
 
+import contextlib
 import functools
+import logging
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -90,10 +92,21 @@ class Shipped(keras.Model):
     def __init__(self, twin: Layer, run: Runs, compiled: Layer | None = None) -> None:
         super().__init__(name=twin.name)
         self.__dict__.update(twin=twin, run=run)  # Keras must not track them.
-        self.has_run = False
+        self.has_run, self._offset = False, 0.0
         self.built, self.supports_jit, self.supports_masking = True, False, True
         if compiled is not None and getattr(compiled, "compiled", False):
+            self.output_names = getattr(compiled, "output_names", None)
             internals.compile_like(self, compiled, metrics=True)
+            # Keras' loss includes the penalties on weights. All files get those of `compiled`.
+            self._offset = float(_penalty(compiled) - _penalty(twin))
+
+    def evaluate(self, *positional: Any, **named: Any) -> Any:
+        with _retracing_unmentioned():
+            return super().evaluate(*positional, **named)
+
+    def predict(self, *positional: Any, **named: Any) -> Any:
+        with _retracing_unmentioned():
+            return super().predict(*positional, **named)
 
     def stream(self, batch: int) -> Callable[[Nest], Nest]:
         """A function of NumPy chunks, each of which goes on from the last."""
@@ -109,7 +122,9 @@ class Shipped(keras.Model):
 
         if tf.executing_eagerly():
             return _map(tf.constant, run(*map(np.asarray, keras.tree.flatten(inputs))))
-        like = self.twin(inputs, training=False)  # Of this, only the masks are ever computed.
+        internals.forget_losses(self.twin)
+        like = self.twin(inputs, training=False)  # It is computed only for masks and penalties.
+        self.add_loss(tf.add_n([self._offset, *(tf.cast(x, tf.float32) for x in self.twin.losses)]))
         flat = keras.tree.flatten(like)
 
         def flat_run(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -121,3 +136,22 @@ class Shipped(keras.Model):
             y.set_shape(own.shape)
             symbolic.with_mask(y, symbolic.mask_of(own))
         return keras.tree.pack_sequence_as(like, found)
+
+
+def _penalty(model: Layer) -> tf.Tensor:
+    weights = [weight for weight in model.trainable_weights if weight.regularizer]
+    return sum((tf.cast(w.regularizer(w), tf.float32) for w in weights), tf.zeros([]))
+
+
+@contextlib.contextmanager
+def _retracing_unmentioned() -> Iterator[None]:
+    """TensorFlow takes the first traces of several models for the retracing of one."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "tf.function retracing" not in record.getMessage()
+
+    tf.get_logger().addFilter(is_other)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_other)

@@ -9,6 +9,7 @@ from keras import layers
 import compressproj as cp
 import recurrent as rc
 from compressproj.models import tree
+from tests import zoo
 from tests.helpers import assert_close, normal, sparsity
 
 
@@ -37,16 +38,6 @@ def nested():
     return chain(first, second)
 
 
-@keras.saving.register_keras_serializable("tests")
-class Tagger(keras.Model):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.lstm, self.head = layers.LSTM(8, return_sequences=True), layers.Dense(3)
-
-    def call(self, x):
-        return self.head(2 * self.lstm(x))
-
-
 MODELS = {
     "lstm": lambda: chain(layers.LSTM(8, return_sequences=True), layers.Dropout(0.1)),
     "residual": residual,
@@ -62,7 +53,7 @@ MODELS = {
     ),
     "ours": lambda: chain(cp.ProjectionLayer(8), rc.LSTM(8, return_sequences=True)),
     "nested": nested,
-    "subclassed": Tagger,
+    "subclassed": zoo.Tagger,
 }
 QUICK = ("lstm", "residual", "encoder_and_decoder")
 NAMES = [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in MODELS]

@@ -84,6 +84,20 @@ def test_a_file_is_called_as_the_model_is_with_its_masks_and_its_metrics(rng):
     assert file.evaluate(x, y, verbose=0) == pytest.approx(expected[1], rel=1e-5)
 
 
+def test_a_file_s_loss_has_the_given_model_s_penalties_and_names_of_outputs(rng):
+    x = keras.Input((8,))
+    hidden = keras.layers.Dense(8, kernel_regularizer="l2", activity_regularizer="l1")(x)
+    model = keras.Model(x, [keras.layers.Dense(2, name=name)(hidden) for name in "ab"])
+    model.compile(loss={"a": "mse", "b": "mae"}, loss_weights={"a": 1, "b": 3})
+    x, y = normal(rng, 8, 8), [normal(rng, 8, 2)] * 2
+    twin = keras.models.clone_model(model)
+    twin.set_weights(model.get_weights())
+    twin.layers[1].kernel.regularizer = None
+    file = Shipped(twin, RuntimeFile.of(twin).loaded, model)
+    found, expected = (m.evaluate(x, y, verbose=0, return_dict=True) for m in (file, model))
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
 def test_what_cannot_ship_or_be_scored_is_a_note_and_no_figure(rng, monkeypatch):
     monkeypatch.setattr(peers, "of", lambda *_: [])
     model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Conv2D(2, 2)])

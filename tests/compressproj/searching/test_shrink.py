@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj.searching import folder
+from tests import zoo
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close, normal
 
@@ -140,6 +141,43 @@ def test_targets_train_on_the_compiled_loss_and_evaluate_may_be_keras_own(rng, t
     assert own["shipped_bytes"] == size_of(result, tmp_path) and len(report["search"]) > 2
     result.report.write(tmp_path)
     assert (tmp_path / "plots/quality-against-shipped-time.svg").is_file()
+
+
+def named_inputs():
+    inputs = {"b": keras.Input((None, 8)), "a": keras.Input((None, 8))}
+    both = keras.layers.Bidirectional(keras.layers.GRU(24))(inputs["a"] - inputs["b"])
+    return keras.Model(inputs, {"y": keras.layers.Dense(2)(both)})
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:compress:")
+@pytest.mark.parametrize("name", ["named_inputs", "subclassed", "compressed", "tied"])
+def test_other_kinds_of_model_and_a_generator_of_ragged_batches(name, rng, rt, tmp_path):
+    def batch(steps):
+        if name == "tied":
+            return rng.integers(16, size=(16, 5), dtype="int32")
+        x = normal(rng, 16, steps, 8)
+        return {"a": x, "b": x[:, ::-1]} if name == "named_inputs" else x
+
+    model = {
+        "named_inputs": named_inputs,
+        "subclassed": zoo.Tagger,
+        "compressed": lambda: cp.compress(named_inputs().layers[-2], cp.Pruned(0.3)),
+        "tied": zoo.tied,
+    }[name]()
+    x = batch(4)
+    (wanted,) = keras.tree.flatten(model(x))
+
+    def evaluate(other):
+        return np.linalg.norm(keras.tree.flatten(other(x))[0] - wanted) / np.linalg.norm(wanted)
+
+    batches = (batch(steps) for steps in (5, 7, 6))
+    result = cp.shrink(model, batches, evaluate, max_loss=0.4, minutes=0.12, goal="size")
+    first, *later = result._history
+    result.export(tmp_path / "model.cprt")
+    assert evaluate(rt.load(tmp_path / "model.cprt")) == pytest.approx(result.lost)
+    assert result.lost <= 0.4 and evaluate(result.model) == pytest.approx(result.lost, abs=0.05)
+    assert name == "tied" or min(row["shipped_bytes"] for row in later) < first["shipped_bytes"]
 
 
 @pytest.mark.parametrize(
