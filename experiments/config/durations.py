@@ -49,4 +49,6 @@ class Clock(NamedTuple):
                 f"In {structure!r}, {found[1]}{found[2]} would count steps; write a sparsity as a "
                 f"fraction, such as {float(found[1]) / 100:g}."
             )
+        if not self.run:  # All shares of no steps are 0, which a frequency cannot be.
+            structure = re.sub(r"(frequency\s*=\s*)[\d.]+\s*%", r"\g<1>1", structure)
         return re.sub(_SPELT, lambda found: str(self.steps(found[0])), structure)

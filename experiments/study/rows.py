@@ -30,8 +30,8 @@ def row(
         found[split] = statistics.fmean(values) if values else None
         found[f"{split}_spread"] = statistics.stdev(values) if len(values) > 1 else None
     starts = [p["valid"] for result in results for p in result["history"] if not p["step"]]
-    known = [value for value in starts if value is not None]
-    found["before"] = statistics.fmean(known) if known else None
+    if known := [value for value in starts if value is not None]:
+        found["before"] = statistics.fmean(known)
     sizes = describe(name, inventory.contents(model) if model else {}, inference=inference)
     if model is None:
         sizes |= dict.fromkeys([*inventory.TOTALS, "sparsity"])

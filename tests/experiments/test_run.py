@@ -7,6 +7,7 @@ import pytest
 from experiments import cli
 from experiments.data import text
 from experiments.tasks.language import Language
+from tests.experiments import runs
 from tests.experiments.runs import PROSE, run
 from tests.helpers import python
 
@@ -35,11 +36,26 @@ def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
     assert narrow["parameters"] == pytest.approx(arms[3]["parameters"], rel=0.1)
     page = (tmp_path / "out/report.html").read_text("utf-8")
     assert (
-        set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"} and page.count("image/svg") == 4
+        set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"} and page.count("image/svg") == 5
     )
+    files = {file["name"]: file for file in data["shipped"]["files"]}
+    for arm in arms[1:]:
+        own = files[f"{arm['name']}, int8"]
+        assert own["metric"]["test"] == pytest.approx(arm["metric"]["test"], rel=0.02)
+        assert own["role"] == ("narrow" if arm is narrow else "model")
+        assert arm["metric"]["before"] > 1.5 * arm["metric"]["valid"]
     table = capsys.readouterr().out.partition("\n\nThe full")[0]
     cli.main(["report", str(tmp_path / "out")])
     assert capsys.readouterr().out.strip() == table and "pruned 4×16" in table
+
+
+@pytest.mark.slow
+def test_with_no_steps_the_default_arms_are_compressed_at_once(prose, tmp_path, monkeypatch):
+    runs.hurry(monkeypatch)
+    run("--text", prose, "--steps", 0, "--hidden", 32, "--out", tmp_path / "out")
+    arms = runs.report(tmp_path / "out")["arms"]
+    assert arms[3]["layers"][1]["sparsity"] == pytest.approx(0.9, abs=2e-3)
+    assert all(arm["metric"]["before"] == pytest.approx(arm["metric"]["valid"]) for arm in arms)
 
 
 @pytest.mark.slow
@@ -82,7 +98,7 @@ def test_arms_share_the_seed_and_any_method_can_be_spelt(prose, tmp_path):
         (PROSE.encode(), ["--arm", "Pruned(90)"], "for 90% write 0.9"),
         (PROSE.encode(), ["--arm", "Prunned(0.9)"], "did you mean 'Pruned'"),
         (PROSE.encode(), ["--arm", "{'lsmt': Pruned(0.9)}"], "did you mean 'lstm'"),
-        (PROSE.encode(), ["--steps", "0"], "--steps=0"),
+        (PROSE.encode(), ["--steps", "-1"], "--steps=-1"),
         (PROSE.encode(), ["--step", "5"], "Did you mean: steps"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

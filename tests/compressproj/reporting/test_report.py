@@ -60,10 +60,12 @@ def test_times_are_measured_and_a_slower_layer_is_named(monkeypatch, library, rn
     small = cp.compress(model, {"first": cp.Pruned(0.5)})
     assert "CompressprojProduct" in op_types(small, x)
     monkeypatch.setattr(timing, "take_turn", take_turn)
-    report = cp.report(small, model, x)
+    report = cp.report(small, model, x, shipped=False)
     arm = report.to_dict()["arms"][1]
     assert (arm["path"], arm["inference_ms"], arm["inference_spread_ms"]) == ("native", 3, [2, 4])
     assert arm["train_speedup"] == arm["layers"][0]["inference_speedup"] == pytest.approx(1 / 3)
+    # Our dense layers are native too, and so as slow by this clock as the pruned one.
+    assert arm["inference_gains"] == pytest.approx({"kernels": 1 / 3, "compression": 1})
     assert "Slower than in the baseline: first (0.33×)" in str(report)
 
 

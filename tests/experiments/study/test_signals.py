@@ -64,8 +64,13 @@ def test_a_signal_in_the_final_evaluation_leaves_the_last_step(tmp_path, monkeyp
     config = "task = 'images'\ndata.images = 'a.npz'\nmodel.hidden = 3\ntraining.steps = 3"
     plan = runs.plan(tmp_path, config, arm=[{}])
     (trial,) = plan.trials(tmp_path)
+
+    def stop():
+        send()
+        pytest.fail("It went on.")
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="saved at step 3"):
-        patch.setattr(Images, "evaluate", lambda *_: send() or pytest.fail("It went on."))
+        patch.setattr(Images, "evaluate", preceded(Images.evaluate, stop, 2))
         trial.train(plan.task, Replicas(), "")
     monkeypatch.delattr(Trainer, "step")
     trial.train(plan.task, Replicas(), "")
@@ -82,6 +87,7 @@ PHASES = [
     ("reading", Language, "facts", 1),
     ("recording", stored, "write_json", 1),
     ("building", models, "build", 1),
+    ("validation at step 0", Language, "evaluate", 1),
     ("a step", Trainer, "step", 2),
     ("validation", Language, "evaluate", 1),
     ("a fault of the data", Language, "batch", 2),

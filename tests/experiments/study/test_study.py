@@ -73,7 +73,7 @@ def test_curves_go_to_a_tidy_csv_and_to_tensorboard(out):
     losses = [row for row in rows if row["metric"] == "loss"]
     assert [float(row["target_sparsity"]) for row in losses] == [0] * 9 + [0.5] * 11
     assert [float(row["actual_sparsity"]) for row in losses] == [0] * 9 + [0.5] * 11
-    assert [row["step"] for row in rows if row["metric"] == "valid accuracy"] == ["10", "20"]
+    assert [row["step"] for row in rows if row["metric"] == "valid accuracy"] == ["0", "10", "20"]
     (file,) = folder.trial(out, "=pruned", 1).glob("events.*")
     events = [tf.compat.v1.Event.FromString(r.numpy()) for r in tf.data.TFRecordDataset(str(file))]
     shown = {e.step: v.simple_value for e in events for v in e.summary.value if v.tag == "loss"}
