@@ -22,8 +22,10 @@ from compressproj.training.distilling import Teacher
 # Of many trained models, one passes by luck. So they must stay within this share of `max_loss`.
 MARGIN = 0.8
 
-_FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.2, 0.04, 0.5  # of the cost, which one step saves
+_FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.2, 0.015, 0.5  # of the cost, which one step saves
+_LARGE_STEP = 0.08
 _DOUBT = 1.6
+_HOPELESS = 1.5  # A step that starts so many times worse than one that failed is not trained.
 _SLOWER = 1.03  # A step whose file measures so much dearer was predicted wrongly.
 _LEAST_RATE = 3e-4
 _CHECKS = 60  # The first spell of training after a step lasts this part of the time.
@@ -74,6 +76,7 @@ class Search:
     winner: tuple[Layer, Verdict] | None = None
     _stepper: Stepper | None = None
     _base_file: RuntimeFile | None = None
+    _failed_from: float = math.inf  # the least loss before training, of the base's failed steps
 
     def run(self) -> None:
         """Returns when no step is left to try, and raises `OutOfTime` before that."""
@@ -134,6 +137,8 @@ class Search:
             return None
         if self._passes(version, verdict):
             return 0
+        if (start := verdict.lost) > _HOPELESS * self._failed_from:
+            return None
         with self.clock.doing("trace"):
             teacher = None if self.learns_targets else self.teacher
             tuner = Tuner(version.model, self.data, self.judge.given, teacher)
@@ -148,6 +153,7 @@ class Search:
             if self._passes(version, verdict):
                 return len(curve)
             self.on_change(self.state)
+        self._failed_from = min(self._failed_from, start)
         return None
 
     def _train(self, tuner: Tuner, seconds: float) -> float:
@@ -174,7 +180,7 @@ class Search:
             return True
         seconds, lost = np.array(curve[-4:]).T
         slope = np.polyfit(np.log(seconds), lost, 1)[0]
-        more = max(self.clock.left(), 0) / (2 if step.saving > 2 * _LEAST_SHARE else 1)
+        more = max(self.clock.left(), 0) / (2 if step.saving > _LARGE_STEP else 1)
         return bool(lost[-1] + slope * math.log(1 + more / seconds[-1]) <= MARGIN * self.max_loss)
 
     def _check(self, model: Layer, change: str) -> Verdict:
@@ -188,7 +194,7 @@ class Search:
     def _passes(self, version: Version, verdict: Verdict) -> bool:
         if verdict.lost > MARGIN * self.max_loss:
             return False
-        self.state.base, self._base_file = version, verdict.file
+        self.state.base, self._base_file, self._failed_from = version, verdict.file, math.inf
         self._consider(version, verdict)
         return True
 
