@@ -21,6 +21,8 @@ Score = Callable[[Shipped], Row]  # gives a row's "metric"
 
 DENSE, INT8, NARROW = "dense, float32", "dense, int8", "narrow dense, int8"
 
+_MOST_MADE_DENSE = 2**24
+
 
 class Entry(NamedTuple):
     """One file of the table. Its `role` is "stock", "dense", "narrow" or "model"."""
@@ -153,6 +155,7 @@ def measure(
 ) -> Row:
     """Each of `models` in int8, and the controls. With `narrowed`, a narrow model is one."""
     try:
+        _check_size(baseline)
         comparison = Comparison(baseline, sample)
     except (ValueError, ImportError) as error:
         return {"files": [], "notes": [f"Nothing was timed as it would ship. {error}"]}
@@ -167,6 +170,16 @@ def measure(
             "No arm is a narrower dense model, which may be as good and as fast."
         )
     return comparison.measured(score)
+
+
+def _check_size(baseline: Layer) -> None:
+    """A report's memory is to follow the numbers that its models store."""
+    held = [m for _, lr in tree.walk(baseline) for m in tree.structured_matrices(lr).values()]
+    dense = sum(matrix.shape.inputs * matrix.shape.outputs for matrix in held)
+    if dense > max(_MOST_MADE_DENSE, 4 * _weights(baseline)):
+        raise ValueError(
+            f"Its dense controls would have {dense:,} weights; give a dense model as the baseline."
+        )
 
 
 def role_of(model: Layer, baseline: Layer) -> str:

@@ -78,7 +78,7 @@ def _state(record: Row, stored: np.lib.npyio.NpzFile, build: Callable[[Layout], 
         model = build(layout)
         model.set_weights([stored[f"{key}/{index}"] for index in range(len(model.weights))])
         versions[key] = Version(model, layout)
-    step = record["step"] and Step(list(map(_move, record["step"][0])), record["step"][1])
+    step = record["step"] and Step(list(map(_move, record["step"][0])), *record["step"][1:])
     banned = list(map(_move, record["banned"]))
     return State(**versions, **{key: record[key] for key in _NUMBERS}, step=step, banned=banned)
 

@@ -53,7 +53,7 @@ class State:
         """
         worst = step.moves[-1]
         self.doubts[worst.kind] = _DOUBT * self.doubts.get(worst.kind, 1)
-        if len(step.moves) == 1 or self.share == _LEAST_SHARE:
+        if step.is_single or self.share == _LEAST_SHARE:
             self.banned.append(worst)
         self.share = max(min(self.share, step.saving) / 2, _LEAST_SHARE)
 

@@ -56,6 +56,7 @@ class Move(NamedTuple):
 class Step(NamedTuple):
     moves: list[Move]  # with the largest error last
     saving: float  # the share of the predicted cost
+    is_single: bool = False  # whether all moves but the last are free of error
 
 
 class Stepper:
@@ -108,7 +109,8 @@ class Stepper:
             taken[move.name], layout = move, layout.changed(*move)
             cost = self.costs.total(layout)
         moves = sorted(taken.values(), key=errors.__getitem__)
-        return Step(moves, 1 - cost / whole) if moves else None
+        is_single = not any(errors[move] for move in moves[:-1])
+        return Step(moves, 1 - cost / whole, is_single) if moves else None
 
     def take(self, step: Step) -> Version:
         """A new model, refitted on the sample."""

@@ -129,9 +129,12 @@ def _unexplained(found: tf.Tensor, expected: tf.Tensor) -> tf.Tensor:
     x, y = (distances.real_rows(state, symbolic.mask_of(expected)) for state in (found, expected))
     stride = tf.shape(x)[0] // _MOST_ROWS + 1
     x, y = x[::stride], tf.stop_gradient(y[::stride])
-    if x.shape[1] != y.shape[1]:
-        fixed = tf.stop_gradient(x)
-        gram = tf.matmul(fixed, fixed, transpose_a=True)
-        ridge = (1e-3 * tf.linalg.trace(gram) / x.shape[1] + 1e-12) * tf.eye(x.shape[1])
-        x @= tf.linalg.solve(gram + ridge, tf.matmul(fixed, y, transpose_a=True))
-    return tf.math.divide_no_nan(tf.nn.l2_loss(x - y), tf.nn.l2_loss(y))
+    width = tf.shape(x)[1]  # Keras' own recurrent layers do not always declare it.
+
+    def fitted() -> tf.Tensor:
+        gram = tf.matmul(x, x, transpose_a=True)
+        ridge = (1e-3 * tf.reduce_mean(tf.linalg.diag_part(gram)) + 1e-12) * tf.eye(width)
+        return tf.linalg.solve(gram + ridge, tf.matmul(x, y, transpose_a=True))
+
+    mapping = tf.stop_gradient(tf.cond(width == tf.shape(y)[1], lambda: tf.eye(width), fitted))
+    return tf.math.divide_no_nan(tf.nn.l2_loss(x @ mapping - y), tf.nn.l2_loss(y))

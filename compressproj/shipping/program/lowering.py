@@ -1,6 +1,7 @@
 """Turns a model's graph into a program. To *lower* a layer is to make its operations."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -56,6 +57,10 @@ def lower_call(operation: keras.Operation, *positional: Nest, **named: Nest) -> 
         raise Unsupported("Keras has quantized it")
     if named.pop("training", None):
         raise Unsupported("it is called with training=True")
+    try:
+        inspect.signature(rule).bind(operation, *positional, **named)
+    except TypeError:  # A subclass may take other arguments than the class of its rule.
+        raise Unsupported(f"this format has no {type(operation).__name__} called so") from None
     return rule(operation, *positional, **named)
 
 

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import compressproj as cp
+import recurrent as rc
 from compressproj.reporting import peers, shipped, timing
 from compressproj.reporting.report import Report
 from compressproj.shipping.running import RuntimeFile, Shipped
@@ -96,6 +97,15 @@ def test_a_file_s_loss_has_the_given_model_s_penalties_and_names_of_outputs(rng)
     file = Shipped(twin, RuntimeFile.of(twin).loaded, model)
     found, expected = (m.evaluate(x, y, verbose=0, return_dict=True) for m in (file, model))
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_layer_with_arguments_of_its_own_is_refused_by_name(exported):
+    x, memory = keras.Input((3, 4)), keras.Input((5, 4))
+    model = keras.Model(
+        [x, memory], rc.AttentionLSTM(4, memory_dim=4)(x, memory, initial_state=None)
+    )
+    with pytest.raises(ValueError, match="AttentionLSTM"):
+        exported(model)
 
 
 def test_what_cannot_ship_or_be_scored_is_a_note_and_no_figure(rng, monkeypatch):

@@ -12,6 +12,7 @@ from compressproj.searching.costs import Layout, Use
 from compressproj.searching.data import Data
 from compressproj.searching.forms import Estimator, Form
 from compressproj.searching.prices import Profile
+from compressproj.searching.search import State
 from compressproj.searching.stepping import Move, Step, Stepper, Version
 from compressproj.searching.tuning import Tuner
 from compressproj.shipping.running import RuntimeFile
@@ -77,6 +78,16 @@ def test_a_step_saves_its_share_and_follows_the_machine_s_profile(rng):
     ]
     assert steps.plan(0.3, banned, {}) is None
     assert steps.plan(0.3, [], {chosen[1]: 1000}).moves[0].kind != chosen[1]
+
+
+def test_a_failed_step_is_not_planned_again_though_a_free_move_goes_with_it(text):
+    steps = stepper(*text, made_up.profile())
+    state, tried = State(steps.start, share=0.1), []
+    for _ in range(4):
+        tried.append(step := steps.plan(state.share, state.banned, {}))
+        state.learn_from_failure(step)
+    assert all(step.moves[0].name == "table" for step in tried)
+    assert len({step.moves[-1] for step in tried}) == 4
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

@@ -66,6 +66,16 @@ def test_inputs_alone_train_a_pruned_student_and_the_teacher_stays(padded):
         distillation.train_step((x, teacher(x)))
 
 
+@pytest.mark.slow
+def test_stock_layers_of_two_widths_train_on_batches_of_two_sizes(padded):
+    x, lstm = padded[0], layers.LSTM(8, return_sequences=True)
+    teacher = keras.Sequential([keras.Input((None, 3)), lstm, layers.Dense(2)])
+    distillation = cp.Distillation(cp.narrow(teacher, 0.5), teacher)
+    distillation.compile(keras.optimizers.Adam(0.02))
+    losses = distillation.fit(x, batch_size=16, epochs=8, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] / 2
+
+
 def test_a_teacher_of_another_task_is_refused(padded):
     other = keras.Sequential([keras.Input((None, 3)), layers.Dense(5)])
     with pytest.raises(ValueError, match="for the same task"):
