@@ -81,7 +81,8 @@ class Loop:
                     point = self._point()
                     progress.history, progress.losses = [*progress.history, point], []
                     show(progress.step, point | {"step": None})
-                    shown = {k: v for p in progress.history for k, v in p.items() if v is not None}
+                    trained = progress.history[1:]  # The quality at step 0 would soon mislead.
+                    shown = {k: v for p in trained for k, v in p.items() if v is not None}
                     bar.set_postfix({k: shown[k] for k in ("loss", "valid") if k in shown}, False)
                 progress.seconds = time.monotonic() - origin[0]
                 progress.processor_seconds = time.process_time() - origin[1]
