@@ -37,7 +37,7 @@ def about(shipped: Row) -> str:
 def sentences(shipped: Row) -> list[str]:
     files = shipped["files"]
     stock = [f for f in files if (f["role"], f["precision"]) == ("stock", "float32")] or files[:1]
-    fastest = min(stock, key=lambda file: file["shipped_ms"], default={})
+    fastest: Row = min(stock, key=lambda file: file["shipped_ms"], default={})
     split = [_split(f["name"], fastest["name"], f["gains"]) for f in files if "gains" in f]
     return [*split, *shipped["notes"]]
 

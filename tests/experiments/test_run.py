@@ -18,6 +18,7 @@ def prose(tmp_path):
     return tmp_path / "my text.txt"
 
 
+@pytest.mark.slow
 def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
     run("--text", prose, "--steps", 40, "--hidden", 32, "--out", tmp_path / "out")
     data = json.loads((tmp_path / "out/report.json").read_text("utf-8"))

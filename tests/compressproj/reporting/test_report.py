@@ -74,7 +74,8 @@ def test_timing_reaches_every_layer_and_changes_no_model(name, monkeypatch):
     monkeypatch.setattr(timing, "take_turn", lambda function, turn: [0.001])
     model, x = zoo.build(name)
     before = model.get_weights()
-    arm = cp.report(cp.compress(model, cp.Pruned(0.5)), model, x).to_dict()["arms"][1]
+    small, shipped = cp.compress(model, cp.Pruned(0.5)), name == "nested_and_shared"
+    arm = cp.report(small, model, x, shipped=shipped).to_dict()["arms"][1]
     assert all(row["inference_speedup"] == 1 for row in arm["layers"] if row["matrices"])
     np.testing.assert_equal(model.get_weights(), before)
 

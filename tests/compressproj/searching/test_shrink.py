@@ -71,6 +71,7 @@ def test_if_even_int8_loses_too_much_the_answer_is_the_given_model(task, tmp_pat
     assert_close(rt.load(tmp_path / "given.cprt")(x), model(x))
 
 
+@pytest.mark.slow
 def test_a_matrix_that_is_too_sensitive_for_int8_stays_in_floats(rng, capsys):
     names = {"delicate": 32, "robust": 32}
     dense = [keras.layers.Dense(units, name=name) for name, units in names.items()]
@@ -86,6 +87,7 @@ def test_a_matrix_that_is_too_sensitive_for_int8_stays_in_floats(rng, capsys):
     assert "in int8 but for matrices" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_ctrl_c_gives_the_best_so_far_and_a_folder_goes_on_from_there(task, tmp_path, capsys):
     (model, x, evaluate), calls = task, []
 

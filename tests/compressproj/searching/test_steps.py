@@ -80,6 +80,7 @@ def test_a_step_saves_its_share_and_follows_the_machine_s_profile(rng):
     assert steps.plan(0.3, [], {chosen[1]: 1000}).moves[0].kind != chosen[1]
 
 
+@pytest.mark.slow
 def test_a_failed_step_is_not_planned_again_though_a_free_move_goes_with_it(text):
     steps = stepper(*text, made_up.profile())
     state, tried = State(steps.start, share=0.1), []
@@ -118,6 +119,7 @@ def test_training_keeps_masks_moves_codes_and_can_be_taken_back(rng, monkeypatch
     assert_close(tuner.tuned()(x), small(x))
 
 
+@pytest.mark.slow
 def test_the_runtime_writes_a_profile_that_the_search_reads(rt, tmp_path):
     file = tmp_path / "profile.json"
     assert python("-m", "compressproj_runtime", "--profile", file).returncode == 0

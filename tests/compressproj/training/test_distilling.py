@@ -52,6 +52,7 @@ def test_hidden_states_are_compared_through_a_linear_map_if_their_widths_differ(
     assert added == pytest.approx(2 * np.sum((mapped - theirs) ** 2) / np.sum(theirs**2), rel=0.02)
 
 
+@pytest.mark.slow
 def test_inputs_alone_train_a_pruned_student_and_the_teacher_stays(padded):
     x, _ = padded
     teacher = tagger(8)
