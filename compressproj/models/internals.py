@@ -290,7 +290,8 @@ def compile_like(model: keras.Model, compiled: keras.Model, *, metrics: bool) ->
     options = {"loss": compiled.loss}
     if compiled._compile_loss is not None:
         options["loss_weights"] = compiled._compile_loss._user_loss_weights
-    if metrics and (own := compiled._compile_metrics) is not None:
+    own = compiled._compile_metrics
+    if metrics and own is not None:
         options |= {"metrics": own._user_metrics, "weighted_metrics": own._user_weighted_metrics}
     model.compile(optimizer=None, jit_compile=False, **options)
 
