@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import logging
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from keras.layers import Layer
 
 from compressproj.models import checking
 from compressproj.models.nests import Nest
-from compressproj.reporting import interpreters
+from compressproj.reporting import interpreters, onnx_int8
 from compressproj.shipping import running
 from compressproj.shipping.running import RuntimeFile
 
@@ -43,19 +42,12 @@ def of(dense: RuntimeFile, sample: Nest, interpreter: str) -> list[Peer]:
 
 
 def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> list[Peer]:
-    from onnxruntime import quantization
-
     content = running.content_of(
         dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
     )
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "model.onnx")).write_bytes(content)
-        level = logging.root.manager.disable
-        logging.disable(logging.WARNING)  # It advises a step that this graph does not need.
-        try:
-            quantization.quantize_dynamic(file, file)
-        finally:
-            logging.disable(level)
+        onnx_int8.quantize(file)
         contents = {"float32": content, "int8": file.read_bytes()}
     return [_onnx_peer(dense, sample, *each) for each in contents.items()]
 

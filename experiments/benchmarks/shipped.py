@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import io
-import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +19,7 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
+from compressproj.reporting import onnx_int8
 from compressproj.shipping import tflite
 
 from . import trained_masks
@@ -91,7 +91,6 @@ def ours(
 def in_onnx_runtime(calls: Calls, int8: bool) -> Job:
     """The graph is the fused operator alone, with the steps first, as that operator wants them."""
     import onnxruntime
-    from onnxruntime import quantization
 
     layer, options = calls.layer(cp.Dense()), onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -99,9 +98,7 @@ def in_onnx_runtime(calls: Calls, int8: bool) -> Job:
         path = Path(folder, "model.onnx")
         path.write_bytes(_fused_lstm(layer))
         if int8:
-            logging.disable(logging.WARNING)  # It advises a step that this graph does not need.
-            quantization.quantize_dynamic(path, path)
-            logging.disable(logging.NOTSET)
+            onnx_int8.quantize(path)
         run = onnxruntime.InferenceSession(path, options).run
     zeros = np.zeros((1, calls.batch, calls.units), np.float32)
     given = {"x": np.ascontiguousarray(calls.x.swapaxes(0, 1)), "h0": zeros, "c0": zeros}
