@@ -290,7 +290,7 @@ def compile_like(model: keras.Model, compiled: keras.Model, *, metrics: bool) ->
     options = {"loss": compiled.loss}
     if compiled._compile_loss is not None:
         options["loss_weights"] = compiled._compile_loss._user_loss_weights
-    own = compiled._compile_metrics
+    own = compiled._compile_metrics  # Not `:=` in the condition, which AutoGraph misreads.
     if metrics and own is not None:
         options |= {"metrics": own._user_metrics, "weighted_metrics": own._user_weighted_metrics}
     model.compile(optimizer=None, jit_compile=False, **options)

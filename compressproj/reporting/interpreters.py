@@ -1,4 +1,4 @@
-"""Opens a SavedModel or a TFLite file in the interpreter that runs it, so that it can be timed."""
+"""Opens an export in the interpreter that runs it, so that it can be timed."""
 
 import contextlib
 import functools
@@ -6,12 +6,16 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.core.aliases import plainly_named
+
+if TYPE_CHECKING:
+    import onnxruntime
 
 
 def is_tflite(path: Path) -> bool:
@@ -59,6 +63,15 @@ class Export:
             )
         given = {k: v.numpy() for k, v in inputs.items()} if self.format == "tflite" else inputs
         return functools.partial(self._call, **given)
+
+
+def onnx_session(content: bytes) -> "onnxruntime.InferenceSession":
+    """An ONNX file in ONNX Runtime, on one thread of the CPU."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
 def tflite_class() -> type[tf.lite.Interpreter]:

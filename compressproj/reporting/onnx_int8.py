@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from compressproj.reporting import interpreters
+
 
 def quantize(file: Path) -> None:
     """In place. The weights take 7 bits where 8 would saturate, which costs no time."""
@@ -22,7 +24,6 @@ def quantize(file: Path) -> None:
 @functools.cache
 def _saturates() -> bool:
     """Whether it adds pairs of products in 16 bits here, as it does on x86 without VNNI."""
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     x, weights = np.full((4, 16), 255, np.uint8), np.full((16, 16), 127, np.int8)
@@ -34,8 +35,5 @@ def _saturates() -> bool:
         [numpy_helper.from_array(weights, "weights")],
     )
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 13)])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    content, providers = model.SerializeToString(), ["CPUExecutionProvider"]
-    (y,) = onnxruntime.InferenceSession(content, options, providers).run(None, {"x": x})
+    (y,) = interpreters.onnx_session(model.SerializeToString()).run(None, {"x": x})
     return not np.array_equal(y, x.astype(np.int32) @ weights)

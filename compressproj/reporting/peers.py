@@ -63,11 +63,7 @@ class _OnnxFile:
     """Takes and gives what the runtime's file `dense` does, with outputs nested `like` these."""
 
     def __init__(self, dense: RuntimeFile, content: bytes, like: Nest) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        self.session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        self.session = interpreters.onnx_session(content)
         self._dense, self._like = dense, like
 
     def __call__(self, inputs: Nest) -> Nest:

@@ -19,7 +19,7 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.reporting import onnx_int8
+from compressproj.reporting import interpreters, onnx_int8
 from compressproj.shipping import tflite
 
 from . import trained_masks
@@ -90,16 +90,13 @@ def ours(
 
 def in_onnx_runtime(calls: Calls, int8: bool) -> Job:
     """The graph is the fused operator alone, with the steps first, as that operator wants them."""
-    import onnxruntime
-
-    layer, options = calls.layer(cp.Dense()), onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    layer = calls.layer(cp.Dense())
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes(_fused_lstm(layer))
         if int8:
             onnx_int8.quantize(path)
-        run = onnxruntime.InferenceSession(path, options).run
+        run = interpreters.onnx_session(path.read_bytes()).run
     zeros = np.zeros((1, calls.batch, calls.units), np.float32)
     given = {"x": np.ascontiguousarray(calls.x.swapaxes(0, 1)), "h0": zeros, "c0": zeros}
 
