@@ -45,6 +45,7 @@ from compressproj.structures.hparams import from_hparams
 from compressproj.structures.parsing import parse
 from compressproj.training.callback import PruningCallback
 from compressproj.training.distilling import Distillation
+from compressproj.training.kept import kept_only
 from compressproj.training.updates import update
 
 __all__ = [
@@ -87,6 +88,7 @@ __all__ = [
     "from_hparams",
     "from_tfmot",
     "group_lasso",
+    "kept_only",
     "load",
     "narrow",
     "parse",

@@ -10,6 +10,7 @@ from compressproj.backend import tracing
 from compressproj.core.values import one_of
 
 PATHS = ("auto", "native", "einsum", "reference")
+NATIVE_DTYPES = (tf.float32, tf.bfloat16, tf.float16)  # The last two are widened for the ops.
 
 
 def check(path: str) -> str:
@@ -43,7 +44,7 @@ def accelerators() -> list[str]:
 
 
 def _obstacle(dtype: tf.DType) -> str | None:
-    if dtype != tf.float32:
+    if dtype not in NATIVE_DTYPES:
         return f"it computes in float32, got {dtype.name}."
     if tracing.compiling():
         return "XLA (jit_compile=True) cannot compile its ops."

@@ -11,14 +11,14 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import global_state
+from keras.src.backend.common import AutocastScope, global_state
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.types.core import PolymorphicFunction
 
-from compressproj.core.theta import Arrays, Theta
+from compressproj.core.theta import Arrays, Tensors, Theta, cast
 
 _export = contextvars.ContextVar("export", default="")
 
@@ -78,6 +78,12 @@ def arrays(theta: Theta) -> Arrays:
     """Reads `theta` into NumPy at once, also while tracing."""
     with eagerly():
         return {name: np.asarray(value) for name, value in theta.items()}
+
+
+def in_float32(theta: Theta) -> Tensors:
+    """Reads `theta` without the rounding to 16 bits that Keras applies under mixed precision."""
+    with AutocastScope(None):
+        return cast(theta, tf.float32)
 
 
 @contextlib.contextmanager

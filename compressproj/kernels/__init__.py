@@ -1,9 +1,22 @@
 """The native path: C++ ops and their loader. Imports nothing else of the project."""
 
 from compressproj.kernels.loader import load
+from compressproj.kernels.lookups import lookup
 from compressproj.kernels.loops import Gates, loop
 from compressproj.kernels.losses import cross_entropy
-from compressproj.kernels.operands import Operand, block_diagonal, by_gate, dense, masked, sparse
+from compressproj.kernels.operands import (
+    Operand,
+    block_diagonal,
+    by_gate,
+    chain,
+    dense,
+    flat,
+    masked,
+    permutation,
+    shared,
+    sparse,
+)
+from compressproj.kernels.patching import patches
 from compressproj.kernels.products import product
 
 __all__ = [
@@ -11,11 +24,17 @@ __all__ = [
     "Operand",
     "block_diagonal",
     "by_gate",
+    "chain",
     "cross_entropy",
     "dense",
+    "flat",
     "load",
+    "lookup",
     "loop",
     "masked",
+    "patches",
+    "permutation",
     "product",
+    "shared",
     "sparse",
 ]

@@ -45,6 +45,11 @@ class Library:
         chosen = chosen or (int(setting) if setting.isdigit() else 0)
         return chosen if chosen > 0 else cores.usable()
 
+    @property
+    def can_update(self) -> bool:
+        """Whether this TensorFlow lets the ops write into variables."""
+        return self._functions is not None and bool(self._functions.compressproj_can_update())
+
     def _wanted_instruction_set(self) -> str:
         return os.environ.get("COMPRESSPROJ_ISA") or self.instruction_sets[-1]
 

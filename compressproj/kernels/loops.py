@@ -1,11 +1,12 @@
 """A cell's whole forward loop as one op, and its whole backward loop as another."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from compressproj.kernels import loader, operands, products
-from compressproj.kernels.operands import Layout, Operand
+from compressproj.kernels.operands import Operand
 
 CELLS = ("elman", "lstm", "coupled lstm", "gru", "reset-first gru")
 ACTIVATIONS = ("linear", "tanh", "sigmoid", "relu")
@@ -37,6 +38,10 @@ class _Inputs(NamedTuple):
     projection_starts: tf.Tensor
     reset: tf.Tensor
     noise: tf.Tensor
+    # The second version of the op has these too.
+    gain: tf.Tensor | None = None
+    held_h: tf.Tensor | None = None
+    held_c: tf.Tensor | None = None
 
 
 class _Outputs(NamedTuple):
@@ -48,6 +53,8 @@ class _Outputs(NamedTuple):
     activations: tf.Tensor
     cells: tf.Tensor
     hidden: tf.Tensor
+    standard: tf.Tensor | None = None
+    scales: tf.Tensor | None = None
 
 
 class _Attributes(NamedTuple):
@@ -61,6 +68,7 @@ class _Attributes(NamedTuple):
     time_major: bool
     cap: float
     clip: float
+    zoneout: float | None = None
 
 
 def loop(
@@ -75,6 +83,9 @@ def loop(
     reset: tf.Tensor | None = None,
     recurrent_scale: tf.Tensor | None = None,
     noise: tf.Tensor | None = None,
+    gain: tf.Tensor | None = None,
+    zoneout: float = 0.0,
+    held: Sequence[tf.Tensor] = (),
     reverse: bool = False,
     time_major: bool = True,
 ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
@@ -83,11 +94,18 @@ def loop(
     `state0` is `(h,)` or `(h, c)`. `padding` and `reset` are boolean, with the two leading axes of
     `inputs`. `recurrent_scale` multiplies h before the recurrent product: it is `[batch, h]`, or
     one such for each gate. `noise`, which is always time-major, multiplies an LSTM's update.
-    Returns every step's h, and the final state.
+    With `gain`, an LSTM normalises its recurrent product, and multiplies it by that. Under
+    `zoneout`, the state holds on to that share of its old value, or else to the shares `held`:
+    one time-major sequence for each field. Returns every step's h, and the final state.
     """
     nothing, never = tf.constant([], tf.float32), tf.constant([], tf.bool)
     projection = projection or operands.dense(tf.zeros([0, 0]))
-    results = loader.ops().compressproj_loop(
+    op, more = loader.ops().compressproj_loop, {}
+    if gain is not None or zoneout:
+        op, (held_h, held_c, *_) = loader.ops().compressproj_loop_v2, (*held, nothing, nothing)
+        gain = nothing if gain is None else gain
+        more = {"gain": gain, "held_h": held_h, "held_c": held_c, "zoneout": float(zoneout)}
+    results = op(
         sequence=inputs,
         bias=bias,
         h0=state0[0],
@@ -102,11 +120,12 @@ def loop(
         projection_starts=projection.starts,
         reset=never if reset is None else reset,
         noise=nothing if noise is None else noise,
-        layout=list(recurrent.layout),
-        projection_layout=list(projection.layout),
+        layout=recurrent.fields,
+        projection_layout=projection.fields,
         reverse=bool(reverse),
         time_major=bool(time_major),
         **gates._asdict(),
+        **more,
     )
     results.outputs.set_shape([*inputs.shape[:2], recurrent.layout.inputs])
     final = (results.h, results.c)[: len(state0)]
@@ -116,40 +135,53 @@ def loop(
 
 
 @tf.RegisterGradient("CompressprojLoop")
+@tf.RegisterGradient("CompressprojLoopV2")
 def _loop_gradient(
     op: tf.Operation, doutputs: tf.Tensor, dh: tf.Tensor, dc: tf.Tensor, *_: tf.Tensor
 ) -> list[tf.Tensor | None]:
     given, kept, attributes = _Inputs(*op.inputs), _Outputs(*op.outputs), _attributes_of(op)
-    back = loader.ops().compressproj_loop_gradient(
-        **given._replace(sequence=kept.activations)._asdict(),
+    ops, first = loader.ops(), given.gain is None
+    back = (ops.compressproj_loop_gradient if first else ops.compressproj_loop_gradient_v2)(
+        **_present(given._replace(sequence=kept.activations)._asdict()),
+        **_present({"standard": kept.standard, "scales": kept.scales}),
         outputs=kept.outputs,
         cells=kept.cells,
         doutputs=_or_zeros(doutputs, kept.outputs),
         dh=_or_zeros(dh, kept.h),
         dc=_or_zeros(dc, kept.c),
-        **attributes._asdict(),
+        **_present(attributes._asdict()),
     )
     gradients = {"sequence": back.dinputs, "bias": back.dbias, "h0": back.dh0, "c0": back.dc0}
+    normalized = given.gain is not None and given.gain.shape != [0]
+    if normalized:
+        gradients["gain"] = back.dgain
     for name, gradient in gradients.items():
         gradient.set_shape(getattr(given, name).shape)
     needed = products.wanted(op, _Inputs._fields)
     if "values" in needed:
         dz = back.dproduct if attributes.cell.endswith("gru") else back.dinputs
+        dz = back.drecurrent if normalized else dz
         gradients["values"] = _recurrent_gradient(given, attributes, back.previous, dz)
         if attributes.cell == "reset-first gru":  # Its second product multiplies `cells`.
             rest = back.dinputs - dz
             gradients["values"] += _recurrent_gradient(given, attributes, kept.cells, rest)
-    layout = Layout(*attributes.projection_layout)
-    if layout.inputs and "projection_values" in needed:
-        tensors = given.projection_values, given.projection_index, given.projection_starts
+    tensors = given.projection_values, given.projection_index, given.projection_starts
+    projection = Operand.parsed(attributes.projection_layout, *tensors)
+    if projection.layout.inputs and "projection_values" in needed:
         gradients["projection_values"] = products.weight_gradient(
-            kept.hidden, back.dproduct, Operand(layout, *tensors)
+            kept.hidden, back.dproduct, projection
         )
-    return [gradients.get(name) for name in _Inputs._fields]
+    return [gradients.get(name) for name in _Inputs._fields[: len(op.inputs)]]
+
+
+def _present(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out those that the first version of the ops does not have."""
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _attributes_of(op: tf.Operation) -> _Attributes:
-    given = _Attributes(*map(op.get_attr, _Attributes._fields))
+    names = _Attributes._fields if op.type.endswith("V2") else _Attributes._fields[:-1]
+    given = _Attributes(*map(op.get_attr, names))
     if given.cell:
         return given._replace(cell=tf.compat.as_str(given.cell))
     # A graph that version 0.1 stored has these four in one list of numbers.
@@ -170,7 +202,7 @@ def _recurrent_gradient(
     given: _Inputs, attributes: _Attributes, x: tf.Tensor, dz: tf.Tensor
 ) -> tf.Tensor:
     """The op has applied a scale that all gates share to `x`, but not those of single gates."""
-    recurrent = Operand(Layout(*attributes.layout), given.values, given.index, given.starts)
+    recurrent = Operand.parsed(attributes.layout, given.values, given.index, given.starts)
     if given.scale.shape.rank != 3:
         return products.weight_gradient(x, dz, recurrent)
     gates = operands.by_gate(recurrent)

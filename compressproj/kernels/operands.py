@@ -1,10 +1,13 @@
-"""Matrices as the ops read them. `runtime/src/base/matrix.h` draws the same three layouts."""
+"""Matrices as the ops read them. `runtime/src/base/matrix.h` draws the same layouts."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-_DIAGONAL, _SPARSE, _MASKED = range(3)
+_DIAGONAL, _SPARSE, _MASKED, _SHARED, _PERMUTATION, _CHAIN = range(6)
 
 
 class Layout(NamedTuple):
@@ -22,10 +25,41 @@ class Operand(NamedTuple):
     values: tf.Tensor
     index: tf.Tensor  # The grid rows of a sparse matrix, or the mask of a masked one.
     starts: tf.Tensor
+    stages: tuple[Layout, ...] = ()  # Those of a chain.
+
+    @classmethod
+    def parsed(
+        cls, fields: Sequence[int], values: tf.Tensor, index: tf.Tensor, starts: tf.Tensor
+    ) -> "Operand":
+        """The inverse of `fields` and `tensors`."""
+        size = len(Layout._fields)
+        layout, *stages = (Layout(*fields[i : i + size]) for i in range(0, len(fields), size))
+        return cls(layout, values, index, starts, tuple(stages))
+
+    @property
+    def fields(self) -> list[int]:
+        """The layout as an op's attribute holds it."""
+        return list(itertools.chain(self.layout, *self.stages))
+
+    @property
+    def tensors(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        return self.values, self.index, self.starts
+
+    @property
+    def has_gates(self) -> bool:
+        """Whether `by_gate` can cut it."""
+        return self.layout.kind in (_DIAGONAL, _SPARSE, _MASKED)
 
 
 def dense(w: tf.Tensor, groups: int = 1) -> Operand:
     return Operand(Layout(_DIAGONAL, w.shape[0], w.shape[1], groups), w, _nothing(), _nothing())
+
+
+def flat(values: tf.Tensor) -> Operand:
+    """A tensor of any shape, as a matrix whose outputs are its last axis."""
+    outputs = values.shape[-1] if values.shape.rank else 1
+    layout = Layout(_DIAGONAL, values.shape.num_elements() // outputs, outputs)
+    return Operand(layout, values, _nothing(), _nothing())
 
 
 def block_diagonal(blocks: tf.Tensor, groups: int) -> Operand:
@@ -50,9 +84,50 @@ def masked(w: tf.Tensor, mask: tf.Tensor, groups: int, block: tuple[int, int]) -
     return Operand(Layout(_MASKED, inputs, outputs, groups, 1, *block), w, mask, _nothing())
 
 
+def shared(matrix: tf.Tensor, runs: int, stride: int) -> Operand:
+    inputs, outputs = (runs * stride * size for size in matrix.shape)
+    layout = Layout(_SHARED, inputs, outputs, blocks=runs, width=stride)
+    return Operand(layout, matrix, _nothing(), _nothing())
+
+
+def permutation(sources: np.ndarray, width: int) -> Operand:
+    """Span i of the outputs is span `sources[i]` of the inputs. A span has `width` features."""
+    layout = Layout(_PERMUTATION, sources.size * width, sources.size * width, width=width)
+    return Operand(layout, tf.zeros([0]), tf.constant(sources, tf.int32), _nothing())
+
+
+def chain(stages: Sequence[Operand], groups: int) -> Operand | None:
+    """The product of the stages, for the native loop. None if one is sparse or masked."""
+    layouts = tuple(stage.layout for stage in stages)
+    if any(layout.kind not in (_DIAGONAL, _SHARED, _PERMUTATION) for layout in layouts):
+        return None
+    whole = Layout(_CHAIN, layouts[0].inputs, layouts[-1].outputs, groups, len(layouts))
+    values = tf.concat([tf.reshape(stage.values, [-1]) for stage in stages], 0)
+    return Operand(whole, values, tf.concat([s.index for s in stages], 0), _nothing(), layouts)
+
+
+def by_stage(operand: Operand) -> list[Operand]:
+    """The stages of a chain, with flat values."""
+    counts = [_counts(layout) for layout in operand.stages]
+    values = tf.split(operand.values, [values for values, _ in counts])
+    indices = tf.split(operand.index, [indices for _, indices in counts])
+    return [
+        Operand(*each, operand.starts)
+        for each in zip(operand.stages, values, indices, strict=True)
+    ]
+
+
+def _counts(stage: Layout) -> tuple[int, int]:
+    """The numbers of a stage's values and of its indices."""
+    if stage.kind == _PERMUTATION:
+        return 0, stage.outputs // stage.width
+    repeats = (stage.blocks * stage.width) ** 2 if stage.kind == _SHARED else stage.blocks
+    return stage.inputs * stage.outputs // repeats, 0
+
+
 def by_gate(operand: Operand) -> list[Operand]:
     """One matrix for each group of the outputs."""
-    layout, values, index, starts = operand
+    layout, (values, index, starts) = operand.layout, operand.tensors
     groups, units = layout.groups, layout.outputs // layout.groups
     gate, columns = layout._replace(outputs=units, groups=1), -(-units // layout.width)
     if layout.kind == _SPARSE:

@@ -19,7 +19,7 @@ from compressproj.layers.options import (
     WeightOptions,
 )
 from compressproj.structures import Dense
-from compressproj.structures.matrices import Matrix, Structures
+from compressproj.structures.matrices import Held, Matrix, Structures
 
 _OPTIONS = ("input_dim", "output_dim", "mask_zero", "reversible")
 
@@ -115,9 +115,8 @@ class EmbeddingLayer(AdaptableLayer):
             ids = tf.saturate_cast(ids, tf.int32)
         if watching.is_watched(self):
             watching.show(self, "embeddings", ids[..., None], ids != 0 if self.mask_zero else None)
-        structure, shape = self.matrices["embeddings"]
         theta = cast(self.tapped(self.theta, "embeddings"), self.variable_dtype)
-        rows = structure.lookup(theta, ids, shape)
+        rows = Held(*self.matrices["embeddings"], theta).rows(ids, self.compute_path)
         if self.lora_enabled:
             a, b = self.adapter(self.theta, rows.dtype)
             rows += dense_product(b, False)(tf.gather(a, ids))

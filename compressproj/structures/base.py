@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import einsum, paths
+from compressproj.backend import einsum, paths, tracing
 from compressproj.backend.einsum import Product
 from compressproj.backend.tracing import arrays
 from compressproj.core.limits import check_stored
@@ -103,16 +103,24 @@ class Structure(Value, abc.ABC):
 
     def apply(self, theta: Theta, x: tf.Tensor, shape: Shape, path: str = "auto") -> tf.Tensor:
         """`x[..., inputs] → y[..., outputs]`, differentiable in `x` and `theta`."""
-        x = _checked(x, shape.inputs)
-        return self.product(cast(theta, x.dtype), shape, paths.resolve(path, x.dtype))(x)
+        return self._multiplied(theta, _checked(x, shape.inputs), shape, path, transposed=False)
 
     def input_gradient(
         self, theta: Theta, dy: tf.Tensor, shape: Shape, path: str = "auto"
     ) -> tf.Tensor:
         """`dy[..., outputs] → dx[..., inputs]`."""
-        dy = _checked(dy, shape.outputs)
-        path = paths.resolve(path, dy.dtype)
-        return self.product(cast(theta, dy.dtype), shape, path, transposed=True)(dy)
+        return self._multiplied(theta, _checked(dy, shape.outputs), shape, path, transposed=True)
+
+    def _multiplied(
+        self, theta: Theta, x: tf.Tensor, shape: Shape, path: str, transposed: bool
+    ) -> tf.Tensor:
+        """The native path computes in float32, also for inputs of 16 bits."""
+        path = paths.resolve(path, x.dtype)
+        weights = tracing.in_float32(theta) if path == "native" else cast(theta, x.dtype)
+        arguments = (weights, shape, path)
+        # A user's `product` that was never asked for the transpose may have no such argument.
+        product = self.product(*arguments, transposed=True) if transposed else self.product(*arguments)
+        return tf.cast(product(tf.cast(x, tf.float32) if path == "native" else x), x.dtype)
 
     def weight_gradient(
         self, theta: Theta, x: tf.Tensor, dy: tf.Tensor, shape: Shape, path: str = "auto"

@@ -9,14 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
+from compressproj.backend import paths
 from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import TensorLike, Theta, cast
 from compressproj.core.values import one_of
 from compressproj.structures.base import Pruning, Structure
 from compressproj.structures.dense import Dense
 from compressproj.structures.parsing import as_structure
-from compressproj.structures.stages import DiagonalStage
+from compressproj.structures.stages import DenseStage, DiagonalStage
 from compressproj.structures.stages.base import Chain, Stage
+from compressproj.structures.stages.sparse import SparseStage
 
 # One structure for all of a layer's matrices, or one for each by name. Text is parsed.
 Structures = Structure | str | Mapping[str, Structure | str]
@@ -59,9 +61,40 @@ class Held(NamedTuple):
         return chain[0] if len(chain) == 1 else None
 
     def operand(self) -> kernels.Operand | None:
-        """The matrix as one native kernel reads it, if one can."""
+        """The matrix as one native kernel reads it, if one can and it can be cut into gates."""
         stage = self.only_stage()
-        return stage.operand() if stage else None
+        operand = stage.operand() if stage else None
+        return operand if operand and operand.has_gates else None
+
+    def loop_operand(self, by_gate: bool) -> kernels.Operand | None:
+        """The matrix as the native loop reads it: one stage, a chain, or else in full.
+
+        `by_gate` asks for one that can be cut into gates. The answer is None if the structure's
+        product is not one with its matrix, or is its own and so perhaps the faster.
+        """
+        chain, groups = self.stages(), self.shape.groups
+        if not all(stage.LINEAR for stage in chain):
+            return None
+        own = [operand for stage in chain if (operand := stage.operand())]
+        if len(own) == len(chain) == 1 and own[0].has_gates:
+            layout = own[0].layout
+            if layout.groups == groups or isinstance(chain[0], DenseStage):
+                return own[0]._replace(layout=layout._replace(groups=groups))
+        if own and len(own) == len(chain) and not by_gate and (whole := kernels.chain(own, groups)):
+            return whole
+        if not chain and type(self.structure).product is not Structure.product:
+            return None
+        return kernels.dense(self.structure.to_dense(self.theta, self.shape), groups)
+
+    def rows(self, ids: tf.Tensor, path: str) -> tf.Tensor:
+        """`Structure.lookup` for int32 ids, by the native op where that is the faster."""
+        structure = self.structure
+        dtype = next(t.dtype for t in self.theta.values() if t.dtype.is_floating)
+        if type(structure).lookup is Structure.lookup and dtype == tf.float32:
+            stage = self.only_stage()
+            if isinstance(stage, SparseStage) and paths.resolve(path, dtype) == "native":
+                return kernels.lookup(ids, stage.operand())
+        return structure.lookup(self.theta, ids, self.shape)
 
     def diagonal_count(self) -> int:
         """The number k of blocks outside which the matrix is zero: a convolution's groups."""

@@ -39,7 +39,10 @@ _AVX2 = Process(
 
 
 def all_cases() -> dict[str, Case]:
-    groups = (_lstms, _projections, _family, _exports, shipped_cases.cases, _conditions, _scaling)
+    groups = (
+        *(_lstms, _structures, _projections, _family, _exports),
+        *(shipped_cases.cases, _conditions, _scaling),
+    )
     return {case.name: case for group in groups for case in group()}
 
 
@@ -96,10 +99,36 @@ def _lstms() -> Iterator[Case]:
     peer = Contender("PyTorch", partial(frames.in_torch, frame, _threads()), True, "torch")
     mine = [Contender(repr(s), partial(frames.ours, frame, s)) for s in (DENSE, SPARSE[16])]
     yield Case("frame", f"One frame a call. {frame}", [peer, *mine], turn=0.5)
+
+
+def _structures() -> Iterator[Case]:
+    """Each structure against our own dense layer."""
+
+    def against_dense(name: str, workload: Workload, *structures: cp.Structure) -> Case:
+        contenders = [*_ours(workload, DENSE, baseline=True), *_ours(workload, *structures)]
+        return Case(name, str(workload), contenders)
+
+    halved = cp.InputOutput(input_block=32, input_factor=2, output_block=32, output_factor=2)
+    yield against_dense("factored-256", Workload(35, 32, 256), halved)
+    factored = cp.LowRank(64), cp.Monarch(8), cp.MixedBlock(8)
+    yield against_dense("factored-512", Workload(35, 32, 512), *factored)
+    adam = dataclasses.replace(LARGE, adam=True)
+    kept = [
+        Contender(f"{s}, kept_only", partial(sequences.ours, adam, s, kept_only=True))
+        for s in (DENSE, PRUNED[16], BLOCKS, PRUNED[1])
+    ]
+    yield Case("kept-only", str(adam), [*_ours(adam, DENSE, baseline=True), *kept])
+    compiled = [
+        Contender(repr(s), partial(sequences.ours, LARGE, s, jit_compile=True), s == DENSE)
+        for s in (DENSE, cp.Pruned(0.9, (16, 16)), cp.BlockSparse(0.9, (16, 16)))
+    ]
+    yield Case("xla", f"Under XLA. {LARGE}", compiled)
+    levels = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
     for width in PRUNED:
-        levels = [cp.Pruned(s, (1, width)) for s in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)]
-        contenders = [*_ours(MEDIUM, DENSE, baseline=True), *_ours(MEDIUM, *levels)]
-        yield Case(f"sparsity-1x{width}", str(MEDIUM), contenders)
+        pruned = (cp.Pruned(level, (1, width)) for level in levels)
+        yield against_dense(f"sparsity-1x{width}", MEDIUM, *pruned)
+        frozen = (cp.BlockSparse(level, (1, width)) for level in levels)
+        yield against_dense(f"frozen-1x{width}", MEDIUM, *frozen)
 
 
 def _projections() -> Iterator[Case]:

@@ -73,10 +73,13 @@ class Workload:
         self,
         layer: "keras.layers.Layer | tf_keras.layers.Layer",
         forward: Callable[[tf.Tensor], tf.Tensor] | None = None,
+        kept_only: bool = False,
     ) -> Callable[[tf.Tensor, tf.Tensor], list[tf.Tensor]]:
         optimizer = keras.optimizers.Adam(1e-4) if self.adam else None
         if optimizer:
             optimizer.build(layer.trainable_variables)
+        if kept_only:
+            cp.kept_only(optimizer, layer)
         mask = self.length and np.tile(np.arange(self.steps) < self.length, (self.batch, 1))
         options = {} if mask is None else {"mask": tf.constant(mask)}
 
@@ -109,9 +112,17 @@ class Workload:
         return Job(call, expected, float(kept * rows * (3 if self.training else 1)))
 
 
-def ours(workload: Workload, structure: cp.Structure = cp.Dense(), **options: Any) -> Job:
+def ours(
+    workload: Workload,
+    structure: cp.Structure = cp.Dense(),
+    *,
+    kept_only: bool = False,
+    jit_compile: bool = False,
+    **options: Any,
+) -> Job:
     layer = workload.layer(structure, **options)
-    call = Traced(workload.step(layer), *map(tf.constant, workload.data()))
+    step = workload.step(layer, kept_only=kept_only)
+    call = Traced(step, *map(tf.constant, workload.data()), jit_compile=jit_compile)
     return workload.job(call, layer.to_dense)
 
 

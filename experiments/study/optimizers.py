@@ -5,6 +5,8 @@ import math
 import keras
 import tensorflow as tf
 
+import compressproj as cp
+
 from ..config.schema import Training
 
 
@@ -30,8 +32,12 @@ class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
         return tf.cast(given.learning_rate * rising * share, tf.float32)
 
 
-def build(training: Training, model: keras.Model) -> keras.Optimizer:
-    """Weight decay is decoupled, and spares vectors. The trainer clips the gradients."""
+def build(training: Training, model: keras.Model, clips: bool) -> keras.Optimizer:
+    """Weight decay is decoupled, and spares vectors.
+
+    Keras would clip each replica's
+    gradients on their own, so with `clips` off that is left to the trainer.
+    """
     kind, names = {
         "adam": (keras.optimizers.Adam, ("beta_1", "beta_2")),
         "sgd": (keras.optimizers.SGD, ("momentum", "")),
@@ -41,8 +47,9 @@ def build(training: Training, model: keras.Model) -> keras.Optimizer:
     optimizer = kind(
         LearningRate(training),
         weight_decay=training.weight_decay or None,
+        global_clipnorm=(clips and training.clip_norm) or None,
         **{name: value for name, value in given if value is not None},
     )
     optimizer.exclude_from_weight_decay([v for v in model.trainable_variables if v.ndim < 2])
     optimizer.build(model.trainable_variables)
-    return optimizer
+    return cp.kept_only(optimizer, model)

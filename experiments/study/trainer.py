@@ -26,15 +26,9 @@ class Trainer:
         self.task, self.model, self.training = task, model, training
         self._seed, self._replicas = seed, replicas
         with replicas.strategy.scope():
-            self.optimizer = optimizers.build(training, model)
+            self.optimizer = optimizers.build(training, model, clips=not replicas.distributed)
         self._carry = task.carry(model, training.batch)
         self.average = Average(model, training)
-        # XLA fuses clipping, decay and update into one pass over the weights.
-        self._apply = (
-            self._update
-            if replicas.distributed
-            else tf.function(self._update, jit_compile=True, autograph=False)
-        )
         self._step = tf.function(
             self._all_replicas, reduce_retracing=True, autograph=not task.built_in
         )
@@ -115,12 +109,12 @@ class Trainer:
                 taught = teacher.loss(self.task.inputs(batch), seen)
                 total += self._distill * tf.cast(taught, total.dtype) / replicas.count
         gradients = tape.gradient(total, variables, unconnected_gradients="zero")
-        self._apply([tf.convert_to_tensor(gradient) for gradient in gradients])
+        self._update([tf.convert_to_tensor(gradient) for gradient in gradients])
         return replicas.summed([loss])[0], replicas.joined(carry)
 
     def _update(self, gradients: list[tf.Tensor]) -> None:
         """Clips by the norm of the summed gradients. Keras would clip each replica's on its own."""
-        if limit := self.training.clip_norm:
+        if (limit := self.training.clip_norm) and self._replicas.distributed:
             real = [not v.overwrite_with_gradient for v in self.model.trainable_variables]
             whole = self._replicas.summed([g for g, r in zip(gradients, real, strict=True) if r])
             scale = limit / tf.maximum(tf.linalg.global_norm(whole), limit)

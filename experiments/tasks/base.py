@@ -123,6 +123,6 @@ def accuracy(model: keras.Model, inputs: np.ndarray, labels: np.ndarray, at_once
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    if paths.resolve("auto", logits.dtype) == "native":
+    if logits.dtype == tf.float32 and paths.resolve("auto", logits.dtype) == "native":
         return kernels.cross_entropy(labels, logits)
     return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(labels, tf.int32), logits)

@@ -27,8 +27,15 @@ Projected = Any  # what `Cell.project` makes of the inputs: a tensor, or a nest 
 TensorLike: TypeAlias = tf.types.experimental.TensorLike  # a tensor, an array, a list or a number
 Tensors = dict[str, tf.Tensor]
 Multiply = Callable[[str, tf.Tensor], tf.Tensor]  # the product with the matrix of that name
-NativeStep = tuple[kernels.Gates, tf.Tensor]  # a step and its bias, as the native loop takes them
 CellClass = TypeVar("CellClass", bound="type[Cell]")
+
+
+class NativeStep(NamedTuple):
+    """A step as the native loop takes it."""
+
+    gates: kernels.Gates
+    bias: tf.Tensor
+    gain: tf.Tensor | None = None  # of the layer normalisation of an LSTM's recurrent product
 
 _SELF_CONTAINED: set[type] = set()
 

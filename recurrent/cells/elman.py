@@ -42,7 +42,7 @@ class ElmanCell(Cell):
         if refusal := activation.refusal("activation"):
             return refusal
         bias = constants["bias"] if self.use_bias else tf.zeros([self.hidden_dim])
-        return kernels.Gates("elman", str(activation.name)), bias
+        return NativeStep(kernels.Gates("elman", str(activation.name)), bias)
 
     def step(
         self, step: Step, state0: HiddenState, projected: tf.Tensor

@@ -54,7 +54,7 @@ class GRUCell(Cell):
         if refusal:
             return refusal
         kind = "gru" if self.reset_after else "reset-first gru"
-        return kernels.Gates(kind, str(update.name)), self.joined_bias(constants)
+        return NativeStep(kernels.Gates(kind, str(update.name)), self.joined_bias(constants))
 
     def joined_bias(self, constants: Tensors) -> tf.Tensor:
         """The bias of each gate, and with `reset_after` then the one that r multiplies."""

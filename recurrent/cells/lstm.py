@@ -49,8 +49,6 @@ class LSTMCell(GatedCell):
         return LSTMState(self.projection or self.hidden_dim, self.hidden_dim)
 
     def native(self, constants: Tensors) -> NativeStep | str:
-        if self.layer_norm:
-            return "The native loop has no layer normalisation; set layer_norm=False."
         activations = self.activations()
         refusal = activations["f"].refusal("recurrent_activation", "sigmoid")
         refusal = refusal or activations["g"].refusal("activation", "tanh")
@@ -59,7 +57,10 @@ class LSTMCell(GatedCell):
         kind = "coupled lstm" if self.coupled_gates else "lstm"
         limits = (float(limit or 0) for limit in (self.cell_value_cap, self.gradient_clip))
         gates = kernels.Gates(kind, str(activations["squashed"].name), *limits)
-        return gates, self.bias(constants, tf.float32)
+        bias = self.bias(constants, tf.float32)
+        if self.layer_norm:
+            return NativeStep(gates, bias + constants["recurrent_bias"], constants["recurrent_gain"])
+        return NativeStep(gates, bias)
 
     def step(
         self, step: Step, state0: LSTMState, projected: tf.Tensor

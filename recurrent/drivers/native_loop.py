@@ -6,21 +6,21 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.backend import paths, tracing
-from recurrent.cells.base import State, Tensors
+from recurrent.cells.base import NativeStep, State, Tensors
 from recurrent.drivers import products
 from recurrent.drivers.arguments import Settings
+from recurrent.drivers.noise import Drawn
 
 
 class NativeLoop(NamedTuple):
     """A cell and its weights, as the op takes them."""
 
     settings: Settings
-    gates: kernels.Gates
-    bias: tf.Tensor
+    step: NativeStep
     operands: list[kernels.Operand]  # one for each matrix inside the loop
 
     def run(
-        self, theta: Tensors, x: tf.Tensor, flags: Tensors, noise: Tensors, state0: State
+        self, theta: Tensors, x: tf.Tensor, flags: Tensors, drawn: Drawn, state0: State
     ) -> tuple[Tensors, State]:
         """Projects the inputs of all steps, and runs the op over them."""
         settings = self.settings
@@ -30,14 +30,17 @@ class NativeLoop(NamedTuple):
             sizes = tf.shape(x)
             projected = tf.zeros([sizes[0], sizes[1], self.operands[0].layout.outputs])
         outputs, final = kernels.loop(
-            self.gates,
+            self.step.gates,
             projected,
-            self.bias,
+            self.step.bias,
             state0,
             *self.operands,
             **flags,
             recurrent_scale=settings.scales.get("recurrent_kernel"),
-            noise=noise.get("update"),
+            noise=drawn["noise"].get("update"),
+            gain=self.step.gain,
+            zoneout=settings.cell.zoneout,
+            held=drawn.get("zoneout", ()),
             reverse=settings.reverse,
             time_major=settings.time_major,
         )
@@ -56,29 +59,28 @@ def choose(settings: Settings, theta: Tensors) -> NativeLoop | str:
     described = cell.native(theta)
     if isinstance(described, str):
         return described
-    if cell.zoneout:
-        return "The native loop has no zoneout; set zoneout=0."
     if settings.stops:
         return "The native loop cannot call a stop_fn; give lengths or padding in its place."
     if settings.fields != cell.state_sizes._fields[:1]:
         return "The native loop stacks the output alone; leave out fields."
     operands = []
     for name in cell.inner_matrices:
-        operand = products.held(cell, name, theta).operand()
+        by_gate = name in settings.scales and settings.scales[name].shape.rank == 3
+        operand = products.held(cell, name, theta).loop_operand(by_gate)
         if operand is None:
             return (
-                f"The native loop cannot multiply by {cell.matrices[name].structure}; give {name} "
-                "a dense, block-diagonal, sparse or clustered structure."
+                f"The native loop cannot multiply by {cell.matrices[name].structure}, which has a "
+                f"product of its own; give {name} a structure that has linear stages, or none."
             )
         operands.append(operand)
-    return NativeLoop(settings, *described, operands)
+    return NativeLoop(settings, described, operands)
 
 
 def _why_another_path(asked: str, dtype: tf.DType) -> str:
     """Puts into words why `paths.resolve` did not answer "native"."""
     if asked != "auto":
         return f"The path {asked!r} was asked for; use path='auto'."
-    if dtype != tf.float32:
+    if dtype not in paths.NATIVE_DTYPES:
         return f"The native loop computes in float32, not in {dtype.name}; use float32."
     if tracing.compiling():
         return "XLA cannot compile the native loop; use jit_compile=False."

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from compressproj.backend import paths, tracing
-from compressproj.core.theta import Theta
+from compressproj.core.theta import Theta, cast
 from compressproj.core.values import whole_number
 from recurrent.cells.base import Cell, State, TensorLike, Tensors, is_self_contained
 from recurrent.drivers import arguments, captures, native_loop, noise, second_order, stock_loop
@@ -79,6 +79,13 @@ def run(
 ) -> tuple[Tensors, State]:
     """The work of `unroll`, which the layers share, though their sequences are batch-major."""
     arguments.check_inputs(settings, x)
+    if settings.path == "native" and x.dtype != tf.float32:
+        wide, weights = _in_float32(settings), tracing.in_float32(theta)
+        if isinstance(native_loop.choose(wide, arguments.theta(settings.cell, weights, constants, tf.float32)), str):
+            settings = dataclasses.replace(settings, path="einsum")
+        else:
+            results = run(wide, weights, tf.cast(x, tf.float32), given_flags, state0, recompute, constants)
+            return tf.nest.map_structure(lambda result: tf.cast(result, x.dtype), results)
     flags = arguments.flags(settings, x, given_flags)
     theta = arguments.theta(settings.cell, theta, constants, x.dtype)
     state0 = arguments.initial_state(settings, state0, x)
@@ -108,6 +115,11 @@ def run(
     return captures.guard_cell(settings.cell, results, theta, x, state0, bool(recompute))
 
 
+def _in_float32(settings: Settings) -> Settings:
+    """The native loop widens inputs of 16 bits, and rounds only its results."""
+    return dataclasses.replace(settings, dtype=tf.float32, scales=cast(settings.scales, tf.float32))
+
+
 def _run_segment(
     settings: Settings,
     theta: Tensors,
@@ -125,7 +137,7 @@ def _run_segment(
         x = tf.where(tf.expand_dims(flags["padding"], 2), tf.zeros([], x.dtype), x)
     chosen = native_loop.choose(settings, theta)
     if isinstance(chosen, native_loop.NativeLoop):
-        return chosen.run(theta, x, flags, drawn["noise"], state0)
+        return chosen.run(theta, x, flags, drawn, state0)
     return stock_loop.run(settings, theta, x, flags, drawn, state0)
 
 

@@ -203,7 +203,7 @@ class RecurrentLayer(CellWeights):
             settings = self._settings(cell)
         except ValueError as refusal:  # The path that was asked for cannot run here.
             return False, str(refusal)
-        chosen = native_loop.choose(settings, cast(self.theta, settings.dtype))
+        chosen = native_loop.choose(settings, cast(self.theta, tf.float32))
         return (False, chosen) if isinstance(chosen, str) else (True, None)
 
     def stream(self, chunk: tf.Tensor, state: list[tf.Tensor], mask: Nest) -> tuple[Outputs, State]:

@@ -23,10 +23,12 @@ inline double Work(const Labelled& given) { return 20.0 * given.rows * given.cla
 
 // The second output is what the engine calls `scales`. Stored graphs know it as `log_totals`.
 struct CrossEntropyOp {
-  static inline const Signature kSignature{"CompressprojCrossEntropy",
-                                           {{"logits", "float"}, {"labels", "int32"}},
-                                           {{"losses", "float"}, {"log_totals", "float"}},
-                                           {}};
+  static Signature Declared() {
+    return {"CompressprojCrossEntropy",
+            {{"logits", "float"}, {"labels", "int32"}},
+            {{"losses", "float"}, {"log_totals", "float"}},
+            {}};
+  }
 
   explicit CrossEntropyOp(const Attributes&) {}
 
@@ -40,11 +42,12 @@ struct CrossEntropyOp {
 };
 
 struct CrossEntropyGradientOp {
-  static inline const Signature kSignature{
-      "CompressprojCrossEntropyGradient",
-      {{"logits", "float"}, {"labels", "int32"}, {"scales", "float"}, {"dlosses", "float"}},
-      {{"dlogits", "float"}},
-      {}};
+  static Signature Declared() {
+    return {"CompressprojCrossEntropyGradient",
+            {{"logits", "float"}, {"labels", "int32"}, {"scales", "float"}, {"dlosses", "float"}},
+            {{"dlogits", "float"}},
+            {}};
+  }
 
   explicit CrossEntropyGradientOp(const Attributes&) {}
 

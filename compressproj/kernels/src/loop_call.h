@@ -1,8 +1,6 @@
 // Reads and checks what the two loop ops have in common. cells/loop.h says what it all means.
 #pragma once
 
-#include <optional>
-
 #include "product_ops.h"
 
 namespace compressproj {
@@ -22,6 +20,11 @@ inline const Arguments kLoopInputs =
               {"reset", "bool"},
               {"noise", "float"}};
 
+// The second version of the ops adds layer normalisation and zoneout. A loop without those takes
+// the first, whose signature stored graphs depend on.
+inline const Arguments kSecondLoopInputs = {
+    {"gain", "float"}, {"held_h", "float"}, {"held_c", "float"}};
+
 inline const Arguments kLoopAttributes = {{"layout", "list(int)"},
                                           {"projection_layout", "list(int)"},
                                           {"cell", "string = ''"},
@@ -30,6 +33,7 @@ inline const Arguments kLoopAttributes = {{"layout", "list(int)"},
                                           {"time_major", "bool = true"},
                                           {"cap", "float"},
                                           {"clip", "float"}};
+inline const Arguments kSecondLoopAttributes = kLoopAttributes + Arguments{{"zoneout", "float"}};
 
 struct LoopAttributes {
   explicit LoopAttributes(const Attributes& attributes)
@@ -40,16 +44,12 @@ struct LoopAttributes {
         reverse(attributes.Bool("reverse")),
         time_major(attributes.Bool("time_major")),
         cap(attributes.Float("cap")),
-        clip(attributes.Float("clip")) {
+        clip(attributes.Float("clip")),
+        zoneout(attributes.Float("zoneout")) {
     // A graph that version 0.1 stored has these four in one list of numbers.
     if (const Dims stored = attributes.Ints("options"); stored.size() == 4) {
       cell = stored[0], activation = stored[1], reverse = stored[2], time_major = stored[3];
     }
-  }
-
-  template <std::size_t N>
-  static std::size_t IndexOf(const std::string_view (&names)[N], std::string_view name) {
-    return std::find(names, names + N, name) - names;
   }
 
   // A loop without a projection is given a matrix of no inputs.
@@ -58,12 +58,13 @@ struct LoopAttributes {
   Dims layout, projection_layout;
   std::size_t cell, activation;
   bool reverse, time_major;
-  float cap, clip;
+  float cap, clip, zoneout;
 };
 
 class LoopCall {
  public:
-  LoopCall(const LoopAttributes& attributes, const Call& call) {
+  LoopCall(const LoopAttributes& attributes, const Call& call, int version)
+      : recurrent_(ReadMatrix(attributes.layout, call)) {
     Require(attributes.cell < std::size(kCells) && attributes.activation < std::size(kActivations),
             "Unknown cell or activation.");
     loop.cell = static_cast<CellKind>(attributes.cell);
@@ -74,8 +75,8 @@ class LoopCall {
     loop.clip = attributes.clip;
     ReadMatrices(attributes, call);
     ReadTensors(call);
+    if (version > 1) ReadSecondVersion(attributes, call);
   }
-  LoopCall(const LoopCall&) = delete;  // `loop` points to `projection_`.
 
   double work() const {
     return Work(loop.recurrent, loop.batch) + 100.0 * loop.batch * loop.recurrent.outputs;
@@ -84,14 +85,15 @@ class LoopCall {
   Loop loop{};
   const float* sequence;
   Dims gates, outputs, cells, h, c;  // The shapes of three sequences, and of the state.
+  Dims standard{0}, scales{0};       // Those of the sequences that a loop with a gain keeps.
 
  private:
   void ReadMatrices(const LoopAttributes& attributes, const Call& call) {
-    const Matrix& recurrent = loop.recurrent = ReadMatrix(attributes.layout, call);
+    const Matrix& recurrent = loop.recurrent = recurrent_;
     if (attributes.projected()) {
-      projection_ = ReadMatrix(attributes.projection_layout, call.input("projection_values"),
-                               call.input("projection_index"), call.input("projection_starts"));
-      loop.projection = &*projection_;
+      projection_.reset(
+          new ParsedMatrix(ReadMatrix(attributes.projection_layout, call, "projection_")));
+      loop.projection = projection_.get();
     }
     const Size units = recurrent.units();
     Require(recurrent.groups == loop.gates(), "The recurrent matrix needs one group a gate.");
@@ -119,6 +121,7 @@ class LoopCall {
     loop.padding = call.input("padding").Optional<bool>({gates[0], gates[1]}, "The padding");
     const Input scale = call.input("scale");
     if (scale.dims.size() == 3) {
+      Require(loop.recurrent.kind <= Kind::kMasked, "This matrix cannot be cut into its gates.");
       loop.gate_scales = scale.Shaped({loop.gates(), h[0], h[1]}, "The recurrent scale");
     } else {
       loop.scale = scale.Optional(h, "The recurrent scale");
@@ -127,7 +130,20 @@ class LoopCall {
     loop.noise = call.input("noise").Optional({loop.steps, loop.batch, units}, "The noise");
   }
 
-  std::optional<Matrix> projection_;
+  void ReadSecondVersion(const LoopAttributes& attributes, const Call& call) {
+    loop.gain = call.input("gain").Optional({loop.recurrent.outputs}, "The gain");
+    Require(!loop.gain || loop.lstm(), "Only an LSTM has layer normalisation.");
+    if (loop.gain) standard = gates, scales = WithLast(gates, loop.gates());
+    loop.zoneout = attributes.zoneout;
+    const auto held = [&](const char* name, Size features) {
+      return call.input(name).Optional({loop.steps, loop.batch, features}, "Zoneout's mask");
+    };
+    loop.held_h = held("held_h", loop.recurrent.inputs);
+    loop.held_c = held("held_c", loop.recurrent.units());
+  }
+
+  const ParsedMatrix recurrent_;
+  std::unique_ptr<const ParsedMatrix> projection_;
 };
 
 }  // namespace compressproj

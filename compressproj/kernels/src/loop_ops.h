@@ -5,22 +5,21 @@
 
 namespace compressproj {
 
+template <int kVersion>
 class LoopOp {
  public:
-  static inline const Signature kSignature{"CompressprojLoop",
-                                           kLoopInputs,
-                                           {{"outputs", "float"},
-                                            {"h", "float"},
-                                            {"c", "float"},
-                                            {"activations", "float"},
-                                            {"cells", "float"},
-                                            {"hidden", "float"}},
-                                           kLoopAttributes};
+  static Signature Declared() {
+    const Arguments outputs = {{"outputs", "float"},     {"h", "float"},     {"c", "float"},
+                               {"activations", "float"}, {"cells", "float"}, {"hidden", "float"}};
+    if (kVersion == 1) return {"CompressprojLoop", kLoopInputs, outputs, kLoopAttributes};
+    return {"CompressprojLoopV2", kLoopInputs + kSecondLoopInputs,
+            outputs + Arguments{{"standard", "float"}, {"scales", "float"}}, kSecondLoopAttributes};
+  }
 
   explicit LoopOp(const Attributes& attributes) : attributes_(attributes) {}
 
   void Run(const Call& call) const {
-    const LoopCall given(attributes_, call);
+    const LoopCall given(attributes_, call, kVersion);
     LoopForward io{};
     io.inputs = given.sequence;
     io.outputs = call.Output("outputs", given.outputs);
@@ -29,6 +28,10 @@ class LoopOp {
     io.activations = call.OutputInPlace("activations", "sequence", given.gates);
     io.cells = call.Output("cells", given.cells);
     io.hidden = call.Output("hidden", given.loop.projection ? given.cells : Dims{0});
+    if (kVersion > 1) {
+      io.standard = call.Output("standard", given.standard);
+      io.scales = call.Output("scales", given.scales);
+    }
     TfWorkspace workspace(call, given.work());
     ChosenEngine().forward(workspace, given.loop, io);
   }
@@ -37,26 +40,28 @@ class LoopOp {
   const LoopAttributes attributes_;
 };
 
+template <int kVersion>
 class LoopGradientOp {
  public:
-  static inline const Signature kSignature{"CompressprojLoopGradient",
-                                           kLoopInputs + Arguments{{"outputs", "float"},
-                                                                   {"cells", "float"},
-                                                                   {"doutputs", "float"},
-                                                                   {"dh", "float"},
-                                                                   {"dc", "float"}},
-                                           {{"dinputs", "float"},
-                                            {"dbias", "float"},
-                                            {"dh0", "float"},
-                                            {"dc0", "float"},
-                                            {"previous", "float"},
-                                            {"dproduct", "float"}},
-                                           kLoopAttributes};
+  static Signature Declared() {
+    const Arguments inputs = kLoopInputs + Arguments{{"outputs", "float"},
+                                                     {"cells", "float"},
+                                                     {"doutputs", "float"},
+                                                     {"dh", "float"},
+                                                     {"dc", "float"}};
+    const Arguments outputs = {{"dinputs", "float"}, {"dbias", "float"},    {"dh0", "float"},
+                               {"dc0", "float"},     {"previous", "float"}, {"dproduct", "float"}};
+    if (kVersion == 1) return {"CompressprojLoopGradient", inputs, outputs, kLoopAttributes};
+    return {"CompressprojLoopGradientV2",
+            inputs + kSecondLoopInputs + Arguments{{"standard", "float"}, {"scales", "float"}},
+            outputs + Arguments{{"dgain", "float"}, {"drecurrent", "float"}},
+            kSecondLoopAttributes};
+  }
 
   explicit LoopGradientOp(const Attributes& attributes) : attributes_(attributes) {}
 
   void Run(const Call& call) const {
-    const LoopCall given(attributes_, call);
+    const LoopCall given(attributes_, call, kVersion);
     const Loop& loop = given.loop;
     LoopBackward io{};
     io.activations = given.sequence;
@@ -73,6 +78,12 @@ class LoopGradientOp {
     io.dproduct = call.Output("dproduct", loop.projection ? given.outputs
                                           : loop.gru()    ? given.gates
                                                           : Dims{0});
+    if (kVersion > 1) {
+      io.standard = call.input("standard").Shaped(given.standard, "The normalised product");
+      io.scales = call.input("scales").Shaped(given.scales, "The scales of the gates");
+      io.dgain = call.Output("dgain", {loop.gain ? loop.recurrent.outputs : 0});
+      io.drecurrent = call.OutputInPlace("drecurrent", "standard", given.standard);
+    }
     TfWorkspace workspace(call, given.work());
     ChosenEngine().backward(workspace, loop, io);
   }

@@ -1,8 +1,11 @@
 // The library's entry: it registers the ops as it loads, and has the functions that Python calls.
 // Each op checks its tensors, and hands plain arrays to the engine of runtime/src.
 #include "cross_entropy_ops.h"
+#include "lookup_ops.h"
 #include "loop_ops.h"
+#include "patch_ops.h"
 #include "product_ops.h"
+#include "update_ops.h"
 
 namespace compressproj {
 namespace {
@@ -11,8 +14,15 @@ namespace {
 std::string RegisterOps() try {
   RegisterOp<ProductOp>();
   RegisterOp<WeightGradientOp>();
-  RegisterOp<LoopOp>();
-  RegisterOp<LoopGradientOp>();
+  RegisterOp<LoopOp<1>>();
+  RegisterOp<LoopOp<2>>();
+  RegisterOp<LoopGradientOp<1>>();
+  RegisterOp<LoopGradientOp<2>>();
+  RegisterOp<LookupOp>();
+  RegisterOp<LookupGradientOp>();
+  RegisterOp<PatchesOp>();
+  RegisterOp<UpdateOp>();
+  RegisterOp<SquaredNormOp>();
   RegisterOp<CrossEntropyOp>();
   RegisterOp<CrossEntropyGradientOp>();
   return "";
@@ -42,6 +52,14 @@ extern "C" {
   settings.engine =
       Runs(instruction_set) ? &EngineFor(static_cast<InstructionSet>(instruction_set)) : nullptr;
   settings.threads = threads;
+}
+
+// Returns whether this TensorFlow lets an op write into a variable.
+[[gnu::visibility("default")]] int compressproj_can_update() try {
+  TfVariables();
+  return 1;
+} catch (const std::exception&) {
+  return 0;
 }
 
 [[gnu::visibility("default")]] void compressproj_poison(int byte) { settings.poison = byte; }

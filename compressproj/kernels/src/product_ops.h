@@ -11,20 +11,22 @@ namespace compressproj {
 inline const Arguments kMatrixInputs = {
     {"values", "float"}, {"index", "int32"}, {"starts", "int32"}};
 
-inline Matrix ReadMatrix(const Dims& layout, const Input& values, const Input& index,
-                         const Input& starts) {
-  const Matrix matrix{Layout::Parse(layout), values.As(), index.As<std::int32_t>(),
-                      starts.As<std::int32_t>(), Count(values.dims)};
-  matrix.Check(Count(index.dims), Count(starts.dims));
-  return matrix;
-}
-
-inline Matrix ReadMatrix(const Dims& layout, const Call& call) {
-  return ReadMatrix(layout, call.input("values"), call.input("index"), call.input("starts"));
+// `prefix` begins the names of its inputs.
+inline ParsedMatrix ReadMatrix(const Dims& layout, const Call& call,
+                               const std::string& prefix = "") {
+  const Input values = call.input(prefix + "values"), index = call.input(prefix + "index");
+  const Input starts = call.input(prefix + "starts");
+  return {layout,
+          {values.As(), index.As<std::int32_t>(), starts.As<std::int32_t>(), Count(values.dims),
+           Count(index.dims), Count(starts.dims)}};
 }
 
 // Reading a weight costs about as much as multiplying it by eight rows.
-inline double Work(const Matrix& matrix, Size rows) { return matrix.value_count * (rows + 8.0); }
+inline double Work(const Matrix& matrix, Size rows) {
+  if (matrix.kind == Kind::kPermutation) return 8.0 * rows * matrix.outputs;
+  const Size uses = matrix.kind == Kind::kShared ? matrix.copies() : 1;
+  return matrix.value_count * (1.0 * uses * rows + 8);
+}
 
 inline Dims WithLast(Dims dims, Size last) {
   Require(!dims.empty(), "The input must have at least one axis.");
@@ -35,17 +37,19 @@ inline Dims WithLast(Dims dims, Size last) {
 // y = x W, or x Wᵀ. Each call prepares the matrix anew, so nothing goes stale when it changes.
 class ProductOp {
  public:
-  static inline const Signature kSignature{"CompressprojProduct",
-                                           Arguments{{"x", "float"}} + kMatrixInputs,
-                                           {{"y", "float"}},
-                                           {{"layout", "list(int)"}, {"transposed", "int"}}};
+  static Signature Declared() {
+    return {"CompressprojProduct",
+            Arguments{{"x", "float"}} + kMatrixInputs,
+            {{"y", "float"}},
+            {{"layout", "list(int)"}, {"transposed", "int"}}};
+  }
 
   explicit ProductOp(const Attributes& attributes)
       : layout_(attributes.Ints("layout")), transposed_(attributes.Int("transposed")) {}
 
   void Run(const Call& call) const {
     const Input x = call.input("x");
-    const Matrix matrix = ReadMatrix(layout_, call);
+    const ParsedMatrix matrix = ReadMatrix(layout_, call);
     const Size taken = transposed_ ? matrix.outputs : matrix.inputs;
     const Size given = transposed_ ? matrix.inputs : matrix.outputs;
     const In in{x.Shaped(WithLast(x.dims, taken), "The input"), taken};
@@ -68,17 +72,18 @@ class ProductOp {
 // dvalues = xᵀ dy, where the matrix keeps weights.
 class WeightGradientOp {
  public:
-  static inline const Signature kSignature{
-      "CompressprojWeightGradient",
-      Arguments{{"x", "float"}, {"dy", "float"}} + kMatrixInputs,
-      {{"dvalues", "float"}},
-      {{"layout", "list(int)"}}};
+  static Signature Declared() {
+    return {"CompressprojWeightGradient",
+            Arguments{{"x", "float"}, {"dy", "float"}} + kMatrixInputs,
+            {{"dvalues", "float"}},
+            {{"layout", "list(int)"}}};
+  }
 
   explicit WeightGradientOp(const Attributes& attributes) : layout_(attributes.Ints("layout")) {}
 
   void Run(const Call& call) const {
     const Input x = call.input("x");
-    const Matrix matrix = ReadMatrix(layout_, call);
+    const ParsedMatrix matrix = ReadMatrix(layout_, call);
     const In in{x.Shaped(WithLast(x.dims, matrix.inputs), "The input"), matrix.inputs};
     const In dy{call.input("dy").Shaped(WithLast(x.dims, matrix.outputs), "dy"), matrix.outputs};
     float* dvalues = call.Output("dvalues", call.input("values").dims);

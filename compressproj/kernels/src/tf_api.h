@@ -30,8 +30,15 @@ struct AllocatorAttributes {
   unsigned char on_host = 1;
 };
 
-class TfApi {
- private:
+// Finds functions in one of TensorFlow's libraries, which Python has loaded already.
+class TfLibrary {
+ protected:
+  TfLibrary(const char* on_linux, const char* on_macos) {
+    for (const char* name : {on_linux, on_macos}) {
+      if (void* library = dlopen(name, RTLD_NOW | RTLD_NOLOAD)) library_ = library;
+    }
+  }
+
   struct Symbol {
     void* address;
     template <typename F>
@@ -40,23 +47,20 @@ class TfApi {
     }
   };
 
-  static void* Open() {
-    for (const char* name :
-         {"libtensorflow_framework.so.2", "@rpath/libtensorflow_framework.2.dylib"}) {
-      if (void* library = dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return library;
-    }
-    return RTLD_DEFAULT;
-  }
-
   Symbol Find(const char* name) const {
     void* address = dlsym(library_, name);
     if (!address) throw std::runtime_error(std::string("TensorFlow lacks ") + name);
     return {address};
   }
 
-  void* const library_ = Open();
+ private:
+  void* library_ = RTLD_DEFAULT;
+};
 
+class TfApi : private TfLibrary {
  public:
+  TfApi() : TfLibrary("libtensorflow_framework.so.2", "@rpath/libtensorflow_framework.2.dylib") {}
+
   using Status = TSL_Status;
   using Definition = TF_OpDefinitionBuilder;
   using Construction = TF_OpKernelConstruction;
@@ -108,6 +112,8 @@ class TfApi {
   int (*NumDims)(const TF_Tensor*) = Find("TF_NumDims");
   std::int64_t (*Dim)(const TF_Tensor*, int) = Find("TF_Dim");
   void* (*TensorData)(const TF_Tensor*) = Find("TF_TensorData");
+  DataType (*TensorType)(const TF_Tensor*) = Find("TF_TensorType");
+  std::size_t (*TensorBytes)(const TF_Tensor*) = Find("TF_TensorByteSize");
   void (*DeleteTensor)(TF_Tensor*) = Find("TF_DeleteTensor");
 };
 

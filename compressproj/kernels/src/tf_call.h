@@ -53,6 +53,12 @@ struct Input {
   Dims dims;
   const void* data;
 
+  static Input Of(const TF_Tensor* tensor) {
+    Dims dims(Tf().NumDims(tensor));
+    for (std::size_t i = 0; i < dims.size(); ++i) dims[i] = Tf().Dim(tensor, i);
+    return {dims, Tf().TensorData(tensor)};
+  }
+
   template <typename T = float>
   const T* As() const {
     return static_cast<const T*>(data);
@@ -88,12 +94,14 @@ class Call {
 
   Input input(std::string_view name) const {
     TF_Tensor* tensor = nullptr;
-    Tf().GetInput(context_, Find(signature_.inputs, name), &tensor, status_);
-    const Handle handle = Own(tensor);
-    Dims dims(Tf().NumDims(tensor));
-    for (std::size_t i = 0; i < dims.size(); ++i) dims[i] = Tf().Dim(tensor, i);
-    return {dims, Tf().TensorData(tensor)};
+    Tf().GetInput(context_, InputNumber(name), &tensor, status_);
+    return Input::Of(Own(tensor).get());
   }
+
+  // A list of inputs must come last. Its number is that of its first member.
+  int InputNumber(std::string_view name) const { return Find(signature_.inputs, name); }
+
+  TfApi::Context* context() const { return context_; }
 
   float* Output(std::string_view name, const Dims& dims) const {
     const int index = Find(signature_.outputs, name);
@@ -106,7 +114,7 @@ class Call {
 
   // Takes over the memory of an input, if nothing else reads that.
   float* OutputInPlace(std::string_view name, std::string_view input, const Dims& dims) const {
-    const int index = Find(signature_.outputs, name), candidate = Find(signature_.inputs, input);
+    const int index = Find(signature_.outputs, name), candidate = InputNumber(input);
     int taken;
     const Handle output = Own(Tf().ForwardInput(context_, &candidate, 1, index, dims.data(),
                                                 dims.size(), &taken, status_));

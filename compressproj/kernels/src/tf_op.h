@@ -1,4 +1,4 @@
-// Registers a class as an op. The class has a static kSignature, a constructor that takes the
+// Registers a class as an op. The class has a static Declared, a constructor that takes the
 // node's Attributes, and a const Run that takes a Call.
 //
 // Stored graphs refer to an op's inputs by their order, and to its outputs and attributes by their
@@ -50,6 +50,12 @@ class Attributes {
   TfApi::Construction* const construction_;
 };
 
+// Returns N for a name that is not listed.
+template <std::size_t N>
+std::size_t IndexOf(const std::string_view (&names)[N], std::string_view name) {
+  return std::find(names, names + N, name) - names;
+}
+
 inline Arguments operator+(Arguments first, const Arguments& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
@@ -64,7 +70,7 @@ void RunOp(void* op, TfApi::Context* context) {
   };
   try {
     // This copy is never destroyed, because an op may still run while the process exits.
-    static const Signature& signature = *new Signature(Op::kSignature);
+    static const Signature& signature = *new Signature(Op::Declared());
     static_cast<const Op*>(op)->Run(Call(signature, context));
   } catch (const std::bad_alloc&) {
     fail(kResourceExhausted, "Out of memory; use a smaller batch, sequence or matrix.");
@@ -75,7 +81,7 @@ void RunOp(void* op, TfApi::Context* context) {
 
 template <typename Op>
 void RegisterOp() {
-  const auto& [name, inputs, outputs, attributes] = Op::kSignature;
+  const auto [name, inputs, outputs, attributes] = Op::Declared();
   const auto declared = [](const Argument& argument) {
     return std::string(argument.name).append(": ").append(argument.type);
   };

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from typing import ClassVar
 
 import tensorflow as tf
 
@@ -11,6 +12,9 @@ from compressproj.backend.einsum import Product
 
 class Stage(abc.ABC):
     """One linear map of the last axis."""
+
+    # A stage that only passes for linear, as rounding does, cannot be folded into a matrix.
+    LINEAR: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod

@@ -11,8 +11,6 @@ from compressproj.backend.einsum import Product
 from compressproj.core import int8
 from compressproj.structures.stages.base import Stage
 
-_VECTOR = 32  # The native dense kernel makes so many outputs at once.
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DenseStage(Stage):
@@ -106,32 +104,23 @@ class SharedStage(Stage):
         return self.runs * self.stride * math.prod(self.matrix.shape)
 
     def einsum(self, transposed: bool) -> Product:
-        return self._strided(transposed) if self.stride > 1 else self._by_run("einsum", transposed)
+        return self._strided(transposed) if self.stride > 1 else self._by_run(transposed)
 
-    def product(self, path: str, transposed: bool) -> Product:
-        if path != "native" or self.stride > 1:
-            return self.einsum(transposed)
-        return self._widened()._by_run(path, transposed)
+    def operand(self) -> kernels.Operand:
+        if self.runs * self.stride == 1:
+            return DenseStage(self.matrix).operand()
+        return kernels.shared(tf.convert_to_tensor(self.matrix), self.runs, self.stride)
 
     def rounded(self) -> "SharedStage":
         return dataclasses.replace(self, matrix=int8.rounded_along(self.matrix, 0))
 
-    def _widened(self) -> "SharedStage":
-        """Takes several runs at once: to multiply by zeros is cheaper than to leave lanes empty."""
-        together = math.gcd(self.runs, max(_VECTOR // min(self.matrix.shape), 1))
-        if together == 1:
-            return self
-        spread = tf.eye(together)[:, None, :, None] * self.matrix[:, None]
-        matrix = tf.reshape(spread, [together * size for size in self.matrix.shape])
-        return SharedStage(matrix, self.runs // together)
-
-    def _by_run(self, path: str, transposed: bool) -> Product:
+    def _by_run(self, transposed: bool) -> Product:
         matrix, runs = tf.convert_to_tensor(self.matrix), self.runs
         if runs == 1:
-            return DenseStage(matrix).product(path, transposed)
+            return DenseStage(matrix).einsum(transposed)
         # The gradient of a shared matrix is a very long sum, which XLA may keep in a narrow float.
         dtype = tf.float32 if matrix.dtype.size == 2 else matrix.dtype
-        product = DenseStage(tf.cast(matrix, dtype)).product(path, transposed)
+        product = DenseStage(tf.cast(matrix, dtype)).einsum(transposed)
         taken, given = matrix.shape[::-1] if transposed else matrix.shape
 
         def by_run(x: tf.Tensor) -> tf.Tensor:

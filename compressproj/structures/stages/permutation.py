@@ -3,8 +3,10 @@
 import dataclasses
 import math
 
+import numpy as np
 import tensorflow as tf
 
+from compressproj import kernels
 from compressproj.backend import einsum
 from compressproj.backend.einsum import Product
 from compressproj.structures.stages.base import Stage
@@ -30,6 +32,13 @@ class PermutationStage(Stage):
     @property
     def multiply_adds(self) -> int:
         return 0
+
+    def operand(self) -> kernels.Operand:
+        """The last axes that stay in their places move together, as spans."""
+        moved = max((axis + 1 for axis, source in enumerate(self.order) if axis != source), default=0)
+        spans = np.arange(math.prod(self.axes[:moved])).reshape(self.axes[:moved])
+        sources = spans.transpose(self.order[:moved]).ravel()
+        return kernels.permutation(sources, math.prod(self.axes[moved:]))
 
     def rounded(self) -> "PermutationStage":
         return self

@@ -1,6 +1,7 @@
 """The stage that rounds each row as the runtime does before an int8 product."""
 
 import dataclasses
+from typing import ClassVar
 
 import tensorflow as tf
 
@@ -15,6 +16,8 @@ class RoundingStage(Stage):
 
     `runs` and `stride` cut the row into parts as a `SharedStage` does.
     """
+
+    LINEAR: ClassVar[bool] = False
 
     features: int
     runs: int = 1

@@ -105,6 +105,7 @@ inline void Copy(const float* from, Size count, float* to) { std::copy_n(from, c
 inline void Prefetch(const void* base, Size floats = 0) {
   const auto address = reinterpret_cast<std::uintptr_t>(base) + 4 * floats;
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  asm volatile("");  // GCC drops a function or a loop that does nothing but prefetch.
 }
 
 template <int... I>
@@ -112,10 +113,13 @@ inline Bits LaneBits(std::integer_sequence<int, I...>) {
   return Bits{(1u << I)...};
 }
 
-// Zeroes the lanes whose bit is clear.
-inline Vec Keep(Vec v, std::uint32_t bits) {
-  return (LaneBits(std::make_integer_sequence<int, kLanes>{}) & bits) != 0 ? v : Vec{};
+// Takes a lane from `set` if its bit is set, and else from `clear`.
+inline Vec Select(std::uint32_t bits, Vec set, Vec clear) {
+  return (LaneBits(std::make_integer_sequence<int, kLanes>{}) & bits) != 0 ? set : clear;
 }
+
+// Zeroes the lanes whose bit is clear.
+inline Vec Keep(Vec v, std::uint32_t bits) { return Select(bits, v, Vec{}); }
 
 // Cuts a and b into spans of D lanes, and interleaves their even spans, or else their odd ones.
 template <int D, bool kOdd, int... I>

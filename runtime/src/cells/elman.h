@@ -16,7 +16,8 @@ namespace compressproj::COMPRESSPROJ_ISA {
 [[gnu::flatten]] inline void ElmanGradient(const Loop& loop, const GradientRow row, Size begin,
                                            Size end) {
   ForVectors(begin, end, [&](Size u, auto n) {
-    Emit(row, u, n, ActivationGradient(loop.activation, Load(row.h + u, n), Load(row.dm + u, n)));
+    const Vec h = Load(row.activations + u, n);
+    Emit(row, u, n, ActivationGradient(loop.activation, h, Load(row.dm + u, n)));
   });
 }
 

@@ -31,6 +31,12 @@ struct Loop {
   const float* scale;        // [batch][h]. It multiplies h before the recurrent product.
   const float* gate_scales;  // [gates][batch][h]. Each gate has its own, in place of `scale`.
   const float* noise;        // [steps][batch][units], always. It multiplies an LSTM's update.
+  const float* gain;         // [gates · units]. With it, an LSTM normalises its recurrent product.
+
+  // Zoneout is on if its rate is above 0. Each feature of the state holds on to that share of its
+  // old value, or to the share that these give, which are [steps][batch][features], always.
+  float zoneout;
+  const float *held_h, *held_c;
 
   bool lstm() const { return cell == CellKind::kLstm || cell == CellKind::kCoupledLstm; }
   bool gru() const { return cell == CellKind::kGru || cell == CellKind::kResetFirstGru; }
@@ -49,6 +55,8 @@ struct LoopForward {
   float* activations;  // The gates.
   float* cells;        // An LSTM's c, or what a GRU's reset gate multiplies or makes.
   float* hidden;       // m, if there is a projection.
+  float* standard;     // With a gain: the recurrent product, normalised.
+  float* scales;       // With a gain: what each gate of that product was multiplied by.
 };
 
 struct LoopBackward {
@@ -60,6 +68,11 @@ struct LoopBackward {
   // From these sequences the caller computes the matrices' gradients.
   float* previous;  // The input of the recurrent product.
   float* dproduct;  // The gradient of the projection's result, or of a GRU's product with h.
+
+  // These serve a loop with a gain.
+  const float *standard, *scales;
+  float* dgain;
+  float* drecurrent;  // The gradient of the recurrent product. It may be the array `standard`.
 };
 
 }  // namespace compressproj

@@ -15,7 +15,7 @@ struct StepRow {
 
 // `sent` is the gradient that came back through the last recurrent product.
 struct GradientRow {
-  const float *activations, *h, *c, *before, *noise, *scale, *sent;
+  const float *activations, *c, *before, *noise, *scale, *sent;
   float *dm, *dc;  // dc, and a GRU's dm, arrive for the new state, and leave for the old.
   float *dz, *dproduct, *dbias;
 };
@@ -29,6 +29,10 @@ inline Vec Scaled(Vec v, const float* scale, Size at, Size count) {
 }
 
 inline void Add(float* p, Vec v, Size count) { Store(p, Load(p, count) + v, count); }
+
+inline void Add(const float* from, Size begin, Size end, float* to) {
+  ForVectors(begin, end, [&](Size u, auto n) { Add(to + u, Load(from + u, n), n); });
+}
 
 // Writes the gradient of some pre-activations, and adds it to that of the bias.
 inline void Emit(const GradientRow& row, Size at, Size count, Vec dz) {

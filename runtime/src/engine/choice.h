@@ -1,13 +1,18 @@
-// Chooses the kernels for a matrix. A masked one changes from dense to sparse as it is pruned.
+// Chooses the kernels for a matrix. A masked or a sparse one takes the dense kernels while it keeps
+// enough of its weights.
 #pragma once
 
 #include <memory>
 
+#include "chains/permutation.h"
+#include "chains/product.h"
+#include "chains/shared.h"
 #include "dense/few_rows.h"
 #include "dense/gradient.h"
 #include "dense/product.h"
 #include "sparse/few_rows.h"
 #include "sparse/gradient.h"
+#include "sparse/in_full.h"
 #include "sparse/product.h"
 #include "sparse/single_gradient.h"
 #include "sparse/single_product.h"
@@ -34,7 +39,7 @@ inline bool UseTallTiles(const Matrix& matrix, Size rows, Size calls) {
 // Compares two estimates, in units of one multiply-add of the dense kernel. The choice depends on
 // the arguments alone, never on a timing, so a result has the same bits on every run.
 inline bool UseSparse(const Matrix& matrix, Pass pass, Size rows, Size calls) {
-  if (matrix.kind != Kind::kMasked) return matrix.kind == Kind::kSparse;
+  if (matrix.kind == Kind::kDiagonal) return false;
   const Size blocks = KeptBlocks(matrix), width = StripWidth(matrix.width);
   if (blocks >= Size{1} << 31) return false;  // Lists of blocks are counted in 32 bits.
   // A sparse multiply-add costs this many dense ones, by pass, for strips of 1, 2, 4 and 16.
@@ -47,17 +52,48 @@ inline bool UseSparse(const Matrix& matrix, Pass pass, Size rows, Size calls) {
   const bool exact_rows = pass == Pass::kForward && (width == kPanel || rows <= 2);
   const double sparse_rows = exact_rows ? rows : RoundUp(rows, kLanes);
   const double entries = 1.0 * blocks * matrix.height, weights = entries * matrix.width;
-  const double sparse =
-      entries * kPackEntry + weights * (kPackWeight + slowdown * sparse_rows * calls);
+  double sparse = weights * slowdown * sparse_rows * calls;
   // With few rows the dense kernel waits for its weights.
   const double dense_rows = std::max<Size>(rows, 8);
-  return sparse < 1.0 * matrix.inputs * matrix.outputs * (kPackWeight + dense_rows * calls);
+  const double places = 1.0 * matrix.inputs * matrix.outputs;
+  double dense = places * (kPackWeight + dense_rows * calls);
+  // Each kind is stored as one of the two kernels reads it, and must be moved for the other.
+  if (matrix.kind == Kind::kMasked) {
+    sparse += entries * kPackEntry + weights * kPackWeight;
+  } else {
+    dense += (places + weights) * kPackWeight;
+  }
+  return sparse < dense;
+}
+
+inline std::unique_ptr<const Product> PrepareProduct(Workspace&, const Matrix&, const Usage&);
+
+inline std::unique_ptr<const Product> PrepareChain(Workspace& workspace, const Matrix& chain,
+                                                   const Usage& usage) {
+  std::vector<ChainProduct::Stage> stages;
+  for (Size i = 0; i < chain.blocks; ++i) {
+    const Matrix& stage = chain.stages[usage.transposed ? chain.blocks - 1 - i : i];
+    stages.push_back(
+        {PrepareProduct(workspace, stage, usage), usage.transposed ? stage.inputs : stage.outputs});
+  }
+  return std::make_unique<ChainProduct>(std::move(stages));
 }
 
 inline std::unique_ptr<const Product> PrepareProduct(Workspace& workspace, const Matrix& matrix,
                                                      const Usage& usage) {
   const auto [transposed, rows, calls] = usage;
+  if (matrix.kind == Kind::kChain) return PrepareChain(workspace, matrix, usage);
+  if (matrix.kind == Kind::kPermutation) {
+    return std::make_unique<PermutationProduct>(matrix, transposed);
+  }
+  if (matrix.kind == Kind::kShared) {
+    return std::make_unique<SharedProduct>(workspace, matrix, transposed);
+  }
   if (!UseSparse(matrix, transposed ? Pass::kTransposed : Pass::kForward, rows, calls)) {
+    if (matrix.kind == Kind::kSparse) {
+      return PrepareProduct(workspace, TransposeInFull(workspace, matrix),
+                            {!transposed, rows, calls});
+    }
     // Packing pays if it is used often, except for one row of a matrix that outgrows the caches.
     const bool unpacked = calls <= 8 || (rows == 1 && matrix.value_count > 8 * kCacheFloats);
     if (!transposed && rows <= DenseFewRows::kMostRows && unpacked) {
@@ -77,11 +113,17 @@ inline std::unique_ptr<const Product> PrepareProduct(Workspace& workspace, const
 
 inline void WeightGradient(Workspace& workspace, const Matrix& matrix, Size rows, In x, In dy,
                            float* dvalues) {
-  if (rows == 0) return Zero(dvalues, matrix.value_count);
-  const auto gradient = !UseSparse(matrix, Pass::kGradient, rows, 1) ? DenseGradient
-                        : UseTallTiles(matrix, rows, 1)              ? SingleGradient
-                                                                     : SparseGradient;
-  gradient(workspace, matrix, rows, x, dy, dvalues);
+  Require(matrix.kind != Kind::kChain, "A chain's gradient is taken stage by stage.");
+  if (rows == 0 || matrix.value_count == 0) return Zero(dvalues, matrix.value_count);
+  if (matrix.kind == Kind::kShared) return SharedGradient(workspace, matrix, rows, x, dy, dvalues);
+  if (UseSparse(matrix, Pass::kGradient, rows, 1)) {
+    const auto gradient = UseTallTiles(matrix, rows, 1) ? SingleGradient : SparseGradient;
+    return gradient(workspace, matrix, rows, x, dy, dvalues);
+  }
+  if (matrix.kind != Kind::kSparse) return DenseGradient(workspace, matrix, rows, x, dy, dvalues);
+  float* transpose = workspace.Allocate<float>(matrix.inputs * matrix.outputs);
+  DenseGradient(workspace, DenseTranspose(matrix, transpose), rows, dy, x, transpose);
+  PickFromTranspose(workspace, matrix, transpose, dvalues);
 }
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

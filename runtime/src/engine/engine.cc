@@ -6,6 +6,9 @@
 #include "engine/choice.h"
 #include "engine/cross_entropy.h"
 #include "engine/forward.h"
+#include "engine/patches.h"
+#include "sparse/lookup.h"
+#include "updates/kept.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 namespace {
@@ -20,7 +23,8 @@ void RunBackward(Workspace& workspace, const Loop& loop, const LoopBackward& io)
 
 }  // namespace
 
-extern constexpr Engine kEngine = {PrepareProduct, WeightGradient, RunForward,
-                                   RunBackward,    CrossEntropy,   CrossEntropyGradient};
+extern constexpr Engine kEngine = {PrepareProduct, WeightGradient,       RunForward, RunBackward,
+                                   CrossEntropy,   CrossEntropyGradient, LookUp,     LookUpGradient,
+                                   WritePatches,   AddPatches,           UpdateKept, SquaredNorm};
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

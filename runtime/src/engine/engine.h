@@ -8,6 +8,7 @@
 #include "base/product.h"
 #include "base/workspace.h"
 #include "cells/loop.h"
+#include "updates/update.h"
 
 namespace compressproj {
 
@@ -15,6 +16,13 @@ struct Labelled {
   Size rows, classes;
   const float* logits;
   const std::int32_t* labels;  // The caller has checked that they are in [0, classes).
+};
+
+// A convolution's input x is [batch][positions][channels], and its patches are
+// y[batch][patches][channels][taps]. A *tap* is one place in a patch.
+struct Patches {
+  Size batch, positions, channels, patches, taps;
+  const std::int32_t* places;  // [patches][taps]: a position, or a negative number for padding.
 };
 
 // An *engine* is the kernels as they are compiled for one instruction set. A matrix must have
@@ -28,6 +36,15 @@ struct Engine {
   void (*cross_entropy)(Workspace&, const Labelled&, float* losses, float* scales);
   void (*cross_entropy_gradient)(Workspace&, const Labelled&, const float* scales,
                                  const float* dlosses, float* dlogits);
+  // These two take a sparse matrix, and ids that the caller has checked.
+  void (*look_up)(Workspace&, const Matrix&, Size count, const std::int32_t* ids, Out rows);
+  void (*look_up_gradient)(Workspace&, const Matrix&, Size count, const std::int32_t* ids, In drows,
+                           float* dvalues);
+  void (*write_patches)(Workspace&, const Patches&, const float* x, float* y);
+  void (*add_patches)(Workspace&, const Patches&, const float* dy, float* dx);
+  // These two take a dense or a masked matrix, and touch only the weights that it keeps.
+  void (*update)(Workspace&, const Matrix& gradient, const Update&);
+  float (*squared_norm)(Workspace&, const Matrix&);
 };
 
 // Throws std::invalid_argument if this processor does not run the instruction set.

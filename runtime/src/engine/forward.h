@@ -33,12 +33,18 @@ class Forward : Stepper {
     }
     for (int half = 0; half < 2 && halves_[half].step; ++half) {
       recurrent_.Run(half ? In(c) : scaled_.data ? In(scaled_) : h0, z_);
+      if (loop_.gain) NormalizeProduct(step);
+      const bool last = half == 1 || !halves_[1].step;
       ForRows(units_, [&](Size r, Size begin, Size end, Size) {
         if (!Padded(step, r)) {
           const StepRow row{inputs[r],      z_[r],      Read(before, step, r),
                             Noise(step, r), ScaleOf(r), activations[r],
                             c[r],           m[r]};
-          return halves_[half].step(loop_, row, begin, end);
+          halves_[half].step(loop_, row, begin, end);
+          if (!(loop_.zoneout > 0) || !last) return;
+          if (c_) ZoneOut(HeldOf(loop_.held_c, c_, step, r), row.before, begin, end, c[r]);
+          if (!projection_) ZoneOutH(step, r, begin, end);
+          return;
         }
         Zero(m[r] + begin, end - begin);
         ZeroGates(activations[r], begin, end);
@@ -46,9 +52,26 @@ class Forward : Stepper {
       });
     }
     if (projection_) projection_.Run(m, h);
+    if (projection_ && loop_.zoneout > 0) {
+      ForRows(h_, [&](Size r, Size begin, Size end, Size) { ZoneOutH(step, r, begin, end); });
+    }
     for (Size r = 0; r < loop_.batch; ++r) {
       if (Padded(step, r)) Copy(h0[r], h_, h[r]);
     }
+  }
+
+  void NormalizeProduct(Size step) const {
+    const Out standard = At(io_.standard, gates_, step);
+    const Out scales = At(io_.scales, loop_.gates(), step);
+    ForGates([&](Size r, Size gate, Size) {
+      const Size first = gate * units_;
+      scales[r][gate] = Normalize(z_[r] + first, loop_.gain + first, units_, standard[r] + first);
+    });
+  }
+
+  void ZoneOutH(Size step, Size row, Size begin, Size end) const {
+    const float* old = Read(Before(io_.outputs, loop_.h0, h_, step), step, row);
+    ZoneOut(HeldOf(loop_.held_h, h_, step, row), old, begin, end, At(io_.outputs, h_, step)[row]);
   }
 
   const LoopForward& io_;

@@ -4,6 +4,8 @@
 #include <memory>
 
 #include "cells/halves.h"
+#include "cells/normalization.h"
+#include "cells/zoneout.h"
 #include "engine/choice.h"
 #include "engine/gatewise.h"
 
@@ -79,6 +81,11 @@ class Stepper {
     return loop_.noise ? loop_.noise + (Time(step) * loop_.batch + row) * units_ : nullptr;
   }
 
+  // `shares` are those of a state of `size` features.
+  Held HeldOf(const float* shares, Size size, Size step, Size row) const {
+    return {shares ? shares + (Time(step) * loop_.batch + row) * size : nullptr, loop_.zoneout};
+  }
+
   const float* ScaleOf(Size row) const { return loop_.scale ? loop_.scale + row * h_ : nullptr; }
 
   // Allocates [batch][size], with rows that do not share cache sets.
@@ -108,6 +115,16 @@ class Stepper {
       const Size end = std::min(size, spans.begin(span + 1) * kLine);
       for (Size row = bands_.begin(band); begin < end && row < bands_.begin(band + 1); ++row) {
         f(row, begin, end, band);
+      }
+    });
+  }
+
+  // Calls f(row, gate, band) for each whole gate of each row.
+  template <typename F>
+  void ForGates(const F& f) const {
+    workspace_.team.For(bands_.count, [&](Size band, int) {
+      for (Size row = bands_.begin(band); row < bands_.begin(band + 1); ++row) {
+        for (Size gate = 0; gate < loop_.gates(); ++gate) f(row, gate, band);
       }
     });
   }

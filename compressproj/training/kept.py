@@ -1,0 +1,184 @@
+"""Makes a Keras optimizer update only the weights that are kept, in one pass over them."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import keras
+import tensorflow as tf
+from keras.optimizers import Optimizer
+
+from compressproj import kernels
+from compressproj.backend import paths
+from compressproj.kernels import updates
+from compressproj.pruning.grid import Grid
+from compressproj.structures.masked import Masked
+from compressproj.training import optimizers, rules
+from compressproj.training.updates import structured_layers
+
+Given = TypeVar("Given", bound=Optimizer)
+Gradient = tf.Tensor | tf.IndexedSlices
+
+
+def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:
+    """Makes `optimizer` update only the weights that `model` keeps, and their state. Returns it.
+
+    The model computes what it would have computed under the plain optimizer, to rounding. Weights
+    under a mask, which nothing reads, stay as they are. The optimizer's class, config and variables
+    do not change, so one that is loaded from a file needs this call again.
+
+    It covers SGD, Adam, AdamW and RMSprop, and warns about any other. Where the native ops do not
+    run, and under a distribution strategy, the optimizer takes its own steps.
+
+    Args:
+      optimizer: a Keras optimizer, before its first step is traced. It may wrap others.
+      model: the model or the layer that it trains, which need not be built yet.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(
+            f"optimizer must be a Keras optimizer such as keras.optimizers.Adam(), got {optimizer!r}."
+        )
+    structured_layers(model)  # It refuses what is no layer.
+    for each in optimizers.unwrapped(optimizer):
+        if isinstance(earlier := getattr(each._backend_update_step, "__self__", None), _KeptSteps):
+            earlier.add(model)
+        elif rules.covers(each):
+            _KeptSteps(each).add(model)
+        else:
+            warnings.warn(
+                f"kept_only does not know the steps of {type(each).__name__}, which goes on "
+                "updating every weight; use SGD, Adam, AdamW or RMSprop to gain from it.",
+                stacklevel=2,
+            )
+    return optimizer
+
+
+class _Mask(NamedTuple):
+    bits: keras.Variable
+    grid: Grid
+
+
+class _KeptSteps:
+    """Keras clips, decays and steps in three methods. This takes their place on one optimizer."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._stock = optimizer, type(optimizer)
+        self._models: list[keras.layers.Layer] = []
+        optimizer._clip_gradients = list
+        optimizer._apply_weight_decay = lambda variables: None
+        optimizer._backend_update_step = self.step
+
+    def add(self, model: keras.layers.Layer) -> None:
+        self._models.append(model)
+
+    def step(
+        self, gradients: Sequence[Gradient], variables: Sequence[keras.Variable], rate: tf.Tensor
+    ) -> None:
+        optimizer = self._optimizer
+        if not _runs_natively():
+            return self._stock_step(self._stock._clip_gradients(optimizer, gradients), variables, rate)
+        masks, rule = self._masks(), rules.rule_of(optimizer, rate)
+        own = [masks.get(id(_resource(variable))) for variable in variables]
+        scale = self._global_scale(gradients, own)
+        left = []  # for the optimizer itself
+        for gradient, variable, mask in zip(gradients, variables, own, strict=True):
+            if _is_plain(gradient) and _resource(variable).dtype == tf.float32:
+                matrix = _as_matrix(gradient, mask)
+                self._native_step(rule, variable, matrix, self._clipping(matrix, scale))
+                continue
+            gradient = self._clipped(gradient, scale)
+            # Without state or decay, the optimizer's own step touches just the rows looked up.
+            if mask and gradient.dtype == tf.float32 and (rule.slots or optimizer.weight_decay):
+                self._rows_step(rule, variable, gradient, mask)
+            else:
+                left.append((gradient, variable))
+        if left:
+            self._stock_step([g for g, _ in left], [v for _, v in left], rate)
+
+    def _stock_step(
+        self, clipped: Sequence[Gradient], variables: Sequence[keras.Variable], rate: tf.Tensor
+    ) -> None:
+        self._stock._apply_weight_decay(self._optimizer, variables)
+        self._stock._backend_update_step(self._optimizer, clipped, variables, rate)
+
+    def _native_step(
+        self,
+        rule: rules.Rule,
+        variable: keras.Variable,
+        gradient: kernels.Operand,
+        clipping: dict[str, float | tf.Tensor],
+        squares: tf.Tensor | None = None,
+    ) -> None:
+        optimizer = self._optimizer
+        decays = optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
+        numbers = rule.numbers._replace(decay=rule.numbers.decay if decays else 0.0, **clipping)
+        index = optimizer._get_variable_index(variable)
+        written = [variable, *(slot[index] for slot in rule.slots)]
+        updates.update(rule.name, numbers, gradient, list(map(_resource, written)), squares)
+
+    def _rows_step(
+        self, rule: rules.Rule, variable: keras.Variable, rows: tf.IndexedSlices, mask: _Mask
+    ) -> None:
+        """Where a row was looked up twice, Keras squares its two gradients before it adds them."""
+        squares = tf.IndexedSlices(tf.square(rows.values), rows.indices, rows.dense_shape)
+        dense, squares = (tf.ensure_shape(each, variable.shape) for each in (rows, squares))
+        self._native_step(rule, variable, _as_matrix(dense, mask), {}, squares)
+
+    def _global_scale(
+        self, gradients: Sequence[Gradient], masks: Sequence[_Mask | None]
+    ) -> tf.Tensor | None:
+        """What `global_clipnorm` multiplies all gradients by. It is NaN unless they are finite."""
+        if not (limit := self._optimizer.global_clipnorm) or limit < 0:
+            return None
+        norm = tf.sqrt(tf.add_n(list(map(_squared_norm, gradients, masks))))
+        return limit / tf.maximum(norm, limit) + (norm - norm)
+
+    def _clipping(
+        self, gradient: kernels.Operand, scale: tf.Tensor | None
+    ) -> dict[str, float | tf.Tensor]:
+        if (limit := self._optimizer.clipnorm) and limit > 0:
+            return {"scale": limit / tf.maximum(tf.sqrt(updates.squared_norm(gradient)), limit)}
+        return {"clip": self._optimizer.clipvalue or 0.0} if scale is None else {"scale": scale}
+
+    def _clipped(self, gradient: Gradient, scale: tf.Tensor | None) -> Gradient:
+        if scale is None:
+            return self._stock._clip_gradients(self._optimizer, [gradient])[0]
+        return gradient * tf.cast(scale, gradient.dtype)
+
+    def _masks(self) -> dict[int, _Mask]:
+        """By the `id` of the weights. A subclass with its own `to_dense` may read under its mask."""
+        layers = [layer for model in self._models for layer in structured_layers(model)]
+        matrices = [layer.held(name) for layer in layers for name in layer.matrices]
+        return {
+            id(_resource(m.theta["w"])): _Mask(m.theta["mask"], m.structure.grid(m.shape))
+            for m in matrices
+            if isinstance(m.structure, Masked) and type(m.structure).stages is Masked.stages
+        }
+
+
+def _runs_natively() -> bool:
+    native = not tf.distribute.has_strategy() and paths.resolve("auto", tf.float32) == "native"
+    return native and kernels.load().can_update
+
+
+def _resource(variable: keras.Variable | tf.Variable) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _is_plain(gradient: Gradient) -> bool:
+    """Whether the native ops can read it as it is."""
+    plain = isinstance(gradient, tf.Tensor) and gradient.dtype == tf.float32
+    return plain and gradient.shape.num_elements() not in (None, 0)
+
+
+def _as_matrix(gradient: tf.Tensor, mask: _Mask | None) -> kernels.Operand:
+    if mask is None:
+        return kernels.flat(gradient)
+    return kernels.masked(gradient, _resource(mask.bits), mask.grid.groups, mask.grid.block)
+
+
+def _squared_norm(gradient: Gradient, mask: _Mask | None) -> tf.Tensor:
+    if _is_plain(gradient):
+        return updates.squared_norm(_as_matrix(gradient, mask))
+    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    return tf.reduce_sum(tf.square(tf.cast(values, tf.float32)))
