@@ -9,12 +9,19 @@
 #pragma once
 
 #include "base/rows.h"
+#include "base/team.h"
 #include "base/vec.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
 constexpr Size kCacheFloats = 128 * 1024;  // What a product plans to keep in a core's own cache.
 constexpr Size kPackSpan = 256;            // The features that one task moves into a tile.
+
+inline void ZeroAll(Team& team, float* floats, Size count) {
+  const Spans spans = Spans::OfAtMost(count, kCacheFloats);
+  team.For(spans.count,
+           [&](Size span, int) { Zero(floats + spans.begin(span), spans.size(span)); });
+}
 
 // to[f][r] = from[r][f] for f < features. Rows are padded with zeros to a whole vector.
 [[gnu::flatten]] inline void ToTile(In from, Size rows, Size features, Out to) {

@@ -9,25 +9,31 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 
 // sums[r] += x[r][k] times row k of the weights, for K rows that are read side by side.
-template <int R, int K>
+template <int R, int K, bool kMasked>
 [[gnu::flatten, gnu::noinline]] void AddRows(const DenseWeights::Row* weights, In x, Size columns,
                                              Out sums) {
   Vec inputs[R][K];
   DenseWeights::Row rows[K];
   Unroll<K>([&](auto k) {
-    rows[k] = weights[k];
+    rows[k] = {weights[k].values, kMasked ? weights[k].mask : nullptr};
     Unroll<R>([&](auto r) { inputs[r][k] = Splat(x[r][k]); });
   });
-  ForVectors(0, columns, [&](Size j, auto count) {
+  const auto add = [&](Size j, auto count) {
     Vec totals[R];
     Unroll<R>([&](auto r) { totals[r] = Load(sums[r] + j); });
     Unroll<K>([&](auto k) {
-      Prefetch(rows[k].values, j + 128);
       const Vec w = rows[k].Read(j, count);
       Unroll<R>([&](auto r) { totals[r] += inputs[r][k] * w; });
     });
     Unroll<R>([&](auto r) { Store(sums[r] + j, totals[r]); });
-  });
+  };
+  Size j = 0;
+  for (; j + kLine <= columns; j += kLine) {
+    Unroll<K>([&](auto k) { Prefetch(rows[k].values, j + 128); });
+    Unroll<kLine / kLanes>(
+        [&](auto v) { add(j + v * kLanes, std::integral_constant<Size, kLanes>{}); });
+  }
+  ForVectors(j, columns, add);
 }
 
 // A task sums over one piece of one block. The pieces' sums are then added in a fixed order.
@@ -73,7 +79,9 @@ class DenseFewRows final : public Product {
       count = end - k >= kTogether ? kTogether : 1;
       DenseWeights::Row rows[kTogether];
       for (Size i = 0; i < count; ++i) rows[i] = weights_.row(block, k + i);
-      const auto add = count == 1 ? AddRows<R, 1> : AddRows<R, kTogether>;
+      const auto add = count == 1     ? AddRows<R, 1, true>
+                       : rows[0].mask ? AddRows<R, kTogether, true>
+                                      : AddRows<R, kTogether, false>;
       add(rows, x.At(0, block * weights_.inputs + k), weights_.outputs, sums);
     }
   }

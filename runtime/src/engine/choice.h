@@ -42,13 +42,16 @@ inline bool UseSparse(const Matrix& matrix, Pass pass, Size rows, Size calls) {
   if (matrix.kind == Kind::kDiagonal) return false;
   const Size blocks = KeptBlocks(matrix), width = StripWidth(matrix.width);
   if (blocks >= Size{1} << 31) return false;  // Lists of blocks are counted in 32 bits.
-  // A sparse multiply-add costs this many dense ones, by pass, for strips of 1, 2, 4 and 16.
-  constexpr double kSlowdown[3][4] = {{4.5, 2.6, 1.7, 1.2}, {8, 4.2, 2.4, 1.4}, {5, 3, 2, 1.25}};
-  constexpr double kPackWeight = 30, kPackEntry = 400;
-  constexpr double kTallSlowdown = 3;
-  const double slowdown = SuitsTallTiles(matrix, rows, calls)
-                              ? kTallSlowdown
-                              : kSlowdown[static_cast<int>(pass)][width == kPanel ? 3 : width / 2];
+  // A sparse multiply-add costs this many dense ones, by pass, for strips of 1, 2, 4 and 16. The
+  // first table was measured with vectors of 16 lanes, and the second with 8.
+  constexpr double kSlowdown[2][3][4] = {
+      {{4.5, 2.6, 1.7, 1.2}, {8, 4.2, 2.4, 1.4}, {5, 3, 2, 1.25}},
+      {{4.5, 2.1, 1.6, 1.5}, {7, 2.9, 2, 1.7}, {5, 2.3, 1.9, 1.75}}};
+  constexpr double kPackWeight = 30, kPackEntry = 400, kTallSlowdown = kLanes < 16 ? 2.3 : 3;
+  const bool tall = SuitsTallTiles(matrix, rows, calls);
+  const double slowdown =
+      tall ? kTallSlowdown
+           : kSlowdown[kLanes < 16][static_cast<int>(pass)][width == kPanel ? 3 : width / 2];
   const bool exact_rows = pass == Pass::kForward && (width == kPanel || rows <= 2);
   const double sparse_rows = exact_rows ? rows : RoundUp(rows, kLanes);
   const double entries = 1.0 * blocks * matrix.height, weights = entries * matrix.width;
@@ -61,7 +64,8 @@ inline bool UseSparse(const Matrix& matrix, Pass pass, Size rows, Size calls) {
   if (matrix.kind == Kind::kMasked) {
     sparse += entries * kPackEntry + weights * kPackWeight;
   } else {
-    dense += (places + weights) * kPackWeight;
+    sparse += tall ? entries * kPackEntry : 0;
+    dense += (places + 2 * weights) * kPackWeight;
   }
   return sparse < dense;
 }
@@ -102,7 +106,7 @@ inline std::unique_ptr<const Product> PrepareProduct(Workspace& workspace, const
     return std::make_unique<DenseProduct>(workspace, matrix, usage);
   }
   if (UseTallTiles(matrix, rows, calls)) {
-    return std::make_unique<SingleProduct>(workspace, matrix, transposed);
+    return std::make_unique<SingleProduct>(workspace, matrix, usage);
   }
   if (transposed) return std::make_unique<SparseTransposed>(workspace, matrix);
   if (rows <= SparseFewRows::kMostRows) {

@@ -67,8 +67,7 @@ inline const float* EntryWeights(Workspace& workspace, const Pattern& pattern) {
 // Writes [entry][width] into a full matrix that is zero elsewhere.
 inline void SpreadEntries(Team& team, const Pattern& pattern, const float* values, float* full) {
   const Matrix& matrix = pattern.matrix;
-  const Spans spans = Spans::OfAtMost(matrix.inputs * matrix.outputs, kCacheFloats);
-  team.For(spans.count, [&](Size span, int) { Zero(full + spans.begin(span), spans.size(span)); });
+  ZeroAll(team, full, matrix.inputs * matrix.outputs);
   ForEachEntry(team, pattern, matrix.width < kLine ? full : nullptr,
                [=](Size offset, Size place, Size count) {
                  if (count == 1) return void(full[place] = values[offset]);

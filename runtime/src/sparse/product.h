@@ -48,6 +48,7 @@ template <int W, int V>
     w += strip.stride;
   };
   Size k = 0;
+#pragma GCC unroll 2
   for (; k + kChains <= strip.count; k += kChains) Unroll<kChains>([&](auto c) { add(k + c, c); });
   for (; k < strip.count; ++k) add(k, std::integral_constant<int, 0>{});
   Unroll<W>([&](auto j) {

@@ -1,7 +1,6 @@
 // The weight gradient of a matrix of single weights, over many rows, a tall tile at a time.
 #pragma once
 
-#include "sparse/entries.h"
 #include "sparse/single_lists.h"
 #include "sparse/tall_tiles.h"
 
@@ -10,8 +9,8 @@ namespace compressproj::COMPRESSPROJ_ISA {
 // Adds, for each entry of a region, the sum over the rows of x[source] * dy[target].
 template <int V>
 [[gnu::flatten, gnu::noinline]] void SumRegion(const SingleLists::Region& region,
-                                               const std::uint8_t* source, const float* window,
-                                               const float* dy, float* dw) {
+                                               const std::uint16_t* source, const float* window,
+                                               In dy, float* dw) {
   // Each entry leaves a vector here. `settle` sums their lanes, kLanes entries at a time.
   Vec pending[kSources + 4 * kLanes] = {};
   Size k = region.first, done = k;
@@ -28,9 +27,9 @@ template <int V>
   };
   for (const auto* segment = region.begin; segment != region.end; ++segment) {
     Vec given[V];
-    Unroll<V>([&](auto v) { given[v] = Load(dy + segment->target * kTall + v * kLanes); });
+    Unroll<V>([&](auto v) { given[v] = Load(dy[segment->target] + v * kLanes); });
     for (const Size end = k + segment->count; k < end; ++k) {
-      const float* x = window + source[k] * kTall;
+      const float* x = window + source[k];
       asm("" : "+r"(x));
       Vec sums[2] = {};
       Unroll<V>([&](auto v) {
@@ -46,30 +45,28 @@ template <int V>
 
 inline void SingleGradient(Workspace& workspace, const Matrix& matrix, Size all_rows, In x, In dy,
                            float* result) {
-  const Pattern pattern(workspace, matrix);
-  const SingleLists lists(workspace, pattern, false);
-  const Size entries = pattern.entries();
-  float* sums = workspace.Allocate<float>(entries);
-  float* tile = workspace.Allocate<float>(matrix.inputs * kTall);
-  Zero(sums, entries);
-  for (Size row = 0; row < all_rows; row += kTall) {
-    const Size rows = std::min(kTall, all_rows - row);
+  const SingleLists lists(workspace, matrix, false, TallRows(all_rows));
+  float* sums = workspace.Allocate<float>(lists.entries);
+  const Out tile{workspace.Allocate<float>(matrix.inputs * lists.tall), lists.tall};
+  Zero(sums, lists.entries);
+  for (Size row = 0; row < all_rows; row += lists.tall) {
+    const Size rows = std::min(lists.tall, all_rows - row);
     PackTall(workspace.team, x.At(row, 0), rows, matrix.inputs, tile);
     workspace.team.For(lists.spans, [&](Size span, int) {
-      alignas(64) float given[kTargets * kTall];
+      alignas(64) float memory[kTargets * kTall];
+      const Out given{memory, lists.tall};
       const Size first = span * lists.span;
-      ToTile(dy.At(row, first), rows, std::min(lists.span, lists.targets - first), {given, kTall});
+      ToTile(dy.At(row, first), rows, std::min(lists.span, lists.targets - first), given);
       WithConstant<kTallVectors>(CeilDiv(rows, kLanes), [&](auto vectors) {
-        for (Size window = 0; window < lists.windows; ++window) {
-          SumRegion<vectors>(lists.region(span, window), lists.source,
-                             tile + window * kSources * kTall, given, sums);
+        for (Size w = 0; w < lists.windows; ++w) {
+          SumRegion<vectors>(lists.region(span, w), lists.source, tile[w * lists.window], given,
+                             sums);
         }
       });
     });
   }
-  float* dvalues = matrix.kind == Kind::kMasked ? workspace.Allocate<float>(entries) : result;
-  for (Size k = 0; k < entries; ++k) dvalues[lists.place[k]] = sums[k];
-  if (matrix.kind == Kind::kMasked) SpreadEntries(workspace.team, pattern, dvalues, result);
+  if (matrix.kind == Kind::kMasked) ZeroAll(workspace.team, result, matrix.value_count);
+  ForEachSingle(workspace.team, lists, [&](Size k) { result[lists.place[k]] = sums[k]; });
 }
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

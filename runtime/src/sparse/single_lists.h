@@ -2,7 +2,7 @@
 // that they multiply stay in the first-level cache.
 //
 // The *sources* of a product are the features that it reads, and its *targets* those that it
-// writes, so a transposed product swaps them. A *window* is kSources neighbouring sources. A
+// writes, so a transposed product swaps them. A *window* is some neighbouring sources. A
 // *region* holds the entries that join one window to one span of targets, and within it a
 // *segment* holds those of one target.
 //
@@ -21,11 +21,13 @@
 #include <numeric>
 
 #include "sparse/pattern.h"
+#include "sparse/single_weights.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-constexpr Size kSources = 96;   // The sources in a window: 24 kB of a tile of 64 rows.
-constexpr Size kTargets = 256;  // The most targets in a span.
+constexpr Size kWindowFloats = 6 * 1024;  // A window takes at most so much of a tile.
+constexpr Size kSources = 255;            // The most sources in a window.
+constexpr Size kTargets = 256;            // The most targets in a span.
 
 class SingleLists {
  public:
@@ -39,76 +41,122 @@ class SingleLists {
     Size first;  // The number of its first entry.
   };
 
-  SingleLists(Workspace& workspace, const Pattern& pattern, bool transposed)
-      : sources(transposed ? pattern.matrix.outputs : pattern.matrix.inputs),
-        targets(transposed ? pattern.matrix.inputs : pattern.matrix.outputs),
+  // `tall` is the stride of the tiles that the lists will serve.
+  SingleLists(Workspace& workspace, const Matrix& matrix, bool transposed, Size tall)
+      : tall(tall),
+        sources(transposed ? matrix.outputs : matrix.inputs),
+        targets(transposed ? matrix.inputs : matrix.outputs),
         span(SpanLength(targets, workspace.team.size())),
         spans(CeilDiv(targets, span)),
-        windows(CeilDiv(sources, kSources)),
-        source(workspace.Allocate<std::uint8_t>(pattern.entries())),
-        place(workspace.Allocate<std::int32_t>(pattern.entries())),
+        window(Spans::OfAtMost(sources, std::min(kSources, kWindowFloats / tall)).largest()),
+        windows(CeilDiv(sources, window)),
         regions_(workspace.Allocate<Region>(spans * windows)),
         segments_(workspace.Allocate<Segment>(spans * windows * span)) {
-    std::int32_t* slots = workspace.Allocate<std::int32_t>(spans * windows * span);
-    std::atomic<bool> distinct{true};
-    workspace.team.For(transposed ? windows : spans, [&](Size task, int) {
-      if (!(transposed ? List<true>(pattern, task, slots) : List<false>(pattern, task, slots)))
-        distinct = false;
-    });
-    Require(distinct, "A sparse matrix lists a weight more than once.");
+    transposed ? List<true>(workspace, matrix) : List<false>(workspace, matrix);
   }
 
-  const Region& region(Size which_span, Size window) const {
-    return regions_[which_span * windows + window];
+  const Region& region(Size which_span, Size which_window) const {
+    return regions_[which_span * windows + which_window];
   }
 
-  const Size sources, targets, span, spans, windows;
-  std::uint8_t* const source;  // Each entry's source, counted within its window.
-  std::int32_t* const place;   // Each entry's number in the pattern.
+  const Size tall, sources, targets, span, spans, window, windows;
+  Size entries;
+  std::uint16_t* source;  // Where each entry's source lies in its window of a tile, in floats.
+  std::int32_t* place;    // Where each entry's weight lies among the matrix's values.
 
  private:
   static Size SpanLength(Size targets, Size threads) {
     return RoundUp(CeilDiv(targets, RoundUp(CeilDiv(targets, kTargets), threads)), kLanes);
   }
 
-  // Sorts, by counting, the entries of some of the pattern's columns: one span, or if transposed
-  // one window. There is one *slot* for each target of each region. Returns false if a segment is
-  // too long.
+  // A task takes some of the matrix's columns: one span, or if transposed one window.
   template <bool kTransposed>
-  bool List(const Pattern& pattern, Size task, std::int32_t* all_slots) {
-    const Size width = kTransposed ? kSources : span, regions = kTransposed ? spans : windows;
-    const Size begin = task * width, end = std::min(begin + width, pattern.matrix.outputs);
-    std::int32_t* slots = all_slots + task * regions * span;
-    const auto each = [&](const auto& f) {
-      for (Size column = begin; column < end; ++column) {
-        const Strip strip = pattern.column(column);
-        for (Size k = 0; k < strip.count; ++k) {
-          const std::uint32_t row = strip.rows[k], window = row / std::uint32_t{kSources};
-          f(slots[kTransposed ? row : window * span + column - begin],
-            kTransposed ? column - begin : row - window * kSources, strip.offset + k);
-        }
+  void List(Workspace& workspace, const Matrix& matrix) {
+    const Size width = kTransposed ? window : span, tasks = kTransposed ? windows : spans;
+    const auto column = [&](Size task) { return std::min(task * width, matrix.outputs); };
+    Size* firsts = workspace.Allocate<Size>(tasks + 1);
+    workspace.team.For(tasks, [&](Size task, int) {
+      firsts[task + 1] = CountSingles(matrix, column(task), column(task + 1));
+    });
+    firsts[0] = 0;
+    const Size most = *std::max_element(firsts, firsts + tasks + 1) + kSinglesAhead;
+    std::partial_sum(firsts, firsts + tasks + 1, firsts);
+    entries = firsts[tasks];
+    source = workspace.Allocate<std::uint16_t>(entries);
+    place = workspace.Allocate<std::int32_t>(entries);
+
+    const Size slot_count = RoundUp(spans * windows * span / tasks, kLine);
+    Single* singles = workspace.Allocate<Single>(workspace.team.size() * most);
+    std::int32_t* slots = workspace.Allocate<std::int32_t>(workspace.team.size() * slot_count);
+    const Source* of_row = kTransposed ? nullptr : SourcesOfRows(workspace);
+    std::atomic<bool> inside{true}, distinct{true};
+    workspace.team.For(tasks, [&](Size task, int seat) {
+      const Columns own{singles + seat * most, firsts[task], firsts[task + 1] - firsts[task],
+                        column(task)};
+      if (!ListSingles(matrix, column(task), column(task + 1), singles + seat * most)) {
+        inside = false;
+      } else if (!Sort<kTransposed>(matrix, task, own, of_row, slots + seat * slot_count)) {
+        distinct = false;
       }
+    });
+    Pattern::RequireInside(inside);
+    Require(distinct, "A sparse matrix lists a weight more than once.");
+  }
+
+  // The weights of one task.
+  struct Columns {
+    const Single* singles;
+    Size first, count, first_column;
+  };
+
+  // For a row of the matrix, this spares a division.
+  struct Source {
+    std::int32_t first_slot, offset;
+  };
+
+  const Source* SourcesOfRows(Workspace& workspace) const {
+    Source* all = workspace.Allocate<Source>(sources);
+    for (Size w = 0, row = 0; w < windows; ++w) {
+      for (Size i = 0; i < window && row < sources; ++i) {
+        all[row++] = {std::int32_t(w * span), std::int32_t(i * tall)};
+      }
+    }
+    return all;
+  }
+
+  // Sorts a task's weights by counting. There is one *slot* for each target of each of its regions.
+  // Returns false if a segment is too long.
+  template <bool kTransposed>
+  [[gnu::noinline]] bool Sort(const Matrix& matrix, Size task, const Columns own,
+                              const Source* of_row, std::int32_t* slots) {
+    const Size regions = kTransposed ? spans : windows;
+    const auto slot = [&](Single single) -> std::int32_t& {
+      return slots[kTransposed ? single.row : of_row[single.row].first_slot + single.column];
     };
     std::fill_n(slots, regions * span, 0);
-    each([](std::int32_t& count, Size, Size) { ++count; });
-    if (*std::max_element(slots, slots + regions * span) > kSources) return false;
-    for (Size i = 0, first = pattern.column(begin).offset; i < regions; ++i) {
-      const Size index = kTransposed ? i * windows + task : task * windows + i;
-      first = Order(index, first, slots + i * span);
+    for (Size k = 0; k < own.count; ++k) ++slot(own.singles[k]);
+    if (*std::max_element(slots, slots + regions * span) > window) return false;
+    for (Size i = 0, first = own.first; i < regions; ++i) {
+      first = Order(kTransposed ? i * windows + task : task * windows + i, first, slots + i * span);
     }
-    each([&](std::int32_t& next, Size from, Size entry) {
-      source[next] = from;
-      place[next++] = entry;
-    });
+    const bool masked = matrix.kind == Kind::kMasked;
+    const Size outputs = matrix.outputs;
+    for (Size k = 0; k < own.count; ++k) {
+      const Single single = own.singles[k];
+      const std::int32_t next = slot(single)++;
+      source[next] = kTransposed ? single.column * tall : of_row[single.row].offset;
+      place[next] =
+          masked ? single.row * outputs + own.first_column + single.column : own.first + k;
+    }
     return true;
   }
 
   // Fills one region, and turns its targets' counts into their first entries.
   Size Order(Size index, Size first, std::int32_t* slots) {
-    Size starts[kSources + 2] = {};
+    std::int32_t starts[kSources + 2] = {};
     for (Size target = 0; target < span; ++target) ++starts[slots[target] + 1];
     const Size empty = starts[1];
-    std::partial_sum(starts, starts + kSources + 2, starts);
+    std::partial_sum(starts, starts + window + 2, starts);
     Segment* segments = segments_ + index * span;
     for (Size target = 0; target < span; ++target) {
       segments[starts[slots[target]]++] = {std::uint8_t(target), std::uint8_t(slots[target])};
@@ -121,5 +169,14 @@ class SingleLists {
   Region* const regions_;
   Segment* const segments_;
 };
+
+// Calls f(entry) for all the entries, on all threads.
+template <typename F>
+inline void ForEachSingle(Team& team, const SingleLists& lists, const F& f) {
+  const Spans spans = Spans::OfAtMost(lists.entries, 16384);
+  team.For(spans.count, [&](Size span, int) {
+    for (Size k = spans.begin(span), end = spans.begin(span + 1); k < end; ++k) f(k);
+  });
+}
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

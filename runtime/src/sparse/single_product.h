@@ -2,72 +2,77 @@
 #pragma once
 
 #include "base/product.h"
-#include "sparse/entries.h"
 #include "sparse/single_lists.h"
 #include "sparse/tall_tiles.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-// Adds a region's products to sums[target][kTall], for V vectors of rows.
+// Adds a region's products to sums[target], for V vectors of rows. Meanwhile it prefetches `next`.
+// With few vectors, the entries take turns among some sums, so that no multiply-add waits.
 template <int V>
-[[gnu::flatten, gnu::noinline]] void GatherRegion(const SingleLists::Region& region,
-                                                  const std::uint8_t* source, const float* w,
-                                                  const float* window, float* sums) {
-  Size k = region.first, ahead = kSources * kTall;
+[[gnu::flatten, gnu::noinline]] void GatherRegion(const SingleLists::Region region,
+                                                  const std::uint16_t* source, const float* w,
+                                                  const float* window, const float* next,
+                                                  Out sums) {
+  constexpr int kChains = V > 4 ? 1 : V > 1 ? 2 : 4;
+  source += region.first, w += region.first;
+  Size ahead = 0;
   for (const auto* segment = region.begin; segment != region.end; ++segment, ahead += 2 * kLine) {
-    Prefetch(window, ahead), Prefetch(window, ahead + kLine);
-    Vec own[V] = {};
-    for (const Size end = k + segment->count; k < end; ++k) {
-      const float* x = window + source[k] * kTall;
+    Prefetch(next, ahead), Prefetch(next, ahead + kLine);
+    Vec own[kChains][V] = {};
+    const auto add = [&](auto chain) {
+      const float* x = window + *source++;
       asm("" : "+r"(x));  // An index register would cost each multiply-add an extra slot.
-      Unroll<V>([&](auto v) { own[v] += w[k] * Load(x + v * kLanes); });
-    }
-    float* to = sums + segment->target * kTall;
-    Unroll<V>([&](auto v) { Store(to + v * kLanes, own[v] + Load(to + v * kLanes)); });
+      Unroll<V>([&](auto v) { own[chain][v] += *w * Load(x + v * kLanes); });
+      ++w;
+    };
+    Size left = segment->count;
+    for (; left >= kChains; left -= kChains) Unroll<kChains>(add);
+    for (; left > 0; --left) add(std::integral_constant<int, 0>{});
+    float* to = sums[segment->target];
+    Unroll<V>([&](auto v) {
+      Unroll<kChains - 1>([&](auto chain) { own[0][v] += own[chain + 1][v]; });
+      Store(to + v * kLanes, own[0][v] + Load(to + v * kLanes));
+    });
   }
 }
 
 class SingleProduct final : public Product {
  public:
-  SingleProduct(Workspace& workspace, const Matrix& matrix, bool transposed)
-      : SingleProduct(workspace, Pattern(workspace, matrix), transposed) {}
+  SingleProduct(Workspace& workspace, const Matrix& matrix, const Usage& usage)
+      : lists_(workspace, matrix, usage.transposed, TallRows(usage.rows)) {
+    float* weights = workspace.Allocate<float>(lists_.entries);
+    ForEachSingle(workspace.team, lists_,
+                  [&](Size k) { weights[k] = matrix.values[lists_.place[k]]; });
+    weights_ = weights;
+  }
 
   // Scratch holds one tall tile.
-  Size ScratchFloats(Size, int) const override { return lists_.sources * kTall; }
+  Size ScratchFloats(Size, int) const override { return lists_.sources * lists_.tall; }
 
   void Run(Team& team, Size all_rows, In x, Out y, Scratch& scratch) const override {
-    float* const tile = scratch.floats;
-    for (Size row = 0; row < all_rows; row += kTall) {
-      const Size rows = std::min(kTall, all_rows - row);
+    const Out tile{scratch.floats, lists_.tall};
+    for (Size row = 0; row < all_rows; row += lists_.tall) {
+      const Size rows = std::min(lists_.tall, all_rows - row);
       PackTall(team, x.At(row, 0), rows, lists_.sources, tile);
-      team.For(lists_.spans, [&](Size span, int) {
-        alignas(64) float sums[kTargets * kTall];
-        Zero(sums, lists_.span * kTall);
-        WithConstant<kTallVectors>(CeilDiv(rows, kLanes), [&](auto vectors) {
-          for (Size window = 0; window < lists_.windows; ++window) {
-            GatherRegion<vectors>(lists_.region(span, window), lists_.source, weights_,
-                                  tile + window * kSources * kTall, sums);
-          }
-        });
-        const Size first = span * lists_.span;
-        FromTile({sums, kTall}, rows, std::min(lists_.span, lists_.targets - first),
-                 y.At(row, first));
-      });
+      team.For(lists_.spans, [&](Size span, int) { Multiply(span, rows, tile, y.At(row, 0)); });
     }
   }
 
  private:
-  SingleProduct(Workspace& workspace, const Pattern& pattern, bool transposed)
-      : lists_(workspace, pattern, transposed) {
-    float* weights = workspace.Allocate<float>(pattern.entries());
-    const float* values = EntryWeights(workspace, pattern);
-    const Spans spans = Spans::OfAtMost(pattern.entries(), 32768);
-    workspace.team.For(spans.count, [&](Size span, int) {
-      for (Size k = spans.begin(span), end = spans.begin(span + 1); k < end; ++k) {
-        weights[k] = values[lists_.place[k]];
+  void Multiply(Size span, Size rows, In tile, Out y) const {
+    alignas(64) float memory[kTargets * kTall];
+    const Out sums{memory, lists_.tall};
+    Zero(memory, lists_.span * lists_.tall);
+    WithConstant<kTallVectors>(CeilDiv(rows, kLanes), [&](auto vectors) {
+      for (Size w = 0; w < lists_.windows; ++w) {
+        const float* next = tile[(w + 1) % lists_.windows * lists_.window];
+        GatherRegion<vectors>(lists_.region(span, w), lists_.source, weights_,
+                              tile[w * lists_.window], next, sums);
       }
     });
-    weights_ = weights;
+    const Size first = span * lists_.span;
+    FromTile(sums, rows, std::min(lists_.span, lists_.targets - first), y.At(0, first));
   }
 
   const SingleLists lists_;

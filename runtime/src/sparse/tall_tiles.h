@@ -1,5 +1,5 @@
-// A *tall tile* has four times the rows of the other sparse kernels' tiles. The kernels for single
-// weights use it, so that each index and weight that they load serves many rows.
+// A *tall tile* has as many rows as a product is given at once, up to 64 or so. The kernels for
+// single weights use it, so that each index and weight that they load serves all those rows.
 #pragma once
 
 #include "base/matrix.h"
@@ -8,20 +8,24 @@
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-constexpr int kTallVectors = 8;
-constexpr Size kTall = kTallVectors * kLanes;  // The rows in a tall tile.
+constexpr int kTallVectors = kLanes == 16 ? 4 : 8;
+constexpr Size kTall = kTallVectors * kLanes;  // The most rows in a tall tile.
 
-// Making the lists pays from a few tiles on. With AVX-512 these kernels have not been timed.
+// Returns the rows in each tall tile of a product, which is also the tile's stride.
+inline Size TallRows(Size rows) { return RoundUp(Spans::OfAtMost(rows, kTall).largest(), kLanes); }
+
+// Making the lists pays from a few tiles on. They count in 32 bits.
 inline bool SuitsTallTiles(const Matrix& matrix, Size rows, Size calls) {
-  return kLanes == 8 && matrix.height == 1 && matrix.width == 1 && rows >= kTall / 2 &&
-         rows * calls >= 4 * kTall;
+  return matrix.height == 1 && matrix.width == 1 && rows > kLanes / 2 && rows * calls >= 128 &&
+         matrix.value_count < Size{1} << 31;
 }
 
-inline void PackTall(Team& team, In x, Size rows, Size features, float* tile) {
-  team.For(CeilDiv(features, kPackSpan), [&](Size span, int) {
-    const Size first = span * kPackSpan;
-    ToTile(x.At(0, first), rows, std::min(kPackSpan, features - first),
-           {tile + first * kTall, kTall});
+inline void PackTall(Team& team, In x, Size rows, Size features, Out tile) {
+  const Spans spans{CeilDiv(features, kLine), RoundUp(CeilDiv(features, kPackSpan), team.size())};
+  team.For(spans.count, [&](Size span, int) {
+    const Size first = spans.begin(span) * kLine;
+    const Size count = std::min(spans.size(span) * kLine, features - first);
+    ToTile(x.At(0, first), rows, count, tile.At(first, 0));
   });
 }
 

@@ -11,7 +11,8 @@ constexpr int kPanelVectors = kPanel / kLanes;
 
 // Returns the rows in a chunk.
 inline Size SparseChunk(const Pattern& pattern, Size rows) {
-  const Size tiles = std::clamp<Size>(kCacheFloats / (pattern.inputs() * kTile), 1, 8);
+  constexpr Size kFloats = kLanes == 16 ? kCacheFloats : kCacheFloats / 2;  // as the caches go
+  const Size tiles = std::clamp<Size>(kFloats / (pattern.inputs() * kTile), 1, 8);
   return std::min(tiles * kTile, RoundUp(rows, kTile));
 }
 

@@ -19,22 +19,28 @@ template <int W, int V>
       [&](auto j) { Unroll<V>([&](auto v) { given[j][v] = Load(dy + j * kTile + v * kLanes); }); });
   const std::int32_t* rows = strip.rows;
   const Size count = strip.count, stride = strip.stride;
+#pragma GCC unroll 2
   for (Size k = 0; k < count; ++k, w += stride) {
     float* p = dx + rows[k] * kTile;
     if constexpr (W >= 8) Prefetch(w, 1024);
+    Vec sums[kChains][V];
+    Unroll<V>([&](auto v) { sums[0][v] = Load(p + v * kLanes); });
+    Unroll<W>([&](auto j) {
+      Unroll<V>([&](auto v) {
+        const Vec term = w[j] * given[j][v];
+        sums[j % kChains][v] = j == 1 && kChains > 1 ? term : sums[j % kChains][v] + term;
+      });
+    });
+    // The stores come last. One between the multiply-adds would have the weights read again.
     Unroll<V>([&](auto v) {
-      Vec sums[kChains];
-      sums[0] = Load(p + v * kLanes) + w[0] * given[0][v];
-      if constexpr (kChains > 1) sums[1] = w[1] * given[1][v];
-      Unroll<W - kChains>(
-          [&](auto j) { sums[j % kChains] += w[j + kChains] * given[j + kChains][v]; });
-      Store(p + v * kLanes, kChains > 1 ? sums[0] + sums[kChains - 1] : sums[0]);
+      Store(p + v * kLanes, kChains > 1 ? sums[0][v] + sums[kChains - 1][v] : sums[0][v]);
     });
   }
 }
 
-// The panels are cut into one *part* for each seat, and each part sums into tiles of its own. The
-// parts are then added in a fixed order, so the bits do not depend on which thread took which.
+// A task takes one chunk of the rows through one *part* of the panels, and sums into tiles of its
+// own. With many rows there is one part, so no thread depends on another. With too few chunks for
+// the seats, the parts' sums are added afterwards, in a fixed order.
 class SparseTransposed final : public Product {
  public:
   SparseTransposed(Workspace& workspace, const Matrix& matrix)
@@ -42,37 +48,67 @@ class SparseTransposed final : public Product {
         values_(EntryWeights(workspace, pattern_)),
         work_before_(CountWork(workspace)) {}
 
-  // Scratch holds the tiles of one chunk, for each part.
+  // Scratch holds the tiles of one chunk for each seat, or with several parts for each task.
   Size ScratchFloats(Size rows, int seats) const override {
-    return Parts(seats) * SparseChunk(pattern_, rows) * pattern_.inputs();
+    const Tasks tasks = Cut(rows, seats);
+    return (tasks.parts > 1 ? tasks.count() : seats) * ChunkFloats(tasks);
   }
 
-  void Run(Team& team, Size all_rows, In dy, Out dx, Scratch& scratch) const override {
-    const Size chunk = SparseChunk(pattern_, all_rows), parts = Parts(team.size());
-    const Size inputs = pattern_.inputs(), gap = chunk * inputs;
-    float* const sums = scratch.floats;
-    for (Size first = 0; first < all_rows; first += chunk) {
-      const Size rows = std::min(chunk, all_rows - first), tiles = CeilDiv(rows, kTile);
+  void Run(Team& team, Size rows, In dy, Out dx, Scratch& scratch) const override {
+    const Tasks tasks = Cut(rows, team.size());
+    const Size parts = tasks.parts, gap = ChunkFloats(tasks), inputs = pattern_.matrix.inputs;
+    const auto first_row = [&](Size chunk) {
+      return std::min(rows, tasks.chunks.begin(chunk) * kTile);
+    };
+    const auto write = [&](Size chunk, const float* sums, Size begin, Size end) {
+      for (Size row = first_row(chunk); row < first_row(chunk + 1); row += kTile) {
+        FromTile({sums + begin * kTile, kTile}, std::min(kTile, rows - row), end - begin,
+                 dx.At(row, begin), parts, gap);
+        sums += kTile * pattern_.inputs();
+      }
+    };
+    team.For(tasks.count(), [&](Size task, int seat) {
+      const Size chunk = task / parts, part = task % parts, first = first_row(chunk);
+      float* sums = scratch.floats + (parts > 1 ? task : seat) * gap;
+      Zero(sums, tasks.chunks.size(chunk) * kTile * pattern_.inputs());
       WithStripWidth(pattern_.matrix.width, [&](auto width) {
-        team.For(parts, [&](Size part, int) {
-          Zero(sums + part * gap, tiles * kTile * inputs);
-          const Size end = FirstPanel(part + 1, parts);
-          for (Size index = FirstPanel(part, parts); index < end; ++index) {
-            Multiply<width>(index, dy.At(first, 0), rows, sums + part * gap);
-          }
-        });
+        for (Size index = FirstPanel(part, parts), end = FirstPanel(part + 1, parts); index < end;
+             ++index) {
+          Multiply<width>(index, dy.At(first, 0), first_row(chunk + 1) - first, sums);
+        }
       });
-      const Size real = pattern_.matrix.inputs;
-      team.For(CeilDiv(real, kPackSpan) * tiles, [&](Size task, int) {
-        const Size begin = task / tiles * kPackSpan, row = task % tiles * kTile;
-        FromTile({sums + row * inputs + begin * kTile, kTile}, std::min(kTile, rows - row),
-                 std::min(kPackSpan, real - begin), dx.At(first + row, begin), parts, gap);
-      });
-    }
+      if (parts == 1) write(chunk, sums, 0, inputs);
+    });
+    if (parts == 1) return;
+    team.For(CeilDiv(inputs, kPackSpan) * tasks.chunks.count, [&](Size task, int) {
+      const Size begin = task / tasks.chunks.count * kPackSpan, chunk = task % tasks.chunks.count;
+      write(chunk, scratch.floats + chunk * parts * gap, begin,
+            std::min(inputs, begin + kPackSpan));
+    });
   }
 
  private:
-  Size Parts(int seats) const { return std::min<Size>(seats, pattern_.panels()); }
+  struct Tasks {
+    Spans chunks;  // They cut the tiles.
+    Size parts;
+
+    Size count() const { return chunks.count * parts; }
+  };
+
+  Tasks Cut(Size rows, int seats) const {
+    const Size tiles = CeilDiv(rows, kTile), most = SparseChunk(pattern_, rows) / kTile;
+    if (tiles >= 4 * seats || tiles > most * seats) {
+      return {{tiles, std::min(tiles, RoundUp(CeilDiv(tiles, most), seats))}, 1};
+    }
+    // A last tile that is half empty would leave its thread waiting.
+    const Size even = CeilDiv(rows, kLanes) % 2 ? 1 : std::gcd(tiles, Size{seats});
+    const Size chunks = even * CeilDiv(tiles / even, most);
+    return {{tiles, chunks}, std::min(seats / even, pattern_.panels())};
+  }
+
+  Size ChunkFloats(const Tasks& tasks) const {
+    return tasks.chunks.largest() * kTile * pattern_.inputs();
+  }
 
   // A panel's work is the entries of its strips, and one more for the panel itself.
   const Size* CountWork(Workspace& workspace) const {
@@ -96,28 +132,30 @@ class SparseTransposed final : public Product {
 
   template <int W>
   void Multiply(Size index, In dy, Size rows, float* sums) const {
-    constexpr int kWidth = std::min(W, kRegisters / 2);
-    constexpr int kVectors = 4 * kWidth <= kRegisters ? 2 : 1;
     const Panel panel = pattern_.panel(index);
     const Size next = pattern_.panel(index + 1).feature;
-    Strip strips[kPanel / kWidth];
-    for (Size j = 0; j < panel.count; j += kWidth) strips[j / kWidth] = pattern_.strip(panel, j);
+    Strip strips[kPanel / W];
+    for (Size j = 0; j < panel.count; j += W) strips[j / W] = pattern_.strip(panel, j);
     alignas(64) float given[kPanel * kTile];
     Zero(given + panel.count * kTile, (kPanel - panel.count) * kTile);
     for (Size row = 0; row < rows; row += kTile) {
-      const Size count = std::min(kTile, rows - row), vectors = CeilDiv(count, kLanes);
+      const Size count = std::min(kTile, rows - row);
       ToTile(dy.At(row, panel.feature), count, panel.count, {given, kTile});
+      for (Size r = 0; r < count; ++r) Prefetch(dy[row + r], next);
       float* tile = sums + row * pattern_.inputs();
-      for (Size v = 0; v < vectors; v += kVectors) {
-        const Size end = std::min(count, (v + kVectors) * kLanes);
-        for (Size r = v * kLanes; r < end; ++r) Prefetch(dy[row + r], next);
+      // The values of dy that a pass holds take half of the registers.
+      const auto scatter = [&](auto vectors, Size first) {
+        constexpr int kWidth = std::min<int>(W, kRegisters / 2 / vectors);
         for (Size j = 0; j < panel.count; j += kWidth) {
-          const Strip& strip = strips[j / kWidth];
-          WithConstant<kVectors>(std::min<Size>(kVectors, vectors - v), [&](auto n) {
-            Scatter<kWidth, n>(strip, values_ + strip.offset, given + j * kTile + v * kLanes,
-                               tile + v * kLanes);
-          });
+          const Strip& strip = strips[j / W];
+          Scatter<kWidth, vectors>(strip, values_ + strip.offset + j % W, given + j * kTile + first,
+                                   tile + first);
         }
+      };
+      if (count > kLanes && (kRegisters < 32 || W < kPanel)) {
+        scatter(std::integral_constant<int, 2>{}, 0);
+      } else {
+        for (Size r = 0; r < count; r += kLanes) scatter(std::integral_constant<int, 1>{}, r);
       }
     }
   }
