@@ -1,5 +1,6 @@
 """The native path: C++ ops and their loader. Imports nothing else of the project."""
 
+from compressproj.kernels.convolutions import convolution
 from compressproj.kernels.loader import load
 from compressproj.kernels.lookups import lookup
 from compressproj.kernels.loops import Gates, loop
@@ -16,7 +17,6 @@ from compressproj.kernels.operands import (
     shared,
     sparse,
 )
-from compressproj.kernels.patching import patches
 from compressproj.kernels.products import product
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "block_diagonal",
     "by_gate",
     "chain",
+    "convolution",
     "cross_entropy",
     "dense",
     "flat",
@@ -32,7 +33,6 @@ __all__ = [
     "lookup",
     "loop",
     "masked",
-    "patches",
     "permutation",
     "product",
     "shared",

@@ -8,17 +8,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import einsum
+from compressproj import kernels
+from compressproj.backend import einsum, paths, tracing
 from compressproj.backend.einsum import dense_product
 from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import Theta, cast
+from compressproj.layers import patches
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import adapter_config
 from compressproj.layers.options import Config
 from compressproj.layers.projection import ProjectionLayer
 from compressproj.structures.matrices import Held, Matrix, Structures
+from compressproj.structures.stages.gathered import BlockStage
 
 _OPTIONS = ("kernel_size", "strides", "padding", "dilation_rate", "supports_masking")
+_LEAST_CHANNELS, _LEAST_FILTERS = 16, 32  # With fewer, to lay out the patches takes all the gain.
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -27,8 +31,9 @@ class Convolution(ProjectionLayer):
 
     The matrix's inputs are the patch of one channel after that of another, so `BlockDiagonal(k)`
     is a convolution with k groups, and runs as one. A pointwise convolution runs as a projection.
-    Any other is multiplied as a dense kernel: smaller, but no faster. Keras' convolutions hand no
-    mask on, so one that stands in for them has `supports_masking` off.
+    A sparse kernel goes through the native sparse product, and any other is multiplied as a dense
+    one: smaller, but no faster. Keras' convolutions hand no mask on, so one that stands in for
+    them has `supports_masking` off.
     """
 
     def __init__(
@@ -95,12 +100,40 @@ class Convolution(ProjectionLayer):
     def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         if set(self.kernel_size + self.strides) == {1}:
             return super().linear(theta, x)
-        kernel = Held(*self.matrices["kernel"], cast(self.tapped(theta, "kernel"), x.dtype))
-        blocks = tf.transpose(kernel.diagonal_blocks(), [1, 0, 2])
-        y = self._convolved(x, self.as_keras_holds(blocks))
+        kernel = self.tapped(theta, "kernel")
+        operand = self._sparse_operand(kernel, x.dtype)
+        y = self._by_patches(x, operand) if operand else self._by_dense_kernel(x, kernel)
         if self.lora_enabled:
             y += self.adapted(theta, x)
         return y + keras.ops.cast(theta["bias"], y.dtype) if self.use_bias else y
+
+    def _by_dense_kernel(self, x: tf.Tensor, theta: Theta) -> tf.Tensor:
+        blocks = Held(*self.matrices["kernel"], cast(theta, x.dtype)).diagonal_blocks()
+        return self._convolved(x, self.as_keras_holds(tf.transpose(blocks, [1, 0, 2])))
+
+    def _sparse_operand(self, theta: Theta, dtype: tf.DType) -> kernels.Operand | None:
+        """The kernel, if it is sparse, the native ops run, and they pay or were asked for."""
+        small = self.channels < _LEAST_CHANNELS or self.filters < _LEAST_FILTERS
+        if small and self.compute_path != "native":
+            return None
+        if paths.resolve(self.compute_path, dtype) != "native":
+            return None
+        stage = Held(*self.matrices["kernel"], tracing.in_float32(theta)).only_stage()
+        if not isinstance(stage, BlockStage):
+            return None
+        by_tap = np.arange(self.input_dim).reshape(self.channels, -1).T.ravel()
+        return stage.reordered(by_tap).operand()
+
+    def _by_patches(self, x: tf.Tensor, operand: kernels.Operand) -> tf.Tensor:
+        leading, spatial, _ = tf.split(tf.shape(x), [x.shape.rank - self.rank - 1, self.rank, 1])
+        axes = zip(tf.unstack(spatial), self.kernel_size, self.strides, self.dilation_rate, strict=True)
+        places = patches.places([patches.Axis(*axis, self.padding) for axis in axes])
+        flat = tf.reshape(x, [tf.reduce_prod(leading), tf.reduce_prod(spatial), self.channels])
+        by_patch = tf.reshape(places, [-1, math.prod(self.kernel_size)])
+        y = kernels.convolution(tf.cast(flat, tf.float32), operand, by_patch)
+        y = tf.reshape(y, tf.concat([leading, tf.shape(places)[:-1], [self.filters]], 0))
+        y.set_shape(self.compute_output_shape(tuple(x.shape)))
+        return tf.cast(y, x.dtype)
 
     def multiplied(self, x: tf.Tensor) -> tf.Tensor:
         """The patches, which a convolution of each channel with the identity lays out."""

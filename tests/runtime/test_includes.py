@@ -7,7 +7,8 @@ import pytest
 from tests.helpers import ROOT
 
 SOURCES = ROOT / "runtime" / "src"
-ORDER = ["base", "dense", "sparse", "cells", "engine", "fetches", "int8", "inference", "model"]
+ORDER = ["base", "dense", "sparse", "chains", "cells", "updates", "engine"]
+ORDER += ["fetches", "int8", "inference", "model"]
 SYSTEM_HEADERS = {"immintrin.h", "pthread.h", "sys/mman.h", "xmmintrin.h"}
 SYSTEM_HEADERS |= {"arm_neon.h", "cpuid.h", "sys/auxv.h"}
 

@@ -1,9 +1,9 @@
 // The library's entry: it registers the ops as it loads, and has the functions that Python calls.
 // Each op checks its tensors, and hands plain arrays to the engine of runtime/src.
+#include "convolution_ops.h"
 #include "cross_entropy_ops.h"
 #include "lookup_ops.h"
 #include "loop_ops.h"
-#include "patch_ops.h"
 #include "product_ops.h"
 #include "update_ops.h"
 
@@ -20,7 +20,8 @@ std::string RegisterOps() try {
   RegisterOp<LoopGradientOp<2>>();
   RegisterOp<LookupOp>();
   RegisterOp<LookupGradientOp>();
-  RegisterOp<PatchesOp>();
+  RegisterOp<ConvolutionOp>();
+  RegisterOp<ConvolutionGradientOp>();
   RegisterOp<UpdateOp>();
   RegisterOp<SquaredNormOp>();
   RegisterOp<CrossEntropyOp>();

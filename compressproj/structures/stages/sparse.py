@@ -7,18 +7,17 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.backend import einsum, tracing
-from compressproj.backend.einsum import Product
+from compressproj.backend import tracing
 from compressproj.core import int8
 from compressproj.core.theta import Tensors
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 from compressproj.structures import indices
-from compressproj.structures.stages.base import Stage
+from compressproj.structures.stages.gathered import BlockStage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class SparseStage(Stage):
+class SparseStage(BlockStage):
     """Stores the blocks kept, column by column.
 
     Column c of the grid holds `values[starts[c]:starts[c + 1]]`, in the rising grid rows
@@ -31,10 +30,6 @@ class SparseStage(Stage):
     starts: tf.Tensor
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        return self.grid.inputs, self.grid.groups * self.grid.units
-
-    @property
     def multiply_adds(self) -> int:
         """The padding of a partial block does not count."""
         with tracing.eagerly():
@@ -45,15 +40,48 @@ class SparseStage(Stage):
         """The `theta` of a `BlockSparse` that has this stage."""
         return {"values": self.values, "rows": self.block_rows, "starts": self.starts}
 
+    @property
+    def weights(self) -> tf.Tensor:
+        return self.values
+
+    @property
+    def known_count(self) -> int:
+        return self.values.shape[0]
+
+    def with_weights(self, weights: tf.Tensor) -> "SparseStage":
+        return dataclasses.replace(self, values=weights)
+
     def matrix(self) -> tf.Tensor:
-        grid, rows = self.grid, tf.convert_to_tensor(self.block_rows)
-        places = tf.stack([rows, indices.columns(rows, self.starts)], 1)
-        values = tf.convert_to_tensor(self.values)
-        blocks = _placed(places, values, [grid.rows, grid.columns], grid.block)
+        grid = self.grid
+        blocks = _placed(self._places(), self.blocks(), [grid.rows, grid.columns], grid.block)
         return grid.join(tf.transpose(blocks, [0, 2, 1, 3]))
 
-    def einsum(self, transposed: bool) -> Product:
-        return einsum.computed_product(self.matrix(), transposed)
+    def blocks(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self.values)
+
+    def numbers(self) -> tf.Tensor:
+        counted = tf.range(1, self.known_count + 1)
+        return tf.scatter_nd(self._places(), counted, [self.grid.rows, self.grid.columns]) - 1
+
+    def picked(self, blocks: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+        return tf.gather(blocks, tf.gather_nd(places, self._places()))
+
+    def reordered(self, order: np.ndarray) -> "SparseStage":
+        """Each row of a block becomes a block. The rows of a column then no longer rise."""
+        (height, width), inputs = self.grid.block, self.grid.inputs
+        rows = tf.reshape(tf.convert_to_tensor(self.block_rows)[:, None] * height + tf.range(height), [-1])
+        values = tf.reshape(self.values, [-1, 1, width])
+        if inputs % height:  # The rows past the edge multiply the last input by zero.
+            values = tf.where(rows[:, None, None] < inputs, values, tf.zeros([], values.dtype))
+            rows = tf.minimum(rows, inputs - 1)
+        rows = tf.gather(np.argsort(order).astype(np.int32), rows)
+        starts = tf.convert_to_tensor(self.starts) * height
+        return SparseStage(dataclasses.replace(self.grid, block=(1, width)), values, rows, starts)
+
+    def _places(self) -> tf.Tensor:
+        """The grid row and column of each block."""
+        rows = tf.convert_to_tensor(self.block_rows)
+        return tf.stack([rows, indices.columns(rows, self.starts)], 1)
 
     def operand(self) -> kernels.Operand:
         sizes = (*self.sizes, self.grid.groups)
@@ -89,7 +117,7 @@ class SparseStage(Stage):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class MaskedStage(Stage):
+class MaskedStage(BlockStage):
     """Stores the whole matrix `w`, and a `mask` of one bit a block. Nothing reads under that."""
 
     grid: Grid
@@ -97,21 +125,43 @@ class MaskedStage(Stage):
     mask: tf.Tensor
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        return self.grid.inputs, self.grid.groups * self.grid.units
-
-    @property
     def multiply_adds(self) -> int:
         with tracing.eagerly():
             flags = masks.unpack(np.asarray(self.mask), self.grid.columns).numpy()
         return int(self.grid.heights() @ flags @ self.grid.widths())
 
+    @property
+    def weights(self) -> tf.Tensor:
+        return self.w
+
+    @property
+    def known_count(self) -> None:
+        return None
+
+    def with_weights(self, weights: tf.Tensor) -> "MaskedStage":
+        return dataclasses.replace(self, w=weights)
+
     def matrix(self) -> tf.Tensor:
         w = tf.convert_to_tensor(self.w)
         return tf.where(kept_weights(self.mask, self.grid), w, tf.zeros([], w.dtype))
 
-    def einsum(self, transposed: bool) -> Product:
-        return einsum.computed_product(self.matrix(), transposed)
+    def blocks(self) -> tf.Tensor:
+        by_block = tf.transpose(self.grid.cut(self.w), [0, 2, 1, 3])
+        return tf.reshape(by_block, [-1, *self.grid.block])
+
+    def numbers(self) -> tf.Tensor:
+        kept = masks.unpack(tf.convert_to_tensor(self.mask), self.grid.columns)
+        return tf.where(kept, tf.reshape(tf.range(tf.size(kept)), kept.shape), -1)
+
+    def picked(self, blocks: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+        return self.grid.join(tf.transpose(tf.gather(blocks, places), [0, 2, 1, 3]))
+
+    def reordered(self, order: np.ndarray) -> "MaskedStage":
+        """Each row of a block becomes a block."""
+        height, width = self.grid.block
+        w = tf.gather(tf.convert_to_tensor(self.w) * 1, order)  # This makes its gradient dense.
+        grid = dataclasses.replace(self.grid, block=(1, width))
+        return MaskedStage(grid, w, tf.gather(self.mask, order // height))
 
     def operand(self) -> kernels.Operand:
         return kernels.masked(self.w, self.mask, self.grid.groups, self.grid.block)

@@ -98,6 +98,12 @@ inline void ForVectors(Size begin, Size end, const F& f) {
   if (u < end) f(u, end - u);
 }
 
+inline void Add(float* p, Vec v, Size count) { Store(p, Load(p, count) + v, count); }
+
+inline void Add(const float* from, Size begin, Size end, float* to) {
+  ForVectors(begin, end, [&](Size u, auto n) { Add(to + u, Load(from + u, n), n); });
+}
+
 inline void Zero(float* p, Size count) { std::fill_n(p, count, 0.0f); }
 inline void Copy(const float* from, Size count, float* to) { std::copy_n(from, count, to); }
 

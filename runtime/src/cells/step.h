@@ -28,12 +28,6 @@ inline Vec Scaled(Vec v, const float* scale, Size at, Size count) {
   return scale ? v * Load(scale + at, count) : v;
 }
 
-inline void Add(float* p, Vec v, Size count) { Store(p, Load(p, count) + v, count); }
-
-inline void Add(const float* from, Size begin, Size end, float* to) {
-  ForVectors(begin, end, [&](Size u, auto n) { Add(to + u, Load(from + u, n), n); });
-}
-
 // Writes the gradient of some pre-activations, and adds it to that of the bias.
 inline void Emit(const GradientRow& row, Size at, Size count, Vec dz) {
   Store(row.dz + at, dz, count);

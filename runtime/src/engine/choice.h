@@ -17,6 +17,7 @@
 #include "sparse/single_gradient.h"
 #include "sparse/single_product.h"
 #include "sparse/transposed.h"
+#include "sparse/turned.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
@@ -105,6 +106,9 @@ inline std::unique_ptr<const Product> PrepareProduct(Workspace& workspace, const
     }
     return std::make_unique<DenseProduct>(workspace, matrix, usage);
   }
+  if (SuitsTurning(matrix, rows)) {
+    return PrepareProduct(workspace, Turned(workspace, matrix).WithValues(), {!transposed, rows, calls});
+  }
   if (UseTallTiles(matrix, rows, calls)) {
     return std::make_unique<SingleProduct>(workspace, matrix, usage);
   }
@@ -121,6 +125,12 @@ inline void WeightGradient(Workspace& workspace, const Matrix& matrix, Size rows
   if (rows == 0 || matrix.value_count == 0) return Zero(dvalues, matrix.value_count);
   if (matrix.kind == Kind::kShared) return SharedGradient(workspace, matrix, rows, x, dy, dvalues);
   if (UseSparse(matrix, Pass::kGradient, rows, 1)) {
+    if (SuitsTurning(matrix, rows)) {
+      const Turned turned(workspace, matrix);
+      float* gradient = workspace.Allocate<float>(turned.pattern().value_count);
+      SparseGradient(workspace, turned.pattern(), rows, dy, x, gradient);
+      return turned.TurnBack(gradient, dvalues);
+    }
     const auto gradient = UseTallTiles(matrix, rows, 1) ? SingleGradient : SparseGradient;
     return gradient(workspace, matrix, rows, x, dy, dvalues);
   }

@@ -4,9 +4,9 @@
 
 #include "engine/backward.h"
 #include "engine/choice.h"
+#include "engine/convolution.h"
 #include "engine/cross_entropy.h"
 #include "engine/forward.h"
-#include "engine/patches.h"
 #include "sparse/lookup.h"
 #include "updates/kept.h"
 
@@ -25,6 +25,6 @@ void RunBackward(Workspace& workspace, const Loop& loop, const LoopBackward& io)
 
 extern constexpr Engine kEngine = {PrepareProduct, WeightGradient,       RunForward, RunBackward,
                                    CrossEntropy,   CrossEntropyGradient, LookUp,     LookUpGradient,
-                                   WritePatches,   AddPatches,           UpdateKept, SquaredNorm};
+                                   Convolve,       ConvolveGradient,     UpdateKept, SquaredNorm};
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

@@ -18,8 +18,8 @@ struct Labelled {
   const std::int32_t* labels;  // The caller has checked that they are in [0, classes).
 };
 
-// A convolution's input x is [batch][positions][channels], and its patches are
-// y[batch][patches][channels][taps]. A *tap* is one place in a patch.
+// A convolution's input x is [batch][positions][channels]. The inputs of its matrix are a patch,
+// as [taps][channels]. A *tap* is one place in a patch.
 struct Patches {
   Size batch, positions, channels, patches, taps;
   const std::int32_t* places;  // [patches][taps]: a position, or a negative number for padding.
@@ -40,8 +40,11 @@ struct Engine {
   void (*look_up)(Workspace&, const Matrix&, Size count, const std::int32_t* ids, Out rows);
   void (*look_up_gradient)(Workspace&, const Matrix&, Size count, const std::int32_t* ids, In drows,
                            float* dvalues);
-  void (*write_patches)(Workspace&, const Patches&, const float* x, float* y);
-  void (*add_patches)(Workspace&, const Patches&, const float* dy, float* dx);
+  // From x to y[batch][patches][outputs], or if transposed from dy to dx.
+  void (*convolve)(Workspace&, const Matrix&, const Patches&, bool transposed, const float* from,
+                   float* to);
+  void (*convolve_gradient)(Workspace&, const Matrix&, const Patches&, const float* x,
+                            const float* dy, float* dvalues);
   // These two take a dense or a masked matrix, and touch only the weights that it keeps.
   void (*update)(Workspace&, const Matrix& gradient, const Update&);
   float (*squared_norm)(Workspace&, const Matrix&);

@@ -16,15 +16,24 @@ inline void ForEachEntry(Team& team, const Pattern& pattern, const float* ahead,
   const Matrix& matrix = pattern.matrix;
   const Size units = matrix.units(), group_columns = matrix.group_columns();
   const Size width = matrix.width, words = matrix.words(), slab = width < 4 ? kSlab : kSlab / 4;
-  team.For(CeilDiv(matrix.grid_columns(), slab), [&](Size task, int) {
-    const Size first = task * slab, columns = std::min(slab, matrix.grid_columns() - first);
+  const Size slabs = CeilDiv(matrix.grid_columns(), slab);
+  // A matrix of few columns is cut across too, so that every thread has work.
+  const Spans rows{matrix.grid_rows(),
+                   std::min(CeilDiv(matrix.grid_rows(), 256), CeilDiv(4 * team.size(), slabs))};
+  team.For(slabs * rows.count, [&](Size task, int) {
+    const Size first = task % slabs * slab, columns = std::min(slab, matrix.grid_columns() - first);
+    const Size first_row = rows.begin(task / slabs), last_row = rows.begin(task / slabs + 1);
     Size offsets[kSlab], features[kSlab + 1];
     for (Size c = 0; c <= columns; ++c) {
       const Size column = first + c;
       features[c] = column / group_columns * units + column % group_columns * width;
-      if (c < columns) offsets[c] = pattern.first_entry(column) * width;
+      if (c == columns) break;
+      const Strip all = pattern.column(column);
+      const auto* start =
+          std::lower_bound(all.rows, all.rows + all.count, first_row * matrix.height);
+      offsets[c] = all.offset + (start - all.rows) * width;
     }
-    for (Size row = 0, input = 0; row < matrix.grid_rows(); ++row) {
+    for (Size row = first_row, input = row * matrix.height; row < last_row; ++row) {
       const std::int32_t* mask = matrix.index + row * words + first / 32;
       for (Size i = 0; i < matrix.height; ++i, ++input) {
         const bool inside = input < matrix.inputs;
