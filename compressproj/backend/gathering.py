@@ -78,7 +78,9 @@ class Batches:
         wide = tf.float32 if x.dtype.size == 2 else x.dtype
         sums = self._loop(add, tf.zeros([bunches, _BUNCH, width, examples], wide))
         y = tf.gather(tf.reshape(sums, [bunches * _BUNCH, width, examples]), self.ranks)
-        return tf.cast(tf.transpose(tf.reshape(y, [self.slots.shape[1] * width, examples])), x.dtype)
+        return tf.cast(
+            tf.transpose(tf.reshape(y, [self.slots.shape[1] * width, examples])), x.dtype
+        )
 
     def gradient(self, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         """`xᵀ dy` for each slot, as `[slots, height, width]`. That of the last slot is zero."""
@@ -98,11 +100,15 @@ class Batches:
     def _reader(self, x: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
         """A function from a batch to its inputs, `[bunch, depth · height, examples]`."""
         rows, height, examples = self.slots.shape[0], self.block[0], tf.shape(x)[0]
-        table = tf.reshape(tf.pad(tf.transpose(x), [(0, height), (0, 0)]), [rows + 1, height, examples])
+        table = tf.reshape(
+            tf.pad(tf.transpose(x), [(0, height), (0, 0)]), [rows + 1, height, examples]
+        )
         sizes = [_BUNCH, self.rows.shape[2] * height, examples]
         return lambda batch: tf.reshape(tf.gather(table, tf.gather(self.rows, batch)), sizes)
 
-    def _loop(self, step: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], sums: tf.Tensor) -> tf.Tensor:
+    def _loop(
+        self, step: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], sums: tf.Tensor
+    ) -> tf.Tensor:
         return tf.while_loop(
             lambda batch, _: batch < self.count,
             lambda batch, sums: (batch + 1, tf.ensure_shape(step(batch, sums), sums.shape)),

@@ -43,7 +43,10 @@ def _convolution_gradient(op: tf.Operation, dy: tf.Tensor) -> list[tf.Tensor | N
     if "x" in needed:
         dx = _shaped(_convolved(dy, operand, patches, not transposed), x)
     if "values" in needed:
-        pair, summed = (dy, x) if transposed else (x, dy), loader.ops().compressproj_convolution_gradient
+        pair, summed = (
+            (dy, x) if transposed else (x, dy),
+            loader.ops().compressproj_convolution_gradient,
+        )
         dvalues = _shaped(summed(*pair, *operand.tensors, *patches, layout=operand.fields), values)
     return [dx, dvalues, None, None, None, None]
 

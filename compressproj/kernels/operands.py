@@ -112,8 +112,7 @@ def by_stage(operand: Operand) -> list[Operand]:
     values = tf.split(operand.values, [values for values, _ in counts])
     indices = tf.split(operand.index, [indices for _, indices in counts])
     return [
-        Operand(*each, operand.starts)
-        for each in zip(operand.stages, values, indices, strict=True)
+        Operand(*each, operand.starts) for each in zip(operand.stages, values, indices, strict=True)
     ]
 
 

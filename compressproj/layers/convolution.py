@@ -126,7 +126,9 @@ class Convolution(ProjectionLayer):
 
     def _by_patches(self, x: tf.Tensor, operand: kernels.Operand) -> tf.Tensor:
         leading, spatial, _ = tf.split(tf.shape(x), [x.shape.rank - self.rank - 1, self.rank, 1])
-        axes = zip(tf.unstack(spatial), self.kernel_size, self.strides, self.dilation_rate, strict=True)
+        axes = zip(
+            tf.unstack(spatial), self.kernel_size, self.strides, self.dilation_rate, strict=True
+        )
         places = patches.places([patches.Axis(*axis, self.padding) for axis in axes])
         flat = tf.reshape(x, [tf.reduce_prod(leading), tf.reduce_prod(spatial), self.channels])
         by_patch = tf.reshape(places, [-1, math.prod(self.kernel_size)])

@@ -119,7 +119,9 @@ class Structure(Value, abc.ABC):
         weights = tracing.in_float32(theta) if path == "native" else cast(theta, x.dtype)
         arguments = (weights, shape, path)
         # A user's `product` that was never asked for the transpose may have no such argument.
-        product = self.product(*arguments, transposed=True) if transposed else self.product(*arguments)
+        product = (
+            self.product(*arguments, transposed=True) if transposed else self.product(*arguments)
+        )
         return tf.cast(product(tf.cast(x, tf.float32) if path == "native" else x), x.dtype)
 
     def weight_gradient(

@@ -76,7 +76,9 @@ class _KeptSteps:
     ) -> None:
         optimizer = self._optimizer
         if not _runs_natively():
-            return self._stock_step(self._stock._clip_gradients(optimizer, gradients), variables, rate)
+            return self._stock_step(
+                self._stock._clip_gradients(optimizer, gradients), variables, rate
+            )
         masks, rule = self._masks(), rules.rule_of(optimizer, rate)
         own = [masks.get(id(_resource(variable))) for variable in variables]
         scale = self._global_scale(gradients, own)

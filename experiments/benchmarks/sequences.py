@@ -108,8 +108,11 @@ class Workload:
 
         arrays = map(np.asarray, weights())
         kept = sum(np.count_nonzero(array) for array in arrays if array.shape[0] > 2 <= array.ndim)
+        return Job(call, expected, self.multiply_adds(kept))
+
+    def multiply_adds(self, for_a_row: int) -> float:
         rows = self.batch * (self.length or self.steps)
-        return Job(call, expected, float(kept * rows * (3 if self.training else 1)))
+        return float(for_a_row * rows * (3 if self.training else 1))
 
 
 def ours(
@@ -123,7 +126,9 @@ def ours(
     layer = workload.layer(structure, **options)
     step = workload.step(layer, kept_only=kept_only)
     call = Traced(step, *map(tf.constant, workload.data()), jit_compile=jit_compile)
-    return workload.job(call, layer.to_dense)
+    held = [layer.held(name) for name in layer.matrices]
+    each = sum(m.structure.cost(m.theta, m.shape).multiply_adds for m in held)
+    return workload.job(call, layer.to_dense)._replace(multiply_adds=workload.multiply_adds(each))
 
 
 def in_keras(workload: Workload, jit_compile: bool = False) -> Job:

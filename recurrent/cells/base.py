@@ -37,6 +37,7 @@ class NativeStep(NamedTuple):
     bias: tf.Tensor
     gain: tf.Tensor | None = None  # of the layer normalisation of an LSTM's recurrent product
 
+
 _SELF_CONTAINED: set[type] = set()
 
 

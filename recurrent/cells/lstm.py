@@ -59,7 +59,9 @@ class LSTMCell(GatedCell):
         gates = kernels.Gates(kind, str(activations["squashed"].name), *limits)
         bias = self.bias(constants, tf.float32)
         if self.layer_norm:
-            return NativeStep(gates, bias + constants["recurrent_bias"], constants["recurrent_gain"])
+            return NativeStep(
+                gates, bias + constants["recurrent_bias"], constants["recurrent_gain"]
+            )
         return NativeStep(gates, bias)
 
     def step(

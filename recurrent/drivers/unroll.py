@@ -80,12 +80,15 @@ def run(
     """The work of `unroll`, which the layers share, though their sequences are batch-major."""
     arguments.check_inputs(settings, x)
     if settings.path == "native" and x.dtype != tf.float32:
-        wide, weights = _in_float32(settings), tracing.in_float32(theta)
-        if isinstance(native_loop.choose(wide, arguments.theta(settings.cell, weights, constants, tf.float32)), str):
-            settings = dataclasses.replace(settings, path="einsum")
-        else:
-            results = run(wide, weights, tf.cast(x, tf.float32), given_flags, state0, recompute, constants)
+        # The native loop widens inputs of 16 bits, and rounds only its results.
+        scales, weights = cast(settings.scales, tf.float32), tracing.in_float32(theta)
+        wide = dataclasses.replace(settings, dtype=tf.float32, scales=scales)
+        checked = arguments.theta(settings.cell, weights, constants, tf.float32)
+        if isinstance(native_loop.choose(wide, checked), native_loop.NativeLoop):
+            rest = (given_flags, state0, recompute, constants)
+            results = run(wide, weights, tf.cast(x, tf.float32), *rest)
             return tf.nest.map_structure(lambda result: tf.cast(result, x.dtype), results)
+        settings = dataclasses.replace(settings, path="einsum")
     flags = arguments.flags(settings, x, given_flags)
     theta = arguments.theta(settings.cell, theta, constants, x.dtype)
     state0 = arguments.initial_state(settings, state0, x)
@@ -113,11 +116,6 @@ def run(
     if is_self_contained(settings.cell):
         return results
     return captures.guard_cell(settings.cell, results, theta, x, state0, bool(recompute))
-
-
-def _in_float32(settings: Settings) -> Settings:
-    """The native loop widens inputs of 16 bits, and rounds only its results."""
-    return dataclasses.replace(settings, dtype=tf.float32, scales=cast(settings.scales, tf.float32))
 
 
 def _run_segment(

@@ -14,7 +14,7 @@ class LoopTwin {
   explicit LoopTwin(const Loop& loop)
       : loop_(loop), size_(loop.recurrent.inputs), units_(loop.recurrent.units()) {}
 
-  Doubles inputs, bias, h0, c0, recurrent, projection;
+  Doubles inputs, bias, h0, c0, recurrent, projection, gain;
 
   struct Result {
     Doubles outputs, h, c;
@@ -29,7 +29,10 @@ class LoopTwin {
         const Size at = loop_.time_major ? t * loop_.batch + row : row * loop_.steps + t;
         if (!loop_.padding || !loop_.padding[at]) {
           if (loop_.reset && loop_.reset[at]) h.assign(h.size(), 0), c.assign(c.size(), 0);
+          const Doubles old_h = h, old_c = c;
           Step(t, row, RowOf(inputs, at, loop_.recurrent.outputs), h, c);
+          ZoneOut(loop_.held_h, t * loop_.batch + row, old_h, h);
+          ZoneOut(loop_.held_c, t * loop_.batch + row, old_c, c);
         }
         std::copy(h.begin(), h.end(), result.outputs.begin() + at * size_);
       }
@@ -64,11 +67,35 @@ class LoopTwin {
     return sum;
   }
 
+  void ZoneOut(const float* held, Size row, const Doubles& old, Doubles& state) const {
+    for (std::size_t i = 0; i < state.size(); ++i) {
+      const double share = held ? held[row * state.size() + i] : loop_.zoneout;
+      state[i] = share * old[i] + (1 - share) * state[i];
+    }
+  }
+
+  // The whole recurrent product, normalised if the loop has a gain.
+  Doubles Product(const Doubles& h, Size row) const {
+    Doubles product;
+    for (Size gate = 0; gate < loop_.gates(); ++gate) {
+      Doubles own(units_);
+      double mean = 0, variance = 0;
+      for (Size u = 0; u < units_; ++u) mean += (own[u] = Recurrent(h, row, gate, u)) / units_;
+      for (const double value : own) variance += (value - mean) * (value - mean) / units_;
+      for (Size u = 0; loop_.gain && u < units_; ++u) {
+        own[u] = (own[u] - mean) / std::sqrt(variance + 1e-5) * gain[gate * units_ + u];
+      }
+      product.insert(product.end(), own.begin(), own.end());
+    }
+    return product;
+  }
+
   void Step(Size t, Size row, const Doubles& x, Doubles& h, Doubles& c) const {
     const auto given = [&](Size gate, Size u) {
       return x[gate * units_ + u] + bias[gate * units_ + u];
     };
-    const auto z = [&](Size gate, Size u) { return given(gate, u) + Recurrent(h, row, gate, u); };
+    const Doubles product = Product(h, row);
+    const auto z = [&](Size gate, Size u) { return given(gate, u) + product[gate * units_ + u]; };
     Doubles m(units_), reset_h(units_);
     for (Size u = 0; loop_.cell == CellKind::kResetFirstGru && u < units_; ++u)
       reset_h[u] = Sigmoid(z(1, u)) * h[u];

@@ -14,7 +14,9 @@ namespace {
 constexpr double kTolerance = 300 * kEpsilon;
 constexpr Size kUnits = 21, kSteps = 3;
 
-enum class Extras { kNone, kSharedScale, kGateScales };  // The last two turn all options on.
+// Both kinds of scale turn on the padding, the resets, the noise and a projection. The last two
+// add zoneout and an LSTM's layer normalisation: to none of those options, or to all.
+enum class Extras { kNone, kSharedScale, kGateScales, kZoneoutRate, kZoneoutMasks };
 
 Doubles Widened(const Floats& values) { return {values.begin(), values.end()}; }
 
@@ -30,7 +32,7 @@ class Trial {
   Trial(const Engine& engine, CellKind cell, Activation activation, Kind kind, Extras extras,
         Size batch, int seats)
       : loop_(Describe(cell, activation, extras, batch)),
-        projected_(loop_.lstm() && extras != Extras::kNone),
+        projected_(loop_.lstm() && HasOptions(extras)),
         size_(projected_ ? 10 : kUnits),
         width_(loop_.gates() * kUnits),
         rows_(kSteps * batch),
@@ -40,25 +42,30 @@ class Trial {
     if (projected_) loop_.projection = &projection_matrix_;
     bias_ = Random(loop_.biases());
     loop_.bias = bias_.data(), loop_.h0 = h0_.data(), loop_.c0 = c0_.data();
-    if (extras != Extras::kNone) {
+    if (extras >= Extras::kZoneoutRate) loop_.zoneout = 0.3f;
+    if (extras >= Extras::kZoneoutRate && loop_.lstm()) loop_.gain = gain_.data();
+    if (extras == Extras::kZoneoutMasks)
+      loop_.held_h = held_h_.data(), loop_.held_c = held_c_.data();
+    if (HasOptions(extras)) {
       loop_.padding = padding_.get(), loop_.reset = reset_.get(), loop_.noise = noise_.data();
       (extras == Extras::kGateScales ? loop_.gate_scales : loop_.scale) = scales_.data();
     }
     Resources resources(seats);
     engine.forward(resources.workspace, loop_,
                    {inputs_.data(), outputs_.data(), h_.data(), c_.data(), activations_.data(),
-                    cells_.data(), hidden_.data()});
+                    cells_.data(), hidden_.data(), standard_.data(), gate_norms_.data()});
     dbias_ = Unwritten(loop_.biases());
     engine.backward(resources.workspace, loop_,
                     {activations_.data(), outputs_.data(), cells_.data(), doutputs_.data(),
                      dh_.data(), dc_.data(), dinputs_.data(), dbias_.data(), dh0_.data(),
-                     dc0_.data(), previous_.data(), dproduct_.data()});
+                     dc0_.data(), previous_.data(), dproduct_.data(), standard_.data(),
+                     gate_norms_.data(), dgain_.data(), drecurrent_.data()});
   }
 
   void CheckAgainstTwin() const {
     LoopTwin twin(loop_);
     twin.inputs = Widened(inputs_), twin.bias = Widened(bias_);
-    twin.h0 = Widened(h0_), twin.c0 = Widened(c0_);
+    twin.h0 = Widened(h0_), twin.c0 = Widened(c0_), twin.gain = Widened(gain_);
     twin.recurrent = recurrent_.full, twin.projection = projection_.full;
     const LoopTwin::Result expected = twin.Run();
     CheckAll(outputs_, expected.outputs, "the outputs are right");
@@ -70,6 +77,7 @@ class Trial {
     CheckGradient(twin, twin.h0, Widened(dh0_), "dh0 is right");
     CheckGradient(twin, twin.c0, Widened(dc0_), "dc0 is right");
     CheckGradient(twin, twin.recurrent, RecurrentGradient(), "the recurrent gradient is right");
+    if (loop_.gain) CheckGradient(twin, twin.gain, Widened(dgain_), "dgain is right");
     if (!projected_) return;
     Doubles dprojection(kUnits * size_);
     for (Size r = 0; r < rows_; ++r) {
@@ -81,6 +89,10 @@ class Trial {
   }
 
  private:
+  static bool HasOptions(Extras extras) {
+    return extras != Extras::kNone && extras != Extras::kZoneoutRate;
+  }
+
   static Loop Describe(CellKind cell, Activation activation, Extras extras, Size batch) {
     Loop loop{};
     loop.cell = cell, loop.activation = activation;
@@ -137,7 +149,7 @@ class Trial {
       const Size row = loop_.time_major ? r % loop_.batch : r / kSteps;
       for (Size i = 0; i < size_; ++i) {
         for (Size j = 0; j < width_; ++j) {
-          const double dz = dinputs_[r * width_ + j],
+          const double dz = (loop_.gain ? drecurrent_ : dinputs_)[r * width_ + j],
                        first = loop_.gru() ? dproduct_[r * width_ + j] : dz;
           double term = previous_[r * size_ + i] * first;
           if (loop_.cell == CellKind::kResetFirstGru) term += cells_[r * size_ + i] * (dz - first);
@@ -159,11 +171,13 @@ class Trial {
   const Floats inputs_ = Random(rows_ * width_), h0_ = Random(h_count_), c0_ = Random(c_count_);
   const Floats scales_ = Random(loop_.gates() * h_count_), noise_ = Random(rows_ * kUnits);
   const Floats doutputs_ = Random(rows_ * size_), dh_ = Random(h_count_), dc_ = Random(c_count_);
-  Floats bias_, dbias_;
+  const Floats gain_ = Random(width_), held_h_ = Random(rows_ * size_),
+               held_c_ = Random(rows_ * kUnits);
+  Floats bias_, dbias_, dgain_ = Unwritten(width_), gate_norms_ = Unwritten(rows_ * loop_.gates());
   Floats outputs_ = Unwritten(rows_ * size_), previous_ = outputs_;
   Floats h_ = Unwritten(h_count_), dh0_ = h_, c_ = Unwritten(c_count_), dc0_ = c_;
   Floats activations_ = Unwritten(rows_ * width_), dinputs_ = activations_,
-         dproduct_ = activations_;
+         dproduct_ = activations_, standard_ = activations_, drecurrent_ = activations_;
   Floats cells_ = Unwritten(rows_ * kUnits), hidden_ = cells_;
 };
 
@@ -174,7 +188,8 @@ int main() {
     for (int cell = 0; cell < 5; ++cell) {
       int number = 0;  // The activation and the batch go round at other paces than the loops.
       for (const Kind kind : {Kind::kDiagonal, Kind::kSparse, Kind::kMasked}) {
-        for (const Extras extras : {Extras::kNone, Extras::kSharedScale, Extras::kGateScales}) {
+        for (const Extras extras : {Extras::kNone, Extras::kSharedScale, Extras::kGateScales,
+                                    Extras::kZoneoutRate, Extras::kZoneoutMasks}) {
           for (const int seats : {1, 3}) {
             case_in_use = "cell " + std::to_string(cell) + ", case " + std::to_string(++number);
             const Size batch = number % 5 == 0 ? 1 : 9;

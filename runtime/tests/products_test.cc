@@ -35,7 +35,13 @@ const Case kCases[] = {
     {{Kind::kSparse, 71, 111, 3, 1, 5, 32}, 0.3, kRows},
     {{Kind::kSparse, 9, 20, 1, 1, 1, 16}, 0, {1, 37}},
     {{Kind::kSparse, 29, 40, 2, 1, 1, 16}, 0.5, {261}},
-    {{Kind::kSparse, 101, 267, 3, 1, 1, 1}, 0.3, {261}},
+    {{Kind::kSparse, 101, 267, 3, 1, 1, 1}, 0.2, {261}},
+    {{Kind::kSparse, 300, 267, 3, 1, 1, 1}, 0.1, {20}},
+    {{Kind::kMasked, 600, 70, 1, 1, 1, 1}, 0.04, {20}},
+    {{Kind::kSparse, 71, 111, 3, 1, 1, 1}, 0.95, {70}},
+    {{Kind::kSparse, 71, 111, 3, 1, 5, 32}, 1, {170}},
+    {{Kind::kSparse, 2050, 37, 1, 1, 4, 16}, 0.1, {65}},
+    {{Kind::kMasked, 2050, 37, 1, 1, 4, 16}, 0.1, {65}},
 };
 
 // Returns the class of the product. `usage` may name other rows than those that are run.
@@ -100,8 +106,7 @@ void AllCasesAreRight(const Engine& engine) {
     }
     WeightGradientIsRight(engine, 1, w, 0);
   }
-  const bool tall_tiles = instruction_set_in_use == "avx2";
-  Check(kernels.size() == 5u + tall_tiles, "the cases reach every class of product");
+  Check(kernels.size() == 6, "the cases reach every class of product");
 }
 
 void ARowOutsideTheMatrixIsRefused(const Engine& engine) {

@@ -10,6 +10,7 @@ import recurrent as rc
 from compressproj import kernels
 from compressproj.backend import paths, tracing
 from compressproj.kernels.loader import Library
+from compressproj.structures.rounded import Rounded
 from recurrent.drivers import native_loop
 from tests.helpers import op_types
 from tests.recurrent.test_own_cell import Leaky
@@ -41,6 +42,12 @@ class Doubled(cp.Dense):
         return 2 * theta["w"]
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class OwnProduct(Doubled):
+    def product(self, theta, shape, path, transposed=False):
+        return lambda x: 2 * tf.matmul(x, theta["w"], transpose_b=transposed)
+
+
 @pytest.fixture
 def choices(monkeypatch):
     """What `choose` has told the driver: a reason, or None for the native loop."""
@@ -60,8 +67,9 @@ def assert_choice(choices, function, reason, dtype="float32", **options):
     """`reason` is a part of the sentence, or None for the native loop. Returns the sentence."""
     traced = tf.function(function, autograph=False, **options)
     ops = op_types(traced, tf.ones([2, 2, 4], dtype))
-    (given,) = set(choices)
-    assert ("CompressprojLoop" in ops) == (given is None) == (reason is None)
+    given = choices[0]  # Under mixed precision, a second choice follows from a refusal.
+    native = bool({"CompressprojLoop", "CompressprojLoopV2"} & set(ops))
+    assert native == (given is None) == (reason is None)
     assert reason is None or (reason in given and given[0].isupper() and given.endswith("."))
     return given
 
@@ -75,20 +83,20 @@ LAYERS = {
     "einsum": (lambda: rc.Elman(4, path="einsum"), "'einsum' was asked for; use path='auto'"),
     "reference": (lambda: rc.Elman(4, path="reference"), "'reference' was asked for"),
     "float64": (lambda: rc.Elman(4, dtype="float64"), "not in float64; use float32"),
-    "mixed": (lambda: rc.Elman(4, dtype="mixed_bfloat16"), "not in bfloat16"),
-    "layer_norm": (lambda: rc.LSTM(4, layer_norm=True), "set layer_norm=False"),
-    "zoneout": (lambda: rc.Elman(4, zoneout=0.1), "set zoneout=0"),
+    "mixed": (lambda: rc.Elman(4, dtype="mixed_bfloat16"), None),
+    "mixed, own cell": (lambda: rc.RNN(Leaky(4, 4), dtype="mixed_bfloat16"), "and not Leaky"),
+    "layer_norm": (lambda: rc.LSTM(4, layer_norm=True), None),
+    "zoneout": (lambda: rc.Elman(4, zoneout=0.1), None),
     "lstm activation": (lambda: rc.LSTM(4, activation="relu"), "no activation=relu; use tanh."),
     "lstm gates": (lambda: rc.LSTM(4, recurrent_activation="relu"), "=relu; use sigmoid."),
     "gru activation": (lambda: rc.GRU(4, activation="elu"), "no activation=elu; use linear or"),
     "gru gates": (lambda: rc.GRU(4, recurrent_activation="tanh"), "no recurrent_activation=tanh"),
     "elman activation": (lambda: rc.Elman(4, activation=lambda x: x), "no activation=<lambda>"),
-    "factored": (lambda: rc.Elman(4, cp.LowRank(2)), "by LowRank(2); give recurrent_kernel a"),
-    "factored projection": (
-        lambda: rc.LSTM(4, {"projection": cp.LowRank(1)}, projection=2),
-        "give projection a",
-    ),
-    "own structure": (lambda: rc.Elman(4, Doubled()), "cannot multiply by Doubled()"),
+    "factored": (lambda: rc.Elman(4, cp.LowRank(2)), None),
+    "factored projection": (lambda: rc.LSTM(4, {"projection": cp.LowRank(1)}, projection=2), None),
+    "own structure": (lambda: rc.Elman(4, Doubled()), None),
+    "own product": (lambda: rc.Elman(4, OwnProduct()), "cannot multiply by OwnProduct()"),
+    "rounded inputs": (lambda: rc.Elman(4, Rounded(cp.Dense())), "give recurrent_kernel a"),
     "other cell": (lambda: rc.MultiplicativeRNN(4), "and not MultiplicativeRNNCell"),
     "own cell": (lambda: rc.RNN(Leaky(4, 4)), "and not Leaky"),
     "subclass": (lambda: rc.RNN(OtherGate(4, 4)), "OtherGate has its own gate,"),

@@ -1,12 +1,14 @@
 import concurrent.futures
+import dataclasses
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
-from tests.helpers import assert_close, normal, python
+from tests.helpers import assert_close, normal, op_types, python
 from tests.recurrent.oracles import check_cell
 
 KINDS = [
@@ -30,6 +32,87 @@ def test_odd_sizes_on_several_threads(isa, structure, batch):
         rc.GRUCell(21, 201, structure, reset_after=False),
     ]:
         check_cell(cell, "native", steps=4, batch=batch, resets=batch > 1)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Kronecker(cp.Structure):
+    """A user's own: `left ⊗ right`, with a permutation of single features between two stages."""
+
+    def variables(self, shape):
+        right = (shape.inputs // 3, shape.outputs // 3)
+        return {"left": cp.Variable((3, 3), scale=0.5, power=0), "right": cp.Variable(right)}
+
+    def to_dense(self, theta, shape):
+        whole = tf.einsum("ab,io->aiob", theta["left"], theta["right"])
+        return tf.reshape(whole, [shape.inputs, shape.outputs])
+
+    def stages(self, theta, shape):
+        return (
+            cp.stages.SharedStage(theta["right"], 3),
+            cp.stages.PermutationStage((3, shape.outputs // 3), (1, 0)),
+            cp.stages.SharedStage(theta["left"], shape.outputs // 3),
+        )
+
+
+CHAINS = [
+    cp.InputOutput(input_block=6, input_factor=2, output_block=9, output_factor=3),
+    cp.LowRank(5),
+    cp.LowRank(5, hand_over=cp.HandOver(decrement=0.3)),
+    cp.Monarch(3),
+    cp.MixedBlock(3),
+    Kronecker(),
+]
+
+
+@pytest.mark.parametrize("structure", CHAINS, ids=repr)
+def test_every_chain_of_stages_takes_the_loop(library, structure):
+    for cell in [
+        rc.LSTMCell(18, 198, structure, projection=54),
+        rc.GRUCell(18, 198, structure, reset_after=False),
+    ]:
+        assert rc.RNN(cell, input_dim=18).loop_choice() == (True, None)
+        check_cell(cell, "native", steps=3, batch=37, resets=True)
+
+
+def test_layer_normalisation_and_zoneout(isa):
+    for cell in [
+        rc.LSTMCell(21, 201, layer_norm=True),
+        rc.LSTMCell(21, 201, cp.LowRank(9), layer_norm=True, zoneout=0.2, projection=57),
+        rc.GRUCell(21, 201, zoneout=0.2, reset_after=False),
+    ]:
+        check_cell(cell, "native", steps=4, batch=37, resets=True)
+
+
+@pytest.mark.parametrize("structure", [cp.Pruned(0.5), cp.LowRank(3)], ids=repr)
+def test_the_random_masks_are_those_of_the_stock_loop(library, structure, rng):
+    x = tf.constant(normal(rng, 5, 4, 6))
+
+    def step(path):
+        keras.utils.set_random_seed(0)
+        options = {"zoneout": 0.3, "recurrent_dropout": 0.3, "layer_norm": True, "seed": 1}
+        layer = rc.LSTM(10, structure, return_sequences=True, path=path, **options)
+        with tf.GradientTape() as tape:
+            y = layer(x, training=True)
+        return [y, *tape.gradient(y, layer.trainable_variables)]
+
+    assert_close(step("native"), step("reference"), 1e-4)
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_mixed_precision_rounds_only_the_inputs_and_the_results(library, policy, rng):
+    def step(dtype, x):
+        keras.utils.set_random_seed(0)
+        layers = [rc.LSTM(10, cp.Pruned(0.5), dtype=dtype), cp.ProjectionLayer(4, dtype=dtype)]
+        with tf.GradientTape() as tape:
+            y = layers[1](layers[0](x))
+        assert y.dtype == layers[0].compute_dtype
+        native = {"CompressprojLoop", "CompressprojProduct"}
+        assert native <= set(op_types(lambda x: layers[0](x), x))
+        assert "CompressprojProduct" in op_types(lambda x: layers[1](x), x[:, 0])
+        return [tf.cast(y, tf.float32), *tape.gradient(y, layers[0].trainable_variables)]
+
+    x = tf.constant(normal(rng, 3, 40, 10))
+    assert_close(step(policy, x), step("float32", x), 0.02)
 
 
 def test_single_weights_over_many_rows_and_steps(isa):

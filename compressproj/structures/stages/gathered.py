@@ -120,7 +120,9 @@ def _weight_gradient(stage: BlockStage, x: tf.Tensor, dy: tf.Tensor, capacity: i
     def summed(x: tf.Tensor, dy: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Pair]]:
         def by_blocks() -> tf.Tensor:
             batches = Batches.of(numbers >= 0, grid.block, capacity)
-            sums = batches.gradient(_padded(x, grid, outputs=False), _padded(dy, grid, outputs=True))
+            sums = batches.gradient(
+                _padded(x, grid, outputs=False), _padded(dy, grid, outputs=True)
+            )
             return stage.picked(sums, batches.slots)
 
         def in_full() -> tf.Tensor:

@@ -35,7 +35,9 @@ class PermutationStage(Stage):
 
     def operand(self) -> kernels.Operand:
         """The last axes that stay in their places move together, as spans."""
-        moved = max((axis + 1 for axis, source in enumerate(self.order) if axis != source), default=0)
+        moved = max(
+            (axis + 1 for axis, source in enumerate(self.order) if axis != source), default=0
+        )
         spans = np.arange(math.prod(self.axes[:moved])).reshape(self.axes[:moved])
         sources = spans.transpose(self.order[:moved]).ravel()
         return kernels.permutation(sources, math.prod(self.axes[moved:]))

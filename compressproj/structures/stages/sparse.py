@@ -69,7 +69,9 @@ class SparseStage(BlockStage):
     def reordered(self, order: np.ndarray) -> "SparseStage":
         """Each row of a block becomes a block. The rows of a column then no longer rise."""
         (height, width), inputs = self.grid.block, self.grid.inputs
-        rows = tf.reshape(tf.convert_to_tensor(self.block_rows)[:, None] * height + tf.range(height), [-1])
+        rows = tf.reshape(
+            tf.convert_to_tensor(self.block_rows)[:, None] * height + tf.range(height), [-1]
+        )
         values = tf.reshape(self.values, [-1, 1, width])
         if inputs % height:  # The rows past the edge multiply the last input by zero.
             values = tf.where(rows[:, None, None] < inputs, values, tf.zeros([], values.dtype))

@@ -107,7 +107,8 @@ inline std::unique_ptr<const Product> PrepareProduct(Workspace& workspace, const
     return std::make_unique<DenseProduct>(workspace, matrix, usage);
   }
   if (SuitsTurning(matrix, rows)) {
-    return PrepareProduct(workspace, Turned(workspace, matrix).WithValues(), {!transposed, rows, calls});
+    return PrepareProduct(workspace, Turned(workspace, matrix).WithValues(),
+                          {!transposed, rows, calls});
   }
   if (UseTallTiles(matrix, rows, calls)) {
     return std::make_unique<SingleProduct>(workspace, matrix, usage);

@@ -1,6 +1,6 @@
-// The sparse kernels keep a tile of all the inputs in the cache, and stream the outputs. A matrix of
-// far more inputs than outputs, such as a tied embedding, is therefore *turned*: its transpose is
-// made a sparse matrix of its own, and the opposite product runs on that.
+// The sparse kernels keep a tile of all the inputs in the cache, and stream the outputs. A matrix
+// of far more inputs than outputs, such as a tied embedding, is therefore *turned*: its transpose
+// is made a sparse matrix of its own, and the opposite product runs on that.
 #pragma once
 
 #include "sparse/entries.h"
@@ -27,7 +27,9 @@ class Turned {
     std::fill_n(starts, given.grid_rows() + 2, 0);
     ForBlocks([&](Size, Size row, Size) { ++starts[row + 2]; });
     std::partial_sum(starts, starts + given.grid_rows() + 2, starts);
-    ForBlocks([&](Size block, Size row, Size column) { index[places_[block] = starts[row + 1]++] = column; });
+    ForBlocks([&](Size block, Size row, Size column) {
+      index[places_[block] = starts[row + 1]++] = column;
+    });
     const Layout layout{Kind::kSparse, given.outputs, given.inputs, 1, 1, width_, height_};
     matrix_ = {layout, nullptr, index, starts, blocks_ * height_ * width_};
   }

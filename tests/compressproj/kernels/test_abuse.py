@@ -6,6 +6,7 @@ import os
 from unittest import mock
 
 import hypothesis
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 import compressproj as cp
 import recurrent as rc
 from compressproj import kernels
-from compressproj.kernels import loops, products
+from compressproj.kernels import loops, products, updates
 from tests.helpers import assert_close, normal
 
 OPS = [
@@ -22,6 +23,13 @@ OPS = [
     "weight_gradient",
     "loop",
     "loop_gradient",
+    "loop_v2",
+    "loop_gradient_v2",
+    "lookup",
+    "lookup_gradient",
+    "convolution",
+    "convolution_gradient",
+    "squared_norm",
     "cross_entropy",
     "cross_entropy_gradient",
 ]
@@ -43,15 +51,27 @@ def calls(library):
                 return op(*inputs, **named)
 
             patch.setattr(library.ops, f"compressproj_{name}", recording)
-        for structure in cp.BlockDiagonal(2), cp.Pruned(0.9, (2, 4)), cp.BlockSparse(0.8):
-            for cell in rc.LSTMCell(6, 10, structure, projection=4), rc.GRUCell(6, 10, structure):
+        sparse = [cp.Pruned(0.9, (2, 4)), cp.BlockSparse(0.8)]
+        for structure in [cp.BlockDiagonal(2), cp.Monarch(2), cp.MixedBlock(2), *sparse]:
+            for cell in [
+                rc.LSTMCell(6, 10, structure, projection=4),
+                rc.LSTMCell(6, 10, structure, layer_norm=True, zoneout=0.5),
+                rc.GRUCell(6, 10, structure),
+            ]:
                 theta, x = cell.init(), tf.ones([8, 33, 6])
                 with tf.GradientTape() as tape:
                     tape.watch(x)
                     tape.watch(weights := [v for v in theta.values() if v.dtype.is_floating])
-                    y, _ = rc.unroll(cell, theta, x, padding=np.eye(8, 33), path="native")
+                    y, _ = rc.unroll(cell, theta, x, padding=np.eye(8, 33), training=True)
                     losses = kernels.cross_entropy(tf.ones([8, 33], tf.int32), y)
                 tape.gradient(losses, [x, *weights])
+        for structure in sparse:
+            layers = [keras.layers.Embedding(9, 16), keras.layers.Conv1D(32, 3, padding="same")]
+            model = keras.Sequential([keras.Input((5,), dtype="int32"), *layers])
+            model = cp.compress(model, structure, check=False)
+            with tf.GradientTape() as tape:
+                y = model(tf.ones([2, 5], tf.int32))
+            updates.squared_norm(kernels.flat(tape.gradient(y, model.trainable_variables)[1]))
     return made
 
 
@@ -96,6 +116,23 @@ def test_wrong_tensors_and_attributes(calls, library, name, data):
             attributes[place] = data.draw(numbers)
     with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.ResourceExhaustedError):
         assert all(isinstance(y, tf.Tensor) for y in tf.nest.flatten(op(**inputs, **attributes)))
+
+
+@pytest.mark.parametrize(
+    "rule, variables, message",
+    [
+        ("adam", [tf.ones([2, 3])], "another number of slots"),
+        ("lion", [tf.ones([2, 3])], "Unknown rule"),
+        ("sgd", [tf.ones([2, 3]), tf.ones([3, 2])], "must have the shape"),
+        ("sgd", [tf.ones([2, 3], tf.float16)], "must be float32"),
+        ("adam", [tf.ones([2, 3])] * 5, "Unknown rule"),
+    ],
+)
+def test_an_update_refuses_variables_that_do_not_fit(library, rule, variables, message):
+    variables = [tf.Variable(value) for value in variables]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        updates.update(rule, updates.Numbers(rate=1.0), kernels.flat(tf.ones([2, 3])), variables)
+    assert all((variable.numpy() == 1).all() for variable in variables)
 
 
 @pytest.mark.parametrize("rows", [1, 5])

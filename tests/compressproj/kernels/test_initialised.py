@@ -7,11 +7,13 @@ bits. The ops' hidden outputs count too: `tf.debugging.enable_check_numerics` re
 import ctypes
 import itertools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import compressproj as cp
+import recurrent as rc
 from compressproj import kernels
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Draw, cast
@@ -138,6 +140,20 @@ def test_loops_with_every_combination_of_options(isa, checked, cell, rng):
         size = SIZES[rng.choice(len(SIZES), p=[0.05, 0.05, 0.05, 0.15, 0.3, 0.4])]
         run_loop(cell, list(itertools.compress(OPTIONS, chosen)), *size, rng)
     assert checked.count("compressproj_loop_gradient") == 2 ** len(OPTIONS)
+
+
+@pytest.mark.parametrize(
+    "structure", [cp.Pruned(0.9, (4, 16)), cp.BlockSparse(0.5, (5, 3))], ids=repr
+)
+def test_lookups_convolutions_chains_and_normalisation(isa, checked, structure, rng):
+    layers = [keras.layers.Embedding(9, 17), keras.layers.Conv1D(33, 3, padding="same")]
+    model = keras.Sequential([keras.Input((5,), dtype="int32"), *layers])
+    model = cp.compress(model, structure, check=False)
+    last = rc.LSTM(21, cp.MixedBlock(3), layer_norm=True, zoneout=0.2, projection=9)
+    with tf.GradientTape() as tape:
+        y = last(model(rng.integers(9, size=(3, 5))), mask=tf.constant(rng.random((3, 5)) < 0.7))
+    tape.gradient(y, [*model.trainable_variables, *last.trainable_variables])
+    assert {"compressproj_convolution_gradient", "compressproj_loop_gradient_v2"} <= set(checked)
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (1,), (3, 1), (2, 3, 19), (70, 1003)])

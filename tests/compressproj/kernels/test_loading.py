@@ -102,17 +102,23 @@ def test_an_unknown_instruction_set_is_an_error(library, monkeypatch):
 
 def test_the_declared_c_api_is_tensorflows(library, tmp_path):
     """Compiles our declarations with TensorFlow's own types, against TensorFlow's prototypes."""
-    header = (build.SOURCES / "tf_api.h").read_text()
-    members = " ".join(header[header.index("using Status") : header.rindex("};")].split())
-    members = members.replace('Find( "', "(").replace('Find("', "(").replace('")', ")")
+
+    def declared(name, first, after):
+        header = (build.SOURCES / name).read_text().partition(after)[0]
+        members = " ".join(header[header.index(first) : header.rindex("};")].split())
+        return members.replace('Find( "', "(").replace('Find("', "(").replace('")', ")")
+
+    members = declared("tf_api.h", "using Status", "inline const")
     (tmp_path / "check.cc").write_text(
         '#include <cstdint>\n#include "tensorflow/c/kernels.h"\n#include "tensorflow/c/ops.h"\n'
+        '#include "tensorflow/c/kernels_experimental.h"\n'
         "using DataType = TF_DataType; using StatusCode = TF_Code;\n"
         "using AllocatorAttributes = TF_AllocatorAttributes;\n"
         "static_assert(TF_FLOAT == 1 && TF_UINT8 == 4 && sizeof(TF_DataType) == 4);\n"
         "static_assert(TF_INVALID_ARGUMENT == 3 && TF_RESOURCE_EXHAUSTED == 8);\n"
         "static_assert(TF_ALLOCATOR_ATTRIBUTES_STRUCT_SIZE == sizeof(size_t) + 1);\n"
         f"struct Api {{ {members} }};\n"
+        f"struct VariableApi {{ {declared('tf_variables.h', 'using Copy', 'inline const')} }};\n"
     )
     command = ["c++", "-std=c++17", "-fsyntax-only", "-w", f"-I{tf.sysconfig.get_include()}"]
     result = subprocess.run([*command, tmp_path / "check.cc"], capture_output=True, text=True)
