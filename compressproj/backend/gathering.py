@@ -36,7 +36,7 @@ class Batches:
 
     @classmethod
     def of(cls, kept: tf.Tensor, block: tuple[int, int], capacity: int) -> "Batches":
-        """`kept` is `bool[rows, columns]`. If more than `capacity` are, the result means nothing."""
+        """`kept` is `bool[rows, columns]`. The result is void if more than `capacity` are."""
         (rows, columns), depth = kept.shape, -(-_INPUTS // block[0])
         bunches = -(-columns // _BUNCH)
         flags = tf.cast(kept, tf.int32)

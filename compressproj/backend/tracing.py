@@ -125,6 +125,11 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """No tape sees the ops inside, so a loop there keeps nothing of its steps."""
+    return record.stop_recording()
+
+
 def may_need_gradient(tensor: tf.Tensor) -> bool:
     """An eager tape knows what it watches. A graph drops the gradients that nothing asks for."""
     return not tf.executing_eagerly() or record.should_record_backprop([tensor])

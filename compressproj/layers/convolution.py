@@ -121,7 +121,7 @@ class Convolution(ProjectionLayer):
         stage = Held(*self.matrices["kernel"], tracing.in_float32(theta)).only_stage()
         if not isinstance(stage, BlockStage):
             return None
-        by_tap = np.arange(self.input_dim).reshape(self.channels, -1).T.ravel()
+        by_tap = np.arange(stage.sizes[0]).reshape(self.channels, -1).T.ravel()
         return stage.reordered(by_tap).operand()
 
     def _by_patches(self, x: tf.Tensor, operand: kernels.Operand) -> tf.Tensor:

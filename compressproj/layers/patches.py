@@ -24,7 +24,7 @@ class Axis(NamedTuple):
 
 
 def places(axes: Sequence[Axis]) -> tf.Tensor:
-    """`[*outputs, taps]`: a position among all the input's, counted row by row, or -1 for padding."""
+    """`[*outputs, taps]`: a position of the input, counted row by row, or -1 for padding."""
     flat, inside = tf.constant(0), tf.constant(True)
     for number, axis in enumerate(axes):
         # The outputs of all axes come first, and then their taps.

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
@@ -17,7 +17,7 @@ from compressproj.training import optimizers, rules
 from compressproj.training.updates import structured_layers
 
 Given = TypeVar("Given", bound=Optimizer)
-Gradient = tf.Tensor | tf.IndexedSlices
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:
@@ -35,9 +35,7 @@ def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:
       model: the model or the layer that it trains, which need not be built yet.
     """
     if not isinstance(optimizer, Optimizer):
-        raise ValueError(
-            f"optimizer must be a Keras optimizer such as keras.optimizers.Adam(), got {optimizer!r}."
-        )
+        raise ValueError(f"optimizer must be a Keras optimizer such as Adam(), got {optimizer!r}.")
     structured_layers(model)  # It refuses what is no layer.
     for each in optimizers.unwrapped(optimizer):
         if isinstance(earlier := getattr(each._backend_update_step, "__self__", None), _KeptSteps):
@@ -76,24 +74,22 @@ class _KeptSteps:
     ) -> None:
         optimizer = self._optimizer
         if not _runs_natively():
-            return self._stock_step(
-                self._stock._clip_gradients(optimizer, gradients), variables, rate
-            )
+            self._stock_step(self._stock._clip_gradients(optimizer, gradients), variables, rate)
+            return
         masks, rule = self._masks(), rules.rule_of(optimizer, rate)
         own = [masks.get(id(_resource(variable))) for variable in variables]
         scale = self._global_scale(gradients, own)
         left = []  # for the optimizer itself
         for gradient, variable, mask in zip(gradients, variables, own, strict=True):
-            if _is_plain(gradient) and _resource(variable).dtype == tf.float32:
+            if _resource(variable).dtype != tf.float32 or gradient.dtype != tf.float32:
+                left.append((self._clipped(gradient, scale), variable))
+            elif _is_plain(gradient):
                 matrix = _as_matrix(gradient, mask)
                 self._native_step(rule, variable, matrix, self._clipping(matrix, scale))
-                continue
-            gradient = self._clipped(gradient, scale)
-            # Without state or decay, the optimizer's own step touches just the rows looked up.
-            if mask and gradient.dtype == tf.float32 and (rule.slots or optimizer.weight_decay):
-                self._rows_step(rule, variable, gradient, mask)
-            else:
-                left.append((gradient, variable))
+            elif mask and (rule.slots or optimizer.weight_decay or scale is not None):
+                self._rows_step(rule, variable, self._clipped(gradient, scale), mask)
+            else:  # Plain SGD touches just the rows that were looked up.
+                left.append((self._clipped(gradient, scale), variable))
         if left:
             self._stock_step([g for g, _ in left], [v for _, v in left], rate)
 
@@ -119,12 +115,12 @@ class _KeptSteps:
         updates.update(rule.name, numbers, gradient, list(map(_resource, written)), squares)
 
     def _rows_step(
-        self, rule: rules.Rule, variable: keras.Variable, rows: tf.IndexedSlices, mask: _Mask
+        self, rule: rules.Rule, variable: keras.Variable, clipped: Gradient, mask: _Mask
     ) -> None:
         """Where a row was looked up twice, Keras squares its two gradients before it adds them."""
-        squares = tf.IndexedSlices(tf.square(rows.values), rows.indices, rows.dense_shape)
-        dense, squares = (tf.ensure_shape(each, variable.shape) for each in (rows, squares))
-        self._native_step(rule, variable, _as_matrix(dense, mask), {}, squares)
+        squares = tf.convert_to_tensor(keras.ops.square(clipped)) if rule.slots else None
+        matrix = _as_matrix(tf.ensure_shape(clipped, variable.shape), mask)
+        self._native_step(rule, variable, matrix, {}, squares)
 
     def _global_scale(
         self, gradients: Sequence[Gradient], masks: Sequence[_Mask | None]
@@ -148,7 +144,7 @@ class _KeptSteps:
         return gradient * tf.cast(scale, gradient.dtype)
 
     def _masks(self) -> dict[int, _Mask]:
-        """By the `id` of the weights. A subclass with its own `to_dense` may read under its mask."""
+        """By the `id` of the weights. A subclass with its own `to_dense` may read all of them."""
         layers = [layer for model in self._models for layer in structured_layers(model)]
         matrices = [layer.held(name) for layer in layers for name in layer.matrices]
         return {

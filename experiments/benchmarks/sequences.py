@@ -108,7 +108,7 @@ class Workload:
 
         arrays = map(np.asarray, weights())
         kept = sum(np.count_nonzero(array) for array in arrays if array.shape[0] > 2 <= array.ndim)
-        return Job(call, expected, self.multiply_adds(kept))
+        return Job(call, expected, self.multiply_adds(int(kept)))
 
     def multiply_adds(self, for_a_row: int) -> float:
         rows = self.batch * (self.length or self.steps)

@@ -107,7 +107,8 @@ def _gathered(stage: BlockStage, transposed: bool, capacity: int) -> Product:
             pair = (dy, x) if transposed else (x, dy)
             return own.einsum(not transposed)(dy), _weight_gradient(own, *pair, capacity)
 
-        y = tf.cond(fits, lambda: by_blocks(x), lambda: in_full(x)) if in_full else by_blocks(x)
+        with tracing.unrecorded():
+            y = tf.cond(fits, lambda: by_blocks(x), lambda: in_full(x)) if in_full else by_blocks(x)
         return y, gradient
 
     return lambda x: product(x, weights)
@@ -134,7 +135,8 @@ def _weight_gradient(stage: BlockStage, x: tf.Tensor, dy: tf.Tensor, capacity: i
             return own.einsum(True)(dy), own.einsum(False)(x)
 
         fits = _fits(stage, numbers, capacity)
-        return by_blocks() if fits is None else tf.cond(fits, by_blocks, in_full), gradient
+        with tracing.unrecorded():
+            return by_blocks() if fits is None else tf.cond(fits, by_blocks, in_full), gradient
 
     return summed(x, dy)
 
