@@ -3,7 +3,7 @@
 from compressproj.kernels.convolutions import convolution
 from compressproj.kernels.loader import load
 from compressproj.kernels.lookups import lookup
-from compressproj.kernels.loops import Gates, loop
+from compressproj.kernels.loops import Gates, Norm, loop
 from compressproj.kernels.losses import cross_entropy
 from compressproj.kernels.operands import (
     Operand,
@@ -21,6 +21,7 @@ from compressproj.kernels.products import product
 
 __all__ = [
     "Gates",
+    "Norm",
     "Operand",
     "block_diagonal",
     "by_gate",

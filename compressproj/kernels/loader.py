@@ -14,6 +14,7 @@ import tensorflow as tf
 from compressproj.kernels import build, cores
 
 _FOLDER = Path(__file__).parent
+_MOST_THREADS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,14 @@ class Library:
 
     @property
     def threads(self) -> int:
-        """TensorFlow's number of threads within an op if one is set, or else one for each core."""
+        """`COMPRESSPROJ_THREADS`, else TensorFlow's threads within an op, else one a core."""
+        if own := os.environ.get("COMPRESSPROJ_THREADS"):
+            if not (own.isascii() and own.isdigit() and 1 <= int(own) <= _MOST_THREADS):
+                raise ValueError(
+                    f"COMPRESSPROJ_THREADS must be a whole number from 1 to {_MOST_THREADS}, got "
+                    f"{own!r}; correct it, or unset it for one thread on each core."
+                )
+            return int(own)
         setting = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
         chosen = tf.config.threading.get_intra_op_parallelism_threads()
         chosen = chosen or (int(setting) if setting.isdigit() else 0)

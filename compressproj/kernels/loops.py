@@ -21,6 +21,14 @@ class Gates(NamedTuple):
     clip: float = 0.0  # It clips the gradient of its pre-activations likewise.
 
 
+class Norm(NamedTuple):
+    """An LSTM's layer normalisation, gate by gate."""
+
+    gain: tf.Tensor
+    epsilon: float
+    with_inputs: bool  # It covers the input's product too, and not only the recurrent one.
+
+
 class _Inputs(NamedTuple):
     """The inputs of the loop op, in its order. An empty tensor stands for one that is not given."""
 
@@ -68,7 +76,11 @@ class _Attributes(NamedTuple):
     time_major: bool
     cap: float
     clip: float
+    # The second version of the ops has these too.
     zoneout: float | None = None
+    epsilon: float | None = None
+    normalizes_inputs: bool | None = None
+    update_first: bool | None = None
 
 
 def loop(
@@ -83,9 +95,10 @@ def loop(
     reset: tf.Tensor | None = None,
     recurrent_scale: tf.Tensor | None = None,
     noise: tf.Tensor | None = None,
-    gain: tf.Tensor | None = None,
+    norm: Norm | None = None,
     zoneout: float = 0.0,
     held: Sequence[tf.Tensor] = (),
+    update_first: bool = False,
     reverse: bool = False,
     time_major: bool = True,
 ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
@@ -94,17 +107,19 @@ def loop(
     `state0` is `(h,)` or `(h, c)`. `padding` and `reset` are boolean, with the two leading axes of
     `inputs`. `recurrent_scale` multiplies h before the recurrent product: it is `[batch, h]`, or
     one such for each gate. `noise`, which is always time-major, multiplies an LSTM's update.
-    With `gain`, an LSTM normalises its recurrent product, and multiplies it by that. Under
-    `zoneout`, the state holds on to that share of its old value, or else to the shares `held`:
-    one time-major sequence for each field. Returns every step's h, and the final state.
+    Under `zoneout`, the state holds on to that share of its old value, or else to the shares
+    `held`: one time-major sequence for each field. With `update_first`, an LSTM's gates are in
+    Lingvo's order. Returns every step's h, and the final state.
     """
     nothing, never = tf.constant([], tf.float32), tf.constant([], tf.bool)
     projection = projection or operands.dense(tf.zeros([0, 0]))
     op, more = loader.ops().compressproj_loop, {}
-    if gain is not None or zoneout:
+    if norm or zoneout or update_first:
         op, (held_h, held_c, *_) = loader.ops().compressproj_loop_v2, (*held, nothing, nothing)
-        gain = nothing if gain is None else gain
-        more = {"gain": gain, "held_h": held_h, "held_c": held_c, "zoneout": float(zoneout)}
+        gain, epsilon, with_inputs = norm or (nothing, 0.0, False)
+        more = {"gain": gain, "epsilon": float(epsilon), "normalizes_inputs": with_inputs}
+        more |= {"held_h": held_h, "held_c": held_c, "zoneout": float(zoneout)}
+        more["update_first"] = update_first
     results = op(
         sequence=inputs,
         bias=bias,
@@ -155,6 +170,7 @@ def _loop_gradient(
     normalized = given.gain is not None and given.gain.shape != [0]
     if normalized:
         gradients["gain"] = back.dgain
+        gradients["sequence"] = back.drecurrent if attributes.normalizes_inputs else back.dinputs
     for name, gradient in gradients.items():
         gradient.set_shape(getattr(given, name).shape)
     needed = products.wanted(op, _Inputs._fields)
@@ -180,7 +196,11 @@ def _present(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attributes_of(op: tf.Operation) -> _Attributes:
-    names = _Attributes._fields if op.type.endswith("V2") else _Attributes._fields[:-1]
+    names = [
+        n
+        for n in _Attributes._fields
+        if op.type.endswith("V2") or n not in _Attributes._field_defaults
+    ]
     given = _Attributes(*map(op.get_attr, names))
     if given.cell:
         return given._replace(cell=tf.compat.as_str(given.cell))

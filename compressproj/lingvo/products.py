@@ -11,8 +11,10 @@ import tensorflow as tf
 from lingvo.core import layers, lstm_frnn_layer, rnn_cell
 from lingvo.core.py_utils import NestedMap
 
-from compressproj.lingvo import slots
+from compressproj.backend import paths
+from compressproj.lingvo import loop, slots
 from compressproj.lingvo.reading import CompressedWeight
+from compressproj.structures.stages.base import chain_product
 
 _Stock: TypeAlias = Callable[..., tf.Tensor]
 _Weight: TypeAlias = tf.Tensor | tf.Variable | CompressedWeight
@@ -51,13 +53,15 @@ def mix(
 def project_inputs(
     stock: _Stock, self: lstm_frnn_layer.LSTMCellExt, theta: NestedMap, inputs: NestedMap
 ) -> tf.Tensor:
-    """Multiplies `[x, 0]` by the whole of `wm`, and does not read `wm_i`.
+    """Multiplies x by its part of `wm`, and does not read `wm_i`.
 
     The caller cuts `wm_i` and `wm_h` from `wm`, and may have cut them from the unmasked weight.
     """
     if not isinstance(theta.get("wm"), CompressedWeight):
         return stock(self, theta, inputs)
     x = tf.concat(inputs.act, -1)
+    if x.dtype == tf.float32 and paths.resolve(slots.path_of(self), x.dtype) == "native":
+        return chain_product(loop.halves(self, theta.wm)[0], "native", False)(x)
     return theta.wm.times(tf.pad(x, [[0, 0], [0, 0], [0, self.output_size]]))
 
 
@@ -73,49 +77,9 @@ def mix_with_projected(
     return inputs + theta.wm.times(tf.pad(state0.m, [[0, 0], [self.params.num_input_nodes, 0]]))
 
 
-def dense_weights(
-    stock: Callable[..., NestedMap], self: layers.SimpleFullSoftmax, theta: NestedMap
-) -> NestedMap:
-    """Returns the softmax's weights as real tensors, since they go into loops and tied lookups."""
-    return stock(self, theta).Transform(tf.convert_to_tensor)
-
-
-def _shards(self: layers.SimpleFullSoftmax, theta: NestedMap) -> CompressedWeight | None:
-    """Joins the softmax's shards into one weight of `[inputs, classes]`.
-
-    It returns None if the product needs the dense matrix.
-    """
-    shards = [theta[name] for name in slots.slots(self)]
-    if self.wm_transposed or not all(isinstance(shard, CompressedWeight) for shard in shards):
-        return None
-    return CompressedWeight([part for shard in shards for part in shard.parts])
-
-
-def logits(
-    stock: _Stock,
-    self: layers.SimpleFullSoftmax,
-    theta: NestedMap,
-    inputs: tf.Tensor | list[tf.Tensor],
-) -> tf.Tensor:
-    if (matrix := _shards(self, theta)) is None:
-        return stock(self, theta, inputs)
-    weights = NestedMap(wm=matrix)
-    if self.params.use_bias:
-        weights.bias = tf.concat([theta[f"bias_{i}"] for i in range(self.params.num_shards)], 0)
-    return self._LogitsUsingConcatenatedWeights(weights, self._GetInputs(inputs))
-
-
-def simple_logits(
-    stock: _Stock, self: layers.SimpleFullSoftmax, theta: NestedMap, inputs: tf.Tensor
-) -> tf.Tensor:
-    matrix = _shards(self, theta)
-    return stock(self, theta, inputs) if matrix is None else matrix.times(inputs)
-
-
 def look_up(
     stock: _Stock, self: layers.SimpleEmbeddingLayer, table: _Weight, ids: tf.Tensor
 ) -> tf.Tensor:
     if not isinstance(table, CompressedWeight):
         return stock(self, table, ids)
-    ((slot, theta),) = table.parts
-    return slot.structure.lookup(theta, ids, slot.shape)
+    return table.rows(ids)

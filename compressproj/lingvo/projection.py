@@ -41,6 +41,6 @@ class ProjectionLayer(base_layer.BaseLayer):
         """The outputs are zero where `paddings[..., 1]` is 1."""
         p, slot = self.params, slots.slots(self)["w"]
         x = tf.cast(inputs, py_utils.FPropDtype(p))
-        y = slot.structure.apply(slot.theta(theta), x, slot.shape, slot.path(p.path))
+        y = slot.structure.apply(slot.tapped(slot.theta(theta)), x, slot.shape, slot.path(p.path))
         y = activations.GetFn(p.activation)(y + theta.b if p.has_bias else y)
         return y if paddings is None else py_utils.ApplyPadding(paddings, y)

@@ -14,33 +14,42 @@ from typing import Any
 import tensorflow as tf
 from lingvo.core import base_layer, py_utils
 
-from compressproj.core.theta import Theta
+from compressproj.core.theta import Theta, cast
 from compressproj.lingvo.slots import Slot, is_stock, slots
+from compressproj.structures.matrices import Held
 
 
 class CompressedWeight:
-    """Stands in `theta` for a dense weight: one matrix, or the shards of one.
+    """Stands in `theta` for a dense weight.
 
     The stock layers' products go through `times`. Any other op reads it as the dense matrix.
     """
 
     name = "compressed"  # Lingvo logs the name of each weight.
 
-    def __init__(self, parts: Sequence[tuple[Slot, Theta]]) -> None:
-        self.parts = parts
-        self.dtype = next(v.dtype.base_dtype for v in parts[0][1].values() if v.dtype.is_floating)
-        outputs = sum(slot.shape.outputs for slot, _ in parts)
-        self.shape = tf.TensorShape([parts[0][0].shape.inputs, outputs])
+    def __init__(self, slot: Slot, theta: Theta) -> None:
+        self.slot, self.theta = slot, theta
+        self.dtype = next(v.dtype.base_dtype for v in theta.values() if v.dtype.is_floating)
+        self.shape = tf.TensorShape([slot.shape.inputs, slot.shape.outputs])
 
     def get_shape(self) -> tf.TensorShape:
         return self.shape
 
-    def times(self, x: tf.Tensor) -> tf.Tensor:
-        results = [s.structure.apply(theta, x, s.shape, s.path()) for s, theta in self.parts]
-        return tf.concat(results, -1) if len(results) > 1 else results[0]
+    def held(self) -> Held:
+        theta = cast(self.slot.tapped(self.theta), self.dtype)
+        return Held(self.slot.structure, self.slot.shape, theta)
+
+    def times(self, x: tf.Tensor, transposed: bool = False) -> tf.Tensor:
+        structure, shape, theta, _ = self.held()
+        multiply = structure.input_gradient if transposed else structure.apply
+        return multiply(theta, x, shape, self.slot.path())
+
+    def rows(self, ids: tf.Tensor) -> tf.Tensor:
+        return self.held().rows(ids, self.slot.path())
 
     def dense(self, *_: object, **__: object) -> tf.Tensor:
-        return tf.concat([s.structure.to_dense(theta, s.shape) for s, theta in self.parts], 1)
+        held = self.held()
+        return held.structure.to_dense(held.theta, held.shape)
 
 
 def _on_the_matrix(method: str) -> Callable[..., tf.Tensor]:
@@ -65,7 +74,7 @@ class View(py_utils.NestedMap):
 
     def __getattr__(self, name: str) -> Any:
         if name in self._slots and _is_stored(self, name, slot := self._slots[name]):
-            return slot.structure.to_dense(slot.theta(self), slot.shape)
+            return CompressedWeight(slot, slot.theta(self)).dense()
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -83,9 +92,7 @@ def bound(layer: base_layer.BaseLayer, theta: py_utils.NestedMap) -> py_utils.Ne
         return theta
     theta = py_utils.NestedMap(theta)
     for name, slot in stored.items():
-        theta[name] = CompressedWeight(
-            [(slot, {key: theta.pop(n) for key, n in slot.names.items()})]
-        )
+        theta[name] = CompressedWeight(slot, {key: theta.pop(n) for key, n in slot.names.items()})
     return theta
 
 

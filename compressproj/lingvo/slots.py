@@ -8,17 +8,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
-from lingvo.core import gshard_layers, py_utils
+from lingvo.core import cluster_factory, gshard_layers, py_utils
 from lingvo.core.base_layer import BaseLayer
 from lingvo.core.hyperparams import Params
 
 from compressproj.backend import tracing
 from compressproj.core import checkpoints
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, Tensors, Variable
+from compressproj.core.theta import Arrays, Draw, Tensors, Theta, Variable
 from compressproj.structures import Pruned, Structure
 from compressproj.structures.base import checked_variables
-from compressproj.structures.scheduled import restarts_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +29,24 @@ class Slot:
     stack: tuple[int, ...]  # the axes that a repeating layer puts in front of each variable
     vectorized: bool  # under `tf.vectorized_map`, which has no rule for the native ops
 
+    @property
+    def is_probed(self) -> bool:
+        return any(variable.probe for variable in self.structure.variables(self.shape).values())
+
     def path(self, wanted: str = "auto") -> str:
-        return "einsum" if wanted == "auto" and (self.vectorized or py_utils.use_tpu()) else wanted
+        return _path(self.vectorized, wanted)
+
+    def tapped(self, theta: Theta) -> Theta:
+        """The structure's `theta` for one call.
+
+        Lingvo takes gradients of trainable variables alone. So the weight stands in the probe's
+        place, and gets the probe's gradient.
+        """
+        if not self.is_probed or tracing.exporting() or cluster_factory.Current().do_eval:
+            return theta
+        w = tf.convert_to_tensor(theta["w"])
+        assert isinstance(self.structure, Pruned)
+        return self.structure.tap({**theta, "w": tf.stop_gradient(w), "gradient": w}, self.shape)
 
     def theta(self, theta: py_utils.NestedMap) -> Tensors:
         """From the layer's theta, or from its vars."""
@@ -48,6 +63,20 @@ class Slot:
 def slots(layer: BaseLayer) -> dict[str, Slot]:
     """By the name of the dense variable that each stands for."""
     return vars(layer).get("_compressproj_slots", {})
+
+
+def path_of(layer: BaseLayer) -> str:
+    """The path that the layer's products ask for, whether or not it is compressed."""
+    return _path(_is_vectorized(layer), "auto")
+
+
+def _path(vectorized: bool, wanted: str) -> str:
+    return "einsum" if wanted == "auto" and (vectorized or py_utils.use_tpu()) else wanted
+
+
+def _is_vectorized(layer: BaseLayer) -> bool:
+    pipeline = gshard_layers.LayerwiseShardablePipelinedLayer
+    return any(isinstance(parent, pipeline) for parent in ancestors(layer))
 
 
 def is_stock(layer: BaseLayer) -> bool:
@@ -120,16 +149,14 @@ def create(
     try:
         shape = Shape(sizes[0], sizes[1], groups)
         variables = checked_variables(structure, shape)
-        if restarts_weights(structure) or any(variable.probe for variable in variables.values()):
+        if not isinstance(structure, Pruned) and any(v.probe for v in variables.values()):
             raise ValueError(f"{structure} needs a Keras optimizer; use a method that does not.")
     except ValueError as error:
         raise ValueError(f"{layer.path}.{name}: {error}") from None
     names = {key: name if key == "w" else form.format(_spelling(key)) for key in variables}
     claim(layer, name, (structure, *map(renamed, names.values())))
     stack = tuple(py_utils.GetVariableShapePrefixes())
-    pipeline = gshard_layers.LayerwiseShardablePipelinedLayer
-    vectorized = any(isinstance(parent, pipeline) for parent in ancestors(layer))
-    slot = Slot(structure, shape, names, renamed(name), stack, vectorized)
+    slot = Slot(structure, shape, names, renamed(name), stack, _is_vectorized(layer))
     vars(layer).setdefault("_compressproj_slots", {})[name] = slot
     repeats = range(math.prod(slot.stack))
     values = slot.stacked([_initial(layer, name, slot, dense, repeat) for repeat in repeats])
@@ -139,7 +166,8 @@ def create(
             Variable((4,), "int32", False),
             f"{names['mask']}_layout",
         )
-        values["layout"] = np.array([checkpoints.MASK_FORMAT, *structure.block, groups], np.int32)
+        block = structure.grid(shape).block
+        values["layout"] = np.array([checkpoints.MASK_FORMAT, *block, groups], np.int32)
     for key, variable in variables.items():
         floating = np.dtype(variable.dtype).kind == "f"
         params = py_utils.WeightParams(

@@ -21,14 +21,18 @@ from lingvo.core import (
     builder_layers,
     gshard_layers,
     hyperparams,
+    inference_graph_exporter,
     layers,
+    learner,
     lstm_frnn_layer,
     pruning_utils,
     py_utils,
+    recurrent,
     rnn_cell,
 )
 
-from compressproj.lingvo import products, reading, slots, training
+from compressproj.backend import tracing
+from compressproj.lingvo import loop, products, reading, slots, softmax, training
 from compressproj.structures import BlockDiagonal
 from compressproj.structures.hparams import from_hparams
 
@@ -51,9 +55,19 @@ _REFUSED = (
 )
 
 
+def install(fast: bool | None = None) -> None:
+    """Patches Lingvo; call it before any layer is made. Layers without the dict are untouched.
+
+    With `fast=True`, dense LSTM layers take the native loop too, as compressed ones always do. That
+    holds until a call with `fast=False`.
+    """
+    _patch()
+    if fast is not None:
+        loop.settings.dense_too = bool(fast)
+
+
 @functools.cache
-def install() -> None:
-    """Patches Lingvo; call it before any layer is made. Layers without the dict are untouched."""
+def _patch() -> None:
     # The base class comes first, since the wrappers of the subclasses keep the method that they
     # find. Each layer's constructor ends by calling `_VerifyVarsAndTheta`.
     _wrap(base_layer.BaseLayer, "_VerifyVarsAndTheta", _finish)
@@ -69,9 +83,12 @@ def install() -> None:
         (rnn_cell.LSTMCellSimple, "_Mix", products.mix),
         (lstm_frnn_layer.LSTMCellExt, "ProjectInputSequence", products.project_inputs),
         (lstm_frnn_layer.LSTMCellExt, "_MixWithProjectedInput", products.mix_with_projected),
-        (layers.SimpleFullSoftmax, "DenseWeights", products.dense_weights),
-        (layers.SimpleFullSoftmax, "Logits", products.logits),
-        (layers.SimpleFullSoftmax, "SimpleLogits", products.simple_logits),
+        (layers.SimpleFullSoftmax, "DenseWeights", softmax.dense_weights),
+        (layers.SimpleFullSoftmax, "Logits", softmax.logits),
+        (layers.SimpleFullSoftmax, "SimpleLogits", softmax.simple_logits),
+        (layers.SimpleFullSoftmax, "_LogitsUsingConcatenatedWeightsHelper", softmax.limited_logits),
+        (layers.SimpleFullSoftmax, "_XentLossByChunk", softmax.by_chunk),
+        (layers.SimpleFullSoftmax, "_FProp2D", softmax.losses),
         (layers.SimpleEmbeddingLayer, "_FpropImpl", products.look_up),
         (
             layers.SimpleEmbeddingLayer,
@@ -84,6 +101,12 @@ def install() -> None:
     _wrap(py_utils, "Matmul", products.multiply)
     _wrap(py_utils, "ProjectLastDim", products.project)
     _wrap(base_model.BaseTask, "_GetMaskUpdateOp", lambda _, task: training.task_update(task))
+    _wrap(base_model.BaseTask, "_FPropResult", training.add_sparsity)
+    _wrap(learner.Learner, "_ComputeLossesAndGradients", training.note_gradients)
+    _wrap(layers.SharedSoftmaxLayer, "EmbLookup", softmax.tied_lookup)
+    _wrap(recurrent, "Recurrent", loop.recurrent)
+    exporter = inference_graph_exporter.InferenceGraphExporter
+    exporter.Export = classmethod(tracing.exporting_to("lingvo")(exporter.Export.__func__))
     pruning_utils.PruningOp = _PruningOp
     pruning_utils.AddToPruningCollections = _PruningOp.ApplyPruning
 

@@ -1,47 +1,57 @@
-"""Advances the schedules of Lingvo layers, and starts them from a dense checkpoint."""
+"""Advances the schedules of Lingvo layers, as a part of a task's train op."""
 
-import os
-import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from lingvo.core import py_utils
 from lingvo.core.base_layer import BaseLayer
 
-from compressproj.backend import tracing
-from compressproj.core import checkpoints
-from compressproj.core.values import suggestion
-from compressproj.lingvo.slots import descendants, slots
-from compressproj.structures.fitting import relative_error
+from compressproj.core.theta import Tensors
+from compressproj.lingvo import state
+from compressproj.lingvo.slots import Slot, ancestors, descendants, slots
+from compressproj.pruning import masks
+from compressproj.structures import Pruned
+from compressproj.structures.masked import Masked
 from compressproj.structures.matrices import Held
-from compressproj.structures.scheduled import update_all
+from compressproj.structures.scheduled import Update, restarts_weights, update_all
+from compressproj.training.optimizers import OptimizerSlot
+from compressproj.training.updates import slot_after
+
+Assignment = tuple[tf.Variable, tf.Tensor]
+
+
+class _Weight(NamedTuple):
+    """A compressed weight. Under a repeating layer, it is several matrices."""
+
+    layer: BaseLayer
+    name: str
+    slot: Slot
+    variables: dict[str, tf.Variable]
+
+    def matrices(self) -> list[Held]:
+        read = {key: tf.convert_to_tensor(variable) for key, variable in self.variables.items()}
+        thetas = [{key: _at(v, i) for key, v in read.items()} for i in np.ndindex(self.slot.stack)]
+        return [Held(self.slot.structure, self.slot.shape, theta) for theta in thetas]
 
 
 def update(layer: BaseLayer, step: int | tf.Tensor) -> tf.Operation:
     """The op that brings the schedules under `layer` to `step`. A task's train op holds it."""
-    # Layers that share a weight hold the same variables, and it must be updated once.
-    matrices = {}
-    for each in filter(slots, descendants(layer)):
-        for slot in slots(each).values():
-            variables = slot.theta(each._private_vars)
-            matrices[tuple(variable.ref() for variable in variables.values())] = slot, variables
-    held = [
-        Held(
-            slot.structure, slot.shape, {k: v[index] if index else v for k, v in variables.items()}
-        )
-        for slot, variables in matrices.values()
-        for index in np.ndindex(slot.stack)
-    ]
-    changes, assignments = iter(update_all(held, [step] * len(held))), []
-    for slot, variables in matrices.values():
-        repeats = [next(changes).values for _ in np.ndindex(slot.stack)]
-        for key, value in repeats[0].items():
-            if slot.stack:
-                value = tf.reshape([repeat[key] for repeat in repeats], variables[key].shape)
-            assignments.append(variables[key].assign(value))
-    return tf.group(assignments)
+    weights = _weights(layer)
+    matrices = [weight.matrices() for weight in weights]
+    flat = [matrix for own in matrices for matrix in own]
+    updates, assignments = iter(update_all(flat, [step] * len(flat))), []
+    for weight, own in zip(weights, matrices, strict=True):
+        changes = [next(updates) for _ in own]
+        for key in changes[0].values:
+            variable = weight.variables[key]
+            assignments.append((variable, _stacked([c.values[key] for c in changes], variable)))
+            assignments += _of_state(weight, key, own, changes)
+    # A graph orders only what depends on another, so all is computed before anything is written.
+    with tf.control_dependencies([tf.convert_to_tensor(value) for _, value in assignments]):
+        return tf.group([variable.assign(value) for variable, value in assignments])
 
 
 def task_update(task: BaseLayer) -> tf.Operation:
@@ -51,78 +61,94 @@ def task_update(task: BaseLayer) -> tf.Operation:
             "pruning_hparams_dict on the layers.",
             stacklevel=2,
         )
-    return update(task, py_utils.GetOrCreateGlobalStepVar() + 1)  # It counts this step after.
+    return update(task, task.global_step + 1)  # The task counts this step afterwards.
 
 
-def warm_start(
-    task: BaseLayer, checkpoint: str | os.PathLike[str], session: tf.compat.v1.Session | None = None
-) -> dict[str, float]:
-    """Sets the variables of `task`, or of any layer, from the checkpoint of its dense twin.
+def note_gradients(stock: Callable[..., Any], learner: BaseLayer, *arguments: Any) -> Any:
+    """Replaces a learner's `_ComputeLossesAndGradients`.
 
-    Prints and returns the relative error of each compressed matrix. In graph mode it uses
-    `session`, or the default one; call it after the variables are initialized.
+    A weight that has a probe gets the probe's gradient, as `Slot.tapped` arranges. This function
+    stores that in the probe, and hands on the weight's own.
     """
-    stored, values, errors = checkpoints.read(checkpoint), [], {}
+    losses, gradients, *rest = stock(learner, *arguments)
+    probed = [w for w in _weights([learner, *ancestors(learner)][-1]) if w.slot.is_probed]
+    by_variable = {weight.variables["w"].ref(): weight for weight in probed}
 
-    def read(name: str, *shape: int) -> np.ndarray:
-        if name not in stored:
-            raise ValueError(f"{checkpoint} has no variable {name!r}; {suggestion(name, stored)}")
-        if shape and stored[name].shape != shape:
-            raise ValueError(
-                f"{name} has the shape {stored[name].shape} in {checkpoint}, not {shape}."
+    def noted(pair: py_utils.VarGrad) -> py_utils.VarGrad:
+        if (weight := by_variable.get(pair.var.ref())) is None:
+            return pair
+        whole, probe = tf.convert_to_tensor(pair.grad), weight.variables["gradient"]
+        matrices = zip(weight.matrices(), np.ndindex(weight.slot.stack), strict=True)
+        kept = [_under_mask(matrix, _at(whole, index)) for matrix, index in matrices]
+        with tf.control_dependencies([probe.assign(tf.cast(whole, probe.dtype))]):
+            return py_utils.VarGrad(pair.var, tf.identity(_stacked(kept, pair.var)))
+
+    return (losses, gradients.Transform(noted) if probed else gradients, *rest)
+
+
+def add_sparsity(stock: Callable[..., None], task: BaseLayer, *arguments: Any) -> None:
+    """Replaces a task's `_FPropResult`. Lingvo's jobs log a task's metrics, and plot them."""
+    stock(task, *arguments)
+    for layer, name, slot, variables in _weights(task):
+        if isinstance(slot.structure, Masked):
+            grid, mask = slot.structure.grid(slot.shape), tf.convert_to_tensor(variables["mask"])
+            kept = masks.count(mask) / int(grid.rows * grid.columns * np.prod(slot.stack))
+            path = f"{layer.path}.{name}".removeprefix(f"{task.path}.")
+            sparsity, one = tf.cast(1 - kept, tf.float32), tf.constant(1.0)
+            task.AddEvalMetric(f"sparsity/{path}", sparsity, one, raise_if_already_added=False)
+
+
+def _weights(layer: BaseLayer) -> list[_Weight]:
+    """Layers that share a weight hold the same variables, and it is listed once."""
+    found: dict[object, _Weight] = {}
+    for each in descendants(layer):
+        for name, slot in slots(each).items():
+            variables = slot.theta(each._private_vars)
+            key = tuple(variable.ref() for variable in variables.values())
+            found.setdefault(key, _Weight(each, name, slot, variables))
+    return list(found.values())
+
+
+def _of_state(
+    weight: _Weight, key: str, matrices: Sequence[Held], changes: Sequence[Update]
+) -> Iterator[Assignment]:
+    """What an update of one variable means for its moving average, and for its optimizers."""
+    for each in _state(weight, weight.variables[key]):
+        read, values = tf.convert_to_tensor(each.variable), []
+        for index, matrix, change in zip(
+            np.ndindex(weight.slot.stack), matrices, changes, strict=True
+        ):
+            restarts = [restart for restart in change.restarts if restart.weight == key]
+            values.append(
+                slot_after(each, _at(read, index), matrix.theta[key], change.values[key], restarts)
             )
-        return stored[name]
-
-    for layer in descendants(task):
-        own = {k: v for k, v in layer._private_vars.items() if not re.search("mask.*_layout$", k)}
-        renamed = _renamed(layer, read)
-        for name, slot in slots(layer).items():
-            structure, shape = slot.structure, slot.shape
-            dense = (
-                renamed[name]
-                if name in renamed
-                else read(slot.dense_name, *slot.stack, shape.inputs, shape.outputs)
-            ).reshape(-1, shape.inputs, shape.outputs)
-            with tracing.eagerly():
-                repeats = [structure.from_dense(each.astype(np.float32), shape) for each in dense]
-                fitted = np.array([structure.to_dense(each, shape) for each in repeats])
-            theta = slot.stacked(repeats)
-            errors[f"{layer.path}.{name}"] = relative_error(fitted, dense)
-            values += [(own.pop(slot.names[key]), value) for key, value in theta.items()]
-        for name, variable in own.items():
-            value = (
-                renamed[name]
-                if name in renamed
-                else read(variable.name.removesuffix(":0"), *variable.shape)
-            )
-            values.append((variable, value))
-    _assign(values, session)  # Only now, so that an error above changes nothing.
-    for name, error in errors.items():
-        print(f"{name}: relative error {error:.1%}")
-    return errors
+        yield each.variable, _stacked(values, each.variable)
 
 
-def _assign(
-    values: Sequence[tuple[tf.Variable, np.ndarray]], session: tf.compat.v1.Session | None
-) -> None:
-    if tf.executing_eagerly():
-        for variable, value in values:
-            variable.assign(tf.cast(value, variable.dtype))
-        return
-    if (session := session or tf.compat.v1.get_default_session()) is None:
-        raise ValueError("In graph mode warm_start needs a session; pass session=....")
-    for variable, value in values:
-        session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+def _state(weight: _Weight, variable: tf.Variable) -> list[OptimizerSlot]:
+    if not variable.trainable:
+        return []
+    found = state.average(weight.layer, variable)
+    if not restarts_weights(weight.slot.structure):
+        return found
+    if not (optimizers := state.optimizers_around(weight.layer)):
+        raise ValueError(
+            f"{weight.layer.path}.{weight.name}: {weight.slot.structure} clears the optimizer's "
+            "state for the weights that it restarts; train it by the train op of a task."
+        )
+    return found + [slot for each in optimizers for slot in state.slots_of(each, variable)]
 
 
-def _renamed(layer: BaseLayer, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
-    """The dense weights of a layer that stores them otherwise than the stock one does."""
-    if not hasattr(type(layer), "DenseWeightsFrom"):
-        return {}
-    slot = next(iter(slots(layer).values()))
-    return slot.stacked(
-        [
-            layer.DenseWeightsFrom(lambda name, index=index: read(name)[index])
-            for index in np.ndindex(slot.stack)
-        ]
-    )
+def _under_mask(matrix: Held, gradient: tf.Tensor) -> tf.Tensor:
+    structure: Pruned = matrix.structure  # type: ignore[assignment]
+    theta: Tensors = {"w": gradient, "mask": matrix.theta["mask"]}
+    whole = structure.probes_all(matrix.theta)
+    return tf.cond(whole, lambda: structure.visible(theta, matrix.shape), lambda: gradient)
+
+
+def _at(value: tf.Tensor, index: tuple[int, ...]) -> tf.Tensor:
+    return value[index] if index else value
+
+
+def _stacked(values: Sequence[tf.Tensor], like: tf.Variable) -> tf.Tensor:
+    return tf.reshape(values if len(values) > 1 else values[0], like.shape)

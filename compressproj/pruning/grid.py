@@ -10,11 +10,20 @@ from compressproj.core.shapes import Patch
 from compressproj.core.theta import Number
 from compressproj.core.values import whole_number, within_limit
 
+WHOLE = -1  # As the side of a block, this stands for all the inputs, or all the units of a group.
 
-def block_shape(block: object) -> tuple[int, int]:
+
+def block_shape(block: object, whole: bool = False) -> tuple[int, int]:
+    """With `whole`, a side may be `WHOLE`."""
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise ValueError(f"block must be a pair (inputs, outputs) such as (1, 16), got {block!r}.")
-    return whole_number("A block's height", block[0]), whole_number("A block's width", block[1])
+    height, width = (
+        WHOLE
+        if whole and type(side) is int and side == WHOLE
+        else whole_number(f"A block's {name}", side)
+        for name, side in zip(("height", "width"), block, strict=True)
+    )
+    return height, width
 
 
 @dataclasses.dataclass(frozen=True)

@@ -91,7 +91,10 @@ class InputWeighted(Magnitude):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class FirstOrder(Magnitude):
-    """|w| times a moving average of the L2-normalised |w − w₋₁|, or |w| until w has moved."""
+    """|w| times a moving average of the L2-normalised |w − w₋₁|, or |w| until w has moved.
+
+    Each of the two factors is pooled over a block on its own.
+    """
 
     EARLIER: ClassVar[tuple[str, ...]] = ("previous",)
 
@@ -118,7 +121,8 @@ class FirstOrder(Magnitude):
 
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
         unmoved = tf.cast(tf.equal(tf.reduce_max(theta["movement"]), 0), theta["w"].dtype)
-        return grid.pool(tf.abs(theta["w"]) * (theta["movement"] + unmoved), self.pooling)
+        movement = grid.pool(theta["movement"] + unmoved, self.pooling)
+        return super().blocks(theta, grid) * movement
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from compressproj.converting.tfmot import from_tfmot, is_legacy
 from compressproj.models import checking, tree
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
-from compressproj.reporting import inventory, loops, state, timing
+from compressproj.reporting import inventory, loops, state, stored, timing
 from compressproj.reporting import shipped as as_shipped
 from compressproj.reporting.inventory import Contents
 from compressproj.reporting.report import Report
@@ -28,8 +29,8 @@ Evaluate = Callable[[Layer], float | Mapping[str, float]]  # a model's quality, 
 
 
 def report(
-    model: Layer | Mapping[str, Layer],
-    baseline: Layer | None = None,
+    model: Layer | Mapping[str, Layer] | str | os.PathLike[str],
+    baseline: Layer | str | os.PathLike[str] | None = None,
     sample: Nest = None,
     *,
     evaluate: Evaluate | None = None,
@@ -38,7 +39,8 @@ def report(
 ) -> Report:
     """Compares `model` with `baseline`, in total and layer by layer. Both may be of tf_keras.
 
-    `model` may be a dict of several models by name.
+    `model` may be a dict of several models by name. Both may instead be the paths of checkpoints,
+    or Lingvo tasks or layers, whose weights are then counted but not timed.
 
     `sample` is a batch of inputs, on which times are measured: inference, and with `training` the
     forward pass and the gradients too. `evaluate(model)` returns a number, or a dict from the
@@ -47,6 +49,13 @@ def report(
     Unless `shipped` is off, each model is also exported in int8, timed and scored, beside dense
     files in our runtime and in ONNX Runtime or TFLite, and a narrow dense model.
     """
+    if (weights := _weights_alone(model, baseline)) is not None:
+        if sample is not None or evaluate:
+            raise ValueError(
+                "A checkpoint or a Lingvo layer is only counted, with no sample or evaluate; "
+                "to time it, report on compressproj.lingvo.to_keras of it."
+            )
+        return of_weights(*weights)
     compared = dict(model) if isinstance(model, Mapping) else {"model": model}
     if not compared or (baseline is not None and "baseline" in compared):
         raise ValueError(
@@ -87,6 +96,29 @@ def report(
         with checking.seeds_kept():
             more["shipped"] = as_shipped.measure(own, first, sample, score)
     return Report.of(title, summary, list(arms.values()), notes, **more)
+
+
+def of_weights(name: str, contents: Mapping[str, Contents]) -> Report:
+    """`contents` has a "model", and perhaps a "baseline" before it."""
+    arms = [
+        describe(key, found, contents.get("baseline") if key == "model" else None)
+        for key, found in contents.items()
+    ]
+    summary = "The weights alone, under their masks, without an optimizer's."
+    return Report.of(f"Compression report: {name}", summary, arms)
+
+
+def _weights_alone(model: object, baseline: object) -> tuple[str, dict[str, Contents]] | None:
+    if (found := stored.named_contents(model)) is None:
+        return None
+    if baseline is None:
+        return found[0], {"model": found[1]}
+    if (other := stored.named_contents(baseline)) is None:
+        raise ValueError(
+            f"The baseline of {found[0]} must be a checkpoint or a Lingvo layer too, got "
+            f"{type(baseline).__name__}."
+        )
+    return found[0], {"baseline": other[1], "model": found[1]}
 
 
 def describe(

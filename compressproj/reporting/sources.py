@@ -186,12 +186,7 @@ def _exports(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
 
 def _checkpoints(paths: dict[str, Path], _: list[np.ndarray] | None) -> Report:
     contents = {name: stored.contents(checkpoints.read(path)) for name, path in paths.items()}
-    arms = [
-        measuring.describe(name, found, contents.get("baseline") if name == "model" else None)
-        for name, found in contents.items()
-    ]
-    summary = "The weights of a checkpoint, under their masks, without an optimizer's."
-    return Report.of(f"Compression report: {paths['model'].name}", summary, arms)
+    return measuring.of_weights(paths["model"].name, contents)
 
 
 _REPORTS: dict[str, Callable[..., Report]] = {

@@ -1,10 +1,14 @@
 """Finds the matrices among the variables of a checkpoint."""
 
+import functools
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
+from compressproj.core import checkpoints
 from compressproj.core.checkpoints import MASK_FORMAT
 from compressproj.core.shapes import Shape
 from compressproj.reporting.inventory import Contents
@@ -15,16 +19,31 @@ _TRAINING_STATE = re.compile(
     r"(^|/)(optimizer|\.OPTIMIZER_SLOT|Adam|adam|Adagrad|Adadelta|Momentum|RMSProp|SGD|ExponentialMovingAverage"
     r"|(proj_)?(mask|threshold)|c_mask_tfvar|pruning_vars/\d+/[12]|beta[12]_power)(_\w+)?(/|$)"
 )
+# What a method of pruning remembers, in a Lingvo layer that has a mask of ours.
+_PRUNING_STATE = re.compile(r"[/_](gradient|early|movement|previous|earlier|sum)(_\d+)?/var$")
+
+
+@functools.singledispatch
+def named_contents(source: object) -> tuple[str, Contents] | None:
+    """The name and the weights of what has no Keras layers. The Lingvo adapter adds its own."""
+    return None
+
+
+@named_contents.register
+def _of_checkpoint(source: str | os.PathLike) -> tuple[str, Contents]:
+    return Path(source).name, contents(checkpoints.read(source))
 
 
 def contents(variables: Mapping[str, np.ndarray]) -> Contents:
     found: Contents = {}
+    pruned = {_scope(name) for name in variables if name.endswith("_layout/var")}
     for name, value in variables.items():
         if (
             value.dtype.kind in "fV"
             and value.ndim
             and value.size
             and not _TRAINING_STATE.search(name)
+            and not (_PRUNING_STATE.search(name) and _scope(name) in pruned)
         ):
             value = value.astype(np.float32) if value.dtype.kind == "V" else value  # bfloat16
             held = (
@@ -34,6 +53,10 @@ def contents(variables: Mapping[str, np.ndarray]) -> Contents:
             )
             found[name.removesuffix("/var")] = held, [] if held else [value]
     return found
+
+
+def _scope(name: str) -> str:
+    return name.removesuffix("/var").rpartition("/")[0]
 
 
 def _masked(name: str, w: np.ndarray, variables: Mapping[str, np.ndarray]) -> Held:

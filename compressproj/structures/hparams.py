@@ -5,7 +5,7 @@ import numbers
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from compressproj.core.values import one_of, whole_number, within_limit
 from compressproj.pruning.schedules import LAST_STEP, Polynomial, Schedule, Window
@@ -21,7 +21,11 @@ from compressproj.structures import (
     Pruned,
     Structure,
 )
+from compressproj.structures.parsing import as_structure
 
+Read = TypeVar("Read")
+
+_FORMS = "write 'pattern:0.9' or 'pattern:4x4'"
 _WITHOUT_EFFECT = {
     "name": "model_pruning",
     "nbins": 256,
@@ -35,6 +39,14 @@ _REFUSED = {
     "group_pruning": (False, "use cp.Pruned(..., budget='global')"),
     "group_sparsity_map": ([], "use cp.Pruned(..., budget='global') or weight_sparsity_map"),
     "group_block_dims_map": ([], "use block_dims_map"),
+    **dict.fromkeys(
+        ["is_b_matrix_trainable", "is_c_matrix_trainable", "is_d_matrix_trainable"],
+        (True, "name the variable in the learner's bprop_variable_exclusion"),
+    ),
+    "is_c_matrix_present": (True, "both factors are needed here, so leave it on"),
+    "use_lsh": (False, "it serves dictionary learning, so use compression_option 4 or 1"),
+    "compressor_option": (0, "choose the method by compression_option"),
+    **dict.fromkeys(["num_rows", "num_cols"], (10, "the sizes are the layer's, so leave it out")),
 }
 DEFAULTS: dict[str, Any] = {
     **_WITHOUT_EFFECT,
@@ -80,7 +92,13 @@ def from_hparams(hparams: Mapping[str, Any] | str, name: str | None = None) -> S
 
     `name` is that of the variable, which the patterns of `weight_sparsity_map` and `block_dims_map`
     are searched in. A warning lists the settings that the chosen method does not read.
+
+    A dict may instead have the one entry "structure", which holds any structure or its text.
     """
+    if isinstance(hparams, Mapping) and "structure" in hparams:
+        if others := [key for key in hparams if key != "structure"]:
+            raise ValueError(f"structure says it all; remove {', '.join(map(str, others))}.")
+        return as_structure(hparams["structure"])
     given = _Reader(_parse(hparams) if isinstance(hparams, str) else hparams, name)
     for key, (default, remedy) in _REFUSED.items():
         if given(key) != default:
@@ -119,7 +137,7 @@ class _Reader:
     def end(self, key: str) -> int:
         return LAST_STEP if self(key) == -1 else self(key)
 
-    def mapped(self, key: str, form: str) -> str | None:
+    def mapped(self, key: str, read: Callable[[str], Read]) -> Read | None:
         """The value of the one "pattern:value" whose pattern is found in the variable's name."""
         if self(key) and self._name is None:
             raise ValueError(
@@ -129,11 +147,12 @@ class _Reader:
         for entry in self(key):
             pattern, _, value = entry.rpartition(":")
             try:
-                if not pattern or not re.fullmatch(form, value):
-                    raise re.error("write 'pattern:0.9' or 'pattern:4x4'")
-                found += [value] if re.search(pattern, self._name or "") else []
-            except re.error as error:
-                raise ValueError(f"Cannot read {entry!r} in {key}: {error}.") from None
+                own, matches = read(value), re.search(pattern, self._name or "")
+            except (ValueError, re.error) as error:
+                raise ValueError(f"Cannot read {entry!r} in {key}: {error}; {_FORMS}.") from None
+            if not pattern:
+                raise ValueError(f"Cannot read {entry!r} in {key}: {_FORMS}.")
+            found += [own] if matches else []
         if len(found) > 1:
             raise ValueError(f"Several entries of {key} match {self._name!r}; leave one.")
         return found[0] if found else None
@@ -144,8 +163,8 @@ class _Reader:
 
 def _pruned(given: _Reader) -> Pruned:
     final, initial = given("target_sparsity"), given("initial_sparsity")
-    if own := given.mapped("weight_sparsity_map", r"\d*\.?\d+"):  # It scales the whole curve.
-        final, initial = float(own), initial * float(own) / (final or 1)
+    if (own := given.mapped("weight_sparsity_map", float)) is not None:  # It scales the curve.
+        final, initial = own, initial * own / (final or 1)
     begin, end = given("sparsity_function_begin_step"), given("sparsity_function_end_step")
     first, last, frequency = (
         given("begin_pruning_step"),
@@ -161,8 +180,7 @@ def _pruned(given: _Reader) -> Pruned:
             schedule, begin_step=first, end_step=min(last, max(end, first)), frequency=frequency
         )
     block = given("block_height"), given("block_width")
-    if own := given.mapped("block_dims_map", r"\d+x\d+"):
-        block = int(own.partition("x")[0]), int(own.partition("x")[2])
+    block = given.mapped("block_dims_map", _block) or block
     function = one_of("block_pooling_function", given("block_pooling_function"), ("AVG", "MAX"))
     score = Magnitude(pooling="mean" if function == "AVG" else "max")
     option = given("prune_option")
@@ -170,6 +188,11 @@ def _pruned(given: _Reader) -> Pruned:
         kind = FirstOrder if option == "first_order_gradient" else SecondOrder
         score = kind(pooling=score.pooling, decay=given("gradient_decay_rate"))
     return Pruned(schedule, block, score=score)
+
+
+def _block(text: str) -> tuple[int, int]:
+    height, _, width = text.partition("x")
+    return int(height), int(width)
 
 
 def _low_rank(given: _Reader) -> LowRank:
@@ -185,6 +208,7 @@ def _low_rank(given: _Reader) -> LowRank:
         end_step=given.end("end_compression_step"),
         frequency=given("compression_frequency"),
         decrement=given("alpha_decrement_value"),
+        refit=False,
     )
     return LowRank(min(100 / divisor, 1.0), hand_over=hand_over)
 

@@ -26,12 +26,17 @@ from compressproj.structures.stages.blend import BlendStage, blend
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class HandOver(Value):
-    """α falls from 1 by `decrement` at `begin_step`, and each `frequency` steps to `end_step`."""
+    """α falls from 1 by `decrement` at `begin_step`, and each `frequency` steps to `end_step`.
+
+    The factors are fitted to the dense matrix when α first falls. With `refit` they are fitted
+    again at each later fall, and without it they are only trained from then on.
+    """
 
     begin_step: int = 0
     end_step: int = LAST_STEP
     frequency: int = 10
     decrement: float = 0.01
+    refit: bool = True
 
     def __post_init__(self) -> None:
         whole_number("end_step", self.end_step, whole_number("begin_step", self.begin_step, 0))
@@ -51,8 +56,8 @@ class LowRank(Scheduled):
     """`W = u v`. All groups share u.
 
     `rank` is a whole number, or a float in (0, 1]: that share of the smaller size, rounded up.
-    With `hand_over` the matrix is `α w + (1 − α) u v`, for a dense w to which u and v are fitted
-    again each time α falls. Only `freeze` drops w, and with it its cost.
+    With `hand_over` the matrix is `α w + (1 − α) u v`, for a dense w to which u and v are fitted.
+    Only `freeze` drops w, and with it its cost.
     """
 
     rank: int | float
@@ -133,7 +138,9 @@ class LowRank(Scheduled):
             u, v = left[:, :rank] * roots, tf.transpose(right[:, :rank] * roots)
             return {"u": u, "v": v, "alpha": alpha}
 
-        return tf.cond(alpha < old["alpha"], refit, lambda: old) | {"step": step}
+        due = (alpha < old["alpha"]) & (tf.equal(old["alpha"], 1) | self.hand_over.refit)
+        unfitted = old | {"alpha": tf.minimum(alpha, old["alpha"])}
+        return tf.cond(due, refit, lambda: unfitted) | {"step": step}
 
     def shortfalls(self, matrices: Sequence[Held]) -> list[str | None]:
         return [self._shortfall(matrix.theta) for matrix in matrices]

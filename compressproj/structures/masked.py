@@ -10,7 +10,7 @@ from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Theta
 from compressproj.pruning import masks
-from compressproj.pruning.grid import Grid
+from compressproj.pruning.grid import WHOLE, Grid
 from compressproj.pruning.schedules import Sparsity
 from compressproj.structures import indices
 from compressproj.structures.base import Cost, Pruning, Structure
@@ -27,7 +27,12 @@ class Masked(Pruning):
     block: tuple[int, int] = (1, 1)
 
     def grid(self, shape: Shape) -> Grid:
-        return Grid(shape.inputs, shape.groups, shape.units, self.block, shape.patch)
+        height, width = self.block
+        block = (
+            shape.inputs if height == WHOLE else height,
+            shape.units if width == WHOLE else width,
+        )
+        return Grid(shape.inputs, shape.groups, shape.units, block, shape.patch)
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
         return self.visible(theta, shape)
@@ -56,9 +61,10 @@ class Masked(Pruning):
         return structure.encode(frozen, shape) | arrays(others)
 
     def decode(self, stored: Arrays, shape: Shape) -> Arrays:
-        grid, sparse = self.grid(shape), BlockSparse(0, self.block)
+        grid = self.grid(shape)
+        sparse = BlockSparse(0, grid.block)
         frozen = sparse.decode(stored, shape)
-        if frozen["values"].shape != (len(frozen["rows"]), *self.block):
+        if frozen["values"].shape != (len(frozen["rows"]), *grid.block):
             raise ValueError(f"The stored weights of {self} do not fit their indices.")
         flags = grid.flags(indices.to_places(frozen["rows"], frozen["starts"], grid))
         with tracing.eagerly():
@@ -68,7 +74,7 @@ class Masked(Pruning):
         return {key: (stored | own)[key] for key in self.variables(shape)}
 
     def scale_owners(self, stored: Arrays, shape: Shape) -> Arrays:
-        return BlockSparse(0, self.block).scale_owners(stored, shape)
+        return BlockSparse(0, self.grid(shape).block).scale_owners(stored, shape)
 
     def cost(self, theta: Theta, shape: Shape) -> Cost:
         """The cost of the frozen matrix: a mask and the weights under it are training state."""

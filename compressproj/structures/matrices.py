@@ -16,8 +16,8 @@ from compressproj.core.values import one_of
 from compressproj.structures.base import Pruning, Structure
 from compressproj.structures.dense import Dense
 from compressproj.structures.parsing import as_structure
-from compressproj.structures.stages import DenseStage, DiagonalStage
-from compressproj.structures.stages.base import Chain, Stage
+from compressproj.structures.stages import DiagonalStage
+from compressproj.structures.stages.base import Chain, Stage, chain_operand
 from compressproj.structures.stages.sparse import SparseStage
 
 # One structure for all of a layer's matrices, or one for each by name. Text is parsed.
@@ -75,13 +75,9 @@ class Held(NamedTuple):
         chain, groups = self.stages(), self.shape.groups
         if not all(stage.LINEAR for stage in chain):
             return None
-        own = [operand for stage in chain if (operand := stage.operand())]
-        if len(own) == len(chain) == 1 and own[0].has_gates:
-            layout = own[0].layout
-            if layout.groups == groups or isinstance(chain[0], DenseStage):
-                return own[0]._replace(layout=layout._replace(groups=groups))
-        if own and len(own) == len(chain) and not by_gate and (whole := kernels.chain(own, groups)):
-            return whole
+        operand = chain_operand(chain, groups)
+        if operand and (not by_gate or (operand.has_gates and operand.layout.groups == groups)):
+            return operand
         if not chain and type(self.structure).product is not Structure.product:
             return None
         return kernels.dense(self.structure.to_dense(self.theta, self.shape), groups)

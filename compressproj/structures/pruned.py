@@ -35,7 +35,7 @@ class Pruned(Masked, Scheduled):
     Args:
       sparsity: a number, which holds from the start; a schedule, ours or tfmot's; a function of the
         step; or a tuple of those, one a gate.
-      block: `(inputs, outputs)`.
+      block: `(inputs, outputs)`. -1 stands for all the inputs, or all the outputs of a gate.
       budget: "uniform"; or "global" or "erdos_renyi", under which the sparsity is that of all the
         model's matrices with this structure together, from the first `update` or `compress` on.
       keep_diagonal: never prunes the diagonal of a gate.
@@ -53,7 +53,9 @@ class Pruned(Masked, Scheduled):
         by_gate = self.sparsity if isinstance(self.sparsity, tuple | list) else ()
         given = by_gate or [self.sparsity]
         checked = tuple(as_schedule(each) or fraction("sparsity", each) for each in given)
-        self._set(sparsity=checked if by_gate else checked[0], block=block_shape(self.block))
+        self._set(
+            sparsity=checked if by_gate else checked[0], block=block_shape(self.block, whole=True)
+        )
         one_of("budget", self.budget, budgets.BUDGETS)
         if not isinstance(self.score, Score):
             raise ValueError(f"score must be a score such as cp.Magnitude(), got {self.score!r}.")
@@ -178,13 +180,17 @@ class Pruned(Masked, Scheduled):
     def observes_every_step(self) -> bool:
         return type(self.score).observe is not Score.observe
 
+    def probes_all(self, theta: Theta) -> tf.Tensor:
+        """Whether the coming step needs the gradient of the weights under the mask too."""
+        if self.regrow and self.regrow.NEEDS_GRADIENT:
+            return self.regrow.due(theta, tf.cast(theta["step"], tf.int64) + 1)
+        return tf.constant(False)
+
     def tap(self, theta: Theta, shape: Shape) -> Theta:
         """On the step before RigL regrows, and only then, the product is dense."""
         if not self._probed or tracing.exporting():
             return theta
-        mask, whole = tf.convert_to_tensor(theta["mask"]), tf.constant(False)
-        if self.regrow and self.regrow.NEEDS_GRADIENT:
-            whole = self.regrow.due(theta, tf.cast(theta["step"], tf.int64) + 1)
+        mask, whole = tf.convert_to_tensor(theta["mask"]), self.probes_all(theta)
 
         def masked(w: tf.Tensor) -> tf.Tensor:
             return tf.cond(whole, lambda: self.visible({"w": w, "mask": mask}, shape), lambda: w)

@@ -105,15 +105,24 @@ def _update_slots(matrix: Held, update: Update, training: Sequence[Optimizer]) -
 def _update_slot(
     slot: OptimizerSlot, before: keras.Variable, after: tf.Tensor, restarts: Sequence[Restart]
 ) -> None:
+    if slot.slope or restarts:
+        value = tf.convert_to_tensor(slot.variable)
+        slot.variable.assign(slot_after(slot, value, before, after, restarts))
+
+
+def slot_after(
+    slot: OptimizerSlot,
+    value: tf.Tensor,
+    before: tf.Tensor | keras.Variable,
+    after: tf.Tensor,
+    restarts: Sequence[Restart],
+) -> tf.Tensor:
     """A moving average moves with its weight, and any slot begins anew where its weight does."""
-    if not slot.slope and not restarts:
-        return
-    value = tf.convert_to_tensor(slot.variable)
     if slot.slope:
         value += slot.slope * (after - tf.convert_to_tensor(before))
     for restart in restarts:
         value = _restarted(value, slot, after, restart)
-    slot.variable.assign(value)
+    return value
 
 
 def _restarted(

@@ -7,7 +7,16 @@ from typing import Any
 
 import compressproj as cp
 
-from . import frames, lingvo_layers, mask_updates, projections, sequences, shipped_cases, tflite
+from . import (
+    frames,
+    lingvo_layers,
+    lingvo_training,
+    mask_updates,
+    projections,
+    sequences,
+    shipped_cases,
+    tflite,
+)
 from .contenders import Case, Contender, Process
 from .projections import Chain
 from .sequences import Workload
@@ -79,6 +88,15 @@ def _lstms() -> Iterator[Case]:
     stock = Contender("Lingvo FRNN", partial(lingvo_layers.run, MEDIUM, True), True, **lingvo)
     own = Contender("lingvo.LSTM", partial(lingvo_layers.run, MEDIUM, False), **lingvo)
     yield Case("lingvo", str(MEDIUM), [stock, own])
+    for name, vocabulary in [("characters", 128), ("words", 10_000)]:
+        step = partial(lingvo_training.run, vocabulary)
+        contenders = [
+            Contender("stock Lingvo", partial(step, False), True, **lingvo),
+            Contender("install(fast=True)", partial(step, True), **lingvo),
+            Contender(repr(BLOCKS), partial(step, True, repr(BLOCKS)), **lingvo),
+        ]
+        title = f"Lingvo's train op: 2 × 650 units, 35 steps, batch 20, {vocabulary:,} {name}"
+        yield Case(f"lingvo-{name}", title, contenders, turn=1.5)
     for name, workload, others in [
         ("train-small", SMALL, _ours(SMALL, DENSE, PRUNED[16])),
         ("train-medium", MEDIUM, [tfmot, *_ours(MEDIUM, DENSE, PRUNED[16])]),

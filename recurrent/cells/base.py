@@ -35,7 +35,7 @@ class NativeStep(NamedTuple):
 
     gates: kernels.Gates
     bias: tf.Tensor
-    gain: tf.Tensor | None = None  # of the layer normalisation of an LSTM's recurrent product
+    norm: kernels.Norm | None = None
 
 
 _SELF_CONTAINED: set[type] = set()

@@ -38,7 +38,7 @@ class NativeLoop(NamedTuple):
             **flags,
             recurrent_scale=settings.scales.get("recurrent_kernel"),
             noise=drawn["noise"].get("update"),
-            gain=self.step.gain,
+            norm=self.step.norm,
             zoneout=settings.cell.zoneout,
             held=drawn.get("zoneout", ()),
             reverse=settings.reverse,

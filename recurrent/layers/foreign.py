@@ -65,8 +65,13 @@ def read(cell: str, system: str, given: Mapping[str, ArrayLike], like: Arrays) -
                 both = np.stack([value, theirs[_SECOND_BIAS[system]]])
                 value = both if like[own].ndim == 2 else both.sum(0)
             gates = own != "projection"
-            ours[own] = _reorder(value, _order(cell, system), _order(cell)) if gates else value
+            ours[own] = in_keras_order(cell, system, value) if gates else value
     return ours
+
+
+def in_keras_order(cell: str, system: str, gates: np.ndarray) -> np.ndarray:
+    """Reorders the last axis of `gates`, which is in the order of `system`."""
+    return _reorder(gates, _order(cell, system), _order(cell))
 
 
 def _order(cell: str, system: str = "keras") -> str:

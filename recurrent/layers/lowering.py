@@ -71,6 +71,8 @@ def _operation(layer: RecurrentLayer, masked: bool) -> op.Recurrent:
         operation.cell = "coupled_lstm" if cell.coupled_gates else "lstm"
         operation.bias = np.asarray(cell.bias(theta, tf.float32))
         operation.squash = operation.update if cell.output_nonlinearity else op.LINEAR
+        operation.epsilon = cell.layer_norm_epsilon
+        operation.gain = np.asarray(theta.get("gate_gain", operation.gain))
         operation.cap = cell.cell_value_cap or 0
         operation.second = Stages.of(layer.held("projection")) if cell.projection else None
     elif isinstance(cell, GRUCell):

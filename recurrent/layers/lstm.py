@@ -1,15 +1,20 @@
 """The compressed counterpart of `keras.layers.LSTM`, and the LSTM that has no input."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
+from compressproj.core.theta import Arrays
 from compressproj.core.values import whole_number
 from compressproj.structures import Dense
 from recurrent.cells.lstm import InputlessLSTMCell, LSTMCell
 from recurrent.drivers.loop import Nest
+from recurrent.layers import foreign
 from recurrent.layers.base import Outputs, Sizes
 from recurrent.layers.counterpart import GatedCounterpart
 from recurrent.layers.gated import GatedLayer
@@ -27,6 +32,38 @@ class LSTM(GatedLayer, GatedCounterpart):
     CELL = LSTMCell
     STOCK = (keras.layers.LSTM, keras.layers.LSTMCell)
     KERAS_OPTIONS = ("recurrent_activation", "unit_forget_bias", "implementation")
+
+    def export_weights(self, system: str) -> Arrays:
+        """The dense weights under the names, and in the gate order, of another system.
+
+        `system` is "keras", "pytorch", "lingvo", "quagga" or "caffe2". Lingvo's cell must be given
+        the same options as this layer. The others lack those, so `forget_gate_bias` is added to
+        their bias, and a warning names any option that the weights cannot express.
+        """
+        kind, weights = self.foreign_kind(system), self._by_name()
+        if system != "lingvo" and self.forget_gate_bias:
+            weights["bias"] = weights.get("bias", 0) + self._forget_offsets()
+        lost = {"cell_value_cap": None, "zoneout": 0, "output_nonlinearity": True}
+        if system != "lingvo" and (names := [n for n in lost if getattr(self, n) != lost[n]]):
+            warnings.warn(
+                f"The LSTM of {system} has no {' or '.join(names)}, so it will give other outputs "
+                f"than {self.name!r}; use cp.export to keep them.",
+                stacklevel=2,
+            )
+        return foreign.export(kind, system, weights)
+
+    def import_weights(self, system: str, weights: Mapping[str, ArrayLike]) -> None:
+        """The inverse of `export_weights`, which fits the weights to a built layer's structure."""
+        own = foreign.read(self.foreign_kind(system), system, weights, self._by_name())
+        if system != "lingvo" and "bias" in own:
+            own["bias"] = own["bias"] - self._forget_offsets()
+        self.load_arrays(own)
+
+    def _forget_offsets(self) -> np.ndarray:
+        gates = self.make_cell().gate_names
+        return np.repeat(
+            np.float32([self.forget_gate_bias * (g == "f") for g in gates]), self.units
+        )
 
     def foreign_kind(self, system: str) -> str:
         if self.layer_norm:

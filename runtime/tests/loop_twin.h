@@ -12,7 +12,7 @@ class LoopTwin {
   // The tensors that have a gradient are members here, so that a test can move them. The sizes and
   // all the rest are read from the loop.
   explicit LoopTwin(const Loop& loop)
-      : loop_(loop), size_(loop.recurrent.inputs), units_(loop.recurrent.units()) {}
+      : loop_(loop), size_(loop.recurrent.inputs), units_(loop.units()) {}
 
   Doubles inputs, bias, h0, c0, recurrent, projection, gain;
 

@@ -42,7 +42,7 @@ class Trial {
     if (projected_) loop_.projection = &projection_matrix_;
     bias_ = Random(loop_.biases());
     loop_.bias = bias_.data(), loop_.h0 = h0_.data(), loop_.c0 = c0_.data();
-    if (extras >= Extras::kZoneoutRate) loop_.zoneout = 0.3f;
+    if (extras >= Extras::kZoneoutRate) loop_.zoneout = 0.3f, loop_.epsilon = 1e-5f;
     if (extras >= Extras::kZoneoutRate && loop_.lstm()) loop_.gain = gain_.data();
     if (extras == Extras::kZoneoutMasks)
       loop_.held_h = held_h_.data(), loop_.held_c = held_c_.data();

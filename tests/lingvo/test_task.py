@@ -18,6 +18,7 @@ from lingvo.core import (
     rnn_layers,
 )
 
+import compressproj as cp
 from compressproj import lingvo as cpl
 from compressproj.lingvo import slots, stock
 from compressproj.reporting import sources
@@ -122,6 +123,22 @@ def test_trains_by_its_own_op_reaches_the_sparsity_and_restores(options, tmp_pat
     assert [row["sparsity"] for row in rows if row["matrices"]] == [0.75] * 4
 
 
+def test_a_report_takes_a_task_or_its_checkpoint(tmp_path):
+    rigl = {"structure": "Pruned(0.75, regrow=RigL(end_step=9))"}
+    with graph(pruning_hparams_dict=rigl) as (task, session, saver):
+        with tf.compat.v1.variable_scope("twin"):
+            twin = build()
+        session.run(tf.compat.v1.global_variables_initializer())
+        saver.save(session, str(tmp_path / "c"))
+        baseline, arm = cp.report(task, twin).to_dict()["arms"]
+        with pytest.raises(ValueError, match="to time it, report on compressproj.lingvo.to_keras"):
+            cp.report(task, sample=np.ones([2, 3]))
+    weights, biases = 16 * 8 + 24 * 64 + 16 * 32 + 32 * 16, 64 + 16
+    assert (baseline["parameters"], arm["parameters"]) == (weights + biases, weights // 4 + biases)
+    assert [row["name"] for row in arm["layers"]] == ["emb", "rnn.cell", "wide", "softmax"]
+    assert cp.report(tmp_path).to_dict()["arms"][0]["parameters"] == arm["parameters"]
+
+
 def test_trains_in_eager_mode():
     task = build(pruning_hparams_dict=HPARAMS)
 
@@ -205,6 +222,7 @@ def test_a_frozen_inference_graph_gives_the_tasks_results(hparams, tmp_path):
         )
         given = predictor.Predictor(exported, device_type="cpu").Run("features", ids=ids)
     assert_close(given, expected)
+    assert b"Compressproj" not in exported.SerializeToString()
 
 
 @pytest.mark.parametrize("name", ["ProjectionLayer", "LSTM"])

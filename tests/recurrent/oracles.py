@@ -41,19 +41,21 @@ def pieces(z, count):
     return [z[..., k * size : (k + 1) * size] for k in range(count)]
 
 
-def normalized(xp, w, name, y, groups):
+def normalized(xp, w, name, y, groups, epsilon=1e-5):
     if f"{name}_gain" not in w:
         return y
     centred = [piece - xp.mean(piece, -1, keepdims=True) for piece in pieces(y, groups)]
-    units = [c / xp.sqrt(xp.mean(c * c, -1, keepdims=True) + 1e-5) for c in centred]
-    return xp.concatenate(units, -1) * w[f"{name}_gain"] + w[f"{name}_bias"]
+    units = [c / xp.sqrt(xp.mean(c * c, -1, keepdims=True) + epsilon) for c in centred]
+    return xp.concatenate(units, -1) * w[f"{name}_gain"] + w.get(f"{name}_bias", 0)
 
 
 def gates(xp, cell, w, x, h, c, more=0):
     tanh, sigmoid = (functions(xp)[name] for name in (cell.activation, cell.recurrent_activation))
     count = 3 if cell.coupled_gates else 4
-    z = normalized(xp, w, "recurrent", h @ w["recurrent_kernel"], count) + w.get("bias", 0) + more
-    *i, f, g, o = pieces(z + x @ w["kernel"] if "kernel" in w else z, count)
+    epsilon = getattr(cell, "layer_norm_epsilon", 1e-5)
+    z = normalized(xp, w, "recurrent", h @ w["recurrent_kernel"], count, epsilon)
+    z = normalized(xp, w, "gate", z + x @ w["kernel"] if "kernel" in w else z, count, epsilon)
+    *i, f, g, o = pieces(z + w.get("bias", 0) + more, count)
     f = sigmoid(f + cell.forget_gate_bias)
     c = f * c + (sigmoid(i[0]) if i else 1 - f) * tanh(g)
     if cap := cell.cell_value_cap:

@@ -158,3 +158,15 @@ def test_attention_reads_the_mask_of_the_memory(rng):
     *given, alignments = model([x, np.pad(memory, [(0, 0), (0, 2), (0, 0)])])
     assert_close([*given, alignments[..., :4]], model([x, memory]))
     assert_close(given[1], np.einsum("bts,bsm->btm", alignments[..., :4], memory))
+
+
+def test_exported_weights_hold_the_forget_gate_bias(rng):
+    layer, x = rc.LSTM(4, input_dim=3, forget_gate_bias=1.5), normal(rng, 2, 5, 3)
+    weights, stock = layer.export_weights("keras"), keras.layers.LSTM(4)
+    stock.build(x.shape)
+    stock.set_weights([weights[name] for name in ("kernel", "recurrent_kernel", "bias")])
+    assert_close(layer(x), stock(x))
+    layer.import_weights("keras", weights)
+    assert_close(layer(x), stock(x))
+    with pytest.warns(UserWarning, match="pytorch has no cell_value_cap or zoneout"):
+        rc.LSTM(4, input_dim=3, cell_value_cap=1, zoneout=0.1).export_weights("pytorch")

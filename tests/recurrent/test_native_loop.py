@@ -35,7 +35,7 @@ def test_odd_sizes_on_several_threads(isa, structure, batch):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Kronecker(cp.Structure):
+class Shuffled(cp.Structure):
     """A user's own: `left ⊗ right`, with a permutation of single features between two stages."""
 
     def variables(self, shape):
@@ -60,7 +60,7 @@ CHAINS = [
     cp.LowRank(5, hand_over=cp.HandOver(decrement=0.3)),
     cp.Monarch(3),
     cp.MixedBlock(3),
-    Kronecker(),
+    Shuffled(),
 ]
 
 
@@ -78,6 +78,7 @@ def test_layer_normalisation_and_zoneout(isa):
     for cell in [
         rc.LSTMCell(21, 201, layer_norm=True),
         rc.LSTMCell(21, 201, cp.LowRank(9), layer_norm=True, zoneout=0.2, projection=57),
+        rc.LSTMCell(21, 201, layer_norm="gates", layer_norm_epsilon=0.1, coupled_gates=True),
         rc.GRUCell(21, 201, zoneout=0.2, reset_after=False),
     ]:
         check_cell(cell, "native", steps=4, batch=37, resets=True)

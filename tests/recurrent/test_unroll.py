@@ -70,6 +70,7 @@ def test_a_projected_lstm(structure, path):
 @pytest.mark.parametrize(
     "cell",
     [
+        rc.LSTMCell(5, 7, layer_norm="gates", layer_norm_epsilon=0.1, forget_gate_bias=1.0),
         rc.LSTMCell(5, 7, forget_gate_bias=1.5, cell_value_cap=0.5),
         rc.LSTMCell(5, 7, output_nonlinearity=False, use_bias=False),
         rc.LSTMCell(5, 7, activation="silu", recurrent_activation="softsign"),

@@ -20,8 +20,8 @@ inline const Arguments kLoopInputs =
               {"reset", "bool"},
               {"noise", "float"}};
 
-// The second version of the ops adds layer normalisation and zoneout. A loop without those takes
-// the first, whose signature stored graphs depend on.
+// The second version of the ops adds layer normalisation, zoneout and Lingvo's order. A loop
+// without those takes the first, whose signature stored graphs depend on.
 inline const Arguments kSecondLoopInputs = {
     {"gain", "float"}, {"held_h", "float"}, {"held_c", "float"}};
 
@@ -33,7 +33,11 @@ inline const Arguments kLoopAttributes = {{"layout", "list(int)"},
                                           {"time_major", "bool = true"},
                                           {"cap", "float"},
                                           {"clip", "float"}};
-inline const Arguments kSecondLoopAttributes = kLoopAttributes + Arguments{{"zoneout", "float"}};
+inline const Arguments kSecondLoopAttributes =
+    kLoopAttributes + Arguments{{"zoneout", "float"},
+                                {"epsilon", "float"},
+                                {"normalizes_inputs", "bool"},
+                                {"update_first", "bool"}};
 
 struct LoopAttributes {
   explicit LoopAttributes(const Attributes& attributes)
@@ -45,7 +49,10 @@ struct LoopAttributes {
         time_major(attributes.Bool("time_major")),
         cap(attributes.Float("cap")),
         clip(attributes.Float("clip")),
-        zoneout(attributes.Float("zoneout")) {
+        zoneout(attributes.Float("zoneout")),
+        epsilon(attributes.Float("epsilon")),
+        normalizes_inputs(attributes.Bool("normalizes_inputs")),
+        update_first(attributes.Bool("update_first")) {
     // A graph that version 0.1 stored has these four in one list of numbers.
     if (const Dims stored = attributes.Ints("options"); stored.size() == 4) {
       cell = stored[0], activation = stored[1], reverse = stored[2], time_major = stored[3];
@@ -58,7 +65,8 @@ struct LoopAttributes {
   Dims layout, projection_layout;
   std::size_t cell, activation;
   bool reverse, time_major;
-  float cap, clip, zoneout;
+  float cap, clip, zoneout, epsilon;
+  bool normalizes_inputs, update_first;
 };
 
 class LoopCall {
@@ -95,8 +103,8 @@ class LoopCall {
           new ParsedMatrix(ReadMatrix(attributes.projection_layout, call, "projection_")));
       loop.projection = projection_.get();
     }
-    const Size units = recurrent.units();
-    Require(recurrent.groups == loop.gates(), "The recurrent matrix needs one group a gate.");
+    const Size units = loop.units();
+    Require(recurrent.outputs % loop.gates() == 0, "The gates must divide the recurrent matrix.");
     Require(projection_ ? loop.lstm() && projection_->inputs == units &&
                               projection_->outputs == recurrent.inputs
                         : recurrent.inputs == units,
@@ -104,7 +112,7 @@ class LoopCall {
   }
 
   void ReadTensors(const Call& call) {
-    const Size units = loop.recurrent.units();
+    const Size units = loop.units();
     const Input given = call.input("sequence");
     Require(given.dims.size() == 3, "A sequence must have three axes.");
     loop.steps = given.dims[loop.time_major ? 0 : 1];
@@ -121,7 +129,8 @@ class LoopCall {
     loop.padding = call.input("padding").Optional<bool>({gates[0], gates[1]}, "The padding");
     const Input scale = call.input("scale");
     if (scale.dims.size() == 3) {
-      Require(loop.recurrent.kind <= Kind::kMasked, "This matrix cannot be cut into its gates.");
+      Require(loop.recurrent.kind <= Kind::kMasked && loop.recurrent.groups == loop.gates(),
+              "This matrix cannot be cut into its gates.");
       loop.gate_scales = scale.Shaped({loop.gates(), h[0], h[1]}, "The recurrent scale");
     } else {
       loop.scale = scale.Optional(h, "The recurrent scale");
@@ -135,11 +144,14 @@ class LoopCall {
     Require(!loop.gain || loop.lstm(), "Only an LSTM has layer normalisation.");
     if (loop.gain) standard = gates, scales = WithLast(gates, loop.gates());
     loop.zoneout = attributes.zoneout;
+    loop.epsilon = attributes.epsilon;
+    loop.normalizes_inputs = attributes.normalizes_inputs;
+    loop.update_first = attributes.update_first;
     const auto held = [&](const char* name, Size features) {
       return call.input(name).Optional({loop.steps, loop.batch, features}, "Zoneout's mask");
     };
     loop.held_h = held("held_h", loop.recurrent.inputs);
-    loop.held_c = held("held_c", loop.recurrent.units());
+    loop.held_c = held("held_c", loop.units());
   }
 
   const ParsedMatrix recurrent_;

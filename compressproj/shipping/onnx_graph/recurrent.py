@@ -104,13 +104,16 @@ def _step(n: Nodes, cell: Recurrent, x: Name, state: Sequence[Name]) -> list[Nam
     def gate(y: Name, index: int) -> Name:
         return n.part(y, index * units, (index + 1) * units)
 
-    x = n("Add", x, cell.bias[:width])
     product = formulas.multiplied(n, h, cell.recurrent.inputs, cell.recurrent)
+    if cell.gain.size and not cell.shift.size:  # The input is normalised with the product.
+        product, x = n("Add", x, product), n("Sub", x, x)
+    x = n("Add", x, cell.bias[:width])
     if cell.gain.size:
         product = formulas.by_runs(
             n, product, width, units, lambda y: formulas.standardized(n, y, cell.epsilon, True)
         )
-        product = n("Add", n("Mul", product, cell.gain), cell.shift)
+        product = n("Mul", product, cell.gain)
+        product = n("Add", product, cell.shift) if cell.shift.size else product
 
     def opened(index: int) -> Name:
         return formulas.applied(n, cell.gate, n("Add", gate(x, index), gate(product, index)))

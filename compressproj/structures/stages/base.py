@@ -62,6 +62,14 @@ def chain_product(chain: Chain, path: str, transposed: bool) -> Product:
     return lambda x: functools.reduce(lambda y, product: product(y), ordered, x)
 
 
+def chain_operand(chain: Chain, groups: int = 1) -> kernels.Operand | None:
+    """The whole chain as the native loop reads it, or None if that has no layout for it."""
+    own = [operand for stage in chain if (operand := stage.operand())]
+    if not own or len(own) < len(chain):
+        return None
+    return own[0] if len(own) == 1 and own[0].has_gates else kernels.chain(own, groups)
+
+
 def chain_rows(chain: Chain, ids: tf.Tensor) -> tf.Tensor | None:
     """The rows of the first stage, after the other stages; None where that stage gives None."""
     rows = chain[0].rows(ids) if chain else None

@@ -7,7 +7,7 @@ namespace compressproj::COMPRESSPROJ_ISA {
 
 // g = activation(input + r (h U + bias)). `c` keeps what r multiplies.
 [[gnu::flatten]] inline void GruStep(const Loop& loop, const StepRow row, Size begin, Size end) {
-  const Size units = loop.recurrent.units();
+  const Size units = loop.units();
   const float* bias = loop.bias;
   ForVectors(begin, end, [&](Size u, auto n) {
     const Size at = 2 * units + u;
@@ -37,7 +37,7 @@ inline Vec BlendGradient(const Loop& loop, const GradientRow& row, Size units, S
 
 [[gnu::flatten]] inline void GruGradient(const Loop& loop, const GradientRow row, Size begin,
                                          Size end) {
-  const Size units = loop.recurrent.units();
+  const Size units = loop.units();
   ForVectors(begin, end, [&](Size u, auto n) {
     const Vec r = Load(row.activations + units + u, n), dg = BlendGradient(loop, row, units, u, n);
     const Vec dr = dg * Load(row.c + u, n) * r * (1.0f - r);
@@ -51,7 +51,7 @@ inline Vec BlendGradient(const Loop& loop, const GradientRow& row, Size units, S
 
 // g = activation(input + (r h) U), in two halves (see halves.h). `c` keeps r h.
 [[gnu::flatten]] inline void GruGates(const Loop& loop, const StepRow row, Size begin, Size end) {
-  const Size units = loop.recurrent.units();
+  const Size units = loop.units();
   ForVectors(begin, end, [&](Size u, auto n) {
     const Vec r = Sigmoid(Preactivation(loop.bias, row, units + u, n));
     Store(row.activations + u, Sigmoid(Preactivation(loop.bias, row, u, n)), n);
@@ -62,7 +62,7 @@ inline Vec BlendGradient(const Loop& loop, const GradientRow& row, Size units, S
 
 [[gnu::flatten]] inline void GruCandidate(const Loop& loop, const StepRow row, Size begin,
                                           Size end) {
-  const Size units = loop.recurrent.units();
+  const Size units = loop.units();
   ForVectors(begin, end, [&](Size u, auto n) {
     const Vec z = Load(row.activations + u, n);
     const Vec g = Activate(loop.activation, Preactivation(loop.bias, row, 2 * units + u, n));
@@ -74,7 +74,7 @@ inline Vec BlendGradient(const Loop& loop, const GradientRow& row, Size units, S
 // Leaves in dproduct the gradient of the product with r h.
 [[gnu::flatten]] inline void GruCandidateGradient(const Loop& loop, const GradientRow row,
                                                   Size begin, Size end) {
-  const Size units = loop.recurrent.units();
+  const Size units = loop.units();
   ForVectors(begin, end, [&](Size u, auto n) {
     Store(row.dproduct + u, Vec{}, n);
     Store(row.dproduct + units + u, Vec{}, n);
@@ -85,7 +85,7 @@ inline Vec BlendGradient(const Loop& loop, const GradientRow& row, Size units, S
 // Reads in `sent` the gradient of r h, and leaves in dproduct that of the product with h.
 [[gnu::flatten]] inline void GruGatesGradient(const Loop& loop, const GradientRow row, Size begin,
                                               Size end) {
-  const Size units = loop.recurrent.units();
+  const Size units = loop.units();
   ForVectors(begin, end, [&](Size u, auto n) {
     const Vec r = Load(row.activations + units + u, n);
     const Vec sent = Scaled(Load(row.sent + u, n), row.scale, u, n);

@@ -15,7 +15,7 @@ enum class CellKind { kElman, kLstm, kCoupledLstm, kGru, kResetFirstGru };
 enum class Activation { kLinear, kTanh, kSigmoid, kRelu };
 
 // Both directions of a loop read this. A sequence is [steps][batch][...] if time_major, and else
-// [batch][steps][...]. h has recurrent.inputs features, and c and m have recurrent.units().
+// [batch][steps][...]. h has recurrent.inputs features, and c and m have units().
 // The projection, and each pointer from `padding` on, may be null.
 struct Loop {
   CellKind cell;
@@ -33,6 +33,10 @@ struct Loop {
   const float* noise;        // [steps][batch][units], always. It multiplies an LSTM's update.
   const float* gain;         // [gates · units]. With it, an LSTM normalises its recurrent product.
 
+  float epsilon;           // of that normalisation
+  bool normalizes_inputs;  // The step's input is added to the product before it, and not after.
+  bool update_first;  // An LSTM's gates are in Lingvo's order, in which g comes before i and f.
+
   // Zoneout is on if its rate is above 0. Each feature of the state holds on to that share of its
   // old value, or to the share that these give, which are [steps][batch][features], always.
   float zoneout;
@@ -41,9 +45,10 @@ struct Loop {
   bool lstm() const { return cell == CellKind::kLstm || cell == CellKind::kCoupledLstm; }
   bool gru() const { return cell == CellKind::kGru || cell == CellKind::kResetFirstGru; }
   Size gates() const { return cell == CellKind::kElman ? 1 : cell == CellKind::kLstm ? 4 : 3; }
+  Size units() const { return recurrent.outputs / gates(); }
 
   // A GRU's candidate has one more bias, which goes under the reset gate.
-  Size biases() const { return recurrent.outputs + (cell == CellKind::kGru) * recurrent.units(); }
+  Size biases() const { return recurrent.outputs + (cell == CellKind::kGru) * units(); }
 };
 
 struct LoopForward {
@@ -72,7 +77,8 @@ struct LoopBackward {
   // These serve a loop with a gain.
   const float *standard, *scales;
   float* dgain;
-  float* drecurrent;  // The gradient of the recurrent product. It may be the array `standard`.
+  // The gradient of the recurrent product, and of the inputs if those were normalised with it.
+  float* drecurrent;  // It may be the same array as `standard`.
 };
 
 }  // namespace compressproj

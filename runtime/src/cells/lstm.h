@@ -3,19 +3,29 @@
 //   c' = f c + i g        m = o activation(c')
 #pragma once
 
+#include <array>
+
 #include "cells/step.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
+// Returns where the gates i, f, g and o begin in a row.
+template <bool kCoupled>
+inline std::array<Size, 4> GateStarts(const Loop& loop) {
+  const Size units = loop.units(), last = (3 - kCoupled) * units;
+  if (loop.update_first) return {units, last - units, 0, last};
+  return {0, last - 2 * units, last - units, last};
+}
+
 template <bool kCoupled>
 [[gnu::flatten]] void LstmStep(const Loop& loop, const StepRow row, Size begin, Size end) {
-  const Size units = loop.recurrent.units();
+  const auto starts = GateStarts<kCoupled>(loop);
   const float *bias = loop.bias, cap = loop.cap;
   const Activation activation = loop.activation;
   ForVectors(begin, end, [&](Size u, auto n) {
     Vec gates[4];
     Unroll<4 - kCoupled>([&](auto k) {
-      const Vec z = Preactivation(bias, row, k * units + u, n);
+      const Vec z = Preactivation(bias, row, starts[k + kCoupled] + u, n);
       gates[k + kCoupled] = k + kCoupled == 2 ? Tanh(z) : Sigmoid(z);
     });
     if (kCoupled) gates[0] = 1.0f - gates[1];
@@ -25,19 +35,19 @@ template <bool kCoupled>
     Store(row.c + u, c, n);
     Store(row.m + u, o * Activate(activation, c), n);
     Unroll<4 - kCoupled>(
-        [&](auto k) { Store(row.activations + k * units + u, gates[k + kCoupled], n); });
+        [&](auto k) { Store(row.activations + starts[k + kCoupled] + u, gates[k + kCoupled], n); });
   });
 }
 
 template <bool kCoupled>
 [[gnu::flatten]] void LstmGradient(const Loop& loop, const GradientRow row, Size begin, Size end) {
-  const Size units = loop.recurrent.units();
+  const auto starts = GateStarts<kCoupled>(loop);
   const float cap = loop.cap, clip = loop.clip;
   const Activation activation = loop.activation;
   ForVectors(begin, end, [&](Size u, auto n) {
-    const auto gate = [&](Size k) { return Load(row.activations + (k - kCoupled) * units + u, n); };
+    const auto gate = [&](Size k) { return Load(row.activations + starts[k] + u, n); };
     const auto emit = [&](Size k, Vec dz) {
-      Emit(row, (k - kCoupled) * units + u, n, clip > 0 ? Clip(dz, clip) : dz);
+      Emit(row, starts[k] + u, n, clip > 0 ? Clip(dz, clip) : dz);
     };
     const Vec f = gate(1), i = kCoupled ? 1.0f - f : gate(0), g = gate(2), o = gate(3);
     const Vec update = Scaled(g, row.noise, u, n);

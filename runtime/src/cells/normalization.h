@@ -9,8 +9,6 @@
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-constexpr float kNormalizationEpsilon = 1e-5f;
-
 // Returns the mean of term(first, count) over [0, units). The lanes past `count` are left out.
 template <typename Term>
 inline float MeanOf(Size units, const Term& term) {
@@ -22,13 +20,13 @@ inline float MeanOf(Size units, const Term& term) {
 }
 
 // Replaces `product` by standard · gain, and returns the scale.
-[[gnu::flatten]] inline float Normalize(float* product, const float* gain, Size units,
-                                        float* standard) {
+[[gnu::flatten]] inline float Normalize(float* product, const float* gain, float epsilon,
+                                        Size units, float* standard) {
   const float mean = MeanOf(units, [&](Size u, auto n) { return Load(product + u, n); });
   const auto centred = [&](Size u, auto n) { return Load(product + u, n) - mean; };
   const float variance =
       MeanOf(units, [&](Size u, auto n) { return centred(u, n) * centred(u, n); });
-  const float scale = 1 / std::sqrt(variance + kNormalizationEpsilon);
+  const float scale = 1 / std::sqrt(variance + epsilon);
   ForVectors(0, units, [&](Size u, auto n) {
     const Vec own = centred(u, n) * scale;
     Store(standard + u, own, n);

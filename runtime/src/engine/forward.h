@@ -37,9 +37,14 @@ class Forward : Stepper {
       const bool last = half == 1 || !halves_[1].step;
       ForRows(units_, [&](Size r, Size begin, Size end, Size) {
         if (!Padded(step, r)) {
-          const StepRow row{inputs[r],      z_[r],      Read(before, step, r),
-                            Noise(step, r), ScaleOf(r), activations[r],
-                            c[r],           m[r]};
+          const StepRow row{loop_.gain && loop_.normalizes_inputs ? zeros_ : inputs[r],
+                            z_[r],
+                            Read(before, step, r),
+                            Noise(step, r),
+                            ScaleOf(r),
+                            activations[r],
+                            c[r],
+                            m[r]};
           halves_[half].step(loop_, row, begin, end);
           if (!(loop_.zoneout > 0) || !last) return;
           if (c_) ZoneOut(HeldOf(loop_.held_c, c_, step, r), row.before, begin, end, c[r]);
@@ -65,7 +70,10 @@ class Forward : Stepper {
     const Out scales = At(io_.scales, loop_.gates(), step);
     ForGates([&](Size r, Size gate, Size) {
       const Size first = gate * units_;
-      scales[r][gate] = Normalize(z_[r] + first, loop_.gain + first, units_, standard[r] + first);
+      if (loop_.normalizes_inputs)
+        Add(At(io_.inputs, gates_, step)[r], first, first + units_, z_[r]);
+      scales[r][gate] =
+          Normalize(z_[r] + first, loop_.gain + first, loop_.epsilon, units_, standard[r] + first);
     });
   }
 

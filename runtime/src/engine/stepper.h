@@ -39,14 +39,14 @@ class Stepper {
       : workspace_(workspace),
         loop_(loop),
         h_(loop.recurrent.inputs),
-        units_(loop.recurrent.units()),
+        units_(loop.units()),
         gates_(loop.recurrent.outputs),
         c_(loop.lstm() ? units_ : 0),
         kept_(loop.cell == CellKind::kElman ? 0 : units_),
         bands_(Spans::OfAtMost(loop.batch, std::max<Size>(4, CeilDiv(loop.batch, 16)))),
         halves_(kHalves[static_cast<int>(loop.cell)]),
-        zeros_(workspace.Allocate<float>(std::max(h_, units_))) {
-    Zero(zeros_, std::max(h_, units_));
+        zeros_(workspace.Allocate<float>(std::max(h_, gates_))) {
+    Zero(zeros_, std::max(h_, gates_));
   }
 
   Size Time(Size step) const { return loop_.reverse ? loop_.steps - 1 - step : step; }

@@ -73,9 +73,24 @@ def test_a_traced_graph_refuses_an_unknown_instruction_set(product):
     assert np.array_equal(traced(), eager())
 
 
+def test_a_setting_of_our_own_chooses_the_threads(library, monkeypatch):
+    monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "5")
+    monkeypatch.setenv("COMPRESSPROJ_THREADS", "3")
+    assert library.threads == 3
+    for wrong in "0", "two", "2.5", "257", "²":
+        monkeypatch.setenv("COMPRESSPROJ_THREADS", wrong)
+        with pytest.raises(ValueError, match=f"from 1 to 256, got '{wrong}'"):
+            kernels.load()
+
+
 def test_python_and_the_loop_op_agree_on_the_names(library):
     (node,) = (node for node in traced_training_step() if node.op == "CompressprojLoop")
     parameters = list(inspect.signature(library.ops.compressproj_loop).parameters)
-    assert tuple(parameters[: len(node.input)]) == loops._Inputs._fields
-    assert set(node.attr) == set(loops._Attributes._fields)
+    second = list(inspect.signature(library.ops.compressproj_loop_v2).parameters)
+    inputs, attributes = loops._Inputs, loops._Attributes
+    assert second[: len(inputs._fields)] == list(inputs._fields)
+    assert set(second) == {*inputs._fields, *attributes._fields, "name"}
+    # The first version lacks the fields that have a default.
+    assert [*parameters[: len(node.input)], *inputs._field_defaults] == list(inputs._fields)
+    assert set(node.attr) == set(attributes._fields) - set(attributes._field_defaults)
     assert (node.attr["cell"].s, node.attr["activation"].s) == (b"lstm", b"tanh")

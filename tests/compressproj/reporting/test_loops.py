@@ -9,13 +9,14 @@ from markdown_it import MarkdownIt
 import compressproj as cp
 import recurrent as rc
 from compressproj.reporting.report import Report
+from compressproj.structures.rounded import Rounded
 from tests.compressproj.reporting.test_text import read_html
 from tests.helpers import ROOT
 
-NORMALISED = "The native loop has no layer normalisation; set layer_norm=False."
+RECTIFIED = "The native loop has no activation=relu; use tanh."
 SENTENCES = [
     "In the native loop: both/forward_gru, both/backward_gru.",
-    f"Not in the native loop: normed. {NORMALISED}",
+    f"Not in the native loop: relu. {RECTIFIED}",
     "Not in the native loop: <b>*odd*. "
     "The native loop has no activation=<lambda>; use linear or tanh or sigmoid or relu.",
 ]
@@ -25,7 +26,7 @@ SENTENCES = [
 def model(library):
     layers = [
         keras.layers.Bidirectional(rc.GRU(4, return_sequences=True, name="gru"), name="both"),
-        rc.LSTM(4, layer_norm=True, return_sequences=True, name="normed"),
+        rc.LSTM(4, activation="relu", return_sequences=True, name="relu"),
         rc.Elman(4, activation=lambda x: x, return_sequences=True, name="<b>*odd*"),
         keras.layers.SimpleRNN(4, name="stock"),
         cp.ProjectionLayer(2, name="head"),
@@ -37,7 +38,7 @@ def test_each_layer_of_ours_answers_in_the_json(model):
     rows = cp.report(model).to_dict()["arms"][0]["layers"]
     assert [row["native_loop"] for row in rows] == [True, True, False, False, None, None]
     reasons = [row["native_loop_reason"] for row in rows]
-    assert reasons[:3] + reasons[4:] == [None, None, NORMALISED, None, None]
+    assert reasons[:3] + reasons[4:] == [None, None, RECTIFIED, None, None]
 
 
 def test_every_form_shows_the_answers_as_text(model, tmp_path):
@@ -49,7 +50,7 @@ def test_every_form_shows_the_answers_as_text(model, tmp_path):
 
 
 def test_printing_names_the_arms_that_share_an_answer(library):
-    structures = {"a": cp.Dense(), "b": cp.LowRank(2), "c": cp.Pruned(0.5)}
+    structures = {"a": cp.Dense(), "b": Rounded(cp.Dense()), "c": cp.Pruned(0.5)}
     arms = {name: rc.Elman(4, s, input_dim=4, name="rnn") for name, s in structures.items()}
     printed = str(cp.report(arms))
     assert "\na; c: In the native loop: rnn.\nb: Not in the native loop: rnn. The" in printed

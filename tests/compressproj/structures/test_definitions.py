@@ -129,6 +129,20 @@ def test_the_hand_over_from_dense_to_low_rank(rng):
         assert frozen.structure == (cp.Dense() if alpha else cp.LowRank(2))
 
 
+def test_without_refit_the_factors_are_fitted_once(rng):
+    hand_over = cp.HandOver(begin_step=2, frequency=2, decrement=0.4, refit=False)
+    layer = cp.ProjectionLayer(6, cp.LowRank(2, hand_over=hand_over), input_dim=5)
+    for step, alpha in [(1, 1), (2, 0.6), (4, 0.2), (6, 0)]:
+        w = normal(rng, 5, 6)
+        layer.theta["kernel/w"].assign(w)
+        cp.update(layer, step)
+        if step <= 2:
+            left, values, right = np.linalg.svd(np.float64(w))
+        assert_close(
+            layer(np.eye(5)), alpha * w + (1 - alpha) * left[:, :2] * values[:2] @ right[:2]
+        )
+
+
 def test_mixed_blocks(rng):
     structure, shape = cp.MixedBlock(2, num_bases=3), Shape(6, 8)
     blocks, mixer = normal(rng, 3, 4, 2), normal(rng, 2, 2, 3)

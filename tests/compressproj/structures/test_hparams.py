@@ -1,4 +1,6 @@
 import hypothesis
+import keras
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
@@ -32,7 +34,7 @@ def option(number, **more):
         (option(0), cp.Dense()),
         (
             option(1, rank=400, compression_frequency=5),
-            cp.LowRank(0.25, hand_over=cp.HandOver(frequency=5)),
+            cp.LowRank(0.25, hand_over=cp.HandOver(frequency=5, refit=False)),
         ),
         (option(4, rank=16, block_size=2), cp.Clustered(16, width=2)),
         (option(8, rank=16), cp.Clustered(16, sparsity=0.5)),
@@ -75,6 +77,24 @@ def test_maps_are_searched_in_the_name():
     )
     assert [s.sparsity.final for s in (lstm, softmax, other)] == [0.9, 0.2, 0.5]
     assert (lstm.block, softmax.block) == ((1, 1), (4, 2))
+
+
+def test_maps_take_any_number_and_whole_sides(rng, tmp_path):
+    maps = {"weight_sparsity_map": ["w:9e-1", "zero: 0"], "block_dims_map": ["w:-1x2"]}
+    assert cp.from_hparams(maps, "zero").sparsity.final == 0
+    assert cp.from_hparams({"block_width": -1}).grid(cp.Shape(5, 12, 4)).block == (1, 3)
+    layer = cp.ProjectionLayer(20, cp.from_hparams(maps, "w"), input_dim=7)
+    cp.update(layer, 100)
+    cp.save(keras.Sequential([keras.Input((7,)), layer]), tmp_path / "m.keras")
+    kept = np.asarray(cp.load(tmp_path / "m.keras").layers[0].to_dense()) != 0
+    assert kept.all(0).sum() == kept.any(0).sum() == 2
+
+
+def test_a_dict_may_hold_any_structure():
+    text = "Pruned(0.9, regrow=RigL(end_step=100))"
+    assert cp.from_hparams({"structure": text}) == cp.parse(text)
+    with pytest.raises(ValueError, match="remove target_sparsity"):
+        cp.from_hparams({"structure": text, "target_sparsity": 0.5})
 
 
 def test_nothing_is_ignored_silently():

@@ -80,10 +80,11 @@ class Recurrent final : public Operation {
       product = take(layer.recurrent_.outputs);
       second_input = take(layer.second_.inputs);
       second_output = take(layer.second_.outputs);
+      zeros = take(layer.gain_ && !layer.shift_ ? layer.recurrent_.outputs : 0);
       old_state = take(layer.zoneout_ != 0 ? layer.h_ + layer.c_ : 0);
     }
 
-    Size product, second_input, second_output, old_state, end = 0;
+    Size product, second_input, second_output, zeros, old_state, end = 0;
   };
 
   // The second matrix is an LSTM's projection, or the candidate's in a GRU that resets first. That
@@ -96,7 +97,7 @@ class Recurrent final : public Operation {
       fit = first >= 2 * units && second >= units && h_ == units && second_.inputs == units;
     }
     CheckFile(fit && cell_.bias, "a cell's weights do not fit its units");
-    CheckFile(!gain_ == !shift_ && (!gain_ || first == gates),
+    CheckFile((gain_ || !shift_) && (!gain_ || first == gates),
               "a cell's normalisation does not fit");
   }
 
@@ -137,12 +138,14 @@ class Recurrent final : public Operation {
     const auto multiply = [&](const Stages& stages, Out x, Out y) {
       stages.Run(call.team, batch, x.data, y.data, scratch + buffers.end, backwards);
     };
+    // A gain without a shift normalises the input together with the recurrent product.
+    float* const zeros = gain_ && !shift_ ? scratch + buffers.zeros : nullptr;
     const auto update = [&](CellStep step, Out state, Out output) {
       const Spans spans{CeilDiv(units, kLine), CeilDiv(call.team.size(), batch)};
       call.team.For(batch * spans.count, [&](Size task, int) {
         const Size b = task / spans.count, span = task % spans.count;
         if (!IsReal(call, b, time)) return;
-        step(cell_, {Input(call).Row(b, time), product[b], state[b], output[b]},
+        step(cell_, {zeros ? zeros : Input(call).Row(b, time), product[b], state[b], output[b]},
              spans.begin(span) * kLine, std::min(units, spans.begin(span + 1) * kLine));
       });
     };
@@ -150,10 +153,15 @@ class Recurrent final : public Operation {
     const Out old_h{scratch + buffers.old_state, h_};
     if (zoneout_ != 0) std::copy_n(c.data, batch * c_, std::copy_n(h.data, batch * h_, old_h.data));
     multiply(recurrent_, h, product);
+    if (zeros) std::fill_n(zeros, product.stride, 0.0f);
+    for (Size b = 0; zeros && b < batch; ++b) {
+      const float* input = Input(call).Row(b, time);
+      for (Size i = 0; i < product.stride; ++i) product[b][i] += input[i];
+    }
     for (Size at = 0; gain_ && at < batch * product.stride; at += units) {
       const Size gate = at % product.stride;
-      kernels.normalize(normalization_, product.data + at, gain_ + gate, shift_ + gate,
-                        product.data + at);
+      kernels.normalize(normalization_, product.data + at, gain_ + gate,
+                        shift_ ? shift_ + gate : nullptr, product.data + at);
     }
     if (masked_ && second_) std::fill_n(inner.data, batch * units, 0.0f);
     if (form_ == Form::kResetFirstGru) {

@@ -182,6 +182,7 @@ STREAMING = {
     ],
     "our options": lambda x: [
         rc.LSTM(7, projection=3, cell_value_cap=0.3, zoneout=0.2, **SEQUENCES)(masked(x)),
+        rc.LSTM(7, layer_norm="gates", layer_norm_epsilon=0.1, **SEQUENCES)(x),
         rc.LSTM(7, layer_norm=True, coupled_gates=True, forget_gate_bias=1.0, **SEQUENCES)(x),
         rc.LSTM(4, output_nonlinearity=False)(x),
         rc.GRU(4, zoneout=0.3, **SEQUENCES)(x),

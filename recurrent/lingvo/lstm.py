@@ -1,6 +1,7 @@
 """A Lingvo layer on the fast loop. Users find it as `compressproj.lingvo.LSTM`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +14,20 @@ from compressproj.structures.hparams import from_hparams
 from recurrent.cells.lstm import LSTMCell
 from recurrent.drivers.unroll import unroll
 from recurrent.layers import foreign
+
+
+def cell_options(p: hyperparams.Params) -> dict[str, Any]:
+    """The options of our cell, for the params of an `LSTMCellSimple`."""
+    outputs, hidden = map(int, py_utils.ToStaticShape([p.num_output_nodes, p.num_hidden_nodes]))
+    return {
+        "projection": outputs if hidden else None,
+        "use_bias": p.enable_lstm_bias,
+        "forget_gate_bias": p.forget_gate_bias,
+        "cell_value_cap": p.cell_value_cap,
+        "output_nonlinearity": p.output_nonlinearity,
+        "coupled_gates": p.couple_input_forget_gates,
+        "zoneout": p.zo_prob,
+    }
 
 
 class LSTM(base_layer.BaseLayer):
@@ -62,13 +77,7 @@ class LSTM(base_layer.BaseLayer):
             inputs,
             hidden or outputs,
             from_hparams(hparams, name) if hparams else p.structure or Dense(),
-            projection=outputs if hidden else None,
-            use_bias=c.enable_lstm_bias,
-            forget_gate_bias=c.forget_gate_bias,
-            cell_value_cap=c.cell_value_cap,
-            output_nonlinearity=c.output_nonlinearity,
-            coupled_gates=c.couple_input_forget_gates,
-            zoneout=c.zo_prob,
+            **cell_options(c),
         )
 
     def _CreateLayerVariables(self) -> None:
@@ -123,7 +132,7 @@ class LSTM(base_layer.BaseLayer):
             reset = tf.equal(tf.reshape(goes_on, leading), 0)
         own = {name: theta[name] for name in cell.vectors}
         for name, slot in slots.slots(self).items():
-            own |= prefixed(name, slot.theta(theta))
+            own |= prefixed(name, slot.tapped(slot.theta(theta)))
         state0 = state0 or self.zero_state(theta, leading[1])
         outputs, final = unroll(
             cell,

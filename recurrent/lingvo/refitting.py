@@ -1,0 +1,55 @@
+"""Gives a matrix that was cut, joined or reordered the structure that it had, if that is exact."""
+
+import contextlib
+import math
+import warnings
+
+import numpy as np
+
+from compressproj.core.shapes import Shape
+from compressproj.structures import BlockDiagonal, BlockSparse, Dense, Pruned, Structure
+from compressproj.structures.fitting import relative_error
+from compressproj.structures.matrices import Held
+
+_ROUNDING = 1e-5  # A fit with a larger relative error is another matrix.
+_BLOCK = (4, 16)  # for the zeros that diagonal blocks leave, where they are no longer diagonal
+
+
+def exactly(
+    structure: Structure, matrix: np.ndarray, groups: int, name: str, transposed: bool = False
+) -> Held:
+    """`matrix` was rearranged from one of the frozen `structure`, and perhaps `transposed`."""
+    shape = Shape(matrix.shape[0], matrix.shape[1], groups)
+    if not isinstance(structure, BlockSparse):
+        with contextlib.suppress(ValueError):  # The structure may not fit the new sizes.
+            structure.variables(shape)
+            held = Held.fitted(structure, matrix, shape, matrix != 0)
+            if not relative_error(held.dense(), matrix) > _ROUNDING:
+                return held
+    if isinstance(structure, BlockSparse | BlockDiagonal):
+        block = (
+            structure.block[:: -1 if transposed else 1]
+            if isinstance(structure, BlockSparse)
+            else _BLOCK
+        )
+        return min((_sparse(matrix, shape, each) for each in _aligned(block)), key=_work)
+    warnings.warn(
+        f"{name} does not keep the form {structure} in Keras' layout, and is converted as a dense "
+        "matrix; use sizes that its blocks divide, or compress the Keras model again.",
+        stacklevel=2,
+    )
+    return Held.fitted(Dense(), matrix, shape, None)
+
+
+def _aligned(block: tuple[int, int]) -> list[tuple[int, int]]:
+    """A cut may have gone through a row of blocks, which lower blocks then follow better."""
+    height, width = block
+    return [(lower, width) for lower in range(height, 0, -1) if height % lower == 0]
+
+
+def _sparse(matrix: np.ndarray, shape: Shape, block: tuple[int, int]) -> Held:
+    return Held.fitted(Pruned(0.0, block), matrix, shape, matrix != 0).frozen()
+
+
+def _work(held: Held) -> int:
+    return math.prod(held.theta["values"].shape)
