@@ -23,7 +23,7 @@ def dense_weights(stock: _Stock, self: _Softmax, theta: NestedMap) -> NestedMap:
     The loop over chunks gets the structures' own variables.
     """
     if vars(self).get("_compressproj_chunking"):
-        stored = [NestedMap(shard.theta) for shard in _shards(self, theta)]
+        stored = [_stored(shard) for shard in _shards(self, theta)]
         return NestedMap(shards=stored, **_bias(self, theta)).Transform(tf.convert_to_tensor)
     return stock(self, theta).Transform(tf.convert_to_tensor)
 
@@ -41,7 +41,7 @@ def logits(
 ) -> tf.Tensor:
     if not (shards := _shards(self, theta)):
         return stock(self, theta, inputs)
-    weights = NestedMap(shards=[shard.theta for shard in shards], **_bias(self, theta))
+    weights = NestedMap(shards=[_stored(shard) for shard in shards], **_bias(self, theta))
     return self._LogitsUsingConcatenatedWeights(weights, self._GetInputs(inputs))
 
 
@@ -50,7 +50,7 @@ def limited_logits(stock: _Stock, self: _Softmax, theta: NestedMap, inputs: tf.T
     if "shards" not in theta:
         return stock(self, theta, inputs)
     p, pairs = self.params, zip(slots.slots(self).values(), theta.shards, strict=True)
-    found = _product(self, [CompressedWeight(*pair) for pair in pairs], inputs)
+    found = _product(self, [CompressedWeight(s, s.theta(held)) for s, held in pairs], inputs)
     found = tf.nn.bias_add(found, theta.bias) if p.use_bias else found
     if p.logits_abs_max is not None and not p.is_inference:
         found = py_utils.clip_by_value(found, -p.logits_abs_max, p.logits_abs_max)
@@ -112,6 +112,11 @@ def _shards(self: _Softmax, theta: NestedMap) -> list[CompressedWeight]:
     """None are returned if a caller has put a matrix of its own in the place of one."""
     shards = [theta[name] for name in slots.slots(self)]
     return shards if all(isinstance(shard, CompressedWeight) for shard in shards) else []
+
+
+def _stored(shard: CompressedWeight) -> NestedMap:
+    """Under the layer's names, since a NestedMap refuses some of a structure's own."""
+    return NestedMap({shard.slot.names[key]: value for key, value in shard.theta.items()})
 
 
 def _bias(self: _Softmax, theta: NestedMap) -> dict[str, tf.Tensor]:

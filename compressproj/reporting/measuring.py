@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.backend import tracing
 from compressproj.converting import compressing
 from compressproj.converting.tfmot import from_tfmot, is_legacy
 from compressproj.models import checking, tree
@@ -100,10 +101,11 @@ def report(
 
 def of_weights(name: str, contents: Mapping[str, Contents]) -> Report:
     """`contents` has a "model", and perhaps a "baseline" before it."""
-    arms = [
-        describe(key, found, contents.get("baseline") if key == "model" else None)
-        for key, found in contents.items()
-    ]
+    with tracing.eagerly():  # A Lingvo program may be in graph mode.
+        arms = [
+            describe(key, found, contents.get("baseline") if key == "model" else None)
+            for key, found in contents.items()
+        ]
     summary = "The weights alone, under their masks, without an optimizer's."
     return Report.of(f"Compression report: {name}", summary, arms)
 

@@ -45,6 +45,7 @@ _REFUSED = {
     ),
     "is_c_matrix_present": (True, "both factors are needed here, so leave it on"),
     "use_lsh": (False, "it serves dictionary learning, so use compression_option 4 or 1"),
+    "do_transpose": (False, "a codebook here holds pieces of rows, so leave it off"),
     "compressor_option": (0, "choose the method by compression_option"),
     **dict.fromkeys(["num_rows", "num_cols"], (10, "the sizes are the layer's, so leave it out")),
 }

@@ -89,7 +89,9 @@ def _features(layer: BaseLayer) -> int:
 def _outputs(stack: Sequence[BaseLayer], values: Values, example: np.ndarray) -> list[np.ndarray]:
     """Lingvo's own output of each layer. An unknown one is left to be refused by its name."""
     x, outputs = tf.constant(np.swapaxes(example, 0, 1)), []
-    with cluster_factory.SetEval(True):
+    evaler = cluster_factory.SetEval(True)
+    evaler.params.job = "evaler"  # In a trainer's job, Lingvo's loop refuses a cell with zoneout.
+    with evaler:
         for layer in itertools.takewhile(Builder.knows, stack):
             outputs.append(x := _call(layer, values.theta(layer), x))
     if not tf.executing_eagerly():

@@ -28,6 +28,10 @@ def fast():
         cpl.install(fast=False)
 
 
+def evaluating():
+    return cluster_factory.ForTestingWorker(job="evaler", do_eval=True)
+
+
 def cell(kind=rnn_cell.LSTMCellSimple, inputs=8, outputs=12, **options):
     init = py_utils.WeightInit.Uniform(0.5)
     options = {"params_init": init, "bias_init": init, **options}
@@ -60,19 +64,18 @@ LAYERS = {
 }
 
 
-def results(layer, x, padding=PADDING):
+def results(layer, x, padding=PADDING, first=0.5):
     """The outputs and any final state, and the gradients of the input, weights and first state."""
+    padding = tf.convert_to_tensor(padding)
     options, sources = {}, [x, *layer.vars.Flatten()]
     if layer.params.packed_input:
         options["segment_id"] = tf.constant(SEGMENTS[..., None])
     if "cell" in layer.children:
-        options["state0"] = layer.zero_state(layer.theta, 3).Transform(lambda zeros: zeros + 0.5)
+        options["state0"] = layer.zero_state(layer.theta, 3).Transform(lambda zeros: zeros + first)
         sources += options["state0"].Flatten()
-    with tf.GradientTape() as tape, cluster_factory.SetEval(True):
+    with tf.GradientTape() as tape, evaluating():
         tape.watch(sources)
-        outputs = tf.nest.flatten(
-            layer.FProp(layer.theta, x, tf.constant(padding[..., None]), **options)
-        )
+        outputs = tf.nest.flatten(layer.FProp(layer.theta, x, padding[..., None], **options))
         loss = sum(tf.reduce_sum(tf.sin(each + 1)) for each in outputs)
     return [*outputs, *tape.gradient(loss, sources, unconnected_gradients="zero")]
 
@@ -84,12 +87,16 @@ def in_loop(function):
 @pytest.mark.parametrize("params", LAYERS.values(), ids=LAYERS)
 def test_dense_layers_after_install_with_fast(params, rng):
     layer, x = instantiate(params), tf.constant(normal(rng, 7, 3, 8))
-    stock = tf.function(lambda: results(layer, x), autograph=False)
-    expected = stock()
-    assert not in_loop(stock)
+    # After a step that it skips, Lingvo's gradient takes the first state for zeros.
+    begins_real = np.concatenate([PADDING[1:2], PADDING[1:]])
+    cases = [tuple(map(tf.constant, case)) for case in [(PADDING, 0.0), (begins_real, 0.5)]]
+    stock = tf.function(lambda *case: results(layer, x, *case), autograph=False)
+    expected = [stock(*case) for case in cases]
+    assert not in_loop(lambda: stock(*cases[0]))
     with fast():
         cpl.install()  # This changes nothing.
-        assert_close(results(layer, x), expected, 1e-4)
+        for case, wanted in zip(cases, expected, strict=True):
+            assert_close(results(layer, x, *case), wanted, 1e-4)
         assert in_loop(lambda: results(layer, x))
 
 

@@ -9,7 +9,7 @@ from lingvo.core import cluster_factory, layers, py_utils, rnn_cell, rnn_layers
 import compressproj as cp
 from compressproj import lingvo as cpl
 from tests.helpers import assert_close, normal
-from tests.lingvo.test_loop import LAYERS, Halved, cell, frnn
+from tests.lingvo.test_loop import LAYERS, Halved, cell, evaluating, frnn
 from tests.lingvo.twins import INPUT_OUTPUT, instantiate, option
 
 BLOCKS = {"initial_sparsity": 0.5, "block_height": 2, "block_width": 4}
@@ -35,7 +35,7 @@ def assert_converts(stack, x, expected, folder):
 def run_rnn(layer, x):
     zeros = tf.zeros([*x.shape[:2], 1])
     segments = {"segment_id": zeros} if layer.params.packed_input else {}
-    with cluster_factory.SetEval(True):
+    with evaluating():
         return tf.nest.flatten(layer.FProp(layer.theta, tf.constant(x), zeros, **segments))[0]
 
 
@@ -104,9 +104,11 @@ def test_a_tied_and_sharded_softmax(by_class, rng, tmp_path):
     assert_converts([layer, layer], ids, np.reshape(logits, [9, 3, 16]), tmp_path)
 
 
-def test_a_sharded_embedding(rng, tmp_path):
+def test_a_sharded_embedding(rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(layers.EmbeddingLayer, "MIN_PARAMS_PER_SHARD", 16)
     p = layers.EmbeddingLayer.Params().Set(name="e", vocab_size=12, embedding_dim=4)
-    layer = trained(p.Set(max_num_shards=3, actual_shards=3), rng)
+    layer = trained(p.Set(max_num_shards=3), rng)
+    assert len(layer.vars.wm) == 3
     ids = rng.integers(12, size=(9, 3), dtype=np.int32)
     assert_converts([layer], ids, layer.EmbLookupDefaultTheta(tf.constant(ids)), tmp_path)
 

@@ -23,7 +23,8 @@ SPARSITY = "sparsity/lm.rnns.rnn[0].cell.wm"
 LOADING = """
 import sys, numpy as np
 from lingvo.core import predictor
-np.save("logits", predictor.Predictor("graph.pbtxt", device_type="cpu").Run("logits", ids=np.load("ids.npy")))
+model = predictor.Predictor("graph.pbtxt", device_type="cpu")
+np.save("logits", model.Run("logits", ids=np.load("ids.npy")))
 assert not any(name.startswith("compressproj") for name in sys.modules)
 """
 
@@ -77,9 +78,8 @@ def test_train_resume_evaluate_and_ship(eager, tmp_path, rng):
     trainer(tmp_path, eager, "evaler_test", 220)
 
     sparsity, loss = (curve(tmp_path / "train", tag) for tag in (SPARSITY, "loss"))
-    assert list(sparsity) == list(range(1, 221)) and sorted(sparsity.values()) == [
-        *sparsity.values()
-    ]
+    assert list(sparsity) == list(range(1, 221))
+    assert sorted(sparsity.values()) == list(sparsity.values())
     assert sparsity[105] == pytest.approx(0.9 * (1 - 0.5**3), abs=1e-3)
     assert sparsity[220] == pytest.approx(0.9, abs=1e-3) and loss[101] < 0.6 * loss[1]
     assert curve(tmp_path / "eval_test", "loss")[220] < 0.6 * loss[1]
