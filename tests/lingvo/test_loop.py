@@ -73,11 +73,12 @@ def results(layer, x, padding=PADDING, first=0.5):
     if "cell" in layer.children:
         options["state0"] = layer.zero_state(layer.theta, 3).Transform(lambda zeros: zeros + first)
         sources += options["state0"].Flatten()
-    with tf.GradientTape() as tape, evaluating():
+    with evaluating(), tf.GradientTape() as tape:
         tape.watch(sources)
         outputs = tf.nest.flatten(layer.FProp(layer.theta, x, padding[..., None], **options))
         loss = sum(tf.reduce_sum(tf.sin(each + 1)) for each in outputs)
-    return [*outputs, *tape.gradient(loss, sources, unconnected_gradients="zero")]
+    with evaluating():  # Lingvo traces the cell again for its gradient.
+        return [*outputs, *tape.gradient(loss, sources, unconnected_gradients="zero")]
 
 
 def in_loop(function):
@@ -88,8 +89,8 @@ def in_loop(function):
 def test_dense_layers_after_install_with_fast(params, rng):
     layer, x = instantiate(params), tf.constant(normal(rng, 7, 3, 8))
     # After a step that it skips, Lingvo's gradient takes the first state for zeros.
-    begins_real = np.concatenate([PADDING[1:2], PADDING[1:]])
-    cases = [tuple(map(tf.constant, case)) for case in [(PADDING, 0.0), (begins_real, 0.5)]]
+    none_skipped = PADDING[[1, 1, 2, 3, 4, 5, 5]]
+    cases = [tuple(map(tf.constant, case)) for case in [(PADDING, 0.0), (none_skipped, 0.5)]]
     stock = tf.function(lambda *case: results(layer, x, *case), autograph=False)
     expected = [stock(*case) for case in cases]
     assert not in_loop(lambda: stock(*cases[0]))

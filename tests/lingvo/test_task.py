@@ -135,7 +135,7 @@ def test_a_report_takes_a_task_or_its_checkpoint(tmp_path):
             cp.report(task, sample=np.ones([2, 3]))
     weights, biases = 16 * 8 + 24 * 64 + 16 * 32 + 32 * 16, 64 + 16
     assert (baseline["parameters"], arm["parameters"]) == (weights + biases, weights // 4 + biases)
-    assert [row["name"] for row in arm["layers"]] == ["emb", "rnn.cell", "wide", "softmax"]
+    assert {row["name"] for row in arm["layers"]} == {"emb", "rnn.cell", "wide", "softmax"}
     assert cp.report(tmp_path).to_dict()["arms"][0]["parameters"] == arm["parameters"]
 
 

@@ -19,7 +19,7 @@ from tests.lingvo.twins import graph_mode
 
 # On an older system, Lingvo's ops need the loader that this script starts Python through.
 PYTHON = ROOT / ".ci/lingvo-python" if os.environ.get("LINGVO_ENV") else sys.executable
-SPARSITY = "sparsity/lm.rnns.rnn[0].cell.wm"
+SPARSITY = "sparsity/lm.rnns.frnn_0.rnns_0.wm"
 LOADING = """
 import sys, numpy as np
 from lingvo.core import predictor
