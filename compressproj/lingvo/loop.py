@@ -41,7 +41,7 @@ settings = _Settings()
 
 def recurrent(stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """Replaces `recurrent.Recurrent`. Of the stacked states it returns m alone."""
-    layer = named.get("accumulator_layer")
+    layer: BaseLayer = named.get("accumulator_layer")
     if arguments or not takes_native_loop(layer) or named["inputs"].padding.shape[:1] == [1]:
         return stock(*arguments, **named)
     cell = layer.cell
@@ -96,8 +96,9 @@ def _run(
 ) -> tuple[NestedMap, NestedMap] | None:
     """Returns None for a matrix that the native loop cannot read."""
     p, (on_x, on_m) = cell.params, halves(cell, theta.wm)
-    operands = [_operand(on_m), *([_operand(_chain(theta.w_proj))] if p.num_hidden_nodes else [])]
-    if None in operands:
+    inner = [on_m, _chain(theta.w_proj)] if p.num_hidden_nodes else [on_m]
+    operands = [operand for chain in inner if (operand := _operand(chain))]
+    if len(operands) < len(inner):
         return None
     steps = _Steps(inputs, p.reset_cell_state)
     if "proj_inputs" in inputs:

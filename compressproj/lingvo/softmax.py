@@ -101,7 +101,8 @@ def tied_lookup(
 ) -> tf.Tensor:
     p, softmax = self.params, self.softmax
     shards = _shards(softmax, reading.bound(softmax, theta.softmax))
-    if not shards or not isinstance(softmax, _Softmax) or p.device_mesh is not None:
+    is_simple = isinstance(softmax, layers.SimpleFullSoftmax)
+    if not shards or not is_simple or p.device_mesh is not None:
         return stock(self, theta, ids)
     ids = py_utils.with_dependencies([py_utils.assert_between(ids, 0, p.vocab_size)], ids)
     found = _of_classes(softmax, shards, tf.cast(ids, tf.int32))

@@ -57,12 +57,12 @@ def report(
                 "to time it, report on compressproj.lingvo.to_keras of it."
             )
         return of_weights(*weights)
-    compared = dict(model) if isinstance(model, Mapping) else {"model": model}
+    compared: dict[str, Layer] = dict(model) if isinstance(model, Mapping) else {"model": model}
     if not compared or (baseline is not None and "baseline" in compared):
         raise ValueError(
             f"Give at least one model, and none named 'baseline', got {list(compared)}."
         )
-    models = compared if baseline is None else {"baseline": baseline} | compared
+    models: dict[str, Layer] = compared if baseline is None else {"baseline": baseline} | compared
     for name, each in models.items():
         models[name] = from_tfmot(each) if is_legacy(each) else each
         tree.check_model(models[name], name)

@@ -60,10 +60,10 @@ class LSTM(GatedLayer, GatedCounterpart):
         self.load_arrays(own)
 
     def _forget_offsets(self) -> np.ndarray:
-        gates = self.make_cell().gate_names
-        return np.repeat(
-            np.float32([self.forget_gate_bias * (g == "f") for g in gates]), self.units
-        )
+        cell = self.make_cell()
+        assert isinstance(cell, LSTMCell)
+        offsets = [self.forget_gate_bias * (gate == "f") for gate in cell.gate_names]
+        return np.repeat(np.array(offsets, np.float32), self.units)
 
     def foreign_kind(self, system: str) -> str:
         if self.layer_norm:

@@ -47,7 +47,8 @@ def to_keras(
         return keras.Model(inputs, x)
 
 
-def _stack_of(source: BaseLayer | Sequence[BaseLayer]) -> list[BaseLayer]:
+def _stack_of(source: BaseLayer) -> list[BaseLayer]:
+    """`source` may also be a sequence of layers."""
     if isinstance(source, base_model.SingleTaskBase):
         source = source.GetTask()
     if isinstance(source, base_model.BaseTask) and "lm" in source.children:

@@ -27,11 +27,10 @@ def exactly(
             if not relative_error(held.dense(), matrix) > _ROUNDING:
                 return held
     if isinstance(structure, BlockSparse | BlockDiagonal):
-        block = (
-            structure.block[:: -1 if transposed else 1]
-            if isinstance(structure, BlockSparse)
-            else _BLOCK
-        )
+        block = _BLOCK
+        if isinstance(structure, BlockSparse):
+            height, width = structure.block
+            block = (width, height) if transposed else (height, width)
         return min((_sparse(matrix, shape, each) for each in _aligned(block)), key=_work)
     warnings.warn(
         f"{name} does not keep the form {structure} in Keras' layout, and is converted as a dense "

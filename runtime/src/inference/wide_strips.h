@@ -67,20 +67,20 @@ class WideStrips final : public Product {
 
   [[gnu::flatten, gnu::noinline]] void Multiply(const PackedStrip* strip, const PackedStrip* end,
                                                 const float* x, float* y) const {
-    constexpr int kChains = kVectors > 2 ? 2 : kRound;
+    constexpr int kTurns = kVectors > 2 ? 2 : kRound;
     const std::int32_t *const all_rows = rows_, *rows = all_rows + strip->first_entry;
     const float* w = weights_ + strip->first_entry * kPanel;
     for (; strip != end; ++strip) {
-      Vec sums[kChains][kVectors] = {};
+      Vec sums[kTurns][kVectors] = {};
       for (const auto* last = all_rows + strip[1].first_entry; rows != last; rows += kRound) {
         Unroll<kRound>([&](auto k) {
           const float input = x[rows[k]];
-          Unroll<kVectors>([&](auto v) { sums[k % kChains][v] += input * Load(w + v * kLanes); });
+          Unroll<kVectors>([&](auto v) { sums[k % kTurns][v] += input * Load(w + v * kLanes); });
           w += kPanel;
         });
       }
       Unroll<kVectors>([&](auto v) {
-        Unroll<kChains - 1>([&](auto chain) { sums[0][v] += sums[chain + 1][v]; });
+        Unroll<kTurns - 1>([&](auto turn) { sums[0][v] += sums[turn + 1][v]; });
         Store(y + strip->feature + v * kLanes, sums[0][v], strip->outputs - v * kLanes);
       });
     }

@@ -10,9 +10,9 @@ namespace compressproj::COMPRESSPROJ_ISA {
 template <int W>
 [[gnu::flatten]] inline void GatherRow(const Strip& strip, const float* values, const float* x,
                                        float* to) {
-  constexpr int kWidth = std::min(W, kLanes), kParts = W / kWidth, kChains = kParts > 2 ? 2 : 4;
+  constexpr int kWidth = std::min(W, kLanes), kParts = W / kWidth, kTurns = kParts > 2 ? 2 : 4;
   using Part = std::conditional_t<W == 1, float, typename VectorOf<std::max(kWidth, 2)>::Type>;
-  Part sums[kChains][kParts] = {};
+  Part sums[kTurns][kParts] = {};
   const float* w = values + strip.offset;
   const std::int32_t* rows = strip.rows;
   const Size count = strip.count, stride = strip.stride;
@@ -31,15 +31,15 @@ template <int W>
     fours[0] += fours[1];
     Unroll<4>([&](auto i) { sums[i][0] = fours[0][int{i}]; });
   }
-  const auto add = [&](Size entry, auto chain) {
+  const auto add = [&](Size entry, auto turn) {
     const float input = x[rows[entry]];
-    Unroll<kParts>([&](auto p) { sums[chain][p] += input * Load<Part>(w + p * kWidth); });
+    Unroll<kParts>([&](auto p) { sums[turn][p] += input * Load<Part>(w + p * kWidth); });
     w += stride;
   };
-  for (; k + kChains <= count; k += kChains) Unroll<kChains>([&](auto c) { add(k + c, c); });
+  for (; k + kTurns <= count; k += kTurns) Unroll<kTurns>([&](auto c) { add(k + c, c); });
   for (; k < count; ++k) add(k, std::integral_constant<int, 0>{});
   Unroll<kParts>([&](auto p) {
-    Unroll<kChains - 1>([&](auto c) { sums[0][p] += sums[c + 1][p]; });
+    Unroll<kTurns - 1>([&](auto c) { sums[0][p] += sums[c + 1][p]; });
     const Part total = sums[0][p];
     std::memcpy(to + p * kWidth, &total, sizeof total);
   });

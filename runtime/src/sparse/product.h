@@ -31,29 +31,29 @@ template <int R>
 }
 
 // Multiplies V vectors of rows by W outputs of a strip, into to[W][kTile]. The lanes are rows.
-// Entries take turns among a few sums, the *chains*, so that no multiply-add waits for the last.
+// Entries take turns among a few sums, so that no multiply-add waits for the last.
 template <int W, int V>
 [[gnu::flatten]] inline void GatherNarrow(const Strip& strip, const float* values,
                                           const float* tile, float* to) {
-  constexpr int kChains = std::clamp(8 / (W * V), 1, 4);
-  Vec sums[kChains][W][V] = {};
+  constexpr int kTurns = std::clamp(8 / (W * V), 1, 4);
+  Vec sums[kTurns][W][V] = {};
   const float* w = values + strip.offset;
-  const auto add = [&](Size k, auto chain) {
+  const auto add = [&](Size k, auto turn) {
     const float* x = tile + strip.rows[k] * kTile;
     if constexpr (W >= 8) Prefetch(w, 1024);
     Unroll<V>([&](auto v) {
       const Vec inputs = Load(x + v * kLanes);
-      Unroll<W>([&](auto j) { sums[chain][j][v] += w[j] * inputs; });
+      Unroll<W>([&](auto j) { sums[turn][j][v] += w[j] * inputs; });
     });
     w += strip.stride;
   };
   Size k = 0;
 #pragma GCC unroll 2
-  for (; k + kChains <= strip.count; k += kChains) Unroll<kChains>([&](auto c) { add(k + c, c); });
+  for (; k + kTurns <= strip.count; k += kTurns) Unroll<kTurns>([&](auto c) { add(k + c, c); });
   for (; k < strip.count; ++k) add(k, std::integral_constant<int, 0>{});
   Unroll<W>([&](auto j) {
     Unroll<V>([&](auto v) {
-      Unroll<kChains - 1>([&](auto c) { sums[0][j][v] += sums[c + 1][j][v]; });
+      Unroll<kTurns - 1>([&](auto c) { sums[0][j][v] += sums[c + 1][j][v]; });
       Store(to + j * kTile + v * kLanes, sums[0][j][v]);
     });
   });

@@ -14,24 +14,24 @@ template <int V>
                                                   const std::uint16_t* source, const float* w,
                                                   const float* window, const float* next,
                                                   Out sums) {
-  constexpr int kChains = V > 4 ? 1 : V > 1 ? 2 : 4;
+  constexpr int kTurns = V > 4 ? 1 : V > 1 ? 2 : 4;
   source += region.first, w += region.first;
   Size ahead = 0;
   for (const auto* segment = region.begin; segment != region.end; ++segment, ahead += 2 * kLine) {
     Prefetch(next, ahead), Prefetch(next, ahead + kLine);
-    Vec own[kChains][V] = {};
-    const auto add = [&](auto chain) {
+    Vec own[kTurns][V] = {};
+    const auto add = [&](auto turn) {
       const float* x = window + *source++;
       asm("" : "+r"(x));  // An index register would cost each multiply-add an extra slot.
-      Unroll<V>([&](auto v) { own[chain][v] += *w * Load(x + v * kLanes); });
+      Unroll<V>([&](auto v) { own[turn][v] += *w * Load(x + v * kLanes); });
       ++w;
     };
     Size left = segment->count;
-    for (; left >= kChains; left -= kChains) Unroll<kChains>(add);
+    for (; left >= kTurns; left -= kTurns) Unroll<kTurns>(add);
     for (; left > 0; --left) add(std::integral_constant<int, 0>{});
     float* to = sums[segment->target];
     Unroll<V>([&](auto v) {
-      Unroll<kChains - 1>([&](auto chain) { own[0][v] += own[chain + 1][v]; });
+      Unroll<kTurns - 1>([&](auto turn) { own[0][v] += own[turn + 1][v]; });
       Store(to + v * kLanes, own[0][v] + Load(to + v * kLanes));
     });
   }

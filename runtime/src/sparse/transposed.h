@@ -13,7 +13,7 @@ namespace compressproj::COMPRESSPROJ_ISA {
 template <int W, int V>
 [[gnu::flatten]] inline void Scatter(const Strip& strip, const float* w, const float* dy,
                                      float* dx) {
-  constexpr int kChains = W >= 8 ? 2 : 1;
+  constexpr int kTurns = W >= 8 ? 2 : 1;
   Vec given[W][V];
   Unroll<W>(
       [&](auto j) { Unroll<V>([&](auto v) { given[j][v] = Load(dy + j * kTile + v * kLanes); }); });
@@ -23,17 +23,17 @@ template <int W, int V>
   for (Size k = 0; k < count; ++k, w += stride) {
     float* p = dx + rows[k] * kTile;
     if constexpr (W >= 8) Prefetch(w, 1024);
-    Vec sums[kChains][V];
+    Vec sums[kTurns][V];
     Unroll<V>([&](auto v) { sums[0][v] = Load(p + v * kLanes); });
     Unroll<W>([&](auto j) {
       Unroll<V>([&](auto v) {
         const Vec term = w[j] * given[j][v];
-        sums[j % kChains][v] = j == 1 && kChains > 1 ? term : sums[j % kChains][v] + term;
+        sums[j % kTurns][v] = j == 1 && kTurns > 1 ? term : sums[j % kTurns][v] + term;
       });
     });
     // The stores come last. One between the multiply-adds would have the weights read again.
     Unroll<V>([&](auto v) {
-      Store(p + v * kLanes, kChains > 1 ? sums[0][v] + sums[kChains - 1][v] : sums[0][v]);
+      Store(p + v * kLanes, kTurns > 1 ? sums[0][v] + sums[kTurns - 1][v] : sums[0][v]);
     });
   }
 }
