@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+
+from compressproj.backend import tracing
 from numpy.typing import ArrayLike
 
 # The results of a call are arrays or tensors, of NumPy, TensorFlow or PyTorch.
@@ -21,7 +23,8 @@ class Job(NamedTuple):
 
     def error(self) -> float:
         """Returns the largest difference, relative to the largest entry of its array."""
-        expected = [np.asarray(tf.convert_to_tensor(array)) for array in self.expected()]
+        with tracing.eagerly():  # Lingvo's trainer turns eager mode off.
+            expected = [np.asarray(tf.convert_to_tensor(array)) for array in self.expected()]
         given = [np.asarray(array) for array in self.call()[: len(expected)]]
         pairs = zip(given, expected, strict=True)
         return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
