@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from compressproj.backend import tracing
-from numpy.typing import ArrayLike
 
 # The results of a call are arrays or tensors, of NumPy, TensorFlow or PyTorch.
 Outputs = Sequence[ArrayLike]
