@@ -88,12 +88,13 @@ def _lstms() -> Iterator[Case]:
     stock = Contender("Lingvo FRNN", partial(lingvo_layers.run, MEDIUM, True), True, **lingvo)
     own = Contender("lingvo.LSTM", partial(lingvo_layers.run, MEDIUM, False), **lingvo)
     yield Case("lingvo", str(MEDIUM), [stock, own])
+    in_blocks = repr(BLOCKS), repr(cp.BlockSparse(0.9, BLOCKS.block))
     for name, vocabulary in [("characters", 128), ("words", 10_000)]:
         step = partial(lingvo_training.run, vocabulary)
         contenders = [
             Contender("stock Lingvo", partial(step, False), True, **lingvo),
             Contender("install(fast=True)", partial(step, True), **lingvo),
-            Contender(repr(BLOCKS), partial(step, True, repr(BLOCKS)), **lingvo),
+            *(Contender(text, partial(step, True, text), **lingvo) for text in in_blocks),
         ]
         title = f"Lingvo's train op: 2 × 650 units, 35 steps, batch 20, {vocabulary:,} {name}"
         yield Case(f"lingvo-{name}", title, contenders, turn=1.5)
