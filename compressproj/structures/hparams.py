@@ -164,7 +164,8 @@ class _Reader:
 
 def _pruned(given: _Reader) -> Pruned:
     final, initial = given("target_sparsity"), given("initial_sparsity")
-    if (own := given.mapped("weight_sparsity_map", float)) is not None:  # It scales the curve.
+    own = given.mapped("weight_sparsity_map", float)
+    if own is not None:  # It scales the curve.
         final, initial = own, initial * own / (final or 1)
     begin, end = given("sparsity_function_begin_step"), given("sparsity_function_end_step")
     first, last, frequency = (

@@ -44,7 +44,8 @@ class LSTM(GatedLayer, GatedCounterpart):
         if system != "lingvo" and self.forget_gate_bias:
             weights["bias"] = weights.get("bias", 0) + self._forget_offsets()
         lost = {"cell_value_cap": None, "zoneout": 0, "output_nonlinearity": True}
-        if system != "lingvo" and (names := [n for n in lost if getattr(self, n) != lost[n]]):
+        names = [name for name in lost if getattr(self, name) != lost[name]]
+        if system != "lingvo" and names:
             warnings.warn(
                 f"The LSTM of {system} has no {' or '.join(names)}, so it will give other outputs "
                 f"than {self.name!r}; use cp.export to keep them.",
