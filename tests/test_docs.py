@@ -6,7 +6,6 @@ import re
 import pytest
 
 from experiments.study import models
-from tests import reference
 from tests.experiments import runs
 from tests.helpers import ROOT, examples, python
 
@@ -30,11 +29,6 @@ def test_links_lead_somewhere():
         (p, link) for p in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", p.read_text("utf-8"))
     ]
     assert len(links) > 10 and all((page.parent / link).exists() for page, link in links)
-
-
-def test_the_reference_holds_the_public_names_and_their_arguments():
-    """To add a name, run `python -m tests.reference`. None may go, and no argument."""
-    assert reference.PAGE.read_text("utf-8") == reference.page()
 
 
 def test_the_config_of_the_manual_gives_its_arms(tmp_path):

@@ -1,0 +1,50 @@
+"""The docstrings from which the site's reference is generated."""
+
+import doctest
+import inspect
+import re
+
+import compressproj_runtime as rt
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import compressproj as cp
+import recurrent as rc
+from recurrent.layers.base import RecurrentLayer
+from recurrent.layers.gated import GatedLayer
+from tests import public
+from tests.helpers import ROOT
+
+EVERYTHING = public.NAMES | public.RETURNED | public.MEMBERS
+IMPORTED = {"cp": cp, "rc": rc, "rt": rt, "keras": keras, "np": np, "tf": tf}
+
+
+def docstring(name):
+    return inspect.cleandoc(EVERYTHING[name].__doc__ or "")
+
+
+def test_no_public_name_or_argument_has_changed():
+    """None may go. To add one, run `python -m tests.public > tests/stored/signatures.txt`."""
+    assert public.signatures() == (ROOT / "tests/stored/signatures.txt").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", public.NAMES | public.MEMBERS)
+def test_each_argument_is_described(name):
+    value = EVERYTHING[name]
+    wanted = {parameter.name for parameter in public.parameters(value)}
+    shared = (RecurrentLayer.__init__, GatedLayer.__init__)
+    if value is not RecurrentLayer and inspect.isclass(value) and value.__init__ in shared:
+        wanted = {"units", "structure", "options"}  # The reference lists the options once.
+    described = set(re.findall(r"^ +\**(\w+): ", docstring(name), re.M))
+    assert docstring(name) and not wanted - described
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", public.NAMES | public.RETURNED)
+def test_each_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(docstring(name), dict(IMPORTED), name, None, 0)
+    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert tried and not failed
