@@ -232,7 +232,7 @@ def _converted(stage: Stage) -> list[Multiplication | Selection] | None:
     if isinstance(stage, PermutationStage):
         return [transposition(stage.axes, stage.order)]
     if isinstance(stage, SharedStage):
-        shared = Multiplication(StoredMatrix.dense(np.asarray(stage.matrix)))
+        shared = Multiplication(StoredMatrix.dense(np.asarray(stage.joined().matrix)))
         if stage.stride == 1:
             return [shared]
         before = transposition((stage.runs, shared.matrix.inputs, stage.stride), (0, 2, 1))

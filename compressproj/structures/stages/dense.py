@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
@@ -10,6 +11,8 @@ from compressproj.backend import einsum
 from compressproj.backend.einsum import Product
 from compressproj.core import int8
 from compressproj.structures.stages.base import Stage
+
+_JOINED_SIDE = 64  # The most inputs or outputs that `SharedStage.joined` gives a matrix.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,7 +115,22 @@ class SharedStage(Stage):
         return kernels.shared(tf.convert_to_tensor(self.matrix), self.runs, self.stride)
 
     def rounded(self) -> "SharedStage":
-        return dataclasses.replace(self, matrix=int8.rounded_along(self.matrix, 0))
+        joined = self.joined()
+        return dataclasses.replace(joined, matrix=int8.rounded_along(joined.matrix, 0))
+
+    def joined(self) -> "SharedStage":
+        """Returns the same map as exports hold it, with neighbouring runs joined into one.
+
+        The runtime multiplies each run as a row of its own, and a row of a few features leaves most
+        of a vector empty. At least four runs remain, which keeps the joined matrix small.
+        """
+        most = min(_JOINED_SIDE // max(self.matrix.shape), self.runs // 4)
+        count = max((k for k in range(1, most + 1) if self.runs % k == 0), default=1)
+        if count == 1 or self.stride > 1:
+            return self
+        diagonal = np.kron(np.eye(count), np.ones(self.matrix.shape)) > 0
+        matrix = tf.where(diagonal, tf.tile(self.matrix, [count, count]), 0)
+        return SharedStage(matrix, self.runs // count)
 
     def _by_run(self, transposed: bool) -> Product:
         matrix, runs = tf.convert_to_tensor(self.matrix), self.runs

@@ -153,3 +153,15 @@ def test_a_users_structure_that_defines_update_alone_keeps_its_place(rng):
         model.fit(x, x, 2, verbose=0, callbacks=[cp.PruningCallback()])
     model.layers[0].load_dense(np.eye(4))
     assert int(model.layers[0].theta["kernel/step"]) == 6
+
+
+@pytest.mark.parametrize(
+    ("runs", "stride", "left"), [(128, 1, 16), (30, 1, 5), (7, 1, 7), (13, 1, 13), (32, 2, 32)]
+)
+def test_joined_runs_give_the_same_product(runs, stride, left):
+    rng = np.random.default_rng(0)
+    matrix, x = normal(rng, 2, 8), normal(rng, 3, 2 * runs * stride)
+    joined = cp.stages.SharedStage(tf.constant(matrix), runs, stride).joined()
+    assert joined.runs == left
+    full = np.kron(np.kron(np.eye(runs), matrix), np.eye(stride))
+    assert_close(joined.einsum(transposed=False)(tf.constant(x)), x @ full)
