@@ -28,17 +28,38 @@ def compress(
     sample: Any = None,
     check: bool = True,
 ) -> Layer:
-    """An uncompiled copy of `model`, with the closest weights that `structure` can hold.
+    """Returns a copy of a model in which the matrices have another structure.
 
-    A dict maps globs to structures. A glob matches a layer ("encoder/*") or one of its matrices
-    ("lstm/recurrent_kernel"); the first match wins, and what nothing matches stays as it is.
-    One warning names what had to stay dense, and trained matrices that are fitted badly.
+    Each matrix starts from the closest weights that its new structure can hold. `model` itself
+    never changes. One warning names the matrices that had to stay as they were, and trained
+    matrices that are fitted badly.
 
-    With a `sample` of inputs, as arrays or a dataset, each matrix is fitted so that its outputs on
-    the inputs that it really gets change least. That loses far less than fitting the weights alone.
+    Args:
+        model: A built Keras 3 model or layer.
+        structure: A structure, or its text such as `"LowRank(8)"`, for every kernel and embedding
+            table in the layers of Keras and of compressproj. It may also be a dict from globs to
+            structures. A glob matches a layer (`"encoder/*"`) or one of a layer's matrices
+            (`"lstm/recurrent_kernel"`). The first match wins, and a matrix that no glob matches
+            stays as it is.
+        sample: Typical inputs, as arrays or as a dataset that ends. With a sample, each matrix is
+            fitted so that its outputs change least on the inputs that it really gets. That loses
+            far less quality than fitting the weights alone.
+        check: Whether to test the conversion, on a few rows of `sample` or of seeded inputs. The
+            copy must compute what `model` would compute with the fitted weights.
 
-    Unless `check` is off, the copy is compared with `model` on a few rows of `sample`, or of seeded
-    inputs. A `ValueError` names the first layer that computes something else.
+    Returns:
+        The compressed copy, uncompiled.
+
+    Raises:
+        ValueError: If `model` is not a built Keras 3 model, a glob matches no matrix, or `sample`
+            is empty, endless or a generator. Also if the check fails, in which case the message
+            names the first layer that computes something else.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64, name="hidden")])
+        >>> small = cp.compress(model, {"hidden": cp.LowRank(4)})
+        >>> model.count_params(), small.count_params()
+        (4160, 576)
     """
     tree.check_model(model)
     conversion = Conversion(model)
@@ -64,10 +85,29 @@ def compress(
 
 
 def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool = True) -> Layer:
-    """An uncompiled copy with the same outputs, and no masks, dense copies or training state.
+    """Returns a copy of a model that gives the same outputs and stores only what they need.
 
-    Unless `warn` is off, a warning says which schedules had not finished. `sample` and `check` are
-    those of `compress`.
+    The copy has no masks, dense copies of matrices or other training state. For example, `Pruned`
+    becomes `BlockSparse`, which stores only the weights that were kept. The copy can still be
+    fine-tuned, but its pattern of zeros is fixed.
+
+    Args:
+        model: A built Keras 3 model or layer, which does not change.
+        warn: Whether to warn about schedules that have not finished.
+        sample: A batch of inputs for the check. Without one, the check uses seeded inputs.
+        check: Whether to compare the copy's outputs with those of `model`, on a few rows.
+
+    Returns:
+        The frozen copy, uncompiled.
+
+    Raises:
+        ValueError: If `model` is not a built Keras 3 model. Also if the check fails, in which case
+            the message names the first layer that computes something else.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(16, cp.Pruned(0.75), input_dim=16)
+        >>> cp.freeze(layer).structure
+        BlockSparse(0.75)
     """
     tree.check_model(model)
     if warn:

@@ -13,11 +13,29 @@ from compressproj.training import updates
 
 
 def with_rounding(model: Layer, *, inputs: bool = True, sample: Nest = None) -> Layer:
-    """A frozen copy to fine-tune for int8: its products round as the runtime's will.
+    """Returns a frozen copy of a model that rounds as int8 does, to fine-tune before export.
 
-    The gradients pass through the rounding, and train weights that stay in float32. With `inputs`
-    off only the weights are rounded, which keeps the native loop. Embeddings are left as they are.
-    `sample` is that of `compress`.
+    The copy's matrix products round as the runtime's will in a file exported with
+    `quantize="int8"`. Gradients pass through the rounding, and train weights that stay in float32.
+    Embeddings are not rounded.
+
+    Args:
+        model: A built Keras 3 model or layer, which does not change.
+        inputs: Whether the inputs of each product are rounded too. If false, only the weights are
+            rounded, and recurrent layers keep their fast native loop.
+        sample: A batch of inputs on which the conversion is checked, in place of seeded inputs.
+
+    Returns:
+        The rounding copy, uncompiled.
+
+    Raises:
+        ValueError: If `model` is not a built Keras 3 model, or one of its layers computes something
+            else once it is converted.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4, name="head")])
+        >>> cp.with_rounding(model).get_layer("head").structure
+        Rounded(Dense())
     """
 
     def change(held: Held) -> tuple[Structure, Arrays]:

@@ -50,13 +50,33 @@ def from_tfmot(
     sample: Any = None,
     check: bool = True,
 ) -> keras.Model:
-    """A Keras 3 copy of a Sequential or functional tf_keras model, with its masks.
+    """Converts a `tf_keras` model to Keras 3, and keeps the masks that tfmot gave it.
 
-    A wrapped layer keeps its mask, its schedule and its place in that. In a stripped model the
-    zeros are the mask. `custom_objects` gives the Keras 3 class for each class of one's own.
+    tfmot is the TensorFlow Model Optimization Toolkit. A layer in its pruning wrapper keeps its
+    mask, its schedule and its step in that schedule. In a model whose wrappers were stripped, the
+    zeros are the mask of each matrix that has more than 2% of them. Warnings name anything that is
+    left behind.
 
-    Unless `check` is off, the copy is compared with `model` on a few rows of `sample`, or of seeded
-    inputs. A `ValueError` names the first layer that computes something else.
+    Args:
+        model: A Sequential or functional `tf_keras` model, wrapped or stripped.
+        custom_objects: A dict from the name of each class of your own to its Keras 3 class.
+        sample: A batch of inputs for the check. Without one, the check uses seeded inputs.
+        check: Whether to compare the copy's outputs with those of `model`, on a few rows.
+
+    Returns:
+        An uncompiled Keras 3 model, whose pruned matrices have the structure `Pruned`.
+
+    Raises:
+        ValueError: If `model` is not a `tf_keras` model, or has a layer that cannot be converted.
+            Also if the check fails, in which case the message names the first layer that computes
+            something else.
+
+    Examples:
+        >>> import tf_keras
+        >>> dense = tf_keras.layers.Dense(4, kernel_initializer="identity", name="hidden")
+        >>> stripped = tf_keras.Sequential([tf_keras.Input((4,)), dense])
+        >>> cp.from_tfmot(stripped).get_layer("hidden").structure
+        Pruned(0.75)
     """
     if not is_legacy(model):
         raise ValueError(f"from_tfmot needs a tf_keras model, got {type(model)}; use cp.compress.")

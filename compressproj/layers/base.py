@@ -104,7 +104,15 @@ class StructuredLayer(keras.layers.Layer):
 
     @property
     def theta(self) -> dict[str, keras.Variable]:
-        """The layer's variables, under keys such as "kernel/w" and "bias"."""
+        """This flat dict holds the layer's variables, under keys such as `"kernel/w"` and `"bias"`.
+
+        A matrix's keys are its name, a slash, and the names that its structure gives its variables.
+        Each reading gives a new dict of the same variables, so assigning to a variable changes the
+        layer, and replacing an entry does not.
+
+        Raises:
+            ValueError: If the layer has no weights yet.
+        """
         if not self._theta:
             raise ValueError(
                 f"The layer {self.name!r} has no weights yet; give it input_dim, or call it first."

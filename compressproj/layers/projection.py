@@ -27,9 +27,48 @@ from compressproj.structures.matrices import Matrix, Structures
 
 @keras.saving.register_keras_serializable("compressproj")
 class ProjectionLayer(AdaptableLayer):
-    """`y = activation(x W + bias)` on the last axis, with `W` in any structure.
+    """This layer is a `keras.layers.Dense` whose matrix can have any structure.
 
-    Arguments shared with `keras.layers.Dense` mean the same. With `input_dim` it builds at once.
+    The layer computes `y = activation(x W + bias)` on the last axis, so that an input of shape
+    `[..., input_dim]` gives an output of shape `[..., output_dim]`. The input may also be ragged or
+    sparse. Arguments shared with `keras.layers.Dense` mean the same here.
+
+    Args:
+        output_dim: The size of the output's last axis, which Keras calls `units`.
+        structure: The structure of `W`, or its text such as `"LowRank(8)"`.
+        input_dim: The size of the input's last axis. If it is given, the layer makes its weights
+            at once, and otherwise at its first call.
+        activation: The activation, as a name or a function. None applies none.
+        use_bias: Whether the layer has a bias.
+        path: How the product is computed. `"native"` uses compressproj's compiled CPU kernels,
+            `"einsum"` uses TensorFlow's built-in ops, and `"reference"` multiplies by the dense
+            matrix. `"auto"` takes the native path on a CPU where it can run, and else the einsum
+            path.
+        kernel_initializer: The initializer of `W`. A random one with a mean of zero sets the
+            scale of the structure's weights. Any other gives a matrix that the structure is
+            fitted to.
+        bias_initializer: The initializer of the bias.
+        kernel_regularizer: A regularizer, which penalises the dense matrix `W`.
+        bias_regularizer: A regularizer for the bias.
+        kernel_constraint: A constraint on `W`. It needs a structure that stores the whole matrix
+            as one variable, such as `Dense` or `Pruned`.
+        bias_constraint: A constraint on the bias.
+        **kwargs: Arguments of every Keras layer, such as `name` and `dtype`, and `lora_rank` and
+            `lora_alpha` for a low-rank adapter (LoRA).
+
+    Raises:
+        ValueError: If a size is not a positive whole number, or `path` is unknown. Also, when the
+            weights are made, if the structure does not fit the sizes or the constraint.
+        RuntimeError: If Keras' backend is not TensorFlow.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(8, cp.LowRank(2), input_dim=6, activation="relu")
+        >>> layer(np.ones((3, 5, 6), "float32")).shape
+        TensorShape([3, 5, 8])
+        >>> {key: tuple(variable.shape) for key, variable in layer.theta.items()}
+        {'kernel/u': (6, 2), 'kernel/v': (2, 8), 'bias': (8,)}
+        >>> layer.to_dense().shape
+        TensorShape([6, 8])
     """
 
     def __init__(
@@ -109,7 +148,15 @@ class ProjectionLayer(AdaptableLayer):
         return x
 
     def fprop(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
-        """The layer's output for the given `theta`; its own variables are not read."""
+        """Computes the layer's output from the given weights, without reading its own variables.
+
+        Args:
+            theta: The weights, as a dict with the keys and shapes of the layer's own `theta`.
+            x: The input, of shape `[..., input_dim]`.
+
+        Returns:
+            The output, of shape `[..., output_dim]`.
+        """
         if isinstance(x, tf.RaggedTensor):
             return x.with_flat_values(self.fprop(theta, x.flat_values))
         return self.activation(self.linear(theta, keras.ops.cast(x, self.compute_dtype)))
@@ -129,11 +176,29 @@ class ProjectionLayer(AdaptableLayer):
         return y
 
     def to_dense(self) -> tf.Tensor:
-        """The `[input_dim, output_dim]` matrix, with any LoRA adapter added."""
+        """Returns the dense matrix `W` that the layer's weights stand for.
+
+        Returns:
+            A tensor of shape `[input_dim, output_dim]`, with any LoRA adapter added to it.
+
+        Raises:
+            ValueError: If the layer has no weights yet.
+        """
         return self.as_matrix(self.keras_weight("kernel"))
 
     def load_dense(self, kernel: TensorLike, bias: TensorLike | None = None) -> None:
-        """Takes the closest weights that the structure can hold. Without `bias`, keeps its own."""
+        """Sets the layer's weights to the closest to a dense matrix that its structure can hold.
+
+        A layer that has no weights yet is built first, for the size of `kernel`.
+
+        Args:
+            kernel: The matrix, of shape `[input_dim, output_dim]`.
+            bias: The bias, of shape `[output_dim]`. With None, the layer keeps its own bias.
+
+        Raises:
+            ValueError: If a shape does not fit, or a bias is given to a layer without one. No
+                weight is then set.
+        """
         if not self.built and len(getattr(kernel, "shape", ())) == 2:
             self.build((None, kernel.shape[0]))
         self.load_arrays({"kernel": kernel, "bias": bias})

@@ -38,17 +38,36 @@ def report(
     training: bool = True,
     shipped: bool = True,
 ) -> Report:
-    """Compares `model` with `baseline`, in total and layer by layer. Both may be of tf_keras.
+    """Measures a model's size, speed and quality against a baseline, in total and by layer.
 
-    `model` may be a dict of several models by name. Both may instead be the paths of checkpoints,
-    or Lingvo tasks or layers, whose weights are then counted but not timed.
+    Args:
+        model: A built model of Keras 3 or `tf_keras`, or a dict of several by name. It may instead
+            be the path of a checkpoint, or a Lingvo task or layer, whose weights are then counted
+            but not timed.
+        baseline: The model to compare with, usually the dense original. If `model` is a checkpoint
+            or from Lingvo, the baseline must be one of those too. Without a baseline, ratios are
+            against the first model.
+        sample: A batch of inputs, on which times are measured. Without one, nothing is timed.
+        evaluate: A function from a model to its quality, as a number or as `{name: number}`.
+        training: Whether to time the forward pass with its gradients too, besides inference.
+        shipped: Whether, given a `sample`, each model is also exported in int8, timed and scored.
+            Dense files in compressproj's runtime and in ONNX Runtime or TFLite, and a narrow dense
+            model, are measured beside it. `evaluate` is handed each file as a callable model.
 
-    `sample` is a batch of inputs, on which times are measured: inference, and with `training` the
-    forward pass and the gradients too. `evaluate(model)` returns a number, or a dict from the
-    metric's name to one.
+    Returns:
+        A `Report`, which can be printed, shown in a notebook or written to files.
 
-    Unless `shipped` is off, each model is also exported in int8, timed and scored, beside dense
-    files in our runtime and in ONNX Runtime or TFLite, and a narrow dense model.
+    Raises:
+        ValueError: If a model is not built, the dict is empty or has the name `"baseline"` beside
+            a `baseline`, or `evaluate` returns no single number. Also if a checkpoint or a Lingvo
+            layer comes with a `sample`, an `evaluate` or a Keras baseline.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
+        >>> small, x = cp.compress(model, cp.LowRank(4)), np.ones((2, 64), "float32")
+        >>> report = cp.report(small, baseline=model, sample=x, training=False, shipped=False)
+        >>> [(arm["name"], arm["stored_bytes"]) for arm in report.to_dict()["arms"]]
+        [('baseline', 16640), ('model', 2304)]
     """
     if (weights := _weights_alone(model, baseline)) is not None:
         if sample is not None or evaluate:

@@ -39,7 +39,18 @@ _METHOD = (
 
 
 class Report:
-    """Print it, show it in a notebook, or `write` it. `docs/formats.md` lists its keys."""
+    """A report holds the measured sizes, times and quality of the models that were compared.
+
+    `cp.report` returns one. Print it to see its tables, show it in a notebook to see its plots too,
+    or `write` it to files. A report has no public attributes: `to_dict` gives all its figures. Each
+    model compared is called an arm, and ratios are against the first arm.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(16, cp.Pruned(0.75), input_dim=16, use_bias=False)
+        >>> report = cp.report(layer, training=False, shipped=False)
+        >>> report.to_dict()["arms"][0]["sparsity"]
+        0.75
+    """
 
     def __init__(self, data: Mapping[str, Any]) -> None:
         self._data = _plain(data)
@@ -100,13 +111,26 @@ class Report:
         return report
 
     def to_dict(self) -> dict[str, Any]:
-        """What `report.json` holds."""
+        """Returns the report's figures as plain data.
+
+        Returns:
+            A copy of what `report.json` holds. Its keys include `title`, `summary`, `machine`,
+                `notes` and `arms`, which lists the models with their totals and their `layers`.
+                A figure that was not measured is None or absent.
+        """
         return copy.deepcopy(self._data)
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `report.json`, `.md`, `.html` and `.csv`, in place of any that are there.
+        """Writes the report as `report.json`, `report.md`, `report.html` and `report.csv`.
 
-        If there are plots, they go to `plots/` as SVG and PDF, and curves go to `curves.csv`.
+        Any plots go to `plots/` as SVG and PDF, and any learning curves go to `curves.csv`. The
+        files of an earlier report in the folder are replaced.
+
+        Args:
+            folder: The folder to write to, which is made if it does not exist.
+
+        Raises:
+            OSError: If the folder cannot be written to.
         """
         from compressproj.reporting import plots  # Matplotlib is slow to import.
 

@@ -19,10 +19,29 @@ from compressproj.shipping.runtime_file import Runtime
 
 
 class Result:
-    """`model` is a frozen Keras model. `export` writes the very file that was scored.
+    """A result holds the best model that `cp.shrink` found, and its file for the runtime.
 
-    `lost` is what that file loses by `evaluate`, and `test_lost` by `test`, if there was one.
-    `reason` says why the search ended, and so why the model is no smaller.
+    Print it for a summary, and call `export` to write the file.
+
+    Attributes:
+        model: The winner as a frozen Keras model, or a copy of the given model if nothing cheaper
+            was good enough.
+        lost: How much worse the file scores than the given model, by `evaluate`. The search chose
+            by this figure, so it is a little too kind.
+        test_lost: The same by `test`, or None if `cp.shrink` was given no `test`.
+        reason: Why the search ended, and so why the model is no smaller, in words.
+        report: A `Report` that compares the file with dense and narrow ones. It is measured on
+            first use, outside the search's `minutes`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((16,)), keras.layers.Dense(4)])
+        >>> x, held_out = np.random.default_rng(0).normal(size=(2, 64, 16)).astype("float32")
+        >>> def error(other):
+        ...     return np.mean((other(held_out) - model(held_out)) ** 2)
+        >>> result = cp.shrink(model, x, error, minutes=0.05, goal="size", verbose=False)
+        >>> result.export("model.cprt")
+        >>> rt.load("model.cprt")(held_out).shape
+        (64, 4)
     """
 
     def __init__(self, search: Search, reason: str, test: Evaluate | None) -> None:
@@ -45,7 +64,14 @@ class Result:
             self.test_lost = judge.sign * (after - before)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """For `compressproj_runtime.load`."""
+        """Writes the very file that the search scored, for `compressproj_runtime.load`.
+
+        Args:
+            path: The file to write, such as `"model.cprt"`. Any file at that path is replaced.
+
+        Raises:
+            ValueError: If `path` is a folder.
+        """
         if not Runtime.may_replace(Path(path)):
             raise ValueError(
                 f"{Path(path)} holds something other than a runtime export; choose another path."
@@ -55,7 +81,7 @@ class Result:
 
     @functools.cached_property
     def report(self) -> Report:
-        """Made on first use, which times the file beside the controls, and scores those."""
+        """The report is made on first use, which times and scores the dense and narrow files."""
         given = inventory.contents(self._judge.given)
         arms = [
             measuring.describe("given", given),

@@ -30,12 +30,37 @@ def sensitivity(
     higher_is_better: bool = False,
     by: str = "layer",
 ) -> "Sensitivity":
-    """Tries each of `structures` on each layer alone, or with `by="matrix"` on each matrix.
+    """Measures the quality lost and the bytes and time saved by compressing each layer alone.
 
-    There is no further training. `evaluate(model)` gives a loss, or with `higher_is_better` a
-    score. With a `sample` of inputs, the time that each trial saves is measured too.
+    Each trial gives one structure to one layer or matrix, with no further training, and scores the
+    whole model. `model` never changes.
 
-    `evaluate` is handed an uncompiled copy, which is good for that call: `model` never changes.
+    Args:
+        model: A built Keras 3 model.
+        structures: The structure to try, or a list of them. Each may be given as its text.
+        evaluate: A function from a model to its quality, as a number or as `{name: number}`. It is
+            handed an uncompiled copy, which is valid only during that call.
+        sample: A batch of inputs, on which the time that each trial saves in TensorFlow is
+            measured. Without one, nothing is timed.
+        higher_is_better: Whether `evaluate` gives a score such as accuracy, and not a loss.
+        by: `"layer"` to compress all of a layer's matrices in one trial, or `"matrix"` to try each
+            matrix alone.
+
+    Returns:
+        A `Sensitivity`, with a row for each trial, from which `plan` chooses what to compress.
+
+    Raises:
+        ValueError: If `model` is not a built Keras 3 model, `by` is unknown, `evaluate` returns no
+            single number, or two layers with matrices have the same path.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((32,)), keras.layers.Dense(32, name="hidden")])
+        >>> x = np.ones((1, 32), "float32")
+        >>> def error(other):
+        ...     return np.mean((other(x) - model(x)) ** 2)
+        >>> table = cp.sensitivity(model, [cp.LowRank(2), cp.LowRank(8)], error)
+        >>> [(row["layer"], row["structure"], row["saved_bytes"]) for row in table.rows]
+        [('hidden', LowRank(2), 3584), ('hidden', LowRank(8), 2048)]
     """
     tree.check_model(model)
     one_of("by", by, ["layer", "matrix"])
@@ -78,7 +103,24 @@ def sensitivity(
 
 
 class Sensitivity:
-    """Print it, read its `rows`, or ask it for a `plan`."""
+    """This table shows what each structure costs and saves on each layer alone.
+
+    `cp.sensitivity` returns one. Print it, read its `rows`, or ask it for a `plan`.
+
+    Attributes:
+        rows: A list with one dict for each trial. `layer` is the path of the layer or matrix, and
+            `structure` is what it was given. `quality` is the result of `evaluate`, and `lost` is
+            how much worse that is than the original's. `saved_bytes` and `saved_ms` are the
+            savings, and `saved_ms` is None if the layer was not timed.
+
+    Examples:
+        >>> hidden, head = keras.layers.Dense(32, name="hidden"), keras.layers.Dense(4, name="head")
+        >>> model, x = keras.Sequential([keras.Input((32,)), hidden, head]), tf.ones((1, 32))
+        >>> def error(other):
+        ...     return np.mean((other(x) - model(x)) ** 2)
+        >>> cp.sensitivity(model, cp.LowRank(2), error).plan(max_bytes=2000)
+        {'hidden': LowRank(2)}
+    """
 
     def __init__(
         self, total: Mapping[str, float], rows: Sequence[Finding], notes: Sequence[str]
@@ -87,7 +129,7 @@ class Sensitivity:
 
     @property
     def rows(self) -> list[Finding]:
-        """Dicts with the keys layer, structure, quality, lost, saved_bytes and saved_ms."""
+        """Each trial is a dict, with the keys that the class describes. The list is a copy."""
         return copy.deepcopy(self._rows)
 
     def plan(
@@ -97,11 +139,25 @@ class Sensitivity:
         max_ms: float | None = None,
         max_loss: float | None = None,
     ) -> dict[str, Structure]:
-        """The plan for `cp.compress` that meets the budgets, and loses least.
+        """Chooses the structures that meet a budget of bytes or time, and lose the least quality.
 
-        With `max_loss` alone, it is the fastest plan within that loss, or the smallest if nothing
-        was timed. `plan` assumes that the layers' losses add up, and their times too, as their
-        sizes do. So check the result with a report.
+        With `max_loss` alone, it chooses the fastest plan within that loss, or the smallest if
+        nothing was timed. `plan` assumes that the layers' losses add up, and their times too, as
+        their sizes do. So check the result with `cp.report`.
+
+        Args:
+            max_bytes: The most bytes that the whole model's weights may take, once frozen.
+            max_ms: The most milliseconds that the whole model may take on the `sample` that
+                `cp.sensitivity` was given.
+            max_loss: The most quality that the plan may lose, in `evaluate`'s units.
+
+        Returns:
+            A dict from the paths of layers or matrices to structures, for `cp.compress`. It is
+                empty if the model already meets the budgets, or nothing saves within `max_loss`.
+
+        Raises:
+            ValueError: If no limit is given, `max_loss` is negative, `max_ms` is given although
+                nothing was timed, or no plan meets all the limits.
         """
         budgets = {
             unit: b for unit, b in {"bytes": max_bytes, "ms": max_ms}.items() if b is not None

@@ -52,19 +52,55 @@ def shrink(
     seed: int = 0,
     verbose: bool = True,
 ) -> Result:
-    """Narrows, prunes, factors and rounds `model`, and fine-tunes it, for at most `minutes`.
+    """Searches for the fastest or smallest version of a trained model that is still good enough.
 
-    The result's file for the runtime loses at most `max_loss` by `evaluate`, in that one's units.
-    `goal` is "speed", for calls of `batch` examples on one thread, or "size".
+    The search narrows, prunes, factors and rounds the model in steps, and fine-tunes it between
+    them. Each candidate is exported for the runtime, and `evaluate` scores that file. Ctrl-C ends
+    the search and returns the best model so far. Since the search goes by the clock, two runs need
+    not give the same model.
 
-    `data` is what `fit` takes. With targets, training is on the model's compiled loss; with inputs
-    alone, on the model's own outputs. `evaluate(model)` returns a number. It is handed exported
-    files, which it can call as it would the model. `test` is another such function, which only
-    scores the given model and the winner, once each.
+    Args:
+        model: A trained Keras 3 model that the runtime can run, without stateful layers. It never
+            changes.
+        data: Training data as `fit` takes it: inputs, `(inputs, targets)` or a dataset. With
+            targets, training lowers the loss that the model was compiled with. With inputs alone,
+            or without such a loss, the candidates learn the model's own outputs.
+        evaluate: A function from a model to its quality, as a number or as `{name: number}`. It is
+            also handed exported files, which it can call as it would call the model.
+        max_loss: How much worse the result's file may score than `model`, in `evaluate`'s units.
+        minutes: The time for the whole call. Scoring `model` and its first export may overrun a
+            very short time.
+        higher_is_better: Whether `evaluate` gives a score such as accuracy, and not a loss.
+        goal: `"speed"` for the fastest calls on one thread, or `"size"` for the smallest file.
+        test: A second function like `evaluate`, on other data. It scores only `model` and the
+            winner, once each.
+        batch: The number of examples in one call of your application, at most 65,536.
+        profile: Another machine's kernel times, to search for speed there. Give the path of a file
+            from `python -m compressproj_runtime --profile FILE`, or the dict from
+            `compressproj_runtime.profile()`. By default, this machine is timed.
+        folder: A folder that keeps the state of the search, so that the same call goes on where
+            the last one ended.
+        seed: The seed for shuffling arrays in `data`.
+        verbose: Whether to print a line for each candidate that is scored, and the result.
 
-    `profile` is a file from `python -m compressproj_runtime --profile`, to search for the machine
-    that wrote it. With a `folder`, the same call goes on where the last one ended. Ctrl-C gives
-    the best so far. `model` never changes.
+    Returns:
+        A `Result`, with the winning model, its file for the runtime and the quality lost.
+
+    Raises:
+        ValueError: If an argument is out of range, `data` is empty, or the model is stateful or
+            cannot be exported for the runtime. Also if `evaluate` gives no finite number for
+            `model` or cannot score a file, `profile` is damaged or comes with `goal="size"`, or
+            `folder` holds a search with another model or other settings.
+        ImportError: If the runtime was installed without its compiled part.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((16,)), keras.layers.Dense(16)])
+        >>> x, held_out = np.random.default_rng(0).normal(size=(2, 64, 16)).astype("float32")
+        >>> def error(other):
+        ...     return np.mean((other(held_out) - model(held_out)) ** 2)
+        >>> result = cp.shrink(model, x, error, max_loss=0.1, minutes=0.05, verbose=False)
+        >>> result.lost <= 0.1
+        True
     """
     _check_arguments(model, evaluate, test, max_loss, minutes)
     clock = Clock(60 * minutes, has_test=test is not None)

@@ -43,20 +43,42 @@ def export(
     tolerance: float | None = None,
     check: bool = True,
 ) -> None:
-    """Freezes `model`, and writes it for inference where compressproj is not installed.
+    """Freezes a model, and writes it for inference where compressproj is not installed.
 
-    `format` is "runtime", "onnx", "tflite" or "saved_model". A file for the runtime runs whole
-    sequences, and streams too if the model can. The others take `input`, or with `streaming`
-    `chunk` and a `state` that starts as zeros. `steps` fixes the length of a chunk, so that TFLite
-    and a SavedModel need no loop. A subclassed model or a single layer needs a `sample` of its
-    inputs.
+    A file for compressproj's runtime runs whole sequences, and also streams if the model can. The
+    other formats take one argument named `input`. With `streaming`, they take a `chunk` of steps
+    and a `state` that starts as zeros, and return the next state with the output.
 
-    `quantize="int8"` stores and multiplies the matrices in 8 bits, for the runtime or for TFLite.
-    With a `sample`, the runtime's file keeps a matrix in float32 if its rounding alone moves the
-    outputs by more than `tolerance` of their size, which is 0.05 by default.
+    Args:
+        model: A built Keras 3 model or layer, which does not change.
+        path: The file to write, or the folder for a SavedModel.
+        format: `"runtime"`, `"onnx"`, `"tflite"` or `"saved_model"`.
+        streaming: Whether the export runs a sequence chunk by chunk. For the runtime, this only
+            refuses a model that cannot stream. The other formats need it for a stateful model.
+        steps: A fixed number of steps in each chunk, so that a streaming TFLite file or SavedModel
+            needs no loop.
+        quantize: `"int8"` stores and multiplies the matrices in 8 bits, for the runtime or TFLite.
+        sample: A batch of inputs. A subclassed model or a single layer needs one, since it does
+            not declare its inputs. The check and `tolerance` use it too.
+        tolerance: In an int8 file for the runtime that is exported with a `sample`, a matrix stays
+            in float32 if its rounding alone moves the outputs by more than this share of their
+            size. The default is 0.05.
+        check: Whether to run the export before it is written, on a few rows of `sample` or of
+            seeded inputs, and compare its outputs with those of `model`.
 
-    Unless `check` is off, the export is run before it is written, on a few rows of `sample` or of
-    seeded inputs. A `ValueError` names the first layer that does not give what `model` does.
+    Raises:
+        ValueError: If the options do not fit the format, a needed `sample` is missing, or `path`
+            is a folder where a file is wanted or holds something else where a SavedModel is. Also
+            if a layer cannot be exported or streamed, or fails the check, in which case the
+            message names the first such layer.
+        ImportError: If `format` is `"onnx"` and the package `onnx` is not installed.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((16,)), cp.ProjectionLayer(4, cp.Pruned(0.5))])
+        >>> cp.export(model, "model.cprt", format="runtime")
+        >>> x = np.ones((2, 16), "float32")
+        >>> np.allclose(rt.load("model.cprt")(x), model(x), atol=1e-5)
+        True
     """
     tree.check_model(model)
     kind = _FORMATS[one_of("format", format, _FORMATS)]

@@ -28,10 +28,28 @@ _STAMP = "compressproj.json"
 
 
 def save(model: Layer, path: str | os.PathLike[str], *, quantize: str | None = None) -> None:
-    """Writes the architecture and the weights kept, without the optimizer.
+    """Saves a model as one compact `.keras` file, which `cp.load` reads.
 
-    With `quantize="int8"` the matrices take a byte a weight, and load as rounded floats.
-    Stock layers then load as ours. A file that was at `path` stays whole until the new one is.
+    The file holds the architecture and the weights, without pruned weights and without the
+    optimizer. A file that was at `path` stays whole until the new one is complete. A warning names
+    any schedules that have not finished.
+
+    Args:
+        model: A built Keras 3 model or layer, frozen or not.
+        path: The file to write, whose name must end in `.keras`.
+        quantize: `"int8"` stores each weight of a matrix in one byte. The matrices then load as
+            rounded floats, and Keras' own layers load as their compressproj counterparts.
+
+    Raises:
+        ValueError: If `model` is not a built Keras 3 model, `path` is a folder or does not end in
+            `.keras`, or `quantize` is unknown or meets weights that are not finite.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((16,)), cp.ProjectionLayer(4, cp.Pruned(0.5))])
+        >>> cp.save(model, "model.keras")
+        >>> x = np.ones((2, 16), "float32")
+        >>> np.allclose(cp.load("model.keras")(x), model(x), atol=1e-5)
+        True
     """
     tree.check_model(model)
     if Path(path).suffix != ".keras" or Path(path).is_dir():
@@ -69,9 +87,27 @@ def load(
     *,
     safe_mode: bool = True,
 ) -> Layer:
-    """Reads a file of `save` or of Keras' `model.save`, uncompiled.
+    """Loads a model from a file that `cp.save` or Keras' `model.save` wrote.
 
-    No code in it is run. A `Lambda` layer's function is code, and needs `safe_mode=False`.
+    Args:
+        path: The `.keras` file.
+        custom_objects: A dict from names to any classes and functions of your own that the model
+            uses, unless they are registered with Keras.
+        safe_mode: Whether to refuse to run code from the file. A `Lambda` layer's function is code,
+            and needs `safe_mode=False`. Use that only for a file that you trust.
+
+    Returns:
+        The model, uncompiled.
+
+    Raises:
+        ValueError: If the file is missing, damaged, too large, of a newer format or not a Keras 3
+            model, names a class or function that is unknown, or holds code in safe mode.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(4, cp.LowRank(2), name="head")
+        >>> cp.save(keras.Sequential([keras.Input((8,)), layer]), "model.keras")
+        >>> cp.load("model.keras").get_layer("head").structure
+        LowRank(2)
     """
     file = Path(path)
     _check_archive(file)

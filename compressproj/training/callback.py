@@ -22,14 +22,31 @@ Logs = dict[str, float] | None
 
 
 class PruningCallback(keras.callbacks.Callback):
-    """Advances the schedules after each batch, and warns if `fit` ends before they do.
+    """This callback advances a model's schedules after each batch of `fit`.
 
-    Each layer counts the steps that its optimizer has taken on it since it was built, so a second
-    `fit`, a new optimizer and a reloaded model all go on from where the schedule was. The callback
-    finds the optimizers among the model's attributes; give any other as `optimizer`.
+    Without it, `fit` leaves the masks as they are. The callback warns if `fit` ends before the
+    schedules do. Each layer counts the steps that its optimizer has taken on it since it was built,
+    so a second `fit`, a new optimizer and a reloaded model all go on from where the schedule was.
 
-    After each epoch it logs "sparsity/<layer>" for each pruned layer, which `History` and the
-    callbacks listed after this one receive. With `log_dir`, TensorBoard does too.
+    After each epoch, the callback logs `"sparsity/<layer>"` for each pruned layer. `History` and
+    the callbacks listed after this one receive those values.
+
+    Args:
+        log_dir: A folder to which the sparsities are also written, for TensorBoard.
+        optimizer: An optimizer that trains the model, or a list of them. The callback finds those
+            among the model's attributes itself, so give only any others.
+
+    Raises:
+        ValueError: During `fit`, if a structure regrows or rewinds weights and the callback finds
+            no optimizer whose state it could restart.
+
+    Examples:
+        >>> pruned = cp.Pruned(cp.Polynomial(0.5, end_step=4, frequency=1))
+        >>> model = keras.Sequential([keras.Input((8,)), cp.ProjectionLayer(8, pruned, name="a")])
+        >>> model.compile("sgd", "mse")
+        >>> x, callbacks = np.ones((4, 8)), [cp.PruningCallback()]
+        >>> model.fit(x, x, batch_size=1, callbacks=callbacks, verbose=0).history["sparsity/a"]
+        [0.5]
     """
 
     def __init__(

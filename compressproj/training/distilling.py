@@ -91,11 +91,35 @@ class Teacher:
 
 
 class Distillation(keras.Model):
-    """Trains `student` to act as `teacher` does: compile it with an optimizer, and fit on inputs.
+    """This Keras model trains a student to give the outputs and hidden states of a teacher.
 
-    The loss is the divergence of the two outputs where they are classes' probabilities, or logits
-    by the teacher's compiled loss, and else their relative squared error. `hidden` weighs the
-    hidden states' error. A loss given to `compile` is added, for the targets given to `fit`.
+    Compile it with an optimizer, and `fit` it on inputs alone. Training changes `student` in place,
+    and never changes `teacher`. Calling the model gives the student's outputs.
+
+    The loss on the outputs is the Kullback-Leibler divergence if they are the probabilities of
+    classes, or if the teacher was compiled with a categorical loss that has `from_logits=True`.
+    Otherwise it is their squared error, relative to the teacher's mean square. To learn from
+    targets too, give `compile` a loss, which is added, and give `fit` the targets.
+
+    The hidden states are the outputs of the teacher's recurrent layers or, if it has none, of all
+    its layers with a kernel but the last. Each is compared with the output of the student's layer
+    of the same name, through a fitted linear map if their widths differ.
+
+    Args:
+        student: The built model to train, such as a result of `cp.compress` or `cp.narrow`.
+        teacher: The built model to learn from, with the same inputs and shapes of outputs.
+        hidden: The weight of the hidden states' relative squared error, against 1 for the outputs.
+
+    Raises:
+        ValueError: If a model is not built, or `hidden` is negative. `fit` raises it if the two
+            models' outputs differ in width, or if it is given targets but `compile` had no loss.
+
+    Examples:
+        >>> teacher = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
+        >>> student = cp.compress(teacher, cp.LowRank(2))
+        >>> distillation = cp.Distillation(student, teacher)
+        >>> distillation.compile("sgd")
+        >>> _ = distillation.fit(np.ones((4, 8), "float32"), verbose=0)  # This trains `student`.
     """
 
     def __init__(self, student: Layer, teacher: Layer, *, hidden: float = HIDDEN) -> None:

@@ -21,18 +21,30 @@ Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:
-    """Makes `optimizer` update only the weights that `model` keeps, and their state. Returns it.
+    """Makes an optimizer skip pruned weights, so that its steps take less time.
 
+    The optimizer then updates only the weights that `model` keeps, and its own state for those.
     The model computes what it would have computed under the plain optimizer, to rounding. Weights
     under a mask, which nothing reads, stay as they are. The optimizer's class, config and variables
     do not change, so one that is loaded from a file needs this call again.
 
-    It covers SGD, Adam, AdamW and RMSprop, and warns about any other. Where the native ops do not
-    run, and under a distribution strategy, the optimizer takes its own steps.
+    `kept_only` covers SGD, Adam, AdamW and RMSprop, and warns about any other optimizer. Where the
+    native ops do not run, and under a distribution strategy, the optimizer takes its usual steps.
 
     Args:
-      optimizer: a Keras optimizer, before its first step is traced. It may wrap others.
-      model: the model or the layer that it trains, which need not be built yet.
+        optimizer: A Keras optimizer, before its first step is traced. It may wrap others.
+        model: The model or layer that the optimizer trains, which need not be built yet.
+
+    Returns:
+        The same optimizer, changed in place.
+
+    Raises:
+        ValueError: If `optimizer` is not a Keras optimizer, or `model` is not a Keras 3 layer.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((8,)), cp.ProjectionLayer(8, cp.Pruned(0.75))])
+        >>> model.compile(cp.kept_only(keras.optimizers.Adam(), model), "mse")
+        >>> _ = model.fit(np.ones((4, 8)), np.ones((4, 8)), verbose=0)
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer must be a Keras optimizer such as Adam(), got {optimizer!r}.")

@@ -29,14 +29,29 @@ def structured_layers(model: keras.layers.Layer) -> list[StructuredLayer]:
 def update(
     model: keras.layers.Layer, step: int | tf.Tensor, *, optimizer: Optimizers = None
 ) -> None:
-    """Applies what the schedules in `model` ask for at `step`. Works inside `tf.function`.
+    """Advances a model's schedules to a step, in a training loop of your own.
 
-    Call it after each training step, with the number of steps taken, and outside `strategy.run`.
-    A mask update that fell between two calls happens at the second. Layers with
-    `trainable=False` keep their masks.
+    Call `update` after each training step, and outside `strategy.run`. It works inside
+    `tf.function`. A mask update that fell due between two calls happens at the second. Layers with
+    `trainable=False` keep their masks. With `fit`, use `cp.PruningCallback` instead.
 
-    `optimizer` is the one that trains the model, or a list of them. Methods that regrow or rewind
-    weights need it, to restart its state for those.
+    Args:
+        model: A Keras 3 model or layer, which is changed in place.
+        step: The number of training steps taken so far, as an integer or a scalar tensor.
+        optimizer: The optimizer that trains the model, or a list of them. Methods that regrow or
+            rewind weights need it, to restart its state for those weights.
+
+    Raises:
+        ValueError: If `model` is not a Keras 3 layer, `step` is a negative or fractional number,
+            or a structure needs `optimizer` and none is given.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(8, cp.Pruned(cp.OneShot(0.75, step=10)), input_dim=8)
+        >>> for step in [9, 10]:
+        ...     cp.update(layer, step)
+        ...     print(np.mean(layer.to_dense() == 0))
+        0.0
+        0.75
     """
     if isinstance(step, numbers.Number):
         step = whole_number("step", step, minimum=0)

@@ -18,10 +18,37 @@ _BUILT_IN: set[type["Task"]] = set()
 
 
 class Task(abc.ABC):
-    """Data, a model, a loss and a metric. As it stands, it classifies.
+    """A task gives an experiment its data, its model, its loss and its metric.
 
-    A subclass takes the keys of [data] in `__init__`, where it sets `splits`, and those of [model]
-    in `model`. Annotations are checked, and a `Path` starts from the folder of the data.
+    A subclass takes the keys of the config's `[data]` table as the arguments of `__init__`, where
+    it sets `splits`. It takes the keys of `[model]` as the arguments of `model`. The config's
+    values are checked against the arguments' annotations, and a `Path` in `[data]` is relative to
+    the folder of the data. The other methods classify from logits, unless they are overridden.
+
+    Attributes:
+        splits: A dict from `"train"`, `"valid"` and `"test"` to `(inputs, labels)`, two arrays
+            with a row for each example. A subclass that overrides the methods may hold other data.
+        batch_of_run: The size of a training batch, which a run sets before it evaluates.
+        METRIC: The name of what `evaluate` returns, by default `"accuracy"`.
+        HIGHER_IS_BETTER: Whether a higher metric is a better one, as it is by default.
+        LOGITS: Whether the model's outputs are logits, as they are by default. If false,
+            distillation compares them as plain values.
+        PARTS: The glob of the layers that get a structure for which the config gives no glob. By
+            default it matches all layers.
+        REDRAW: Whether a structure draws its own initial weights. By default it is fitted to the
+            weights of the model that `model` returns.
+
+    Examples:
+        >>> from compressproj_experiments import Task
+        >>> class Signs(Task):
+        ...     def __init__(self, count: int = 100):
+        ...         x = np.random.default_rng(0).normal(size=(3, count, 1)).astype("float32")
+        ...         pairs = [(rows, np.int32(rows[:, 0] > 0)) for rows in x]
+        ...         self.splits = dict(zip(["train", "valid", "test"], pairs))
+        ...     def model(self):
+        ...         return keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)])
+        >>> Signs().steps_in_epoch(32)
+        3
     """
 
     METRIC: ClassVar[str] = "accuracy"
@@ -35,7 +62,15 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def model(self, *arguments: Any, **options: Any) -> keras.Model:
-        """A new, built model."""
+        """Builds a new model for the task. Every subclass defines this method.
+
+        Args:
+            *arguments: A run passes none. A subclass declares named parameters instead.
+            **options: The keys of the config's `[model]` table.
+
+        Returns:
+            A built Keras model, which Keras must be able to save.
+        """
 
     @property
     def built_in(self) -> bool:
@@ -46,29 +81,74 @@ class Task(abc.ABC):
         return type(self) in _BUILT_IN
 
     def steps_in_epoch(self, batch: int) -> int:
-        """The whole batches in the training split. Each epoch leaves other examples over."""
+        """Counts the training steps in one pass over the training split.
+
+        Args:
+            batch: The number of examples in a batch.
+
+        Returns:
+            The number of whole batches. The examples that are left over differ in each epoch.
+
+        Raises:
+            ValueError: If `batch` is more than the number of training examples.
+        """
         if (count := len(self.splits["train"][0])) < batch:
             raise ValueError(f"batch = {batch} is more than the {count} examples; lower it.")
         return count // batch
 
     def batch(self, step: int, size: int, seed: int) -> Sequence[np.ndarray]:
-        """Arrays of `size` rows. They must follow from the arguments alone, for a run to resume."""
+        """Returns the training batch for a step.
+
+        The batch must follow from the arguments alone, so that a run can resume. By default, each
+        epoch goes through the training split in another shuffled order.
+
+        Args:
+            step: The training step, counted from 0.
+            size: The number of examples in the batch.
+            seed: The run's seed.
+
+        Returns:
+            Arrays with `size` rows each, by default the inputs and the labels.
+        """
         epoch, index = divmod(step, self.steps_in_epoch(size))
         rows = shuffled(len(self.splits["train"][0]), seed, epoch)[index * size :][:size]
         return [np.asarray(array)[rows] for array in self.splits["train"]]
 
     def loss(self, model: keras.Model, batch: Sequence[tf.Tensor]) -> tf.Tensor:
-        """One number for each example. Training lowers their mean."""
+        """Computes the training loss, by default the cross-entropy of the logits and the labels.
+
+        Args:
+            model: The model that is being trained.
+            batch: The arrays from the method `batch`, as tensors.
+
+        Returns:
+            One loss for each example, of shape `[batch]`. Training lowers their mean.
+        """
         inputs, labels = batch
         return cross_entropy(labels, model(inputs, training=True))
 
     def evaluate(self, model: keras.Model, split: str) -> float:
-        """The metric on "valid" or "test"."""
+        """Measures a model's quality on one split, by default as its accuracy in per cent.
+
+        Args:
+            model: The model to score. It may be an exported file, which is called like a model.
+            split: `"valid"` or `"test"`.
+
+        Returns:
+            The value of the metric that `METRIC` names.
+        """
         inputs, labels = self.splits[split]
         return accuracy(model, inputs, labels, min(self.batch_of_run or 1000, 1000))
 
     def inputs(self, batch: Sequence[tf.Tensor]) -> Any:
-        """The part of a batch that the model is called on."""
+        """Picks out the part of a batch that the model is called on.
+
+        Args:
+            batch: The arrays from the method `batch`, as tensors.
+
+        Returns:
+            The model's inputs, by default the batch's first tensor.
+        """
         return batch[0]
 
     def carry(self, model: keras.Model, size: int) -> list[np.ndarray]:
@@ -85,7 +165,14 @@ class Task(abc.ABC):
         return [{"name": "pruned 1×1", "structure": f"Pruned({GRADUAL})"}]
 
     def facts(self) -> dict[str, Any]:
-        """What a run records of its data. It resumes only if `sha256` is the same."""
+        """Returns what a run records about the task's data.
+
+        Override this method if `splits` does not hold arrays.
+
+        Returns:
+            A dict that can be written as JSON, with a `sha256` of the data. A run resumes only if
+                that hash is the same. By default, `examples` also counts each split's examples.
+        """
         digest = hashlib.sha256()
         for array in (np.ascontiguousarray(a) for split in SPLITS for a in self.splits[split]):
             digest.update(f"{array.dtype}{array.shape}".encode())

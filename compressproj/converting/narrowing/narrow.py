@@ -28,17 +28,38 @@ def narrow(
     sample: Any = None,
     multiple: int | None = None,
 ) -> Layer:
-    """An uncompiled copy with that `share` of the units removed, and all that read them.
+    """Returns a copy of a model with fewer units in its hidden layers.
 
-    The units are those of LSTM, GRU, SimpleRNN, Dense and Conv1D layers. A dict maps globs of
-    layers to shares; the first match wins, and only a glob narrows an embedding. The inputs, the
-    outputs, the layers' names and their classes stay as they are.
+    Units are removed from LSTM, GRU, SimpleRNN, Dense and Conv1D layers, together with all the
+    weights that read them. The model's inputs and outputs, and the layers' names and classes, stay
+    as they are. A warning names the hidden layers that must keep their width.
 
-    With a `sample` of inputs, the units go that the others can best stand in for, and what is left
-    is refitted. Without one, those with the smallest outgoing weights go.
+    Args:
+        model: A built Keras 3 model or layer, which does not change.
+        share: The share of each layer's units to remove, in `[0, 1)`. It may also be a dict from
+            globs of layers to shares, in which the first match wins. An embedding is narrowed only
+            if a glob matches it.
+        sample: Typical inputs, as arrays or as a dataset that ends. With a sample, the units
+            removed are those that the others can best stand in for, and the remaining weights are
+            refitted. Without one, they are those with the smallest outgoing weights. A model that
+            does not declare its inputs needs a sample.
+        multiple: Each new width is rounded to the nearest multiple of this number. The default is
+            16 for widths from 64 up, 8 for widths from 16 up, and 1 below that.
 
-    A width is rounded to the nearest `multiple`. By default that is 16 from 64 units up, 8 from 16
-    up, and else 1. A warning names the hidden layers that must keep their width.
+    Returns:
+        The narrower copy, uncompiled.
+
+    Raises:
+        ValueError: If a share is outside `[0, 1)`, a glob matches nothing, or layers that must have
+            the same units are given different shares. Also if the model cannot be traced, none of
+            its layers can be narrowed, or the dict names a layer that cannot.
+
+    Examples:
+        >>> hidden = keras.layers.Dense(32, "relu", name="hidden")
+        >>> model = keras.Sequential([keras.Input((8,)), hidden, keras.layers.Dense(4)])
+        >>> narrower = cp.narrow(model, 0.25)
+        >>> narrower.get_layer("hidden").units, narrower.output_shape
+        (24, (None, 4))
     """
     tree.check_model(model)
     for each in share.values() if isinstance(share, Mapping) else [share]:

@@ -38,10 +38,29 @@ class _Outgoing(NamedTuple):
 
 
 def group_lasso(model: Layer, *, sample: Any = None) -> Callable[[], tf.Tensor]:
-    """A penalty for a loop of your own: add a small multiple of its result to the loss.
+    """Returns a penalty that drives whole units towards zero, for a training loop of your own.
 
-    It is the sum, over the units that `narrow` can remove, of the norm of each unit's outgoing
-    weights (Wen et al., 2018). A model that declares no inputs needs a `sample` of them.
+    The penalty is the sum, over the units that `cp.narrow` can remove, of the Euclidean norm of
+    each unit's outgoing weights (Wen et al., 2018). Add a small multiple of it to the loss. With
+    `fit`, use `cp.NarrowingCallback` instead.
+
+    Args:
+        model: The built Keras 3 model that is being trained.
+        sample: A batch of inputs, which is needed only if the model does not declare its inputs.
+
+    Returns:
+        A function without arguments, which gives the penalty for the current weights as a scalar.
+
+    Raises:
+        ValueError: If the model cannot be traced or has no units that can be removed, or a matrix
+            that reads the units has a structure without weights for each unit, such as `LowRank`.
+
+    Examples:
+        >>> head = keras.layers.Dense(4, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(3), head])
+        >>> penalty = cp.group_lasso(model)
+        >>> round(float(penalty()), 3)  # Each of the 3 units has outgoing weights of norm 2.
+        6.0
     """
     units = Units(model, sample)
     groups = [_outgoing(units, group) for group in by_group(model, units, 0.0)]
@@ -49,13 +68,35 @@ def group_lasso(model: Layer, *, sample: Any = None) -> Callable[[], tf.Tensor]:
 
 
 class NarrowingCallback(keras.callbacks.Callback):
-    """Empties units during `fit`. Afterwards, give `cp.narrow` the schedule's final share.
+    """This callback empties units during `fit`, so that `cp.narrow` can remove them at no loss.
 
-    `share` is a schedule such as `cp.Polynomial(0.5, end_step=1000)`, or a dict of globs to those.
-    As the schedule rises, the units with the smallest outgoing weights have those set to zero.
-    `penalty` is the weight of a group lasso: after each step, the norm of each unit's outgoing
-    weights shrinks by that times the learning rate. Steps are the optimizer's. `sample` and
-    `multiple` are those of `cp.narrow`.
+    As the schedule rises, the units with the smallest outgoing weights have those weights set to
+    zero, and kept there. After training, call `cp.narrow` with the schedule's final share. The
+    schedule counts the steps of the model's optimizer.
+
+    Args:
+        share: A schedule for the share of units to empty, such as
+            `cp.Polynomial(0.5, end_step=1000)`, or a dict from globs of layers to schedules. With
+            None, only the penalty acts.
+        penalty: The weight of a group lasso. After each step, the norm of each unit's outgoing
+            weights shrinks by `penalty` times the learning rate.
+        sample: A batch of inputs, which is needed only if the model does not declare its inputs.
+        multiple: The final widths are rounded to a multiple of this number, as in `cp.narrow`.
+            Give both the same value.
+
+    Raises:
+        ValueError: If `share` is not a schedule, or `penalty` is negative. `fit` raises it if the
+            model cannot be narrowed, or a matrix that reads the units has a structure without
+            weights for each unit, such as `LowRank`.
+
+    Examples:
+        >>> layers = [keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(2)]
+        >>> model, x = keras.Sequential(layers), np.ones((4, 4))
+        >>> model.compile("sgd", "mse")
+        >>> emptying = cp.NarrowingCallback(cp.Polynomial(0.5, end_step=2, frequency=1))
+        >>> _ = model.fit(x, np.ones((4, 2)), batch_size=1, callbacks=[emptying], verbose=0)
+        >>> np.allclose(cp.narrow(model, 0.5)(x), model(x), atol=1e-4)
+        True
     """
 
     def __init__(

@@ -14,9 +14,24 @@ _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 
 
 class Port(NamedTuple):
-    """An input or an output. Its arrays are `[batch, steps, *shape]`, or else `[batch, *shape]`.
+    """A port describes one input or output of a loaded model.
 
-    `declared_steps` is the length that the Keras model declares, or 0. Others may work too.
+    The port's arrays have the shape `[batch, steps, *shape]` if it is a sequence, and otherwise
+    `[batch, *shape]`. `Model.inputs` and `Model.outputs` list the ports.
+
+    Args:
+        name: The port's name. The inputs of a functional Keras model keep their names.
+        dtype: The NumPy dtype of the port's arrays. Inputs are converted to it.
+        is_sequence: Whether the arrays have an axis of steps after that of the batch.
+        declared_steps: The number of steps that the Keras model declares, or 0 if it declares none.
+            Other lengths work too, unless a layer such as `Flatten` needs this one.
+        shape: The shape of one step, or of one example if the port is not a sequence.
+
+    Examples:
+        >>> audio = keras.Input((None, 8), name="audio")
+        >>> cp.export(keras.Model(audio, keras.layers.Dense(4)(audio)), "model.cprt", format="runtime")
+        >>> print(rt.load("model.cprt").inputs[0])
+        audio: float32[batch, steps, 8]
     """
 
     name: str

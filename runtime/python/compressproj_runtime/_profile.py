@@ -23,7 +23,21 @@ _ROUNDS, _SECONDS, _FEWEST_RUNS = 8, 0.0005, 5
 
 
 def profile() -> dict[str, Any]:
-    """The kernels' times on one thread, as plain JSON. It takes a few seconds."""
+    """Times the runtime's int8 kernels on one thread of this machine, which takes a few seconds.
+
+    Give the result to `cp.shrink` as its `profile`, to search on another machine for the model
+    that is fastest on this one. `python -m compressproj_runtime --profile FILE` writes the same
+    data to a file.
+
+    Returns:
+        A dict that can be written as JSON. It names the `machine`, and gives the seconds of matrix
+            `products` by pattern, density and size, of recurrent units and of an activation.
+
+    Examples:
+        >>> times = rt.profile()
+        >>> list(times["products"])
+        ['dense', 'blocks', 'runs', 'single']
+    """
     plain = Model(_probes.function("tanh", 4 * _UNITS))
     products = {
         pattern: [[_product(pattern, density, size) for size in _SIZES] for density in densities]
