@@ -29,7 +29,7 @@ class Port(NamedTuple):
 
     Examples:
         >>> audio = keras.Input((None, 8), name="audio")
-        >>> cp.export(keras.Model(audio, keras.layers.Dense(4)(audio)), "model.cprt", format="runtime")
+        >>> cp.export(keras.Model(audio, keras.layers.Dense(4)(audio)), "model.cprt", "runtime")
         >>> print(rt.load("model.cprt").inputs[0])
         audio: float32[batch, steps, 8]
     """
