@@ -25,10 +25,35 @@ def check_structure(
     dtype: str = "float32",
     jit_compile: bool = False,
 ) -> None:
-    """Raises `AssertionError`, naming the part, where `structure` disagrees with its dense matrix.
+    """Checks that a structure agrees with its own dense matrix, as `to_dense` gives it.
 
-    `shapes` are `(inputs, outputs)` or `(inputs, outputs, groups)`. By default every path that
-    can run is checked.
+    Call this in the tests of a structure or a score of your own. The check covers the outputs and
+    gradients on each path, the sizes of the stages, the look-up of rows, saving, freezing and
+    `from_dense`. The structure must also print as the call that builds it.
+
+    Args:
+        structure: The structure to check.
+        shapes: The sizes to check at, each `(inputs, outputs)` or `(inputs, outputs, groups)`.
+        paths: A list of the ways of multiplying to check, from `"reference"`, `"einsum"` and
+            `"native"`. By default all three are checked, but `"native"` only in float32, outside
+            XLA, and where its kernels load.
+        dtype: The dtype of the products, which also sets their tolerance: `"float64"`,
+            `"float32"`, `"bfloat16"` or `"float16"`.
+        jit_compile: Whether to compile the products and gradients with XLA.
+
+    Raises:
+        AssertionError: If a part of the structure disagrees. The message names that part.
+        ValueError: If the structure does not fit one of `shapes`, `cp.parse` cannot read what it
+            prints as, or one of `paths` cannot run.
+
+    Examples:
+        >>> cp.testing.check_structure(cp.LowRank(2), shapes=[(4, 8)])
+        >>> class TwiceTooLarge(cp.Dense):
+        ...     def stages(self, theta, shape):
+        ...         return (cp.stages.DenseStage(2 * theta["w"]),)
+        >>> cp.testing.check_structure(TwiceTooLarge(), shapes=[(4, 8)])
+        Traceback (most recent call last):
+        AssertionError: lookup of TwiceTooLarge() at 4 → 8 is ...
     """
     if paths is None:
         native = dtype == "float32" and not jit_compile and not kernels.load().problem

@@ -20,9 +20,28 @@ class Patch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """The sizes of a matrix. Its outputs are `groups` equal runs: a cell's gates.
+    """A shape gives the sizes of a matrix, which a structure does not know by itself.
 
-    The matrix of a convolution also has a `patch`.
+    The matrix is `[inputs, outputs]`. Its outputs are `groups` equal runs, such as the gates of a
+    recurrent cell, and `shape.units` is the length of one run.
+
+    Args:
+        inputs: The number of rows.
+        outputs: The number of columns, in all groups together.
+        groups: The number of equal runs of outputs: 4 for an LSTM, and 1 for a plain layer.
+        patch: For a convolution's matrix, the positions that one output reads, and their order in
+            the matrix. The convolution layers set this; it plays no part in comparing shapes.
+
+    Raises:
+        ValueError: If a size is not a whole number from 1 to 2³⁰, or `groups` does not divide
+            `outputs`.
+
+    Examples:
+        >>> shape = cp.Shape(32, 128, groups=4)
+        >>> print(shape)
+        32 → 4 × 32
+        >>> shape.units
+        32
     """
 
     inputs: int

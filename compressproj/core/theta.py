@@ -22,17 +22,31 @@ Entry = TypeVar("Entry")
 
 
 class Variable(NamedTuple):
-    """One entry of `theta`.
+    """A variable describes one entry of `theta`, the dict of tensors that stands for a matrix.
 
-    A trainable one starts with the standard deviation `scale · s ** power`, where `s` is that of
-    a dense layer's weights. The powers of a product's factors add up to 1.
+    `Structure.variables` returns these descriptions, and a layer creates its weights from them. By
+    default a trainable entry starts with the standard deviation `scale · s ** power`, where `s` is
+    that of a dense layer's weights, and any other entry starts as zeros.
 
-    A `probe` is no weight: in each training step a Keras optimizer overwrites it with the gradient
-    that `Scheduled.tap` sends it.
+    Args:
+        shape: The sizes of the entry's axes.
+        dtype: The name of its dtype. A layer holds floating-point entries in its own dtype.
+        trainable: Whether the entry is a weight that an optimizer trains.
+        scale: The factor in the initial standard deviation.
+        power: The exponent in the initial standard deviation. The powers of a product's factors
+            should add up to 1.
+        probe: Whether the entry receives a gradient and is no weight. In each training step, a
+            Keras optimizer overwrites a probe with the gradient that the structure's `tap` method
+            sends it.
+        role: What else the library uses the entry for, or `""`. A `"mask"` hides parts of the
+            structure's one weight, which is then the whole matrix. A `"step"` counts training
+            steps, so it starts at the step at which the matrix is fitted.
 
-    A `role` tells the library what else an entry is for. A "mask" hides some entries of the one
-    weight, which is then the whole matrix. A "step" counts training steps, so it starts at the
-    step at which the matrix is fitted.
+    Examples:
+        >>> cp.Variable((8, 2), power=0.5).trainable
+        True
+        >>> cp.BlockDiagonal(4).variables(cp.Shape(8, 16))["c_matrix"]
+        Variable(shape=(4, 2, 4), dtype='float32', trainable=True, scale=2.0, power=1.0, ...)
     """
 
     shape: tuple[int, ...]

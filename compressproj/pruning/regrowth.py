@@ -59,9 +59,27 @@ class Regrowth(Value, abc.ABC):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class RigL(Regrowth):
-    """Grows where the last step's gradient is largest (Evci et al., 2020).
+    """This method swaps the weakest blocks for those of largest gradient (Evci et al., 2020).
 
-    The blocks just dropped compete too. One that is chosen again simply stays, with its weights.
+    Give it to `Pruned` as `regrow`. Each swap drops the blocks of lowest score, and grows as many
+    where the last step's gradient is largest, so the sparsity stays the same. New blocks start at
+    zero. The blocks just dropped compete too: one that is chosen again stays, with its weights.
+
+    The gradient arrives through a Keras optimizer, which `cp.update` needs as `optimizer`.
+
+    Args:
+        end_step: The training step from which there are no more swaps.
+        frequency: The number of steps between swaps.
+        fraction: The share of the kept blocks that a swap drops at first, in `[0, 1)`. At step t
+            the share has fallen to `fraction · (1 + cos(π t / end_step)) / 2`.
+
+    Raises:
+        ValueError: If `end_step` or `frequency` is not a positive whole number, or `fraction` is
+            out of its range.
+
+    Examples:
+        >>> cp.Pruned(0.9, block=(4, 16), regrow=cp.RigL(end_step=5000))
+        Pruned(0.9, block=(4, 16), regrow=RigL(end_step=5000))
     """
 
     NEEDS_GRADIENT: ClassVar[bool] = True
@@ -73,7 +91,26 @@ class RigL(Regrowth):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SET(Regrowth):
-    """Grows at random (Mocanu et al., 2018)."""
+    """This method swaps the weakest blocks for random ones (Mocanu et al., 2018).
+
+    Give it to `Pruned` as `regrow`. Each swap drops the blocks of lowest score, and grows as many
+    of those that were absent, so the sparsity stays the same. New blocks start at zero, with new
+    optimizer state, so `cp.update` needs its `optimizer` argument.
+
+    Args:
+        end_step: The training step from which there are no more swaps.
+        frequency: The number of steps between swaps.
+        fraction: The share of the kept blocks that a swap drops at first, in `[0, 1)`. At step t
+            the share has fallen to `fraction · (1 + cos(π t / end_step)) / 2`.
+
+    Raises:
+        ValueError: If `end_step` or `frequency` is not a positive whole number, or `fraction` is
+            out of its range.
+
+    Examples:
+        >>> cp.Pruned(0.9, regrow=cp.SET(end_step=5000, fraction=0.2))
+        Pruned(0.9, regrow=SET(end_step=5000, fraction=0.2))
+    """
 
     def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:
         seed = tf.stack([step, tf.reduce_sum(theta["mask"] % 1021)])  # No two layers share one.

@@ -23,9 +23,23 @@ _TFMOT_SCHEDULES = "tensorflow_model_optimization.python.core.sparsity.keras.pru
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Schedule(Value, abc.ABC):
-    """A sparsity by step. A subclass is a frozen dataclass that defines `__call__`.
+    """A schedule gives `Pruned` its sparsity at each training step. Subclass this to add your own.
 
-    Steps may be numbers, which give floats, or tensors, which give float64 tensors.
+    A subclass is a frozen dataclass that defines `__call__(step)`, which returns a sparsity in
+    `[0, 1)`. It must give a float for a number, and a float64 tensor for a tensor. Unlike a plain
+    function of the step, a subclass can be saved with a model, and can run under XLA.
+
+    `schedule(step)` is the curve. `schedule.target(step)` is the sparsity that masks have at that
+    step, which lags behind the curve if masks are updated only at some steps.
+
+    Examples:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass(frozen=True, repr=False)
+        ... class HalfLife(cp.Schedule):
+        ...     def __call__(self, step):
+        ...         return 0.8 * (1 - 0.5 ** (step / 100))
+        >>> HalfLife()(100)
+        0.4
     """
 
     @abc.abstractmethod
@@ -42,9 +56,27 @@ Sparsity = float | Schedule | Callable[[int], float]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Polynomial(Schedule):
-    """`s(t) = final + (initial − final) · (1 − clip((t − begin) / (end − begin), 0, 1)) ^ power`.
+    """This schedule raises the sparsity along a polynomial: by default fast at first, then slowly.
 
-    Masks follow it at `begin_step`, every `frequency` steps from there, and at `end_step`.
+    At step t the curve is `final + (initial − final) · (1 − p) ^ power`, where the progress is
+    `p = clip((t − begin_step) / (end_step − begin_step), 0, 1)`. Masks follow the curve at
+    `begin_step`, every `frequency` steps from there, and at `end_step`.
+
+    Args:
+        final: The sparsity from `end_step` on, in `[0, 1)`.
+        end_step: The training step at which the sparsity reaches `final`.
+        begin_step: The step of the first mask update. Until then the matrix is dense.
+        initial: The sparsity at `begin_step`, from 0 to `final`.
+        power: The positive exponent: 3 gives a cubic, and 1 a straight line.
+        frequency: The number of steps between mask updates.
+
+    Raises:
+        ValueError: If an argument is out of its range, or `end_step` is before `begin_step`.
+
+    Examples:
+        >>> schedule = cp.Polynomial(0.5, end_step=200)
+        >>> [schedule.target(step) for step in (0, 99, 100, 200)]
+        [0.0, 0.0, 0.4375, 0.5]
     """
 
     final: float
@@ -86,7 +118,20 @@ class Polynomial(Schedule):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class OneShot(Schedule):
-    """Dense before `step`, and at `sparsity` from there on."""
+    """This schedule leaves a matrix dense until one step, and then prunes it all at once.
+
+    Args:
+        sparsity: The sparsity from `step` on, in `[0, 1)`.
+        step: The training step at which the matrix is pruned.
+
+    Raises:
+        ValueError: If `sparsity` is out of its range, or `step` is negative or not a whole number.
+
+    Examples:
+        >>> schedule = cp.OneShot(0.9, step=100)
+        >>> schedule(99), schedule(100)
+        (0.0, 0.9)
+    """
 
     sparsity: float
     step: int
@@ -101,7 +146,21 @@ class OneShot(Schedule):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Stepwise(Schedule):
-    """`Stepwise([(100, 0.5), (200, 0.9)])`: each sparsity holds from its step on."""
+    """This schedule raises the sparsity in stages, at the training steps that you list.
+
+    Args:
+        stages: Pairs of `(step, sparsity)`. Each sparsity, in `[0, 1)`, holds from its step on.
+            Before the first step the matrix is dense.
+
+    Raises:
+        ValueError: If `stages` is not one or more such pairs, the steps do not rise, or a sparsity
+            falls.
+
+    Examples:
+        >>> schedule = cp.Stepwise([(100, 0.5), (200, 0.9)])
+        >>> [schedule(step) for step in (0, 100, 150, 200)]
+        [0.0, 0.5, 0.5, 0.9]
+    """
 
     stages: tuple[tuple[int, float], ...]
 
@@ -126,7 +185,27 @@ class Stepwise(Schedule):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Window(Schedule):
-    """Follows `curve` at `begin_step`, every `frequency` steps after, and last at `end_step`."""
+    """This schedule follows another one, but updates the masks only at certain steps.
+
+    Masks take the sparsity of `curve` at `begin_step`, every `frequency` steps after that, and for
+    the last time at `end_step`.
+
+    Args:
+        curve: The schedule to follow: a `Schedule`, one of tfmot's, or a function of the step.
+        begin_step: The training step of the first mask update. Until then the matrix is dense.
+        end_step: The step of the last mask update. By default the updates never end.
+        frequency: The number of steps between mask updates.
+
+    Raises:
+        ValueError: If `curve` is not a schedule, a step is negative or not a whole number,
+            `frequency` is below 1, or `end_step` is before `begin_step`.
+
+    Examples:
+        >>> line = cp.Polynomial(0.5, end_step=100, power=1)
+        >>> schedule = cp.Window(line, begin_step=25, end_step=75, frequency=25)
+        >>> [schedule.target(step) for step in (24, 25, 60, 100)]
+        [0.0, 0.125, 0.25, 0.375]
+    """
 
     curve: Schedule
     _: dataclasses.KW_ONLY

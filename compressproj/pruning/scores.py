@@ -18,10 +18,19 @@ from compressproj.pruning.grid import Grid
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Score(Value, abc.ABC):
-    """A subclass is a frozen dataclass that defines `blocks`.
+    """A score ranks the blocks that `Pruned` may remove. Subclass this to add your own.
 
-    One that remembers something between steps declares it in `variables`, and keeps it up in
-    `observe`.
+    A subclass is a frozen dataclass that defines `blocks`. A score that remembers something between
+    steps declares that state in `variables`, and updates it in `observe`.
+
+    Examples:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass(frozen=True, repr=False)
+        ... class MeanSquare(cp.Score):
+        ...     def blocks(self, theta, grid):
+        ...         return grid.pool(theta["w"] ** 2)
+        >>> cp.Pruned(0.5, block=(1, 4), score=MeanSquare())
+        Pruned(0.5, block=(1, 4), score=MeanSquare())
     """
 
     NEEDS_GRADIENT: ClassVar[bool] = False  # If so, theta["gradient"] is that of the last step.
@@ -31,7 +40,16 @@ class Score(Value, abc.ABC):
 
     @abc.abstractmethod
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
-        """One score a block, `[grid.rows, grid.columns]`. theta["w"] is 0 where pruned."""
+        """Scores each block of a matrix. The blocks of lowest score are pruned first.
+
+        Args:
+            theta: The matrix's tensors, and the score's own. `theta["w"]` holds the weights,
+                `[inputs, outputs]`, with zeros where they are pruned.
+            grid: The grid of blocks. `grid.pool(values)` averages one value a weight by block.
+
+        Returns:
+            One float for each block, `[grid.rows, grid.columns]`.
+        """
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
         """Its entries of `theta`. Raises `ValueError` for a grid or sparsity that is unfit."""
@@ -56,7 +74,21 @@ class Score(Value, abc.ABC):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Magnitude(Score):
-    """The "mean" or the "max" of a block's |w|."""
+    """This score prunes the blocks with the smallest absolute weights first, and is the default.
+
+    Given a `sample`, `cp.compress` chooses the blocks by the error of the outputs instead.
+
+    Args:
+        pooling: Whether a block's score is the `"mean"` or the `"max"` of its `|w|`.
+
+    Raises:
+        ValueError: If `pooling` is unknown.
+
+    Examples:
+        >>> pruned = cp.Pruned(0.5, block=(1, 2), score=cp.Magnitude(pooling="max"))
+        >>> print(pruned.from_dense(np.float32([[3, 3, 1, 4]]), cp.Shape(1, 4))["w"])
+        [[0. 0. 1. 4.]]
+    """
 
     STANDS_FOR_ERROR: ClassVar[bool] = True
 
@@ -71,7 +103,24 @@ class Magnitude(Score):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class InputWeighted(Magnitude):
-    """|w| times the norm of its input (Sun et al., 2024), which `compress` takes from a sample."""
+    """This score weighs each `|w|` by the norm of the input it multiplies (Sun et al., 2024).
+
+    `cp.compress` measures the norms on its `sample`. Without a sample, all the norms are 1.
+
+    Args:
+        pooling: Whether a block's score is the `"mean"` or the `"max"` of those products.
+
+    Raises:
+        ValueError: If `pooling` is unknown.
+
+    Examples:
+        >>> dense = keras.layers.Dense(1, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input([2]), dense])
+        >>> pruned = cp.Pruned(0.5, score=cp.InputWeighted())
+        >>> small = cp.compress(model, pruned, sample=np.float32([[0.1, 9], [0.1, -9]]))
+        >>> np.flatnonzero(small.layers[0].to_dense())  # The weight of the larger input stays.
+        array([1])
+    """
 
     STANDS_FOR_ERROR: ClassVar[bool] = False
 
@@ -91,9 +140,25 @@ class InputWeighted(Magnitude):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class FirstOrder(Magnitude):
-    """|w| times a moving average of the L2-normalised |w − w₋₁|, or |w| until w has moved.
+    """This score prunes first the weights that are small and that training moves little.
 
-    Each of the two factors is pooled over a block on its own.
+    The score is `|w|` times a moving average of the L2-normalised `|w − w₋₁|`, where `w₋₁` is the
+    matrix one step earlier. Until the matrix has moved, the score is `|w|` alone.
+
+    Args:
+        pooling: Whether a block takes the `"mean"` or the `"max"` of each factor, on its own.
+        decay: The share of the moving average that each step keeps, in `[0, 1)`.
+
+    Raises:
+        ValueError: If `pooling` is unknown, or `decay` is out of its range.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(2, cp.Pruned(cp.OneShot(0.5, 1), score=cp.FirstOrder()))
+        >>> layer.load_dense(np.array([[1.0, 3.0]]))
+        >>> _ = layer.theta["kernel/w"].assign([[2.0, 3.0]])  # Only the smaller weight moves.
+        >>> cp.update(layer, 1)
+        >>> print(layer.to_dense().numpy())
+        [[2. 0.]]
     """
 
     EARLIER: ClassVar[tuple[str, ...]] = ("previous",)
@@ -127,7 +192,22 @@ class FirstOrder(Magnitude):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SecondOrder(FirstOrder):
-    """`FirstOrder` with |w − 2w₋₁ + w₋₂|."""
+    """This score prunes first the weights that are small and whose movement changes little.
+
+    The score is that of `FirstOrder`, with `|w − 2w₋₁ + w₋₂|` in place of `|w − w₋₁|`. Here `w₋₁`
+    and `w₋₂` are the matrix one and two steps earlier.
+
+    Args:
+        pooling: Whether a block takes the `"mean"` or the `"max"` of each factor, on its own.
+        decay: The share of the moving average that each step keeps, in `[0, 1)`.
+
+    Raises:
+        ValueError: If `pooling` is unknown, or `decay` is out of its range.
+
+    Examples:
+        >>> cp.Pruned(cp.OneShot(0.9, 1000), score=cp.SecondOrder(decay=0.9))
+        Pruned(OneShot(0.9, 1000), score=SecondOrder(decay=0.9))
+    """
 
     EARLIER: ClassVar[tuple[str, ...]] = ("previous", "earlier")
 
@@ -137,10 +217,21 @@ class SecondOrder(FirstOrder):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class AccumulatedGradient(Score):
-    """Caffe2's FC_Prune. The matrix starts dense, and the sparsity given is the most it reaches.
+    """This score prunes the blocks whose summed gradient is tiny, as Caffe2's `FC_Prune` does.
 
-    After every `frequency` steps, it removes the blocks whose gradient, summed over those steps, is
-    not zero and is below `threshold` in magnitude.
+    The matrix starts dense, and the sparsity given to `Pruned` is the most that it may reach.
+
+    Args:
+        threshold: A block goes if its summed gradient's mean magnitude is below this, but not zero.
+        frequency: The number of steps over which gradients are summed before each pruning.
+
+    Raises:
+        ValueError: If `threshold` is not positive, or `frequency` is not a positive whole number.
+
+    Examples:
+        >>> pruned = cp.Pruned(0.5, score=cp.AccumulatedGradient(threshold=1e-4))
+        >>> print(pruned.from_dense(np.float32([[1, 2, 3, 4]]), cp.Shape(1, 4))["w"])
+        [[1. 2. 3. 4.]]
     """
 
     NEEDS_GRADIENT: ClassVar[bool] = True
@@ -174,7 +265,15 @@ class AccumulatedGradient(Score):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Random(Score):
-    """The control. The order is drawn once, from the first weights; blocks of zeros go first."""
+    """This score prunes in a random order, as a control against which to judge other scores.
+
+    The order is drawn once, with a seed taken from the first weights. Blocks of zeros go first.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(10, cp.Pruned(0.9, score=cp.Random()), input_dim=10)
+        >>> print(np.count_nonzero(layer.to_dense()))
+        10
+    """
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
         return {"seed": Variable((), "int32", trainable=False)}
@@ -189,11 +288,24 @@ class Random(Score):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class NofM(Score):
-    """Keeps the n largest of every m neighbouring inputs, at the final sparsity `1 − n / m`.
+    """This score keeps the n largest weights of every m neighbouring inputs, as in 2:4 sparsity.
 
     A last run of fewer than m inputs keeps n too. On the way to the final sparsity, a schedule
     takes the smallest of the other weights first. In a convolution the neighbours are the input
     channels at one position of the patch.
+
+    Args:
+        n: The number of weights that each run keeps, from 1 to `m`.
+        m: The number of inputs in a run.
+
+    Raises:
+        ValueError: If `n` or `m` is out of its range. Building a layer raises it if the final
+            sparsity of `Pruned` is not `1 − n / m`.
+
+    Examples:
+        >>> pruned, column = cp.Pruned(0.5, score=cp.NofM(2, 4)), np.arange(1.0, 9.0)[:, None]
+        >>> print(pruned.from_dense(column, cp.Shape(8, 1))["w"].T)
+        [[0. 0. 3. 4. 0. 0. 7. 8.]]
     """
 
     STANDS_FOR_ERROR: ClassVar[bool] = True
@@ -250,7 +362,16 @@ class NofM(Score):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Units(Score):
-    """Removes whole outputs, in all gates together, by their mean magnitude."""
+    """This score prunes whole outputs, in all of a cell's gates together, by their mean `|w|`.
+
+    The layer keeps its size and its bias. To make a layer narrower, use `cp.narrow`.
+
+    Examples:
+        >>> pruned = cp.Pruned(0.5, score=cp.Units())
+        >>> print(pruned.from_dense(np.float32([[1, 4], [5, 3]]), cp.Shape(2, 2))["w"])
+        [[0. 4.]
+         [0. 3.]]
+    """
 
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
         by_unit = tf.reshape(grid.magnitudes(theta["w"]), [grid.rows * grid.groups, -1])

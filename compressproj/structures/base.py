@@ -38,10 +38,26 @@ class Cost(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Structure(Value, abc.ABC):
-    """A way to store and multiply a matrix. It owns no variables and knows no sizes.
+    """A structure says how a matrix is stored and multiplied. Subclass this to add your own.
+
+    A structure is an immutable value that owns no variables and knows no sizes. Its methods are
+    given the sizes as a `Shape`, and the weights as `theta`, a dict from names to tensors.
 
     A subclass is a frozen dataclass that defines `variables` and `to_dense`. The other methods
-    follow from those two. `stages` makes it fast, and `from_dense` gives it a closed form.
+    follow from those two. Define `stages` too for fast products, and `from_dense` if the fit to a
+    dense matrix has a closed form. `cp.testing.check_structure` tests the result.
+
+    Examples:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass(frozen=True, repr=False)
+        ... class EqualRows(cp.Structure):
+        ...     def variables(self, shape):
+        ...         return {"row": cp.Variable((1, shape.outputs))}
+        ...
+        ...     def to_dense(self, theta, shape):
+        ...         return tf.tile(theta["row"], [shape.inputs, 1])
+        >>> cp.ProjectionLayer(4, EqualRows(), input_dim=8, use_bias=False).count_params()
+        4
     """
 
     def __init_subclass__(cls) -> None:
@@ -56,16 +72,45 @@ class Structure(Value, abc.ABC):
 
     @abc.abstractmethod
     def variables(self, shape: Shape) -> dict[str, Variable]:
-        """The entries of `theta`. Raises `ValueError` for sizes that do not fit."""
+        """Describes the tensors that the structure stores for a matrix of the given sizes.
+
+        Args:
+            shape: The sizes of the matrix.
+
+        Returns:
+            A dict from each key of `theta` to its `Variable`.
+
+        Raises:
+            ValueError: If the structure does not fit these sizes.
+        """
 
     @abc.abstractmethod
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
-        """The equivalent `[inputs, outputs]` matrix."""
+        """Computes the dense matrix that `theta` stands for.
+
+        Write this in differentiable TensorFlow ops, since the default products and fits use it.
+
+        Args:
+            theta: The tensors that `variables` describes, by name.
+            shape: The sizes of the matrix.
+
+        Returns:
+            The matrix, `[inputs, outputs]`.
+        """
 
     def stages(self, theta: Theta, shape: Shape) -> Chain:
-        """The same matrix as a product of `cp.stages`, which every path then multiplies by.
+        """Gives the same matrix as a chain of `cp.stages`, so that products need not form it.
 
-        With no stages, each product forms the whole matrix first.
+        The native and einsum paths, the exports and the count of multiply-adds follow the chain.
+        With no stages, which is the default, each product forms the whole matrix first.
+
+        Args:
+            theta: The tensors that `variables` describes, by name.
+            shape: The sizes of the matrix.
+
+        Returns:
+            A tuple of stages, in the order in which an input passes through them. The first takes
+                `shape.inputs` values, and the last gives `shape.outputs`.
         """
         return ()
 
@@ -79,7 +124,19 @@ class Structure(Value, abc.ABC):
         }
 
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
-        """The `theta` closest to `matrix`, with any schedule at `step`."""
+        """Finds the `theta` whose matrix is closest to a dense one.
+
+        The default searches for a local minimum of the squared error. Override it where the fit has
+        a closed form.
+
+        Args:
+            matrix: The NumPy array to fit, `[inputs, outputs]`.
+            shape: The sizes of the matrix.
+            step: The training step at which the structure's schedule, if it has one, should stand.
+
+        Returns:
+            A dict with a NumPy array for each entry of `variables`.
+        """
         start = self.init(shape, Draw(np.random.default_rng(0), float(np.std(matrix)) or 1.0))
         names = [name for name, v in self.variables(shape).items() if v.trainable]
         return fitting.least_squares(lambda t: self.to_dense(t, shape), start, names, matrix)
@@ -92,7 +149,21 @@ class Structure(Value, abc.ABC):
     # Multiplying. A subclass overrides `product` at most, since the others are built on that.
 
     def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
-        """`x ↦ x W`, or `x Wᵀ`, on a resolved path. What depends on `theta` alone is done once."""
+        """Prepares a function that multiplies its input by the matrix W.
+
+        Work that depends on `theta` alone is done once, here, and not on each call of the function.
+        Override this method only for a product that `stages` cannot express.
+
+        Args:
+            theta: The tensors that `variables` describes, by name.
+            shape: The sizes of the matrix.
+            path: How to multiply: `"native"` with the C++ kernels, `"einsum"` with stock ops, or
+                `"reference"` through `to_dense`. A layer has already resolved `"auto"`.
+            transposed: Whether to compute `x Wᵀ` in place of `x W`.
+
+        Returns:
+            A function from `[..., inputs]` to `[..., outputs]`, or the other way if `transposed`.
+        """
         chain = () if path == "reference" else self.stages(theta, shape)
         if chain:
             return chain_product(chain, path, transposed)

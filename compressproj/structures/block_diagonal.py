@@ -20,11 +20,30 @@ from compressproj.structures.stages.base import Chain
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class BlockDiagonal(Structure):
-    """Input block j feeds only block j of each group's outputs.
+    """This structure keeps only k blocks on the diagonal, which hold `1 / k` of the weights.
 
-    With `method="loop"`, `c_matrix` is `[k, inputs / k, outputs / k]`, and the columns of a block
-    run through the groups in turn. With `method="mask"` it is `[inputs, outputs]`, beside a fixed
-    `c_mask` of that shape. Both multiply by the blocks alone, and both store only those in a file.
+    The inputs are cut into k equal blocks, and so are the outputs of each group (a cell's gate).
+    Input block j feeds only block j of each group's outputs, so another layer must mix the blocks.
+
+    Args:
+        num_blocks: The number of blocks, k.
+        method: How a layer holds the weights. With `"loop"`, `c_matrix` is
+            `[k, inputs / k, outputs / k]`, and the columns of a block run through the groups in
+            turn. With `"mask"`, `c_matrix` is `[inputs, outputs]`, beside a fixed `c_mask` of that
+            shape. Both methods multiply by the blocks alone, and store only those in a file.
+
+    Raises:
+        ValueError: If `num_blocks` is not a positive whole number, or `method` is unknown. Building
+            a layer raises it if k does not divide the inputs and each group's outputs.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(4, cp.BlockDiagonal(2))
+        >>> layer.load_dense(np.ones((4, 4)))
+        >>> print(layer.to_dense().numpy())
+        [[1. 1. 0. 0.]
+         [1. 1. 0. 0.]
+         [0. 0. 1. 1.]
+         [0. 0. 1. 1.]]
     """
 
     num_blocks: int

@@ -29,16 +29,34 @@ if TYPE_CHECKING:  # SciPy is slow to import.
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class BlockSparse(Pruning):
-    """Blocks of `block = (inputs, outputs)`, stored column by column.
+    """This structure keeps a fixed pattern of blocks, and stores only those blocks.
 
-    Column c of the grid holds `values[starts[c]:starts[c + 1]]`, in the rising grid rows
-    `rows[starts[c]:starts[c + 1]]`.
+    Use it to train without ever holding the dense matrix. `cp.freeze` turns `Pruned` into it too.
 
-    `pattern` is one of:
-      "random": with columns equally full. Loading a dense matrix keeps its largest blocks instead.
-      "banded": the blocks nearest the diagonal of each group, which wraps round.
-      "small_world": that band, with a fifth of its blocks moved to random places.
-      rows of 0 and 1, one digit a block, such as `("110", "011")`. `BlockSparse.of` writes them.
+    The matrix is cut into a grid of blocks, which may be partial at the edges. The blocks kept are
+    stored column by column: column c of the grid holds `values[starts[c]:starts[c + 1]]`, in the
+    rising grid rows `rows[starts[c]:starts[c + 1]]`.
+
+    Args:
+        sparsity: The share of the blocks that are left out, in `[0, 1)`.
+        block: The size of a block, as `(inputs, outputs)`.
+        pattern: Which blocks are kept. `"random"` draws them with the columns equally full, but
+            keeps the largest blocks of a dense matrix that is loaded. `"banded"` keeps a band along
+            the diagonal of each group (a cell's gate), which wraps round. `"small_world"` is that
+            band with a fifth of its blocks moved to random places. A pattern of your own is rows
+            of 0 and 1, one digit a block, such as `("110", "011")`; `BlockSparse.of` writes them.
+
+    Raises:
+        ValueError: If `sparsity` is out of its range, `block` is not two positive whole numbers, or
+            `pattern` is none of those. Building a layer raises it if a pattern of your own does not
+            match the grid or `sparsity`.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(4, cp.BlockSparse(0.5, block=(1, 2)))
+        >>> layer.load_dense(np.array([[1.0, 2.0, 7.0, 8.0], [5.0, 6.0, 3.0, 4.0]]))
+        >>> print(layer.to_dense().numpy())
+        [[0. 0. 7. 8.]
+         [5. 6. 0. 0.]]
     """
 
     sparsity: float
@@ -52,7 +70,20 @@ class BlockSparse(Pruning):
 
     @classmethod
     def of(cls, flags: ArrayLike, block: tuple[int, int] = (1, 1)) -> "BlockSparse":
-        """With a pattern of one's own: an array with one flag a block."""
+        """Builds the structure that has a pattern of your own.
+
+        Args:
+            flags: One entry for each block, `[grid rows, grid columns]`. A block is kept where its
+                entry is not zero.
+            block: The size of a block, as `(inputs, outputs)`.
+
+        Returns:
+            A `BlockSparse` with that pattern, and the sparsity that follows from it.
+
+        Raises:
+            ValueError: If `flags` does not have two axes, or `block` is not two positive whole
+                numbers.
+        """
         flags = np.asarray(flags) != 0
         return cls(sparsity_of(int(flags.sum()), flags.size), block, pattern=patterns.spell(flags))
 
@@ -65,7 +96,20 @@ class BlockSparse(Pruning):
     def from_scipy(
         cls, matrix: "sparray", block: tuple[int, int] = (1, 1)
     ) -> tuple["BlockSparse", Arrays]:
-        """The structure and `theta` that keep each block in which `matrix` has a stored entry."""
+        """Converts a SciPy sparse matrix, keeping each block in which it has a stored entry.
+
+        Args:
+            matrix: A matrix or array of `scipy.sparse`, `[inputs, outputs]`.
+            block: The size of a block, as `(inputs, outputs)`.
+
+        Returns:
+            The structure and its `theta`, which holds the NumPy arrays `values` (in float32),
+                `rows` and `starts`.
+
+        Raises:
+            ValueError: If `matrix` is not a SciPy sparse matrix with two axes, or `block` is not
+                two positive whole numbers.
+        """
         from scipy import sparse
 
         if not sparse.issparse(matrix) or matrix.ndim != 2:
@@ -79,7 +123,15 @@ class BlockSparse(Pruning):
         return cls.keeping(len(kept), grid), {"values": values} | indices.from_places(kept, grid)
 
     def to_scipy(self, theta: Theta, shape: Shape) -> "csr_array":
-        """A `scipy.sparse.csr_array` of the weights kept."""
+        """Converts the weights kept to a SciPy sparse array.
+
+        Args:
+            theta: The matrix's `values`, `rows` and `starts`, by name.
+            shape: The sizes of the matrix.
+
+        Returns:
+            A `scipy.sparse.csr_array`, `[inputs, outputs]`.
+        """
         from scipy import sparse
 
         grid, stored = self.grid(shape), arrays(theta)

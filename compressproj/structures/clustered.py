@@ -30,10 +30,27 @@ _SAMPLE = 50_000  # the vectors that k-means is run on
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Clustered(Pruning):
-    """Each run of `width` outputs is an entry of a trainable `codebook`, chosen by fixed `codes`.
+    """This structure takes its weights from a small codebook, which makes a file smaller.
 
-    With a `sparsity`, only the runs kept have codes. A file holds ⌈log₂ num_clusters⌉ bits a code.
-    The weights are looked up on each call, so it saves bytes but no time.
+    Each row of the matrix is cut into runs of `width` outputs. Each run is an entry of a trainable
+    `codebook`, `[num_clusters, width]`, chosen by fixed `codes` that k-means finds. A file holds
+    `⌈log₂ num_clusters⌉` bits for each code. The weights are looked up on each call, so clustering
+    saves bytes but no time.
+
+    Args:
+        num_clusters: The number of entries in the codebook, at least 2.
+        sparsity: The share of the runs that are pruned, in `[0, 1)`. Only the runs kept have codes.
+        width: The number of neighbouring outputs that one code stands for.
+
+    Raises:
+        ValueError: If an argument is out of its range. Building a layer raises it if `width` does
+            not divide the outputs of each group (a cell's gate).
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(4, cp.Clustered(2))
+        >>> layer.load_dense(np.array([[1.0, 2.0, 7.0, 8.0]]))
+        >>> print(layer.to_dense().numpy())
+        [[1.5 1.5 7.5 7.5]]
     """
 
     CODES: ClassVar[str] = "int32"  # Narrower variables fail under some distribution strategies.

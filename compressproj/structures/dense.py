@@ -15,7 +15,15 @@ from compressproj.structures.stages.base import Chain
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Dense(Structure):
-    """An ordinary matrix `w`: the baseline."""
+    """This structure stores an ordinary, uncompressed matrix, and serves as the baseline.
+
+    Its one variable is `w`, `[inputs, outputs]`.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(16, cp.Dense(), input_dim=8)
+        >>> tuple(layer.theta["kernel/w"].shape)
+        (8, 16)
+    """
 
     def variables(self, shape: Shape) -> dict[str, Variable]:
         return {"w": Variable((shape.inputs, shape.outputs))}

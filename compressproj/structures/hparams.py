@@ -89,12 +89,32 @@ DEFAULTS: dict[str, Any] = {
 
 
 def from_hparams(hparams: Mapping[str, Any] | str, name: str | None = None) -> Structure:
-    """The structure for a dict, or for its form as text: "name=value,name=[a,b]".
+    """Builds the structure that a `pruning_hparams_dict` of Lingvo or model_pruning describes.
 
-    `name` is that of the variable, which the patterns of `weight_sparsity_map` and `block_dims_map`
-    are searched in. A warning lists the settings that the chosen method does not read.
+    A warning lists the settings that differ from their defaults, but that the chosen method does
+    not read.
 
-    A dict may instead have the one entry "structure", which holds any structure or its text.
+    Args:
+        hparams: The settings as a dict, or as text of the form `"name=value,name=[a,b]"`. A dict
+            may instead have the one entry `"structure"`, which holds any structure or its text.
+        name: The name of the variable, in which the patterns of `weight_sparsity_map` and
+            `block_dims_map` are searched for. Only those two settings need it.
+
+    Returns:
+        A `Pruned`, or with `prune_option="compression"` the structure for `compression_option`.
+            The entry `"structure"` gives the structure that it holds.
+
+    Raises:
+        ValueError: If the text cannot be read, or a setting is unknown, unsupported, of the wrong
+            type or out of its range. Also if a map is given without `name` or matches it more than
+            once, or if `"structure"` is not the only entry.
+
+    Examples:
+        >>> hparams = {"prune_option": "compression", "compression_option": 10}
+        >>> cp.from_hparams(hparams | {"block_compression_factor": 4})
+        BlockDiagonal(4)
+        >>> cp.from_hparams("target_sparsity=0.9,block_width=16")
+        Pruned(Polynomial(0.9, end_step=100, frequency=10), block=(1, 16))
     """
     if isinstance(hparams, Mapping) and "structure" in hparams:
         if others := [key for key in hparams if key != "structure"]:

@@ -19,11 +19,28 @@ _FITTING_ROUNDS = 8
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class InputOutput(Structure):
-    """`W = (I ⊗ B) C (I ⊗ D)`.
+    """This structure shrinks the inputs, multiplies by a smaller matrix, and widens the result.
 
-    `b_matrix` shrinks each run of `input_block` inputs by `input_factor`, and `c_matrix` maps the
-    result. `d_matrix` widens each run of that by `output_factor`, to `output_block` outputs. A
-    side whose block is None is absent. All groups share B and D.
+    The matrix is `W = (I ⊗ B) C (I ⊗ D)`, where ⊗ is the Kronecker product. B (`b_matrix`) shrinks
+    each run of `input_block` inputs, and C (`c_matrix`) maps the result. D (`d_matrix`) widens each
+    run of that to `output_block` outputs. C is `[inputs / input_factor, outputs / output_factor]`,
+    and all the gates of a cell share B and D. This is Lingvo's compression option 9.
+
+    Args:
+        input_block: The number of inputs in each run that B shrinks, or None to leave B out.
+        input_factor: The factor by which B shrinks a run.
+        output_block: The number of outputs in each run that D gives, or None to leave D out.
+        output_factor: The factor by which D widens a run.
+
+    Raises:
+        ValueError: If a number is not positive and whole, or a factor above 1 has no block that it
+            divides. Building a layer raises it if `input_block` does not divide the inputs, or
+            `output_block` the outputs of each gate.
+
+    Examples:
+        >>> structure = cp.InputOutput(input_block=8, input_factor=2)
+        >>> {name: v.shape for name, v in structure.variables(cp.Shape(32, 64)).items()}
+        {'c_matrix': (16, 64), 'b_matrix': (8, 4)}
     """
 
     input_block: int | None = None

@@ -26,10 +26,28 @@ from compressproj.structures.stages.blend import BlendStage, blend
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class HandOver(Value):
-    """α falls from 1 by `decrement` at `begin_step`, and each `frequency` steps to `end_step`.
+    """A hand-over moves a `LowRank` matrix gradually from dense weights to its two factors.
 
-    The factors are fitted to the dense matrix when α first falls. With `refit` they are fitted
-    again at each later fall, and without it they are only trained from then on.
+    The matrix is `α w + (1 − α) u v`, for a dense matrix w and the factors u and v. The share α
+    starts at 1. It falls by `decrement` at `begin_step`, and again every `frequency` steps, until
+    it reaches 0 or `end_step` has passed. The factors are fitted to w when α first falls.
+    `cp.PruningCallback` or `cp.update` advances the hand-over. Calling it with a step gives α.
+
+    Args:
+        begin_step: The training step at which α first falls.
+        end_step: The last step at which α may fall. By default there is no such limit.
+        frequency: The number of steps from one fall to the next.
+        decrement: The size of each fall, in `(0, 1]`.
+        refit: Whether the factors are fitted again at each later fall. If not, they are only
+            trained from then on.
+
+    Raises:
+        ValueError: If an argument is out of its range, or `end_step` is before `begin_step`.
+
+    Examples:
+        >>> hand_over = cp.HandOver(begin_step=100, frequency=10, decrement=0.25)
+        >>> [hand_over(step) for step in (0, 100, 110, 120, 130)]
+        [1.0, 0.75, 0.5, 0.25, 0.0]
     """
 
     begin_step: int = 0
@@ -53,11 +71,26 @@ class HandOver(Value):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class LowRank(Scheduled):
-    """`W = u v`. All groups share u.
+    """This structure stores a matrix as the product of two thin factors, `W = u v`.
 
-    `rank` is a whole number, or a float in (0, 1]: that share of the smaller size, rounded up.
-    With `hand_over` the matrix is `α w + (1 − α) u v`, for a dense w to which u and v are fitted.
-    Only `freeze` drops w, and with it its cost.
+    The factor u is `[inputs, rank]`, and v is `[rank, outputs]`, so all the gates of a cell share
+    u. A dense matrix is fitted by its truncated singular value decomposition.
+
+    Args:
+        rank: A whole number, or a float in `(0, 1]` for that share of the matrix's smaller size,
+            rounded up. So `1` means a rank of one, and `1.0` the full rank.
+        hand_over: A `HandOver`, to start dense and move to the factors during training. The matrix
+            is then `α w + (1 − α) u v`, for a dense w to which u and v are fitted. Only `cp.freeze`
+            drops w, and with it its cost; while α is above 0, freezing gives a dense matrix.
+
+    Raises:
+        ValueError: If `rank` is neither of those, or `hand_over` is not a `HandOver`. Building a
+            layer raises it if `rank` is above the matrix's smaller size.
+
+    Examples:
+        >>> variables = cp.LowRank(0.25).variables(cp.Shape(32, 64))
+        >>> {name: variable.shape for name, variable in variables.items()}
+        {'u': (32, 8), 'v': (8, 64)}
     """
 
     rank: int | float

@@ -20,9 +20,27 @@ from compressproj.structures.stages.base import Chain
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MixedBlock(Structure):
-    """Output block i is `Σ linear_mixer[i, j, b] · (x_j block_matrices[:, :, j])`, over j and b.
+    """This structure multiplies by k diagonal blocks, and then mixes their results.
 
-    Blocks are contiguous within each group. Further bases add weights, but no expressive power.
+    The inputs are cut into k contiguous blocks, and so are the outputs of each group (a cell's
+    gate). With `x_j` for input block j, output block i is the sum over j and b of
+    `linear_mixer[i, j, b] · (x_j block_matrices[:, :, j])`. The variable `block_matrices` is
+    `[inputs / k, outputs / k, k]`, and `linear_mixer` is `[k, k, num_bases]`. This is Lingvo's
+    compression option 12.
+
+    Args:
+        num_blocks: The number of blocks, k.
+        num_bases: The number of mixers that are summed. Further bases add weights, but no
+            expressive power.
+
+    Raises:
+        ValueError: If an argument is not a positive whole number. Building a layer raises it if k
+            does not divide the inputs and each group's outputs.
+
+    Examples:
+        >>> variables = cp.MixedBlock(4).variables(cp.Shape(32, 64))
+        >>> {name: variable.shape for name, variable in variables.items()}
+        {'block_matrices': (8, 16, 4), 'linear_mixer': (4, 4, 1)}
     """
 
     num_blocks: int

@@ -19,10 +19,24 @@ from compressproj.structures.stages.base import Chain
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Monarch(Structure):
-    """Two block-diagonal factors of k blocks, with a permutation between them.
+    """This structure multiplies by two block-diagonal factors, with a permutation between them.
 
-    Each of the k² tiles of the matrix has the rank `max(min(inputs, outputs) // k², 1)`, so a
-    square matrix keeps about 2 / k of its weights, and every input reaches every output.
+    Each factor has k blocks, and each of the k² tiles of their product has the rank
+    `r = max(min(inputs, outputs) // k², 1)`. So a square matrix keeps about `2 / k` of its weights,
+    and every input reaches every output (Dao et al., 2022). The factor `left` is
+    `[k, inputs / k, k · r]`, and `right` is `[k, k · r, outputs / k]`.
+
+    Args:
+        num_blocks: The number of blocks in each factor, k.
+
+    Raises:
+        ValueError: If `num_blocks` is not a positive whole number. Building a layer raises it if k
+            does not divide the inputs and the outputs of each group (a cell's gate).
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(64, cp.Monarch(8), input_dim=64, use_bias=False)
+        >>> layer.count_params() / (64 * 64)
+        0.25
     """
 
     num_blocks: int

@@ -17,10 +17,27 @@ _EXAMPLE = "write a call such as 'Pruned(0.9, block=(4, 16))'"
 
 
 def parse(text: str) -> Structure:
-    """`parse("Pruned(0.9, block=(4, 16))")`. Nothing is evaluated.
+    """Reads a structure from the text that it prints as, without evaluating that as Python.
 
-    The text may hold literals, and calls of structures, schedules and scores: ours, those that
-    are imported, and those of plugins.
+    The text may hold literals, and calls of structures, schedules and scores, with or without
+    `cp.` in front. Those may be the library's, subclasses that have been imported, or a plugin's.
+
+    Args:
+        text: The call that builds the structure, such as `"Pruned(0.9, block=(4, 16))"`.
+
+    Returns:
+        The structure.
+
+    Raises:
+        ValueError: If `text` is not such a call, is too long, names an unknown class or argument,
+            or gives a value that the class refuses.
+
+    Examples:
+        >>> cp.parse("Pruned(0.9, block=(4, 16))") == cp.Pruned(0.9, block=(4, 16))
+        True
+        >>> cp.parse("LowRnk(8)")
+        Traceback (most recent call last):
+        ValueError: Unknown structure 'LowRnk'; did you mean 'LowRank'?
     """
     value = parse_plan(text)
     if not isinstance(value, Structure):

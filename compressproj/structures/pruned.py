@@ -30,17 +30,41 @@ Gradients = tuple[tf.Tensor, tf.Tensor]  # of the weight, and of its probe
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Pruned(Masked, Scheduled):
-    """Keeps the blocks of highest score. A pruned block returns only under `regrow`.
+    """This structure prunes a full matrix under a mask, keeping the blocks of highest score.
+
+    `cp.PruningCallback` or `cp.update` moves the mask during training, and `cp.freeze` turns the
+    result into a `BlockSparse`. A pruned block returns only under `regrow`.
 
     Args:
-      sparsity: a number, which holds from the start; a schedule, ours or tfmot's; a function of the
-        step; or a tuple of those, one a gate.
-      block: `(inputs, outputs)`. -1 stands for all the inputs, or all the outputs of a gate.
-      budget: "uniform"; or "global" or "erdos_renyi", under which the sparsity is that of all the
-        model's matrices with this structure together, from the first `update` or `compress` on.
-      keep_diagonal: never prunes the diagonal of a gate.
-      regrow: `RigL(...)` or `SET(...)`.
-      rewind_to: at the final sparsity, the weights go back to what they were at this step.
+        sparsity: The share of the blocks to prune, in `[0, 1)`. A number holds from the start. A
+            `Schedule`, one of tfmot's or a function of the step varies it during training. A tuple
+            of those gives one to each gate of a cell.
+        block: The size of the blocks that are pruned whole, as `(inputs, outputs)`. A side of -1
+            stands for all the inputs, or all the outputs of a gate.
+        score: The `Score` that ranks the blocks. The lowest are pruned first.
+        budget: How matrices share the sparsity. Under `"uniform"`, each has it. Otherwise it is
+            that of all the model's matrices with this structure together, from the first
+            `cp.update` or `cp.compress` on. `"global"` ranks all their blocks together, and
+            `"erdos_renyi"` makes densities proportional to
+            `(inputs + outputs) / (inputs · outputs)`.
+        keep_diagonal: Whether the blocks on the diagonal of each gate are never pruned.
+        regrow: `cp.RigL(...)` or `cp.SET(...)`, to swap blocks during training.
+        rewind_to: A training step. When the schedule reaches its final sparsity, the weights go
+            back to what they were at this step.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the schedule has ended by `rewind_to`.
+            Also if a tuple of sparsities is given with a shared `budget` or `regrow`, or if `NofM`,
+            `Units` or `AccumulatedGradient` is given with any of those three or `keep_diagonal`.
+            Building a layer raises it if a tuple does not have one sparsity for each gate, or if
+            `keep_diagonal` meets gates that are not square or keep too few blocks.
+
+    Examples:
+        >>> layer = cp.ProjectionLayer(4, cp.Pruned(cp.OneShot(0.5, step=10)))
+        >>> layer.load_dense(np.array([[1.0, -4.0, 3.0, 2.0]]))
+        >>> cp.update(layer, 10)
+        >>> print(layer.to_dense().numpy())
+        [[ 0. -4.  3.  0.]]
     """
 
     score: Score = Magnitude()

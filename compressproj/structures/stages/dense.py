@@ -17,7 +17,18 @@ _JOINED_SIDE = 64  # The most inputs or outputs that `SharedStage.joined` gives 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DenseStage(Stage):
-    """Multiplies by `matrix`, `[inputs, outputs]`. The outputs are `groups` equal parts."""
+    """This stage multiplies by a full matrix, from `[..., inputs]` to `[..., outputs]`.
+
+    Args:
+        matrix: The weights, `[inputs, outputs]`.
+        groups: The number of equal parts of the outputs, such as a cell's gates. It tells the
+            native kernels where the parts lie, and does not change the product.
+
+    Examples:
+        >>> stage = cp.stages.DenseStage(tf.ones([8, 2]))
+        >>> stage.sizes, stage.multiply_adds
+        ((8, 2), 16)
+    """
 
     matrix: tf.Tensor
     groups: int = 1
@@ -45,9 +56,20 @@ class DenseStage(Stage):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DiagonalStage(Stage):
-    """Multiplies run j of the inputs by `blocks[j]`. `blocks` is `[k, inputs / k, outputs / k]`.
+    """This stage multiplies each of k equal runs of the inputs by a block of its own.
 
-    The outputs are `groups` equal parts, and block j gives run j of each part.
+    The stage maps `[..., inputs]` to `[..., outputs]`, and run j is multiplied by `blocks[j]`.
+
+    Args:
+        blocks: The weights, `[k, inputs / k, outputs / k]`.
+        groups: The number of equal parts of the outputs, such as a cell's gates. Block j gives run
+            j of each part, and its columns run through the parts in turn.
+
+    Examples:
+        >>> stage = cp.stages.DiagonalStage(tf.constant([[[1.0, 2.0]], [[3.0, 4.0]]]))
+        >>> multiply = stage.product("einsum", transposed=False)
+        >>> print(multiply(tf.constant([1.0, 10.0])).numpy())
+        [ 1.  2. 30. 40.]
     """
 
     blocks: tf.Tensor
@@ -87,10 +109,22 @@ class DiagonalStage(Stage):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SharedStage(Stage):
-    """Multiplies each of `runs` equal runs of the inputs by the one small `matrix`.
+    """This stage multiplies each of several equal runs of the inputs by the same small matrix.
 
-    With a `stride`, the last axis is read as `[runs, rows of the matrix, stride]`, and the matrix
-    acts on the middle one. That is the Kronecker product `I(runs) ⊗ matrix ⊗ I(stride)`.
+    The last axis is read as `[runs, rows, stride]`, and the matrix acts on the middle one. That is
+    the Kronecker product `I(runs) ⊗ matrix ⊗ I(stride)`, which maps `[..., runs · rows · stride]`
+    to `[..., runs · columns · stride]`.
+
+    Args:
+        matrix: The shared weights, `[rows, columns]`.
+        runs: The number of equal runs that the inputs are cut into.
+        stride: The distance between the inputs that the matrix combines; 1 for neighbours.
+
+    Examples:
+        >>> stage = cp.stages.SharedStage(tf.ones([2, 1]), runs=2)
+        >>> multiply = stage.product("einsum", transposed=False)
+        >>> print(multiply(tf.constant([1.0, 2.0, 3.0, 4.0])).numpy())
+        [3. 7.]
     """
 
     matrix: tf.Tensor

@@ -14,7 +14,24 @@ from compressproj.structures.stages.base import Stage
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PermutationStage(Stage):
-    """Reads the last axis as an array of the shape `axes`, and transposes that to `order`."""
+    """This stage changes the order of its inputs, and has no weights.
+
+    The stage reads the last axis as an array of the shape `axes`, transposes that array, and
+    flattens it again. The output has the shape of the input.
+
+    Args:
+        axes: The shape to read the last axis as. Its product is the number of inputs.
+        order: The new order of those axes, as for `np.transpose`.
+
+    Raises:
+        ValueError: If `order` does not name each axis once, counting from 0.
+
+    Examples:
+        >>> stage = cp.stages.PermutationStage(axes=(2, 3), order=(1, 0))
+        >>> permute = stage.product("einsum", transposed=False)
+        >>> print(permute(tf.range(6.0)).numpy())
+        [0. 3. 1. 4. 2. 5.]
+    """
 
     axes: tuple[int, ...]
     order: tuple[int, ...]
