@@ -19,10 +19,26 @@ def check_gradient(
     batch: int = 2,
     tolerance: float = 1e-8,
 ) -> None:
-    """Raises `AssertionError`, naming each wrong gradient and its first wrong entry.
+    """Tests a cell's `step_gradient` against automatic differentiation of its `step`.
 
-    The check runs in float64 on random data: one step first, so that a fault shows where it is
-    made, and then three. `theta` is random too by default.
+    The check runs in float64 on random data: over one step first, so that a fault shows where it is
+    made, and then over three. The function returns nothing if the gradients agree.
+
+    Args:
+        cell: The cell to test.
+        theta: The weights to test with. By default they are random too.
+        constants: Further tensors that the step reads, as for `unroll`. Their gradients are tested
+            too.
+        batch: The number of rows in the random data. Any `constants` that have rows must agree with
+            it.
+        tolerance: The largest error allowed, as a share of each gradient's largest entry.
+
+    Raises:
+        AssertionError: If the gradients disagree. The message names each wrong gradient and its
+            first wrong entry.
+
+    Examples:
+        >>> rc.check_gradient(rc.ElmanCell(2, 3))
     """
     rng = np.random.default_rng(0)
 

@@ -8,7 +8,30 @@ from compressproj.structures.parsing import as_structure
 
 
 class ProjectionLayer(base_layer.BaseLayer):
-    """`activation(x w + b)` on the last axis."""
+    """`ProjectionLayer` is a Lingvo layer for `activation(x w + b)`, where w has any structure.
+
+    The layer maps `[..., input_dim]` to `[..., output_dim]`, and calls `install` itself. Make it
+    from `ProjectionLayer.Params()`, which adds these params to those of every Lingvo layer:
+
+    - `input_dim`: The size of the input's last axis.
+    - `output_dim`: The size of the output's last axis.
+    - `structure`: The structure of w, or its text. The default is dense.
+    - `has_bias`: Whether there is a bias b. The default is True.
+    - `activation`: One of Lingvo's activations, such as `"RELU"`. The default is `"NONE"`.
+    - `path`: How the product is computed: `"auto"`, `"native"`, `"einsum"` or `"reference"`.
+
+    Args:
+        params: The params above, which `Instantiate()` passes in.
+
+    Raises:
+        ValueError: If the structure does not fit the sizes, or needs a Keras optimiser.
+
+    Examples:
+        >>> p = cpl.ProjectionLayer.Params().Set(name="proj", input_dim=8, output_dim=16)
+        >>> layer = p.Set(structure=cp.LowRank(2), activation="RELU").Instantiate()
+        >>> print(layer.FProp(layer.theta, tf.ones([3, 8])).shape)
+        (3, 16)
+    """
 
     @classmethod
     def Params(cls) -> hyperparams.InstantiableParams:
@@ -38,7 +61,16 @@ class ProjectionLayer(base_layer.BaseLayer):
     def FProp(
         self, theta: py_utils.NestedMap, inputs: tf.Tensor, paddings: tf.Tensor | None = None
     ) -> tf.Tensor:
-        """The outputs are zero where `paddings[..., 1]` is 1."""
+        """Projects the last axis of the inputs.
+
+        Args:
+            theta: The layer's weights.
+            inputs: The inputs, `[..., input_dim]`.
+            paddings: If given, `[..., 1]`. The outputs are zero where it is 1.
+
+        Returns:
+            The outputs, `[..., output_dim]`.
+        """
         p, slot = self.params, slots.slots(self)["w"]
         x = tf.cast(inputs, py_utils.FPropDtype(p))
         y = slot.structure.apply(slot.tapped(slot.theta(theta)), x, slot.shape, slot.path(p.path))

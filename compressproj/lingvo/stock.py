@@ -56,10 +56,23 @@ _REFUSED = (
 
 
 def install(fast: bool | None = None) -> None:
-    """Patches Lingvo; call it before any layer is made. Layers without the dict are untouched.
+    """Patches Lingvo so that its stock layers honour `pruning_hparams_dict`.
 
-    With `fast=True`, dense LSTM layers take the native loop too, as compressed ones always do. That
-    holds until a call with `fast=False`.
+    The patch covers `ProjectionLayer`, `LSTMCellSimple`, `SimpleFullSoftmax`,
+    `SimpleEmbeddingLayer` and their subclasses. Layers without the dict, or an `apply_pruning`
+    switch, are untouched. Call `install` before any layer is made; a further call does no harm.
+
+    Args:
+        fast: With True, dense LSTM layers take the native loop too, as compressed ones always do.
+            That holds until a call with False. None leaves the setting as it is, which at first is
+            off.
+
+    Examples:
+        >>> cpl.install()
+        >>> p = layers.ProjectionLayer.Params().Set(name="wide", input_dim=8, output_dim=16)
+        >>> p.batch_norm, p.pruning_hparams_dict = False, {"structure": "BlockDiagonal(4)"}
+        >>> print(p.Instantiate().vars.c_matrix_tfvar.shape)
+        (4, 2, 4)
     """
     _patch()
     if fast is not None:

@@ -38,7 +38,30 @@ class _Weight(NamedTuple):
 
 
 def update(layer: BaseLayer, step: int | tf.Tensor) -> tf.Operation:
-    """The op that brings the schedules under `layer` to `step`. A task's train op holds it."""
+    """Advances the schedules of all compressed weights in a Lingvo layer, as by pruning them.
+
+    A task's train op does this by itself, so call `update` only for layers outside a task.
+
+    Args:
+        layer: The layer to update, together with all the layers under it.
+        step: The training step to advance to.
+
+    Returns:
+        In graph mode, the op to run. In eager mode the update has been made already.
+
+    Raises:
+        ValueError: If a structure regrows or rewinds weights, and no optimiser of a task has been
+            applied, or that optimiser's state cannot be restarted.
+
+    Examples:
+        >>> p = cpl.ProjectionLayer.Params().Set(name="proj", input_dim=8, output_dim=8)
+        >>> layer = p.Set(structure=cp.Pruned(cp.OneShot(0.75, step=10))).Instantiate()
+        >>> for step in (9, 10):
+        ...     _ = cpl.update(layer, step)
+        ...     print(np.mean(layer.FPropDefaultTheta(tf.eye(8)) == 0))
+        0.0
+        0.75
+    """
     weights = _weights(layer)
     matrices = [weight.matrices() for weight in weights]
     flat = [matrix for own in matrices for matrix in own]

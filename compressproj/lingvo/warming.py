@@ -18,10 +18,33 @@ from compressproj.structures.fitting import relative_error
 def warm_start(
     task: BaseLayer, checkpoint: str | os.PathLike[str], session: tf.compat.v1.Session | None = None
 ) -> dict[str, float]:
-    """Sets the variables of `task`, or of any layer, from the checkpoint of its dense twin.
+    """Sets the variables of a compressed Lingvo task from a checkpoint of its dense version.
 
-    Prints and returns the relative error of each compressed matrix. In graph mode it uses
-    `session`, or the default one; call it after the variables are initialized.
+    Each compressed matrix is fitted to its dense one, and its relative error is printed. All other
+    variables are copied. In graph mode, call this function after the variables are initialised.
+
+    Args:
+        task: The task, or any layer, whose variables are set.
+        checkpoint: The dense checkpoint: its folder, its prefix or its `.index` file.
+        session: The session to use in graph mode. Without it, the default session is used.
+
+    Returns:
+        A dict from each compressed matrix's path to its relative error, which is the norm of its
+            difference from the dense matrix, over the norm of that matrix.
+
+    Raises:
+        ValueError: If the checkpoint cannot be read, lacks a variable or has it in another shape,
+            or if graph mode has no session. No variable is changed then.
+
+    Examples:
+        >>> cell = rnn_cell.LSTMCellSimple.Params().Set(num_input_nodes=4, num_output_nodes=8)
+        >>> dense = rnn_layers.FRNN.Params().Set(name="rnn", cell=cell).Instantiate()
+        >>> checkpoint = tf.compat.v1.train.Saver(dense.vars.Flatten()).save(None, "./dense")
+        >>> p = cpl.LSTM.Params().Set(name="rnn", cell=cell)
+        >>> p.structure = {"recurrent_kernel": cp.LowRank(2)}
+        >>> errors = cpl.warm_start(p.Instantiate(), checkpoint)
+        rnn.kernel: relative error 0.0%
+        rnn.recurrent_kernel: relative error ...%
     """
     stored, values, errors = checkpoints.read(checkpoint), [], {}
 

@@ -22,15 +22,54 @@ class AttentionState(NamedTuple):
 @self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionLSTMCell(GatedCell):
-    """An LSTM whose new h attends over a memory, with normalised additive attention.
+    """An `AttentionLSTMCell` is an LSTM step whose new output attends over a memory.
+
+    The memory is a sequence of vectors, such as an encoder's outputs. The attention is additive and
+    normalised, and the gates are those of `LSTMCell`:
 
         h', c'     = gates(x kernel + h recurrent_kernel + context attention_kernel + bias, c)
         scores     = tanh(memory memory_kernel + h' query_kernel + score_bias) · v
         alignments = softmax(scores), over the positions that are not masked
         context'   = alignments memory
 
-    v is `score_vector`, scaled to the length `score_gain`. Give `unroll` or `step` the result of
-    `attend` as `constants`. `attention_dim` is `hidden_dim` by default.
+    The vector v is `score_vector`, scaled to the length `score_gain`. The state is
+    `(h, c, context)`, and the output is h, `[batch, hidden_dim]`. Give `unroll` or `step` the
+    result of `attend` as `constants`.
+
+    Args:
+        input_dim: The number of features in each step's input.
+        hidden_dim: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. The matrices are `kernel`, `recurrent_kernel`,
+            `attention_kernel`, `query_kernel` and `memory_kernel`.
+        use_bias: Whether the gates have a bias.
+        zoneout: The probability that a unit of the state keeps its old value at a step of training.
+            Outside training, each unit keeps that share of its old value.
+        activation: The activation of the candidate g and of the cell state, in place of tanh.
+        recurrent_activation: The activation of the gates, in place of the sigmoid σ.
+        forget_gate_bias: A constant that is added to the forget gate before its activation.
+        cell_value_cap: If given, the cell state c is clipped to ± this value.
+        output_nonlinearity: Whether c passes through `activation` on its way to the output.
+        coupled_gates: Whether 1 − σ(f) takes the place of the input gate, which leaves three gates.
+        update_dropout: The rate of the dropout on the candidate g, with a new mask at each step.
+        gradient_clip: If given, the gradient of the gates' pre-activations is clipped to ± this
+            value at every step, before any use.
+        memory_dim: The number of features at each position of the memory, and so of the context.
+        attention_dim: The size of v, and of the layer that the scores are computed from. The
+            default is `hidden_dim`.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> cell = rc.AttentionLSTMCell(4, 8, memory_dim=6)
+        >>> theta = cell.init()
+        >>> memory = cell.attend(theta, tf.ones([1, 3, 6]), mask=[[1, 1, 0]])
+        >>> found, state = rc.step(
+        ...     cell, theta, tf.ones([1, 4]), constants=memory, fields=["h", "alignments"]
+        ... )
+        >>> print(found["alignments"].numpy().round(2))
+        [[0.5 0.5 0. ]]
     """
 
     HOISTED: ClassVar[tuple[str, ...]] = ("kernel", "memory_kernel")
@@ -72,7 +111,22 @@ class AttentionLSTMCell(GatedCell):
     def attend(
         self, theta: Theta, memory: TensorLike, mask: TensorLike | None = None, path: str = "auto"
     ) -> Tensors:
-        """What all steps share of `memory[batch, position, memory_dim]`. `mask` is 1 where real."""
+        """Prepares a memory once, for all the steps that attend over it.
+
+        Args:
+            theta: The cell's weights.
+            memory: The vectors to attend over, `[batch, position, memory_dim]`.
+            mask: `[batch, position]`, 1 at the real positions and 0 at the padded ones. By default
+                all are real. A row with no real position gets a context of zeros.
+            path: How the product with `memory_kernel` is computed: `"auto"`, `"native"`, `"einsum"`
+                or `"reference"`.
+
+        Returns:
+            A dict of tensors, to give to `unroll` or `step` as `constants`.
+
+        Raises:
+            ValueError: If the memory or its mask has the wrong shape.
+        """
         memory = tf.convert_to_tensor(memory)
         if memory.shape.rank != 3 or memory.shape[2] != self.memory_dim:
             expected = f"[batch, position, {self.memory_dim}]"

@@ -42,7 +42,20 @@ _SELF_CONTAINED: set[type] = set()
 
 
 class Vector(NamedTuple):
-    """A weight that is no matrix. It starts at `initial`, plus a uniform draw within ±`spread`."""
+    """A `Vector` declares a weight of a cell that is not a matrix, such as a bias or a gain.
+
+    A cell lists these by name in its property `vectors`. The step reads their values in
+    `step.constants`, and `step_gradient` returns their gradients under the same names.
+
+    Args:
+        shape: The shape of the weight.
+        initial: The value at which every entry starts.
+        spread: If not zero, a uniform draw within ± this value is added to each entry's start.
+
+    Examples:
+        >>> rc.LSTMCell(4, 8, layer_norm="gates").vectors["gate_gain"]
+        Vector(shape=(32,), initial=1.0, spread=0.0)
+    """
 
     shape: tuple[int, ...]
     initial: float = 0.0
@@ -68,12 +81,38 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Cell(abc.ABC):
-    """An immutable description of one step. Its weights are in a flat `theta`.
+    """A `Cell` describes one step of a recurrent network, and is the base class of all cells.
 
-    A subclass is a frozen dataclass that defines `shapes`, `state_sizes`, `step` and
-    `step_gradient`. `structure` may be a dict from a matrix's name to its structure. With
-    `zoneout`, each unit of the state keeps its old value with that probability while training, and
-    that share of it otherwise.
+    A cell is immutable and holds no weights. The weights are in `theta`, a flat dict that `init`
+    makes. Run a cell with `unroll`, or make a Keras layer of it with `RNN`.
+
+    To write a cell of your own, subclass `Cell` as a frozen dataclass that defines:
+
+    - `shapes`, a property: a dict from each matrix's name to its `cp.Shape`. The matrix named
+        `kernel` multiplies the inputs of all steps at once, before the loop.
+    - `state_sizes`, a property: the state's named tuple, holding the size of each field. The first
+        field is the cell's output.
+    - `step` and `step_gradient`, the forward and the backward step. `check_gradient` tests that
+        they agree.
+
+    Args:
+        input_dim: The number of features in each step's input.
+        hidden_dim: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. The names are the keys of `shapes`.
+        use_bias: Whether the cell has a bias.
+        zoneout: The probability that a unit of the state keeps its old value at a step of training.
+            Outside training, each unit keeps that share of its old value.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> cell = rc.ElmanCell(4, 8, {"recurrent_kernel": cp.LowRank(2)})
+        >>> isinstance(cell, rc.Cell), cell.state_sizes
+        (True, HiddenState(h=8))
+        >>> sorted(cell.init())
+        ['bias', 'kernel/w', 'recurrent_kernel/u', 'recurrent_kernel/v']
     """
 
     HOISTED: ClassVar[tuple[str, ...]] = ("kernel",)  # the matrices that no step multiplies by
@@ -119,13 +158,42 @@ class Cell(abc.ABC):
 
     @abc.abstractmethod
     def step(self, step: Step, state0: State, projected: Projected) -> tuple[State, Tensors]:
-        """The next state, and the extras that the gradient needs."""
+        """Computes the next state from the previous one.
+
+        A subclass defines this method, and `unroll` calls it. To take a single step yourself, use
+        `rc.step`.
+
+        Args:
+            step: What the driver lends to the step. `step.multiply(name, x)` is the product of x
+                and the matrix of that name. `step.constants` holds the cell's vectors, and the
+                `constants` that `unroll` was given.
+            state0: The previous state, a named tuple of `[batch, size]` tensors.
+            projected: This step's input after its projection. By default that is `x kernel + bias`,
+                of the shape `[batch, outputs]`.
+
+        Returns:
+            The next state, and a dict of extras, which are the tensors that `step_gradient` needs.
+        """
 
     @abc.abstractmethod
     def step_gradient(
         self, step: Step, extras: Tensors, dstate1: State
     ) -> tuple[State, Projected, Tensors]:
-        """The gradients of `state0`, of `projected`, and of the constants that `step` read."""
+        """Takes the gradient back through one step.
+
+        The method must call `step.multiply` once for each product of the forward step, last first.
+        The driver makes the gradients of the matrices from those calls.
+
+        Args:
+            step: As in the forward step, except that `step.multiply(name, dy)` multiplies by the
+                transpose of the matrix.
+            extras: The extras that the forward step returned.
+            dstate1: The gradient of the next state, a named tuple of `[batch, size]` tensors.
+
+        Returns:
+            The gradient of `state0`, the gradient of `projected`, and a dict with the gradient of
+                each entry of `step.constants` that the forward step read.
+        """
 
     @property
     def vectors(self) -> dict[str, Vector]:
@@ -155,7 +223,14 @@ class Cell(abc.ABC):
         return [name for name in self.matrices if name not in self.HOISTED]
 
     def init(self, seed: int = 0) -> Tensors:
-        """A new `theta`, whose matrices have Glorot's variance."""
+        """Draws new weights for the cell, whose matrices start with Glorot's variance.
+
+        Args:
+            seed: The seed of the draw. The same seed gives the same weights.
+
+        Returns:
+            `theta`, a flat dict of tensors under keys such as `"kernel/w"` and `"bias"`.
+        """
         rng, theta = np.random.default_rng(seed), Arrays()
         for name, (structure, shape) in self.matrices.items():
             stddev = math.sqrt(2 / (shape.inputs + shape.outputs))
@@ -165,7 +240,19 @@ class Cell(abc.ABC):
         return {key: tf.constant(value) for key, value in theta.items()}
 
     def update(self, theta: Theta, step: TensorLike) -> Tensors:
-        """`theta` with its schedules advanced to `step`."""
+        """Advances the schedules of the cell's structures, such as those of pruning.
+
+        Args:
+            theta: The cell's weights, which are left unchanged.
+            step: The training step to advance to.
+
+        Returns:
+            A new `theta`, with the schedules at `step`.
+
+        Raises:
+            ValueError: If a structure needs the gradient of its matrix, as one with `RigL` does.
+                Train such a structure in a layer, with `cp.update`.
+        """
         for structure, shape in self.matrices.values():
             if any(variable.probe for variable in structure.variables(shape).values()):
                 raise ValueError(f"{structure} needs a layer to keep its gradient; use cp.update.")

@@ -18,7 +18,33 @@ class HiddenState(NamedTuple):
 @self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ElmanCell(Cell):
-    """`h' = activation(x kernel + h recurrent_kernel + bias)`, with Lingvo's sigmoid by default."""
+    """An `ElmanCell` is the plain recurrent step: two products and an activation.
+
+        h' = activation(x kernel + h recurrent_kernel + bias)
+
+    The state is `(h,)`, and h is also the output, `[batch, hidden_dim]`.
+
+    Args:
+        input_dim: The number of features in each step's input.
+        hidden_dim: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. The matrices are `kernel` and
+            `recurrent_kernel`.
+        use_bias: Whether the cell has a bias.
+        zoneout: The probability that a unit of the state keeps its old value at a step of training.
+            Outside training, each unit keeps that share of its old value.
+        activation: Any activation that Keras accepts. The default is the sigmoid, as in Lingvo,
+            whereas the layer `Elman` defaults to tanh.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> cell = rc.ElmanCell(4, 8, cp.BlockDiagonal(2), activation="tanh")
+        >>> outputs, final = rc.unroll(cell, cell.init(), tf.ones([5, 2, 4]))
+        >>> print(outputs.shape, final.h.shape)
+        (5, 2, 8) (2, 8)
+    """
 
     activation: ActivationLike = "sigmoid"
 

@@ -14,16 +14,40 @@ from recurrent.cells.elman import HiddenState
 @self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRUCell(Cell):
-    """The gated recurrent unit.
+    """A `GRUCell` is one step of the gated recurrent unit, in either of Keras' two forms.
 
     With `x_z, x_r, x_g = split(x kernel + bias)`, and U for `recurrent_kernel`:
 
         z, r = σ(x_z + h U_z), σ(x_r + h U_r)
-        g    = tanh(x_g + r · (h U_g)), or tanh(x_g + (r · h) U_g) without `reset_after`
+        g    = tanh(x_g + r · (h U_g)), or tanh(x_g + (r · h) U_g) without reset_after
         h'   = z · h + (1 − z) · g
 
-    With `reset_after`, `bias` has a second row, which is added to `h U`. Without it, a step
-    multiplies twice by the whole of U, and so is slower.
+    The state is `(h,)`, and h is also the output, `[batch, hidden_dim]`.
+
+    Args:
+        input_dim: The number of features in each step's input.
+        hidden_dim: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. The matrices are `kernel` and
+            `recurrent_kernel`.
+        use_bias: Whether the cell has a bias.
+        zoneout: The probability that a unit of the state keeps its old value at a step of training.
+            Outside training, each unit keeps that share of its old value.
+        activation: The activation of the candidate g, in place of tanh.
+        recurrent_activation: The activation of the gates z and r, in place of the sigmoid σ.
+        reset_after: Whether the reset gate r applies after the product with U. If so, `bias` has a
+            second row, which is added to `h U`. If not, a step multiplies twice by the whole of U,
+            and so is slower.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> cell = rc.GRUCell(4, 8, cp.LowRank(2))
+        >>> theta = cell.init()
+        >>> outputs, final = rc.unroll(cell, theta, tf.ones([5, 2, 4]))
+        >>> print(outputs.shape, theta["bias"].shape)
+        (5, 2, 8) (2, 24)
     """
 
     activation: ActivationLike = "tanh"

@@ -16,14 +16,49 @@ from recurrent.cells.normalization import EPSILON, Normalization, StepProduct
 @self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LSTMCell(GatedCell):
-    """An LSTM, with the gates and options of `GatedCell`.
+    """An `LSTMCell` is one step of a long short-term memory, with Keras' and Lingvo's options.
 
-        m, c' = gates(x kernel + h recurrent_kernel + bias, c)
-        h'    = m, or with `projection` the product of m and a matrix of that many columns
+    The input gate i, forget gate f, candidate g and output gate o are in Keras' order:
 
-    `layer_norm=True` normalises `h recurrent_kernel`, gate by gate, with a gain and a bias.
-    `layer_norm="gates"` normalises the sum of both products instead, with a gain, before the cell's
-    bias is added. That is what Lingvo's `LayerNormalizedLSTMCellSimple` does.
+        i, f, g, o = split(x kernel + h recurrent_kernel + bias)
+        c' = σ(f + forget_gate_bias) · c + σ(i) · dropout(tanh(g)), clipped to ±cell_value_cap
+        m  = σ(o) · tanh(c'), or σ(o) · c' without output_nonlinearity
+        h' = m, or m projection if there is a projection
+
+    The state is `(h, c)`. The output is h, `[batch, hidden_dim]` or `[batch, projection]`.
+
+    Args:
+        input_dim: The number of features in each step's input.
+        hidden_dim: The number of units, which is the size of the cell state c.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. The matrices are `kernel`, `recurrent_kernel`
+            and, if there is one, `projection`.
+        use_bias: Whether the cell has a bias.
+        zoneout: The probability that a unit of the state keeps its old value at a step of training.
+            Outside training, each unit keeps that share of its old value.
+        activation: The activation of the candidate g and of the cell state, in place of tanh.
+        recurrent_activation: The activation of the gates, in place of the sigmoid σ.
+        forget_gate_bias: A constant that is added to the forget gate before its activation.
+        cell_value_cap: If given, the cell state c is clipped to ± this value.
+        output_nonlinearity: Whether c passes through `activation` on its way to the output.
+        coupled_gates: Whether 1 − σ(f) takes the place of the input gate, which leaves three gates.
+        update_dropout: The rate of the dropout on the candidate g, with a new mask at each step.
+        gradient_clip: If given, the gradient of the gates' pre-activations is clipped to ± this
+            value at every step, before any use.
+        projection: If given, the size of h, which is then the product of m and a further matrix.
+        layer_norm: True normalises `h recurrent_kernel`, gate by gate, with a gain and a bias.
+            `"gates"` normalises the whole sum of the products instead, with a gain, before the
+            cell's bias is added. Lingvo's `LayerNormalizedLSTMCellSimple` does the latter.
+        layer_norm_epsilon: The number that layer normalisation adds to the variance.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> cell = rc.LSTMCell(4, 8, {"recurrent_kernel": cp.Pruned(0.5)}, projection=3)
+        >>> outputs, final = rc.unroll(cell, cell.init(), tf.ones([5, 2, 4]))
+        >>> print(outputs.shape, final.h.shape, final.c.shape)
+        (5, 2, 3) (2, 3) (2, 8)
     """
 
     projection: int | None = None
@@ -122,7 +157,44 @@ class LSTMCell(GatedCell):
 @self_contained
 @dataclasses.dataclass(frozen=True)
 class InputlessLSTMCell(LSTMCell):
-    """An LSTM with no kernel: `unroll(cell, theta, steps=n, state0=...)` runs on from a state."""
+    """An `InputlessLSTMCell` is an LSTM step that reads no input, and so runs on from a state.
+
+    The equations are those of `LSTMCell` without the term `x kernel`, and the state is `(h, c)`.
+    Give `unroll` a number of `steps` and a `state0` in place of `x`.
+
+    Args:
+        hidden_dim: The number of units, which is the size of the cell state c.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. The matrices are `recurrent_kernel` and, if
+            there is one, `projection`.
+        use_bias: Whether the cell has a bias.
+        zoneout: The probability that a unit of the state keeps its old value at a step of training.
+            Outside training, each unit keeps that share of its old value.
+        activation: The activation of the candidate g and of the cell state, in place of tanh.
+        recurrent_activation: The activation of the gates, in place of the sigmoid σ.
+        forget_gate_bias: A constant that is added to the forget gate before its activation.
+        cell_value_cap: If given, the cell state c is clipped to ± this value.
+        output_nonlinearity: Whether c passes through `activation` on its way to the output.
+        coupled_gates: Whether 1 − σ(f) takes the place of the input gate, which leaves three gates.
+        update_dropout: The rate of the dropout on the candidate g, with a new mask at each step.
+        gradient_clip: If given, the gradient of the gates' pre-activations is clipped to ± this
+            value at every step, before any use.
+        projection: If given, the size of h, which is then the product of m and a further matrix.
+        layer_norm: True normalises `h recurrent_kernel`, gate by gate, with a gain and a bias.
+            `"gates"` normalises the whole sum of the products instead, with a gain, before the
+            cell's bias is added. Lingvo's `LayerNormalizedLSTMCellSimple` does the latter.
+        layer_norm_epsilon: The number that layer normalisation adds to the variance.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> cell = rc.InputlessLSTMCell(8)
+        >>> state0 = (tf.ones([2, 8]), tf.zeros([2, 8]))
+        >>> outputs, final = rc.unroll(cell, cell.init(), steps=5, state0=state0)
+        >>> print(outputs.shape)
+        (5, 2, 8)
+    """
 
     HOISTED: ClassVar[tuple[str, ...]] = ()
 

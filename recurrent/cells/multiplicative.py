@@ -97,7 +97,45 @@ class InternalSteps(Cell):
 @self_contained
 @dataclasses.dataclass(frozen=True)
 class MultiplicativeRNNCell(InternalSteps):
-    """`h' = u`, with u and the options of `InternalSteps`."""
+    """A `MultiplicativeRNNCell` is a recurrent step in which the input scales the state's product.
+
+    The step is several products deep, as in Gray, Radford and Kingma (2017). With
+    `m = x m_kernel + m_bias`, `a = x a_kernel + a_bias`, and Pₖ for the product with the k-th
+    internal matrix:
+
+        u  = P₀(h) · m
+        u  = relu(P₁(u) + a)
+        u  = relu(Pₖ(u))  for each k from 2 to internal_steps − 1
+        h' = u
+
+    The state is `(h,)`, and h is also the output, `[batch, hidden_dim]`.
+
+    Args:
+        input_dim: The number of features in each step's input.
+        hidden_dim: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. The matrices are `m_kernel`, `a_kernel`,
+            `internal_0`, `internal_1` and so on.
+        use_bias: Whether the cell has `m_bias` and `a_bias`.
+        zoneout: The probability that a unit of the state keeps its old value at a step of training.
+            Outside training, each unit keeps that share of its old value.
+        internal_steps: The number of products with a matrix P in each step, at least 2.
+        share_steps: Whether all those products use one matrix, which is then named `internal`.
+        input_units: If given, m and a have only this many units, at most `hidden_dim`, and touch
+            evenly spaced units of u.
+        layer_norm: Whether each product P is normalised, with a gain and a bias of its own.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> cell = rc.MultiplicativeRNNCell(4, 8, internal_steps=3)
+        >>> list(cell.shapes)
+        ['m_kernel', 'a_kernel', 'internal_0', 'internal_1', 'internal_2']
+        >>> outputs, final = rc.unroll(cell, cell.init(), tf.ones([5, 2, 4]))
+        >>> print(outputs.shape)
+        (5, 2, 8)
+    """
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -131,10 +169,52 @@ class MultiplicativeRNNCell(InternalSteps):
 @self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiplicativeLSTMCell(InternalSteps, GatedCell):
-    """`h', c' = gates(u recurrent_kernel + x kernel + bias, c)`.
+    """A `MultiplicativeLSTMCell` is an LSTM step whose gates read h through a multiplicative step.
 
-    u and the options are those of `InternalSteps` and `GatedCell`. Without `input_to_gates` there
-    is no kernel, and x reaches the gates through u alone.
+    The cell computes u from h and x as `MultiplicativeRNNCell` does, and passes it to the gates of
+    `LSTMCell`:
+
+        h', c' = gates(u recurrent_kernel + x kernel + bias, c)
+
+    The state is `(h, c)`, and the output is h, `[batch, hidden_dim]`.
+
+    Args:
+        input_dim: The number of features in each step's input.
+        hidden_dim: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. The matrices are `kernel`, `recurrent_kernel`
+            and those of `MultiplicativeRNNCell`.
+        use_bias: Whether the cell has `bias`, `m_bias` and `a_bias`.
+        zoneout: The probability that a unit of the state keeps its old value at a step of training.
+            Outside training, each unit keeps that share of its old value.
+        activation: The activation of the candidate g and of the cell state, in place of tanh.
+        recurrent_activation: The activation of the gates, in place of the sigmoid σ.
+        forget_gate_bias: A constant that is added to the forget gate before its activation.
+        cell_value_cap: If given, the cell state c is clipped to ± this value.
+        output_nonlinearity: Whether c passes through `activation` on its way to the output.
+        coupled_gates: Whether 1 − σ(f) takes the place of the input gate, which leaves three gates.
+        update_dropout: The rate of the dropout on the candidate g, with a new mask at each step.
+        gradient_clip: If given, the gradient of the gates' pre-activations is clipped to ± this
+            value at every step, before any use.
+        internal_steps: The number of products with a matrix P in each step, at least 2.
+        share_steps: Whether all those products use one matrix, which is then named `internal`.
+        input_units: If given, m and a have only this many units, at most `hidden_dim`, and touch
+            evenly spaced units of u.
+        layer_norm: Whether each internal product and `u recurrent_kernel` are normalised, each with
+            a gain and a bias of its own.
+        input_to_gates: Whether x enters the gates directly. If not, there is no `kernel`, and x
+            reaches the gates through u alone.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> cell = rc.MultiplicativeLSTMCell(4, 8, share_steps=True, input_to_gates=False)
+        >>> list(cell.shapes)
+        ['recurrent_kernel', 'm_kernel', 'a_kernel', 'internal']
+        >>> outputs, final = rc.unroll(cell, cell.init(), tf.ones([5, 2, 4]))
+        >>> print(outputs.shape, final.c.shape)
+        (5, 2, 8) (2, 8)
     """
 
     input_to_gates: bool = True

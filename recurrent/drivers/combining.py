@@ -14,7 +14,30 @@ from recurrent.drivers.unroll import unroll
 def step(
     cell: Cell, theta: Theta, x: TensorLike | None, state0: StateLike | None = None, **options: Any
 ) -> tuple[tf.Tensor | Tensors, State]:
-    """One step on `x[batch, input_dim]`, as for decoding. Returns its output and the new state."""
+    """Runs a cell for a single step, as a decoder does.
+
+    Args:
+        cell: The cell to run.
+        theta: The cell's weights.
+        x: The input, `[batch, input_dim]`, or None for a cell that has no input.
+        state0: The state before the step, as for `unroll`. The default is zeros, but a cell that
+            has no input needs a state.
+        **options: Further arguments of `unroll`, such as `constants`, `fields` and `training`.
+
+    Returns:
+        The output `[batch, size]`, or with `fields` a dict of such tensors, and the new state.
+
+    Raises:
+        ValueError: If `unroll` refuses the arguments.
+
+    Examples:
+        >>> cell = rc.GRUCell(4, 8)
+        >>> theta, state = cell.init(), None
+        >>> for x in tf.ones([3, 2, 4]):
+        ...     output, state = rc.step(cell, theta, x, state)
+        >>> print(output.shape)
+        (2, 8)
+    """
     given = {"steps": 1} if x is None else {"x": tf.convert_to_tensor(x)[None]}
     outputs, state1 = unroll(cell, theta, state0=state0, **given, **options)
     return tf.nest.map_structure(lambda output: output[0], outputs), state1
@@ -28,7 +51,29 @@ def stack(
     state0: Sequence[StateLike] | None = None,
     **options: Any,
 ) -> tuple[tf.Tensor, list[State]]:
-    """Each cell runs over the outputs of the one before. Returns the last, and all states."""
+    """Runs several cells in turn, each over the outputs of the one before.
+
+    Args:
+        cells: The cells, from the first to the last.
+        thetas: The weights of each cell.
+        x: The inputs of the first cell, `[time, batch, input_dim]`.
+        state0: The initial state of each cell. The default is zeros.
+        **options: Arguments of `unroll` for all cells, other than `fields`. Under one `seed`, each
+            cell still draws masks of its own.
+
+    Returns:
+        The last cell's outputs, `[time, batch, size]`, and a list of all cells' final states.
+
+    Raises:
+        ValueError: If there is not one theta and one state for each cell, `fields` is given, or
+            `unroll` refuses the arguments.
+
+    Examples:
+        >>> cells = [rc.LSTMCell(4, 8), rc.GRUCell(8, 6)]
+        >>> outputs, finals = rc.stack(cells, [cell.init() for cell in cells], tf.ones([5, 2, 4]))
+        >>> print(outputs.shape, len(finals))
+        (5, 2, 6) 2
+    """
     finals = []
     for cell, theta, state, own in _each(cells, thetas, state0, options):
         x, final = unroll(cell, theta, x, state0=state, **own)
@@ -44,9 +89,31 @@ def bidirectional(
     state0: Sequence[StateLike] | None = None,
     **options: Any,
 ) -> tuple[tf.Tensor, list[State]]:
-    """The first of two cells runs forwards and the second backwards. Their outputs are joined.
+    """Runs one cell forwards and another backwards over the same inputs, and joins their outputs.
 
-    `reset` marks the first step of each packed sequence; the second cell resets at their last.
+    Args:
+        cells: The forward cell and the backward cell.
+        thetas: The weights of each cell.
+        x: The inputs, `[time, batch, input_dim]`.
+        state0: The initial state of each cell. The default is zeros.
+        **options: Arguments of `unroll` for both cells, other than `fields` and `reverse`. `reset`
+            marks the first step of each packed sequence, and the backward cell then resets at the
+            last step of each.
+
+    Returns:
+        The outputs of both cells side by side, `[time, batch, forward size + backward size]`, and a
+            list of the two final states.
+
+    Raises:
+        ValueError: If there are not two cells with one theta and one state each, `fields` is given,
+            or `unroll` refuses the arguments.
+
+    Examples:
+        >>> cell = rc.GRUCell(4, 8)
+        >>> thetas = [cell.init(seed=0), cell.init(seed=1)]
+        >>> outputs, finals = rc.bidirectional([cell, cell], thetas, tf.ones([5, 2, 4]))
+        >>> print(outputs.shape)
+        (5, 2, 16)
     """
     if len(cells) != 2:
         raise ValueError(f"bidirectional needs a forward and a backward cell, got {len(cells)}.")

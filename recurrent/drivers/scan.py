@@ -25,17 +25,46 @@ def scan(
     stop_fn: Callable[[tf.Tensor, Nest, Nest], TensorLike] | None = None,
     omit: Collection[str] = (),
 ) -> tuple[Nest, Nest]:
-    """Runs `cell_fn` along axis 0 of `inputs`, and returns all states and the final one.
+    """Runs any step function along a sequence, and returns all states and the final one.
+
+    The two functions follow the contract of Lingvo's `Recurrent`:
 
         cell_fn(theta, state0, inputs_t) -> (state1, extras)
         cell_grad(theta, state0, inputs_t, extras, dstate1) -> (dtheta, dstate0, dinputs)
 
-    `theta`, the states and `inputs` are any `tf.nest` structure. Without `cell_grad`, `cell_fn`
-    is differentiated. With it, `extras` carries forward values to the backward step, and None
-    stands for no gradient. Under `reverse` the states still line up with the inputs.
+    `theta`, the states and `inputs` may each be any `tf.nest` structure of tensors. To run a
+    `Cell`, use `unroll`.
 
-    The loop ends before the first step t for which `stop_fn(t, theta, state)` holds; the states
-    from there on are zeros. The fields of the state named in `omit` are not stacked, but None.
+    Args:
+        theta: The weights, which every step receives.
+        state0: The initial state.
+        inputs: The sequences, each with time as its first axis.
+        cell_fn: The forward step. Its `extras` carry forward values to the backward step, and may
+            be None.
+        cell_grad: The backward step, in whose results None stands for no gradient. Without it,
+            `cell_fn` is differentiated automatically.
+        reverse: Whether to run from the last step to the first. The states still line up with the
+            inputs.
+        stop_fn: A function `stop_fn(t, theta, state)`. The loop ends before the first step t for
+            which it holds, and the stacked states from there on are zeros.
+        omit: The names of the state's fields that are not to be stacked. The stacked states hold
+            None in their place.
+
+    Returns:
+        The states after each step, nested like `state0` and with time as a new first axis, and the
+            final state.
+
+    Raises:
+        ValueError: If the inputs differ in length, `omit` names no field of the state, or a
+            function's results do not nest like its arguments. With `cell_grad`, taking the gradient
+            also raises if `cell_fn` reads a watched tensor or variable that was not passed to it.
+
+    Examples:
+        >>> def cell_fn(theta, state0, x):
+        ...     return {"sum": theta["decay"] * state0["sum"] + x}, None
+        >>> states, final = rc.scan({"decay": 0.5}, {"sum": 0.0}, tf.ones([3]), cell_fn)
+        >>> states["sum"].numpy().tolist()
+        [1.0, 1.5, 1.75]
     """
     theta, state0, inputs = (_map(_tensor, nest) for nest in (theta, state0, inputs))
     sequence = _check_lengths(inputs)

@@ -36,21 +36,54 @@ def unroll(
     training: bool = False,
     seed: TensorLike | None = None,
 ) -> tuple[tf.Tensor | Tensors, State]:
-    """Runs `cell` over `x[time, batch, input_dim]`, and returns all outputs and the final state.
+    """Runs a cell over a batch of sequences, and returns all outputs and the final state.
+
+    The sequences are time-major. The inputs of all steps are projected before the loop, and the
+    gradients of the matrices are formed after it, so that the loop does only the recurrent work.
 
     Args:
-      padding: `[time, batch]`, 1 on padded steps. There the state is carried over and emitted, and
-        the input is never read. The loop ends with the batch's longest sequence.
-      lengths: `[batch]`, in place of `padding`.
-      state0: zeros by default.
-      reverse: runs from the last step to the first. The outputs still line up with the inputs.
-      recompute: keeps only every n-th state for the gradient, and computes the others again.
-      reset: `[time, batch]`, 1 on the steps that begin from zeros, as a packed sequence's do.
-      steps: in place of `x`, for a cell that has no input.
-      fields: the fields of the state to stack, or "alignments". The outputs are then a dict.
-      constants: further tensors that every step may read.
-      stop_fn: the first step t for which `stop_fn(t, state)` holds, and all after it, are padding.
-      training: turns on dropout and zoneout, with new masks at each call unless `seed` is given.
+        cell: The cell to run.
+        theta: The cell's weights, with the keys and shapes that `cell.init()` gives.
+        x: The inputs, `[time, batch, input_dim]`. Leave them out for a cell that has no input.
+        padding: `[time, batch]`, 1 on padded steps. There the state is carried over and emitted,
+            and the input is never read. The loop ends with the batch's longest sequence, except
+            under XLA, in an export and on the reference path.
+        lengths: The number of real steps in each sequence, `[batch]`, in place of `padding`.
+        state0: The initial state: its `[batch, size]` fields in their order or by name, or a tensor
+            if there is only one field. The default is zeros.
+        reverse: Whether to run from the last step to the first. The outputs still line up with the
+            inputs.
+        recompute: If n is given, only every n-th state is kept for the gradient, and the others are
+            computed again. That trades time for memory.
+        path: How the products are computed: `"auto"`, `"native"`, `"einsum"` or `"reference"`.
+        reset: `[time, batch]`, 1 on the steps that begin from a state of zeros, as the first step
+            of each packed sequence does.
+        steps: The number of steps, in place of `x`, for a cell that has no input. Such a cell needs
+            `state0` too.
+        fields: The names of the state's fields to stack over time. An attention cell also offers
+            `"alignments"`, through which no gradient flows.
+        constants: Further tensors, by name, that every step may read.
+        stop_fn: A function `stop_fn(t, state)`. The first step t for which it holds, and all after
+            it, count as padding.
+        training: Whether dropout and zoneout draw random masks.
+        seed: The seed of those masks. Without a seed, each call draws new masks.
+
+    Returns:
+        The outputs `[time, batch, size]`, or with `fields` a dict of such tensors, and the final
+            state, a named tuple of `[batch, size]` tensors.
+
+    Raises:
+        ValueError: If an argument has the wrong shape, `theta` does not match the cell, or `path`
+            cannot run here. Also if `padding` is given with `lengths`, or `recompute` with
+            `stop_fn` or alignments.
+
+    Examples:
+        >>> cell = rc.LSTMCell(4, 8, cp.LowRank(2))
+        >>> outputs, final = rc.unroll(cell, cell.init(), tf.ones([5, 2, 4]), lengths=[5, 3])
+        >>> print(outputs.shape, final.c.shape)
+        (5, 2, 8) (2, 8)
+        >>> np.array_equal(outputs[2, 1], outputs[4, 1])  # Padded steps repeat the last output.
+        True
     """
     x = arguments.inputs(cell, x, steps, state0)
     settings = Settings(

@@ -16,10 +16,37 @@ from recurrent.layers.weights import Structures
 
 @keras.saving.register_keras_serializable("compressproj")
 class AttentionLSTM(GatedLayer):
-    """`layer(sequences, memory)` runs `AttentionLSTMCell`. Its state is `[h, c, context]`.
+    """`AttentionLSTM` is an LSTM layer that attends over a memory, such as an encoder's outputs.
 
-    With `return_attention`, the contexts and the alignments of all steps follow the output. To
-    decode, call it on one step at a time, with `return_state` and `initial_state`.
+    Call it as `layer(sequences, memory)`, with sequences `[batch, time, features]` and a memory
+    `[batch, position, memory_dim]`. The result is `[batch, units]`, or with `return_sequences`
+    `[batch, time, units]`. The layer obeys the Keras masks of both inputs, which a call may also
+    give as `sequences_mask` and `memory_mask`.
+
+    The layer runs `AttentionLSTMCell`, and its state is `[h, c, context]`. To decode, call the
+    layer on one step at a time, with `return_state` and `initial_state`.
+
+    Args:
+        units: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure.
+            `AttentionLSTMCell` lists the names.
+        memory_dim: The number of features at each position of the memory.
+        return_attention: Whether the contexts `[batch, time, memory_dim]` and the alignments
+            `[batch, time, position]` of all steps follow the output, before any state. No gradient
+            flows through the returned alignments.
+        unit_forget_bias: Whether the forget gate's bias starts at 1, as in Keras.
+        **options: The options of `AttentionLSTMCell`, such as `attention_dim`, and those of
+            `RecurrentLayer`, such as `return_sequences`.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+            A call raises if the memory or its mask has the wrong shape.
+
+    Examples:
+        >>> layer = rc.AttentionLSTM(8, memory_dim=6, return_attention=True)
+        >>> output, contexts, alignments = layer(tf.ones([2, 5, 4]), tf.ones([2, 3, 6]))
+        >>> print(output.shape, contexts.shape, alignments.shape)
+        (2, 8) (2, 5, 6) (2, 5, 3)
     """
 
     CELL = AttentionLSTMCell

@@ -37,11 +37,71 @@ _OPTIONS = ("dropout", "recurrent_dropout", "seed", "recompute")
 
 
 class RecurrentLayer(CellWeights):
-    """Runs a `CELL` over `[batch, time, features]`. With `input_dim` it builds at once.
+    """`RecurrentLayer` is the base class of the recurrent layers, and defines their shared options.
 
-    The layer takes the options of its cell, and those of Keras' recurrent layers. `recompute` is
-    that of `unroll`. Without `supports_masking` it still obeys a mask, but does not pass it on, as
-    Keras' own layers do in some versions. With `unroll`, an export holds each step, and no loop.
+    A layer owns the weights of a cell, and runs that cell by Keras' conventions. Call it as
+    `layer(sequences, initial_state=None, mask=None, training=False)`, with sequences of the shape
+    `[batch, time, features]` and a mask `[batch, time]` that is true on the real steps. The result
+    is the last output, `[batch, units]`, or with `return_sequences` all outputs,
+    `[batch, time, units]`.
+
+    `to_dense` and `load_dense` give and take the weights as plain matrices. `Elman`, `GRU` and
+    `LSTM` also have `export_weights` and `import_weights`, for the weights of other systems. Build
+    one of the subclasses, or `RNN` for a cell of your own, and not this class itself.
+
+    Args:
+        units: The number of units, which is the cell's `hidden_dim`.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure. A
+            matrix that the dict leaves out is dense. A structure may be given as its text.
+        input_dim: The number of input features. If it is given, the layer creates its weights at
+            once, and otherwise at the first call.
+        return_sequences: Whether to return the outputs of all steps, and not only the last.
+        return_state: Whether the fields of the final state, each `[batch, size]`, follow the output
+            in a tuple.
+        go_backwards: Whether to run from the last step to the first. As in Keras, the outputs are
+            in the order in which they were computed.
+        stateful: Whether each call starts from the final state of the call before, until
+            `reset_state()`. The batch size must then be fixed.
+        zero_output_for_mask: Whether a masked step outputs zeros. Otherwise it repeats the previous
+            output, or gives zeros before the first real step.
+        supports_masking: Whether the layer passes its mask on to the next layer. With False it
+            still obeys the mask, as Keras' own layers do in some versions.
+        unroll: Whether an export holds each step, and no loop. The number of steps must then be
+            fixed.
+        recompute: If n is given, only every n-th state is kept for the gradient, and the others are
+            computed again. That trades time for memory.
+        dropout: The rate of the dropout on the inputs. All steps of a sequence share one mask.
+        recurrent_dropout: The rate of the dropout on what `recurrent_kernel` multiplies. All steps
+            of a sequence share one mask.
+        seed: The seed of the masks of dropout and zoneout.
+        kernel_initializer: The initialiser of the matrices on the inputs, of an attention layer's
+            `memory_kernel`, and of an LSTM's `projection`.
+        recurrent_initializer: The initialiser of all other matrices.
+        bias_initializer: The initialiser of the vector named `bias`.
+        kernel_regularizer: The regulariser of the matrices that `kernel_initializer` covers. A
+            regulariser sees each matrix in its dense form.
+        recurrent_regularizer: The regulariser of all other matrices.
+        bias_regularizer: The regulariser of `bias`.
+        kernel_constraint: The constraint on the matrices that `kernel_initializer` covers. A
+            constraint needs a structure that stores the whole matrix, such as `Dense` or `Pruned`.
+        recurrent_constraint: The constraint on all other matrices.
+        bias_constraint: The constraint on `bias`.
+        **kwargs: The options of the layer's cell, such as `use_bias` and `zoneout`; `path`, as for
+            `rc.unroll`; and the arguments of any Keras layer, such as `name` and `dtype`.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or `recurrent_dropout` is given for a
+            cell without a `recurrent_kernel`. Building or calling the layer raises if a structure
+            does not fit its matrix or its constraint, or if `stateful` or `unroll` lacks its fixed
+            size.
+
+    Examples:
+        >>> layer = rc.LSTM(8, cp.LowRank(2), return_sequences=True, return_state=True)
+        >>> outputs, h, c = layer(tf.ones([2, 5, 4]))
+        >>> print(outputs.shape, h.shape, c.shape)
+        (2, 5, 8) (2, 8) (2, 8)
+        >>> [tuple(weight.shape) for weight in layer.to_dense()]
+        [(4, 32), (8, 32), (32,)]
     """
 
     def __init__(

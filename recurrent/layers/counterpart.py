@@ -41,14 +41,34 @@ class Counterpart(RecurrentLayer):
         return {"input_dim": inputs, "units": units} if plain else None
 
     def export_weights(self, system: str) -> Arrays:
-        """The dense weights under the names, and in the gate order, of another system.
+        """Returns the dense weights under the names, and in the gate order, of another system.
 
-        `system` is "keras" or "pytorch", and for an LSTM also "lingvo", "quagga" or "caffe2".
+        Args:
+            system: `"keras"` or `"pytorch"`. An LSTM also takes `"lingvo"`, `"quagga"` or
+                `"caffe2"`.
+
+        Returns:
+            A dict of NumPy arrays, in that system's layout.
+
+        Raises:
+            ValueError: If the layer has no weights yet, the system is unknown, or the system lacks
+                this form of the cell, as PyTorch lacks a GRU with `reset_after=False`.
         """
         return foreign.export(self.foreign_kind(system), system, self._by_name())
 
     def import_weights(self, system: str, weights: Mapping[str, ArrayLike]) -> None:
-        """The inverse of `export_weights`, which fits the weights to a built layer's structure."""
+        """Loads the weights of another system, and fits them to the layer's structures.
+
+        This method is the inverse of `export_weights`. The layer must be built.
+
+        Args:
+            system: The system that the weights come from, as for `export_weights`.
+            weights: The arrays by that system's names, with the shapes that `export_weights` gives.
+
+        Raises:
+            ValueError: If the names or shapes are not those expected, or `export_weights` would
+                refuse the system.
+        """
         self.load_arrays(foreign.read(self.foreign_kind(system), system, weights, self._by_name()))
 
     def foreign_kind(self, system: str) -> str:

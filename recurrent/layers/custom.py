@@ -13,9 +13,26 @@ from recurrent.layers.weights import cell_options
 
 @keras.saving.register_keras_serializable("compressproj")
 class RNN(RecurrentLayer):
-    """Runs any `Cell` over `[batch, time, features]`.
+    """`RNN` makes a Keras layer of a `Cell`, such as one of your own.
 
-    A saved model names the cell's class, so import that before loading.
+    The layer maps `[batch, time, features]` to `[batch, size]`, or with `return_sequences` to
+    `[batch, time, size]`, where size is that of the state's first field. A saved model names the
+    cell's class, so import that class before loading the model.
+
+    Args:
+        cell: The cell, whose sizes, structure and options the layer takes. The name of an imported
+            cell class serves too, with `units` among the options.
+        **options: The arguments of `RecurrentLayer`, and the cell's options. Both take precedence
+            over the values in `cell`.
+
+    Raises:
+        ValueError: If `cell` is neither a `Cell` nor the name of an imported cell class, or
+            `RecurrentLayer` refuses an option.
+
+    Examples:
+        >>> layer = rc.RNN(rc.GRUCell(4, 8, cp.LowRank(2)), return_sequences=True)
+        >>> print(layer(tf.ones([2, 5, 4])).shape)
+        (2, 5, 8)
     """
 
     def __init__(self, cell: Cell | str, **options: Any) -> None:

@@ -23,10 +23,36 @@ from recurrent.layers.weights import Structures
 
 @keras.saving.register_keras_serializable("compressproj")
 class LSTM(GatedLayer, GatedCounterpart):
-    """`LSTMCell` over `[batch, time, features]`. Its state is `[h, c]`.
+    """`LSTM` is the counterpart of `keras.layers.LSTM` whose matrices can be compressed.
 
-    With `projection`, h and the outputs have that size; the matrix has the layer's structure, and
-    the kernel's initializer, regularizer and constraint.
+    The layer maps `[batch, time, features]` to `[batch, units]`, or with `return_sequences` to
+    `[batch, time, units]`. It runs `LSTMCell`, and its state is `[h, c]`. The arguments that it
+    shares with Keras' layer mean the same in both.
+
+    With `projection`, h and the outputs have that size in place of `units`. The projection's matrix
+    has the layer's structure, and the kernel's initialiser, regulariser and constraint.
+
+    Args:
+        units: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure.
+            `LSTMCell` lists the names.
+        unit_forget_bias: Whether the forget gate's bias starts at 1, as in Keras.
+        use_cudnn: `"auto"` or False, which are accepted as in Keras. The layer never uses cuDNN, so
+            True is an error at the first call.
+        implementation: With 1, each gate has dropout masks of its own, as it has whenever there is
+            `recurrent_dropout`. With 2, the gates otherwise share a mask.
+        **options: The options of `LSTMCell`, such as `projection` and `layer_norm`, and those of
+            `RecurrentLayer`, such as `return_sequences`.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> layer = rc.LSTM(8, cp.BlockDiagonal(2), return_sequences=True)
+        >>> print(layer(tf.ones([2, 5, 4])).shape)
+        (2, 5, 8)
+        >>> sorted(layer.export_weights("pytorch"))
+        ['bias_hh_l0', 'bias_ih_l0', 'weight_hh_l0', 'weight_ih_l0']
     """
 
     CELL = LSTMCell
@@ -34,11 +60,21 @@ class LSTM(GatedLayer, GatedCounterpart):
     KERAS_OPTIONS = ("recurrent_activation", "unit_forget_bias", "implementation")
 
     def export_weights(self, system: str) -> Arrays:
-        """The dense weights under the names, and in the gate order, of another system.
+        """Returns the dense weights under the names, and in the gate order, of another system.
 
-        `system` is "keras", "pytorch", "lingvo", "quagga" or "caffe2". Lingvo's cell must be given
-        the same options as this layer. The others lack those, so `forget_gate_bias` is added to
-        their bias, and a warning names any option that the weights cannot express.
+        Lingvo's cell must be given the same options as this layer. The other systems lack those
+        options, so `forget_gate_bias` is added to their bias, and a warning names any option that
+        the weights cannot express.
+
+        Args:
+            system: `"keras"`, `"pytorch"`, `"lingvo"`, `"quagga"` or `"caffe2"`.
+
+        Returns:
+            A dict of NumPy arrays, in that system's layout.
+
+        Raises:
+            ValueError: If the layer has no weights yet or has `layer_norm`, the system is unknown,
+                or the system lacks the layer's coupled gates or projection.
         """
         kind, weights = self.foreign_kind(system), self._by_name()
         if system != "lingvo" and self.forget_gate_bias:
@@ -54,7 +90,19 @@ class LSTM(GatedLayer, GatedCounterpart):
         return foreign.export(kind, system, weights)
 
     def import_weights(self, system: str, weights: Mapping[str, ArrayLike]) -> None:
-        """The inverse of `export_weights`, which fits the weights to a built layer's structure."""
+        """Loads the weights of another system, and fits them to the layer's structures.
+
+        This method is the inverse of `export_weights`. The layer must be built. For a system other
+        than Lingvo, `forget_gate_bias` is subtracted from the bias.
+
+        Args:
+            system: The system that the weights come from, as for `export_weights`.
+            weights: The arrays by that system's names, with the shapes that `export_weights` gives.
+
+        Raises:
+            ValueError: If the names or shapes are not those expected, or `export_weights` would
+                refuse the system.
+        """
         own = foreign.read(self.foreign_kind(system), system, weights, self._by_name())
         if system != "lingvo" and "bias" in own:
             own["bias"] = own["bias"] - self._forget_offsets()
@@ -74,7 +122,30 @@ class LSTM(GatedLayer, GatedCounterpart):
 
 @keras.saving.register_keras_serializable("compressproj")
 class InputlessLSTM(GatedLayer):
-    """Runs `InputlessLSTMCell` for `steps` steps from the state `[h, c]`, which is its input."""
+    """`InputlessLSTM` is an LSTM layer that runs on from a state for a fixed number of steps.
+
+    The layer's input is the state `[h, c]`, a list of two `[batch, units]` tensors. The result is
+    `[batch, units]`, or with `return_sequences` `[batch, steps, units]`. With `projection`, h and
+    the outputs have that size in place of `units`.
+
+    Args:
+        units: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure.
+            `InputlessLSTMCell` lists the names.
+        steps: The number of steps to run.
+        unit_forget_bias: Whether the forget gate's bias starts at 1, as in Keras.
+        **options: The options of `InputlessLSTMCell`, such as `projection`, and those of
+            `RecurrentLayer`, such as `return_sequences`.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+            Also if `stateful`, `dropout` or `input_dim` is set, since the layer reads no sequence.
+
+    Examples:
+        >>> layer = rc.InputlessLSTM(8, steps=5, return_sequences=True)
+        >>> print(layer([tf.ones([2, 8]), tf.zeros([2, 8])]).shape)
+        (2, 5, 8)
+    """
 
     CELL = InputlessLSTMCell
 

@@ -9,13 +9,53 @@ from recurrent.layers.gated import GatedLayer
 
 @keras.saving.register_keras_serializable("compressproj")
 class MultiplicativeRNN(RecurrentLayer):
-    """`MultiplicativeRNNCell` over `[batch, time, features]`."""
+    """`MultiplicativeRNN` is the Keras layer that runs `MultiplicativeRNNCell` over a sequence.
+
+    The layer maps `[batch, time, features]` to `[batch, units]`, or with `return_sequences` to
+    `[batch, time, units]`. Its state is `[h]`.
+
+    Args:
+        units: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure.
+            `MultiplicativeRNNCell` lists the names.
+        **options: The options of `MultiplicativeRNNCell`, such as `internal_steps`, and those of
+            `RecurrentLayer`, such as `return_sequences`.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+            Also if `recurrent_dropout` is set, since the cell has no `recurrent_kernel`.
+
+    Examples:
+        >>> layer = rc.MultiplicativeRNN(8, cp.BlockDiagonal(2), internal_steps=3)
+        >>> print(layer(tf.ones([2, 5, 4])).shape)
+        (2, 8)
+    """
 
     CELL = MultiplicativeRNNCell
 
 
 @keras.saving.register_keras_serializable("compressproj")
 class MultiplicativeLSTM(GatedLayer):
-    """`MultiplicativeLSTMCell` over `[batch, time, features]`. Its state is `[h, c]`."""
+    """`MultiplicativeLSTM` is the Keras layer that runs `MultiplicativeLSTMCell` over a sequence.
+
+    The layer maps `[batch, time, features]` to `[batch, units]`, or with `return_sequences` to
+    `[batch, time, units]`. Its state is `[h, c]`.
+
+    Args:
+        units: The number of units.
+        structure: The structure of all matrices, or a dict from a matrix's name to its structure.
+            `MultiplicativeLSTMCell` lists the names.
+        unit_forget_bias: Whether the forget gate's bias starts at 1, as in Keras.
+        **options: The options of `MultiplicativeLSTMCell`, such as `internal_steps`, and those of
+            `RecurrentLayer`, such as `return_sequences`.
+
+    Raises:
+        ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
+
+    Examples:
+        >>> layer = rc.MultiplicativeLSTM(8, cp.Pruned(0.5), return_sequences=True)
+        >>> print(layer(tf.ones([2, 5, 4])).shape)
+        (2, 5, 8)
+    """
 
     CELL = MultiplicativeLSTMCell

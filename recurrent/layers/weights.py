@@ -77,7 +77,15 @@ class CellWeights(StructuredLayer):
         return [*first, *(name for name in names if name not in first)]
 
     def to_dense(self) -> list[tf.Tensor]:
-        """The weights as the matching Keras layer holds them; a projection comes last."""
+        """Returns the weights as the matching Keras layer holds them, with every matrix dense.
+
+        Returns:
+            A list of `kernel`, `recurrent_kernel` and `bias`, where the layer has them, and then
+                any other weights, such as a projection. A matrix is `[inputs, outputs]`.
+
+        Raises:
+            ValueError: If the layer has no weights yet.
+        """
         theta = self.theta
         return [
             tf.convert_to_tensor(theta[name]) if name in theta else self.dense_matrix(name)
@@ -85,9 +93,18 @@ class CellWeights(StructuredLayer):
         ]
 
     def load_dense(self, *weights: TensorLike | None, **named: TensorLike | None) -> None:
-        """Takes the closest weights that the structure can hold, in the order of `to_dense`.
+        """Sets the layer to the closest weights that its structures can hold.
 
-        They may be given by name too. What is left out, or None, stays as it is.
+        A weight that is left out, or None, stays as it is. A layer that has no weights yet takes
+        its input size from the kernel.
+
+        Args:
+            *weights: Dense weights in the order of `to_dense`, such as those from `get_weights()`
+                of the matching Keras layer.
+            **named: Dense weights by name, such as `recurrent_kernel`.
+
+        Raises:
+            ValueError: If a weight has the wrong shape or an unknown name, or there are too many.
         """
         first = weights[0] if weights else named.get("kernel")
         self.add_weights(None if first is None else np.shape(first)[0])

@@ -24,16 +24,36 @@ _TOLERANCE = 1e-3  # of a layer's largest output
 def to_keras(
     source: BaseLayer | Sequence[BaseLayer], checkpoint: Checkpoint = None, *, check: bool = True
 ) -> keras.Model:
-    """A frozen Keras model that computes what the Lingvo layers do in evaluation.
+    """Converts Lingvo layers to a frozen Keras model that computes what they do in evaluation.
 
-    The model takes `[batch, time]` ids or `[batch, time, features]`, without padding, and starts
-    from a state of zeros. A softmax gives its logits. The model is for eager mode.
+    The function converts embeddings, LSTM layers, projections, dropout and softmaxes. A softmax
+    gives its logits. The model starts from a state of zeros, takes no padding, and is for eager
+    mode.
 
     Args:
-      source: layers in the order of their calls, or a language model built on `RnnLm`.
-      checkpoint: holds the weights. Without it they are the variables' values, which graph mode
-        reads in the default session. A weight's moving average is taken if there is one.
-      check: runs each layer beside its counterpart, and raises `ValueError` if the two differ.
+        source: A layer, a list of layers in the order of their calls, or a language model built on
+            `RnnLm`.
+        checkpoint: The checkpoint that holds the weights. Without it they are the variables'
+            values, which graph mode reads in the default session. A weight's moving average is
+            taken if there is one.
+        check: Whether to run each layer beside its Keras counterpart, and compare their outputs.
+
+    Returns:
+        A Keras model from `[batch, time]` ids, or from `[batch, time, features]`, to the last
+            layer's outputs, `[batch, time, size]`.
+
+    Raises:
+        ValueError: If a layer has no counterpart, or the check finds that the two differ. Also if
+            the order of the layers or the size of the input cannot be told, or the weights cannot
+            be read.
+
+    Examples:
+        >>> cell = rnn_cell.LSTMCellSimple.Params().Set(num_input_nodes=4, num_output_nodes=8)
+        >>> rnn = rnn_layers.FRNN.Params().Set(name="rnn", cell=cell)
+        >>> softmax = layers.SimpleFullSoftmax.Params().Set(name="out", input_dim=8, num_classes=10)
+        >>> model = cpl.to_keras([rnn.Instantiate(), softmax.Instantiate()])
+        >>> print(model(tf.ones([2, 5, 4])).shape)
+        (2, 5, 10)
     """
     stack, values = _stack_of(source), Values(checkpoint)
     example = _example(stack[0])

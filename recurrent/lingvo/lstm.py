@@ -31,10 +31,38 @@ def cell_options(p: hyperparams.Params) -> dict[str, Any]:
 
 
 class LSTM(base_layer.BaseLayer):
-    """Stands in for `FRNN` around `LSTMCellSimple`, with the same params and `FProp`.
+    """`LSTM` is a Lingvo layer that stands in for `FRNN` around `LSTMCellSimple`, in any structure.
 
-    The layer has separate input and recurrent matrices, with the gates in Keras' order.
-    `warm_start` loads it from the checkpoint of the `FRNN`.
+    The layer has the same params and `FProp` as that `FRNN`, and maps `[time, batch, features]` to
+    `[time, batch, num_output_nodes]`. It keeps separate input and recurrent matrices, with the
+    gates in Keras' order. `warm_start` loads it from the checkpoint of the `FRNN`.
+
+    The layer calls `install` itself. Make it from `LSTM.Params()`, which adds these params to those
+    of every Lingvo layer:
+
+    - `cell`: The params of an `LSTMCellSimple`.
+    - `reverse`: Whether to run from the last step to the first.
+    - `packed_input`: Whether to reset the state where `segment_id` changes.
+    - `structure`: The structure of all matrices, or a dict with that of `kernel`,
+        `recurrent_kernel` or `projection`. By default the cell's `pruning_hparams_dict` decides,
+        and without that dict the matrices are dense.
+    - `path`: How the products are computed: `"auto"`, `"native"`, `"einsum"` or `"reference"`.
+
+    Args:
+        params: The params above, which `Instantiate()` passes in.
+
+    Raises:
+        ValueError: If a structure does not fit its matrix, or both `structure` and the cell's
+            `pruning_hparams_dict` are set. Also if the cell is of another class, is `deterministic`
+            or quantised, or has variational noise or an `apply_pruning` switch.
+
+    Examples:
+        >>> cell = rnn_cell.LSTMCellSimple.Params().Set(num_input_nodes=4, num_output_nodes=8)
+        >>> p = cpl.LSTM.Params().Set(name="lstm", cell=cell, structure=cp.Pruned(0.5))
+        >>> lstm = p.Instantiate()
+        >>> outputs, final = lstm.FProp(lstm.theta, tf.ones([5, 2, 4]), tf.zeros([5, 2, 1]))
+        >>> print(outputs.shape, final.c.shape)
+        (5, 2, 8) (2, 8)
     """
 
     @classmethod
@@ -115,7 +143,24 @@ class LSTM(base_layer.BaseLayer):
         state0: py_utils.NestedMap | None = None,
         segment_id: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, py_utils.NestedMap]:
-        """`inputs[time, batch, features]`, or a list of such, and `paddings[time, batch, 1]`."""
+        """Runs the LSTM over a batch of sequences.
+
+        Args:
+            theta: The layer's weights.
+            inputs: The inputs, `[time, batch, features]`, or a list of such tensors to join on
+                their last axis.
+            paddings: `[time, batch, 1]`, 1 on padded steps. There the state is carried over and
+                emitted.
+            state0: The initial state, a `NestedMap` of `m` and `c`. The default is `zero_state`.
+            segment_id: With `packed_input`, the sequence of each step, `[time, batch, 1]`.
+
+        Returns:
+            The outputs `[time, batch, num_output_nodes]`, and the final state, a `NestedMap` of `m`
+                and `c`.
+
+        Raises:
+            ValueError: If the layer has `packed_input`, and `segment_id` is missing.
+        """
         p, cell = self.params, self._lstm
         x = (
             tf.concat(inputs, -1)

@@ -1,4 +1,17 @@
+import doctest
+import inspect
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from lingvo.core import layers, rnn_cell, rnn_layers
+
+import compressproj as cp
+from compressproj import lingvo as cpl
 from tests.helpers import ROOT, examples
+
+IMPORTED = {"cp": cp, "cpl": cpl, "np": np, "tf": tf}
+IMPORTED |= {"layers": layers, "rnn_cell": rnn_cell, "rnn_layers": rnn_layers}
 
 
 def test_the_examples_run(tmp_path, monkeypatch):
@@ -6,3 +19,12 @@ def test_the_examples_run(tmp_path, monkeypatch):
     names = {}
     exec(examples(ROOT / "docs/lingvo.md"), names)
     assert names["outputs"].shape == (20, 4, 128)
+
+
+@pytest.mark.parametrize("name", [*cpl.__all__, "LSTM", "to_keras"])
+def test_each_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    docstring = inspect.cleandoc(getattr(cpl, name).__doc__)
+    example = doctest.DocTestParser().get_doctest(docstring, dict(IMPORTED), name, None, 0)
+    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert tried and not failed
