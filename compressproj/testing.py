@@ -10,6 +10,7 @@ from compressproj import kernels
 from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, cast
+from compressproj.core.values import one_of
 from compressproj.structures import Structure, parsing
 
 __all__ = ["check_structure"]
@@ -55,6 +56,9 @@ def check_structure(
         Traceback (most recent call last):
         AssertionError: lookup of TwiceTooLarge() at 4 → 8 is ...
     """
+    one_of("dtype", dtype, _ROUNDING)
+    if isinstance(paths, str):
+        raise ValueError(f"paths must be a list, got {paths!r}; write paths=[{paths!r}].")
     if paths is None:
         native = dtype == "float32" and not jit_compile and not kernels.load().problem
         paths = ["reference", "einsum", *(["native"] if native else [])]

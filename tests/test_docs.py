@@ -1,15 +1,18 @@
 """The examples of a page run in order, as one program. Lingvo's page runs with Lingvo's tests."""
 
 import importlib.util
+import json
 import re
+import shutil
 
 import pytest
 
 from experiments.study import models
+from tests import tutorials
 from tests.experiments import runs
 from tests.helpers import ROOT, examples, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -22,6 +25,30 @@ def test_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(examples(page), "utf-8")
     result = python("example.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_shrinking_gets_the_same_from_c(tmp_path, rt):
+    if not shutil.which("cmake", path=tutorials.PATH):
+        pytest.skip("it needs CMake")
+    *_, from_python, from_c = tutorials.follow("shrink.md", tmp_path)
+    before, after = map(float, re.findall(r"\d\.\d+", from_python))
+    assert after < before / 5
+    assert float(from_c.split()[-1]) == pytest.approx(after, abs=0.0011)
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_schedules_finds_what_it_says(tmp_path, library, rt):
+    tutorials.follow("schedules.md", tmp_path)
+    arms = json.loads((tmp_path / "runs/study/report.json").read_bytes())["arms"]
+    perplexity = {arm["name"]: arm["metric"]["valid"] for arm in arms}
+    assert perplexity["dense"] < perplexity["gradual"] < perplexity["one shot"]
+
+
+def test_the_packages_have_one_version():
+    files = ["setup.cfg", "runtime/pyproject.toml", "runtime/CMakeLists.txt"]
+    pattern = r"(?i)version\W+(\d+\.\d+\.\d+)"
+    assert len({re.search(pattern, (ROOT / file).read_text("utf-8"))[1] for file in files}) == 1
 
 
 def test_links_lead_somewhere():

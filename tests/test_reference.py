@@ -30,6 +30,12 @@ def test_no_public_name_or_argument_has_changed():
     assert public.signatures() == (ROOT / "tests/stored/signatures.txt").read_text("utf-8")
 
 
+def test_the_reference_shows_every_name():
+    pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
+    shown = set(re.findall(r"^::: .*\.(\w+)$", pages, re.M))
+    assert not {name.rpartition(".")[2] for name in public.NAMES | public.RETURNED} - shown
+
+
 @pytest.mark.parametrize("name", public.NAMES | public.MEMBERS)
 def test_each_argument_is_described(name):
     value = EVERYTHING[name]

@@ -85,6 +85,8 @@ class BlockSparse(Pruning):
                 numbers.
         """
         flags = np.asarray(flags) != 0
+        if not flags.size:
+            raise ValueError(f"flags has the shape {flags.shape}; give at least one block.")
         return cls(sparsity_of(int(flags.sum()), flags.size), block, pattern=patterns.spell(flags))
 
     @classmethod

@@ -1,6 +1,6 @@
 """A character language model for Lingvo's own trainer, dense and pruned. It needs Lingvo.
 
-    python -m lingvo.trainer --run_locally=cpu --mode=sync --logdir=runs/lm \\
+    python -m lingvo.trainer --run_locally=cpu --mode=sync --logdir="$PWD/runs/lm" \\
         --model=compressproj_experiments.examples.lingvo_lm.Pruned
 
 `Dense` is plain Lingvo. `Pruned` differs from it by `install()` and one dict.

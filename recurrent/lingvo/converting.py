@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from types import EllipsisType
 
 import keras
 import numpy as np
@@ -22,7 +23,10 @@ _TOLERANCE = 1e-3  # of a layer's largest output
 
 
 def to_keras(
-    source: BaseLayer | Sequence[BaseLayer], checkpoint: Checkpoint = None, *, check: bool = True
+    source: BaseLayer | Sequence[BaseLayer],
+    checkpoint: Checkpoint | EllipsisType = ...,
+    *,
+    check: bool = True,
 ) -> keras.Model:
     """Converts Lingvo layers to a frozen Keras model that computes what they do in evaluation.
 
@@ -33,9 +37,9 @@ def to_keras(
     Args:
         source: A layer, a list of layers in the order of their calls, or a language model built on
             `RnnLm`.
-        checkpoint: The checkpoint that holds the weights. Without it they are the variables'
-            values, which graph mode reads in the default session. A weight's moving average is
-            taken if there is one.
+        checkpoint: The path of the checkpoint that holds the weights. If it is left out, they are
+            the variables' values, which graph mode reads in the default session. `None` is an
+            error. A weight's moving average is taken if there is one.
         check: Whether to run each layer beside its Keras counterpart, and compare their outputs.
 
     Returns:
@@ -55,7 +59,12 @@ def to_keras(
         >>> print(model(tf.ones([2, 5, 4])).shape)
         (2, 5, 10)
     """
-    stack, values = _stack_of(source), Values(checkpoint)
+    if checkpoint is None:  # To take the variables' values would give an untrained model.
+        raise ValueError(
+            "checkpoint is None, which tf.train.latest_checkpoint returns when it finds nothing. "
+            "Give the checkpoint's path, or leave the argument out for the variables' values."
+        )
+    stack, values = _stack_of(source), Values() if checkpoint is ... else Values(checkpoint)
     example = _example(stack[0])
     expected = _outputs(stack, values, example) if check else []
     builder = Builder(values)

@@ -8,7 +8,9 @@ from lingvo.core import layers, rnn_cell, rnn_layers
 
 import compressproj as cp
 from compressproj import lingvo as cpl
+from tests import tutorials
 from tests.helpers import ROOT, examples
+from tests.lingvo.twins import PYTHON
 
 IMPORTED = {"cp": cp, "cpl": cpl, "np": np, "tf": tf}
 IMPORTED |= {"layers": layers, "rnn_cell": rnn_cell, "rnn_layers": rnn_layers}
@@ -19,6 +21,13 @@ def test_the_examples_run(tmp_path, monkeypatch):
     names = {}
     exec(examples(ROOT / "docs/lingvo.md"), names)
     assert names["outputs"].shape == (20, 4, 128)
+
+
+def test_the_tutorial_trains_prunes_and_writes(tmp_path):
+    loss, report, text = tutorials.follow("lingvo.md", tmp_path, PYTHON)
+    assert float(loss.partition(":")[2]) < 3 and report.count("80.0%") == 2
+    written = text.removeprefix("The value of ")
+    assert sum(letter.islower() or letter.isspace() for letter in written) > 0.8 * len(written) > 0
 
 
 @pytest.mark.parametrize("name", [*cpl.__all__, "LSTM", "to_keras"])

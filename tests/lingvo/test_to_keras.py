@@ -129,3 +129,8 @@ def test_what_cannot_be_converted_is_named(params, message, rng):
 def test_what_is_no_stack_is_refused():
     with pytest.raises(ValueError, match="order of the layers in NestedMap; list them"):
         cpl.to_keras(py_utils.NestedMap(rnn=rnn_layers.FRNN))
+
+
+def test_a_checkpoint_that_was_not_found_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="finds nothing"):
+        cpl.to_keras([], tf.train.latest_checkpoint(tmp_path))

@@ -1,8 +1,6 @@
 """A user's whole path: Lingvo's own trainer and evaler, and then a graph and a file to ship."""
 
-import os
 import subprocess
-import sys
 
 import compressproj_runtime as rt
 import numpy as np
@@ -15,10 +13,8 @@ import compressproj as cp
 from compressproj import lingvo as cpl
 from experiments.examples import lingvo_lm
 from tests.helpers import ROOT, assert_close
-from tests.lingvo.twins import graph_mode
+from tests.lingvo.twins import PYTHON, graph_mode
 
-# On an older system, Lingvo's ops need the loader that this script starts Python through.
-PYTHON = ROOT / ".ci/lingvo-python" if os.environ.get("LINGVO_ENV") else sys.executable
 SPARSITY = "sparsity/lm.rnns.frnn_0.rnns_0.wm"
 LOADING = """
 import sys, numpy as np

@@ -1,6 +1,8 @@
 """Compares a compressed Lingvo layer with its twin: the stock layer, holding the dense matrix."""
 
 import contextlib
+import os
+import sys
 from unittest import mock
 
 import numpy as np
@@ -8,7 +10,10 @@ import tensorflow as tf
 from lingvo.core import py_utils
 
 from compressproj.lingvo import slots
-from tests.helpers import assert_close, normal
+from tests.helpers import ROOT, assert_close, normal
+
+# On an older system, Lingvo's ops need the loader that this script starts Python through.
+PYTHON = ROOT / ".ci/lingvo-python" if os.environ.get("LINGVO_ENV") else sys.executable
 
 
 def option(number, **more):

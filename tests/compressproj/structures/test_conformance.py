@@ -28,6 +28,19 @@ def test_values_and_gradients_match_the_dense_matrix(structure, path):
     cp.testing.check_structure(structure, paths=[path])
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: cp.testing.check_structure(cp.Dense(), dtype="half"), "Unknown dtype 'half'"),
+        (lambda: cp.testing.check_structure(cp.Dense(), paths="einsum"), "must be a list"),
+        (lambda: cp.BlockSparse.of(np.ones((0, 2))), "at least one block"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
 @every_structure
 def test_float64(structure):
     cp.testing.check_structure(structure, [(16, 32, 2)], dtype="float64")
