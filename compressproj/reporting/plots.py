@@ -98,6 +98,7 @@ def _quality(axes: Axes, arms: Sequence[Arm], cost: str, scale: float, label: st
 
 def _shipped(axes: Axes, files: Sequence[Row]) -> None:
     """Shipped times differ by factors of ten and more. A file with no quality is a line."""
+    files = sorted(files, key=_place_among_arms)
     _quality(axes, files, "shipped_ms", 1000, "shipped, µs a call")
     if not axes.lines:
         return
@@ -109,6 +110,13 @@ def _shipped(axes: Axes, files: Sequence[Row]) -> None:
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _place_among_arms(file: Row) -> int:
+    """In this order, the file of each arm gets the colour that the arm has in the other plots."""
+    if file["role"] == "dense" and file["precision"] == "int8":
+        return 0
+    return 2 if file["role"] in ("stock", "dense") else 1
 
 
 def _lines(axes: Axes, arms: Sequence[Arm], key: str, **style: Any) -> None:
