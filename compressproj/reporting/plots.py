@@ -98,7 +98,7 @@ def _quality(axes: Axes, arms: Sequence[Arm], cost: str, scale: float, label: st
 
 def _shipped(axes: Axes, files: Sequence[Row]) -> None:
     """Shipped times differ by factors of ten and more. A file with no quality is a line."""
-    files = sorted(files, key=_place_among_arms)
+    files = sorted((file for file in files if "shipped_ms" in file), key=_place_among_arms)
     _quality(axes, files, "shipped_ms", 1000, "shipped, µs a call")
     if not axes.lines:
         return
