@@ -58,6 +58,12 @@ def test_links_lead_somewhere():
     assert len(links) > 10 and all((page.parent / link).exists() for page, link in links)
 
 
+def test_the_site_can_read_every_marker_for_an_included_file():
+    markers = [m for page in PAGES for m in re.findall(r"^--8.*", page.read_text("utf-8"), re.M)]
+    files = [marker.removeprefix('--8<-- "').removesuffix('"') for marker in markers]
+    assert files and all((ROOT / file).is_file() for file in files), markers
+
+
 def test_the_config_of_the_manual_gives_its_arms(tmp_path):
     (config,) = re.findall(
         r"^```toml\n(.*?)^```", (ROOT / "docs/experiments.md").read_text("utf-8"), re.S | re.M
