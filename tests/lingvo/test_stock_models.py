@@ -1,5 +1,7 @@
 """Lingvo's speech encoder and translation model train, prune and restore by hparams alone."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +12,11 @@ from lingvo.tasks.mt import model as translation
 from tests.helpers import assert_close, normal
 from tests.lingvo.test_task import matrices
 from tests.lingvo.twins import graph_mode
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0",
+    reason="set TF_ENABLE_ONEDNN_OPTS=0: with oneDNN, even the stock translation model can crash",
+)
 
 HPARAMS = {"target_sparsity": 0.75, "sparsity_function_end_step": 20, "block_width": 4}
 PADDINGS = np.float32(np.arange(8) >= np.array([[8], [5], [7], [3]]))

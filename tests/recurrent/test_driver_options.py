@@ -27,6 +27,7 @@ def with_gradients(cell, x, **options):
     return results, tape.gradient(loss, [x, theta])
 
 
+@pytest.mark.slow
 @either_way
 @eager_and_graph
 def test_lengths_are_padding_on_the_right(reverse, wrap, path, rng):

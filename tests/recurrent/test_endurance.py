@@ -25,6 +25,7 @@ structures = st.builds(
 )
 
 
+@pytest.mark.slow
 @hypothesis.settings(
     max_examples=40, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture]
 )

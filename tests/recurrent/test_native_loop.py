@@ -21,6 +21,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", KINDS, ids=repr)
 @pytest.mark.parametrize("batch", [1, 37])
 def test_odd_sizes_on_several_threads(isa, structure, batch):

@@ -48,6 +48,7 @@ def test_recomputing_changes_no_result(kind, reverse, path):
     check_cell(make(kind, 8, 8), path, steps=8, recompute=3, resets=True, reverse=reverse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [tf.function, xla], ids=["graph", "xla"])
 @pytest.mark.parametrize("padded, length", [(True, 3), (False, 3), (False, 4)])
 def test_recomputing_in_a_graph(wrap, padded, length):
@@ -114,6 +115,7 @@ def test_padding_never_reaches_the_state(kind, real, path, rng):
     assert not gradients[0].numpy()[padding == 1].any()
 
 
+@pytest.mark.slow
 @plain_cells
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "unknown sizes"])
 def test_all_padding_no_rows_or_no_steps_give_the_initial_state(kind, traced, path, rng):

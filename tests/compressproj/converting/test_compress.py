@@ -74,6 +74,7 @@ def test_a_half_pruned_model_survives_saving_cloning_and_copying(name, tmp_path)
         assert set(sparsities(other)) == {0.75}
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("name", ["sequential", "attention"])
 def test_every_structure_freezes_saves_and_reports(structure, name, tmp_path):

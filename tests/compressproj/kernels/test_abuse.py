@@ -86,6 +86,7 @@ def spoilt(draw, array):
     return np.resize(array, draw(near | st.lists(st.integers(0, 3), max_size=4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 @hypothesis.settings(max_examples=300)
 @hypothesis.given(data=st.data())

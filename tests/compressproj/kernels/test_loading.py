@@ -31,6 +31,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_a_library_that_does_not_load_gives_one_warning_and_right_results(tmp_path):
     (tmp_path / "other.so").write_bytes(b"built for something else")
     result = python("-c", FALL_BACK, COMPRESSPROJ_LIBRARY=str(tmp_path / "other.so"))

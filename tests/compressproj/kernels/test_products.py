@@ -50,6 +50,7 @@ def test_sparse_products(isa, kind, sparsity, block, inputs, units, groups, rows
     check(kind(sparsity, block), Shape(inputs, groups * units, groups), rows)
 
 
+@pytest.mark.slow
 @reusing_fixtures
 @hypothesis.given(
     structure=st.sampled_from([cp.Pruned(0.9), cp.BlockSparse(0), cp.BlockSparse(0.97)]),
@@ -74,6 +75,7 @@ def test_block_diagonal_products(isa, blocks, inputs, units, groups, rows):
     check(cp.BlockDiagonal(blocks), Shape(blocks * inputs, groups * blocks * units, groups), rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 37, 531])
 @pytest.mark.parametrize(
     "structure",

@@ -46,6 +46,7 @@ def test_float64(structure):
     cp.testing.check_structure(structure, [(16, 32, 2)], dtype="float64")
 
 
+@pytest.mark.slow
 @every_structure
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_compiles_under_xla(structure, dtype):

@@ -40,6 +40,7 @@ def is_gathered(structure, theta):
     return "StatelessWhile" in op_types(compiled, tf.ones([2, 75]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "structure",
     [

@@ -81,6 +81,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", METHODS.values(), ids=METHODS)
 def test_fit_follows_schedules_and_regrowth(structure, rng):
     x, y = normal(rng, 24, 9), normal(rng, 24, 19)
