@@ -22,7 +22,7 @@ from ..study.replicas import Replicas
 from ..study.trainer import Trainer
 from ..tasks.language import Language
 
-BATCH, WINDOW, UNITS, DROPOUT, RATE, CLIP = 32, 35, 650, 0.3, 30, 0.25
+BATCH, WINDOW, UNITS, DROPOUT, RATE, CLIP = 32, 35, 650, 0.35, 30, 0.25
 
 
 def torch_step(ids: np.ndarray, words: int) -> Callable[[], object]:
