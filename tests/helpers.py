@@ -1,5 +1,7 @@
 """The structures that every suite runs over, and small tools."""
 
+import doctest
+import inspect
 import os
 import re
 import subprocess
@@ -80,6 +82,14 @@ def python(*arguments, cwd=ROOT, **environment):
         env=os.environ | environment,
         timeout=600,
     )
+
+
+def assert_docstring_example_runs(name, value, imported):
+    """`imported` holds the modules that an example may use without importing them."""
+    docstring = inspect.cleandoc(value.__doc__ or "")
+    example = doctest.DocTestParser().get_doctest(docstring, dict(imported), name, None, 0)
+    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert tried and not failed
 
 
 def examples(page):

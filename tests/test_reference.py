@@ -1,6 +1,5 @@
 """The docstrings from which the site's reference is generated."""
 
-import doctest
 import inspect
 import re
 
@@ -15,7 +14,7 @@ import recurrent as rc
 from recurrent.layers.base import RecurrentLayer
 from recurrent.layers.gated import GatedLayer
 from tests import public
-from tests.helpers import ROOT
+from tests.helpers import ROOT, assert_docstring_example_runs
 
 EVERYTHING = public.NAMES | public.RETURNED | public.MEMBERS
 IMPORTED = {"cp": cp, "rc": rc, "rt": rt, "keras": keras, "np": np, "tf": tf}
@@ -51,6 +50,4 @@ def test_each_argument_is_described(name):
 @pytest.mark.parametrize("name", public.NAMES | public.RETURNED)
 def test_each_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    example = doctest.DocTestParser().get_doctest(docstring(name), dict(IMPORTED), name, None, 0)
-    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
-    assert tried and not failed
+    assert_docstring_example_runs(name, EVERYTHING[name], IMPORTED)

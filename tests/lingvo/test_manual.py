@@ -1,6 +1,3 @@
-import doctest
-import inspect
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,7 +6,7 @@ from lingvo.core import layers, rnn_cell, rnn_layers
 import compressproj as cp
 from compressproj import lingvo as cpl
 from tests import tutorials
-from tests.helpers import ROOT, examples
+from tests.helpers import ROOT, assert_docstring_example_runs, examples
 from tests.lingvo.twins import PYTHON
 
 IMPORTED = {"cp": cp, "cpl": cpl, "np": np, "tf": tf}
@@ -33,7 +30,4 @@ def test_the_tutorial_trains_prunes_and_writes(tmp_path):
 @pytest.mark.parametrize("name", [*cpl.__all__, "LSTM", "to_keras"])
 def test_each_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    docstring = inspect.cleandoc(getattr(cpl, name).__doc__)
-    example = doctest.DocTestParser().get_doctest(docstring, dict(IMPORTED), name, None, 0)
-    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
-    assert tried and not failed
+    assert_docstring_example_runs(name, getattr(cpl, name), IMPORTED)
