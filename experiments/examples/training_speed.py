@@ -2,16 +2,21 @@
 
     python -m compressproj_experiments.examples.training_speed
 
-Each contender is timed in a new process, so no other's threads or memory can affect it.
+Each contender has a process of its own, so that no other's memory can affect it. They take short
+turns, so that all meet the same changes in the machine's speed.
 """
 
+import contextlib
+import functools
 import multiprocessing
 import statistics
+import time
 import timeit
 from collections.abc import Callable
 
 STEPS, BATCH, UNITS = 35, 32, 1024
-ROUNDS, CALLS = 3, 9
+ROUNDS, CALLS = 15, 3
+PAUSE = 0.05  # In these seconds, the last contender's threads stop spinning.
 STRUCTURES = ("Dense()", "Pruned(0.9, block=(4, 16))", "Pruned(0.9)", "BlockDiagonal(8)")
 
 
@@ -42,18 +47,27 @@ def our_step(structure: str) -> Callable[[], object]:
     return lambda: gradients(x, dy)
 
 
-def seconds(contender: str) -> list[float]:
-    """The time of each call after the first three, which trace and warm up."""
+@functools.cache
+def warm_step(contender: str) -> Callable[[], object]:
     step = torch_step() if contender == "PyTorch" else our_step(contender)
-    return timeit.repeat(step, number=1, repeat=3 + CALLS)[3:]
+    timeit.timeit(step, number=3)  # These calls trace the step, and take its memory.
+    return step
+
+
+def take_turn(contender: str) -> list[float]:
+    """The seconds of some calls. The first is left out, since it meets another's caches."""
+    return timeit.repeat(warm_step(contender), number=1, repeat=1 + CALLS)[1:]
 
 
 def main() -> None:
     times: dict[str, list[float]] = {name: [] for name in ("PyTorch", *STRUCTURES)}
-    for _ in range(ROUNDS):
-        for name, own in times.items():
-            with multiprocessing.get_context("spawn").Pool(1) as process:
-                own += process.apply(seconds, [name])
+    with contextlib.ExitStack() as stack:
+        spawning = multiprocessing.get_context("spawn")
+        processes = {name: stack.enter_context(spawning.Pool(1)) for name in times}
+        for _ in range(ROUNDS):
+            for name, process in processes.items():
+                time.sleep(PAUSE)
+                times[name] += process.apply(take_turn, [name])
     medians = {name: statistics.median(own) for name, own in times.items()}
     for name, median in medians.items():
         print(f"{name:28}{1000 * median:7.1f} ms{medians['PyTorch'] / median:6.2f}×")

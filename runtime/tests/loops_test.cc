@@ -190,9 +190,10 @@ int main() {
       for (const Kind kind : {Kind::kDiagonal, Kind::kSparse, Kind::kMasked}) {
         for (const Extras extras : {Extras::kNone, Extras::kSharedScale, Extras::kGateScales,
                                     Extras::kZoneoutRate, Extras::kZoneoutMasks}) {
-          for (const int seats : {1, 3}) {
+          for (const int seats : {1, 2, 3}) {
             case_in_use = "cell " + std::to_string(cell) + ", case " + std::to_string(++number);
-            const Size batch = number % 5 == 0 ? 1 : 9;
+            // Two seats get enough rows for each to take a part of its own.
+            const Size batch = seats == 2 ? 19 : number % 5 == 0 ? 1 : 9;
             Trial(engine, static_cast<CellKind>(cell), static_cast<Activation>(number % 4), kind,
                   extras, batch, seats)
                 .CheckAgainstTwin();

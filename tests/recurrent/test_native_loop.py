@@ -35,6 +35,28 @@ def test_odd_sizes_on_several_threads(isa, structure, batch):
         check_cell(cell, "native", steps=4, batch=batch, resets=batch > 1)
 
 
+@pytest.mark.parametrize(
+    "structure, threads, batch",
+    [
+        (cp.Dense(), 3, 26),
+        (cp.Pruned(0.9, block=(4, 16)), 2, 31),
+        (cp.BlockSparse(0.9, block=(1, 1)), 2, 63),
+    ],
+    ids=repr,
+)
+def test_each_thread_takes_its_own_rows_of_a_small_matrix(
+    library, monkeypatch, structure, threads, batch
+):
+    monkeypatch.setenv("COMPRESSPROJ_THREADS", str(threads))
+    cell = rc.LSTMCell(21, 201, structure, projection=110)
+    check_cell(cell, "native", steps=5, batch=batch, resets=True)
+
+
+def test_one_row_of_a_matrix_larger_than_the_cache(library):
+    for steps in 12, 40:  # The weights are read where they lie, and then packed.
+        check_cell(rc.LSTMCell(3, 520), "native", steps=steps, batch=1, padded=False)
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Shuffled(cp.Structure):
     """A user's own: `left ⊗ right`, with a permutation of single features between two stages."""

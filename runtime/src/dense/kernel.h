@@ -20,31 +20,29 @@ struct DenseArguments {
   Size ahead, pace;  // Step k prefetches b + ahead + k * pace, where later weights lie.
 };
 
-// c[r][j] (+)= Σ a[k][r] b[k][j]
-template <int R>
+// c[r][j] (+)= Σ a[k][r] b[k][j], for R rows and the first V vectors of the slice.
+template <int R, int V>
 [[gnu::flatten, gnu::noinline]] void MultiplyDense(const DenseArguments& given) {
-  Vec sums[R][2] = {};
+  Vec sums[R][V] = {};
   const Out c = given.c;
   Unroll<R>([&](auto r) {
     Prefetch(c[r]);
-    Prefetch(c[r], kSlice - 1);
+    Prefetch(c[r], V * kLanes - 1);
   });
   const float *a = given.a, *b = given.b;
   const Size pace = given.pace;
   Size ahead = given.ahead;
 #pragma GCC unroll 2
   for (Size k = given.depth; k > 0; --k, a += kDenseTile, b += kSlice, ahead += pace) {
-    const Vec left = Load(b), right = Load(b + kLanes);
+    Vec weights[V];
+    Unroll<V>([&](auto j) { weights[j] = Load(b + j * kLanes); });
     Prefetch(given.b, ahead);
-    Unroll<R>([&](auto r) {
-      sums[r][0] += a[r] * left;
-      sums[r][1] += a[r] * right;
-    });
+    Unroll<R>([&](auto r) { Unroll<V>([&](auto j) { sums[r][j] += a[r] * weights[j]; }); });
   }
   const Size columns = given.columns;
   const bool accumulate = given.accumulate;
   Unroll<R>([&](auto r) {
-    Unroll<2>([&](auto j) {
+    Unroll<V>([&](auto j) {
       float* p = c[r] + j * kLanes;
       const Size count = columns - j * kLanes;
       Store(p, accumulate ? sums[r][j] + Load(p, count) : sums[r][j], count);
@@ -81,7 +79,9 @@ template <int R>
 }
 
 inline void MultiplyDense(Size rows, const DenseArguments& given) {
-  WithConstant<kDenseRows>(rows, [&](auto r) { MultiplyDense<r>(given); });
+  WithConstant<kDenseRows>(rows, [&](auto r) {
+    given.columns > kLanes ? MultiplyDense<r, 2>(given) : MultiplyDense<r, 1>(given);
+  });
 }
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

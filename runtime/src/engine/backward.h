@@ -14,7 +14,9 @@ class Backward : Stepper {
   void Run() {
     Copy(io_.dh, loop_.batch * h_, io_.dh0);
     Copy(io_.dc, loop_.batch * c_, io_.dc0);
-    for (Size step = loop_.steps - 1; recurrent_ && step >= 0; --step) Step(step);
+    parts_.For([&](const Part& part) {
+      for (Size step = loop_.steps - 1; recurrent_ && step >= 0; --step) Step(part, step);
+    });
     for (Size row = 0; row < loop_.batch; ++row) Receive(0, row, 0, h_);
     AddBands(dbias_, io_.dbias);
     AddBands(dgain_, io_.dgain);
@@ -59,15 +61,15 @@ class Backward : Stepper {
     Scale(row, Read(h0, step, row), begin, end, At(io_.previous, h_, step)[row]);
   }
 
-  void Step(Size step) {
+  void Step(const Part& part, Size step) {
     if (projection_) {
       const Out dprojected = At(io_.dproduct, h_, step);
-      ForRows(h_, [&](Size r, Size begin, Size end, Size) {
+      ForRows(part, h_, [&](Size r, Size begin, Size end, Size) {
         Begin(step, r, begin, end);
         if (Padded(step, r)) return Zero(dprojected[r] + begin, end - begin);
         Copy(dh_[r] + begin, end - begin, dprojected[r] + begin);
       });
-      projection_.Run(dprojected, dm_);
+      projection_.Run(part, dprojected, dm_);
     }
     const In activations = At(io_.activations, gates_, step);
     const In c = At(io_.cells, kept_, step);
@@ -77,7 +79,7 @@ class Backward : Stepper {
     const Out dproduct = loop_.gru() ? At(io_.dproduct, gates_, step) : dz;
     const int last = halves_[1].step ? 1 : 0;
     for (int half = last; half >= 0; --half) {
-      ForRows(units_, [&](Size r, Size begin, Size end, Size band) {
+      ForRows(part, units_, [&](Size r, Size begin, Size end, Size band) {
         if (!projection_ && half == last) Begin(step, r, begin, end);
         if (Padded(step, r)) {
           ZeroGates(dz[r], begin, end);
@@ -94,16 +96,16 @@ class Backward : Stepper {
         if (dheld_c_.data) Add(dheld_c_[r], begin, end, dc[r]);
         if (c_ && Reset(step, r)) Zero(dc[r] + begin, end - begin);
       });
-      recurrent_.Run(loop_.gain ? BeforeNormalizing(step, dz) : dproduct, sent_);
+      recurrent_.Run(part, loop_.gain ? BeforeNormalizing(part, step, dz) : dproduct, sent_);
     }
   }
 
   // Returns the gradient of the recurrent product, from that of its normalised form.
-  Out BeforeNormalizing(Size step, In dz) const {
+  Out BeforeNormalizing(const Part& part, Size step, In dz) const {
     const In standard = At(io_.standard, gates_, step);
     const In scales = At(io_.scales, loop_.gates(), step);
     const Out drecurrent = At(io_.drecurrent, gates_, step);
-    ForGates([&](Size r, Size gate, Size band) {
+    ForGates(part, [&](Size r, Size gate, Size band) {
       const Size first = gate * units_;
       NormalizeGradient(dz[r] + first, loop_.gain + first, standard[r] + first, scales[r][gate],
                         units_, drecurrent[r] + first, dgain_[band] + first);

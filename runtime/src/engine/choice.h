@@ -99,9 +99,10 @@ inline std::unique_ptr<const Product> PrepareProduct(Workspace& workspace, const
       return PrepareProduct(workspace, TransposeInFull(workspace, matrix),
                             {!transposed, rows, calls});
     }
-    // Packing pays if it is used often, except for one row of a matrix that outgrows the caches.
-    const bool unpacked = calls <= 8 || (rows == 1 && matrix.value_count > 8 * kCacheFloats);
-    if (!transposed && rows <= DenseFewRows::kMostRows && unpacked) {
+    // Packed weights are read as one stream, which is faster. One row of a matrix that outgrows the
+    // caches gains the least from that, so it needs more calls to pay for the packing.
+    const Size few_calls = rows == 1 && matrix.value_count > 8 * kCacheFloats ? 32 : 8;
+    if (!transposed && rows <= DenseFewRows::kMostRows && calls <= few_calls) {
       return std::make_unique<DenseFewRows>(workspace, matrix);
     }
     return std::make_unique<DenseProduct>(workspace, matrix, usage);

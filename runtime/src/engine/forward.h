@@ -11,7 +11,9 @@ class Forward : Stepper {
       : Stepper(workspace, loop), io_(io) {}
 
   void Run() {
-    for (Size step = 0; recurrent_ && step < loop_.steps; ++step) Step(step);
+    parts_.For([&](const Part& part) {
+      for (Size step = 0; recurrent_ && step < loop_.steps; ++step) Step(part, step);
+    });
     for (Size row = 0; row < loop_.batch; ++row) {
       Copy(Before(io_.outputs, loop_.h0, h_, loop_.steps)[row], h_, io_.h + row * h_);
       Copy(Before(io_.cells, loop_.c0, c_, loop_.steps)[row], c_, io_.c + row * c_);
@@ -19,7 +21,7 @@ class Forward : Stepper {
   }
 
  private:
-  void Step(Size step) {
+  void Step(const Part& part, Size step) {
     const In h0 = Before(io_.outputs, loop_.h0, h_, step);
     const In before = c_ ? Before(io_.cells, loop_.c0, c_, step) : h0;
     const In inputs = At(io_.inputs, gates_, step);
@@ -27,15 +29,15 @@ class Forward : Stepper {
     const Out m = projection_ ? At(io_.hidden, units_, step) : h;
     const Out activations = At(io_.activations, gates_, step);
     if (scaled_.data) {
-      ForRows(h_, [&](Size r, Size begin, Size end, Size) {
+      ForRows(part, h_, [&](Size r, Size begin, Size end, Size) {
         Scale(r, Read(h0, step, r), begin, end, scaled_[r]);
       });
     }
     for (int half = 0; half < 2 && halves_[half].step; ++half) {
-      recurrent_.Run(half ? In(c) : scaled_.data ? In(scaled_) : h0, z_);
-      if (loop_.gain) NormalizeProduct(step);
+      recurrent_.Run(part, half ? In(c) : scaled_.data ? In(scaled_) : h0, z_);
+      if (loop_.gain) NormalizeProduct(part, step);
       const bool last = half == 1 || !halves_[1].step;
-      ForRows(units_, [&](Size r, Size begin, Size end, Size) {
+      ForRows(part, units_, [&](Size r, Size begin, Size end, Size) {
         if (!Padded(step, r)) {
           const StepRow row{loop_.gain && loop_.normalizes_inputs ? zeros_ : inputs[r],
                             z_[r],
@@ -56,19 +58,19 @@ class Forward : Stepper {
         if (kept_) Copy((c_ ? before[r] : zeros_) + begin, end - begin, c[r] + begin);
       });
     }
-    if (projection_) projection_.Run(m, h);
+    if (projection_) projection_.Run(part, m, h);
     if (projection_ && loop_.zoneout > 0) {
-      ForRows(h_, [&](Size r, Size begin, Size end, Size) { ZoneOutH(step, r, begin, end); });
+      ForRows(part, h_, [&](Size r, Size begin, Size end, Size) { ZoneOutH(step, r, begin, end); });
     }
-    for (Size r = 0; r < loop_.batch; ++r) {
+    for (Size r = part.first_row; r < part.first_row + part.rows; ++r) {
       if (Padded(step, r)) Copy(h0[r], h_, h[r]);
     }
   }
 
-  void NormalizeProduct(Size step) const {
+  void NormalizeProduct(const Part& part, Size step) const {
     const Out standard = At(io_.standard, gates_, step);
     const Out scales = At(io_.scales, loop_.gates(), step);
-    ForGates([&](Size r, Size gate, Size) {
+    ForGates(part, [&](Size r, Size gate, Size) {
       const Size first = gate * units_;
       if (loop_.normalizes_inputs)
         Add(At(io_.inputs, gates_, step)[r], first, first + units_, z_[r]);

@@ -2,34 +2,41 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "cells/halves.h"
 #include "cells/normalization.h"
 #include "cells/zoneout.h"
 #include "engine/choice.h"
 #include "engine/gatewise.h"
+#include "engine/parts.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-// A product that runs at every step, with its scratch. An empty one stands for a matrix that the
-// loop does not have or does not need.
+// A product that runs at every step, with scratch for each part. An empty one stands for a matrix
+// that the loop does not have or does not need.
 class LoopProduct {
  public:
   LoopProduct() = default;
-  LoopProduct(Workspace& workspace, Size rows, std::unique_ptr<const Product> product)
-      : team_(&workspace.team),
-        rows_(rows),
-        product_(std::move(product)),
-        scratch_{workspace.Allocate<float>(product_->ScratchFloats(rows, team_->size()))} {}
+  LoopProduct(Workspace& workspace, const Parts& parts, std::unique_ptr<const Product> product)
+      : product_(std::move(product)) {
+    for (Size number = 0; number < parts.count(); ++number) {
+      const Size floats = product_->ScratchFloats(parts.rows(number), parts.seats());
+      scratch_.push_back({workspace.Allocate<float>(floats)});
+    }
+  }
 
   explicit operator bool() const { return product_ != nullptr; }
-  void Run(In x, Out y) { product_->Run(*team_, rows_, x, y, scratch_); }
+
+  // x and y are those of the whole batch.
+  void Run(const Part& part, In x, Out y) {
+    product_->Run(part.team, part.rows, x.At(part.first_row, 0), y.At(part.first_row, 0),
+                  scratch_[part.number]);
+  }
 
  private:
-  Team* team_ = nullptr;
-  Size rows_ = 0;
   std::unique_ptr<const Product> product_;
-  Scratch scratch_{};
+  std::vector<Scratch> scratch_;
 };
 
 // Steps are counted in the order in which the forward loop takes them.
@@ -43,7 +50,8 @@ class Stepper {
         gates_(loop.recurrent.outputs),
         c_(loop.lstm() ? units_ : 0),
         kept_(loop.cell == CellKind::kElman ? 0 : units_),
-        bands_(Spans::OfAtMost(loop.batch, std::max<Size>(4, CeilDiv(loop.batch, 16)))),
+        parts_(workspace.team, loop),
+        bands_(parts_.bands()),
         halves_(kHalves[static_cast<int>(loop.cell)]),
         zeros_(workspace.Allocate<float>(std::max(h_, gates_))) {
     Zero(zeros_, std::max(h_, gates_));
@@ -96,21 +104,21 @@ class Stepper {
 
   LoopProduct Prepare(const Matrix* matrix, bool transposed) const {
     if (!matrix || !loop_.steps || !loop_.batch) return {};
-    const Usage usage{transposed, loop_.batch, loop_.steps};
+    const Usage usage{transposed, parts_.most_rows(), loop_.steps * parts_.count()};
     if (matrix == &loop_.recurrent && loop_.gate_scales) {
-      return {workspace_, loop_.batch,
+      return {workspace_, parts_,
               std::make_unique<GatewiseProduct>(workspace_, *matrix, usage, loop_.gate_scales)};
     }
-    return {workspace_, loop_.batch, PrepareProduct(workspace_, *matrix, usage)};
+    return {workspace_, parts_, PrepareProduct(workspace_, *matrix, usage)};
   }
 
-  // Calls f(row, begin, end, band) over [batch][size]. A thread gets the units whose products it
-  // made.
+  // Calls f(row, begin, end, band) over a part of [batch][size]. A thread gets the units whose
+  // products it made.
   template <typename F>
-  void ForRows(Size size, const F& f) const {
-    const Spans spans{CeilDiv(size, kLine), workspace_.team.size()};
-    workspace_.team.For(spans.count * bands_.count, [&](Size task, int) {
-      const Size span = task / bands_.count, band = task % bands_.count;
+  void ForRows(const Part& part, Size size, const F& f) const {
+    const Spans spans{CeilDiv(size, kLine), part.team.size()};
+    part.team.For(spans.count * part.bands, [&](Size task, int) {
+      const Size span = task / part.bands, band = part.first_band + task % part.bands;
       const Size begin = spans.begin(span) * kLine;
       const Size end = std::min(size, spans.begin(span + 1) * kLine);
       for (Size row = bands_.begin(band); begin < end && row < bands_.begin(band + 1); ++row) {
@@ -119,10 +127,11 @@ class Stepper {
     });
   }
 
-  // Calls f(row, gate, band) for each whole gate of each row.
+  // Calls f(row, gate, band) for each whole gate of each row of a part.
   template <typename F>
-  void ForGates(const F& f) const {
-    workspace_.team.For(bands_.count, [&](Size band, int) {
+  void ForGates(const Part& part, const F& f) const {
+    part.team.For(part.bands, [&](Size task, int) {
+      const Size band = part.first_band + task;
       for (Size row = bands_.begin(band); row < bands_.begin(band + 1); ++row) {
         for (Size gate = 0; gate < loop_.gates(); ++gate) f(row, gate, band);
       }
@@ -144,7 +153,8 @@ class Stepper {
   const Loop& loop_;
   const Size h_, units_, gates_, c_;  // The sizes of h, m, the pre-activations and c.
   const Size kept_;                   // The size of a row of `cells`.
-  const Spans bands_;                 // A *band* is the rows of the batch that one task takes.
+  const Parts parts_;
+  const Spans bands_;
   const Half* const halves_;
   float* const zeros_;
 };

@@ -45,7 +45,8 @@ template <int V>
 
 inline void SingleGradient(Workspace& workspace, const Matrix& matrix, Size all_rows, In x, In dy,
                            float* result) {
-  const SingleLists lists(workspace, matrix, false, TallRows(all_rows));
+  const SingleLists lists(workspace, matrix, false, TallRows(all_rows),
+                          SingleLists::Holding::kPlaces);
   float* sums = workspace.Allocate<float>(lists.entries);
   const Out tile{workspace.Allocate<float>(matrix.inputs * lists.tall), lists.tall};
   Zero(sums, lists.entries);

@@ -41,8 +41,12 @@ class SingleLists {
     Size first;  // The number of its first entry.
   };
 
+  // What the lists say of each entry, besides its source.
+  enum class Holding { kWeights, kPlaces };
+
   // `tall` is the stride of the tiles that the lists will serve.
-  SingleLists(Workspace& workspace, const Matrix& matrix, bool transposed, Size tall)
+  SingleLists(Workspace& workspace, const Matrix& matrix, bool transposed, Size tall,
+              Holding holding)
       : tall(tall),
         sources(transposed ? matrix.outputs : matrix.inputs),
         targets(transposed ? matrix.inputs : matrix.outputs),
@@ -52,7 +56,7 @@ class SingleLists {
         windows(CeilDiv(sources, window)),
         regions_(workspace.Allocate<Region>(spans * windows)),
         segments_(workspace.Allocate<Segment>(spans * windows * span)) {
-    transposed ? List<true>(workspace, matrix) : List<false>(workspace, matrix);
+    transposed ? List<true>(workspace, matrix, holding) : List<false>(workspace, matrix, holding);
   }
 
   const Region& region(Size which_span, Size which_window) const {
@@ -62,7 +66,9 @@ class SingleLists {
   const Size tall, sources, targets, span, spans, window, windows;
   Size entries;
   std::uint16_t* source;  // Where each entry's source lies in its window of a tile, in floats.
-  std::int32_t* place;    // Where each entry's weight lies among the matrix's values.
+  // One of these two is null.
+  float* weight = nullptr;
+  std::int32_t* place = nullptr;  // Where each entry's weight lies among the matrix's values.
 
  private:
   static Size SpanLength(Size targets, Size threads) {
@@ -71,7 +77,7 @@ class SingleLists {
 
   // A task takes some of the matrix's columns: one span, or if transposed one window.
   template <bool kTransposed>
-  void List(Workspace& workspace, const Matrix& matrix) {
+  void List(Workspace& workspace, const Matrix& matrix, Holding holding) {
     const Size width = kTransposed ? window : span, tasks = kTransposed ? windows : spans;
     const auto column = [&](Size task) { return std::min(task * width, matrix.outputs); };
     Size* firsts = workspace.Allocate<Size>(tasks + 1);
@@ -83,7 +89,8 @@ class SingleLists {
     std::partial_sum(firsts, firsts + tasks + 1, firsts);
     entries = firsts[tasks];
     source = workspace.Allocate<std::uint16_t>(entries);
-    place = workspace.Allocate<std::int32_t>(entries);
+    if (holding == Holding::kWeights) weight = workspace.Allocate<float>(entries);
+    if (holding == Holding::kPlaces) place = workspace.Allocate<std::int32_t>(entries);
 
     const Size slot_count = RoundUp(spans * windows * span / tasks, kLine);
     Single* singles = workspace.Allocate<Single>(workspace.team.size() * most);
@@ -139,14 +146,23 @@ class SingleLists {
     for (Size i = 0, first = own.first; i < regions; ++i) {
       first = Order(kTransposed ? i * windows + task : task * windows + i, first, slots + i * span);
     }
+    constexpr Size kAhead = 160;
     const bool masked = matrix.kind == Kind::kMasked;
-    const Size outputs = matrix.outputs;
+    const auto place_of = [&, outputs = matrix.outputs](Size k) {
+      const Single single = own.singles[k];
+      return masked ? single.row * outputs + own.first_column + single.column : own.first + k;
+    };
     for (Size k = 0; k < own.count; ++k) {
       const Single single = own.singles[k];
       const std::int32_t next = slot(single)++;
       source[next] = kTransposed ? single.column * tall : of_row[single.row].offset;
-      place[next] =
-          masked ? single.row * outputs + own.first_column + single.column : own.first + k;
+      if (place) {
+        place[next] = place_of(k);
+        continue;
+      }
+      // A masked matrix is read in short stretches, which the processor does not foresee.
+      Prefetch(matrix.values, place_of(std::min(k + kAhead, own.count - 1)));
+      weight[next] = matrix.values[place_of(k)];
     }
     return true;
   }

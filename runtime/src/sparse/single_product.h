@@ -40,12 +40,8 @@ template <int V>
 class SingleProduct final : public Product {
  public:
   SingleProduct(Workspace& workspace, const Matrix& matrix, const Usage& usage)
-      : lists_(workspace, matrix, usage.transposed, TallRows(usage.rows)) {
-    float* weights = workspace.Allocate<float>(lists_.entries);
-    ForEachSingle(workspace.team, lists_,
-                  [&](Size k) { weights[k] = matrix.values[lists_.place[k]]; });
-    weights_ = weights;
-  }
+      : lists_(workspace, matrix, usage.transposed, TallRows(usage.rows),
+               SingleLists::Holding::kWeights) {}
 
   // Scratch holds one tall tile.
   Size ScratchFloats(Size, int) const override { return lists_.sources * lists_.tall; }
@@ -67,7 +63,7 @@ class SingleProduct final : public Product {
     WithConstant<kTallVectors>(CeilDiv(rows, kLanes), [&](auto vectors) {
       for (Size w = 0; w < lists_.windows; ++w) {
         const float* next = tile[(w + 1) % lists_.windows * lists_.window];
-        GatherRegion<vectors>(lists_.region(span, w), lists_.source, weights_,
+        GatherRegion<vectors>(lists_.region(span, w), lists_.source, lists_.weight,
                               tile[w * lists_.window], next, sums);
       }
     });
@@ -76,7 +72,6 @@ class SingleProduct final : public Product {
   }
 
   const SingleLists lists_;
-  const float* weights_;  // They are in the order of the lists.
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA
