@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-_BUNCH = 16  # The columns in a bunch.
+_BUNCH = 32  # The most columns in a bunch. A larger one means fewer turns, but more padding.
 _INPUTS = 64  # A column of a batch reads about this many inputs.
 
 
@@ -39,22 +39,28 @@ class Batches:
         """`kept` is `bool[rows, columns]`. The result is void if more than `capacity` are."""
         (rows, columns), depth = kept.shape, -(-_INPUTS // block[0])
         bunches = -(-columns // _BUNCH)
+        size = -(-columns // bunches)
         flags = tf.cast(kept, tf.int32)
         counts = tf.reduce_sum(flags, 0)
         order = tf.argsort(counts, direction="DESCENDING", stable=True)
         ranks = tf.math.invert_permutation(order)
-        own = (tf.gather(counts, order[::_BUNCH]) + depth - 1) // depth
+        own = (tf.gather(counts, order[::size]) + depth - 1) // depth
         # A bunch's longest column is no longer than the mean of the bunch before it.
-        most = capacity // (_BUNCH * depth) + rows // depth + bunches + 2
+        most = capacity // (size * depth) + rows // depth + bunches + 2
         place = tf.cumsum(flags, 0, exclusive=True)
-        batch = tf.gather(tf.cumsum(own, exclusive=True), ranks // _BUNCH) + place // depth
-        last = most * _BUNCH * depth - 1
-        slots = tf.minimum((batch * _BUNCH + ranks % _BUNCH) * depth + place % depth, last)
+        batch = tf.gather(tf.cumsum(own, exclusive=True), ranks // size) + place // depth
+        last = most * size * depth - 1
+        slots = tf.minimum((batch * size + ranks % size) * depth + place % depth, last)
         slots = tf.where(kept, slots, last)
         row_of = _by_slot(slots, tf.range(rows)[:, None] + tf.zeros_like(slots), rows, last + 1)
         bunch_of = tf.reduce_sum(tf.cast(tf.range(most)[:, None] >= tf.cumsum(own), tf.int32), 1)
-        row_of = tf.reshape(row_of, [most, _BUNCH, depth])
+        row_of = tf.reshape(row_of, [most, size, depth])
         return cls(block, slots, row_of, bunch_of, order, ranks, tf.reduce_sum(own))
+
+    @property
+    def size(self) -> int:
+        """The columns in each bunch."""
+        return self.rows.shape[1]
 
     def pack(self, blocks: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         """Lays out `blocks[numbers[row, column]]` as `[batches, bunch, width, depth · height]`."""
@@ -74,10 +80,10 @@ class Batches:
             bunch = tf.gather(self.bunches, batch)
             return _with_entry(sums, bunch, tf.gather(sums, bunch) + term)
 
-        bunches = -(-self.slots.shape[1] // _BUNCH)
+        bunches = -(-self.slots.shape[1] // self.size)
         wide = tf.float32 if x.dtype.size == 2 else x.dtype
-        sums = self._loop(add, tf.zeros([bunches, _BUNCH, width, examples], wide))
-        y = tf.gather(tf.reshape(sums, [bunches * _BUNCH, width, examples]), self.ranks)
+        sums = self._loop(add, tf.zeros([bunches, self.size, width, examples], wide))
+        y = tf.gather(tf.reshape(sums, [bunches * self.size, width, examples]), self.ranks)
         return tf.cast(
             tf.transpose(tf.reshape(y, [self.slots.shape[1] * width, examples])), x.dtype
         )
@@ -87,24 +93,29 @@ class Batches:
         read, (height, width), examples = self._reader(x), self.block, tf.shape(x)[0]
         columns = self.slots.shape[1]
         by_column = tf.transpose(tf.reshape(dy, [examples, columns, width]), [1, 0, 2])
-        order = tf.reshape(tf.pad(self.order, [(0, -columns % _BUNCH)]), [-1, _BUNCH])
+        order = tf.reshape(tf.pad(self.order, [(0, -columns % self.size)]), [-1, self.size])
 
         def write(batch: tf.Tensor, sums: tf.Tensor) -> tf.Tensor:
             given = tf.gather(by_column, tf.gather(order, tf.gather(self.bunches, batch)))
             return _with_entry(sums, batch, tf.matmul(read(batch), given))
 
         most, _, depth = self.rows.shape
-        sums = self._loop(write, tf.zeros([most, _BUNCH, depth * height, width], x.dtype))
+        sums = self._loop(write, tf.zeros([most, self.size, depth * height, width], x.dtype))
         return tf.reshape(sums, [-1, height, width])
 
     def _reader(self, x: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
         """A function from a batch to its inputs, `[bunch, depth · height, examples]`."""
         rows, height, examples = self.slots.shape[0], self.block[0], tf.shape(x)[0]
-        table = tf.reshape(
-            tf.pad(tf.transpose(x), [(0, height), (0, 0)]), [rows + 1, height, examples]
-        )
-        sizes = [_BUNCH, self.rows.shape[2] * height, examples]
-        return lambda batch: tf.reshape(tf.gather(table, tf.gather(self.rows, batch)), sizes)
+        # A row of zeros for the padding would be simpler, but XLA transposes slowly into a pad.
+        table = tf.reshape(tf.transpose(x), [rows, height, examples])
+
+        def read(batch: tf.Tensor) -> tf.Tensor:
+            wanted = tf.gather(self.rows, batch)
+            found = tf.gather(table, tf.minimum(wanted, rows - 1))
+            found = tf.where(wanted[..., None, None] < rows, found, tf.zeros([], x.dtype))
+            return tf.reshape(found, [self.size, self.rows.shape[2] * height, examples])
+
+        return read
 
     def _loop(
         self, step: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], sums: tf.Tensor
