@@ -19,7 +19,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 _BUNCH = 32  # The most columns in a bunch. A larger one means fewer turns, but more padding.
-_INPUTS = 64  # A column of a batch reads about this many inputs.
+_INPUTS = 128  # A column of a batch reads about this many inputs.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,22 +51,27 @@ class DenseWeights {
       std::memcpy(bytes, words, 4 * matrix.words());
       return;
     }
-    const Size units = matrix.units(), width = matrix.width;
-    std::uint64_t pending = 0;
-    Size filled = 0, column = 0;
-    for (Size group = 0; group < matrix.groups; ++group) {
-      for (Size unit = 0; unit < units; unit += width, ++column) {
-        const std::uint64_t bit = words[column / 32] >> column % 32 & 1;
-        for (Size left = std::min(width, units - unit); left > 0; left -= 32) {
-          const Size count = std::min<Size>(left, 32);
-          pending |= ((bit << count) - bit) << filled;
-          if ((filled += count) < 32) continue;
-          std::memcpy(bytes, &pending, 4);
-          bytes += 4, pending >>= 32, filled -= 32;
-        }
+    const Size units = matrix.units(), width = matrix.width, columns = matrix.grid_columns();
+    const Size group_columns = matrix.group_columns();
+    Size group = 0;
+    for (Size first = 0; first < columns; first += 32) {
+      for (std::uint32_t bits = words[first / 32]; bits; bits &= bits - 1) {
+        const Size column = first + __builtin_ctz(bits);
+        if (column >= columns) return;
+        while (column >= (group + 1) * group_columns) ++group;
+        const Size unit = (column - group * group_columns) * width;
+        SetBits(bytes, group * units + unit, std::min(width, units - unit));
       }
     }
-    std::memcpy(bytes, &pending, 4);
+  }
+
+  static void SetBits(std::uint8_t* bytes, Size first, Size count) {
+    for (const Size end = first + count; first < end; first += count) {
+      count = std::min(end - first, 32 - first % 32);
+      std::uint8_t* place = bytes + first / 32 * 4;
+      const std::uint32_t word = Load<std::uint32_t>(place) | ~0u >> (32 - count) << first % 32;
+      std::memcpy(place, &word, 4);
+    }
   }
 
   const float* values_;

@@ -143,20 +143,14 @@ class SparseTransposed final : public Product {
       ToTile(dy.At(row, panel.feature), count, panel.count, {given, kTile});
       for (Size r = 0; r < count; ++r) Prefetch(dy[row + r], next);
       float* tile = sums + row * pattern_.inputs();
-      // The values of dy that a pass holds take half of the registers.
-      const auto scatter = [&](auto vectors, Size first) {
+      WithConstant<2>(CeilDiv(count, kLanes), [&](auto vectors) {
+        // The values of dy that a pass holds take half of the registers.
         constexpr int kWidth = std::min<int>(W, kRegisters / 2 / vectors);
         for (Size j = 0; j < panel.count; j += kWidth) {
           const Strip& strip = strips[j / W];
-          Scatter<kWidth, vectors>(strip, values_ + strip.offset + j % W, given + j * kTile + first,
-                                   tile + first);
+          Scatter<kWidth, vectors>(strip, values_ + strip.offset + j % W, given + j * kTile, tile);
         }
-      };
-      if (count > kLanes && (kRegisters < 32 || W < kPanel)) {
-        scatter(std::integral_constant<int, 2>{}, 0);
-      } else {
-        for (Size r = 0; r < count; r += kLanes) scatter(std::integral_constant<int, 1>{}, r);
-      }
+      });
     }
   }
 
