@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import keras
+import numpy as np
 from keras.layers import Layer
 
 from compressproj.converting import compressing
 from compressproj.converting.narrowing.narrow import narrow
-from compressproj.models import checking, tree
+from compressproj.models import checking, copying, tree
 from compressproj.models.nests import Nest
 from compressproj.reporting import peers, timing
 from compressproj.reporting.rows import Row
@@ -65,7 +66,7 @@ class Comparison:
             self.notes.append(f"{name} has no shipped time. {error}")
 
     def add_dense_int8(self) -> None:
-        self.add_model(INT8, "dense", self._dense.model)
+        self._add_control(INT8, "dense", self._dense.model)
 
     def add_peers(self, interpreter: str) -> None:
         try:
@@ -96,9 +97,9 @@ class Comparison:
             with warnings.catch_warnings(action="ignore"):
                 kept = math.sqrt(wanted / whole)  # The work falls with the square of the width.
                 trial = narrow(self._dense.model, 1 - kept, sample=self._sample)
-                reached = _brief(self._in_int8(trial).timed(self._timed)) / whole
+                reached = _brief(self._in_int8(_without_zeros(trial)).timed(self._timed)) / whole
                 kept **= min(max(math.log(wanted / whole) / math.log(min(reached, 0.95)), 0.5), 2)
-                self.add_model(
+                self._add_control(
                     NARROW, "narrow", narrow(self._dense.model, 1 - kept, sample=self._sample)
                 )
         except ValueError as error:
@@ -125,6 +126,14 @@ class Comparison:
             "files": _with_gains(files),
             "notes": self.notes,
         }
+
+    def _add_control(self, name: str, role: str, model: Layer) -> None:
+        """The int8 kernels skip zeros, so a model that was made dense is timed without its own."""
+        before = len(self.entries)
+        self.add_model(name, role, model)
+        if len(self.entries) > before and (filled := _without_zeros(model)) is not model:
+            timed = self._in_int8(filled).timed(self._timed)
+            self.entries[-1] = self.entries[-1]._replace(timed=timed)
 
     def _in_int8(self, model: Layer) -> RuntimeFile:
         return RuntimeFile.of(model, quantize="int8", sample=self._sample, check=False)
@@ -225,6 +234,26 @@ def made_dense(model: Layer) -> Layer:
             if (plan := compressed_matrices(model))
             else model
         )
+
+
+def _without_zeros(model: Layer) -> Layer:
+    """A copy of a dense model whose zero weights are just large enough to outlast int8.
+
+    If it has none, that is the model itself.
+    """
+    if all(np.all(np.asarray(variable)) for variable in _matrix_variables(model)):
+        return model
+    copy, rng = copying.replaced(model, {}), np.random.default_rng(0)
+    for variable in _matrix_variables(copy):
+        weights = np.array(np.asarray(variable))
+        zeros, least = weights == 0, float(np.abs(weights).max(initial=0)) / 100
+        weights[zeros] = rng.choice([-least, least], np.count_nonzero(zeros))
+        variable.assign(weights)
+    return copy
+
+
+def _matrix_variables(model: Layer) -> list[keras.Variable]:
+    return [w for w in model.weights if len(w.shape) > 1 and "float" in str(w.dtype)]
 
 
 def _weights(model: Layer) -> int:

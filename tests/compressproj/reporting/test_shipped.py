@@ -59,6 +59,24 @@ def test_files_are_scored_and_timed_beside_the_controls(rng, monkeypatch, export
     assert page.index("Quality against shipped time") < page.index("Quality against size")
 
 
+@pytest.mark.parametrize("structure", [cp.Pruned(0.8), cp.BlockDiagonal(4)], ids=repr)
+def test_the_dense_control_of_a_compressed_baseline_is_timed_without_zeros(
+    rng, monkeypatch, structure
+):
+    """The int8 kernels skip zeros, which would credit int8 with the gain of the compression."""
+    monkeypatch.setattr(RuntimeFile, "timed", lambda file, sample: file.model)
+    small, x = cp.compress(tagger(), {"lstm*": structure}), normal(rng, 2, 5, 16)
+    before = small(x)
+    comparison = shipped.Comparison(small, x)
+    comparison.add_dense_int8()
+
+    control = comparison.entries[-1]
+    for matrix in (np.abs(w) for w in control.timed.get_weights() if w.ndim == 2):
+        assert np.mean(np.round(127 * matrix / matrix.max()) == 0) < 0.02
+    assert_close(control.scored.twin(x), before)
+    assert_close(small(x), before)
+
+
 @pytest.mark.slow
 def test_the_stock_files_compute_the_model(rng):
     pytest.importorskip("onnxruntime")
