@@ -55,12 +55,15 @@ class DenseWeights {
     const Size group_columns = matrix.group_columns();
     Size group = 0;
     for (Size first = 0; first < columns; first += 32) {
-      for (std::uint32_t bits = words[first / 32]; bits; bits &= bits - 1) {
-        const Size column = first + __builtin_ctz(bits);
+      // Neighbouring blocks that are kept, and lie in one group, are set together.
+      for (std::uint64_t bits = words[first / 32]; bits;) {
+        const Size lowest = __builtin_ctzll(bits), column = first + lowest;
         if (column >= columns) return;
         while (column >= (group + 1) * group_columns) ++group;
-        const Size unit = (column - group * group_columns) * width;
-        SetBits(bytes, group * units + unit, std::min(width, units - unit));
+        const Size within = column - group * group_columns, unit = within * width;
+        const Size run = std::min<Size>(__builtin_ctzll(~(bits >> lowest)), group_columns - within);
+        SetBits(bytes, group * units + unit, std::min(run * width, units - unit));
+        bits &= ~std::uint64_t{0} << (lowest + run);
       }
     }
   }
