@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import keras
 import numpy as np
 
+from compressproj.core import deadline
 from compressproj.core.theta import Arrays, prefixed
 from compressproj.layers import StructuredLayer, counterparts, initial
 from compressproj.layers.base import one_or_each
@@ -154,6 +155,7 @@ class Conversion:
         self.replacements[id(layer)] = new
 
     def _fit(self, name: str, structure: Structure, held: Held) -> Arrays:
+        deadline.check()
         matrix, kept = held.dense(), held.unpruned()
         fitted = Held.fitted(structure, matrix, held.shape, kept)
         self._refitted |= isinstance(held.source, StructuredLayer) and structure != Dense()
