@@ -18,7 +18,7 @@ from keras.layers import Layer
 
 from compressproj.backend import tracing
 from compressproj.layers.weight import Weight
-from compressproj.models import comparing, internals, samples, signatures, tree
+from compressproj.models import batches, comparing, internals, samples, signatures, tree
 from compressproj.models.nests import Nest
 from compressproj.models.recording import Call, CallError, record, record_run
 
@@ -209,13 +209,29 @@ def _batches(model: Layer, sample: Nest, specs: Nest) -> Iterator[Nest]:
         return
     guesses = signatures.guessed_specs(model) if specs is None else [specs]
     if sample is not None:
-        known = guesses[0] if len(guesses) == 1 else None
-        for inputs in samples.from_sample(sample, known):
+        for inputs in samples.few_then_all(_runnable(model, batches.first(model, sample))):
             if specs is None or signatures.fit(inputs, specs):
                 yield inputs
     for guess in guesses:
         for inputs in samples.seeded(guess, internals.all_layers(model), shorten=specs is None):
             yield inputs
+
+
+def _runnable(model: Layer, batch: Nest) -> Nest:
+    """A batch may have other sizes than those declared, if the model runs on it."""
+    declared = signatures.declared_specs(model)
+    pairs = zip(keras.tree.flatten(declared), keras.tree.flatten(batch), strict=False)
+    if all(s is None or x is None or s.shape[1:].is_compatible_with(x.shape[1:]) for s, x in pairs):
+        return batch
+    try:
+        run(model, batch)
+    except Exception as error:
+        shapes = [tuple(x.shape) for x in keras.tree.flatten(batch) if x is not None]
+        raise ValueError(
+            f"{model.name!r} does not run on a sample of the shapes {shapes} ({one_line(error)}); "
+            f"give one of the shapes {[tuple(s.shape) for s in keras.tree.flatten(declared)]}."
+        ) from None
+    return batch
 
 
 def _first_difference(answer: Answer, copy: Layer) -> str:

@@ -18,29 +18,28 @@ _MOST_NUMBERS = 2**24  # No made-up input holds more.
 _map = keras.tree.map_structure
 
 
-def from_sample(sample: Nest, specs: Nest = None) -> Iterator[Nest]:
-    """The first rows of a user's batch, and then all of it, in the dtypes of any `specs`."""
-    whole = _map(as_tensor, sample)
-    given, declared = keras.tree.flatten(whole), keras.tree.flatten(specs)
-    if specs is not None and len(given) == len(declared):
-        given = [
-            x if x is None or tf.string in (x.dtype, spec.dtype) else tf.cast(x, spec.dtype)
-            for x, spec in zip(given, declared, strict=True)
-        ]
-        whole = keras.tree.pack_sequence_as(whole, given)
+def few_then_all(batch: Nest) -> Iterator[Nest]:
+    """The first rows of a batch, and then all of it."""
+    given = keras.tree.flatten(batch)
     if all(isinstance(x, tf.Tensor) and x.shape.rank and len(x) > ROWS for x in given):
-        yield _map(lambda x: x[:ROWS], whole)
-    yield whole
+        yield _map(lambda x: x[:ROWS], batch)
+    yield batch
 
 
-def as_tensor(x: ArrayLike | None) -> tf.Tensor | None:
-    """NumPy's float64 becomes float32, as it does when a Keras model is called on it."""
-    if x is None or tf.is_tensor(x):
-        return x
+def as_tensor(x: ArrayLike | None, dtype: str | None = None) -> tf.Tensor | None:
+    """Without a `dtype`, NumPy's float64 becomes float32, as when a Keras model is called on it."""
+    if x is None:
+        return None
     if hasattr(x, "toarray"):  # A matrix of scipy.sparse has this.
-        return tf.sparse.from_dense(as_tensor(x.toarray()))
-    array = np.asarray(x)
-    return tf.convert_to_tensor(array.astype(np.float32) if array.dtype == np.float64 else array)
+        return tf.sparse.from_dense(as_tensor(x.toarray(), dtype))
+    tensor = x if tf.is_tensor(x) else tf.convert_to_tensor(np.asarray(x))
+    if dtype is None:
+        return (
+            tf.cast(tensor, "float32") if tensor is not x and tensor.dtype == "float64" else tensor
+        )
+    if (tensor.dtype == tf.string) != (dtype == "string"):
+        raise TypeError(f"{tensor.dtype.name} cannot be cast to {dtype}.")
+    return tf.cast(tensor, dtype)
 
 
 def seeded(specs: Nest, layers: Sequence[Layer], *, shorten: bool = False) -> Iterator[Nest]:

@@ -19,15 +19,26 @@ class Arguments(NamedTuple):
     by_name: dict[str, Nest]
 
 
+def declared_inputs(model: Layer) -> Nest:
+    """The model's `keras.Input`s, nested as it takes them. None if it declares none."""
+    if isinstance(model, keras.Function):
+        return model.input
+    try:
+        return model.inputs[0] if isinstance(model, keras.Sequential) else None
+    except (AttributeError, ValueError):  # The model was never given a shape.
+        return None
+
+
 def declared_specs(model: Layer) -> Nest:
     """None for a model that declares no inputs."""
-    return next((_map(_spec, inputs) for inputs in _declared(model)), None)
+    declared = declared_inputs(model)
+    return None if declared is None else _map(_spec, declared)
 
 
 def input_specs(model: Layer, sample: Nest = None) -> Nest:
-    """The specs that the model declares, or else those of `sample` with any batch size."""
-    if declared := _declared(model):
-        return _map(lambda x: tf.TensorSpec(x.shape, x.dtype), declared[0])
+    """The specs that the model declares, or else those of a batch with any number of examples."""
+    if (declared := declared_inputs(model)) is not None:
+        return _map(lambda x: tf.TensorSpec(x.shape, x.dtype), declared)
     if sample is not None:
         tensors = _map(samples.as_tensor, sample)
         return _map(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), tensors)
@@ -36,8 +47,8 @@ def input_specs(model: Layer, sample: Nest = None) -> Nest:
 
 def guessed_specs(model: Layer) -> list[Nest]:
     """The specs that the model declares. Or else its built shapes, with floats and with ids."""
-    if declared := _declared(model):
-        return [_map(_spec, declared[0])]
+    if (declared := declared_specs(model)) is not None:
+        return [declared]
     shapes = internals.built_shapes(model)
 
     def specs(dtype: str) -> Nest:
@@ -66,15 +77,6 @@ def made_up(specs: Nest, batch: int = 1, unknown: int = 32) -> Nest:
         return tf.cast(values, spec.dtype)
 
     return _map(draw, specs)
-
-
-def _declared(model: Layer) -> list[Nest]:
-    if isinstance(model, keras.Function):
-        return [model.input]
-    try:
-        return model.inputs[:1] if isinstance(model, keras.Sequential) else []
-    except (AttributeError, ValueError):  # The model was never given a shape.
-        return []
 
 
 def _spec(x: keras.KerasTensor) -> tf.TypeSpec:

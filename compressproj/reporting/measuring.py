@@ -15,6 +15,7 @@ from compressproj.backend import tracing
 from compressproj.converting import compressing
 from compressproj.converting.tfmot import from_tfmot, is_legacy
 from compressproj.models import checking, tree
+from compressproj.models.batches import Batches
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
 from compressproj.reporting import inventory, loops, state, stored, timing
@@ -47,7 +48,8 @@ def report(
         baseline: The model to compare with, usually the dense original. If `model` is a checkpoint
             or from Lingvo, the baseline must be one of those too. Without a baseline, ratios are
             against the first model.
-        sample: A batch of inputs, on which times are measured. Without one, nothing is timed.
+        sample: A batch of inputs, on which times are measured, or a dataset, whose first batch is
+            timed. Without one, nothing is timed.
         evaluate: A function from a model to its quality, as a number or as `{name: number}`.
         training: Whether to time the forward pass with its gradients too, besides inference.
         shipped: Whether, given a `sample`, each model is also exported in int8, timed and scored.
@@ -91,14 +93,15 @@ def report(
         for name in models
     }
     if sample is not None:
+        timed = Batches(next(iter(models.values())), sample).first(cut=False)
         with state.preserved(*models.values()):
-            _time(models, arms, as_tensors(sample), training)
+            _time(models, arms, timed, training)
     if evaluate:
         for name, each in models.items():
             arms[name]["metric"] = quality(evaluate, each)
-    shapes = keras.tree.map_structure(lambda x: list(np.shape(x)), sample)
     summary = "No sample was given, so nothing was timed."
     if sample is not None:
+        shapes = keras.tree.map_structure(lambda x: list(x.shape), timed)
         summary = (
             f"Times are for one batch of the shape {shapes}; training is without an optimizer."
         )

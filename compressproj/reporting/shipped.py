@@ -12,6 +12,7 @@ from keras.layers import Layer
 from compressproj.converting import compressing
 from compressproj.converting.narrowing.narrow import narrow
 from compressproj.models import checking, copying, tree
+from compressproj.models.batches import Batches
 from compressproj.models.nests import Nest
 from compressproj.reporting import peers, timing
 from compressproj.reporting.rows import Row
@@ -43,12 +44,12 @@ class Comparison:
     def __init__(self, baseline: Layer, sample: Nest, timed: Nest = None) -> None:
         """Raises `ValueError` or `ImportError` if the runtime cannot run `baseline`.
 
-        Controls are fitted on the `sample`. That is timed too, unless other inputs are given.
+        Controls are fitted on the `sample`. Its first batch is timed, unless another is given.
         """
         self.entries: list[Entry] = []
         self.notes: list[str] = []
         self._baseline, self._sample = baseline, sample
-        self._timed = sample if timed is None else timed
+        self._timed = Batches(baseline, sample).first(cut=False) if timed is None else timed
         self._dense = RuntimeFile.of(made_dense(baseline), sample=sample, check=False)
         self.add(DENSE, "dense", self._dense)
 

@@ -51,11 +51,11 @@ def _kind(path: Path) -> str:
     raise ValueError(f"{path} {cause}; give a run folder, a model file, an export or a checkpoint.")
 
 
-def _read_sample(path: Path) -> list[np.ndarray]:
-    """One array for each input."""
+def _read_sample(path: Path) -> dict[str, np.ndarray]:
+    """One array for each input, under its name in the file."""
     try:
         loaded = np.load(path, "r")  # A mapped file of a false size allocates nothing.
-        return [loaded] if isinstance(loaded, np.ndarray) else list(loaded.values())
+        return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except (
         ValueError,
         OSError,
@@ -70,9 +70,11 @@ def _read_sample(path: Path) -> list[np.ndarray]:
         ) from None
 
 
-def _inputs(specs: Nest, sample: list[np.ndarray] | None) -> Nest:
-    if not sample:
+def _inputs(specs: Nest, names: list[str], named: dict[str, np.ndarray] | None) -> Nest:
+    """The arrays go by the inputs' `names` if they have those, and else by their order."""
+    if not named:
         return signatures.made_up(specs)
+    sample = [named[name] for name in (names if set(names) == set(named) else named)]
     flat = tf.nest.flatten(specs)
     pairs = list(zip(flat, sample, strict=False))
     if len(flat) != len(sample) or not all(
@@ -90,14 +92,19 @@ def _inputs(specs: Nest, sample: list[np.ndarray] | None) -> Nest:
     )
 
 
-def _models(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
+def _models(paths: dict[str, Path], sample: dict[str, np.ndarray] | None) -> Report:
     models = {name: _load(path) for name, path in paths.items()}
     try:
-        specs = signatures.input_specs(models["model"], sample and sample[0])
+        specs = signatures.input_specs(models["model"], sample and next(iter(sample.values())))
     except ValueError:
         return measuring.report(**models)
+    names = [
+        x.name
+        for x in tf.nest.flatten(signatures.declared_inputs(models["model"]))
+        if x is not None
+    ]
     try:
-        return measuring.report(**models, sample=_inputs(specs, sample))
+        return measuring.report(**models, sample=_inputs(specs, names, sample))
     except tf.errors.InvalidArgumentError as error:
         cause = " ".join(error.message.split())[:300]
         raise ValueError(
@@ -163,9 +170,9 @@ def _is_too_large(path: Path) -> bool:
     return described > saving.MAX_CONFIG_BYTES or unpacked > saving.MAX_BYTES
 
 
-def _exports(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
+def _exports(paths: dict[str, Path], sample: dict[str, np.ndarray] | None) -> Report:
     opened = {name: interpreters.Export(path) for name, path in paths.items()}
-    inputs = _inputs(opened["model"].specs, sample)
+    inputs = _inputs(opened["model"].specs, sorted(opened["model"].specs), sample)
     times = timing.interleaved({name: export.bound(inputs) for name, export in opened.items()})
     blank: Row = inventory.totals([]) | {
         "parameters": None,
@@ -184,7 +191,7 @@ def _exports(paths: dict[str, Path], sample: list[np.ndarray] | None) -> Report:
     return Report.of(f"Compression report: {paths['model'].name}", summary, arms)
 
 
-def _checkpoints(paths: dict[str, Path], _: list[np.ndarray] | None) -> Report:
+def _checkpoints(paths: dict[str, Path], _: dict[str, np.ndarray] | None) -> Report:
     contents = {name: stored.contents(checkpoints.read(path)) for name, path in paths.items()}
     return measuring.of_weights(paths["model"].name, contents)
 

@@ -12,6 +12,7 @@ from compressproj.converting import compressing, rounding
 from compressproj.core.values import one_of, whole_number
 from compressproj.layers import StructuredLayer
 from compressproj.models import checking, signatures, tree
+from compressproj.models.batches import Batches
 from compressproj.models.nests import Nest
 from compressproj.shipping.formats import Format, Request
 from compressproj.shipping.onnx_file import Onnx
@@ -96,7 +97,9 @@ def export(
         raise ValueError(
             f"{Path(path)} holds something other than a {format} export; choose another path."
         )
-    specs = signatures.input_specs(model, sample)
+    batches = None if sample is None else Batches(model, sample)
+    first = batches and batches.first()
+    specs = signatures.input_specs(model, first)
     shortfalls.warn_if_unfinished(model, "Exporting a model before its schedules have finished.")
     if rounding.has_rounding(model):
         if not quantize:
@@ -106,12 +109,12 @@ def export(
     ours = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
     frozen = _frozen(ours, kind)
     if check:
-        checking.check_copy(model, frozen, sample, "export")
+        checking.check_copy(model, frozen, first, "export")
     request = Request(
         model=ours,
         frozen=frozen,
         specs=specs,
-        sample=sample,
+        sample=batches,
         streaming=streaming,
         steps=steps,
         int8=bool(quantize),

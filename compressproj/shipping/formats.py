@@ -12,6 +12,7 @@ from keras.layers import Layer
 from compressproj.backend import tracing
 from compressproj.core.theta import Arrays
 from compressproj.models import checking, nests, tree
+from compressproj.models.batches import Batches
 from compressproj.models.graph import Graph
 from compressproj.models.nests import Nest
 from compressproj.models.recording import CallError
@@ -30,7 +31,7 @@ class Request:
     model: Layer
     frozen: Layer
     specs: Nest
-    sample: Nest
+    sample: Batches | None
     streaming: bool
     steps: int | None
     int8: bool

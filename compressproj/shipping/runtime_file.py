@@ -48,9 +48,8 @@ class Runtime(ProgramFormat):
             raise self.refusal(frozen.name, frozen, f"it does not run ({error})") from None
 
     def in_int8(self, answer: checking.Answer | None) -> bytes:
-        sample = runtime_int8.rows_of(self.request.sample, self.graph.specs)
         tested = [np.asarray(x) for x in keras.tree.flatten(answer.inputs)] if answer else None
-        return self.content(runtime_int8.quantized(self, sample, tested))
+        return self.content(runtime_int8.quantized(self, tested))
 
 
 def _numbered(nest: Nest) -> Nest:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from compressproj.models import comparing, samples
-from compressproj.models.nests import Nest
+from compressproj.models import comparing
 from compressproj.shipping.program import file, quantizing
 from compressproj.shipping.program import operations as op
 from compressproj.shipping.program.matrices import Multiplication, Stages, StoredMatrix
@@ -21,14 +20,7 @@ _LARGE_ERROR = 0.1
 Inputs = list[np.ndarray]
 
 
-def rows_of(sample: Nest, specs: Nest) -> Inputs | None:
-    if sample is None:
-        return None
-    *_, whole = samples.from_sample(sample, specs)
-    return [np.asarray(x[:MOST_ROWS]) for x in keras.tree.flatten(whole)]
-
-
-def quantized(format: ProgramFormat, sample: Inputs | None, tested: Inputs | None) -> Program:
+def quantized(format: ProgramFormat, tested: Inputs | None) -> Program:
     """The format's program in int8. `tested` are the inputs on which its floats were checked.
 
     One warning names the matrices that stay in float32, and says so if the outputs move far.
@@ -41,6 +33,8 @@ def quantized(format: ProgramFormat, sample: Inputs | None, tested: Inputs | Non
         for candidate in quantizer.candidates
         if not candidate.in_int8
     ]
+    given = format.request.sample
+    sample = given and [np.asarray(x[:MOST_ROWS]) for x in keras.tree.flatten(given.first())]
     inputs = sample or tested
     if inputs and (expected := format.results(format.content(format.program), inputs)):
 

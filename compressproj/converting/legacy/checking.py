@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
@@ -25,7 +24,7 @@ from compressproj.converting.legacy.old import (
     unwrapped,
 )
 from compressproj.converting.legacy.tensors import Concrete, Nest
-from compressproj.models import checking, comparing, internals, recording, samples, tree
+from compressproj.models import batches, checking, comparing, internals, recording, samples, tree
 from compressproj.models.internals import Layer
 
 _REMEDY = (
@@ -38,7 +37,7 @@ def check(old: OldModel, new: keras.Model, migration: Migration, sample: Any) ->
     """Raises `ValueError` if `new`, a copy of `migration.model`, computes something else."""
     # An op that has a seed counts its draws, under that seed and the global one.
     with patched(context.context(), "_seed", 0x5EED):
-        if (answer := _answer(old, sample)) is not None:
+        if (answer := _answer(old, batches.first(new, sample))) is not None:
             _compare(old, new, migration, *answer)
 
 
@@ -80,29 +79,19 @@ def _refusal(layer: str, cause: str) -> Refusal:
     return Refusal(f"Cannot convert the layer {layer!r}: once converted, {cause}. {_REMEDY}")
 
 
-def _answer(old: OldModel, sample: Any) -> tuple[Nest[Concrete], Nest[Concrete]] | None:
+def _answer(old: OldModel, batch: Any) -> tuple[Nest[Concrete], Nest[Concrete]] | None:
     """Returns the first batch on which `old` runs and stays finite, with its outputs."""
     if not tf.executing_eagerly():
         return None
     specs = input_specs(old)
-    given = () if sample is None else samples.from_sample(_arranged(old, sample, specs), specs)
-    for batches in (given, samples.seeded(specs, all_layers(old))):
-        for inputs in batches:
+    given = () if batch is None else samples.few_then_all(batch)
+    for tried in (given, samples.seeded(specs, all_layers(old))):
+        for inputs in tried:
             with contextlib.suppress(Exception):  # An error means that the batch does not fit.
                 outputs = _run(old, inputs)
                 if comparing.is_finite(outputs):
                     return inputs, outputs
     return None
-
-
-def _arranged(old: OldModel, sample: Any, specs: Nest[tf.TypeSpec]) -> Any:
-    """Nests `sample` as `specs` are. tf_keras also takes a dict by name, or a tuple for a list."""
-    if not is_graph(old):
-        return sample
-    if isinstance(sample, list) and not tf.nest.is_nested(specs) and len(sample) != 1:
-        return np.asarray(sample)
-    flat = old._flatten_to_reference_inputs(sample)
-    return tf.nest.pack_sequence_as(specs, flat) if len(flat) == len(old.inputs) else sample
 
 
 def _run(old: OldModel, inputs: Nest[Concrete], seed: int = 1) -> Nest[Concrete]:
