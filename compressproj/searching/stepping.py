@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 from keras.layers import Layer
 
-from compressproj.backend.tracing import arrays
 from compressproj.converting import compressing
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, places
 from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.narrower import Narrower
-from compressproj.core.theta import prefixed
 from compressproj.models import batches, tree
 from compressproj.models.nests import Nest
 from compressproj.searching import forms
@@ -126,12 +124,10 @@ class Stepper:
             self._watch()
             survey = Survey.of(Twin(model), self._sample, plan, self._kinds)
         small = compressing.compress(model, plan, check=False)
-        for name, (layer, matrix) in places(small).items():
+        for name, place in places(small).items():
             if name in plan and name in survey.moments:
                 self._watch()
-                structure, shape, theta, _ = layer.held(matrix)
-                fitted = structure.calibrated(arrays(theta), shape, survey.objective(name))
-                layer.assign(prefixed(matrix, fitted))
+                survey.fit(name, place)
         return Version(small, layout)
 
     def _width_moves(self) -> Iterator[tuple[Move, float]]:

@@ -67,7 +67,7 @@ def whitened(
 def whitened_svd(goal: Objective, rank: int) -> tuple[np.ndarray, np.ndarray]:
     """The two factors of that rank whose product has the least error."""
     roots = np.sqrt(goal.importance / goal.importance.mean())
-    white = goal.gram.through(np.sqrt, goal.target * goal.scales)
+    white = goal.gram.through(np.sqrt, goal.target * goal.gram.norms * roots)
     _, values, right = np.linalg.svd(white, full_matrices=False)
     # The factors share each singular value, which keeps both in a range that int8 can hold.
     shares = np.sqrt(np.maximum(values[:rank], 1e-6 * values[0] or 1))

@@ -11,7 +11,8 @@ import numpy as np
 class Gram:
     """XᵀX over the count of rows, for a matrix's inputs X. It is positive definite.
 
-    `values` may be the diagonal alone, for inputs that are taken to be uncorrelated.
+    `values` may be the diagonal alone, for inputs that are taken to be uncorrelated. Inputs that
+    lie far from zero are all but parallel, so only float64 can tell them apart.
     """
 
     values: np.ndarray
@@ -20,30 +21,28 @@ class Gram:
     def norms(self) -> np.ndarray:
         """The root mean square of each input, as a column."""
         diagonal = self.values if self.values.ndim == 1 else np.diag(self.values)
-        return np.sqrt(diagonal).astype(np.float32)[:, None]
+        return np.sqrt(diagonal, dtype=np.float64)[:, None]
 
     @functools.cached_property
     def correlation(self) -> np.ndarray | None:
         """The same for inputs divided by their norms. None stands for the identity."""
-        if self.values.ndim == 1:
-            return None
-        return (self.values / self.norms / self.norms.T).astype(np.float32)
+        return None if self.values.ndim == 1 else self.values / self.norms / self.norms.T
 
     def correlated(self, x: np.ndarray) -> np.ndarray:
         return x if self.correlation is None else self.correlation @ x
 
     def through(self, function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
-        """`f(correlation) x`, where f acts on the eigenvalues."""
+        """`f(correlation) x`, where f acts on the eigenvalues, in the precision of x."""
         if self.correlation is None:
             return function(np.ones((), np.float32)) * x
-        values, vectors = self._spectrum
+        values, vectors = (part.astype(x.dtype, copy=False) for part in self._spectrum)
         return vectors @ (function(values)[:, None] * (vectors.T @ x))
 
     @functools.cached_property
     def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
         assert self.correlation is not None
         values, vectors = np.linalg.eigh(self.correlation)
-        return np.maximum(values, 1e-6), vectors
+        return np.maximum(values, 1e-12), vectors
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,7 +50,8 @@ class Objective:
     """The error of a matrix W is `Σ_j importance[j] · mean((X (W − target))[:, j]²)`.
 
     A structure that prunes may keep only the weights `allowed`, if that is given. `rounds` is how
-    long an iterative fit goes on.
+    long an iterative fit goes on. X may be the inputs less their means, if the caller moves a bias
+    by what those add; `input_norms` is the root mean square of each input as it comes.
     """
 
     target: np.ndarray
@@ -59,16 +59,17 @@ class Objective:
     importance: np.ndarray
     allowed: np.ndarray | None = None
     rounds: int = 30
+    input_norms: np.ndarray | None = None
 
     @functools.cached_property
     def scales(self) -> np.ndarray:
         """The root of the error of moving one weight alone by 1, up to a common factor."""
-        scales = self.gram.norms * np.sqrt(self.importance, dtype=np.float32)
-        return scales / scales.mean()
+        scales = self.gram.norms * np.sqrt(self.importance)
+        return (scales / scales.mean()).astype(np.float32)
 
     def error(self, matrix: np.ndarray) -> float:
         off = (matrix - self.target) * self.gram.norms
-        return float(np.sum(off * self.gram.correlated(off), 0, np.float64) @ self.importance)
+        return float(np.sum(off * self.gram.correlated(off), 0) @ self.importance)
 
     def relative_error(self, matrix: np.ndarray) -> float:
         """The norm of the outputs' error, over that of the outputs."""

@@ -157,7 +157,8 @@ class Pruned(Masked, Scheduled):
 
     def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
         """A score that stands for the error gives way to the error itself. Others still rank."""
-        theta = theta | self.score.measured(objective.gram.norms[:, 0])
+        if objective.input_norms is not None:
+            theta = theta | self.score.measured(objective.input_norms)
         rule, grid = self, self.grid(shape)
         if self.budget != "uniform":  # The matrix keeps its share of the budget.
             with tracing.eagerly():

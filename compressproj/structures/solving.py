@@ -11,7 +11,7 @@ import numpy as np
 from compressproj.structures.objective import Objective
 
 _FIRST_PULL, _LAST_PULL = 0.05, 3.0
-_TINY = np.float32(1e-30)
+_TINY = 1e-200
 
 
 def alternating(objective: Objective, nearest: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -46,7 +46,7 @@ def on_mask(objective: Objective, kept: np.ndarray, start: np.ndarray | None = N
     w = (objective.target if start is None else start) * norms * kept
     residual = gram.correlated(objective.target * norms - w) * kept
     direction, size = residual, np.sum(residual**2, 0)
-    enough = 1e-10 * np.sum((objective.target * norms) ** 2, 0)
+    enough = 1e-20 * np.sum((objective.target * norms) ** 2, 0)
     for _ in range(2 * objective.rounds):
         if (size <= enough).all():
             break
@@ -55,7 +55,7 @@ def on_mask(objective: Objective, kept: np.ndarray, start: np.ndarray | None = N
         w, residual = w + step * direction, residual - step * curved
         size, before = np.sum(residual**2, 0), size
         direction = residual + size / (before + _TINY) * direction
-    return w / norms
+    return (w / norms).astype(objective.target.dtype)
 
 
 def pruned(objective: Objective, choose: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

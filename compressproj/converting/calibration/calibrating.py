@@ -1,14 +1,11 @@
 """Fits a compressed model's matrices again, layer after layer, to a sample of its inputs."""
 
-import dataclasses
 from collections.abc import Collection, Iterable
 
 from keras.layers import Layer
 
-from compressproj.backend.tracing import arrays
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, places
-from compressproj.core.theta import prefixed
 from compressproj.models.nests import Nest
 
 
@@ -27,15 +24,9 @@ def calibrate(
     for some in original.passes(n for n in survey.moments if n in names and n in after):
         moments = working.moments(batches, some, original) if errors else {}
         for name in some:
-            objective, (layer, matrix) = survey.objective(name), after[name]
-            if name in moments:
-                target, _ = moments[name].regression(objective.target, objective.target)
-                objective = dataclasses.replace(objective, target=target, gram=moments[name].gram())
-            if name in before:
-                allowed = before[name].layer.held(matrix).unpruned()
-                objective = dataclasses.replace(objective, allowed=allowed)
-            structure, shape, theta, _ = layer.held(matrix)
-            layer.assign(prefixed(matrix, structure.calibrated(arrays(theta), shape, objective)))
-            working.assign(name, after[name].dense())
-            errors[name] = objective.relative_error(after[name].dense())
+            allowed = (
+                before[name].layer.held(after[name].matrix).unpruned() if name in before else None
+            )
+            errors[name] = survey.fit(name, after[name], moments.get(name), allowed)
+            working.assign(name, after[name])
     return errors

@@ -1,4 +1,10 @@
-"""Sums over the rows that a matrix multiplies. Their size does not depend on the count of rows."""
+"""Sums over the rows that a matrix multiplies. Their size does not depend on the count of rows.
+
+They are taken about the rows' mean, and in float64: a reading of 1000 ± 0.3, or a saturated unit,
+varies by less than float32 can show of its square.
+"""
+
+import copy
 
 import numpy as np
 import tensorflow as tf
@@ -7,7 +13,9 @@ from compressproj.structures.objective import Gram
 
 MOST_CORRELATED = 8192  # Of more inputs than these, only the diagonal of XᵀX is kept.
 
-_DAMPING, _FLOOR = 1e-3, 1e-6
+_DAMPING = 1e-3
+_FLOOR = 1e-6  # No input counts for less than this share of what the average one adds.
+_ROUNDING = 1e-5  # An input that varies by less than this share of its mean is a constant.
 _REFINEMENTS = 3
 
 
@@ -16,72 +24,87 @@ class Moments:
 
     def __init__(self, inputs: int) -> None:
         self.inputs, self.count = inputs, 0
-        self._sums: dict[str, np.ndarray] = {}
+        self.mean = self.original_mean = np.zeros(inputs)  # of X, and of Y
+        self._own = np.zeros(())  # XᵀX, or its diagonal
+        self._cross: np.ndarray | None = None  # XᵀY
 
     def add(self, x: tf.Tensor, y: tf.Tensor | None = None) -> None:
-        """Without `y`, the original has the same rows. Whole numbers are an embedding's ids."""
-        self.count += len(x)
+        """Takes `y` in every call or in none. Whole numbers are an embedding's ids."""
+        if not len(x):
+            return
+        before, self.count = self.count, self.count + len(x)
         if x.dtype.is_integer:
-            self._add("XᵀX", np.bincount(x.numpy().ravel() % self.inputs, minlength=self.inputs))
+            self._own = self._own + np.bincount(x.numpy().ravel() % self.inputs, None, self.inputs)
             return
-        x = tf.cast(x, tf.float32)
-        if max(self.inputs, 0 if y is None else y.shape[1]) > MOST_CORRELATED:
-            self._add("XᵀX", tf.reduce_sum(x * x, 0))
+        rows, self.mean = _centred(x, self.mean, before)
+        others, self.original_mean = (
+            (rows, self.mean) if y is None else _centred(y, self.original_mean, before)
+        )
+        if max(self.inputs, others.shape[1]) > MOST_CORRELATED:
+            self._own = self._own + np.sum(rows * rows, 0)
             return
-        self._add("XᵀX", tf.matmul(x, x, transpose_a=True))
-        self._add("X", tf.reduce_sum(x, 0))
+        self._own = self._own + rows.T @ rows
         if y is not None:
-            self._add("XᵀY", tf.matmul(x, tf.cast(y, tf.float32), transpose_a=True))
-            self._add("Y", tf.reduce_sum(tf.cast(y, tf.float32), 0))
+            self._cross = rows.T @ others + (0 if self._cross is None else self._cross)
 
     def of_part(self, kept: np.ndarray) -> "Moments":
         """The moments if these rows are the original's, and X has only their features `kept`."""
-        part, own = Moments(len(kept)), self._sums["XᵀX"]
-        part.count, part._sums = self.count, {"XᵀX": own[kept]}
-        if own.ndim == 2:
-            sums = {"X": self._sums["X"][kept], "Y": self._sums["X"]}
-            part._sums = sums | {"XᵀX": own[np.ix_(kept, kept)], "XᵀY": own[kept]}
+        part = copy.copy(self)
+        part.inputs, part.mean, part._own = len(kept), self.mean[kept], self._own[kept]
+        if self._own.ndim == 2:
+            part._cross, part._own = part._own, part._own[:, kept]
         return part
 
     @property
-    def is_finite(self) -> bool:
-        return all(np.isfinite(total).all() for total in self._sums.values())
+    def norms(self) -> np.ndarray:
+        """The root mean square of each input."""
+        own = self._own if self._own.ndim == 1 else np.diag(self._own)
+        return np.sqrt(own / self.count + self.mean**2)
 
-    def gram(self, centred: bool = False) -> Gram:
-        """Damped, the more the fewer rows there are. `centred` takes out the inputs' means."""
-        values = self._mean("XᵀX")
-        if values.ndim == 1:  # An input that the sample lacks counts as seen once.
-            return Gram(values + (values.sum() or 1) / max(self.count, self.inputs))
-        diagonal = np.diag(values)
-        floor = _FLOOR * (diagonal + (diagonal.mean() or 1))
-        if centred:
-            values = values - np.outer(self._mean("X"), self._mean("X"))
-        damping = _DAMPING + 0.1 * self.inputs / self.count
-        return Gram(values + np.diag(damping * np.abs(np.diag(values)) + floor))
+    def gram(self, matrix: np.ndarray, centred: bool) -> Gram:
+        """Damped, the more the fewer rows there are. `centred` leaves out the inputs' means.
 
-    def regression(
-        self, original: np.ndarray, start: np.ndarray, with_bias: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The W and b for which `X W + b` is nearest to `Y original`. Without a bias, b is zero.
+        The weights of `matrix` tell the scale of each input, and so which ones hardly vary.
+        """
+        own = self._own / self.count
+        if own.ndim == 1:  # An input that the sample lacks counts as seen once.
+            floor = (own.sum() or 1) / max(self.count, self.inputs)
+            return Gram(own + floor + (0 if centred else self.mean**2))
+        variances, weights = np.diag(own), np.sum(np.square(matrix, dtype=np.float64), 1)
+        weights = np.where(weights > 1e-14 * weights.mean(), weights, weights.mean() or 1)
+        typical = (np.mean(variances * weights) or 1) / weights
+        damping = _DAMPING + (0.1 * self.inputs + 4) / self.count
+        own += np.diag(damping * variances + _FLOOR * typical + (_ROUNDING * self.mean) ** 2)
+        return Gram(own if centred else own + np.outer(self.mean, self.mean))
+
+    def regression(self, original: np.ndarray, start: np.ndarray, centred: bool) -> np.ndarray:
+        """The W for which `X W` is nearest to `Y original`, or with `centred` `X W + shift`.
 
         Where the rows do not decide, W stays at `start`.
         """
         from scipy import linalg
 
-        w, zeros = start.astype(np.float64), np.zeros(start.shape[1], start.dtype)
-        if "XᵀY" not in self._sums:
-            return start, zeros
-        x, y, own, cross = map(self._mean, ("X", "Y", "XᵀX", "XᵀY"))
-        if with_bias:
-            own, cross = own - np.outer(x, x), cross - np.outer(x, y)
-        wanted, factor = cross @ original, linalg.cho_factor(self.gram(with_bias).values)
-        for _ in range(_REFINEMENTS):  # Each takes away most of the damping's bias.
-            w += linalg.cho_solve(factor, wanted - own @ w)
-        shift = y @ original - x @ w if with_bias else zeros
-        return w.astype(start.dtype), shift.astype(start.dtype)
+        if self._cross is None:
+            return start
+        w, own, cross = start.astype(np.float64), self._own / self.count, self._cross / self.count
+        wanted, factor = cross @ original, linalg.cho_factor(self.gram(start, centred).values)
+        # Each round takes away most of the damping's bias, if there are rows enough to show it.
+        for _ in range(_REFINEMENTS if self.count > self.inputs else 1):
+            missing = 0 if centred else np.outer(self.mean, self.shift(original, w))
+            w += linalg.cho_solve(factor, wanted - own @ w + missing)
+        return w.astype(start.dtype)
 
-    def _add(self, name: str, term: tf.Tensor | np.ndarray) -> None:
-        self._sums[name] = self._sums.get(name, 0) + np.asarray(term, np.float64)
+    def shift(self, original: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        """What a bias must gain for `X matrix` to have the mean of `Y original`."""
+        return self.original_mean @ original - self.mean @ matrix
 
-    def _mean(self, name: str) -> np.ndarray:
-        return self._sums[name] / self.count
+
+def _centred(x: tf.Tensor, mean: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of `x` about their mean, and the mean of them and of `count` earlier rows.
+
+    One more row stands for the distance between the two means (Chan, Golub and LeVeque, 1979).
+    """
+    rows = np.asarray(x, np.float64)
+    own, share = rows.mean(0), len(rows) / (count + len(rows))
+    step = own - mean if count else np.zeros_like(own)
+    return np.vstack([rows - own, step * np.sqrt(count * share)]), own - step * (1 - share)

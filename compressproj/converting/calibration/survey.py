@@ -7,9 +7,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from compressproj.backend.tracing import arrays
 from compressproj.converting.calibration.moments import Moments
-from compressproj.converting.calibration.twin import Twin
+from compressproj.converting.calibration.twin import Place, Twin, shifted
+from compressproj.core.theta import prefixed
 from compressproj.models.nests import Nest
+from compressproj.structures import Pruned
 from compressproj.structures.objective import Gram, Objective
 from compressproj.training import distances
 
@@ -27,8 +30,8 @@ class Survey:
 
     twin: Twin
     moments: dict[str, Moments]
-    grams: dict[str, Gram]
     importance: dict[str, np.ndarray]
+    _objectives: dict[str, Objective] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -40,12 +43,47 @@ class Survey:
     ) -> "Survey":
         """`kinds` are those of the model's outputs, if the model itself cannot tell them."""
         moments = twin.moments(batches, twin.places if names is None else names)
-        grams = {name: each.gram() for name, each in moments.items()}
-        return cls(twin, moments, grams, _importance(twin, batches, grams, kinds))
+        grams = {n: each.gram(twin.places[n].dense(), False) for n, each in moments.items()}
+        return cls(twin, moments, _importance(twin, batches, grams, kinds))
 
-    def objective(self, name: str) -> Objective:
-        target = self.twin.places[name].dense().astype(np.float32)
-        return Objective(target, self.grams[name], self.importance[name])
+    def objective(self, name: str, moments: Moments | None = None) -> Objective:
+        """It is centred if the matrix has a bias, which `fit` then moves.
+
+        `moments` are of the inputs that a changed model gives the matrix. The target is then what
+        makes the original's outputs of those.
+        """
+        if moments is None:
+            if name not in self._objectives:
+                self._objectives[name] = self.objective(name, self.moments[name])
+            return self._objectives[name]
+        place = self.twin.places[name]
+        original, centred = place.dense().astype(np.float32), place.has_bias
+        target = moments.regression(original, original, centred)
+        gram, norms = moments.gram(original, centred), moments.norms.astype(np.float32)
+        return Objective(target, gram, self.importance[name], input_norms=norms)
+
+    def fit(
+        self,
+        name: str,
+        place: Place,
+        moments: Moments | None = None,
+        allowed: np.ndarray | None = None,
+    ) -> float:
+        """Fits that matrix of a compressed copy, and its bias. Returns the relative error.
+
+        A search can end in a poor local minimum, and then the matrix stays as it was.
+        """
+        objective = dataclasses.replace(self.objective(name, moments), allowed=allowed)
+        (layer, matrix), original = place, self.twin.places[name]
+        old = layer.held(matrix)
+        new = old._replace(theta=old.structure.calibrated(arrays(old.theta), old.shape, objective))
+        ranks_by_sample = isinstance(old.structure, Pruned) and old.structure.needs_sample
+        if ranks_by_sample or objective.error(new.dense()) <= objective.error(old.dense()):
+            layer.assign(prefixed(matrix, new.theta))
+        if original.has_bias:
+            shift = (moments or self.moments[name]).shift(original.dense(), place.dense())
+            layer.assign({"bias": shifted(layer.theta["bias"], matrix, shift)})
+        return objective.relative_error(place.dense())
 
 
 def _importance(
@@ -76,7 +114,7 @@ def _importance(
             except LookupError:  # An op of the model has no gradient.
                 continue
             for name, gradient in gradients.items():
-                scaled = np.asarray(tf.convert_to_tensor(gradient), np.float32) / grams[name].norms
+                scaled = np.asarray(tf.convert_to_tensor(gradient), np.float64) / grams[name].norms
                 sums[name] += np.mean(grams[name].through(lambda v: v**-0.5, scaled) ** 2, 0)
     return {name: _smoothed(total / _PROBES) for name, total in sums.items()}
 

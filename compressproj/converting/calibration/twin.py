@@ -12,7 +12,7 @@ from keras.layers import Layer
 
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.conversion import Conversion
-from compressproj.layers import StructuredLayer, counterparts, watching
+from compressproj.layers import ProjectionLayer, StructuredLayer, counterparts, watching
 from compressproj.layers.weight import Weight
 from compressproj.models import checking, copying, recording, symbolic, tree
 from compressproj.models.nests import Nest
@@ -29,6 +29,20 @@ class Place(NamedTuple):
 
     def dense(self) -> np.ndarray:
         return self.layer.held(self.matrix).dense()
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether a bias is known to be added straight to the product."""
+        layer = self.layer
+        is_plain = isinstance(layer, ProjectionLayer) or layer.resized_options(1, 1) is not None
+        return is_plain and "bias" in layer.theta
+
+
+def shifted(bias: np.ndarray, matrix: str, shift: np.ndarray) -> np.ndarray:
+    """The bias, moved where it meets that matrix's product. A GRU may have a row for each."""
+    bias = np.array(bias)
+    np.atleast_2d(bias)[0 if matrix == "kernel" else -1] += shift
+    return bias
 
 
 def places(model: Layer) -> dict[str, Place]:
@@ -92,17 +106,18 @@ class Twin:
         for batch in batches:
             others = original.inputs(batch, names) if original else {}
             for name, rows in self.inputs(batch, names).items():
+                if not tf.reduce_all(tf.math.is_finite(tf.cast(rows, tf.float32))):
+                    raise ValueError(
+                        f"On the sample, {name} gets NaN or an infinity; take out the examples "
+                        "that hold or cause those."
+                    )
                 layer, matrix = self.places[name]
                 moments = found.setdefault(name, Moments(layer.matrices[matrix].shape.inputs))
-                other = others.get(name)  # A change may have made other steps into padding.
-                moments.add(rows, other if other is not None and len(other) == len(rows) else None)
-        for name, moments in found.items():
-            if not moments.is_finite:
-                raise ValueError(
-                    f"On the sample, {name} gets NaN or an infinity; take out the examples that "
-                    "hold or cause those."
-                )
-        return {name: moments for name, moments in found.items() if moments.count}
+                # A change may have made other steps into padding.
+                if not original or len(others.get(name, ())) == len(rows):
+                    moments.add(rows, others.get(name))
+        # A single row does not show how the inputs vary.
+        return {name: moments for name, moments in found.items() if moments.count > 1}
 
     def passes(self, names: Iterable[str]) -> Iterator[list[str]]:
         """The names in runs of whole layers, each of which takes one pass over a sample."""
@@ -111,9 +126,11 @@ class Twin:
         for first in range(0, len(layers), size):
             yield [name for run in layers[first : first + size] for name in run]
 
-    def assign(self, name: str, matrix: np.ndarray) -> None:
-        layer, own = self.places[name]
-        layer.assign({f"{own}/w": matrix})
+    def assign(self, name: str, source: Place) -> None:
+        """Takes over a matrix of another copy of the model, and its bias."""
+        layer, own = place = self.places[name]
+        bias = {"bias": source.layer.theta["bias"]} if place.has_bias else {}
+        layer.assign({f"{own}/w": source.dense()} | bias)
 
 
 def _all_steps_at_once(

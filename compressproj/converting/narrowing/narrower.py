@@ -1,6 +1,5 @@
 """Builds the narrow copy of a model, and refits what read the units that are gone."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 
@@ -10,7 +9,7 @@ from keras.layers import Layer
 
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.survey import Survey
-from compressproj.converting.calibration.twin import Twin
+from compressproj.converting.calibration.twin import Twin, shifted
 from compressproj.converting.narrowing import ranking, resizing
 from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.groups import Group, Kept, Reader, Use, features
@@ -69,8 +68,7 @@ class Narrower:
         path, _, matrix = name.rpartition("/")
         layer, survey = self._uses[path].layer, self._survey
         if survey and name in survey.moments:
-            gram = survey.moments[name].gram(centred=bool(tree.vectors(layer)))
-            return dataclasses.replace(survey.objective(name), gram=gram)
+            return survey.objective(name)
         w = tree.matrices(layer)[matrix].dense()
         return Objective(w, Gram(np.ones(len(w))), np.ones(w.shape[1]))
 
@@ -138,15 +136,15 @@ class _Refit:
 
     def fit(self, name: str, moments: Moments) -> None:
         own = name.rpartition("/")[2]
-        self._matrices[own], self._shifts[own] = moments.regression(
-            self._whole[own], self._matrices[own], with_bias=self._bias is not None
-        )
+        whole, centred = self._whole[own], self._bias is not None
+        self._matrices[own] = moments.regression(whole, self._matrices[own], centred)
+        self._shifts[own] = moments.shift(whole, self._matrices[own])
         resizing.set_weights(self.layer, self.weights())
 
     def weights(self) -> dict[str, np.ndarray]:
         if self._bias is None:
             return self._matrices
-        bias = self._bias.copy()
-        for name, shift in self._shifts.items():  # A GRU may have a row for each matrix.
-            np.atleast_2d(bias)[0 if name == "kernel" else -1] += shift
+        bias = self._bias
+        for name, shift in self._shifts.items():
+            bias = shifted(bias, name, shift)
         return self._matrices | {"bias": bias}

@@ -50,7 +50,7 @@ class _Surgeon:
         correlation = objective.gram.correlation
         self._correlated = correlation is not None and len(w) <= _MOST_CORRELATED
         if correlation is not None and self._correlated:
-            self._p = np.linalg.inv(correlation.astype(np.float64))
+            self._p = np.linalg.inv(correlation)
             self._m = (w * objective.importance) @ w.T
 
     def costs(self, units: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import compressproj as cp
+from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.twin import Twin
 from compressproj.models import batches
 from tests import zoo
@@ -130,3 +131,51 @@ def test_an_input_that_is_always_zero_loses_its_weights_first(rng):
 def test_an_unfit_sample_is_refused(sample, message):
     with pytest.raises(ValueError, match=message):
         cp.compress(linear(), cp.Pruned(0.5), sample=sample)
+
+
+def test_moments_in_batches_are_those_of_all_rows_however_far_from_zero(rng):
+    x, y = 1000 + 0.3 * correlated(rng, 300, 4), -500 + normal(rng, 300, 4)
+    y += x
+    moments = Moments(4)
+    for part in np.split(np.arange(300), [1, 1, 120]):
+        moments.add(tf.constant(x[part]), tf.constant(y[part]))
+    x, y, unit = np.float64(x), np.float64(y), np.eye(4)
+    apart = unit == 0  # The diagonal is damped.
+    np.testing.assert_allclose(moments.gram(unit, True).values[apart], np.cov(x.T, ddof=0)[apart])
+    np.testing.assert_allclose(moments.gram(unit, False).values[apart], (x.T @ x / 300)[apart])
+    np.testing.assert_allclose(moments.shift(unit, unit), y.mean(0) - x.mean(0))
+
+
+@pytest.mark.parametrize("mean, scale", [(1000, 0.3), (0, np.geomspace(1e-3, 1e3, 16))])
+def test_the_units_of_the_inputs_do_not_matter_to_a_fit(mean, scale, rng):
+    z, w = np.float64(normal(rng, 5000, 16) @ normal(rng, 16, 16)), np.float64(normal(rng, 16, 8))
+    model = keras.Sequential([keras.Input((16,)), layers.Dense(8)])
+    kernel = w / np.reshape(scale, (-1, 1))
+    model.set_weights([kernel, -mean * kernel.sum(0)])
+    x, y = np.float32(mean + scale * z), (z - z.mean(0)) @ w
+    least = np.sum(np.linalg.svd(y, compute_uv=False)[4:] ** 2) / y.size
+    assert error(model, cp.compress(model, cp.LowRank(4), sample=x), x) < 1.1 * least
+
+
+@pytest.mark.parametrize("kind", [layers.Dense, layers.GRU])
+def test_the_bias_takes_over_from_constant_inputs(kind, rng):
+    model = keras.Sequential([keras.Input((5, 8)), kind(4, name="a")])
+    model.weights[0].assign(np.sign(model.weights[0]) / 4)
+    x = normal(rng, 60, 5, 8) * np.float32([1, 0] * 4) + np.float32([0, 2] * 4)
+    small = cp.compress(model, {"a/kernel": cp.Pruned(0.5)}, sample=x)
+    assert sparsity(small.layers[0].dense_matrix("kernel")[1::2]) == 1
+    assert_close(small(x), model(x), 1e-3)
+
+
+def test_a_fit_that_ends_worse_than_the_plain_one_is_dropped(rng, monkeypatch):
+    monkeypatch.setattr(cp.LowRank, "calibrated", lambda _, t, *rest: t | {"u": -t["u"]})
+    model, x = linear(), normal(rng, 100, 32)
+    fits = [cp.compress(model, cp.LowRank(8), sample=each) for each in (x, None)]
+    assert_close(fits[0](x), fits[1](x))
+
+
+def test_one_row_is_too_few_to_fit_to(rng):
+    model, x = linear(), normal(rng, 9, 32)
+    with pytest.warns(UserWarning, match="by the weights alone"):
+        small = cp.compress(model, cp.Pruned(0.5), sample=x[:1])
+    assert_close(small(x), cp.compress(model, cp.Pruned(0.5))(x))
