@@ -14,6 +14,15 @@ foreach(source IN LISTS tests)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endforeach()
 
+# This one is not linked to the library. It opens the shared one, as the host of a plug-in does.
+add_executable(unloading tests/unloading.c)
+target_include_directories(unloading PRIVATE include)
+target_link_libraries(unloading PRIVATE ${CMAKE_DL_LIBS})
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND TARGET compressproj)
+  add_test(NAME unloading COMMAND unloading $<TARGET_FILE:compressproj>
+    ${PROJECT_SOURCE_DIR}/tests/stored/structures.cprt)
+endif()
+
 add_executable(products_benchmark tests/products_benchmark.cc)
 target_link_libraries(products_benchmark PRIVATE compressproj_all)
 

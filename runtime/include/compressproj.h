@@ -46,7 +46,8 @@ typedef struct cprt_model cprt_model;
 CPRT_API cprt_result cprt_load_file(const char* path, cprt_model** model);
 CPRT_API cprt_result cprt_load_memory(const void* bytes, size_t size, cprt_model** model);
 
-/* Takes NULL too. The model's streams stay valid. */
+/* Takes NULL too. The model's streams stay valid. Each model has its own threads, which have ended
+ * once it and its streams are freed. After the last model, a host may dlclose the library. */
 CPRT_API void cprt_model_free(cprt_model* model);
 
 typedef enum cprt_type {
@@ -96,7 +97,7 @@ typedef struct cprt_sizes {
 CPRT_API cprt_result cprt_measure(const cprt_model* model, const cprt_sizes* sizes,
                                   size_t* output_steps, size_t* scratch_bytes);
 
-/* Runs the model from a state of zeros. `scratch` needs no alignment and no initial value. */
+/* Runs the sequences from their start. `scratch` needs no alignment and no initial value. */
 CPRT_API cprt_result cprt_run(const cprt_model* model, const cprt_sizes* sizes,
                               const void* const* inputs, void* const* outputs, void* scratch,
                               size_t scratch_bytes);
@@ -105,7 +106,8 @@ CPRT_API cprt_result cprt_run(const cprt_model* model, const cprt_sizes* sizes,
 
 typedef struct cprt_stream cprt_stream;
 
-/* Takes all the memory that the stream will ever use. `threads` is as in cprt_sizes. */
+/* Takes all the memory that the stream will ever use, and starts the threads that a call needs.
+ * `threads` is as in cprt_sizes. */
 CPRT_API cprt_result cprt_stream_create(const cprt_model* model, size_t batch, size_t threads,
                                         cprt_stream** stream);
 CPRT_API void cprt_stream_free(cprt_stream* stream);
@@ -116,10 +118,12 @@ CPRT_API void cprt_stream_free(cprt_stream* stream);
 CPRT_API cprt_result cprt_stream_run(cprt_stream* stream, size_t steps, const void* const* inputs,
                                      void* const* outputs);
 
-/* Returns to the start of a sequence. */
+/* Returns to the start of a sequence: in every row of the batch, or in one row alone. */
 CPRT_API cprt_result cprt_stream_reset(cprt_stream* stream);
+CPRT_API cprt_result cprt_stream_reset_row(cprt_stream* stream, size_t row);
 
-/* The state is float[batch][cprt_state_size], and `count` must be the product of the two. */
+/* The state is float[batch][cprt_state_size], and `count` must be the product of the two. A row is
+ * all that a stream knows of its sequence, and a row of zeros is the start of one. */
 CPRT_API size_t cprt_state_size(const cprt_model* model);
 CPRT_API cprt_result cprt_stream_read_state(const cprt_stream* stream, float* state, size_t count);
 CPRT_API cprt_result cprt_stream_write_state(cprt_stream* stream, const float* state, size_t count);

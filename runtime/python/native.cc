@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <string>
 #include <vector>
@@ -16,7 +17,7 @@ namespace {
 
 constexpr std::size_t kLargestKeptScratch = std::size_t{64} << 20;
 
-// A name from a damaged file, or a path, need not be UTF-8.
+// A name from a damaged file need not be UTF-8.
 py::str Text(const char* text) { return py::bytes(text).attr("decode")("utf-8", "replace"); }
 
 void Check(cprt_result result) {
@@ -119,19 +120,10 @@ py::list Describe(const Ports& ports) {
 
 class Model {
  public:
-  // `source` is a path if `is_path`, and else the content of a file.
-  Model(const py::bytes& source, bool is_path) {
-    const std::string_view bytes = source;
+  explicit Model(const py::bytes& content) {
+    const std::string_view bytes = content;
     cprt_model* loaded;
-    const cprt_result result = WithoutLock([&] {
-      return is_path ? cprt_load_file(bytes.data(), &loaded)
-                     : cprt_load_memory(bytes.data(), bytes.size(), &loaded);
-    });
-    if (result == CPRT_CANNOT_READ) {
-      PyErr_SetFromErrnoWithFilename(PyExc_OSError, bytes.data());
-      throw py::error_already_set();
-    }
-    Check(result);
+    Check(WithoutLock([&] { return cprt_load_memory(bytes.data(), bytes.size(), &loaded); }));
     handle.reset(loaded, cprt_model_free);
     while (auto* port = cprt_input(loaded, inputs.size())) inputs.emplace_back(*port);
     while (auto* port = cprt_output(loaded, outputs.size())) outputs.emplace_back(*port);
@@ -220,19 +212,56 @@ class Stream {
     return y.arrays;
   }
 
-  void Reset() { Check(cprt_stream_reset(Idle())); }
+  void Reset() { Check(cprt_stream_reset(Settled())); }
+  void ResetRow(std::size_t row) { Check(cprt_stream_reset_row(Settled(), row)); }
 
+  // The array is a copy, but what is written into it reaches the stream until that next changes.
   py::array ReadState() {
-    py::array_t<float> state({batch_, cprt_state_size(model_.handle.get())});
-    Check(cprt_stream_read_state(Idle(), state.mutable_data(), state.size()));
-    return state;
+    TakeEdits();
+    const auto unused = [](const Loan& loan) { return loan.array.ref_count() == 1; };
+    loans_.erase(std::remove_if(loans_.begin(), loans_.end(), unused), loans_.end());
+    const std::vector<float> state = State();
+    py::array_t<float> array({batch_, state.size() / batch_}, state.data());
+    loans_.push_back({array, state});
+    return array;
   }
 
   void WriteState(const py::array_t<float, py::array::c_style>& state) {
-    Check(cprt_stream_write_state(Idle(), state.data(), state.size()));
+    Check(cprt_stream_write_state(Settled(), state.data(), state.size()));
   }
 
  private:
+  // An array that ReadState has given out, and what it held when the stream last looked.
+  struct Loan {
+    py::array array;
+    std::vector<float> seen;
+  };
+
+  std::vector<float> State() const {
+    std::vector<float> state(batch_ * cprt_state_size(model_.handle.get()));
+    Check(cprt_stream_read_state(Idle(), state.data(), state.size()));
+    return state;
+  }
+
+  void TakeEdits() {
+    for (auto& [array, seen] : loans_) {
+      if (std::size_t(array.nbytes()) != seen.size() * sizeof(float)) continue;  // It was resized.
+      const auto* const now = static_cast<const float*>(array.data());
+      std::vector<float> state = State();
+      for (std::size_t i = 0; i < state.size(); ++i) {
+        if (std::memcmp(&now[i], &seen[i], sizeof(float)) != 0) state[i] = seen[i] = now[i];
+      }
+      Check(cprt_stream_write_state(Idle(), state.data(), state.size()));
+    }
+  }
+
+  // The stream, about to change. The arrays given out so far are plain copies from here on.
+  cprt_stream* Settled() {
+    TakeEdits();
+    loans_.clear();
+    return Idle();
+  }
+
   void CheckBatch(std::size_t given) const {
     if (given == batch_) return;
     throw py::value_error("The stream has a batch of " + std::to_string(batch_) + ", got " +
@@ -246,7 +275,7 @@ class Stream {
   }
 
   void Advance(std::size_t steps, const void* const* inputs, void* const* outputs) {
-    cprt_stream* const stream = Idle();
+    cprt_stream* const stream = Settled();
     running_ = true;
     const auto result =
         WithoutLock([&] { return cprt_stream_run(stream, steps, inputs, outputs); });
@@ -258,6 +287,7 @@ class Stream {
   const std::size_t batch_;
   const bool plain_;
   bool running_ = false;
+  std::vector<Loan> loans_;
   std::unique_ptr<cprt_stream, void (*)(cprt_stream*)> handle_{nullptr, cprt_stream_free};
 };
 
@@ -281,7 +311,7 @@ PyObject* CallStream(PyObject* self, PyObject* arguments, PyObject* named) {
 
 PYBIND11_MODULE(_native, module) {
   py::class_<Model>(module, "Model")
-      .def(py::init<const py::bytes&, bool>())
+      .def(py::init<const py::bytes&>())
       .def("run", &Model::Run)
       .def("inputs", [](const Model& model) { return Describe(model.inputs); })
       .def("outputs", [](const Model& model) { return Describe(model.outputs); })
@@ -296,7 +326,8 @@ PYBIND11_MODULE(_native, module) {
       [](PyHeapTypeObject* type) { type->ht_type.tp_call = CallStream; });
   py::class_<Stream>(module, "Stream", callable)
       .def(py::init<const Model&, std::size_t, std::size_t, bool>())
-      .def("reset", &Stream::Reset, "Returns to the start of a sequence.")
+      .def("_reset", &Stream::Reset)
+      .def("_reset_row", &Stream::ResetRow)
       .def("_run", &Stream::Run)
       .def("_read_state", &Stream::ReadState)
       .def("_write_state", &Stream::WriteState);

@@ -76,7 +76,7 @@ static void TestChunks(const cprt_model* model, const float* data, size_t size) 
     CHECK(cprt_stream_create(model, 1, 1, &stream) == CPRT_OK);
     CHECK(cprt_stream_run(stream, size, inputs, outputs) == CPRT_OK);
     CHECK(cprt_stream_reset(stream) == CPRT_OK);
-    if (first > 0) CHECK(cprt_stream_write_state(stream, state, state_size) == CPRT_OK);
+    CHECK(cprt_stream_write_state(stream, state, state_size) == CPRT_OK);
     CHECK(cprt_stream_run(stream, size, inputs, outputs) == CPRT_OK);
     CHECK(cprt_stream_read_state(stream, state, state_size + 1) == CPRT_BAD_ARGUMENT);
     CHECK(cprt_stream_read_state(stream, state, state_size) == CPRT_OK);
@@ -94,6 +94,38 @@ static void TestChunks(const cprt_model* model, const float* data, size_t size) 
     }
   }
   for (size_t i = 0; i < count; ++i) free(outputs[i]);
+  free(state);
+}
+
+/* Runs the batch twice, and resets its middle row in between. Only that row gives Keras' outputs
+ * again, and the others go on as if it had not been reset. */
+static void TestResetOfOneRow(const cprt_model* model, const float* data) {
+  const size_t count = cprt_output_count(model), size = cprt_state_size(model);
+  const void* inputs[] = {data};
+  void* outputs[kMostOutputs];
+  float* state = malloc(2 * kBatch * size * sizeof(float));
+  for (size_t i = 0; i < count; ++i) {
+    outputs[i] = malloc(kBatch * kSteps * cprt_output(model, i)->width * sizeof(float));
+  }
+  cprt_stream* stream;
+  CHECK(cprt_stream_create(model, kBatch, 1, &stream) == CPRT_OK);
+  CHECK(cprt_stream_run(stream, kSteps, inputs, outputs) == CPRT_OK);
+  CHECK(cprt_stream_read_state(stream, state, kBatch * size) == CPRT_OK);
+  CHECK(cprt_stream_reset_row(stream, kBatch) == CPRT_BAD_ARGUMENT);
+  CHECK(cprt_stream_reset_row(stream, 1) == CPRT_OK);
+  CHECK(cprt_stream_read_state(stream, state + kBatch * size, kBatch * size) == CPRT_OK);
+  memset(state + size, 0, size * sizeof(float));
+  CHECK(memcmp(state, state + kBatch * size, kBatch * size * sizeof(float)) == 0);
+  CHECK(cprt_stream_run(stream, kSteps, inputs, outputs) == CPRT_OK);
+  cprt_stream_free(stream);
+  const float* expected = data + kBatch * kSteps * cprt_input(model, 0)->width;
+  for (size_t i = 0; i < count; ++i) {
+    const cprt_port* port = cprt_output(model, i);
+    const size_t row = (port->is_sequence ? kSteps : 1) * port->width;
+    CheckClose((float*)outputs[i] + row, expected + row, row);
+    expected += kBatch * row;
+    free(outputs[i]);
+  }
   free(state);
 }
 
@@ -143,6 +175,7 @@ static void TestModel(const char* folder, const char* name, int streams) {
   TestWhole(model, data, data_size / sizeof(float), 3);
   if (streams) {
     for (size_t size = 1; size <= 4; ++size) TestChunks(model, data, size);
+    TestResetOfOneRow(model, data);
     TestScratchDoesNotGrowWithTheSteps(model);
   } else {
     CHECK(cprt_stream_create(model, 1, 1, &stream) == CPRT_CANNOT_STREAM && stream == NULL);

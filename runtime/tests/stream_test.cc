@@ -34,6 +34,25 @@ struct Player {
   std::vector<void*> pointers;
 };
 
+// The batch gives a second thread enough work.
+void TestThreadsAllocateNothing(const std::string& path) {
+  constexpr std::size_t kBatch = 1024;
+  cprt_model* model;
+  cprt_stream* stream;
+  Check(cprt_load_file(path.c_str(), &model) == CPRT_OK, "the model loads");
+  Check(cprt_stream_create(model, kBatch, 2, &stream) == CPRT_OK, "a stream is made");
+  Floats x = Random(kBatch * cprt_input(model, 0)->width), y(kBatch * cprt_output(model, 0)->width);
+  const void* inputs[] = {x.data()};
+  void* outputs[] = {y.data()};
+  const long made = allocations;
+  for (int run = 0; run < 3; ++run) {
+    Check(cprt_stream_run(stream, 1, inputs, outputs) == CPRT_OK, "a stream runs");
+  }
+  Check(allocations == made, "runs on two threads allocate nothing");
+  cprt_stream_free(stream);
+  cprt_model_free(model);
+}
+
 void TestModel(const std::string& path) {
   case_in_use = path;
   cprt_model* model;
@@ -63,4 +82,5 @@ int main(int, char** arguments) {
   for (const char* name : {"/streaming.cprt", "/structures.cprt", "/int8.cprt"}) {
     compressproj::testing::TestModel(arguments[1] + std::string(name));
   }
+  compressproj::testing::TestThreadsAllocateNothing(arguments[1] + std::string("/structures.cprt"));
 }

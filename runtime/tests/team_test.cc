@@ -80,6 +80,39 @@ void TeamsTakeTurnsWithinTheLimit() {
   for (std::thread& caller : callers) caller.join();
 }
 
+// Each team waits until all are seated, so the test would never end if they took turns.
+void TeamsWithPoolsNeverWait() {
+  Pool first, second;
+  Team shared(2, kMuchWork);
+  std::atomic<int> seated{0};
+  std::vector<std::thread> callers;
+  for (Pool* pool : {&first, &first, &second}) {
+    callers.emplace_back([&, pool] {
+      Team team(2, kMuchWork, pool);
+      for (++seated; seated < 3;) std::this_thread::yield();
+      OnEverySeat(team, [](int) {});
+      for (int call = 0; call < 20; ++call) {
+        Team another(2 + call % 2, kMuchWork, pool);
+        RunRounds(another, 9, 3);
+      }
+    });
+  }
+  for (std::thread& caller : callers) caller.join();
+}
+
+void APoolKeepsItsThreads() {
+  Pool pool;
+  int rounds_of_helper = 0;
+  for (int call = 0; call < 5; ++call) {
+    Team team(2, kMuchWork, &pool);
+    OnEverySeat(team, [&](int seat) {
+      thread_local int rounds = 0;
+      if (seat == 1) rounds_of_helper = ++rounds;
+    });
+  }
+  Check(rounds_of_helper == 5, "one thread has served all the teams");
+}
+
 void LittleWorkGetsFewSeats() {
   Check(Team(8, 1000).size() == 1, "a small call runs alone");
   Check(Team(8, 1 << 19).size() == 2, "a middling call gets some seats");
@@ -110,6 +143,8 @@ int main() {
   EachTaskRunsOnce();
   SleepingThreadsWake();
   TeamsTakeTurnsWithinTheLimit();
+  TeamsWithPoolsNeverWait();
+  APoolKeepsItsThreads();
   LittleWorkGetsFewSeats();
   DenormalsAreFlushedOnlyWithinATeam();
 }

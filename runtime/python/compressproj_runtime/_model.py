@@ -58,7 +58,8 @@ class Model:
     """A loaded model runs an exported file on NumPy arrays, without TensorFlow.
 
     Call the model to run whole sequences, or make a `stream` to run them a few steps at a time. A
-    model never changes, so any number of threads may call it and make streams of it.
+    model never changes, so any number of threads may call it and make streams of it. It
+    keeps the bytes of its file, so that it can be pickled and sent to another process.
 
     Args:
         source: The path of a file from `cp.export(..., format="runtime")`, or its content as bytes.
@@ -84,11 +85,13 @@ class Model:
 
     def __init__(self, source: Source) -> None:
         if isinstance(source, bytes | bytearray | memoryview):
-            self._loaded = _native.Model(bytes(source), False)
+            self._content = bytes(source)
+            self._loaded = _native.Model(self._content)
         else:
-            os.stat(source)  # This refuses a path with a zero byte, where C would cut it short.
+            with open(os.fspath(source), "rb") as file:  # Another kind of file is not read whole.
+                self._content = file.read(-1 if file.peek().startswith(b"CPRT") else 4)
             try:
-                self._loaded = _native.Model(os.fsencode(source), True)
+                self._loaded = _native.Model(self._content)
             except ValueError as error:
                 raise ValueError(f"{os.fspath(source)}: {error}") from None
         self.inputs = tuple(Port(*fields) for fields in self._loaded.inputs())
@@ -97,6 +100,9 @@ class Model:
         self.instruction_set = self._loaded.instruction_set()
         self.int8_instruction_set = self._loaded.int8_instruction_set()
         self._signature = Signature(self.inputs, self.outputs, self._loaded.nesting())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._content,)
 
     def __call__(self, inputs: Nest, *, threads: int = 1) -> Nest:
         """Runs the model on a batch of whole sequences, and keeps no state.
@@ -160,9 +166,9 @@ class Stream(_native.Stream):
     calling the model. A call that raises leaves the state as it was. Only one thread at a time may
     use a stream.
 
-    `stream.state` is a copy of all that the stream carries, as a float32 array `[batch, size]`.
-    Assign such an array to go on from that state. `stream.reset()` goes back to the start of a
-    sequence.
+    `stream.state` is all that the stream carries, as a float32 array `[batch, size]`. Assign such
+    an array to go on exactly from that state. A row of zeros is the start of a sequence. A stream
+    can be copied and pickled, with its state.
 
     Args:
         model: The loaded model. `model.stream(batch, threads)` makes the same stream.
@@ -186,13 +192,40 @@ class Stream(_native.Stream):
     """
 
     def __init__(self, model: Model, batch: int = 1, threads: int = 1) -> None:
-        self._signature = model._signature
+        self._signature, self._arguments = model._signature, (model, batch, threads)
         self._state_shape = (_count("batch", batch), model._loaded.state_size())
         super().__init__(model._loaded, batch, _count("threads", threads), self._signature.is_plain)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._arguments, self.state
+
+    def __setstate__(self, state: np.ndarray) -> None:
+        self.state = state
+
+    def reset(self, row: int | None = None) -> None:
+        """Returns to the start of a sequence.
+
+        Args:
+            row: The one row of the batch to reset, while the others go on. By default all are.
+
+        Raises:
+            ValueError: If the batch has no such row.
+        """
+        batch = self._state_shape[0]
+        if row is None:
+            self._reset()
+        elif isinstance(row, int | np.integer) and -batch <= row < batch:
+            self._reset_row(int(row) % batch)
+        else:
+            raise ValueError(f"row must be a whole number from 0 to {batch - 1}, got {row!r}.")
+
     @property
     def state(self) -> np.ndarray:
-        """A copy of all that the stream carries, as float32 `[batch, size]`. It can be assigned."""
+        """All that the stream carries, as float32 `[batch, size]`. It can be assigned.
+
+        The stream never changes the array, so keep it to save the state. What you write into it,
+        as in `stream.state[0] = 0`, reaches the stream until that is next run, reset or assigned.
+        """
         return self._read_state()
 
     @state.setter

@@ -2,11 +2,13 @@
 // *round*, and the tasks that a seat starts on in a round are its *share*.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -60,18 +62,28 @@ struct alignas(128) Share {
   }
 };
 
-// The threads are never stopped. They sleep while no team has the crew.
+// The threads sleep while no team has the crew, and end with it.
 class Crew {
  public:
   explicit Crew(int size) : shares_(size) {
     try {
-      for (int seat = 1; seat < size; ++seat) std::thread(&Crew::Serve, this, seat).detach();
-    } catch (const std::system_error&) {
+      for (int seat = 1; seat < size; ++seat) threads_.emplace_back(&Crew::Serve, this, seat);
+    } catch (const std::exception&) {
       // The threads that did start, or the caller alone, take over the others' shares.
     }
   }
 
+  ~Crew() {
+    stopping_ = true;
+    ++round_;
+    Wake(work_);
+    for (std::thread& thread : threads_) thread.join();
+  }
+
   int size() const { return static_cast<int>(shares_.size()); }
+
+  // A forked process has none of its parent's threads. It can neither use nor destroy their crew.
+  bool inherited() const { return process_ != getpid(); }
 
   void Run(Size count, Team::Function function, const void* body, bool backwards) {
     function_ = function;
@@ -93,6 +105,7 @@ class Crew {
     SetFloatMode(kFlushing);
     for (;;) {
       const std::uint64_t seen = round_.load();
+      if (stopping_) return;
       Drain(seat);
       const auto called = [&] { return round_.load() != seen; };
       if (!SpinUntil(called)) Sleep(work_, sleepers_, called);
@@ -126,10 +139,12 @@ class Crew {
   }
 
   std::vector<Share> shares_;
+  std::vector<std::thread> threads_;
+  const pid_t process_ = getpid();
   alignas(128) std::atomic<std::uint64_t> round_{0};
   Team::Function function_ = nullptr;
   const void* body_ = nullptr;
-  std::atomic<bool> backwards_{false};
+  std::atomic<bool> backwards_{false}, stopping_{false};
   alignas(128) std::atomic<Size> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0}, waiting_{0};
   std::mutex mutex_;

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <condition_variable>
 #include <mutex>
-#include <vector>
 
 #include "base/crew.h"
 #include "base/float_mode.h"
@@ -16,15 +15,15 @@ namespace {
 constexpr double kWorkPerSeat = 1 << 18;
 constexpr Size kMostSeats = 256;
 
-// The process has one pool, which lends crews to teams and keeps those that are idle.
-class Pool {
+// The process's pool, and the queue for its seats.
+class SharedPool {
  public:
-  static Pool& Get() {
-    static Pool* pool = [] {
-      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });  // A child has no threads.
-      return new Pool;
+  static SharedPool& Get() {
+    static SharedPool* shared = [] {
+      pthread_atfork(nullptr, nullptr, [] { shared = new SharedPool; });  // A child has no queue.
+      return new SharedPool;
     }();
-    return *pool;
+    return *shared;
   }
 
   // Waits until `size` more seats stay within the limit. Callers are served in their order.
@@ -34,15 +33,7 @@ class Pool {
     freed_.wait(lock, [&] { return ticket == served_ && taken_ + size <= limit; });
     ++served_;
     freed_.notify_all();
-    const auto idle = std::find_if(idle_.begin(), idle_.end(),
-                                   [&](const auto& crew) { return crew->size() == size; });
-    std::unique_ptr<Crew> crew;
-    if (idle == idle_.end()) {
-      crew = std::make_unique<Crew>(size);
-    } else {
-      crew = std::move(*idle);
-      idle_.erase(idle);
-    }
+    std::unique_ptr<Crew> crew = pool_.Take(size);
     taken_ += size;
     return crew;
   }
@@ -50,19 +41,48 @@ class Pool {
   void Return(std::unique_ptr<Crew> crew) {
     std::lock_guard<std::mutex> lock(mutex_);
     taken_ -= crew->size();
-    idle_.push_back(std::move(crew));
+    pool_.Return(std::move(crew));
     freed_.notify_all();
   }
 
  private:
   std::mutex mutex_;
   std::condition_variable freed_;
-  std::vector<std::unique_ptr<Crew>> idle_;
+  Pool pool_;
   std::uint64_t tickets_ = 0, served_ = 0;
   Size taken_ = 0;
 };
 
+// Empties a place of a pool. An inherited crew is left where it lies in memory.
+std::unique_ptr<Crew> Emptied(std::atomic<Crew*>& place) {
+  Crew* const crew = place.load() ? place.exchange(nullptr) : nullptr;
+  return std::unique_ptr<Crew>(crew && !crew->inherited() ? crew : nullptr);
+}
+
 }  // namespace
+
+Pool::~Pool() {
+  for (auto& place : idle_) Emptied(place);
+}
+
+std::unique_ptr<Crew> Pool::Take(int size) {
+  for (auto& place : idle_) {
+    std::unique_ptr<Crew> crew = Emptied(place);
+    if (crew && crew->size() == size) return crew;
+    if (crew) Return(std::move(crew));
+  }
+  return std::make_unique<Crew>(size);
+}
+
+// A crew that finds no empty place ends.
+void Pool::Return(std::unique_ptr<Crew> crew) {
+  for (auto& place : idle_) {
+    Crew* empty = nullptr;
+    if (!place.compare_exchange_strong(empty, crew.get())) continue;
+    crew.release();
+    return;
+  }
+}
 
 // A team's size is the limit or a power of two, so that crews of only a few sizes are ever made.
 int Team::Seats(Size limit, double work) {
@@ -73,16 +93,16 @@ int Team::Seats(Size limit, double work) {
   return seats;
 }
 
-Team::Team(Size limit, double work) {
+Team::Team(Size limit, double work, Pool* pool) : pool_(pool) {
   limit = std::clamp<Size>(limit, 1, kMostSeats);
   size_ = Seats(limit, work);
-  if (size_ > 1) crew_ = Pool::Get().Take(size_, limit);
+  if (size_ > 1) crew_ = pool ? pool->Take(size_) : SharedPool::Get().Take(size_, limit);
   saved_mode_ = SetFloatMode(kFlushing);
 }
 
 Team::~Team() {
   SetFloatMode(saved_mode_);
-  if (crew_) Pool::Get().Return(std::move(crew_));
+  if (crew_) pool_ ? pool_->Return(std::move(crew_)) : SharedPool::Get().Return(std::move(crew_));
 }
 
 void Team::Run(Size count, Function function, const void* body, bool backwards) {

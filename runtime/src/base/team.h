@@ -2,6 +2,7 @@
 // and the caller has seat 0. A *task* is a piece of work that one thread does from start to end.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "base/sizes.h"
@@ -10,14 +11,29 @@ namespace compressproj {
 
 class Crew;
 
-// A team holds its seats for as long as it lives. Teams that together want more than `limit` seats
-// take turns, so that they do not evict each other's weights. A team of one seat allocates nothing
-// and takes no lock. The thread that makes a team must be the one that uses it and destroys it.
+// A *pool* keeps threads from one team to the next, and ends them when it is destroyed. It takes no
+// lock, and starts more threads rather than make a team wait.
+class Pool {
+ public:
+  ~Pool();
+
+  std::unique_ptr<Crew> Take(int size);
+  void Return(std::unique_ptr<Crew> crew);
+
+ private:
+  std::atomic<Crew*> idle_[64] = {};
+};
+
+// A team holds its seats for as long as it lives. A team of one seat allocates nothing and takes no
+// lock. The thread that makes a team must be the one that uses it and destroys it.
 class Team {
  public:
   // `work` is roughly the multiply-adds between two points at which all threads must meet. Little
   // work gets fewer seats than the limit.
-  Team(Size limit, double work);
+  //
+  // Teams without a `pool` share the process's, whose threads never end. Where they together want
+  // more than `limit` seats they take turns, so that they do not evict each other's weights.
+  Team(Size limit, double work, Pool* pool = nullptr);
   ~Team();
 
   // The size that such a team has.
@@ -43,6 +59,7 @@ class Team {
   void Run(Size count, Function function, const void* body, bool backwards);
 
   int size_;
+  Pool* const pool_;
   std::unique_ptr<Crew> crew_;
   unsigned saved_mode_;
 };

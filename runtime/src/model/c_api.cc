@@ -285,7 +285,19 @@ cprt_result cprt_stream_run(cprt_stream* stream, size_t steps, const void* const
 }
 
 cprt_result cprt_stream_reset(cprt_stream* stream) {
-  return Guarded([&] { Given(stream, "stream")->Reset(); });
+  return Guarded([&] {
+    const Plan& plan = Given(stream, "stream")->plan();
+    std::fill_n(plan.state(), plan.state_floats(), 0.0f);
+  });
+}
+
+cprt_result cprt_stream_reset_row(cprt_stream* stream, size_t row) {
+  return Guarded([&] {
+    const Plan& plan = Given(stream, "stream")->plan();
+    if (row >= std::size_t(plan.batch))
+      Fail(CPRT_BAD_ARGUMENT, "The stream has the rows 0 to ", plan.batch - 1, ", got ", row, ".");
+    std::fill_n(plan.state() + row * plan.model.state_size, plan.model.state_size, 0.0f);
+  });
 }
 
 size_t cprt_state_size(const cprt_model* model) { return model ? model->shared->state_size : 0; }
@@ -300,7 +312,7 @@ cprt_result cprt_stream_read_state(const cprt_stream* stream, float* state, size
 cprt_result cprt_stream_write_state(cprt_stream* stream, const float* state, size_t count) {
   return Guarded([&] {
     CheckState(stream, state, count);
-    stream->WriteState(state);
+    std::copy_n(state, count, stream->plan().state());
   });
 }
 

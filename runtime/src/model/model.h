@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/team.h"
 #include "model/matrices.h"
 #include "model/port.h"
 
@@ -37,6 +38,8 @@ class Model {
 
   Size state_size = 0;
   std::string obstacle;  // Why the model cannot run in a stream. It is empty if the model can.
+
+  mutable Pool threads;  // Those of its calls and its streams. They end with the model.
 
  private:
   void ReadOperation(Reader& reader);

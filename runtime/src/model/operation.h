@@ -32,8 +32,7 @@ struct Call {
   Size batch;
   const Value* values;  // All of the model's.
   float* scratch;
-  Out state;       // The operation's own part of the state of each example.
-  bool started;    // If not, the state is zeros, and these steps are the first of the sequence.
+  Out state;       // The operation's own part of each example's state. Zeros begin a sequence.
   bool backwards;  // The direction of the first pass over the weights. See Scratch.
 };
 

@@ -102,7 +102,6 @@ void Plan::RunParts(Size steps, const void* const* inputs, void* const* outputs,
     const void* const* input = inputs;
     for (const Port& port : model.inputs) port.Read(*input++, batch, range, value(port));
     RunOperations(seconds);
-    started = true;
     backwards_ ^= range.count % 2;
     void* const* output = outputs;
     for (const Port& port : model.outputs) port.Write(value(port), batch, range, *output++);
@@ -112,14 +111,13 @@ void Plan::RunParts(Size steps, const void* const* inputs, void* const* outputs,
 void Plan::RunOperations(double* seconds) const {
   using Clock = std::chrono::steady_clock;
   if (batch == 0) return;
-  Team team(threads_, work_);
+  Team team(threads_, work_, &model.threads);
   Call call{model.kernels,
             team,
             batch,
             values_.data(),
             memory_ + scratch_start_,
             {state(), model.state_size},
-            started,
             backwards_};
   for (const auto& operation : model.operations) {
     const auto start = seconds ? Clock::now() : Clock::time_point();

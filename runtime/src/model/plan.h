@@ -22,6 +22,8 @@ class Plan {
   Size Bytes() const { return (scratch_start_ + scratch_floats_) * sizeof(float); }
   // The memory must begin on a cache line. This sets the state to zeros.
   void Place(void* memory);
+  // Spares the first run the wait for new threads.
+  void StartThreads() const { Team(threads_, work_, &model.threads); }
 
   float* state() const { return memory_; }
   Size state_floats() const { return batch * model.state_size; }
@@ -31,8 +33,6 @@ class Plan {
   void RunWhole(const void* const* inputs, void* const* outputs, double* seconds);
   // Runs the next `steps` of all sequences, in a plan of parts.
   void RunParts(Size steps, const void* const* inputs, void* const* outputs, double* seconds);
-
-  bool started = false;  // If not, the state is zeros, and the next steps are the first.
 
   const Model& model;
   const Size batch;

@@ -34,6 +34,7 @@ Stream::Stream(std::shared_ptr<const Model> model, Size batch, Size threads)
       saved_state_(MayFail(*model_) ? plan_.state_floats() : 0) {
   std::memset(memory_.get(), 0, plan_.Bytes());  // The first run then meets no page fault.
   plan_.Place(memory_.get());
+  plan_.StartThreads();
 }
 
 void Stream::Run(Size steps, const void* const* inputs, void* const* outputs) {
@@ -42,25 +43,13 @@ void Stream::Run(Size steps, const void* const* inputs, void* const* outputs) {
     if (steps > 0 || port.info.is_sequence) continue;
     Fail(CPRT_BAD_ARGUMENT, "The output '", port.info.name, "' needs at least one step, got 0.");
   }
-  const bool started = plan_.started;
   std::copy_n(plan_.state(), saved_state_.size(), saved_state_.begin());
   try {
     plan_.RunParts(steps, inputs, outputs, nullptr);
   } catch (...) {
     std::copy(saved_state_.begin(), saved_state_.end(), plan_.state());
-    plan_.started = started;
     throw;
   }
-}
-
-void Stream::Reset() {
-  std::fill_n(plan_.state(), plan_.state_floats(), 0.0f);
-  plan_.started = false;
-}
-
-void Stream::WriteState(const float* state) {
-  std::copy_n(state, plan_.state_floats(), plan_.state());
-  plan_.started = true;
 }
 
 }  // namespace compressproj

@@ -1,4 +1,5 @@
-// A stream owns the memory of one plan of parts, and keeps its state from call to call.
+// A stream owns the memory of one plan of parts, and keeps its state from call to call. A row
+// of that state is all that the stream knows of a sequence, and it begins as zeros.
 #pragma once
 
 #include <memory>
@@ -15,8 +16,6 @@ class Stream {
   const Plan& plan() const { return plan_; }
 
   void Run(Size steps, const void* const* inputs, void* const* outputs);
-  void Reset();
-  void WriteState(const float* state);
 
  private:
   const std::shared_ptr<const Model> model_;

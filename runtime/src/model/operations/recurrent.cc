@@ -2,9 +2,10 @@
 //
 // The inputs are that product, then the mask if there is one, and then the initial state if there
 // is one. The results are the outputs of all steps in the order computed, then h, and an LSTM's c.
-// The state of a stream is h, and an LSTM's c. Keras outputs zeros before the first step that is
-// not masked. So a layer with both a mask and an initial state also carries whether it has seen
-// one.
+// The state of a stream is h, and an LSTM's c. A layer with an initial state also carries
+// whether it has seen a step that is not masked, before which Keras outputs zeros. So its state is
+// all zeros only at the start of a sequence, where it reads the initial state.
+#include <algorithm>
 #include <utility>
 
 #include "model/stages.h"
@@ -43,7 +44,7 @@ class Recurrent final : public Operation {
     results = {{h_, true}, {h_, false}};
     if (lstm) results.push_back({c_, false});
     CheckInputs(loader, gates);
-    state_size = h_ + c_ + (masked_ && given_state_);
+    state_size = h_ + c_ + given_state_;
     work = std::max(recurrent_.work, second_.work);
     step_by_step = true;
     if (reverse_) obstacle = "runs backwards";
@@ -122,10 +123,12 @@ class Recurrent final : public Operation {
   }
 
   void ReadState(const Call& call, Size b) const {
-    const bool given = given_state_ && !call.started;
-    std::copy_n(given ? Input(call, 1 + masked_).Row(b, 0) : call.state[b], h_, H(call)[b]);
+    const float* const state = call.state[b];
+    const bool given = given_state_ && state[h_ + c_] == 0 &&
+                       std::all_of(state, state + h_ + c_, [](float x) { return x == 0; });
+    std::copy_n(given ? Input(call, 1 + masked_).Row(b, 0) : state, h_, H(call)[b]);
     if (c_ == 0) return;
-    std::copy_n(given ? Input(call, 2 + masked_).Row(b, 0) : call.state[b] + h_, c_, C(call)[b]);
+    std::copy_n(given ? Input(call, 2 + masked_).Row(b, 0) : state + h_, c_, C(call)[b]);
   }
 
   void Advance(const Call& call, const Buffers& buffers, Size time, bool backwards) const {
@@ -189,7 +192,7 @@ class Recurrent final : public Operation {
 
   void Emit(const Call& call, Size b, Size step, bool real) const {
     bool zeros = !real && zero_masked_;
-    if (masked_ && given_state_) {
+    if (given_state_) {
       float& seen = call.state[b][h_ + c_];
       if (real) seen = 1;
       zeros = zeros || seen == 0;
