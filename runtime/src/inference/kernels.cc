@@ -11,10 +11,10 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 
 extern constexpr Kernels kKernels = {
-    PrepareForInference, MapUnary, MapBinary,     Reduce,
-    Normalize,           Softmax,  InferElman,    InferLstm<false>,
-    InferLstm<true>,     InferGru, InferGruReset, InferGruAfterReset,
-    MultiplySmall,       Rotate,
+    PrepareForInference, MapUnary,        MapBinary, Reduce,
+    Accumulate,          Normalize,       Softmax,   InferElman,
+    InferLstm<false>,    InferLstm<true>, InferGru,  InferGruReset,
+    InferGruAfterReset,  MultiplySmall,   Rotate,
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

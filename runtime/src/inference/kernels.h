@@ -75,6 +75,9 @@ struct SmallProduct {
   Size row_stride, depth_stride;
 };
 
+// One float adds up this many terms within about a millionth. With more, its roundings pile up.
+constexpr Size kMostPlainTerms = 128;
+
 // The functions on arrays may write over their input.
 struct Kernels {
   // The product suits any number of rows. It keeps no pointer into a kDiagonal matrix.
@@ -84,6 +87,8 @@ struct Kernels {
   void (*unary)(const Function&, const float* x, const float* bias, float* y, Size count);
   void (*binary)(Binary, Operand left, Operand right, float* y, Size count);
   float (*reduce)(Binary, const float* x, Size count);  // By kAdd, kMaximum or kMinimum.
+  // Adds x to sums that do not drift. Each has a *remainder*, which its float could not hold.
+  void (*accumulate)(const float* x, float* sums, float* remainders, Size count);
   void (*normalize)(const Normalization&, const float* x, const float* gain, const float* bias,
                     float* y);
   void (*softmax)(const float* x, float* y, Size count, bool logarithm);

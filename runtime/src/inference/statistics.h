@@ -20,9 +20,23 @@ inline float Fold(const float* x, Size count, float neutral, const Combine& comb
   return all[0];
 }
 
+// A long array is added up in halves, so the error grows only with the logarithm of its length.
 template <typename Term>
 inline float Sum(const float* x, Size count, const Term& term) {
-  return Fold(x, count, 0, [](Vec a, Vec b) { return a + b; }, term);
+  if (count <= kMostPlainTerms * kLanes)
+    return Fold(x, count, 0, [](Vec a, Vec b) { return a + b; }, term);
+  const Size half = RoundUp(count / 2, kLanes);
+  return Sum(x, half, term) + Sum(x + half, count - half, term);
+}
+
+// Kahan's summation. A sum that is not finite has no remainder.
+inline void Accumulate(const float* x, float* sums, float* remainders, Size count) {
+  ForVectors(0, count, [&](Size i, auto n) {
+    const Vec old = Load(sums + i, n), term = Load(x + i, n) + Load(remainders + i, n);
+    const Vec sum = old + term;
+    Store(sums + i, sum, n);
+    Store(remainders + i, Abs(sum) < INFINITY ? term - (sum - old) : Vec{}, n);
+  });
 }
 
 inline float Reduce(Binary kind, const float* x, Size count) {

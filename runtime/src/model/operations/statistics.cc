@@ -87,6 +87,8 @@ class Reduce final : public Operation {
     CheckFile(form_ != kArgmax || inner_ == 1, "an argmax is not over the last axis");
   }
 
+  Size ScratchFloats(Size, const Value*, int) const override { return inner_; }
+
   void Run(const Call& call) const override {
     const Binary kind = form_ == kSum   ? Binary::kAdd
                         : form_ == kMin ? Binary::kMinimum
@@ -98,6 +100,12 @@ class Reduce final : public Operation {
         *y = std::max_element(x, x + count_) - x;
       } else if (inner_ == 1) {
         *y = call.kernels.reduce(kind, x, count_);
+      } else if (form_ == kSum && count_ > kMostPlainTerms) {
+        std::fill_n(y, inner_, 0.0f);
+        std::fill_n(call.scratch, inner_, 0.0f);
+        for (Size i = 0; i < count_; ++i) {
+          call.kernels.accumulate(x + i * inner_, y, call.scratch, inner_);
+        }
       } else {
         std::copy_n(x, inner_, y);
         for (Size i = 1; i < count_; ++i) {

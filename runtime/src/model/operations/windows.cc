@@ -78,31 +78,36 @@ class Window final : public Operation {
 };
 
 // Reduces a sequence over the steps that its mask, the second input, keeps. It carries the result
-// so far, which for a mean is the sum, and then the number of those steps.
-class Pool final : public Operation {
+// so far, which for a mean is the sum, and then the number of those steps. A sum or a mean then
+// carries the remainders of both, as Kernels::accumulate keeps them.
+class Pooling final : public Operation {
  public:
-  explicit Pool(Loader& loader) : form_(loader.reader.OneOf<Form>("pooling", kNames)) {
+  explicit Pooling(Loader& loader) : form_(loader.reader.OneOf<Form>("pooling", kNames)) {
     const auto& given = loader.inputs;
     const bool masked = given.size() == 2 && given[1].sequence && given[1].width == 1;
     loader.ExpectInputs(1 + masked);
     CheckFile(given[0].sequence, "a pooling reads something that is no sequence");
     results = {{given[0].width, false}};
-    state_size = given[0].width + 1;
+    state_size = (given[0].width + 1) * (Sums() ? 2 : 1);
   }
 
   void Run(const Call& call) const override {
-    const Binary kind = form_ == kMax   ? Binary::kMaximum
-                        : form_ == kMin ? Binary::kMinimum
-                                        : Binary::kAdd;
+    const Binary extreme = form_ == kMax ? Binary::kMaximum : Binary::kMinimum;
     const Value& x = Input(call);
     for (Size b = 0; b < call.batch; ++b) {
       float *const total = call.state[b], &count = total[x.width];
       for (Size step = 0; step < x.steps; ++step) {
         if (inputs.size() == 2 && *Input(call, 1).Row(b, step) == 0) continue;
-        if (count++ == 0) {
+        if (Sums()) {
+          float* const remainders = total + x.width + 1;
+          call.kernels.accumulate(x.Row(b, step), total, remainders, x.width);
+          const double steps = double{count} + remainders[x.width] + 1;
+          count = steps;
+          remainders[x.width] = steps - count;
+        } else if (count++ == 0) {
           std::copy_n(x.Row(b, step), x.width, total);
         } else {
-          call.kernels.binary(kind, {total, false}, {x.Row(b, step), false}, total, x.width);
+          call.kernels.binary(extreme, {total, false}, {x.Row(b, step), false}, total, x.width);
         }
       }
       const float divisor = form_ == kMean ? count : 1;
@@ -121,12 +126,14 @@ class Pool final : public Operation {
   enum Form { kSum, kMean, kMax, kMin };
   static constexpr const char* kNames[] = {"sum", "mean", "max", "min"};
 
+  bool Sums() const { return form_ == kSum || form_ == kMean; }
+
   const Form form_;
 };
 
 }  // namespace
 
 std::unique_ptr<Operation> LoadWindow(Loader& from) { return std::make_unique<Window>(from); }
-std::unique_ptr<Operation> LoadPool(Loader& from) { return std::make_unique<Pool>(from); }
+std::unique_ptr<Operation> LoadPool(Loader& from) { return std::make_unique<Pooling>(from); }
 
 }  // namespace compressproj
