@@ -96,14 +96,20 @@ class UnknownSize:
 
 
 @contextlib.contextmanager
-def marking_unknown_sizes() -> Iterator[None]:
-    """Keras gives None for such a size, so `x[:, :ops.shape(y)[1]]` would be traced as `x`."""
+def marking_unknown_sizes(batch_size: Callable[[keras.KerasTensor], tf.Tensor]) -> Iterator[None]:
+    """Keras gives None for such a size, so `x[:, :ops.shape(y)[1]]` would be traced as `x`.
+
+    On the first axis, `batch_size` gives what stands for it.
+    """
     shape = keras.ops.shape
 
     def marked(x: Tensor) -> tuple[object, ...]:
         if not isinstance(x, keras.KerasTensor):
             return shape(x)
-        return tuple(UnknownSize() if size is None else size for size in x.shape)
+        return tuple(
+            size if size is not None else UnknownSize() if axis else batch_size(x)
+            for axis, size in enumerate(x.shape)
+        )
 
     keras.ops.shape = marked
     try:

@@ -17,6 +17,7 @@ from compressproj.models import checking, internals, nests, nodes, recording, sy
 from compressproj.models.assembling import Assembler
 from compressproj.models.nests import Nest
 from compressproj.models.nodes import Node, Opaque, Value
+from compressproj.models.scratch import Scratch
 
 _map = keras.tree.map_structure
 
@@ -25,7 +26,7 @@ class _Frame(NamedTuple):
     """A layer whose `call` is being traced. `scratch` takes what that does outside `keras.ops`."""
 
     layer: Layer
-    scratch: tf.Graph
+    scratch: Scratch
 
 
 class Tracer:
@@ -58,7 +59,7 @@ class Tracer:
         readers = {id(weight): functools.partial(self._read, weight) for weight in weights}
         with (
             symbolic.intercepting(model, self._call),
-            symbolic.marking_unknown_sizes(),
+            symbolic.marking_unknown_sizes(lambda x: self._frames[-1].scratch.batch_size(x)),
             recording.replacing_calls(model, readers),
             symbolic.scratch_graph().as_default(),
         ):
@@ -66,6 +67,7 @@ class Tracer:
 
     def _call(self, layer: Layer, /, *positional: Nest, **named: Nest) -> Nest:
         """Stands in for the symbolic call of `layer`."""
+        positional, named = _map(self._noted, (positional, named))
         training = {"training": symbolic.inherited_training(layer)}
         arguments = self._values((positional, training | named))
         if kind := nodes.kind_of(layer):
@@ -85,24 +87,33 @@ class Tracer:
         reads_weights = tree.variables(layer) or tree.structured_matrices(layer)
         if reads_weights and layer.compute_dtype != layer.variable_dtype:
             raise ValueError("Keras casts its weights as it reads them")
-        self._frames.append(frame := _Frame(layer, symbolic.scratch_graph()))
+        self._frames.append(frame := _Frame(layer, Scratch()))
         try:
-            with frame.scratch.as_default():
-                outputs = layer.call(*positional, **named)
+            with frame.scratch.graph.as_default():
+                outputs = _map(self._noted, layer.call(*positional, **named))
                 self._values(outputs)  # This adds the functions' nodes, under this layer's path.
         finally:
             self._frames.pop()
         if not all(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(outputs)):
             raise ValueError("one of its outputs does not come from its inputs")
-        if effect := symbolic.first_effect(frame.scratch):
+        if effect := symbolic.first_effect(frame.scratch.graph):
             raise ValueError(f"it runs {effect}, which has an effect or draws random numbers")
         return outputs
 
     def _read(self, weight: Weight, call: Callable[[], tf.Tensor]) -> symbolic.Tensor:
         """Stands in for the `call` of a weight, so that a traced layer keeps it compressed."""
-        if not self._frames or tf.compat.v1.get_default_graph() is not self._frames[-1].scratch:
+        graph = tf.compat.v1.get_default_graph()
+        if not self._frames or graph is not self._frames[-1].scratch.graph:
             return call()
         return self._add(nodes.WeightNode(self._path(weight), weight, ((), {}), None))
+
+    def _noted(self, x: object) -> object:
+        """`x`, or a symbolic tensor for it if it comes from weights and the batch size alone."""
+        if not tf.is_symbolic_tensor(x) or tf.get_static_value(x) is not None:
+            return x
+        scratch = self._frames[-1].scratch
+        operation, batches = scratch.operation(x), self._values(tuple(scratch.batches))
+        return self._add(Node(self._path(operation), operation, (batches, {}), None))
 
     def _add(self, node: Node) -> Nest:
         return self._symbolic(self._assembler.add(node))
@@ -120,17 +131,13 @@ class Tracer:
         return _map(self._value, nest)
 
     def _value(self, x: object) -> object:
-        if isinstance(x, keras.KerasTensor):
+        if isinstance(x := self._noted(x), keras.KerasTensor):
             self._add_functions(x)
             value, mask = self._known[id(x)][1], symbolic.mask_of(x)
             return value if mask is None else dataclasses.replace(value, mask=self._mask(mask))
         if isinstance(x, symbolic.UnknownSize):
             raise ValueError("it computes with a size that is not fixed")
-        if not tf.is_symbolic_tensor(x):
-            return x
-        if (constant := tf.get_static_value(x)) is None:
-            raise ValueError("it computes a tensor from its weights alone, or at random")
-        return np.asarray(constant)
+        return np.asarray(tf.get_static_value(x)) if tf.is_symbolic_tensor(x) else x
 
     def _mask(self, mask: symbolic.Tensor) -> Value:
         if not isinstance(value := self._value(mask), Value):
@@ -151,6 +158,9 @@ class Tracer:
                 continue
             if isinstance(operation, Layer):
                 raise ValueError(f"it calls {operation.name}, a layer that the model does not hold")
+            options = keras.tree.flatten(list(vars(operation).values()))
+            if any(tf.is_symbolic_tensor(x) and tf.get_static_value(x) is None for x in options):
+                raise ValueError("it computes with a size that is not fixed")
             node = Node(self._path(operation), operation, self._values(arguments), None)
             values = keras.tree.flatten(self._assembler.add(node))
             self._known |= {id(x): (x, value) for x, value in zip(outputs, values, strict=True)}

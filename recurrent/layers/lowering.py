@@ -11,7 +11,7 @@ from compressproj.shipping.program.activations import as_function
 from compressproj.shipping.program.lowering import rule_for
 from compressproj.shipping.program.matrices import Stages
 from compressproj.shipping.program.projections import multiplied
-from compressproj.shipping.program.tensors import Tensor, Unsupported
+from compressproj.shipping.program.tensors import Builder, Tensor, Unsupported
 from recurrent.cells.base import Tensors
 from recurrent.cells.elman import ElmanCell
 from recurrent.cells.gru import GRUCell
@@ -33,9 +33,8 @@ def _recurrent(
         raise Unsupported("it has a call of its own")
     projected = multiplied(x.as_sequence(), [Stages.of(layer.held("kernel"))])
     masks = [flags.as_sequence() for flags in keras.tree.flatten(mask)[:1] if flags is not None]
-    state = [] if initial_state is None else keras.tree.flatten(initial_state)
-    if not all(isinstance(field, Tensor) for field in state):
-        raise Unsupported("its initial state is a constant, which needs a fixed batch")
+    given = [] if initial_state is None else keras.tree.flatten(initial_state)
+    state = [_initial_field(x.builder, field) for field in given]
     fields = [op.Value(size, False) for size in layer.state_size]
     sequence = op.Value(layer.state_size[0], True)
     x.builder.add(_operation(layer, bool(masks)), [projected, *masks, *state], [sequence, *fields])
@@ -44,6 +43,15 @@ def _recurrent(
     if not layer.return_sequences:
         output = output.summarised(op.Pick(-1)) if masks else final[0]
     return [output, *final] if layer.return_state else [output]
+
+
+def _initial_field(builder: Builder, field: Tensor | np.ndarray) -> Tensor:
+    """In a model that declares its batch size, a learned state is an array of that many rows."""
+    if isinstance(field, Tensor):
+        return field
+    if not np.allclose(field, field[:1], atol=1e-6):
+        raise Unsupported("its initial state differs from row to row, and so needs a fixed batch")
+    return builder.constant(field[0])
 
 
 def _operation(layer: RecurrentLayer, masked: bool) -> op.Recurrent:

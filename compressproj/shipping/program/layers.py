@@ -9,6 +9,7 @@ import numpy as np
 from keras import layers
 
 from compressproj.models.nests import Nest
+from compressproj.models.scratch import FromWeights
 from compressproj.shipping.program import reducing
 from compressproj.shipping.program.lowering import lower_call, lower_traced, rule_for
 from compressproj.shipping.program.rearranging import joined, sliced_in_time
@@ -30,6 +31,17 @@ _MERGES = {
 )
 def _unchanged(_: layers.Layer, x: Nest) -> Nest:
     return x
+
+
+@rule_for(FromWeights)
+def _from_weights(operation: FromWeights, *batches: Tensor) -> Tensor | np.ndarray:
+    """It must give one array at every batch size, or else one row for every example."""
+    one, several = (np.asarray(operation(*[np.zeros(size)] * len(batches))) for size in (1, 7))
+    if np.array_equal(one, several):
+        return one
+    if several.shape != (7, *one.shape[1:]) or not np.allclose(several, one, atol=1e-6):
+        raise Unsupported("it computes with the size of the batch")
+    return batches[0].builder.constant(one[0])
 
 
 @rule_for(layers.Masking)

@@ -204,7 +204,7 @@ UNTRACEABLE = {
     "a size that is not fixed": lambda _, x: ops.pad(x, [(0, 0), (1, 0), (0, 0)])[
         :, : ops.shape(x)[1]
     ],
-    "a tensor from its weights alone": lambda own, x: x * ops.exp(own.scale),
+    "computes with a size": lambda _, x: ops.reshape(x, (ops.shape(x)[0], -1, 4)),
     "AssignVariableOp": lambda own, x: (own.scale.assign(own.scale), 2 * x)[1],
     "no test batch": lambda own, x: own.dense(x) if tf.is_tensor(x) else 2 * x,
 }
@@ -215,6 +215,17 @@ def test_a_layer_whose_trace_would_be_wrong_is_opaque(reason, rng):
     model = around(Own(UNTRACEABLE[reason], name="own"))
     node, _ = checked_graph(model, normal(rng, 2, 3, 4)).nodes
     assert node.path == "own" and reason in node.reason
+
+
+def test_what_comes_from_the_weights_and_the_batch_size_follows_both(rng):
+    def shifted(own, x):
+        return x * ops.exp(own.scale) + ops.tile(own.scale[None, None], (ops.shape(x)[0], 1, 1))
+
+    model, x = around(own := Own(shifted)), normal(rng, 5, 3, 4)
+    graph = checked_graph(model, x[:2])
+    own.scale.assign([1, 2, 3, 4])
+    assert not opaque(graph)
+    assert_close(graph.run(tf.constant(x)), model(x))
 
 
 def test_a_model_that_cannot_be_traced_is_one_node(rng):
