@@ -15,7 +15,9 @@ from compressproj.models.nests import Nest
 from compressproj.models.nodes import LayerNode, Node, Value
 from compressproj.models.recording import Call, CallError, replacing_calls
 
-_CUTS = (0, 7, 8, 23)  # A model is tried on 23 steps, in the chunks between these.
+# A model is tried on 23 steps, in the chunks between these. The last is short, since a maximum over
+# time would often lie in a long one.
+_CUTS = (0, 7, 8, 22, 23)
 _map = keras.tree.map_structure
 
 
