@@ -89,7 +89,7 @@ def _(operation: op.Lookup, n: Nodes, ids: Name) -> Name:
 def _(operation: op.Rfft, n: Nodes, x: Name) -> list[Name]:
     spectra = n("DFT", n("Reshape", x, [-1, operation.length, 1]), onesided=1)
     shape = n.joined([n("Shape", x, end=2), [operation.results[0].width]], 0)
-    return [n("Reshape", n.part(spectra, part, part + 1), shape) for part in (0, 1)]
+    return [n("Reshape", n.part(spectra, part, part + 1), shape, allowzero=1) for part in (0, 1)]
 
 
 @written.register
@@ -100,9 +100,8 @@ def _(operation: op.Irfft, n: Nodes, real: Name, imaginary: Name) -> Name:
     whole = n("Gather", n.joined(parts, 2), np.minimum(places, length - places), axis=1)
     signs = np.stack([np.ones(length), np.sign(length - 2 * places) * (places > 0)], 1)
     signal = n.part(n("DFT", n("Mul", whole, signs), inverse=1), 0, 1)
-    return n(
-        "Reshape", signal, n.joined([n("Shape", real, end=2), [operation.results[0].width]], 0)
-    )
+    shape = n.joined([n("Shape", real, end=2), [operation.results[0].width]], 0)
+    return n("Reshape", signal, shape, allowzero=1)
 
 
 @written.register
@@ -136,7 +135,8 @@ def windowed(
         state = [n("Reshape", n.part(x, -reach, _FAR, 1), [0, 1, reach * width])]
     elif window.same:
         steps = n.size(x, 1)
-        last_start = n("Mul", n("Div", n("Sub", steps, [1]), [stride]), [stride])
+        count = n("Div", n("Add", steps, [stride - 1]), [stride])
+        last_start = n("Mul", n("Sub", count, [1]), [stride])
         overhang = n("Max", n("Sub", n("Add", last_start, [reach + 1]), steps), [0])
         before = n("Div", overhang, [2])
         x = n("Pad", x, n.joined([before, n("Sub", overhang, before)], 0), float(window.fill), [1])

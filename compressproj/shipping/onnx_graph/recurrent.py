@@ -1,6 +1,7 @@
 """A recurrent operation: ONNX's fused operator where that fits, and else a Scan over its steps."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
@@ -32,6 +33,42 @@ def fits_fused(cell: Recurrent) -> bool:
 
 def fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Name]) -> list[Name]:
     """`x` is what the input `kernel` multiplies. With no `state`, the cell starts from zeros."""
+    return _never_empty(n, cell, [x], state, lambda xs, old: _fused(n, cell, xs[0], kernel, old))
+
+
+def scanned(
+    n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
+) -> list[Name]:
+    """`sequences` are the product with the input kernel, and any mask."""
+    return _never_empty(n, cell, sequences, state, functools.partial(_scanned, n, cell))
+
+
+def _never_empty(
+    n: Nodes,
+    cell: Recurrent,
+    sequences: Sequence[Name],
+    state: Sequence[Name],
+    loop: Callable[[Sequence[Name], Sequence[Name]], list[Name]],
+) -> list[Name]:
+    """ONNX Runtime's loops end the process on an empty batch or sequence.
+
+    So such a one is padded to one example or step, and what the `loop` makes of that is dropped.
+    """
+    shape = n("Shape", sequences[0], end=2)
+    empty = n("Equal", shape, 0)
+    pads = n.joined([[0, 0], n("Cast", empty, to=onnx.TensorProto.INT64)], 0)
+    outputs, *final = loop(
+        [n("Pad", x, pads, "", [0, 1]) for x in sequences],
+        [n("Pad", field, n("Mul", pads, [0, 0, 1, 0]), "", [0, 1]) for field in state],
+    )
+    first = [*state, *(n.zeros(sequences[0], width) for width in cell.state_sizes[len(state) :])]
+    no_steps = n.part(empty, 1, 2)
+    # An empty batch broadcasts with the one example of padding to an empty batch.
+    final = [n("Where", no_steps, old, new) for old, new in zip(first, final, strict=False)]
+    return [n("Slice", outputs, [0, 0], shape, [0, 1]), *final]
+
+
+def _fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Name]) -> list[Name]:
     (kind, order), units = _FUSED[cell.cell], cell.units
     recurrent, bias = cell.recurrent.in_full(), np.zeros((2, len(order) * units))
     if cell.second:
@@ -59,10 +96,9 @@ def fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Na
     return [outputs, *(_time_first(n, field) for field in final)]
 
 
-def scanned(
+def _scanned(
     n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
 ) -> list[Name]:
-    """`sequences` are the product with the input kernel, and any mask."""
     widths = cell.state_sizes
     state = [*state, *(n.zeros(sequences[0], width) for width in widths[len(state) :])]
     body = Nodes(n)
@@ -116,7 +152,10 @@ def _step(n: Nodes, cell: Recurrent, x: Name, state: Sequence[Name]) -> list[Nam
         product = n("Add", product, cell.shift) if cell.shift.size else product
 
     def opened(index: int) -> Name:
-        return formulas.applied(n, cell.gate, n("Add", gate(x, index), gate(product, index)))
+        total = n("Add", gate(x, index), gate(product, index))
+        if cell.gate.name == "sigmoid":  # The operator is quicker, and a gate needs no exact tails.
+            return n("Sigmoid", total)
+        return formulas.applied(n, cell.gate, total)
 
     if cell.cell == "elman":
         return [formulas.applied(n, cell.update, n("Add", x, product))]
