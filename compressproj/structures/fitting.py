@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import tracing
+from compressproj.core import deadline
 from compressproj.core.theta import Arrays, Theta
 from compressproj.structures.objective import Objective
 
@@ -28,6 +29,7 @@ def least_squares(
         return {name: part.reshape(start[name].shape) for name, part in parts}
 
     def error_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        deadline.check()
         weights = {name: tf.constant(value) for name, value in unflatten(flat).items()}
         with tf.GradientTape() as tape:
             tape.watch(weights)
@@ -68,6 +70,7 @@ def whitened_svd(goal: Objective, rank: int) -> tuple[np.ndarray, np.ndarray]:
     """The two factors of that rank whose product has the least error."""
     roots = np.sqrt(goal.importance / goal.importance.mean())
     white = goal.gram.through(np.sqrt, goal.target * goal.gram.norms * roots)
+    deadline.check()
     _, values, right = np.linalg.svd(white, full_matrices=False)
     # The factors share each singular value, which keeps both in a range that int8 can hold.
     shares = np.sqrt(np.maximum(values[:rank], 1e-6 * values[0] or 1))

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from compressproj.core import deadline
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gram:
@@ -41,6 +43,7 @@ class Gram:
     @functools.cached_property
     def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
         assert self.correlation is not None
+        deadline.check()
         values, vectors = np.linalg.eigh(self.correlation)
         return np.maximum(values, 1e-12), vectors
 

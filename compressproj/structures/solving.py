@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from compressproj.core import deadline
 from compressproj.structures.objective import Objective
 
 _FIRST_PULL, _LAST_PULL = 0.05, 3.0
@@ -28,6 +29,7 @@ def alternating(objective: Objective, nearest: Callable[[np.ndarray], np.ndarray
     target = objective.target * scales
     multiplier = np.zeros_like(target)
     for pull in np.geomspace(_FIRST_PULL, _LAST_PULL, objective.rounds, dtype=np.float32):
+        deadline.check()
         anchor = permitted * scales - multiplier / pull
         free = target + gram.through(lambda v, pull=pull: pull / (v + pull), anchor - target)  # type: ignore[misc]
         permitted = nearest((free + multiplier / pull) / scales)
@@ -50,6 +52,7 @@ def on_mask(objective: Objective, kept: np.ndarray, start: np.ndarray | None = N
     for _ in range(2 * objective.rounds):
         if (size <= enough).all():
             break
+        deadline.check()
         curved = gram.correlated(direction) * kept
         step = size / (np.sum(direction * curved, 0) + _TINY)
         w, residual = w + step * direction, residual - step * curved

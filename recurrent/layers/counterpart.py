@@ -36,10 +36,6 @@ class Counterpart(RecurrentLayer):
         config |= shared_config(layer, SEQUENCE_OPTIONS, [])
         return cls(structure=structure, input_dim=layer.cell.kernel.shape[0], **config)
 
-    def resized_options(self, inputs: int, units: int) -> dict[str, Any] | None:
-        plain = set(self.dense_names()) <= {"kernel", "recurrent_kernel", "bias"}
-        return {"input_dim": inputs, "units": units} if plain else None
-
     def export_weights(self, system: str) -> Arrays:
         """Returns the dense weights under the names, and in the gate order, of another system.
 

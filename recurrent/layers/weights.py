@@ -15,6 +15,9 @@ from compressproj.layers.options import WeightOptions
 from compressproj.structures import Structure
 from compressproj.structures.matrices import Matrix
 from recurrent.cells.base import Cell, TensorLike, Vector
+from recurrent.cells.elman import ElmanCell
+from recurrent.cells.gru import GRUCell
+from recurrent.cells.lstm import LSTMCell
 
 # A layer takes one structure for all its matrices, or one for each by name, as values or as text.
 Structures = Structure | str | Mapping[str, Structure | str]
@@ -69,6 +72,12 @@ class CellWeights(StructuredLayer):
                 name, vector.shape, self.bias_options() if name == "bias" else _plain(vector)
             )
         self.built = not self.waits_for_batch_size
+
+    def resized_options(self, inputs: int, units: int) -> dict[str, Any] | None:
+        """Only these cells are known to treat each unit alone, unless they have further weights."""
+        plain = set(self.dense_names()) <= {"kernel", "recurrent_kernel", "bias"}
+        known = self.CELL in (ElmanCell, GRUCell, LSTMCell)
+        return {"input_dim": inputs, "units": units} if plain and known else None
 
     def dense_names(self) -> list[str]:
         """The order of `to_dense`: Keras' three weights, and then any others."""

@@ -9,6 +9,7 @@ import copy
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core import deadline
 from compressproj.structures.objective import Gram
 
 MOST_CORRELATED = 8192  # Of more inputs than these, only the diagonal of XᵀX is kept.
@@ -27,6 +28,14 @@ class Moments:
         self.mean = self.original_mean = np.zeros(inputs)  # of X, and of Y
         self._own = np.zeros(())  # XᵀX, or its diagonal
         self._cross: np.ndarray | None = None  # XᵀY
+
+    @classmethod
+    def assumed(cls, mean: np.ndarray, variances: np.ndarray) -> "Moments":
+        """Of a great many rows, whose inputs are uncorrelated."""
+        moments = cls(len(mean))
+        moments.count, moments.mean, moments.original_mean = 2**40, mean, mean
+        moments._own = variances * float(moments.count)
+        return moments
 
     def add(self, x: tf.Tensor, y: tf.Tensor | None = None) -> None:
         """Takes `y` in every call or in none. Whole numbers are an embedding's ids."""
@@ -86,6 +95,7 @@ class Moments:
 
         if self._cross is None:
             return start
+        deadline.check()
         w, own, cross = start.astype(np.float64), self._own / self.count, self._cross / self.count
         wanted, factor = cross @ original, linalg.cho_factor(self.gram(start, centred).values)
         # Each round takes away most of the damping's bias, if there are rows enough to show it.

@@ -10,6 +10,7 @@ import tensorflow as tf
 from compressproj.backend.tracing import arrays
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.twin import Place, Twin, shifted
+from compressproj.core import deadline
 from compressproj.core.theta import prefixed
 from compressproj.models.nests import Nest
 from compressproj.structures import Pruned
@@ -109,11 +110,13 @@ def _importance(
                 kinds = kinds or distances.kinds(twin.original, outputs)
                 pairs = zip(kinds, distances.floats(outputs), strict=True)
                 total = sum((distances.probe(kind, y, rng) for kind, y in pairs), tf.zeros([]))
+            deadline.check()
             try:
                 gradients = tape.gradient(total, weights, unconnected_gradients="zero")
             except LookupError:  # An op of the model has no gradient.
                 continue
             for name, gradient in gradients.items():
+                deadline.check()
                 scaled = np.asarray(tf.convert_to_tensor(gradient), np.float64) / grams[name].norms
                 sums[name] += np.mean(grams[name].through(lambda v: v**-0.5, scaled) ** 2, 0)
     return {name: _smoothed(total / _PROBES) for name, total in sums.items()}

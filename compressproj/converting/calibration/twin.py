@@ -10,8 +10,10 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
+from compressproj.converting.calibration import stacks
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.conversion import Conversion
+from compressproj.core import deadline
 from compressproj.layers import ProjectionLayer, StructuredLayer, counterparts, watching
 from compressproj.layers.weight import Weight
 from compressproj.models import checking, copying, recording, symbolic, tree
@@ -75,8 +77,17 @@ class Twin:
             for _, layer in tree.walk(self.model)
             if type(layer) is keras.layers.TimeDistributed
         }
+        for path, layer in tree.walk(self.model):
+            if own := {cell.name: stacks.stand_in(layer, cell) for cell in stacks.cells(layer)}:
+                self._wrappers[id(layer)] = functools.partial(
+                    stacks.in_turn, layer, [*own.values()]
+                )
+                prefix = "" if layer is self.model else f"{path}/"
+                for name, new in own.items():
+                    self.places |= {f"{prefix}{name}/{m}": Place(new, m) for m in new.matrices}
 
     def run(self, batch: Nest) -> Nest:
+        deadline.check()
         try:
             with recording.replacing_calls(self.model, self._wrappers):
                 return checking.run(self.model, batch)
@@ -106,6 +117,7 @@ class Twin:
         for batch in batches:
             others = original.inputs(batch, names) if original else {}
             for name, rows in self.inputs(batch, names).items():
+                deadline.check()
                 if not tf.reduce_all(tf.math.is_finite(tf.cast(rows, tf.float32))):
                     raise ValueError(
                         f"On the sample, {name} gets NaN or an infinity; take out the examples "

@@ -8,9 +8,10 @@ import tensorflow as tf
 from keras import layers
 from keras.layers import Layer
 
+from compressproj.converting.calibration import stacks
 from compressproj.converting.narrowing import probing, resizing
 from compressproj.converting.narrowing.groups import Group, Layout, Reader, Use, align, hold
-from compressproj.models import checking, nests, signatures, tree
+from compressproj.models import batches, checking, nests, signatures, tree
 from compressproj.models.graph import Graph
 from compressproj.models.nests import Nest
 from compressproj.models.nodes import LayerNode, Node, Opaque, Value
@@ -24,9 +25,10 @@ class Units:
 
     def __init__(self, model: Layer, sample: Nest = None) -> None:
         self.uses: dict[int, Use] = {}  # by the layer's `id`
+        self.stacks: dict[int, Use] = {}  # the same for the layers whose cells have the uses
         self._layouts: dict[int, Layout] = {}  # by the value's index
         self._paths = {id(layer): path for path, layer in tree.walk(model)}
-        self.graph = _traced(model, sample)
+        self.graph = _traced(model, batches.first(model, sample))
         for node in self.graph.nodes:
             self._follow(node)
         for value in nests.leaves(self.graph.outputs, Value):
@@ -48,6 +50,28 @@ class Units:
             if makes and "recurrent_kernel" in names:
                 found.append(Reader(f"{path}/recurrent_kernel", (makes,), 1))
         return found
+
+    @property
+    def normalised(self) -> dict[Group, str]:
+        """The roots whose units are normalised together, each with the layer that does so."""
+        mixing = [use for use in self.uses.values() if resizing.mixes_units(use.layer)]
+        return {group.root: use.path for use in mixing for group in use.reads}
+
+    @property
+    def hidden(self) -> list[str]:
+        """The paths of the layers with matrices whose outputs reach another such layer."""
+        passive = {key for key, use in self.uses.items() if not use.makes}
+        every = tree.walk(self.graph.model)
+        own = {id(lr): path for path, lr in every if tree.matrices(lr) and id(lr) not in passive}
+        found, read = list[str](), set[int]()
+        for node in reversed(self.graph.nodes):
+            inside = tree.walk(node.operation) if isinstance(node, LayerNode) else ()
+            paths = [own[id(layer)] for _, layer in inside if id(layer) in own]
+            is_read = any(value.index in read for value in nests.leaves(node.outputs, Value))
+            if is_read or paths or node.path in own.values():
+                read |= {value.index for value in node.inputs}
+            found[:0] = paths * is_read
+        return list(dict.fromkeys(found))
 
     def layout(self, value: Value) -> Layout:
         """A tensor that comes from no layer's units has one group, which must stay whole."""
@@ -82,6 +106,9 @@ class Units:
         layer, (first, *others) = node.operation, node.inputs
         if not isinstance(first.spec, tf.TensorSpec) or node.arguments[1].get("reverse"):
             return None
+        fixed = nests.leaves(node.arguments, np.ndarray | tf.Tensor | keras.Variable)
+        if type(layer) in stacks.CELLS or any(x.ndim and x.dtype != bool for x in fixed):
+            return None  # A constant state has a width of its own, and so may a loop over a cell.
         shape, reads = tuple(first.spec.shape), self.layout(first)
         floats = [value for value in others if value.spec.dtype.is_floating]
         mask = nests.leaves(node.arguments[1].get("mask"), Value)
@@ -90,8 +117,22 @@ class Units:
             return self._both_ways(layer, shape, reads, states)
         if type(layer) is layers.TimeDistributed:
             layer, shape = layer.layer, (shape[0], *shape[2:])
-        made = self._use(layer, shape, reads, states)
-        return [made] * len(nests.leaves(node.outputs, Value)) if made else None
+        return self._through(layer, shape, reads, states)
+
+    def _through(
+        self, layer: Layer, shape: Sizes, reads: Layout, states: list[Layout]
+    ) -> list[Layout] | None:
+        """The layout of the output, and of each field of any state that the layer returns."""
+        cells, fields = stacks.cells(layer), list[Layout]()
+        if cells and id(layer) in self._paths:
+            self.stacks[id(layer)] = Use(self._paths[id(layer)], layer, shape, reads, None)
+            shape = (shape[0], shape[-1])
+        for part in cells or [layer]:
+            count = len(keras.tree.flatten(getattr(part, "state_size", ())))
+            if not (made := self._use(part, shape, reads, states[len(fields) :][:count])):
+                return None
+            reads, fields = made, fields + [made] * count
+        return [reads, *fields] if getattr(layer, "return_state", False) else [reads]
 
     def _use(
         self, layer: Layer, shape: Sizes, reads: Layout, states: list[Layout]
@@ -105,7 +146,8 @@ class Units:
             align([use.reads, reads], path)
         if use.makes is None:
             return reads
-        if not _is_elementwise(getattr(layer, "activation", None), use.makes.width):
+        cell, names = getattr(layer, "cell", layer), ("activation", "recurrent_activation")
+        if not all(_is_elementwise(getattr(cell, name, None)) for name in names):
             hold((use.makes,), "its activation needs all its units")
         return align([(use.makes,), *states], path)
 
@@ -113,16 +155,15 @@ class Units:
         self, layer: layers.Bidirectional, shape: Sizes, reads: Layout, states: list[Layout]
     ) -> list[Layout] | None:
         half = len(states) // 2
-        forward = self._use(layer.forward_layer, shape, reads, states[:half])
-        backward = self._use(layer.backward_layer, shape, reads, states[half:])
+        forward = self._through(layer.forward_layer, shape, reads, states[:half])
+        backward = self._through(layer.backward_layer, shape, reads, states[half:])
         if not forward or not backward:
             return None
         if layer.merge_mode in ("concat", None):
-            outputs = [forward + backward] if layer.merge_mode else [forward, backward]
+            outputs = [forward[0] + backward[0]] if layer.merge_mode else [forward[0], backward[0]]
         else:
-            outputs = [align([forward, backward], layer.name)]
-        fields = len(keras.tree.flatten(layer.forward_layer.cell.state_size)) * layer.return_state
-        return outputs + [forward] * fields + [backward] * fields
+            outputs = [align([forward[0], backward[0]], layer.name)]
+        return outputs + forward[1:] + backward[1:]
 
     def _probed(self, node: Node) -> list[Layout] | None:
         layer = node.operation
@@ -159,11 +200,11 @@ def _traced(model: Layer, sample: Nest) -> Graph:
         ) from None
 
 
-def _is_elementwise(activation: object, width: int) -> bool:
-    if not callable(activation) or width < 2:
+def _is_elementwise(activation: object) -> bool:
+    if not callable(activation):
         return True
-    x = tf.constant(np.linspace(-1, 1, width)[None, None], tf.float32)
+    x = tf.constant(np.linspace(-1, 1, 8)[None, None], tf.float32)
     try:
-        return np.allclose(activation(x)[..., 1:], activation(x[..., 1:]), 1e-5, 1e-7)
+        return np.allclose(activation(x)[..., :5], activation(x[..., :5]), 1e-5, 1e-7)
     except (ValueError, TypeError, tf.errors.InvalidArgumentError):
         return False

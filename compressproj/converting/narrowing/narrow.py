@@ -6,17 +6,19 @@ from typing import Any, TypeVar
 
 from keras.layers import Layer
 
-from compressproj.converting import compressing, plans
+from compressproj.converting import plans
+from compressproj.converting.calibration.calibrating import calibrate
 from compressproj.converting.calibration.survey import Survey
-from compressproj.converting.calibration.twin import Twin
-from compressproj.converting.narrowing import resizing
+from compressproj.converting.calibration.twin import Twin, places
+from compressproj.converting.narrowing import constants, resizing, slicing
 from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.narrower import Narrower
+from compressproj.core.theta import Arrays
 from compressproj.core.values import fraction, whole_number
-from compressproj.models import checking, tree
+from compressproj.models import checking, copying, tree
 from compressproj.models.batches import Batches
-from compressproj.structures import Dense
+from compressproj.structures import Dense, Structure
 
 Share = TypeVar("Share")
 
@@ -30,9 +32,10 @@ def narrow(
 ) -> Layer:
     """Returns a copy of a model with fewer units in its hidden layers.
 
-    Units are removed from LSTM, GRU, SimpleRNN, Dense and Conv1D layers, together with all the
-    weights that read them. The model's inputs and outputs, and the layers' names and classes, stay
-    as they are. A warning names the hidden layers that must keep their width.
+    Units are removed from LSTM, GRU, SimpleRNN, Dense and Conv1D layers, and from the cells of an
+    `RNN`, together with all the weights that read them. The model's inputs and outputs, and the
+    layers' names and classes, stay as they are. A warning names the hidden layers that must keep
+    their width. A compressed matrix is frozen, and keeps all the weights of the units that stay.
 
     Args:
         model: A built Keras 3 model or layer, which does not change.
@@ -41,8 +44,8 @@ def narrow(
             if a glob matches it.
         sample: Typical inputs, as arrays or as a dataset that ends. With a sample, the units
             removed are those that the others can best stand in for, and the remaining weights are
-            refitted. Without one, they are those with the smallest outgoing weights. A model that
-            does not declare its inputs needs a sample.
+            refitted. Without one, they are those that read nothing, and then those with the
+            smallest outgoing weights. A model that does not declare its inputs needs a sample.
         multiple: Each new width is rounded to the nearest multiple of this number. The default is
             16 for widths from 64 up, 8 for widths from 16 up, and 1 below that.
 
@@ -52,7 +55,8 @@ def narrow(
     Raises:
         ValueError: If a share is outside `[0, 1)`, a glob matches nothing, or layers that must have
             the same units are given different shares. Also if the model cannot be traced, none of
-            its layers can be narrowed, or the dict names a layer that cannot.
+            its layers can be narrowed, or the dict names a layer that cannot. Without a sample,
+            also if units were emptied that a normalisation still reads.
 
     Examples:
         >>> hidden = keras.layers.Dense(32, "relu", name="hidden")
@@ -70,17 +74,51 @@ def narrow(
     units = Units(model, first)
     shares = by_group(model, units, share)
     widths = {g: rounded(g.width, own, multiple) for g, own in shares.items() if own}
-    survey = Survey.of(Twin(model), batches) if batches and widths else None
+    widths = {group: width for group, width in widths.items() if width < group.width}
+    survey = (
+        Survey.of(Twin(model), batches) if batches and widths else constants.survey(units, widths)
+    )
     narrower = Narrower(units, survey, batches or ())
+    for group, path in units.normalised.items():
+        if not batches and group in widths and not narrower.ranking(group).errors[1]:
+            raise ValueError(
+                f"{group.owners[0]} has units without outgoing weights, but {path} normalises the "
+                "others by them, so removing them changes the outputs. Give a sample, on which the "
+                "next layers are then refitted, or a dict of shares without that layer."
+            )
     narrowed = narrower.narrowed(widths)
     checking.check_runs(model, narrowed, first, "narrow")
-    structures = {
-        f"{use.path}/{name}": held.frozen().structure
-        for use in narrower.touched(g for g, width in widths.items() if width < g.width)
-        for name, held in tree.matrices(use.layer).items()
-        if held.structure != Dense()
-    }
-    return compressing.compress(narrowed, structures, sample=sample) if structures else narrowed
+    return _compressed_as_before(narrowed, narrower, widths, batches)
+
+
+def _compressed_as_before(
+    narrowed: Layer, narrower: Narrower, widths: Mapping[Group, int], batches: Batches | None
+) -> Layer:
+    """Narrowing leaves dense the matrices that it changes. This gives back their structures."""
+    dense, unpruned, notes = places(narrowed), {}, []
+    changes: dict[Layer, dict[str, tuple[Structure, Arrays]]] = {}
+    for name, held, (rows, columns) in narrower.slices(widths):
+        if held.structure == Dense():
+            continue
+        (layer, matrix), old = dense[name], held.frozen()
+        new = slicing.sliced(old, rows, columns, layer.matrices[matrix].shape)
+        changes.setdefault(layer, {})[matrix] = new.structure, dict(new.theta)
+        unpruned[name] = new.dense() != 0
+        if type(new.structure) is not type(old.structure):
+            notes.append(
+                f"- {name} becomes {new.structure}, since {old.structure} cannot hold what is left "
+                "of it; narrow first, and compress afterwards."
+            )
+    if not changes:
+        return narrowed
+    if notes:
+        warnings.warn("\n".join(["narrow:", *notes]), stacklevel=3)
+    small = copying.replaced(
+        narrowed, {id(lr): lr.restructured(own) for lr, own in changes.items()}
+    )
+    if batches:
+        calibrate(small, Survey.of(Twin(narrowed), batches, unpruned), batches, unpruned, unpruned)
+    return small
 
 
 def rounded(width: int, share: float, multiple: int | None = None) -> int:
@@ -93,18 +131,20 @@ def rounded(width: int, share: float, multiple: int | None = None) -> int:
 
 def by_group(model: Layer, units: Units, share: Share | Mapping[str, Share]) -> dict[Group, Share]:
     """The share of each group that can lose units. Warns of those that cannot, or raises."""
-    tables = {use.path for use in units.uses.values() if resizing.is_table(use.layer)}
+    tables = {path for path, layer in tree.walk(model) if resizing.is_table(layer)}
+    hidden = units.hidden
     if isinstance(share, Mapping):
         asked = _by_layer(model, share)
     else:
         asked = {p: share for group in units.groups for p in group.owners if p not in tables}
+        asked |= {p: share for p in hidden if p not in tables}
     owned = {path: group for group in units.groups for path in group.owners}
     shares: dict[Group, Share] = {}
     refused = {}
     for path, own in asked.items():
         group = owned.get(path)
         if group is None or group.obstacle:
-            refused[path] = group.obstacle if group else "it has no units that can be removed"
+            refused[path] = group.obstacle if group else "narrow cannot resize such a layer"
         elif shares.setdefault(group, own) != own:
             raise ValueError(
                 f"{' and '.join(group.owners)} share their units, but are given {shares[group]} "
@@ -117,12 +157,7 @@ def by_group(model: Layer, units: Units, share: Share | Mapping[str, Share]) -> 
             f"Cannot narrow {'; '.join(causes) or f'{model.name}: it has no hidden units'}. "
             "Choose other layers, or use cp.compress."
         )
-    notes = [
-        f"- {p} keeps its width: {why}."
-        for p, why in refused.items()
-        if "outputs of" not in str(why)
-    ]
-    if notes:
+    if notes := [f"- {p} keeps its width: {why}." for p, why in refused.items() if p in hidden]:
         warnings.warn("\n".join(["narrow:", *notes]), stacklevel=3)
     return shares
 

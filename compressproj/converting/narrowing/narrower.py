@@ -1,22 +1,26 @@
 """Builds the narrow copy of a model, and refits what read the units that are gone."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 import numpy as np
 from keras.layers import Layer
 
+from compressproj.converting.calibration import stacks
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, shifted
 from compressproj.converting.narrowing import ranking, resizing
 from compressproj.converting.narrowing.following import Units
-from compressproj.converting.narrowing.groups import Group, Kept, Reader, Use, features
+from compressproj.converting.narrowing.groups import Group, Kept, Use, features
 from compressproj.models import converted, copying, internals, nests, tree
 from compressproj.models.nests import Nest
 from compressproj.models.nodes import LayerNode, Value
+from compressproj.structures.matrices import Held
 from compressproj.structures.objective import Gram, Objective
+
+Slice = tuple[np.ndarray, np.ndarray]  # the rows and the columns of a matrix that stay
 
 
 class Narrower:
@@ -32,25 +36,50 @@ class Narrower:
 
     def narrowed(self, widths: Mapping[Group, int]) -> Layer:
         """The matrices of the layers that change are dense in the copy."""
-        kept = {g: self.ranking(g).kept(width) for g, width in widths.items() if width < g.width}
+        kept = self._kept(widths)
         replacements: dict[int, Layer | keras.KerasTensor] = {}
         refits = {}
-        for use in self.touched(kept):
+        for use in self._touched(kept):
             if use.makes:
-                refits[use.path] = _Refit(use, self._readers, kept)
+                refits[use.path] = _Refit(use, self._slices(use, kept), kept)
                 replacements[id(use.layer)] = refits[use.path].layer
             else:
                 replacements[id(use.layer)] = resizing.following(use, features(use.reads, kept))
-        owners = {name: refit for refit in refits.values() for name in refit.readers}
+        for key, use in self.units.stacks.items():
+            cells = stacks.cells(use.layer)
+            if any(id(cell) in replacements for cell in cells):
+                own = [replacements.get(id(c)) or copying.replaced(c, {}) for c in cells]
+                replacements[key] = resizing.restacked(use, own)
+        paths = {name: name.rpartition("/")[0] for name in self._readers}
+        owners = {name: refits[path] for name, path in paths.items() if path in refits}
         for name, moments in self._survey.moments.items() if self._survey else ():
             if name in owners:
                 owners[name].fit(name, moments.of_part(self._readers[name].rows_kept(kept)))
         narrow = self._assembled(replacements, kept)
-        if self._survey and (normalised := self._behind_normalisation(kept)):
+        if self._survey and self._batches and (normalised := self._behind_normalisation(kept)):
             self._fit_in_turn(self._survey, narrow, {name: owners[name] for name in normalised})
         return narrow
 
-    def touched(self, groups: Iterable[Group]) -> list[Use]:
+    def slices(self, widths: Mapping[Group, int]) -> Iterator[tuple[str, Held, Slice]]:
+        """Each matrix of the layers that change, by "layer/matrix", with the part that stays."""
+        kept = self._kept(widths)
+        for use in self._touched(kept):
+            for name, own in self._slices(use, kept).items() if use.makes else ():
+                yield f"{use.path}/{name}", tree.matrices(use.layer)[name], own
+
+    def _kept(self, widths: Mapping[Group, int]) -> Kept:
+        return {g: self.ranking(g).kept(width) for g, width in widths.items() if width < g.width}
+
+    def _slices(self, use: Use, kept: Kept) -> dict[str, Slice]:
+        assert use.makes
+        found = {}
+        for name, (_, shape, *_) in tree.matrices(use.layer).items():
+            reader = self._readers.get(f"{use.path}/{name}")
+            rows = reader.rows_kept(kept) if reader else np.arange(shape.inputs)
+            found[name] = rows, features((use.makes,) * (shape.outputs // use.makes.width), kept)
+        return found
+
+    def _touched(self, groups: Iterable[Group]) -> list[Use]:
         """The layers that change if those groups lose units."""
         roots = set(groups)
         return [
@@ -98,7 +127,7 @@ class Narrower:
 
     def _behind_normalisation(self, kept: Kept) -> list[str]:
         """The kernels whose inputs may change in size, as fewer units are normalised together."""
-        uses = self.touched(kept)
+        uses = self._touched(kept)
         roots = {g.root for use in uses if resizing.mixes_units(use.layer) for g in use.reads}
         return [
             f"{use.path}/kernel"
@@ -118,17 +147,12 @@ class Narrower:
 class _Refit:
     """One layer with matrices, as it is narrowed. `layer` always has the latest fit."""
 
-    def __init__(self, use: Use, readers: Mapping[str, Reader], kept: Kept) -> None:
+    def __init__(self, use: Use, slices: Mapping[str, Slice], kept: Kept) -> None:
         assert use.makes
         held, units = tree.matrices(use.layer), features((use.makes,), kept)
-        gates = next(iter(held.values())).shape.groups
-        columns = features((use.makes,) * gates, kept)
-        self.readers = [f"{use.path}/{name}" for name in held if f"{use.path}/{name}" in readers]
+        _, columns = next(iter(slices.values()))
         self._whole = {name: matrix.dense()[:, columns] for name, matrix in held.items()}
-        self._matrices = dict(self._whole)
-        for name in self.readers:
-            own = name.rpartition("/")[2]
-            self._matrices[own] = self._whole[own][readers[name].rows_kept(kept)]
+        self._matrices = {name: self._whole[name][rows] for name, (rows, _) in slices.items()}
         self._bias = next((np.asarray(v)[..., columns] for v in tree.vectors(use.layer)), None)
         self._shifts: dict[str, np.ndarray] = {}
         self.layer = resizing.blank(use, len(features(use.reads, kept)), len(units))

@@ -1,5 +1,6 @@
 """Training that empties whole units, so that `narrow` then removes them at no loss."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,11 +12,14 @@ from keras.layers import Layer
 from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.narrow import by_group, rounded
-from compressproj.core.theta import part
 from compressproj.core.values import whole_number
 from compressproj.layers import StructuredLayer
-from compressproj.models import tree
+from compressproj.models import internals, tree
 from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule
+from compressproj.structures import LowRank
+from compressproj.structures.masked import Masked
+from compressproj.structures.matrices import Held
+from compressproj.training import optimizers
 
 
 class _Outgoing(NamedTuple):
@@ -23,9 +27,12 @@ class _Outgoing(NamedTuple):
 
     variable: keras.Variable
     rows: np.ndarray  # `[unit, rows of each]`, of the variable with all but its last axis merged
+    held: Held
 
     def squares(self) -> tf.Tensor:
-        w = tf.reshape(tf.cast(self.variable, tf.float32), [-1, self.variable.shape[-1]])
+        structure, shape, theta, _ = self.held
+        w = structure.visible(theta, shape) if isinstance(structure, Masked) else self.variable
+        w = tf.reshape(tf.cast(w, tf.float32), [-1, self.variable.shape[-1]])
         return tf.reduce_sum(tf.gather(tf.reduce_sum(w * w, 1), self.rows), 1)
 
     def scale(self, factors: tf.Tensor) -> None:
@@ -46,7 +53,7 @@ def group_lasso(model: Layer, *, sample: Any = None) -> Callable[[], tf.Tensor]:
 
     Args:
         model: The built Keras 3 model that is being trained.
-        sample: A batch of inputs, which is needed only if the model does not declare its inputs.
+        sample: Inputs, as for `cp.narrow`, needed only if the model does not declare its inputs.
 
     Returns:
         A function without arguments, which gives the penalty for the current weights as a scalar.
@@ -71,8 +78,9 @@ class NarrowingCallback(keras.callbacks.Callback):
     """This callback empties units during `fit`, so that `cp.narrow` can remove them at no loss.
 
     As the schedule rises, the units with the smallest outgoing weights have those weights set to
-    zero, and kept there. After training, call `cp.narrow` with the schedule's final share. The
-    schedule counts the steps of the model's optimizer.
+    zero, and kept there, in the optimizer's moving average too. After training, call `cp.narrow`
+    with the schedule's final share. The schedule counts the steps of the model's optimizer, and the
+    callback warns if `fit` ends with fewer units emptied than that share.
 
     Args:
         share: A schedule for the share of units to empty, such as
@@ -80,14 +88,15 @@ class NarrowingCallback(keras.callbacks.Callback):
             None, only the penalty acts.
         penalty: The weight of a group lasso. After each step, the norm of each unit's outgoing
             weights shrinks by `penalty` times the learning rate.
-        sample: A batch of inputs, which is needed only if the model does not declare its inputs.
+        sample: Inputs, as for `cp.narrow`, needed only if the model does not declare its inputs.
         multiple: The final widths are rounded to a multiple of this number, as in `cp.narrow`.
             Give both the same value.
 
     Raises:
-        ValueError: If `share` is not a schedule, or `penalty` is negative. `fit` raises it if the
-            model cannot be narrowed, or a matrix that reads the units has a structure without
-            weights for each unit, such as `LowRank`.
+        ValueError: If `share` is not a schedule, or `penalty` is negative. Before its first
+            step, `fit` raises it if the model cannot be narrowed, if a layer normalises the units
+            to be emptied together with the others, or if a matrix that reads the units has a
+            structure without weights for each unit, such as `LowRank`.
 
     Examples:
         >>> layers = [keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(2)]
@@ -120,21 +129,52 @@ class NarrowingCallback(keras.callbacks.Callback):
         units = Units(self.model, self.sample)
         shares = by_group(self.model, units, self.share)
         self._schedules = {group: as_schedule(share) for group, share in shares.items()}
+        for group, path in units.normalised.items():
+            if self._final_count(group):
+                raise ValueError(
+                    f"Cannot empty units of {group.owners[0]}: {path} normalises the others by "
+                    "them, so removing them would change the outputs. Give a dict of schedules "
+                    "without that layer, or use cp.narrow with a sample and then fine-tune."
+                )
         self._readers = {group: _outgoing(units, group) for group in shares}
         self._alive = {
-            group: tf.Variable(tf.cast(tf.add_n([r.squares() for r in own]) > 0, tf.float32))
+            group: tf.Variable(tf.cast(_squares(own) > 0, tf.float32))
             for group, own in self._readers.items()
         }
         self._shrink = tf.function(self._shrink_all, autograph=False)
+        # Other callbacks must find the units emptied, and may put earlier weights back at the end.
+        if running := internals.running_callbacks(self):
+            others = [other for other in running.callbacks if other is not self]
+            last = keras.callbacks.LambdaCallback(on_train_end=self._warn_if_unfinished)
+            running.callbacks = [self, *others, last]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         step = int(self.model.optimizer.iterations)
         for group, schedule in self._schedules.items():
             if schedule and (share := schedule.target(step)):
-                final = schedule.target(LAST_STEP)
-                going = (group.width - rounded(group.width, final, self.multiple)) * share / final
+                going = self._final_count(group) * share / schedule.target(LAST_STEP)
                 self._empty(group, int(going + 0.5))
         self._shrink(tf.cast(self.model.optimizer.learning_rate * self.penalty, tf.float32))
+
+    def _final_count(self, group: Group) -> int:
+        """How many units `narrow` removes at the schedule's final share."""
+        schedule = self._schedules.get(group)
+        final = schedule.target(LAST_STEP) if schedule else 0
+        return group.width - rounded(group.width, final, self.multiple) if final else 0
+
+    def _warn_if_unfinished(self, logs: Any = None) -> None:
+        short = [
+            f"{group.owners[0]} has {count} of {self._final_count(group)} units emptied."
+            for group, readers in self._readers.items()
+            if (count := np.count_nonzero(_squares(readers) == 0)) < self._final_count(group)
+        ]
+        if short:
+            warnings.warn(
+                "Training ended before narrowing did, so cp.narrow would change the outputs. "
+                f"{' '.join(short)} Train for longer or lower end_step, and let no callback "
+                "restore weights from before end_step.",
+                stacklevel=2,
+            )
 
     def _empty(self, group: Group, count: int) -> None:
         alive = self._alive[group].numpy()
@@ -147,10 +187,21 @@ class NarrowingCallback(keras.callbacks.Callback):
             factors = tf.nn.relu(1 - amount / _norms(readers)) * self._alive[group]
             for reader in readers:
                 reader.scale(factors)
+                for copy in self._copies(reader.variable):
+                    reader._replace(variable=copy).scale(self._alive[group])
+
+    def _copies(self, weight: keras.Variable) -> list[keras.Variable]:
+        """The averages of a weight, which an optimizer may put in its place."""
+        slots = [s for own in optimizers.held_by(self.model) for s in optimizers.slots(own, weight)]
+        return [slot.variable for slot in slots if slot.slope]
+
+
+def _squares(readers: list[_Outgoing]) -> tf.Tensor:
+    return tf.add_n([reader.squares() for reader in readers])
 
 
 def _norms(readers: list[_Outgoing]) -> tf.Tensor:
-    return tf.sqrt(tf.add_n([reader.squares() for reader in readers]) + 1e-20)
+    return tf.sqrt(_squares(readers) + 1e-20)
 
 
 def _outgoing(units: Units, group: Group) -> list[_Outgoing]:
@@ -160,15 +211,13 @@ def _outgoing(units: Units, group: Group) -> list[_Outgoing]:
             continue
         path, _, name = reader.name.rpartition("/")
         layer, held = layers[path], tree.matrices(layers[path])[name]
-        variable = (
-            part(layer.theta, name).get("w") if isinstance(layer, StructuredLayer) else held.source
-        )
-        if variable is None or len(held.stages()) > 1:
+        variable = held.theta.get("w") if isinstance(layer, StructuredLayer) else held.source
+        if variable is None or len(held.stages()) > 1 or isinstance(held.structure, LowRank):
             raise ValueError(
                 f"{reader.name} is in {held.structure}, which has no weights of one unit alone; "
                 "narrow the model first, and compress it afterwards."
             )
         if variable.ndim == 3:  # Keras' convolution has all channels of one tap after another's.
             rows = rows % reader.taps * variable.shape[1] + rows // reader.taps
-        found.append(_Outgoing(variable, rows))
+        found.append(_Outgoing(variable, rows, held))
     return found

@@ -20,14 +20,14 @@ _UNKNOWN_SIZE = 12
 def passage(node: Node, carriers: Sequence[Value]) -> Passage | None:
     """How the last axes of `carriers` reach the node's one output, or None if in neither way.
 
-    The test takes a feature out of each carrier, and turns the others round. The output must then
-    change in just that way.
+    The test takes half the features out of each carrier, and turns the others round. The output
+    must then change in just that way.
     """
     if not isinstance(node.outputs, Value) or not carriers:
         return None
     rng = np.random.default_rng(0)
     widths = [value.spec.shape[-1] for value in carriers]
-    taken = [np.arange(width)[:0:-1] if width > 1 else np.arange(1) for width in widths]
+    taken = [np.arange(width // 2, width)[::-1] for width in widths]
     by_index = {value.index: own for value, own in zip(carriers, taken, strict=True)}
     try:
         made = {value.index: _made_up(value.spec, rng) for value in node.inputs}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from compressproj.core import deadline
 from compressproj.structures.objective import Objective
 
 _MOST_CORRELATED = 2048  # A matrix with more inputs takes them to be uncorrelated.
@@ -27,6 +28,7 @@ def ranked(width: int, readers: Sequence[tuple[Objective, np.ndarray]]) -> Ranki
     surgeons = [_Surgeon(objective, rows) for objective, rows in readers]
     left, order, errors = np.arange(width), list[int](), [0.0]
     while len(left):
+        deadline.check()
         costs = sum((surgeon.costs(left) for surgeon in surgeons), np.zeros(len(left)))
         cheapest = np.argsort(costs, kind="stable")[: -(-width // _MOST_ROUNDS)]
         order += left[cheapest].tolist()

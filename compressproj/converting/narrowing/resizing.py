@@ -1,12 +1,13 @@
 """Makes a layer like another, with fewer inputs or fewer units."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
 from keras import layers
 from keras.layers import Layer
 
+from compressproj.converting.calibration import stacks
 from compressproj.converting.narrowing.groups import Use
 from compressproj.layers import StructuredLayer, counterparts, initial
 from compressproj.models import converted, tree
@@ -14,6 +15,7 @@ from compressproj.structures import Dense
 
 _WIDTH_OPTIONS = {
     **dict.fromkeys([layers.Dense, layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN], "units"),
+    **dict.fromkeys(stacks.CELLS, "units"),
     layers.Conv1D: "filters",
     layers.Embedding: "output_dim",
 }
@@ -24,6 +26,8 @@ def width(layer: Layer) -> int | None:
     """The count of a layer's units, or None if it has none that can be removed."""
     if getattr(layer, "lora_enabled", False) or layer.quantization_mode:
         return None
+    if type(layer) in stacks.CELLS:
+        return layer.units
     if isinstance(layer, StructuredLayer):
         known = layer.resized_options(1, 1) is not None
     else:
@@ -68,9 +72,11 @@ def blank(use: Use, inputs: int, units: int) -> Layer:
     layer, config = use.layer, use.layer.get_config()
     if isinstance(layer, StructuredLayer):
         config |= (layer.resized_options(inputs, units) or {}) | {"structure": Dense()}
+    elif type(layer) is layers.RNN:
+        config["cell"]["config"]["units"] = units
+        config["cell"].pop("build_config", None)  # It has the old count of inputs.
     else:
-        own = config["cell"]["config"] if type(layer) is layers.RNN else config
-        own[_WIDTH_OPTIONS[type(layer)]] = units
+        config[_WIDTH_OPTIONS[type(layer)]] = units
     with initial.skipped():
         new = _built(use, config, inputs)
     if isinstance(new, StructuredLayer):
@@ -80,6 +86,13 @@ def blank(use: Use, inputs: int, units: int) -> Layer:
         for old, variable in zip(layer.weights, new.weights, strict=True):
             variable.trainable = old.trainable
     return new
+
+
+def restacked(use: Use, cells: Sequence[Layer]) -> Layer:
+    """A stack of other cells, which are built."""
+    old = use.layer.cell
+    stack = layers.StackedRNNCells(cells, name=old.name, dtype=old.dtype_policy)
+    return _built(use, use.layer.get_config() | {"cell": stack}, cells[0].kernel.shape[0])
 
 
 def set_weights(layer: Layer, weights: Mapping[str, np.ndarray]) -> None:
@@ -95,7 +108,8 @@ def set_weights(layer: Layer, weights: Mapping[str, np.ndarray]) -> None:
 
 
 def _built(use: Use, config: dict[str, object], inputs: int) -> Layer:
-    new = type(use.layer).from_config(config)
+    kind = type(use.layer)
+    new = kind(**config) if isinstance(config.get("cell"), Layer) else kind.from_config(config)
     if not new.built:
         new.build(use.input_shape if is_table(new) else (*use.input_shape[:-1], inputs))
     new.supports_masking, new.autocast = use.layer.supports_masking, use.layer.autocast
