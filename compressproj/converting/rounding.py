@@ -1,15 +1,17 @@
 """Puts int8's rounding into a model's forward pass, and takes it out again."""
 
-from keras.layers import Layer
+from keras.layers import Bidirectional, Layer, TimeDistributed
 
 from compressproj.converting import compressing
 from compressproj.core.theta import Arrays
-from compressproj.layers.embedding import EmbeddingLayer
+from compressproj.layers import Convolution, EmbeddingLayer, StructuredLayer
+from compressproj.models import tree
 from compressproj.models.nests import Nest
 from compressproj.structures import Structure
 from compressproj.structures.matrices import Held
 from compressproj.structures.rounded import Rounded
-from compressproj.training import updates
+
+_WRAPPERS = Bidirectional, TimeDistributed
 
 
 def with_rounding(model: Layer, *, inputs: bool = True, sample: Nest = None) -> Layer:
@@ -48,9 +50,19 @@ def with_rounding(model: Layer, *, inputs: bool = True, sample: Nest = None) -> 
     return compressing.transformed(compressing.with_stand_ins(frozen, sample=sample), change)
 
 
-def has_rounding(model: Layer) -> bool:
-    layers = updates.structured_layers(model)
-    return any(isinstance(m.structure, Rounded) for each in layers for m in each.matrices.values())
+def rounded_layers(model: Layer) -> dict[str, bool]:
+    """The paths of the layers that round their weights, with whether each rounds its inputs.
+
+    A wrapper is one of them if what it wraps is, since an export knows only the wrapper's path.
+    """
+    found = {}
+    for path, outer in tree.walk(model):
+        for _, layer in tree.walk(outer) if isinstance(outer, _WRAPPERS) else [(path, outer)]:
+            can_round = isinstance(layer, StructuredLayer) and not isinstance(layer, Convolution)
+            for held in tree.structured_matrices(layer).values():
+                if isinstance(held.structure, Rounded):
+                    found[path] = held.structure.inputs and can_round
+    return found
 
 
 def without_rounding(model: Layer) -> Layer:

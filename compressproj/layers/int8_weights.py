@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -11,25 +11,30 @@ from compressproj.core.theta import Arrays
 from compressproj.structures.matrices import Matrix
 
 _SCALES = "{}_int8_scales"
-_wanted = contextvars.ContextVar("int8 weights", default=False)
+_spared = contextvars.ContextVar[Collection[str] | None]("matrices in floats", default=None)
 
 
 @contextlib.contextmanager
-def stored_so(wanted: bool) -> Iterator[None]:
-    """Keras hands a layer no options when it saves, so `cp.save` says it here."""
-    token = _wanted.set(wanted)
+def stored_so(spared: Collection[str] | None) -> Iterator[None]:
+    """Keras hands a layer no options when it saves, so `cp.save` says here what int8 spares.
+
+    With None, nothing is stored in int8.
+    """
+    token = _spared.set(spared)
     try:
         yield
     finally:
-        _wanted.reset(token)
+        _spared.reset(token)
 
 
 def are_wanted() -> bool:
-    return _wanted.get()
+    return _spared.get() is not None
 
 
 def quantized(stored: Arrays, matrix: Matrix, name: str) -> Arrays:
-    """`name` is the matrix's, for a message."""
+    """`name` is "layer/matrix". One that is spared stays as it is."""
+    if name in (_spared.get() or ()):
+        return stored
     result = dict(stored)
     for key, owners in matrix.structure.scale_owners(stored, matrix.shape).items():
         weights = stored[key].astype(np.float32)
@@ -45,6 +50,8 @@ def in_floats(stored: Arrays, matrix: Matrix) -> Arrays:
     """The inverse of `quantized`, but for the rounding."""
     result = dict(stored)
     for key, owners in matrix.structure.scale_owners(stored, matrix.shape).items():
+        if stored[key].dtype != np.int8 and _SCALES.format(key) not in stored:  # It was spared.
+            continue
         whole, scales = stored[key], result.pop(_SCALES.format(key))
         fits = whole.ndim == owners.ndim and all(
             size in (1, own) for size, own in zip(owners.shape, whole.shape, strict=True)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -104,9 +105,8 @@ def _tflite_peer(
     quantize: str | None,
     options: dict[str, int],
 ) -> Peer:
-    content = running.content_of(
-        model, "tflite", quantize=quantize, sample=sample, check=False, **options
-    )
+    rounding = {"quantize": quantize, "tolerance": math.inf} if quantize else {}
+    content = running.content_of(model, "tflite", sample=sample, check=False, **rounding, **options)
     with warnings.catch_warnings(action="ignore"):  # TensorFlow's interpreter is deprecated.
         interpreter = interpreters.tflite_class()(model_content=content, num_threads=1)
     name = next(n for n in interpreter.get_signature_list() if "initial" not in n)

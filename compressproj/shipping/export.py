@@ -25,7 +25,7 @@ from compressproj.training import shortfalls
 _FORMATS: dict[str, type[Format]] = {
     kind.NAME: kind for kind in (SavedModel, TFLite, Runtime, Onnx)
 }
-_TOLERANCE = 0.05  # Rounding one matrix usually moves the outputs by 0.1% to 3%.
+_TOLERANCE = 0.05  # Rounding one matrix usually gives the outputs an error of 0.1% to 3%.
 _UNROUNDED = (
     "The model is from cp.with_rounding, and this export does not round, so its outputs will "
     "differ a little; export it with quantize='int8'."
@@ -58,12 +58,13 @@ def export(
             refuses a model that cannot stream. The other formats need it for a stateful model.
         steps: A fixed number of steps in each chunk, so that a streaming TFLite file or SavedModel
             needs no loop.
-        quantize: `"int8"` stores and multiplies the matrices in 8 bits, for the runtime or TFLite.
+        quantize: `"int8"` stores and multiplies in 8 bits the matrices for which that is safe, for
+            the runtime or TFLite. A `sample` of real inputs shows that for more of them.
         sample: A batch of inputs. A subclassed model or a single layer needs one, since it does
             not declare its inputs. The check and `tolerance` use it too.
-        tolerance: In an int8 file for the runtime that is exported with a `sample`, a matrix stays
-            in float32 if its rounding alone moves the outputs by more than this share of their
-            size. The default is 0.05.
+        tolerance: A matrix stays in float32 if its rounding alone gives the outputs a larger error
+            than this, as a share of what varies in them. All together may give twice that. The
+            default is 0.05, and `math.inf` rounds without measuring.
         check: Whether to run the export before it is written, on a few rows of `sample` or of
             seeded inputs, and compare its outputs with those of `model`.
 
@@ -86,7 +87,7 @@ def export(
     if quantize is not None and one_of("quantize", quantize, ["int8"]) and not kind.QUANTIZES:
         raise ValueError("quantize='int8' needs format='tflite' or 'runtime'.")
     if tolerance is not None:
-        _check_tolerance(tolerance, kind is Runtime and bool(quantize) and sample is not None)
+        _check_tolerance(tolerance, bool(quantize))
     takes_steps = streaming and issubclass(kind, ServedFormat)
     if steps is not None and whole_number("steps", steps) and not takes_steps:
         raise ValueError(
@@ -101,7 +102,7 @@ def export(
     first = batches and batches.first()
     specs = signatures.input_specs(model, first)
     shortfalls.warn_if_unfinished(model, "Exporting a model before its schedules have finished.")
-    if rounding.has_rounding(model):
+    if rounded := rounding.rounded_layers(model):
         if not quantize:
             warnings.warn(_UNROUNDED, stacklevel=2)
         model = rounding.without_rounding(model)
@@ -119,6 +120,7 @@ def export(
         steps=steps,
         int8=bool(quantize),
         tolerance=_TOLERANCE if tolerance is None else tolerance,
+        rounded=rounded,
         check=check,
     )
     kind(request).write(Path(path))
@@ -128,9 +130,7 @@ def _check_tolerance(tolerance: float, applies: bool) -> None:
     if not isinstance(tolerance, numbers.Real) or not tolerance >= 0:
         raise ValueError(f"tolerance must be a number from 0 up, such as 0.05, got {tolerance!r}.")
     if not applies:
-        raise ValueError(
-            f"tolerance={tolerance} needs format='runtime', quantize='int8' and a sample."
-        )
+        raise ValueError(f"tolerance={tolerance} needs quantize='int8'.")
 
 
 def _frozen(model: Layer, kind: type[Format]) -> Layer:

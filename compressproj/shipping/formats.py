@@ -36,6 +36,7 @@ class Request:
     steps: int | None
     int8: bool
     tolerance: float
+    rounded: dict[str, bool]  # For each layer that rounds its weights: are its inputs rounded?
     check: bool
 
     def answer(self, specs: Nest) -> checking.Answer | None:

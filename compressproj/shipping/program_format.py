@@ -65,12 +65,12 @@ class ProgramFormat(Format):
             if found is not None and (off := answer.deviation(found, masks=False)) is not None:
                 self._refuse_first_difference(answer, inputs, off)
         if request.int8:
-            content = self.in_int8(answer)
+            content = self.in_int8()
         with files.replacing(path) as draft:
             draft.write_bytes(content)
 
-    def in_int8(self, answer: checking.Answer | None) -> bytes:
-        """The quantized file, of a format that `QUANTIZES`. That in floats gives the `answer`."""
+    def in_int8(self) -> bytes:
+        """The quantized file, of a format that `QUANTIZES`. That in floats has passed its check."""
         raise NotImplementedError
 
     def require_stream(self) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from compressproj.models import checking
 from compressproj.models.nests import Nest
 from compressproj.shipping import runtime_int8
 from compressproj.shipping.formats import Request, first_stateful
@@ -47,9 +46,8 @@ class Runtime(ProgramFormat):
             frozen = self.request.frozen
             raise self.refusal(frozen.name, frozen, f"it does not run ({error})") from None
 
-    def in_int8(self, answer: checking.Answer | None) -> bytes:
-        tested = [np.asarray(x) for x in keras.tree.flatten(answer.inputs)] if answer else None
-        return self.content(runtime_int8.quantized(self, tested))
+    def in_int8(self) -> bytes:
+        return self.content(runtime_int8.quantized(self.program, self.request))
 
 
 def _numbered(nest: Nest) -> Nest:

@@ -19,7 +19,10 @@ from compressproj.converting import compressing
 from compressproj.core import files, plugins
 from compressproj.core.values import one_of, within_limit
 from compressproj.layers import StructuredLayer, initial, int8_weights
-from compressproj.models import copying, internals, tree
+from compressproj.models import copying, internals, signatures, tree
+from compressproj.models.graph import Graph
+from compressproj.models.recording import CallError
+from compressproj.shipping import raw_readers
 from compressproj.training import shortfalls
 
 FORMAT = 1
@@ -38,7 +41,8 @@ def save(model: Layer, path: str | os.PathLike[str], *, quantize: str | None = N
         model: A built Keras 3 model or layer, frozen or not.
         path: The file to write, whose name must end in `.keras`.
         quantize: `"int8"` stores each weight of a matrix in one byte. The matrices then load as
-            rounded floats, and Keras' own layers load as their compressproj counterparts.
+            rounded floats, and Keras' own layers load as their compressproj counterparts. A matrix
+            that reads raw inputs of unlike sizes stays in floats.
 
     Raises:
         ValueError: If `model` is not a built Keras 3 model, `path` is a folder or does not end in
@@ -57,28 +61,33 @@ def save(model: Layer, path: str | os.PathLike[str], *, quantize: str | None = N
     shortfalls.warn_if_unfinished(model, "Saving a model before its schedules have finished.")
     if quantize is not None and one_of("quantize", quantize, ["int8"]):
         model = compressing.with_stand_ins(model)
-        _warn_of_floats(model)
     if any(getattr(layer, "compiled", False) for _, layer in tree.walk(model)):
         model = copying.replaced(model, {})
-    with files.replacing(path) as draft, int8_weights.stored_so(bool(quantize)):
+    spared = _left_in_floats(model) if quantize else None
+    with files.replacing(path) as draft, int8_weights.stored_so(spared):
         keras.saving.save_model(model, draft)
         with zipfile.ZipFile(draft, "a") as archive:
             archive.writestr(_STAMP, json.dumps({"format": FORMAT}))
 
 
-def _warn_of_floats(model: Layer) -> None:
-    names = [
-        f"{path}/{name}"
+def _left_in_floats(model: Layer) -> list[str]:
+    """Our matrices that int8 would ruin. A warning names them, and all that are not ours."""
+    lines = [
+        f"{path}/{name} will be saved in floats, since no layer of compressproj stands in for "
+        "the layer that holds it."
         for path, layer in tree.walk(model)
         for name, held in tree.matrices(layer).items()
         if not isinstance(held.source, StructuredLayer)
     ]
-    if names:
-        warnings.warn(
-            f"{', '.join(names)} will be saved in floats, since no layer of compressproj stands in "
-            "for the layer that holds each.",
-            stacklevel=3,
-        )
+    spared = []
+    for specs in signatures.guessed_specs(model)[:1]:
+        with contextlib.suppress(CallError):
+            for path, layer, name, _ in raw_readers.fragile(Graph.of(model, specs)):
+                spared.append(f"{layer.name}/{name}")
+                lines += [f"{path}/{name} will be saved in floats, since {raw_readers.REASON}."]
+    if lines:
+        warnings.warn("\n".join(lines), stacklevel=3)
+    return spared
 
 
 def load(

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import keras
@@ -15,11 +16,12 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.core import files
-from compressproj.models import tree
-from compressproj.shipping import forms
+from compressproj.models import nests, tree
+from compressproj.models.nodes import Value
+from compressproj.shipping import forms, int8_error, raw_readers
 from compressproj.shipping.served_format import ServedFormat
 
-_INT8_ERROR = 0.1  # This is a share of the largest output. 8 bits seldom cost more than 0.03.
+_FEWEST_ROUNDED = 1024  # The converter leaves a tensor of fewer weights in floats.
 
 
 class TFLite(ServedFormat):
@@ -30,7 +32,7 @@ class TFLite(ServedFormat):
     def write(self, path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self.save(folder)
-            content = self._smallest_right_file(folder, self.request.int8)
+            content = self._smallest_right_file(folder)
         with files.replacing(path) as draft:
             draft.write_bytes(content)
 
@@ -45,7 +47,7 @@ class TFLite(ServedFormat):
             first = "Give it unroll=True, or the model a fixed batch size"
         return f"{first}, or use format='saved_model'"
 
-    def _smallest_right_file(self, folder: str, int8: bool) -> bytes:
+    def _smallest_right_file(self, folder: str) -> bytes:
         @functools.cache
         def content(int8: bool, sparse: bool) -> bytes:
             try:
@@ -53,10 +55,27 @@ class TFLite(ServedFormat):
             except Exception as error:
                 self.refuse(f"TFLite cannot convert it ({_summary(error)})")
 
+        @functools.cache
         def fault(int8: bool, sparse: bool) -> str | None:
             file = content(int8, sparse)
-            return self.fault(lambda: runners(file), _INT8_ERROR if int8 else 0)
+            if not int8:
+                return self.fault(lambda: runners(file))
+            allowed = 2 * self.request.tolerance
+            found = self.fault(lambda: runners(file), allowed)
+            if found or allowed == math.inf:
+                return found
+            return self._harm(content(False, False), file, allowed)
 
+        int8 = self.request.int8
+        if int8 and (harm := fault(int8, sparse=False)):
+            int8 = False
+            if found := fault(int8, sparse=False):
+                self.refuse(found)
+            warnings.warn(
+                f"The TFLite file stays in float32, since in int8 {harm}. The runtime's file can "
+                "round some matrices and spare others; a larger tolerance lets this one through.",
+                stacklevel=4,
+            )
         if self._may_be_sparse(int8):
             if int8 and _has_int8_without_blocks(content(int8, True)):
                 cause = (
@@ -73,15 +92,37 @@ class TFLite(ServedFormat):
                 return content(int8, True)
             warnings.warn(cause, stacklevel=4)
         if found := fault(int8, sparse=False):
-            # If the float file is right, then rounding to 8 bits is the whole fault.
-            if in_floats := fault(int8=False, sparse=False):
-                self.refuse(in_floats)
-            warnings.warn(
-                f"In int8, {found} on a test batch; measure the export's quality, or do not "
-                "quantize.",
-                stacklevel=4,
-            )
+            self.refuse(found)
         return content(int8, False)
+
+    def _harm(self, in_floats: bytes, in_int8: bytes, allowed: float) -> str | None:
+        """What rounding does to the outputs on the sample, or else what the weights let us fear."""
+        request = self.request
+        if request.sample is not None:
+            values = nests.leaves([node.outputs for node in self.graph.nodes], Value)
+            width = sum(v.spec.shape[-1] or 1 for v in values if v.spec.shape.rank)
+            pieces: Iterable = int8_error.Examples(request.sample, width + 1)
+            if keras.tree.flatten(request.specs)[0].shape[0]:  # The batch is fixed.
+                pieces = [(0, keras.tree.flatten(request.sample.first()))]
+            with contextlib.suppress(ValueError, RuntimeError):  # Its steps may not fill a chunk.
+                off = int8_error.error(pieces, self._rows(in_floats), self._rows(in_int8))
+                return f"its outputs have an error of {off:.0%}" if off > allowed else None
+        for path, _, name, held in raw_readers.fragile(self.graph):
+            if held.shape.inputs * held.shape.outputs >= _FEWEST_ROUNDED:
+                return f"{path}/{name} may be ruined: {raw_readers.REASON} (a sample would tell)"
+        return None
+
+    def _rows(self, content: bytes) -> int8_error.Run:
+        """Runs the file. Each output has features on its last axis, of which there may be one."""
+        runner = runners(content)[-1]
+        specs = keras.tree.map_structure(lambda value: value.spec, self.graph.outputs)
+        wide = [s.shape.rank > 1 and s.shape[-1] for s in keras.tree.flatten(specs)]
+
+        def run(inputs: int8_error.Arrays) -> int8_error.Arrays:
+            outputs = map(np.asarray, self.served.call(runner, inputs, specs))
+            return [y if own else y[..., None] for y, own in zip(outputs, wide, strict=True)]
+
+        return run
 
     def _may_be_sparse(self, int8: bool) -> bool:
         blocks = {

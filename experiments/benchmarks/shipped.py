@@ -82,8 +82,9 @@ def ours(
     layer = calls.layer(structure, trained)
     model = keras.Sequential([keras.Input((None, calls.units)), layer])
     with tempfile.TemporaryDirectory() as folder:
-        cp.export(model, Path(folder, "model.cprt"), "runtime", quantize=quantize, check=False)
-        stream = compressproj_runtime.load(Path(folder, "model.cprt")).stream(calls.batch)
+        path, sample = Path(folder, "model.cprt"), normal(3, 16, 32, calls.units)
+        cp.export(model, path, "runtime", quantize=quantize, sample=sample, check=False)
+        stream = compressproj_runtime.load(path).stream(calls.batch)
     x = calls.x
     return calls.job(lambda: [stream(x)], layer)
 

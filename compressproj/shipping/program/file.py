@@ -10,6 +10,7 @@ import numpy as np
 
 from compressproj.models.nests import Nest
 from compressproj.shipping.program.matrices import (
+    Affine,
     Codebook,
     Multiplication,
     Pattern,
@@ -74,17 +75,21 @@ class _Writer:
         if isinstance(value, StoredMatrix):
             return _number(self.matrices.setdefault(matrix_bytes(value), len(self.matrices)))
         if isinstance(value, Stages):
-            stages = b"".join(map(self._stage, value.items))
-            return _number(len(value.items)) + _number(value.inputs) + stages
+            stages = [stage for item in value.items for stage in self._stages(item)]
+            return b"".join([_number(len(stages)), _number(value.inputs), *stages])
         if value is None:  # It stands for a list of no stages.
             return _number(0)
         return struct.pack("<f" if declared is float else "<i", value)
 
-    def _stage(self, stage: Multiplication | Selection) -> bytes:
-        if isinstance(stage, Selection):
-            return _text("selection") + _numbers(stage.features)
-        matrix = self._field(stage.matrix, StoredMatrix)
-        return _text("product") + matrix + _number(stage.transposed)
+    def _stages(self, item: Multiplication | Selection) -> list[bytes]:
+        if isinstance(item, Selection):
+            return [_text("selection") + _numbers(item.features)]
+        product = _text("product") + self._field(item.matrix, StoredMatrix)
+        return [*_affine(item.before), product + _number(item.transposed), *_affine(item.after)]
+
+
+def _affine(change: Affine | None) -> list[bytes]:
+    return [_text("affine") + _floats(change.shift) + _floats(change.scale)] if change else []
 
 
 def matrix_bytes(matrix: StoredMatrix) -> bytes:

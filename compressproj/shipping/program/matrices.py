@@ -126,11 +126,29 @@ class StoredMatrix:
         return StoredMatrix(self.inputs, end - begin, weights, last - first, self.blocks, pattern)
 
 
+class Affine(NamedTuple):
+    """(x + shift) * scale, for each feature of a run."""
+
+    shift: np.ndarray
+    scale: np.ndarray
+
+
 class Multiplication(NamedTuple):
-    """A stage that multiplies each run of a row that is as long as the matrix's inputs."""
+    """A stage that multiplies each run of a row that is as long as the matrix's inputs.
+
+    Only a matrix in int8 has a change `before` or `after` its product.
+    """
 
     matrix: StoredMatrix
     transposed: bool = False
+    before: Affine | None = None
+    after: Affine | None = None
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The features of a run, before and after."""
+        inputs, outputs = self.matrix.inputs, self.matrix.outputs
+        return (outputs, inputs) if self.transposed else (inputs, outputs)
 
     def in_full(self) -> np.ndarray:
         return self.matrix.in_full().T if self.transposed else self.matrix.in_full()
@@ -170,8 +188,7 @@ class Stages:
             if isinstance(item, Selection):
                 width = len(item.features)
             else:
-                sizes = item.matrix.inputs, item.matrix.outputs
-                width = width // sizes[item.transposed] * sizes[not item.transposed]
+                width = width // item.sizes[0] * item.sizes[1]
         return width
 
     @property

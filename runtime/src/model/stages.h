@@ -1,7 +1,8 @@
 // A structured matrix is a list of *stages*, which a row goes through in turn. A stage is a product
-// with each of some equal runs of the row, or else a selection.
+// with each of some equal runs of the row, a shift and a scale for each feature, or a selection.
 #pragma once
 
+#include <list>
 #include <vector>
 
 #include "model/selection.h"
@@ -34,6 +35,7 @@ class Stages {
   Size BufferFloats(Size rows) const { return RoundUp(rows * widest_between_, kLine); }
 
   std::vector<Stage> stages_;
+  std::list<PreparedMatrix> affines_;  // They keep their places when this object moves.
   Size widest_between_ = 0;
 };
 

@@ -62,8 +62,25 @@ def test_fine_tuning_wins_back_what_rounding_lost(exported, rng):
     y, tuned = model(x).numpy(), cp.with_rounding(model)
     tuned.compile(keras.optimizers.Adam(3e-3), "mse")
     tuned.fit(x, y, epochs=12, verbose=0)
-    before, after = (relative_error(exported(m, quantize="int8")(x), y) for m in (model, tuned))
-    assert after < before / 2
+    before = relative_error(cp.with_rounding(model)(x), y)
+    assert relative_error(exported(tuned, quantize="int8")(x), y) < before / 2
+
+
+def test_a_model_that_rounds_only_its_weights_keeps_those_in_floats_too(exported, rng):
+    tuned, x = (
+        cp.with_rounding(plain := projection(cp.Pruned(0.5)), inputs=False),
+        normal(rng, 5, 32),
+    )
+    with pytest.warns(UserWarning, match="nothing in the model bounds"):
+        found = exported(tuned, quantize="int8")(x)
+    assert_close(found, x @ rounded(plain.layers[0].to_dense(), 0), 1e-5)
+
+
+def test_a_nested_layer_that_was_tuned_for_rounding_is_rounded(exported, rng):
+    inner = keras.Sequential([keras.Input((None, 8)), layers.Bidirectional(layers.GRU(6))])
+    tuned = cp.with_rounding(plain := keras.Sequential([keras.Input((None, 8)), inner]))
+    found = exported(tuned, quantize="int8")(x := normal(rng, 3, 2, 8))
+    assert relative_error(found, tuned(x)) < relative_error(found, plain(x)) / 5
 
 
 def test_a_rounding_model_is_saved_and_its_export_in_floats_warns(exported, rng, tmp_path):

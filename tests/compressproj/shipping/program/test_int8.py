@@ -1,7 +1,6 @@
 """The runtime in int8, against NumPy that rounds the same way."""
 
 import os
-import warnings
 
 import keras
 import numpy as np
@@ -16,6 +15,7 @@ from tests.compressproj.shipping.program import models
 from tests.compressproj.shipping.program.test_like_keras import CUTS, in_chunks, with_every_use
 from tests.helpers import assert_close, every_structure, normal
 
+ALL_ROUNDED = {"quantize": "int8", "tolerance": np.inf}
 PATTERNS = [
     cp.Dense(),
     cp.Pruned(0.9, (4, 16)),
@@ -60,7 +60,7 @@ def test_a_product_is_numpys_in_the_same_bits_on_every_instruction_set(
     structure, exported, rt, rng, tmp_path, monkeypatch
 ):
     (model, matrix), x = projection(structure), normal(rng, 13, 150)
-    best = exported(model, quantize="int8", check=True)
+    best = exported(model, **ALL_ROUNDED, check=True)
     assert_close(best(x), product(x, matrix), 1e-5)
     assert np.array_equal(best(x[:1]), best(x)[:1])
     tried = []
@@ -80,7 +80,7 @@ def test_an_lstm_keeps_its_gates_and_state_in_floats(exported, rng):
     lstm = rc.LSTM(40, cp.Pruned(0.5, (4, 16)), return_sequences=True)
     model, x = keras.Sequential([keras.Input((None, 30)), lstm]), normal(rng, 2, 6, 30)
     kernel, recurrent, bias = map(np.asarray, lstm.to_dense())
-    stream = exported(model, quantize="int8").stream(2)
+    stream = exported(model, **ALL_ROUNDED).stream(2)
     for step in range(6):  # Each step starts from the runtime's own state, which rounds the same.
         h, c = np.split(stream.state, 2, 1)
         i, f, g, o = np.split(product(x[:, step], kernel) + product(h, recurrent) + bias, 4, 1)
@@ -93,7 +93,7 @@ def test_an_lstm_keeps_its_gates_and_state_in_floats(exported, rng):
 @pytest.mark.slow
 def test_every_structure_in_every_use(structure, exported, rng):
     model, ids = with_every_use(structure), rng.integers(24, size=(3, CUTS[-1]), dtype="int32")
-    loaded = exported(model, quantize="int8")
+    loaded = exported(model, **ALL_ROUNDED)
     whole = loaded(ids)
     assert 1e-4 < relative_error(whole, model(ids)) < 0.1
     assert np.array_equal(in_chunks(loaded.stream(3), ids, whole)[0], whole)
@@ -111,54 +111,16 @@ def test_every_structure_in_every_use(structure, exported, rng):
     ids=repr,
 )
 def test_a_kept_weight_takes_a_byte_and_its_index(structure, bytes_a_weight, exported, tmp_path):
-    exported(projection(structure, 512, 128)[0], quantize="int8")
+    exported(projection(structure, 512, 128)[0], **ALL_ROUNDED)
     assert (tmp_path / "model.cprt").stat().st_size < 512 * 128 * bytes_a_weight + 4 * 128 + 500
 
 
 def test_a_tied_table_is_stored_once_with_a_scale_for_each_id(exported, tmp_path):
     ids, table = keras.Input((None,), dtype="int32"), layers.ReversibleEmbedding(500, 64)
     model = keras.Model(ids, table(keras.ops.tanh(table(ids)), reverse=True))
-    loaded, rows = exported(model, quantize="int8", check=True), rounded(table.embeddings, 1)
+    loaded, rows = exported(model, **ALL_ROUNDED, check=True), rounded(table.embeddings, 1)
     assert (tmp_path / "model.cprt").stat().st_size < 500 * (64 + 4) + 1000
     assert_close(loaded([[3, 499]])[0], product(np.tanh(rows[[3, 499]]), rows.T), 1e-4)
-
-
-def with_a_loud_input():
-    """The first input is large and has small weights, so rounding a row loses all the others."""
-    steps = [layers.Dense(32, name="loud"), layers.Dense(32, name="calm"), layers.Dense(8)]
-    model = keras.Sequential([keras.Input((16,)), *steps])
-    kernel = steps[0].kernel.numpy()
-    kernel[0] /= 1000
-    steps[0].kernel.assign(kernel)
-    return model, np.float32(np.random.default_rng(0).normal(size=(20, 16)) + [1000, *[0] * 15])
-
-
-def test_a_sample_keeps_in_floats_just_the_matrix_that_loses_too_much(exported):
-    model, x = with_a_loud_input()
-    assert relative_error(exported(model, quantize="int8")(x), model(x)) > 0.3
-    with pytest.warns(UserWarning, match="A matrix of loud stays in float32") as caught:
-        loaded = exported(model, quantize="int8", sample=x)
-    assert "calm" not in str(caught[0].message) and caught[0].filename != quantizing.__file__
-    assert 1e-4 < relative_error(loaded(x), model(x)) < 0.03
-    assert [o.bytes > 4 * 16 * 32 for o in loaded.operations] == [True, False, False]
-
-
-def test_the_tolerance_can_be_set(exported):
-    model, x = with_a_loud_input()
-    with pytest.warns(UserWarning, match="outputs of a test batch move by"):
-        assert exported(model, quantize="int8", sample=x, tolerance=10).operations[0].bytes < 1000
-    with pytest.warns(UserWarning, match="calm stays"):
-        assert_close(exported(model, quantize="int8", sample=x, tolerance=0)(x), model(x), 1e-4)
-    with pytest.raises(ValueError, match="tolerance must be a number from 0 up"):
-        exported(model, quantize="int8", sample=x, tolerance=np.nan)
-    with pytest.raises(ValueError, match="needs format='runtime', quantize='int8' and a sample"):
-        exported(model, quantize="int8", tolerance=0.1)
-
-
-def test_a_matrix_that_the_sample_does_not_exercise_stays_int8(exported):
-    model, x = with_a_loud_input()
-    with warnings.catch_warnings(action="error"):
-        assert exported(model, quantize="int8", sample=0 * x).operations[0].bytes < 1000
 
 
 def test_what_int8_cannot_hold_stays_in_floats(exported, rng):
@@ -173,7 +135,7 @@ def test_odd_rows_behave_as_the_manual_says(exported, rng):
     (model, matrix), x = projection(cp.Pruned(0.9)), normal(rng, 7, 150)
     x[0, 3], x[1, 149], x[2, 0] = np.nan, np.inf, -np.inf
     x[3:6] *= np.float32([[0], [1e36], [1e-25]])
-    y = exported(model, quantize="int8")(x)
+    y = exported(model, **ALL_ROUNDED)(x)
     assert np.isnan(y[:3]).all() and not y[3].any()
     for row in (4, 5, 6):
         assert relative_error(np.float64(y[row]), product(x[row], matrix)) < 1e-3
@@ -183,7 +145,7 @@ def test_no_error_builds_up_in_a_long_stream(exported, rng):
     cells = [layers.LSTM(32, return_sequences=True), layers.GRU(32, return_sequences=True)]
     model = models.shaken(keras.Sequential([keras.Input((None, 8)), *cells]))
     x = np.tile(normal(rng, 1, 500, 8), (1, 100, 1))
-    errors = (exported(model, quantize="int8").stream()(x) - exported(model)(x)).reshape(100, -1)
+    errors = (exported(model, **ALL_ROUNDED).stream()(x) - exported(model)(x)).reshape(100, -1)
     assert 0 < errors[-1].std() < 1.2 * errors[0].std()
 
 
@@ -191,5 +153,5 @@ def test_the_check_notices_a_wrong_int8_product(exported, monkeypatch, tmp_path)
     right = quantizing.twin_product
     monkeypatch.setattr(quantizing, "twin_product", lambda *given: 1.01 * right(*given))
     with pytest.raises(ValueError, match="its int8 product differs from the same in NumPy"):
-        exported(projection(cp.Dense())[0], quantize="int8", check=True)
+        exported(projection(cp.Dense())[0], **ALL_ROUNDED, check=True)
     assert not os.listdir(tmp_path)
