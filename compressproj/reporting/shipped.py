@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 import keras
@@ -11,7 +12,7 @@ from keras.layers import Layer
 
 from compressproj.converting import compressing
 from compressproj.converting.narrowing.narrow import narrow
-from compressproj.models import checking, copying, tree
+from compressproj.models import batches, checking, copying, tree
 from compressproj.models.batches import Batches
 from compressproj.models.nests import Nest
 from compressproj.reporting import peers, timing
@@ -49,9 +50,17 @@ class Comparison:
         self.entries: list[Entry] = []
         self.notes: list[str] = []
         self._baseline, self._sample = baseline, sample
-        self._timed = Batches(baseline, sample).first(cut=False) if timed is None else timed
+        given = Batches(baseline, sample)
+        self._timed = given.first(cut=False) if timed is None else timed
         self._dense = RuntimeFile.of(made_dense(baseline), sample=sample, check=False)
         self.add(DENSE, "dense", self._dense)
+        self._tolerance = None
+        if [(batches.count(x), batches.positions(x)) for x in islice(given, 2)] == [(1, 1)]:
+            self._tolerance = math.inf
+            self.notes.append(
+                "One example cannot show which matrices are safe in int8, so all were rounded "
+                "here. An export needs a larger sample for that."
+            )
 
     def add(self, name: str, role: str, file: RuntimeFile) -> None:
         scored = Shipped(file.model, file.loaded, self._baseline)
@@ -137,7 +146,9 @@ class Comparison:
             self.entries[-1] = self.entries[-1]._replace(timed=timed)
 
     def _in_int8(self, model: Layer) -> RuntimeFile:
-        return RuntimeFile.of(model, quantize="int8", sample=self._sample, check=False)
+        return RuntimeFile.of(
+            model, quantize="int8", sample=self._sample, tolerance=self._tolerance, check=False
+        )
 
     def _scored(self, entry: Entry, score: Score) -> Row | None:
         if entry.scored is None:

@@ -135,3 +135,11 @@ def test_what_cannot_ship_or_be_scored_is_a_note_and_no_figure(rng, monkeypatch)
     found = shipped.measure({}, model, normal(rng, 1, 4), lambda file: {"valid": 1.0})
     assert [file["metric"] for file in found["files"]] == [None, None]
     assert "never called the model" in found["notes"][0]
+
+
+def test_with_one_example_the_files_named_int8_are_in_int8(rt, rng):
+    model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
+    comparison = shipped.Comparison(model, rng.normal(size=(1, 64)))
+    comparison.add_dense_int8()
+    floats, rounded = comparison.entries
+    assert rounded.size < floats.size / 3 and "One example" in comparison.notes[0]
