@@ -7,7 +7,6 @@ import numpy as np
 
 from compressproj.shipping import streaming
 from compressproj.shipping.formats import Request, require_stateless
-from compressproj.shipping.program import operations as op
 from compressproj.shipping.program.operations import Program
 from compressproj.shipping.program_format import ProgramFormat
 from compressproj.shipping.serving import by_name
@@ -25,13 +24,10 @@ class Onnx(ProgramFormat):
         if request.streaming:
             streaming.chunk_specs(request.specs)  # It refuses inputs that have no steps.
         super().__init__(request)
-        if not request.streaming:
+        if request.streaming:
+            self.require_stream()
+        else:
             require_stateless(self.graph)
-            return
-        self.require_stream()
-        for operation in self.program.operations:
-            if isinstance(operation, op.Recurrent) and operation.initial_state:
-                raise streaming.refusal(operation.name, "it is given a state")
 
     def input_names(self) -> list[str]:
         return list(by_name(self.graph.inputs, "chunk" if self.request.streaming else "input"))

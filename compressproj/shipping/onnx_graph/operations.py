@@ -12,6 +12,7 @@ from compressproj.shipping.onnx_graph.nodes import Name, Nodes, NotInOnnx
 from compressproj.shipping.program import operations as op
 
 _FAR = 2**62
+_MOST_PLAIN_TERMS = 128  # A longer sum would drift in float32.
 
 
 @functools.singledispatch
@@ -67,6 +68,8 @@ def _(operation: op.Reduce, n: Nodes, x: Name) -> Name:
     x = n.rows(x, width // inner, operation.count, inner)
     if operation.form == "argmax":
         return n.rows(n.floats(n("ArgMax", x, axis=3)), width)
+    if operation.form == "sum" and operation.count > _MOST_PLAIN_TERMS:
+        return n.rows(n.floats(n("ReduceSum", _doubles(n, x), [3])), width)
     return n.rows(n(f"Reduce{operation.form.capitalize()}", x, [3]), width)
 
 
@@ -153,16 +156,37 @@ def windowed(
 def pooled(
     pool: op.Pool, n: Nodes, inputs: Sequence[Name], state: Sequence[Name]
 ) -> tuple[Name, list[Name]]:
-    """The result, and the next state: the result so far, and the number of its steps."""
+    """The result, and the next state, which `Pool.state_sizes` describes."""
     (x, *mask), kind = inputs, "Sum" if pool.form == "mean" else pool.form.capitalize()
     neutral = {"Sum": 0.0, "Max": -math.inf, "Min": math.inf}[kind]
+    x = n("Where", n.flags(mask[0]), x, neutral) if mask else x
+    count = real_steps(n, x, *mask)
+    if kind != "Sum":
+        extreme, count = n(f"Reduce{kind}", x, [1]), n.floats(count)
+        if state:
+            extreme = n(kind, extreme, n("Where", n.flags(state[1]), state[0], neutral))
+            count = n("Add", count, state[1])
+        return extreme, [extreme, count]
+    sums = [n("ReduceSum", _doubles(n, x), [1]), count]
+    for i, part in enumerate(state):
+        sums[i % 2] = n("Add", sums[i % 2], _doubles(n, part))
+    result = n.floats(n("Div", *sums) if pool.form == "mean" else sums[0])
+    return result, [*map(n.floats, sums), *(_remainder(n, y) for y in sums)] if state else []
+
+
+def real_steps(n: Nodes, x: Name, mask: Name | None = None) -> Name:
+    """For each example, how many steps of `x` the mask keeps, in float64."""
     if mask:
-        x = n("Where", n.flags(mask[0]), x, neutral)
-        count = n("ReduceSum", n.floats(n.flags(mask[0])), [1])
-    else:
-        count = n("Add", n.zeros(x, 1), n.floats(n.size(x, 1)))
-    total = n(f"Reduce{kind}", x, [1])
-    if state:
-        total = n(kind, total, n("Where", n.flags(state[1]), state[0], neutral))
-        count = n("Add", count, state[1])
-    return n("Div", total, count) if pool.form == "mean" else total, [total, count]
+        return n("ReduceSum", _doubles(n, n.flags(mask)), [1])
+    return n("Add", _doubles(n, n.zeros(x, 1)), _doubles(n, n.size(x, 1)))
+
+
+def _doubles(n: Nodes, x: Name) -> Name:
+    return n("Cast", x, to=onnx.TensorProto.DOUBLE)
+
+
+def _remainder(n: Nodes, exact: Name) -> Name:
+    """What float32 rounds off. A sum that is not finite has none."""
+    rounded = n.floats(exact)
+    lost = n.floats(n("Sub", exact, _doubles(n, rounded)))
+    return n("Where", n("Less", n("Abs", rounded), math.inf), lost, 0.0)

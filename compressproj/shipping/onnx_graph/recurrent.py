@@ -31,6 +31,13 @@ def fits_fused(cell: Recurrent) -> bool:
     return cell.cell in _FUSED and plain and not extras and not projects
 
 
+def resumed(n: Nodes, cell: Recurrent, initial: Sequence[Name], state: Sequence[Name]) -> list[Name]:
+    """What a chunk starts from: the stream's `state`, or where that is all zeros the `initial`."""
+    begun = n.flags(n("ReduceL1", n.joined(state, 2), [2]))
+    fields = [n("Where", begun, own, given) for own, given in zip(state[:-1], initial, strict=True)]
+    return [*fields, state[-1]] if cell.masked else fields
+
+
 def fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Name]) -> list[Name]:
     """`x` is what the input `kernel` multiplies. With no `state`, the cell starts from zeros."""
     return _never_empty(n, cell, [x], state, lambda xs, old: _fused(n, cell, xs[0], kernel, old))
@@ -99,7 +106,7 @@ def _fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[N
 def _scanned(
     n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
 ) -> list[Name]:
-    widths = cell.state_sizes
+    widths = cell.state_sizes[: len(cell.results) - 1 + cell.masked]
     state = [*state, *(n.zeros(sequences[0], width) for width in widths[len(state) :])]
     body = Nodes(n)
     old, now = [body.new_name("state") for _ in state], [body.new_name("step") for _ in sequences]

@@ -76,15 +76,18 @@ class _Writer:
             batch_like = self._names[self._program.inputs[0].value]
             return n("Add", n.zeros(batch_like, 1), operation.row)
         if isinstance(operation, op.Recurrent):
-            sequences, start = (
-                inputs[: 1 + operation.masked],
-                inputs[1 + operation.masked :] or state,
-            )
+            sequences, initial = inputs[: 1 + operation.masked], inputs[1 + operation.masked :]
+            start = initial or state
+            if initial and state:
+                start = recurrent.resumed(n, operation, initial, state)
             if kernel:
                 results = recurrent.fused(n, operation, inputs[0], kernel.stages, start)
             else:
                 results = recurrent.scanned(n, operation, sequences, start)
             carried = list(results[1:])
+            if initial and state:  # The last field says whether a step has been seen.
+                steps = n.floats(operations.real_steps(n, *sequences))
+                carried.append(n("Max", state[-1], n("Min", steps, 1.0)))
         elif isinstance(operation, op.Window):
             results, carried = operations.windowed(operation, n, inputs[0], state)
         elif isinstance(operation, op.Pool):

@@ -82,6 +82,11 @@ def _where(_: numpy.Where, condition: Operand, x1: Operand, x2: Operand) -> Tens
     return where(condition, x1, x2)
 
 
+def _zeros_like(x: Tensor) -> Tensor:
+    """As a constant, `zeros_like(x[:, 0])` reads no step, and so lets a model stream."""
+    return combine("keep", x, 0.0) if x.value.sequence else x.builder.constant(np.zeros(x.features))
+
+
 def _layer_norm(
     f: nn.LayerNorm | keras.layers.LayerNormalization,
     x: Tensor,
@@ -136,7 +141,7 @@ _FORMULAS: dict[type, Callable[..., object]] = {
     numpy.LogicalNot: lambda _, x: combine("equal", x, 0.0),
     numpy.LogicalOr: lambda _, a, b: combine("maximum", _flags(a), _flags(b)),
     numpy.Negative: lambda _, x: -x,
-    numpy.OnesLike: lambda _, x: combine("keep", x, 0.0) + 1,
+    numpy.OnesLike: lambda _, x: _zeros_like(x) + 1,
     numpy.Power: _power,
     numpy.Reciprocal: lambda _, x: 1 / x,
     numpy.Round: lambda f, x: (x * 10**f.decimals).map("round") / 10**f.decimals,
@@ -145,7 +150,7 @@ _FORMULAS: dict[type, Callable[..., object]] = {
     numpy.Std: lambda f, x: reducing.variance(x, f.axis, f.keepdims).map("sqrt"),
     numpy.Var: lambda f, x: reducing.variance(x, f.axis, f.keepdims),
     numpy.Where: _where,
-    numpy.ZerosLike: lambda _, x: combine("keep", x, 0.0),
+    numpy.ZerosLike: lambda _, x: _zeros_like(x),
     special.Logsumexp: lambda f, x: reducing.log_sum_exp(x, f.axis, f.keepdims),
     special.Rsqrt: lambda _, x: 1 / x.map("sqrt"),
 }

@@ -161,7 +161,7 @@ class Recurrent(Operation):
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
-        seen_a_step = (1,) if self.masked and self.initial_state else ()
+        seen_a_step = (1,) if self.initial_state else ()
         return (*(field.width for field in self.results[1:]), *seen_a_step)
 
 
@@ -199,7 +199,8 @@ class Pool(Operation):
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
-        return self.inputs[0].width, 1
+        """The result so far and its steps, and then for a sum or a mean the remainders of both."""
+        return (self.inputs[0].width, 1) * (2 if self.form in ("sum", "mean") else 1)
 
 
 @dataclasses.dataclass(eq=False)
