@@ -49,10 +49,12 @@ class Onnx(ProgramFormat):
         state = {given.name: given for given in session.get_inputs()}.get("state")
         if state is None:
             return session.run(None, dict(zip(self.input_names(), inputs, strict=True)))
-        length, carried = inputs[0].shape[1], np.zeros((len(inputs[0]), state.shape[1]), np.float32)
+        pairs = list(zip(inputs, (p.value.sequence for p in self.program.inputs), strict=True))
+        length = max((x.shape[1] for x, is_sequence in pairs if is_sequence), default=1)
+        carried = np.zeros((len(inputs[0]), state.shape[1]), np.float32)
         size, pieces = -(-length // 2), []
         for first in range(0, length, size):
-            chunks = [x[:, first : first + size] for x in inputs]
+            chunks = [x[:, first : first + size] if is_sequence else x for x, is_sequence in pairs]
             given = dict(zip(self.input_names(), chunks, strict=True))
             *outputs, carried = session.run(None, given | {"state": carried})
             pieces.append(outputs)

@@ -31,7 +31,9 @@ def fits_fused(cell: Recurrent) -> bool:
     return cell.cell in _FUSED and plain and not extras and not projects
 
 
-def resumed(n: Nodes, cell: Recurrent, initial: Sequence[Name], state: Sequence[Name]) -> list[Name]:
+def resumed(
+    n: Nodes, cell: Recurrent, initial: Sequence[Name], state: Sequence[Name]
+) -> list[Name]:
     """What a chunk starts from: the stream's `state`, or where that is all zeros the `initial`."""
     begun = n.flags(n("ReduceL1", n.joined(state, 2), [2]))
     fields = [n("Where", begun, own, given) for own, given in zip(state[:-1], initial, strict=True)]

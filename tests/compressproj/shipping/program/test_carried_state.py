@@ -122,7 +122,10 @@ def test_sums_do_not_drift_in_onnx(exported, rng, tmp_path):
     whole = session_of(model, tmp_path / "m.onnx").run(None, {"input": x})
     assert_close(whole, [total, total / 10**6], 3e-7)
 
-    stream, session = exported(model).stream(), session_of(model, tmp_path / "m.onnx", streaming=True)
+    stream, session = (
+        exported(model).stream(),
+        session_of(model, tmp_path / "m.onnx", streaming=True),
+    )
     state = np.zeros_like(stream.state)
     for chunk in [x] * 17 + np.split(x[:, :1000], 1000, 1):
         *found, state = session.run(None, {"chunk": chunk, "state": state})
