@@ -16,7 +16,7 @@ from keras.layers import Layer
 from compressproj.models import checking
 from compressproj.models.nests import Nest
 from compressproj.reporting import interpreters, onnx_int8
-from compressproj.shipping import running
+from compressproj.shipping import onnx_graph, running
 from compressproj.shipping.running import RuntimeFile
 
 
@@ -43,9 +43,10 @@ def of(dense: RuntimeFile, sample: Nest, interpreter: str) -> list[Peer]:
 
 
 def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> list[Peer]:
-    content = running.content_of(
-        dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
-    )
+    with onnx_graph.unguarded():
+        content = running.content_of(
+            dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
+        )
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "model.onnx")).write_bytes(content)
         onnx_int8.quantize(file)

@@ -25,7 +25,7 @@ register = keras.saving.register_keras_serializable("compressproj.tf_keras")
 @register
 def hard_sigmoid(x: tf.Tensor) -> tf.Tensor:
     """Has the slope 0.2, as in tf_keras. The function of Keras 3 has the slope 1/6."""
-    return tf.clip_by_value(0.2 * x + 0.5, 0.0, 1.0)
+    return keras.ops.clip(0.2 * x + 0.5, 0.0, 1.0)
 
 
 @register

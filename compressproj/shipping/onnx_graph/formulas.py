@@ -10,19 +10,38 @@ from compressproj.shipping.program.matrices import Selection, Stages
 from compressproj.shipping.program.operations import Function
 
 
+def _sigmoid(n: Nodes, x: Name, *_: float) -> Name:
+    """ONNX Runtime's own is right only to 1e-7, and so is 0 where a logarithm needs it."""
+    return n("Reciprocal", n("Add", n("Exp", n("Neg", x)), 1.0))
+
+
 def _gelu(n: Nodes, x: Name, *_: float) -> Name:
     return n("Mul", n("Mul", x, 0.5), n("Add", n("Erf", n("Mul", x, math.sqrt(0.5))), 1.0))
 
 
 def _tanh_gelu(n: Nodes, x: Name, *_: float) -> Name:
     cubic = n("Add", x, n("Mul", n("Mul", x, n("Mul", x, x)), 0.044715))
-    return n("Mul", x, n("Sigmoid", n("Mul", cubic, math.sqrt(8 / math.pi))))
+    return n("Mul", x, _sigmoid(n, n("Mul", cubic, math.sqrt(8 / math.pi))))
+
+
+def _log1p(n: Nodes, x: Name, *_: float) -> Name:
+    """The ratio of `x` to what the sum has kept of it makes up for the rounding of that sum."""
+    total = n("Add", x, 1.0)
+    kept = n("Sub", total, 1.0)
+    ratio = n("Where", n("Equal", kept, x), 1.0, n("Div", x, kept))
+    return n("Where", n("Equal", kept, 0.0), x, n("Mul", n("Log", total), ratio))
 
 
 def _arctan2(n: Nodes, y: Name, x: Name) -> Name:
-    angle = n("Where", n("Equal", y, 0.0), 0.0, n("Atan", n("Div", y, x)))
-    half_turn = n("Where", n("Less", y, 0.0), -math.pi, math.pi)
-    return n("Where", n("Less", x, 0.0), n("Add", angle, half_turn), angle)
+    def is_negative(z: Name) -> Name:
+        return n("Less", n("Add", z, n("Reciprocal", z)), 0.0)  # So is -0.0.
+
+    height, width = n("Abs", y), n("Abs", x)
+    # Two zeros have the slope 0, and two infinities the slope 1.
+    slope = n("Where", n("Equal", height, width), n("Sign", height), n("Div", height, width))
+    angle = n("Atan", slope)
+    angle = n("Where", is_negative(x), n("Sub", math.pi, angle), angle)
+    return n("Mul", angle, n("Where", is_negative(y), -1.0, 1.0))
 
 
 # The others have an operator of the same name, with a capital.
@@ -35,11 +54,14 @@ _OF_ONE: dict[str, Callable[[Nodes, Name, float, float], Name]] = {
     "elu": lambda n, x, a, b: n(
         "Where", n("Greater", x, 0.0), n("Mul", x, b), n("Elu", x, alpha=a)
     ),
-    "silu": lambda n, x, a, b: n("Mul", x, n("Sigmoid", x)),
+    "ramp": lambda n, x, a, b: n("HardSigmoid", x, alpha=a, beta=b),
+    "sigmoid": _sigmoid,
+    "silu": lambda n, x, a, b: n("Mul", x, _sigmoid(n, x)),
     "hard_silu": lambda n, x, a, b: n("HardSwish", x),
     "gelu": _gelu,
     "tanh_gelu": _tanh_gelu,
-    "log1p": lambda n, x, a, b: n("Log", n("Add", x, 1.0)),
+    "log1p": _log1p,
+    "expm1": lambda n, x, a, b: n("Mul", n("Tanh", n("Mul", x, 0.5)), n("Add", n("Exp", x), 1.0)),
     "truncate": lambda n, x, a, b: n("Mul", n("Sign", x), n("Floor", n("Abs", x))),
 }
 
@@ -63,6 +85,11 @@ OF_TWO: dict[str, Callable[[Nodes, Name, Name], Name]] = {
 def applied(n: Nodes, function: Function, x: Name) -> Name:
     name, a, b = function
     return _OF_ONE[name](n, x, a, b) if name in _OF_ONE else n(name.capitalize(), x)
+
+
+def extreme(n: Nodes, kind: str, x: Name, axis: int) -> Name:
+    """`kind` is "Max" or "Min". ONNX Runtime's reductions skip NaN, and Keras' hand it on."""
+    return n("Where", n("IsNaN", n("ReduceL1", x, [axis])), math.nan, n(f"Reduce{kind}", x, [axis]))
 
 
 def multiplied(n: Nodes, x: Name, width: int, stages: Stages) -> Name:

@@ -67,10 +67,13 @@ def _(operation: op.Reduce, n: Nodes, x: Name) -> Name:
     width, inner = operation.results[0].width, operation.inner
     x = n.rows(x, width // inner, operation.count, inner)
     if operation.form == "argmax":
-        return n.rows(n.floats(n("ArgMax", x, axis=3)), width)
-    if operation.form == "sum" and operation.count > _MOST_PLAIN_TERMS:
+        numbers = n("Where", n("IsNaN", x), -math.inf, x)
+        return n.rows(n.floats(n("ArgMax", numbers, axis=3)), width)
+    if operation.form != "sum":
+        return n.rows(formulas.extreme(n, operation.form.capitalize(), x, 3), width)
+    if operation.count > _MOST_PLAIN_TERMS:
         return n.rows(n.floats(n("ReduceSum", _doubles(n, x), [3])), width)
-    return n.rows(n(f"Reduce{operation.form.capitalize()}", x, [3]), width)
+    return n.rows(n("ReduceSum", x, [3]), width)
 
 
 @written.register
@@ -92,7 +95,13 @@ def _(operation: op.Lookup, n: Nodes, ids: Name) -> Name:
 def _(operation: op.Rfft, n: Nodes, x: Name) -> list[Name]:
     spectra = n("DFT", n("Reshape", x, [-1, operation.length, 1]), onesided=1)
     shape = n.joined([n("Shape", x, end=2), [operation.results[0].width]], 0)
-    return [n("Reshape", n.part(spectra, part, part + 1), shape, allowzero=1) for part in (0, 1)]
+    # In a bin that is real, any rounding error, and even -0.0, would turn a phase of π into -π.
+    is_complex = 2 * np.arange(operation.length // 2 + 1)[:, None] % operation.length != 0
+    parts = (
+        n.part(spectra, 0, 1),
+        n("Where", n.flags(n.constant(is_complex)), n.part(spectra, 1, 2), 0.0),
+    )
+    return [n("Reshape", part, shape, allowzero=1) for part in parts]
 
 
 @written.register
@@ -162,7 +171,7 @@ def pooled(
     x = n("Where", n.flags(mask[0]), x, neutral) if mask else x
     count = real_steps(n, x, *mask)
     if kind != "Sum":
-        extreme, count = n(f"Reduce{kind}", x, [1]), n.floats(count)
+        extreme, count = formulas.extreme(n, kind, x, 1), n.floats(count)
         if state:
             extreme = n(kind, extreme, n("Where", n.flags(state[1]), state[0], neutral))
             count = n("Add", count, state[1])

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from compressproj.shipping.onnx_graph import formulas
+from compressproj.shipping.onnx_graph import GUARDED, formulas
 from compressproj.shipping.onnx_graph.nodes import Name, Nodes
 from compressproj.shipping.program.matrices import Stages
 from compressproj.shipping.program.operations import Recurrent
@@ -63,6 +63,8 @@ def _never_empty(
 
     So such a one is padded to one example or step, and what the `loop` makes of that is dropped.
     """
+    if not GUARDED.get():
+        return loop(sequences, state)
     shape = n("Shape", sequences[0], end=2)
     empty = n("Equal", shape, 0)
     pads = n.joined([[0, 0], n("Cast", empty, to=onnx.TensorProto.INT64)], 0)
@@ -102,7 +104,15 @@ def _fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[N
     )
     outputs = _time_first(n, n("Squeeze", outputs, [1]))
     outputs = n.part(outputs, -1, -_FAR, 1, -1) if cell.reverse else outputs  # As computed.
-    return [outputs, *(_time_first(n, field) for field in final)]
+    final = [_time_first(n, field) for field in final]
+    if not GUARDED.get():
+        return [outputs, *final]
+    # The operators clip a NaN away. `spoilt` is 0 until the step that reads one, and then NaN.
+    sizes = n("ReduceL1", n.part(x, -1, -_FAR, 1, -1) if cell.reverse else x, [2])
+    sizes = n("Add", sizes, n("ReduceL1", state[0], [2])) if state else sizes
+    spoilt = n("Min", n("CumSum", sizes, 1), 0.0)
+    last = n.part(spoilt, -1, _FAR, 1)
+    return [n("Add", outputs, spoilt), *(n("Add", field, last) for field in final)]
 
 
 def _scanned(

@@ -1,5 +1,6 @@
 """The rules for Keras' activations, as functions and as layers."""
 
+import itertools
 from collections.abc import Callable
 
 import keras
@@ -36,11 +37,19 @@ def as_function(activation: Activation) -> Function:
     """An activation inside a cell, which must be one function of the file."""
     builder = Builder()
     activated(Tensor(builder, Value(1, False), (1,), False), activation)
-    only, *others = builder.operations or [Unary(LINEAR)]
-    if others or not isinstance(only, Unary):
-        name = getattr(activation, "__name__", type(activation).__name__)
-        raise Unsupported(f"this format has no {name} inside a cell")
-    return only.function
+    steps = [each.function for each in builder.operations if isinstance(each, Unary)]
+    pairs = itertools.pairwise(builder.operations)
+    if len(steps) == len(builder.operations) and all(a.results == b.inputs for a, b in pairs):
+        *before, last = steps or [LINEAR]
+        if not before:
+            return last
+        if last == ("clip", 0, 1) and all(step.name == "affine" for step in before):
+            slope, offset = 1.0, 0.0  # The hard sigmoid of Keras 2 is such a ramp.
+            for _, a, b in before:
+                slope, offset = a * slope, a * offset + b
+            return Function("ramp", slope, offset)
+    name = getattr(activation, "__name__", type(activation).__name__)
+    raise Unsupported(f"this format has no {name} inside a cell")
 
 
 def _relu(f: stock.ReLU | layers.ReLU, x: Tensor) -> Tensor:
@@ -58,13 +67,17 @@ def _glu(f: nn.Glu, x: Tensor) -> Tensor:
     return value * gate.map("sigmoid")
 
 
+def _soft_shrink(f: nn.SoftShrink, x: Tensor) -> Tensor:
+    return where(x.map("abs") > f.threshold, x - x.map("clip", -f.threshold, f.threshold), 0.0)
+
+
 def _sparse_plus(_: nn.SparsePlus, x: Tensor) -> Tensor:
     rising = x.map("clip", -1, 1) + 1
     return rising * rising / 4 + (x - 1).map("relu")
 
 
 _FORMULAS: dict[type, Callable[..., Tensor]] = {
-    nn.Celu: lambda f, x: (x / f.alpha).map("elu", f.alpha, f.alpha),
+    nn.Celu: lambda f, x: where(x > 0, x, f.alpha * (x / f.alpha).map("expm1")),
     nn.Elu: lambda f, x: x.map("elu", f.alpha, 1),
     nn.Gelu: lambda f, x: x.map("tanh_gelu" if f.approximate else "gelu"),
     nn.Glu: _glu,
@@ -82,11 +95,11 @@ _FORMULAS: dict[type, Callable[..., Tensor]] = {
     nn.Silu: lambda _, x: x.map("silu"),
     nn.Softmax: lambda f, x: reducing.softmax(x, "softmax", f.axis),
     nn.Softplus: lambda _, x: x.map("softplus"),
-    nn.SoftShrink: lambda f, x: x - x.map("clip", -f.threshold, f.threshold),
+    nn.SoftShrink: _soft_shrink,
     nn.Softsign: lambda _, x: x.map("softsign"),
     nn.Sparsemax: lambda f, x: reducing.softmax(x, "sparsemax", f.axis),
     nn.SparsePlus: _sparse_plus,
-    nn.SparseSigmoid: lambda _, x: x.map("affine", 0.5, 0.5).map("clip", 0, 1),
+    nn.SparseSigmoid: lambda _, x: x.map("ramp", 0.5, 0.5),
     nn.Squareplus: lambda f, x: (x + (x * x + f.b).map("sqrt")) / 2,
     nn.TanhShrink: lambda _, x: x - x.map("tanh"),
     nn.Threshold: lambda f, x: where(x > f.threshold, x, f.default_value),

@@ -21,6 +21,7 @@ _OF_ONE = {
     numpy.Absolute: "abs",
     numpy.Cos: "cos",
     numpy.Exp: "exp",
+    numpy.Expm1: "expm1",
     numpy.Floor: "floor",
     numpy.Log: "log",
     numpy.Log1p: "log1p",
@@ -63,6 +64,12 @@ def _power(_: numpy.Power, base: Operand, exponent: Operand) -> Tensor:
     if isinstance(base, Tensor) and isinstance(exponent, int | float) and exponent == 2:
         return base * base
     return combine("power", base, exponent)
+
+
+def _clip(f: numpy.Clip, x: Tensor) -> Tensor:
+    if np.ndim(f.x_min) == np.ndim(f.x_max) == 0 and f.x_min <= f.x_max:
+        return x.map("clip", f.x_min, f.x_max)
+    return combine("minimum", combine("maximum", x, f.x_min), f.x_max)
 
 
 def _cast(f: core.Cast, x: Tensor) -> Tensor:
@@ -129,10 +136,9 @@ _FORMULAS: dict[type, Callable[..., object]] = {
     numpy.Any: lambda f, x: reducing.any_of(x, f.axis, f.keepdims),
     numpy.Argmin: lambda f, x: reducing.reduced(-x, "argmax", f.axis, f.keepdims),
     numpy.Ceil: lambda _, x: -(-x).map("floor"),
-    numpy.Clip: lambda f, x: combine("minimum", combine("maximum", x, f.x_min), f.x_max),
+    numpy.Clip: _clip,
     numpy.Copy: lambda _, x: x,
     numpy.DivideNoNan: lambda _, a, b: combine("keep", combine("divide", a, b), b),
-    numpy.Expm1: lambda _, x: x.map("elu", 1, 0) + (x.map("relu").map("exp") - 1),
     numpy.Greater: lambda _, a, b: combine("less", b, a),
     numpy.GreaterEqual: lambda _, a, b: combine("less_equal", b, a),
     numpy.Log10: lambda _, x: x.map("log") / math.log(10),
@@ -145,7 +151,7 @@ _FORMULAS: dict[type, Callable[..., object]] = {
     numpy.Power: _power,
     numpy.Reciprocal: lambda _, x: 1 / x,
     numpy.Round: lambda f, x: (x * 10**f.decimals).map("round") / 10**f.decimals,
-    numpy.Sign: lambda _, x: (x > 0) - (x < 0),
+    numpy.Sign: lambda _, x: (x > 0) - (x < 0) + where(combine("not_equal", x, x), x, 0.0),
     numpy.Square: lambda _, x: x * x,
     numpy.Std: lambda f, x: reducing.variance(x, f.axis, f.keepdims).map("sqrt"),
     numpy.Var: lambda f, x: reducing.variance(x, f.axis, f.keepdims),

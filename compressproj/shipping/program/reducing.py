@@ -10,6 +10,8 @@ from compressproj.shipping.program.tensors import Tensor, Unsupported, combine
 
 Axes = int | Sequence[int] | None
 
+_LARGEST = float(np.finfo(np.float32).max)  # An infinity less this is still one, and not NaN.
+
 
 def positive_axes(x: Tensor, axes: Axes) -> list[int]:
     listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
@@ -41,8 +43,11 @@ def variance(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 
 
 def log_sum_exp(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
-    shifted = (x - reduced(x, "max", axes, True)).map("exp")
-    return reduced(shifted, "sum", axes, keepdims).map("log") + reduced(x, "max", axes, keepdims)
+    def largest(keepdims: bool) -> Tensor:
+        return reduced(x, "max", axes, keepdims).map("clip", -_LARGEST, _LARGEST)
+
+    total = reduced((x - largest(True)).map("exp"), "sum", axes, keepdims)
+    return total.map("log") + largest(keepdims)
 
 
 def any_of(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
@@ -54,8 +59,10 @@ def softmax(x: Tensor, form: str, axes: Axes) -> Tensor:
         x = x.as_row()
     if result := _on_runs(x, axes, lambda size: op.Softmax(form, size)):
         return result
-    logarithm = x - log_sum_exp(x, axes, True)
-    return logarithm.map("exp") if form == "softmax" else logarithm
+    shifted = x - reduced(x, "max", axes, True)
+    powers = shifted.map("exp")
+    total = reduced(powers, "sum", axes, True)
+    return powers / total if form == "softmax" else shifted - total.map("log")
 
 
 def normalized(

@@ -149,7 +149,7 @@ class Tensor:
         return combine("divide", other, self)
 
     def __neg__(self) -> "Tensor":
-        return self.map("affine", -1)
+        return self * -1
 
     def __lt__(self, other: "Tensor | float") -> "Tensor":
         return combine("less", self, other)
@@ -165,8 +165,12 @@ def combine(function: str, left: Operand, right: Operand) -> Tensor:
     tensor, other = (left, right) if isinstance(left, Tensor) else (right, left)
     assert isinstance(tensor, Tensor)
     if not isinstance(other, Tensor) and np.size(other) == 1 and np.ndim(other) <= tensor.rank:
-        number, sign = np.asarray(other).item(), 1 if tensor is left else -1
-        affine = {"add": (1, number), "subtract": (sign, -sign * number), "multiply": (number, 0)}
+        number, sign = float(np.asarray(other).item()), 1 if tensor is left else -1
+        affine = {
+            "add": (1, number),
+            "subtract": (sign, -sign * number),
+            "multiply": (number, -0.0),  # Adding 0.0 would lose the sign of a zero.
+        }
         if function in affine:
             return tensor.map("affine", *affine[function])
     sides = [_as_tensor(side, tensor) for side in (left, right)]

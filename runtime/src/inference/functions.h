@@ -24,10 +24,12 @@ inline Vec Between(Vec x, float low, float high) {
   return Minimum(Maximum(x, Splat(low)), Splat(high));
 }
 
-inline Vec Abs(Vec x) { return x < 0.0f ? -x : x; }
+inline Vec Abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 inline Vec Sqrt(Vec x) {
   return EachLane([](float v) { return __builtin_sqrtf(v); }, x);
 }
+// A cell's Sigmoid never falls below 1e-38, which would show in a product with a huge number.
+inline Vec Logistic(Vec x) { return x < -87.0f ? Vec{} : Sigmoid(x); }
 inline Vec HardSigmoid(Vec x) { return Between(x + 3.0f, 0, 6) / 6.0f; }
 inline Vec Softplus(Vec x) { return Maximum(x, Vec{}) + EachLane(log1pf, Exp(-Abs(x))); }
 
@@ -45,11 +47,11 @@ template <typename Use>
     case Unary::kClip: return use([=](Vec x) { return Between(x, a, b); });
     case Unary::kRelu: return use([](Vec x) { return x < 0.0f ? Vec{} : x; });
     case Unary::kLeakyRelu: return use([=](Vec x) { return x < 0.0f ? a * x : x; });
-    case Unary::kSigmoid: return use([](Vec x) { return Sigmoid(x); });
+    case Unary::kSigmoid: return use([](Vec x) { return Logistic(x); });
     case Unary::kTanh: return use([](Vec x) { return Tanh(x); });
     case Unary::kHardSigmoid: return use([](Vec x) { return HardSigmoid(x); });
     case Unary::kElu: return use([=](Vec x) { return x > 0.0f ? b * x : a * ExpMinusOne(x); });
-    case Unary::kSilu: return use([](Vec x) { return x * Sigmoid(x); });
+    case Unary::kSilu: return use([](Vec x) { return x * Logistic(x); });
     case Unary::kHardSilu: return use([](Vec x) { return x * HardSigmoid(x); });
     case Unary::kSoftplus: return use([](Vec x) { return Softplus(x); });
     case Unary::kSoftsign: return use([](Vec x) { return x / (1.0f + Abs(x)); });
@@ -57,7 +59,7 @@ template <typename Use>
     case Unary::kGelu:
       return use([](Vec x) { return 0.5f * x * EachLane(erfcf, x * -0.70710678f); });
     case Unary::kTanhGelu:
-      return use([](Vec x) { return x * Sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
+      return use([](Vec x) { return x * Logistic(1.59576912f * (x + 0.044715f * x * x * x)); });
     case Unary::kAbs: return use([](Vec x) { return Abs(x); });
     case Unary::kSqrt: return use([](Vec x) { return Sqrt(x); });
     case Unary::kExp: return library(expf);
@@ -69,6 +71,8 @@ template <typename Use>
     case Unary::kFloor: return library(floorf);
     case Unary::kRound: return library(nearbyintf);
     case Unary::kTruncate: return library(truncf);
+    case Unary::kExpm1: return library(expm1f);
+    case Unary::kRamp: return use([=](Vec x) { return Between(a * x + b, 0, 1); });
   }
   // clang-format on
   return use([](Vec x) { return x; });

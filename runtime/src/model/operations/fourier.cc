@@ -123,6 +123,9 @@ class Rfft final : public Operation {
         const float* half = result + part * t.output_rows * t.columns;
         t.Unpad(half, t.bins, Result(call, part).data + run * t.bins);
       }
+      // These bins are real. Any rounding error in them would turn a phase of π into -π.
+      float* const imaginary = Result(call, 1).data + run * t.bins;
+      imaginary[0] = imaginary[t.length % 2 ? 0 : t.bins - 1] = 0;
     }
   }
 

@@ -1,5 +1,6 @@
 // Operations on runs of a row's features, each of which is taken as a whole.
 #include <algorithm>
+#include <cmath>
 
 #include "model/loader.h"
 
@@ -97,7 +98,9 @@ class Reduce final : public Operation {
     const float* x = Input(call).data;
     for (float* y = result.data; y < result.Row(call.batch, 0); y += inner_, x += count_ * inner_) {
       if (form_ == kArgmax) {
-        *y = std::max_element(x, x + count_) - x;
+        // As in Keras, a NaN counts as the least.
+        const auto less = [](float a, float b) { return std::max(-INFINITY, a) < b; };
+        *y = std::max_element(x, x + count_, less) - x;
       } else if (inner_ == 1) {
         *y = call.kernels.reduce(kind, x, count_);
       } else if (form_ == kSum && count_ > kMostPlainTerms) {
