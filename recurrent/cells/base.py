@@ -116,6 +116,7 @@ class Cell(abc.ABC):
     """
 
     HOISTED: ClassVar[tuple[str, ...]] = ("kernel",)  # the matrices that no step multiplies by
+    BIAS: ClassVar[str] = "bias"  # the vector to which a layer's `bias_initializer` etc. apply
     OBSERVED: ClassVar[tuple[str, ...]] = ()  # the extras that `unroll` can return, as `fields`
     # The native loop does the work of these methods, and never calls them.
     STEP_METHODS: ClassVar[tuple[str, ...]] = ("project", "step", "step_gradient")

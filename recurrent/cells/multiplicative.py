@@ -137,6 +137,8 @@ class MultiplicativeRNNCell(InternalSteps):
         (5, 2, 8)
     """
 
+    BIAS: ClassVar[str] = "a_bias"
+
     @property
     def shapes(self) -> dict[str, Shape]:
         return self.internal_shapes

@@ -28,7 +28,7 @@ def step(
         The output `[batch, size]`, or with `fields` a dict of such tensors, and the new state.
 
     Raises:
-        ValueError: If `unroll` refuses the arguments.
+        ValueError: If `steps` is given, or `unroll` refuses the arguments.
 
     Examples:
         >>> cell = rc.GRUCell(4, 8)
@@ -38,6 +38,8 @@ def step(
         >>> print(output.shape)
         (2, 8)
     """
+    if "steps" in options:
+        raise ValueError("step takes one step, so it has no option steps; use rc.unroll for more.")
     given = {"steps": 1} if x is None else {"x": tf.convert_to_tensor(x)[None]}
     outputs, state1 = unroll(cell, theta, state0=state0, **given, **options)
     return tf.nest.map_structure(lambda output: output[0], outputs), state1
@@ -105,8 +107,8 @@ def bidirectional(
             list of the two final states.
 
     Raises:
-        ValueError: If there are not two cells with one theta and one state each, `fields` is given,
-            or `unroll` refuses the arguments.
+        ValueError: If there are not two cells with one theta and one state each, `fields` or
+            `reverse` is given, or `unroll` refuses the arguments.
 
     Examples:
         >>> cell = rc.GRUCell(4, 8)
@@ -117,6 +119,11 @@ def bidirectional(
     """
     if len(cells) != 2:
         raise ValueError(f"bidirectional needs a forward and a backward cell, got {len(cells)}.")
+    if "reverse" in options:
+        raise ValueError(
+            "bidirectional sets each cell's direction itself, so it has no option reverse; swap "
+            "the cells to swap the directions."
+        )
     results = []
     for reverse, (cell, theta, state, own) in enumerate(_each(cells, thetas, state0, options)):
         if reverse and own.get("reset") is not None:

@@ -77,7 +77,7 @@ class RecurrentLayer(CellWeights):
         kernel_initializer: The initialiser of the matrices on the inputs, of an attention layer's
             `memory_kernel`, and of an LSTM's `projection`.
         recurrent_initializer: The initialiser of all other matrices.
-        bias_initializer: The initialiser of the vector named `bias`.
+        bias_initializer: The initialiser of the vector named `bias`, or by the cell's `BIAS`.
         kernel_regularizer: The regulariser of the matrices that `kernel_initializer` covers. A
             regulariser sees each matrix in its dense form.
         recurrent_regularizer: The regulariser of all other matrices.
@@ -90,10 +90,10 @@ class RecurrentLayer(CellWeights):
             `rc.unroll`; and the arguments of any Keras layer, such as `name` and `dtype`.
 
     Raises:
-        ValueError: If a size or an option is out of range, or `recurrent_dropout` is given for a
-            cell without a `recurrent_kernel`. Building or calling the layer raises if a structure
-            does not fit its matrix or its constraint, or if `stateful` or `unroll` lacks its fixed
-            size.
+        ValueError: If a size or an option is out of range, or an option is given for a weight
+            that the cell lacks, such as `recurrent_dropout` without a `recurrent_kernel`. Building
+            or calling the layer raises if a structure does not fit its matrix or its constraint, or
+            if `stateful` or `unroll` lacks its fixed size.
 
     Examples:
         >>> layer = rc.LSTM(8, cp.LowRank(2), return_sequences=True, return_state=True)
@@ -148,6 +148,7 @@ class RecurrentLayer(CellWeights):
             self.seed_generator = keras.random.SeedGenerator(seed)
         # The initializers draw their seeds after the generator, which a seeded run depends on.
         self._set_weight_options(
+            cell,
             WeightOptions.get(kernel_initializer, kernel_regularizer, kernel_constraint),
             WeightOptions.get(recurrent_initializer, recurrent_regularizer, recurrent_constraint),
             WeightOptions.get(bias_initializer, bias_regularizer, bias_constraint),

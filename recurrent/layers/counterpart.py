@@ -1,5 +1,6 @@
 """A recurrent layer that Keras and other systems have too."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -15,6 +16,7 @@ from recurrent.layers.base import SEQUENCE_OPTIONS, Outputs, RecurrentLayer
 from recurrent.layers.weights import Structures
 
 _KERAS_OPTIONS = ("units", "activation", "use_bias", "dropout", "recurrent_dropout", "seed")
+_ONLY_IN_LINGVO = {"cell_value_cap": None, "zoneout": 0, "output_nonlinearity": True}  # when off
 
 
 class Counterpart(RecurrentLayer):
@@ -50,6 +52,7 @@ class Counterpart(RecurrentLayer):
             ValueError: If the layer has no weights yet, the system is unknown, or the system lacks
                 this form of the cell, as PyTorch lacks a GRU with `reset_after=False`.
         """
+        self._warn_of_lost_options(system)
         return foreign.export(self.foreign_kind(system), system, self._by_name())
 
     def import_weights(self, system: str, weights: Mapping[str, ArrayLike]) -> None:
@@ -60,6 +63,7 @@ class Counterpart(RecurrentLayer):
         Args:
             system: The system that the weights come from, as for `export_weights`.
             weights: The arrays by that system's names, with the shapes that `export_weights` gives.
+                PyTorch's may be those of a cell, or of any one layer and direction.
 
         Raises:
             ValueError: If the names or shapes are not those expected, or `export_weights` would
@@ -69,6 +73,21 @@ class Counterpart(RecurrentLayer):
 
     def foreign_kind(self, system: str) -> str:
         return "Elman"
+
+    def _warn_of_lost_options(self, system: str) -> None:
+        fixed: dict[str, list[object]] = {}
+        if system != "lingvo":
+            fixed = {name: [off] for name, off in _ONLY_IN_LINGVO.items()}
+        if system != "keras":  # Only an Elman cell has a choice there, and only of these two.
+            tanh, relu, sigmoid = map(keras.activations.get, ("tanh", "relu", "sigmoid"))
+            fixed["activation"] = [tanh] if hasattr(self, "recurrent_activation") else [tanh, relu]
+            fixed["recurrent_activation"] = [sigmoid]
+        if names := [name for name, own in fixed.items() if getattr(self, name, own[0]) not in own]:
+            warnings.warn(
+                f"The {type(self).__name__} of {system} has no {' or '.join(names)} like that of "
+                f"{self.name!r}, so it will give other outputs; use cp.export to keep them.",
+                stacklevel=3,
+            )
 
     def _by_name(self) -> Arrays:
         return dict(zip(self.dense_names(), map(np.asarray, self.to_dense()), strict=True))

@@ -6,6 +6,7 @@ import keras
 
 from compressproj.core import plugins
 from compressproj.core.values import one_of
+from recurrent.cells.attention import AttentionLSTMCell
 from recurrent.cells.base import Cell
 from recurrent.layers.base import RecurrentLayer
 from recurrent.layers.weights import cell_options
@@ -26,8 +27,9 @@ class RNN(RecurrentLayer):
             over the values in `cell`.
 
     Raises:
-        ValueError: If `cell` is neither a `Cell` nor the name of an imported cell class, or
-            `RecurrentLayer` refuses an option.
+        ValueError: If `cell` is neither a `Cell` nor the name of an imported cell class, if it
+            attends over a memory, for which there is `AttentionLSTM`, or if `RecurrentLayer`
+            refuses an option.
 
     Examples:
         >>> layer = rc.RNN(rc.GRUCell(4, 8, cp.LowRank(2)), return_sequences=True)
@@ -48,6 +50,11 @@ class RNN(RecurrentLayer):
             options = own | {"units": cell.hidden_dim} | options
         else:
             raise ValueError(f"RNN needs an rc.Cell, got {cell!r}.")
+        if issubclass(kind, AttentionLSTMCell) and type(self).call is RNN.call:
+            raise ValueError(
+                f"RNN has no memory for {kind.__name__} to attend over; use rc.AttentionLSTM, or "
+                "rc.unroll with constants=cell.attend(theta, memory)."
+            )
         self.__dict__["CELL"] = kind
         super().__init__(**options)
 

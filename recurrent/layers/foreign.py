@@ -1,5 +1,6 @@
 """The weights of recurrent layers as other systems hold them."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -29,6 +30,8 @@ _NAMES = {
     "caffe2": ("i2h_w", "gates_t_w", "i2h_b", None),
 }
 _SECOND_BIAS = {"pytorch": "bias_hh_l0", "caffe2": "gates_t_b"}  # Both systems transpose too.
+# PyTorch's cells have no suffix, its layers number theirs, and a state dict puts a path before it.
+_PYTORCH_NAME = re.compile(r"(.*\.)?((?:weight|bias)_(?:ih|hh|hr))(_l\d+(?:_reverse)?)?")
 
 
 def export(cell: str, system: str, ours: Arrays) -> Arrays:
@@ -51,6 +54,8 @@ def export(cell: str, system: str, ours: Arrays) -> Arrays:
 def read(cell: str, system: str, given: Mapping[str, ArrayLike], like: Arrays) -> Arrays:
     """The inverse of `export`, for a layer whose weights have the names and shapes of `like`."""
     theirs = {name: np.asarray(value) for name, value in given.items()}
+    if system == "pytorch":
+        theirs = _as_first_layer(theirs)
     expected = {name: value.shape for name, value in export(cell, system, like).items()}
     found = {name: value.shape for name, value in theirs.items()}
     if found != expected:
@@ -72,6 +77,14 @@ def read(cell: str, system: str, given: Mapping[str, ArrayLike], like: Arrays) -
 def in_keras_order(cell: str, system: str, gates: np.ndarray) -> np.ndarray:
     """Reorders the last axis of `gates`, which is in the order of `system`."""
     return _reorder(gates, _order(cell, system), _order(cell))
+
+
+def _as_first_layer(theirs: Arrays) -> Arrays:
+    """Renames the weights if they are those of one of PyTorch's cells, layers or directions."""
+    matches = [match for name in theirs if (match := _PYTORCH_NAME.fullmatch(name))]
+    if len(matches) < len(theirs) or len({match.group(1, 3) for match in matches}) > 1:
+        return theirs
+    return {f"{match[2]}_l0": theirs[match[0]] for match in matches}
 
 
 def _order(cell: str, system: str = "keras") -> str:

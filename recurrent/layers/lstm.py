@@ -1,6 +1,5 @@
 """The compressed counterpart of `keras.layers.LSTM`, and the LSTM that has no input."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,9 @@ from recurrent.layers import foreign
 from recurrent.layers.base import Outputs, Sizes
 from recurrent.layers.counterpart import GatedCounterpart
 from recurrent.layers.gated import GatedLayer
-from recurrent.layers.weights import Structures
+from recurrent.layers.weights import IdleOptions, Structures
+
+_FOR_SEQUENCES = ("stateful", "dropout", "input_dim", "go_backwards", "zero_output_for_mask")
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -79,14 +80,7 @@ class LSTM(GatedLayer, GatedCounterpart):
         kind, weights = self.foreign_kind(system), self._by_name()
         if system != "lingvo" and self.forget_gate_bias:
             weights["bias"] = weights.get("bias", 0) + self._forget_offsets()
-        lost = {"cell_value_cap": None, "zoneout": 0, "output_nonlinearity": True}
-        names = [name for name in lost if getattr(self, name) != lost[name]]
-        if system != "lingvo" and names:
-            warnings.warn(
-                f"The LSTM of {system} has no {' or '.join(names)}, so it will give other outputs "
-                f"than {self.name!r}; use cp.export to keep them.",
-                stacklevel=2,
-            )
+        self._warn_of_lost_options(system)
         return foreign.export(kind, system, weights)
 
     def import_weights(self, system: str, weights: Mapping[str, ArrayLike]) -> None:
@@ -98,6 +92,7 @@ class LSTM(GatedLayer, GatedCounterpart):
         Args:
             system: The system that the weights come from, as for `export_weights`.
             weights: The arrays by that system's names, with the shapes that `export_weights` gives.
+                PyTorch's may be those of a cell, or of any one layer and direction.
 
         Raises:
             ValueError: If the names or shapes are not those expected, or `export_weights` would
@@ -139,7 +134,7 @@ class InputlessLSTM(GatedLayer):
 
     Raises:
         ValueError: If a size or an option is out of range, or a structure does not fit its matrix.
-            Also if `stateful`, `dropout` or `input_dim` is set, since the layer reads no sequence.
+            Also if an option for the input sequence is set, such as `dropout` or `go_backwards`.
 
     Examples:
         >>> layer = rc.InputlessLSTM(8, steps=5, return_sequences=True)
@@ -152,9 +147,12 @@ class InputlessLSTM(GatedLayer):
     def __init__(
         self, units: int, structure: Structures = Dense(), *, steps: int, **options: Any
     ) -> None:
-        if options.get("stateful") or options.get("dropout") or options.pop("input_dim", 0):
-            raise ValueError("InputlessLSTM takes no stateful, dropout or input_dim; remove it.")
-        super().__init__(units, structure, input_dim=0, **options)
+        if names := [name for name in _FOR_SEQUENCES if options.get(name)]:
+            message = (
+                f"InputlessLSTM reads no sequence, so takes no {' or '.join(names)}; remove it."
+            )
+            raise IdleOptions(message, names)
+        super().__init__(units, structure, **options | {"input_dim": 0})
         self.steps = whole_number("steps", steps, minimum=0)
 
     def build(self, state_shape: Sequence[Sizes]) -> None:  # type: ignore[override]

@@ -12,7 +12,8 @@ class MultiplicativeRNN(RecurrentLayer):
     """`MultiplicativeRNN` is the Keras layer that runs `MultiplicativeRNNCell` over a sequence.
 
     The layer maps `[batch, time, features]` to `[batch, units]`, or with `return_sequences` to
-    `[batch, time, units]`. Its state is `[h]`.
+    `[batch, time, units]`. Its state is `[h]`. `bias_initializer`, `bias_regularizer` and
+    `bias_constraint` apply to `a_bias`. `m_bias` is a factor, which starts at 1.
 
     Args:
         units: The number of units.

@@ -1,8 +1,8 @@
 """The half of a recurrent layer that holds a cell's options and weights."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -22,6 +22,20 @@ from recurrent.cells.lstm import LSTMCell
 # A layer takes one structure for all its matrices, or one for each by name, as values or as text.
 Structures = Structure | str | Mapping[str, Structure | str]
 
+_INITIALIZERS = {
+    "kernel": keras.initializers.GlorotUniform,
+    "recurrent": keras.initializers.Orthogonal,
+    "bias": keras.initializers.Zeros,
+}
+
+
+class IdleOptions(ValueError):
+    """A layer was given options that have nothing to act on."""
+
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
+
 
 class CellWeights(StructuredLayer):
     """Owns the variables of a `CELL`, whose options become attributes. It has no `call`."""
@@ -39,12 +53,31 @@ class CellWeights(StructuredLayer):
         self.input_dim: int | None = None
 
     def _set_weight_options(
-        self, kernel: WeightOptions, recurrent: WeightOptions, bias: WeightOptions
+        self, cell: Cell, kernel: WeightOptions, recurrent: WeightOptions, bias: WeightOptions
     ) -> None:
         """A subclass calls this once, before `add_weights`."""
         self._kernel, self._recurrent, self._bias = kernel, recurrent, bias
         self.__dict__.update(kernel.attributes("kernel") | bias.attributes("bias"))
         self.__dict__.update(recurrent.attributes("recurrent"))
+        used = {_option_prefix(cell, name) for name in cell.shapes}
+        used |= {"bias"} if cell.BIAS in cell.vectors or not cell.use_bias else set()  # as in Keras
+        for prefix, given in {"kernel": kernel, "recurrent": recurrent, "bias": bias}.items():
+            if prefix not in used and (names := _chosen(given, prefix)):
+                raise IdleOptions(
+                    f"{' and '.join(names)} would have no effect, since {type(cell).__name__} has "
+                    f"no such weight among {[*cell.shapes, *cell.vectors]}; leave that out.",
+                    names,
+                )
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """A stored layer may name options that have no effect, and is the same without them."""
+        try:
+            return super().from_config(config)
+        except TypeError as error:  # Keras raises this for any error of `__init__`.
+            if not isinstance(idle := error.__context__, IdleOptions):
+                raise
+            return cls.from_config({k: v for k, v in config.items() if k not in idle.names})
 
     def make_cell(self) -> Cell:
         """The cell of the built layer, which takes its `theta`."""
@@ -65,11 +98,11 @@ class CellWeights(StructuredLayer):
             return
         cell, self.input_dim = self._cell(input_dim, self.structure), int(input_dim)
         for name in cell.matrices:
-            like_kernel = name in (*cell.HOISTED, "projection")
+            like_kernel = _option_prefix(cell, name) == "kernel"
             self.add_matrix(name, self._kernel if like_kernel else self._recurrent)
         for name, vector in cell.vectors.items():
             self.add_vector(
-                name, vector.shape, self.bias_options() if name == "bias" else _plain(vector)
+                name, vector.shape, self.bias_options() if name == cell.BIAS else _plain(vector)
             )
         self.built = not self.waits_for_batch_size
 
@@ -151,6 +184,18 @@ class CellWeights(StructuredLayer):
 def cell_options(cell: type[Cell]) -> dict[str, Any]:
     """The arguments of a cell's class that follow the structure, with their defaults."""
     return {field.name: field.default for field in dataclasses.fields(cell)[3:] if field.init}
+
+
+def _option_prefix(cell: Cell, matrix: str) -> str:
+    return "kernel" if matrix in (*cell.HOISTED, "projection") else "recurrent"
+
+
+def _chosen(given: WeightOptions, prefix: str) -> list[str]:
+    """The names of the options that are not at their defaults."""
+    initializer, regularizer, constraint = given.attributes(prefix)
+    is_set = {regularizer: given.regularizer is not None, constraint: given.constraint is not None}
+    is_set[initializer] = type(given.initializer) is not _INITIALIZERS[prefix]
+    return [name for name in is_set if is_set[name]]
 
 
 def _is_activation(name: str) -> bool:

@@ -143,6 +143,14 @@ def test_a_stack_feeds_each_cell_the_outputs_before_it(rng):
     assert_close(outputs, x)
 
 
+def test_an_option_that_the_driver_sets_itself_is_refused(rng):
+    theta, x = CELL.init(), normal(rng, 6, 1, 4)
+    with pytest.raises(ValueError, match="no option reverse"):
+        rc.bidirectional([CELL, CELL], [theta, theta], x, reverse=True)
+    with pytest.raises(ValueError, match="no option steps"):
+        rc.step(CELL, theta, x[0], steps=2)
+
+
 def test_both_directions_keep_packed_sequences_apart(rng):
     thetas, x = [CELL.init(0), CELL.init(1)], normal(rng, 6, 1, 4)
     reset, padding = np.array([[1, 0, 0, 1, 0, 0], [0, 0, 1, 0, 0, 0]])[:, :, None]

@@ -123,6 +123,62 @@ def test_the_gate_orders_of_other_systems(system, order, rng):
         rc.LSTM(4, input_dim=2).import_weights(system, theirs)
 
 
+@every_layer
+@pytest.mark.parametrize("form", ["{}", "{}_l0", "decoder.rnn.{}_l1_reverse"])
+def test_pytorch_s_cells_and_layers_load_and_follow_its_equations(make, form, rng):
+    layer, x, h = make(3, input_dim=2), normal(rng, 4, 2), normal(rng, 4, 3)
+    size = layer.to_dense()[0].shape[1]
+    theirs = {"weight_ih": normal(rng, size, 2), "weight_hh": normal(rng, size, 3)}
+    theirs |= {"bias_ih": normal(rng, size), "bias_hh": normal(rng, size)}
+    layer.import_weights("pytorch", {form.format(name): w for name, w in theirs.items()})
+    a, b = (
+        np.split(np.float64(v) @ theirs[f"weight_{k}"].T + theirs[f"bias_{k}"], size // 3, 1)
+        for v, k in ((x, "ih"), (h, "hh"))
+    )
+    z = np.add(a, b)
+    gates = 1 / (1 + np.exp(-z))
+    if make is rc.LSTM:
+        expected = gates[3] * np.tanh(gates[1] * h + gates[0] * np.tanh(z[2]))
+    elif make is rc.GRU:
+        expected = gates[1] * h + (1 - gates[1]) * np.tanh(a[2] + gates[0] * b[2])
+    else:
+        expected = np.tanh(z[0])
+    assert_close(layer(x[:, None], initial_state=[h for _ in layer.state_size]), expected)
+
+
+def test_the_weights_of_two_pytorch_layers_are_not_mixed():
+    layer = rc.GRU(3, input_dim=2)
+    theirs = layer.export_weights("pytorch")
+    theirs["weight_hh_l1"] = theirs.pop("weight_hh_l0")
+    with pytest.raises(ValueError, match="weight_hh_l1"):
+        layer.import_weights("pytorch", theirs)
+
+
+def test_the_multiplicative_rnn_gives_the_bias_options_to_its_additive_bias():
+    options = {"bias_regularizer": keras.regularizers.L2(0.5), "bias_constraint": "non_neg"}
+    seven = keras.initializers.Constant(7)
+    layer = rc.MultiplicativeRNN(4, input_dim=3, bias_initializer=seven, **options)
+    assert_close([layer.theta["a_bias"], layer.theta["m_bias"]], [np.full(4, 7), np.ones(4)])
+    assert_close(sum(layer.losses), 0.5 * 4 * 49)
+    assert isinstance(layer.theta["a_bias"].constraint, keras.constraints.NonNeg)
+
+
+@pytest.mark.parametrize(
+    "option, value",
+    [("kernel_regularizer", "l2"), ("kernel_initializer", "ones"), ("go_backwards", True)],
+)
+def test_an_option_with_no_effect_is_refused_but_a_stored_one_loads(option, value):
+    with pytest.raises(ValueError, match=option):
+        rc.InputlessLSTM(4, steps=2, **{option: value})
+    config = rc.InputlessLSTM(4, steps=2, name="a").get_config()
+    assert rc.InputlessLSTM.from_config(config | {option: value}).steps == 2
+
+
+def test_rnn_points_an_attention_cell_to_its_own_layer():
+    with pytest.raises(ValueError, match=r"use rc\.AttentionLSTM\b"):
+        rc.RNN(rc.AttentionLSTMCell(4, 8, memory_dim=6))
+
+
 def model_around(kind):
     pruned, x = cp.Pruned(cp.Polynomial(0.5, end_step=4, frequency=1)), keras.Input((5, 8))
     options = {"return_sequences": True, "name": "ours"}
@@ -170,3 +226,5 @@ def test_exported_weights_hold_the_forget_gate_bias(rng):
     assert_close(layer(x), stock(x))
     with pytest.warns(UserWarning, match="pytorch has no cell_value_cap or zoneout"):
         rc.LSTM(4, input_dim=3, cell_value_cap=1, zoneout=0.1).export_weights("pytorch")
+    with pytest.warns(UserWarning, match="GRU of pytorch has no zoneout or activation"):
+        rc.GRU(4, input_dim=3, activation="relu", zoneout=0.1).export_weights("pytorch")
