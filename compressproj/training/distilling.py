@@ -1,105 +1,41 @@
 """Distillation: a model learns to give another's outputs and hidden states."""
 
 import contextlib
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+import contextvars
+import inspect
+import os
+from collections.abc import Callable
 from typing import Any
 
+import h5py
 import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models import checking, recording, symbolic, tree
+from compressproj.models import checking, copying, internals, tree
 from compressproj.models.nests import Nest
-from compressproj.training import distances
+from compressproj.training import heads
+from compressproj.training.teacher import HIDDEN, Teacher, carried_states
 
-HIDDEN = 0.1  # the weight of the hidden states, against 1 for the outputs
-_MOST_ROWS = 1024  # So many of a batch's hidden states are compared.
+_OPTIMIZER = "distillation_optimizer"  # a group in a file of the student's weights
+_WEIGHTS = "sample_weight_without_targets"
 
-
-@dataclasses.dataclass
-class Seen:
-    """What a model gave in one run. `states` has, by path, a layer's first output in each call."""
-
-    states: dict[str, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
-    outputs: Nest = None  # those of the call that ended last, be that the model's or a layer's
-
-
-class Teacher:
-    """A model to learn from, which never changes. `kinds` are those of its outputs.
-
-    Hidden states are the outputs of its recurrent layers, or if it has none, of its layers with
-    matrices. They are compared with those of the student's layers of the same names.
-    """
-
-    def __init__(self, model: Layer, kinds: Sequence[distances.Kind], hidden: float) -> None:
-        if not isinstance(hidden, int | float) or not 0 <= hidden < float("inf"):
-            raise ValueError(f"hidden must be a number from 0 up, got {hidden!r}.")
-        self.model, self.kinds, self._hidden = model, kinds, hidden
-        names = {path: tree.matrices(layer) for path, layer in tree.walk(model)}
-        recurrent = [path for path, own in names.items() if "recurrent_kernel" in own]
-        others = [path for path, own in names.items() if "kernel" in own][:-1]
-        self._paths = set(recurrent or others) if hidden else set()
-
-    @classmethod
-    def of(
-        cls, model: Layer, sample: Nest = None, *, hidden: float = HIDDEN, logits: bool = False
-    ) -> "Teacher":
-        """With `logits`, the outputs are taken for those unless they are probabilities."""
-        answer = checking.Answer.of(model) or checking.Answer.of(model, sample)
-        kinds = distances.kinds(model, answer.outputs) if answer else []
-        return cls(model, ["logits" if logits and k == "values" else k for k in kinds], hidden)
-
-    @contextlib.contextmanager
-    def watching(self, model: Layer) -> Iterator[Seen]:
-        """Gathers what `model` gives while it is run, whole or layer by layer."""
-        seen, graph = Seen(), tf.compat.v1.get_default_graph()
-
-        def watch(path: str, call: Callable[..., Nest], *positional: Nest, **named: Nest) -> Nest:
-            outputs = call(*positional, **named)
-            if tf.compat.v1.get_default_graph() is graph:  # Nothing can leave an inner loop.
-                seen.outputs = outputs
-                if path in self._paths:
-                    seen.states.setdefault(path, []).append(keras.tree.flatten(outputs)[0])
-            return outputs
-
-        watchers = {id(layer): functools.partial(watch, path) for path, layer in tree.walk(model)}
-        with recording.replacing_calls(model, watchers):
-            yield seen
-
-    def loss(self, inputs: Nest, student: Seen) -> tf.Tensor:
-        """For what a student gave on those `inputs`."""
-        with self.watching(self.model) as own:
-            expected = distances.floats(self.model(inputs, training=False))
-        found = distances.floats(student.outputs)
-        if [y.shape[-1] for y in found] != [y.shape[-1] for y in expected] or not found:
-            raise ValueError(
-                f"The student's outputs {[y.shape for y in found]} are not the teacher's "
-                f"{[y.shape for y in expected]}; give two models for the same task."
-            )
-        kinds: Sequence[distances.Kind] = self.kinds or ["values"] * len(found)
-        total = tf.add_n(list(map(distances.distance, kinds, found, map(_constant, expected))))
-        pairs = [
-            pair
-            for path, states in student.states.items()
-            for pair in zip(states, own.states.get(path, ()), strict=False)
-        ]
-        if pairs:
-            total += self._hidden * tf.add_n([_unexplained(*pair) for pair in pairs]) / len(pairs)
-        return total
+_sample_weight = contextvars.ContextVar[Nest]("sample_weight", default=None)
 
 
 class Distillation(keras.Model):
     """This Keras model trains a student to give the outputs and hidden states of a teacher.
 
-    Compile it with an optimizer, and `fit` it on inputs alone. Training changes `student` in place,
-    and never changes `teacher`. Calling the model gives the student's outputs.
+    Compile it with an optimizer, and `fit` it on inputs alone, with any `sample_weight`. Training
+    changes `student` in place, and never changes `teacher`, so layers that the two share are not
+    trained. Calling the model gives the student's outputs. Saving it, as `ModelCheckpoint` does,
+    saves the student.
 
-    The loss on the outputs is the Kullback-Leibler divergence if they are the probabilities of
-    classes, or if the teacher was compiled with a categorical loss that has `from_logits=True`.
-    Otherwise it is their squared error, relative to the teacher's mean square. To learn from
-    targets too, give `compile` a loss, which is added, and give `fit` the targets.
+    If either model gives probabilities (by a softmax, a log-softmax or a sigmoid), or was compiled
+    with a loss that has `from_logits=True`, the loss on the outputs is the Kullback-Leibler
+    divergence. The other model may give logits. Otherwise the loss is the outputs' squared error,
+    relative to the teacher's mean square. To learn from targets too, give `compile` a loss, which
+    is added, and give `fit` the targets.
 
     The hidden states are the outputs of the teacher's recurrent layers or, if it has none, of all
     its layers with a kernel but the last. Each is compared with the output of the student's layer
@@ -107,12 +43,13 @@ class Distillation(keras.Model):
 
     Args:
         student: The built model to train, such as a result of `cp.compress` or `cp.narrow`.
-        teacher: The built model to learn from, with the same inputs and shapes of outputs.
+        teacher: The built model to learn from, with the same inputs and the same task.
         hidden: The weight of the hidden states' relative squared error, against 1 for the outputs.
 
     Raises:
-        ValueError: If a model is not built, or `hidden` is negative. `fit` raises it if the two
-            models' outputs differ in width, or if it is given targets but `compile` had no loss.
+        ValueError: If a model is not built, `hidden` is negative, all that the student could learn
+            is the teacher's too, or the two models' outputs cannot be compared. `fit` raises it if
+            it is given targets but `compile` had no loss.
 
     Examples:
         >>> teacher = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
@@ -126,39 +63,120 @@ class Distillation(keras.Model):
         tree.check_model(student, "student")
         tree.check_model(teacher, "teacher")
         super().__init__(name="distillation")
-        self.student, self.built = student, True
-        self._teacher = Teacher.of(teacher, hidden=hidden)  # Keras does not track what that holds.
+        self._teacher = Teacher(teacher, [], hidden)  # Keras does not track what that holds.
+        self._given = lambda: student  # Nor this, which may hold layers of the teacher.
+        self.student, self.built = _apart(student, teacher), True
+        self.supports_jit = all(layer.supports_jit for layer in internals.all_layers(teacher))
+        self._pair_heads(checking.Answer.of(teacher) or checking.Answer.of(student))
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
-        with self._teacher.watching(self.student) as seen:
+        teacher = self._teacher
+        if not teacher.kinds:  # No batch could be made up before the shapes were known.
+            specs = keras.tree.map_structure(tf.TensorSpec.from_tensor, inputs)
+            with tf.init_scope():
+                self._pair_heads(checking.Answer.of(teacher.model, specs=specs))
+        is_fresh = [tf.reduce_all(state == 0) for state in carried_states(self.student)]
+        teacher.restart_if(tf.reduce_all(is_fresh))
+        with teacher.watching(self.student) as seen:
             outputs = self.student(inputs, training=training)
-        self.add_loss(self._teacher.loss(inputs, seen))
+        self.add_loss(teacher.loss(inputs, seen, _sample_weight.get()))
         return outputs
+
+    def fit(self, *positional: Any, **named: Any) -> keras.callbacks.History:
+        return _keeping_weights(super().fit, *positional, **named)
+
+    def evaluate(self, *positional: Any, **named: Any) -> Any:
+        return _keeping_weights(super().evaluate, *positional, **named)
+
+    def train_step(self, data: Nest) -> Nest:
+        return _weighted(super().train_step, data)
+
+    def test_step(self, data: Nest) -> Nest:
+        return _weighted(super().test_step, data)
 
     def compute_loss(self, x: Nest = None, y: Nest = None, *others: Any, **named: Any) -> tf.Tensor:
         if y is not None and self.loss is None:
             raise ValueError("fit was given targets; compile with a loss, or give inputs alone.")
         return super().compute_loss(x, y, *others, **named)
 
+    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True, **named: Any) -> None:
+        keras.saving.save_model(self._given(), filepath, overwrite, **named)
 
-def _constant(y: tf.Tensor) -> tf.Tensor:
-    return symbolic.with_mask(tf.stop_gradient(y), symbolic.mask_of(y))
+    def save_weights(
+        self, filepath: str | os.PathLike[str], overwrite: bool = True, **named: Any
+    ) -> None:
+        """The student can load the file too. `BackupAndRestore` needs the optimizer in it."""
+        is_new = overwrite or not os.path.exists(filepath)
+        keras.saving.save_weights(self.student, filepath, overwrite, **named)
+        if is_new and h5py.is_hdf5(filepath):
+            with h5py.File(filepath, "a") as file:
+                group = file.create_group(_OPTIMIZER)
+                if getattr(self, "optimizer", None):
+                    self.optimizer.save_own_variables(group)
+
+    def load_weights(self, filepath: str | os.PathLike[str], *others: Any, **named: Any) -> None:
+        with h5py.File(filepath) if h5py.is_hdf5(filepath) else contextlib.nullcontext({}) as file:
+            if "vars" in file and file["vars"].attrs.get("name") == self.name:
+                super().load_weights(filepath, *others, **named)  # The file is of a whole one.
+                return
+            keras.saving.load_weights(self.student, filepath, *others, **named)
+            optimizer = getattr(self, "optimizer", None)
+            if optimizer and len(file.get(_OPTIMIZER, ())) == len(optimizer.variables):
+                optimizer.load_own_variables(file[_OPTIMIZER])
+
+    def _pair_heads(self, answer: checking.Answer | None) -> None:
+        if answer is None:
+            return
+        teacher = self._teacher
+        ours, theirs = (heads.of(model, answer.inputs) for model in (self._given(), teacher.model))
+        pairs = list(map(heads.paired, ours, theirs)) if len(ours) == len(theirs) else []
+        teacher.student_kinds, teacher.kinds = [p[0] for p in pairs], [p[1] for p in pairs]
 
 
-def _unexplained(found: tf.Tensor, expected: tf.Tensor) -> tf.Tensor:
-    """The share of the teacher's state that no linear map of the student's gives.
+def _keeping_weights(method: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    """Keras drops sample weights that come without targets, so they travel as the targets."""
 
-    The two may have other widths. The map is fitted anew to each batch, and so is no variable.
-    """
-    x, y = (distances.real_rows(state, symbolic.mask_of(expected)) for state in (found, expected))
-    stride = tf.shape(x)[0] // _MOST_ROWS + 1
-    x, y = x[::stride], tf.stop_gradient(y[::stride])
-    width = tf.shape(x)[1]  # Keras' own recurrent layers do not always declare it.
+    def packed(x: Nest, y: Nest, weights: Nest) -> tuple[Nest, Nest, Nest]:
+        return (
+            (x, {_WEIGHTS: weights}, None) if y is None and weights is not None else (x, y, weights)
+        )
 
-    def fitted() -> tf.Tensor:
-        gram = tf.matmul(x, x, transpose_a=True)
-        ridge = (1e-3 * tf.reduce_mean(tf.linalg.diag_part(gram)) + 1e-12) * tf.eye(width)
-        return tf.linalg.solve(gram + ridge, tf.matmul(x, y, transpose_a=True))
+    bound, names = inspect.signature(method).bind(*positional, **named), ("x", "y", "sample_weight")
+    given = bound.arguments
+    given.update(zip(names, packed(*map(given.get, names)), strict=True))
+    if isinstance(held_out := given.get("validation_data"), tuple | list) and len(held_out) == 3:
+        given["validation_data"] = packed(*held_out)
+    return method(*bound.args, **bound.kwargs)
 
-    mapping = tf.stop_gradient(tf.cond(width == tf.shape(y)[1], lambda: tf.eye(width), fitted))
-    return tf.math.divide_no_nan(tf.nn.l2_loss(x @ mapping - y), tf.nn.l2_loss(y))
+
+def _weighted(step: Callable[[Nest], Nest], data: Nest) -> Nest:
+    """Keras hands the sample weights to `compute_loss`, but not to `call`."""
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+    if isinstance(y, dict) and _WEIGHTS in y:
+        weights, y = y[_WEIGHTS], None
+    token = _sample_weight.set(weights)
+    try:
+        return step((x, y, weights))
+    finally:
+        _sample_weight.reset(token)
+
+
+def _apart(student: Layer, teacher: Layer) -> Layer:
+    """The student, or a model of its own layers and of frozen copies of what is the teacher's."""
+    theirs = {id(part) for part in (*internals.all_layers(teacher), *teacher.variables)}
+    copies: dict[int, Layer | keras.Variable] = {
+        id(layer): copying.replaced(layer, {})
+        for layer in internals.all_layers(student)
+        if id(layer) in theirs and layer.variables
+    }
+    copies |= {id(v): internals.copy_variable(v) for v in student.variables if id(v) in theirs}
+    if not copies:
+        return student
+    if all(id(variable) in theirs for variable in student.trainable_variables):
+        raise ValueError(
+            "All of the student's trainable weights are the teacher's too, which must not change; "
+            "give a copy, such as a result of cp.compress or cp.narrow."
+        )
+    for copy in copies.values():
+        copy.trainable = False
+    return copying.replaced(student, copies, share=True)

@@ -1,0 +1,100 @@
+"""What a model's outputs stand for, and so how a student's are compared with its teacher's."""
+
+import itertools
+from typing import Literal, NamedTuple
+
+import keras
+import numpy as np
+from keras.layers import Layer
+
+from compressproj.models import checking
+from compressproj.models.nests import Nest
+from compressproj.training import distances
+from compressproj.training.distances import Kind
+
+_FAR = 30  # Biases of this size drive any activation to both ends of its range.
+_REGRESSIONS = ("error", "huber", "cosh", "mse", "mae")  # in the names of such losses
+
+
+class Head(NamedTuple):
+    """Nothing tells whether "raw" numbers are logits. "bounded" ones, as from tanh, are none."""
+
+    kind: Kind | Literal["raw", "bounded"]
+    width: int
+
+    def __str__(self) -> str:
+        words = {"raw": "raw numbers", "bounded": "numbers of a limited range"}
+        return f"{words.get(self.kind, self.kind)} of width {self.width}"
+
+
+def of(model: Layer, inputs: Nest) -> list[Head]:
+    """For each of the `distances.floats`.
+
+    A head shows in the range that its outputs keep whatever the weights are, however it is written.
+    """
+    outputs = checking.run(model, inputs)
+    runs = [outputs, *(checking.run(model, inputs, values) for values in _extremes(model))]
+    each = zip(*map(distances.floats, runs), strict=True)
+    losses = distances.for_each(model, outputs, getattr(model, "loss", None))
+    return [_head(ys, loss) for ys, loss in zip(each, losses, strict=True)]
+
+
+def paired(student: Head, teacher: Head) -> tuple[Kind, Kind]:
+    """Raw numbers are taken for the logits of the other model's probabilities."""
+    plain = ("raw", "bounded", "values")
+    both = {student.kind, teacher.kind}
+    if "values" in both or both <= {*plain}:
+        if student.width == teacher.width and not both & {"logits", "binary logits"}:
+            return "values", "values"
+    elif "bounded" not in both:
+        kinds = _beside(student, teacher), _beside(teacher, student)
+        if _choices(kinds[0], student.width) == _choices(kinds[1], teacher.width):
+            return kinds
+    raise ValueError(
+        f"The student gives {student}, which cannot be compared with the teacher's {teacher}; give "
+        "two models for the same task, each of which ends in the same activation or in none."
+    )
+
+
+def _beside(own: Head, other: Head) -> Kind:
+    if own.kind != "raw" and own.kind != "bounded":
+        return own.kind
+    # Of another width they can only be one yes or no, where the other has two classes.
+    is_binary = other.kind.startswith("binary") == (own.width == other.width)
+    return "binary logits" if is_binary else "logits"
+
+
+def _choices(kind: Kind, width: int) -> tuple[int, int]:
+    """How many choices one row makes, and among how many classes."""
+    return (width, 2) if kind.startswith("binary") else (1, width)
+
+
+def _extremes(model: Layer) -> list[checking.Values]:
+    rng = np.random.default_rng(0)
+    weights = [weight for weight in model.weights if "float" in weight.dtype]
+    biases = [(w, _FAR * rng.normal(size=w.shape)) for w in weights if w.name in ("bias", "beta")]
+    reversed_matrices = [(w, -w) for w in weights if w.ndim > 1 and w.name != "bias"]
+    return [
+        [*((bias, sign * value) for bias, value in biases), *matrices]
+        for sign, matrices in itertools.product((1, -1), ([], reversed_matrices))
+    ]
+
+
+def _head(runs: tuple[Nest, ...], loss: object) -> Head:
+    arrays = [np.asarray(y, np.float32) for y in runs]
+    y = np.concatenate([np.atleast_1d(arrays[0]), *(y for y in arrays[1:] if np.isfinite(y).all())])
+    width, low, high = y.shape[-1] if y.ndim > 1 else 1, y.min(), y.max()
+    name = (loss if isinstance(loss, str) else getattr(loss, "__name__", str(type(loss)))).lower()
+    if distances.are_shares(y):
+        return Head("probabilities", width)
+    if isinstance(loss, keras.Loss) and loss.get_config().get("from_logits"):
+        return Head("binary logits" if "binary" in name else "logits", width)
+    if high <= 0 and distances.are_shares(np.exp(y)):
+        return Head("logits", width)
+    is_other_softmax = any(distances.are_shares(y, axis) for axis in range(1, y.ndim - 1))
+    if 0 <= low < high <= 1 and not is_other_softmax:
+        return Head("binary probabilities", width)
+    if any(part in name for part in _REGRESSIONS):
+        return Head("values", width)
+    is_bounded = low >= 0 or high <= 0 or 0.99 < max(-low, high) <= 1
+    return Head("bounded" if is_bounded and low < high else "raw", width)
