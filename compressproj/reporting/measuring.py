@@ -181,10 +181,6 @@ def quality(evaluate: Evaluate, model: Layer) -> Row:
     return {"name": str(name), "valid": float(np.asarray(result)), "test": None}
 
 
-def as_tensors(sample: Nest) -> Nest:
-    return keras.tree.map_structure(tf.convert_to_tensor, sample)
-
-
 def layer_calls(model: Layer, sample: Nest) -> dict[str, list[Call]]:
     """What `sample` gives each layer that has matrices, by path."""
     paths = {id(layer): path for path, layer in tree.walk(model) if tree.matrices(layer)}

@@ -4,18 +4,24 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from compressproj.core import deadline
+from compressproj.core.deadline import OutOfTime
 
-class OutOfTime(Exception):
-    """Too little time is left for the next piece of work to be of use."""
+_SPARE = 0.03  # of the time, for what is never measured
+
+# What is left to do once a candidate is made, with the times its duration that are set aside.
+_FOR_A_CANDIDATE = {"check": 1.5, "compare": 2}
+_AT_THE_END = {"save": 1, "test": 1.5}
 
 
 class Clock:
-    """Learns how long each kind of work takes, so that none is begun that cannot end in time."""
+    """Learns how long each kind of work takes, so that none is begun that cannot end in time.
 
-    def __init__(self, seconds: float, has_test: bool) -> None:
-        self._checks = 3 if has_test else 1.5
+    Work that turns out longer is ended from within, by its `deadline`.
+    """
+
+    def __init__(self, seconds: float) -> None:
         self.seconds, self._start = seconds, time.monotonic()
-        self.reserved = 0.03 * seconds  # for what follows the search
         self._took: dict[str, float] = {}
 
     @property
@@ -27,17 +33,31 @@ class Clock:
         return self._took.get(work, 2 * self._took.get("check", 0))
 
     def left(self) -> float:
-        """What remains once the last model has been checked, and the winner tested."""
-        return self.seconds - self.passed - self.reserved - self._checks * self.took("check")
-
-    def watch(self) -> None:
-        if self.left() <= 0:
-            raise OutOfTime
+        """For making and training a candidate, which must then be checked."""
+        return self._until_the_end() - self._set_aside(_FOR_A_CANDIDATE)
 
     @contextlib.contextmanager
-    def doing(self, work: str) -> Iterator[None]:
-        if work != "check" and self.left() < self.took(work):
-            raise OutOfTime
+    def timing(self, work: str) -> Iterator[None]:
+        """For work that is done however late it is."""
         start = time.monotonic()
         yield
         self._took[work] = time.monotonic() - start
+
+    @contextlib.contextmanager
+    def doing(self, work: str) -> Iterator[None]:
+        """Raises `OutOfTime` before or during work that would not end in time."""
+        seconds = self._until_the_end() if work == "check" else self.left()
+        if seconds <= self.took(work):
+            raise OutOfTime
+        with deadline.within(seconds), self.timing(work):
+            yield
+
+    def limited(self) -> contextlib.AbstractContextManager[None]:
+        """Ends whatever is going on when the time is up."""
+        return deadline.within(self._until_the_end())
+
+    def _until_the_end(self) -> float:
+        return (1 - _SPARE) * self.seconds - self.passed - self._set_aside(_AT_THE_END)
+
+    def _set_aside(self, works: dict[str, float]) -> float:
+        return sum(times * self._took.get(work, 0) for work, times in works.items())

@@ -1,6 +1,7 @@
 """The data that `shrink` is given, as batches to train on and as a sample to calibrate with."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
+from compressproj.core import deadline
 from compressproj.models import batches, samples, signatures
 from compressproj.models.nests import Nest
 
@@ -30,10 +32,13 @@ class Data:
 
     def __init__(self, model: Layer, data: Nest, seed: int) -> None:
         self._model, self._rng = model, np.random.default_rng(seed)
+        self._kept: list[Batch] = []
         if batches.is_dataset(data):
-            self._stream = self._repeated(data)
+            self._begin = functools.partial(self._repeated, data)
         else:
-            self._stream = self._shuffled(_as_arrays(Batch(*batches.unpacked(model, data))))
+            arrays = _as_arrays(Batch(*batches.unpacked(model, data)))
+            self._begin = functools.partial(self._shuffled, arrays)
+        self._stream = self._begin()
         first = next(self._stream)
         examples = min(batches.POSITIONS // batches.positions(first.inputs), _MOST_SAMPLED)
         count = -(-max(examples, 1) // (batches.count(first.inputs) or 1))
@@ -43,7 +48,12 @@ class Data:
         self.has_targets = first.targets is not None
 
     def __next__(self) -> Batch:
-        return next(self._stream)
+        deadline.check()
+        try:
+            return next(self._stream)
+        except Exception:
+            self._stream = self._begin()  # A generator does not go on after an error.
+            raise
 
     def sample(self, times: int = 1) -> list[Nest]:
         """New inputs, of `times` some thousand steps. Batches of one shape are joined."""
@@ -82,8 +92,7 @@ class Data:
                 yield self._as_tensors(batches.rows(tuple(arrays), order[first : first + size]))
 
     def _repeated(self, dataset: Nest) -> Iterator[Batch]:
-        kept: list[Batch] = []
-        size = 0
+        kept, size = self._kept, 0
         while True:
             batch = None
             for element in batches.elements(dataset):
@@ -92,7 +101,7 @@ class Data:
                     kept.append(batch)
                     size += sum(4 * x.shape.num_elements() for x in _tensors(batch))
                 yield batch
-            if batch is None:
+            if batch is None and not kept:
                 raise ValueError("The dataset is empty; give one with at least one batch.")
             yield from itertools.cycle(kept)
 

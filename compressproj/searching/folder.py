@@ -1,21 +1,27 @@
-"""The file from which a search is resumed. It holds numbers and names, and no code."""
+"""The file from which a search is resumed. It holds no code."""
 
+import contextlib
 import hashlib
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from keras.layers import Layer
 
+from compressproj.converting import compressing
 from compressproj.core import files
+from compressproj.models import tree
 from compressproj.reporting.rows import Row
+from compressproj.searching import stepping
 from compressproj.searching.costs import Layout
 from compressproj.searching.forms import Form
-from compressproj.searching.search import State
+from compressproj.searching.judging import Judge, Verdict
+from compressproj.searching.search import MARGIN, State
 from compressproj.searching.stepping import Move, Step, Version
+from compressproj.shipping.running import RuntimeFile
 
 FORMAT = 1
 FILE = "search.npz"
@@ -26,7 +32,7 @@ _REMEDY = "remove it to start again, or choose another folder"
 
 
 class Folder:
-    """Belongs to one given model and its `settings`."""
+    """Belongs to one given model and its `settings`. A `higher_is_better` of None suits any."""
 
     def __init__(self, path: Path, given: Layer, settings: Row) -> None:
         digest = hashlib.sha256()
@@ -35,54 +41,105 @@ class Folder:
         self._file, self._settings = path / FILE, {"model": digest.hexdigest()[:16]} | settings
         if path.exists() and not path.is_dir():
             raise ValueError(f"The folder {path} is a file; give a folder for the search.")
+        self._paths: list[str] = []
 
     def write(self, state: State) -> None:
         versions = {key: own for key in _VERSIONS if (own := getattr(state, key))}
-        record = {key: getattr(state, key) for key in (*_NUMBERS, "step", "banned")} | {
+        record = {key: getattr(state, key) for key in (*_NUMBERS, "step", "banned", "metric")} | {
             "format": FORMAT,
-            "settings": self._settings,
+            "settings": self._settings | {"higher_is_better": state.higher_is_better},
+            "layers": self._paths,
             "layouts": {key: vars(own.layout) for key, own in versions.items()},
         }
-        weights: dict[str, Any] = {
+        arrays: dict[str, Any] = {
             f"{key}/{index}": np.asarray(weight)
             for key, own in versions.items()
             for index, weight in enumerate(own.model.weights)
         }
+        if winner := state.winner:
+            record["winner"] = [winner.quality, winner.lost, winner.file.is_int8]
+            arrays["winner"] = np.frombuffer(winner.file.content, np.uint8)
         with files.replacing(self._file) as draft:
-            np.savez(draft, record=np.frombuffer(json.dumps(record).encode(), np.uint8), **weights)
+            np.savez(draft, record=np.frombuffer(json.dumps(record).encode(), np.uint8), **arrays)
 
-    def read(self, build: Callable[[Layout], Layer]) -> State | None:
-        """`build` gives a model in a layout. Without a file there is nothing to resume."""
+    def read(self, judge: Judge) -> State | None:
+        """Call it before `write`. Without a file there is nothing to resume."""
+        self._paths = [path for path, _ in tree.walk(judge.dense)]
         if not self._file.exists():
             return None
-        try:
-            with self._file.open("rb") as stream, np.load(stream) as stored:
-                record = json.loads(stored["record"].tobytes())
-                if (found := record["format"]) == FORMAT and record["settings"] == self._settings:
-                    return _state(record, stored, build)
-                theirs = {} if found != FORMAT else dict(record["settings"])
-        except (ValueError, LookupError, TypeError, EOFError, OSError, zipfile.BadZipFile):
-            raise ValueError(f"{self._file} is damaged, or of no search; {_REMEDY}.") from None
+        with self._reading(), self._file.open("rb") as stream, np.load(stream) as archive:
+            stored = dict(archive)
+            record = json.loads(stored["record"].tobytes())
+            found = record["format"]
         files.check_format(self._file, found, FORMAT)
-        differing = [key for key, own in self._settings.items() if theirs.get(key) != own]
+        with self._reading():
+            differing = self._differing(record)
+            if not differing:
+                return _state(record, stored, judge, self._renaming(record))
         raise ValueError(
             f"{self._file} is of a search with another {' and '.join(differing)}; give the same "
             f"again, {_REMEDY}."
         )
 
+    def _differing(self, record: Row) -> list[str]:
+        theirs, own = record["settings"], self._settings
+        keys = [
+            key for key in own if theirs[key] != own[key] and None not in (theirs[key], own[key])
+        ]
+        if keys or "layers" in record:
+            return keys or ["model"] * (len(record["layers"]) != len(self._paths))
+        layouts = record["layouts"].values()  # Without "layers", only the same names can be told.
+        names = {name for layout in layouts for name in layout["widths"]}
+        names |= {name.rpartition("/")[0] for layout in layouts for name in layout["forms"]}
+        return [] if names <= {*self._paths} else [f"naming of the layers ({', '.join(names)})"]
 
-def _state(record: Row, stored: np.lib.npyio.NpzFile, build: Callable[[Layout], Layer]) -> State:
+    def _renaming(self, record: Row) -> Callable[[str], str]:
+        """A model that is built again has its layers in the same order, under new names."""
+        paths = dict(zip(record.get("layers", self._paths), self._paths, strict=True))
+
+        def renamed(name: str) -> str:
+            path, _, matrix = name.rpartition("/")
+            return paths[name] if name in paths else f"{paths[path]}/{matrix}"
+
+        return renamed
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, EOFError, OSError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{self._file} is damaged, or of no search; {_REMEDY}.") from error
+
+
+def _state(record: Row, stored: Row, judge: Judge, renamed: Callable[[str], str]) -> State:
+    def move(name: str, value: int | list) -> Move:
+        return Move(renamed(name), value if isinstance(value, int) else Form(*value))
+
     versions: dict[str, Any] = {}
     for key, own in record["layouts"].items():
-        layout = Layout(own["widths"], {name: Form(*form) for name, form in own["forms"].items()})
-        model = build(layout)
+        layout = Layout()
+        for pair in (own["widths"] | own["forms"]).items():
+            layout = layout.changed(*move(*pair))
+        model = stepping.rebuilt(judge.dense, judge.sample, layout)
         model.set_weights([stored[f"{key}/{index}"] for index in range(len(model.weights))])
         versions[key] = Version(model, layout)
-    step = record["step"] and Step(list(map(_move, record["step"][0])), *record["step"][1:])
-    banned = list(map(_move, record["banned"]))
-    return State(**versions, **{key: record[key] for key in _NUMBERS}, step=step, banned=banned)
-
-
-def _move(stored: list) -> Move:
-    name, value = stored
-    return Move(name, value if isinstance(value, int) else Form(*value))
+    step = record["step"]
+    state = State(
+        **versions,
+        **{key: record[key] for key in _NUMBERS},
+        step=step and Step([move(*pair) for pair in step[0]], *step[1:]),
+        banned=[move(*pair) for pair in record["banned"]],
+        higher_is_better=record["settings"]["higher_is_better"],
+    )
+    model = compressing.freeze(state.best.model, check=False) if state.best else judge.given
+    if "winner" in record:
+        quality, lost, is_int8 = record["winner"]
+        file = RuntimeFile(model, stored["winner"].tobytes(), is_int8)
+        state.metric, state.winner = record["metric"], Verdict(file, quality, lost)
+    elif state.best:  # Without "winner", the history has the scores, but not the metric's name.
+        limit = MARGIN * record["settings"]["max_loss"]
+        quality, lost = [(r["quality"], r["lost"]) for r in state.history if r["lost"] <= limit][-1]
+        given = quality + (lost if state.higher_is_better else -lost)
+        state.metric = {"name": None, "valid": given, "test": None}
+        state.winner = Verdict(judge.exported(model, record["tolerance"]), quality, lost)
+    return state

@@ -1,8 +1,10 @@
 """Exports a model for the runtime, and scores the file with the user's own function."""
 
 import math
+import warnings
 from typing import NamedTuple
 
+import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.models import checking
@@ -23,38 +25,66 @@ class Verdict(NamedTuple):
     lost: float  # against the given model; infinite for NaN
 
 
-class Judge:
-    def __init__(
-        self, given: Layer, evaluate: Evaluate, higher_is_better: bool, sample: Nest
-    ) -> None:
-        self.given, self.evaluate, self.sample = given, evaluate, sample
-        self.sign = -1 if higher_is_better else 1
-        self.metric = measuring.quality(evaluate, given)
-        if not math.isfinite(self.metric["valid"]):
+class Scorer:
+    """One of the user's functions, which is called `name`."""
+
+    def __init__(self, function: Evaluate, name: str, given: Layer) -> None:
+        self.function, self.name, self._given = function, name, given
+        self.metric: Row = {}  # what it says of the given model, once it has been asked
+
+    def of_given(self) -> Row:
+        metric = measuring.quality(self.function, self._given)
+        if not math.isfinite(metric["valid"]):
             raise ValueError(
-                f"evaluate gives {self.metric['valid']} for the model as it is; mend the model, "
-                "the data or evaluate."
+                f"{self.name} gives {metric['valid']} for the model as it is; mend the model, "
+                f"the data or {self.name}."
             )
+        self.metric = metric
+        return metric
+
+    def __call__(self, file: RuntimeFile) -> float:
+        shipped = Shipped(file.model, file.loaded, self._given)
+        try:
+            quality = measuring.quality(self.function, shipped)["valid"]
+        except tf.errors.OpError as error:
+            if "KeyboardInterrupt" in error.message:  # It came while a graph ran the file.
+                raise KeyboardInterrupt from None
+            raise
+        if not shipped.has_run:
+            raise ValueError(f"{self.name} never ran the model that it was handed")
+        return quality
+
+    def insisting(self, file: RuntimeFile) -> float:
+        """For a score without which there is no search. One failure may be chance."""
+        try:
+            return self(file)
+        except Exception as error:
+            cause = checking.one_line(error)
+        try:
+            quality = self(file)
+        except Exception as error:
+            raise ValueError(
+                f"{self.name} cannot score an exported file ({checking.one_line(error)}). It must "
+                "only call its model, or use that one's predict or evaluate."
+            ) from error
+        warnings.warn(f"shrink: {self.name} failed once ({cause}).", stacklevel=2)
+        return quality
+
+
+class Judge(NamedTuple):
+    given: Layer
+    dense: Layer  # the same with plain matrices
+    sample: Nest
+    score: Scorer
 
     def exported(self, model: Layer, tolerance: float) -> RuntimeFile:
         """`tolerance` is one of `PRECISIONS`."""
         options: Row = {"quantize": "int8", "tolerance": tolerance} if tolerance else {}
         return RuntimeFile.of(model, sample=self.sample, check=False, **options)
 
-    def verdict(self, file: RuntimeFile) -> Verdict:
-        quality = self.score(file, self.evaluate, "evaluate")
-        lost = self.sign * (quality - self.metric["valid"])
-        return Verdict(file, quality, lost if math.isfinite(lost) else math.inf)
 
-    def score(self, file: RuntimeFile, function: Evaluate, name: str) -> float:
-        shipped = Shipped(file.model, file.loaded, self.given)
-        remedy = "It must only call its model, or use that one's predict or evaluate."
-        try:
-            quality = measuring.quality(function, shipped)["valid"]
-        except (ValueError, TypeError, AttributeError, LookupError) as error:
-            raise ValueError(
-                f"{name} cannot score an exported file ({checking.one_line(error)}). {remedy}"
-            ) from error
-        if not shipped.has_run:
-            raise ValueError(f"{name} never ran the model that it was handed. {remedy}")
-        return quality
+def lost(quality: float, given: float, higher_is_better: bool) -> float:
+    """How much worse `quality` is. What is not finite counts as the worst."""
+    if not math.isfinite(quality):
+        return math.inf
+    return given - quality if higher_is_better else quality - given

@@ -1,6 +1,7 @@
 """What `shrink` returns."""
 
 import functools
+import math
 import os
 import warnings
 from pathlib import Path
@@ -10,10 +11,10 @@ from keras.layers import Layer
 from compressproj.core import files
 from compressproj.models import checking, copying
 from compressproj.reporting import inventory, measuring, peers, shipped
-from compressproj.reporting.measuring import Evaluate
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
-from compressproj.searching.judging import Verdict
+from compressproj.searching import judging
+from compressproj.searching.judging import Scorer, Verdict
 from compressproj.searching.search import Search
 from compressproj.shipping.runtime_file import Runtime
 
@@ -28,8 +29,10 @@ class Result:
             was good enough.
         lost: How much worse the file scores than the given model, by `evaluate`. The search chose
             by this figure, so it is a little too kind.
-        test_lost: The same by `test`, or None if `cp.shrink` was given no `test`.
-        reason: Why the search ended, and so why the model is no smaller, in words.
+        test_lost: The same by `test`, or None if there was no `test`. It is infinite if `test`
+            failed or gave NaN.
+        reason: Why the search ended, and so why the model is no smaller, in words. It also tells
+            of any errors on the way.
         report: A `Report` that compares the file with dense and narrow ones. It is measured on
             first use, outside the search's `minutes`.
 
@@ -38,30 +41,28 @@ class Result:
         >>> x, held_out = np.random.default_rng(0).normal(size=(2, 64, 16)).astype("float32")
         >>> def error(other):
         ...     return np.mean((other(held_out) - model(held_out)) ** 2)
-        >>> result = cp.shrink(model, x, error, minutes=0.05, goal="size", verbose=False)
+        >>> result = cp.shrink(model, x, error, max_loss=0.1, minutes=0.05, verbose=False)
         >>> result.export("model.cprt")
         >>> rt.load("model.cprt")(held_out).shape
         (64, 4)
     """
 
-    def __init__(self, search: Search, reason: str, test: Evaluate | None) -> None:
-        judge = self._judge = search.judge
-        given = judge.given
-        model, verdict = search.winner or (given, None)
-        if verdict is None:
-            verdict = Verdict(judge.exported(given, 0.0), judge.metric["valid"], 0.0)
-        self.model: Layer = copying.replaced(given, {}) if model is given else model
+    def __init__(self, search: Search, verdict: Verdict, reason: str, test: Scorer | None) -> None:
+        judge, state = search.judge, search.state
+        self._judge, model = judge, verdict.file.model
+        self._is_given = model is judge.given
+        self.model: Layer = copying.replaced(model, {}) if self._is_given else model
         self.reason, self.lost = reason, verdict.lost
-        self._file, self._history = verdict.file, search.state.history
+        self._file, self._history = verdict.file, state.history
         self._precision = "int8" if verdict.file.is_int8 else "float32"
         self._example = search.data.examples(search.use.batch)
-        self._sample, self._is_given = judge.sample, model is given
-        self._metrics = [dict(judge.metric), judge.metric | {"valid": verdict.quality}]
+        metric = state.metric | {"name": state.metric["name"] or "quality"}
+        self._metrics = [metric, metric | {"valid": verdict.quality}]
         self.test_lost: float | None = None
-        if test:
-            self._metrics[0]["test"] = before = measuring.quality(test, given)["valid"]
-            self._metrics[1]["test"] = after = judge.score(verdict.file, test, "test")
-            self.test_lost = judge.sign * (after - before)
+        if test and test.metric and (after := self._tested(test)) is not None:
+            before = test.metric["valid"]
+            self._metrics[0]["test"], self._metrics[1]["test"] = before, after
+            self.test_lost = judging.lost(after, before, bool(state.higher_is_better))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the very file that the search scored, for `compressproj_runtime.load`.
@@ -98,6 +99,18 @@ class Result:
         size = f"The file takes {len(self._file.content):,} bytes, in {self._precision}."
         return f"{self._losses()} {size} {self.reason}"
 
+    def _tested(self, test: Scorer) -> float | None:
+        """The search's work is not lost over its last figure."""
+        try:
+            return test.insisting(self._file)
+        except KeyboardInterrupt:
+            self.reason += " The test was interrupted."
+            return None
+        except ValueError as error:
+            warnings.warn(f"shrink: {error}", stacklevel=4)
+            self.reason += f" The test failed: {error}"
+            return math.nan
+
     def _losses(self) -> str:
         before, after = self._metrics
         tested = ""
@@ -108,11 +121,11 @@ class Result:
 
     def _shipped(self) -> Row:
         given = self._judge.given
-        comparison = shipped.Comparison(given, self._sample, self._example)
+        comparison = shipped.Comparison(given, self._judge.sample, self._example)
         for interpreter in peers.installed():
             comparison.add_peers(interpreter)
         comparison.add_dense_int8()
         role = "dense" if self._is_given else shipped.role_of(self.model, given)
         comparison.add(f"shrunk, {self._precision}", role, self._file)
         comparison.add_narrow()
-        return comparison.measured(functools.partial(measuring.quality, self._judge.evaluate))
+        return comparison.measured(functools.partial(measuring.quality, self._judge.score.function))

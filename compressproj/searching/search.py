@@ -1,23 +1,28 @@
 """The search: a step down in cost, training until the quality is back, and then the next step."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from keras.layers import Layer
 
 from compressproj.converting import compressing
+from compressproj.core.deadline import OutOfTime
+from compressproj.models import checking
 from compressproj.reporting import shipped, timing
 from compressproj.reporting.rows import Row
+from compressproj.searching import judging
 from compressproj.searching.clock import Clock
 from compressproj.searching.costs import Use
 from compressproj.searching.data import Data
-from compressproj.searching.judging import PRECISIONS, Judge, Verdict
+from compressproj.searching.judging import Judge, Verdict
 from compressproj.searching.stepping import Move, Step, Stepper, Version
 from compressproj.searching.tuning import Tuner
 from compressproj.shipping.running import RuntimeFile
-from compressproj.training.distilling import Teacher
+from compressproj.training.teacher import Teacher
 
 # Of many trained models, one passes by luck. So they must stay within this share of `max_loss`.
 MARGIN = 0.8
@@ -29,6 +34,8 @@ _HOPELESS = 1.5  # A step that starts so many times worse than one that failed i
 _SLOWER = 1.03  # A step whose file measures so much dearer was predicted wrongly.
 _LEAST_RATE = 3e-4
 _CHECKS = 60  # The first spell of training after a step lasts this part of the time.
+_TIMED = 0.002  # Timing a slow file takes about this share of the time.
+_MOST_FAILURES = 10  # So many errors in a row end the search.
 
 
 @dataclasses.dataclass
@@ -37,8 +44,11 @@ class State:
 
     base: Version  # the last model that was good enough, from which the next step starts
     best: Version | None = None  # the cheapest of those; None stands for the given model
+    winner: Verdict | None = None  # the file of `best`, or None if no file was good enough
     pending: Version | None = None  # the model that `step` led to, which is being trained
     step: Step | None = None
+    metric: Row = dataclasses.field(default_factory=dict)  # what the given model scores
+    higher_is_better: bool | None = None
     tolerance: float | None = None
     share: float = _FIRST_SHARE
     rate: float | None = None
@@ -60,7 +70,7 @@ class State:
 
 @dataclasses.dataclass
 class Search:
-    """`run` may be broken off at any point: `winner` is then the best so far."""
+    """`run` may be broken off at any point: the state's `winner` is then the best so far."""
 
     state: State
     judge: Judge
@@ -73,49 +83,65 @@ class Search:
     clock: Clock
     on_check: Callable[[Row], None]
     on_change: Callable[[State], None]
-    winner: tuple[Layer, Verdict] | None = None
+    failures: list[str] = dataclasses.field(default_factory=list)
+    # Moves that led to an error. The folder does not keep them, since the cause may pass.
+    _avoided: list[Move] = dataclasses.field(default_factory=list)  # from the present base
+    _broken: list[Move] = dataclasses.field(default_factory=list)  # from any base
     _stepper: Stepper | None = None
     _base_file: RuntimeFile | None = None
     _failed_from: float = math.inf  # the least loss before training, of the base's failed steps
 
-    def run(self) -> None:
-        """Returns when no step is left to try, and raises `OutOfTime` before that."""
-        state = self.state
-        self._choose_precision()
-        if state.best:
-            self._consider(state.best, self._check(state.best.model, "resumed"))
-        while state.pending or self._step():
-            assert state.pending and state.step
-            spells = self._recover(state.pending, state.step)
-            if spells is None:
-                state.learn_from_failure(state.step)
-            else:
-                factor = {0: 1.5, 1: 1.2, 2: 0.9}.get(spells, 0.6)
-                state.share = min(max(state.share * factor, _LEAST_SHARE), _MOST_SHARE)
-            state.pending = state.step = None
-            self.on_change(state)
+    def run(self) -> str:
+        """Returns why there is no further step, unless it raises `OutOfTime` before that."""
+        state, in_a_row = self.state, 0
+        with self.clock.limited():
+            while in_a_row < _MOST_FAILURES:
+                try:
+                    if not state.pending and not self._step():
+                        return "No further step stayed within max_loss."
+                    self._settle()
+                    in_a_row = 0
+                except Exception as error:
+                    in_a_row += 1
+                    self.failed(f"the step {state.step}" if state.step else "a survey", error)
+                    self._avoided += state.step.moves[-1:] if state.step else []
+                    state.share = max(state.share / 2, _LEAST_SHARE)
+                state.pending = state.step = None
+                self.save()
+        return f"The search gave up after {in_a_row} errors in a row."
 
-    def _choose_precision(self) -> None:
-        """The fastest that leaves half of `max_loss` to compression. Floats are the last resort."""
-        state, given, contents = self.state, self.judge.given, set[bytes]()
-        for tolerance in PRECISIONS if state.tolerance is None else [state.tolerance]:
-            if contents:
-                self.clock.watch()
-            with self.clock.doing("check"):
-                file = self.judge.exported(given, tolerance)
-                if file.content in contents:
-                    continue
-                contents.add(file.content)
-                verdict = self.judge.verdict(file)
-            self.use = self.use._replace(streams=file.streams)
-            self._note(f"as given, {precision_words(tolerance)}", verdict)
-            if verdict.lost <= self.max_loss and self.winner is None:
-                self.winner = given, verdict
-            if verdict.lost <= self.max_loss / 2:
-                break
-        state.tolerance = tolerance
-        if not state.best and not shipped.compressed_matrices(given):
+    def starts_from(self, file: RuntimeFile) -> None:
+        """`file` is the given model's. That is no measure for the first step if it is sparse."""
+        if not shipped.compressed_matrices(self.judge.given):
             self._base_file = file
+
+    def verdict(self, file: RuntimeFile, quality: float) -> Verdict:
+        given, is_higher = self.state.metric["valid"], bool(self.state.higher_is_better)
+        return Verdict(file, quality, judging.lost(quality, given, is_higher))
+
+    def note(self, change: str, verdict: Verdict) -> None:
+        call = verdict.file.timed(self.data.examples(self.use.batch))
+        row = {
+            "seconds": self.clock.passed,
+            "change": change,
+            "quality": verdict.quality,
+            "lost": verdict.lost,
+            "shipped_bytes": len(verdict.file.content),
+            "shipped_ms": timing.interleaved({"": call}, 3, 0.01)[""].median,
+        }
+        self.state.history.append(row)
+        self.on_check(row)
+
+    def failed(self, what: str, error: Exception) -> None:
+        self.failures.append(checking.one_line(error))
+        warnings.warn(f"shrink: {what} failed ({self.failures[-1]}).", stacklevel=2)
+
+    def save(self) -> None:
+        try:
+            with self.clock.timing("save"):
+                self.on_change(self.state)
+        except OSError as error:
+            self.failed("writing to the folder", error)
 
     def _step(self) -> bool:
         """Makes the next pending model, if there is a step left."""
@@ -123,16 +149,44 @@ class Search:
         if self._stepper is None or self._stepper.start is not state.base:
             with self.clock.doing("survey"):
                 sample, kinds = self.data.sample(2), self.teacher.kinds
-                self._stepper = Stepper(state.base, sample, kinds, self.use, self.clock.watch)
-        if step := self._stepper.plan(state.share, state.banned, state.doubts):
-            with self.clock.doing("step"):
-                state.pending, state.step = self._stepper.take(step), step
-        return step is not None
+                self._stepper = Stepper(state.base, sample, kinds, self.use, self.failed)
+        banned = [*state.banned, *self._avoided, *self._broken]
+        if not (step := self._stepper.plan(state.share, banned, state.doubts)):
+            return False
+        state.step = step
+        with self._blaming(step), self.clock.doing("step"):
+            state.pending = self._stepper.take(step)
+        self.save()
+        return True
+
+    @contextlib.contextmanager
+    def _blaming(self, step: Step) -> Iterator[None]:
+        """After an error inside, rules out each kind of move that fails as a step of its own."""
+        try:
+            yield
+        except Exception:
+            for move in step.moves if self._stepper else ():
+                assert self._stepper
+                try:
+                    self._exported(self._stepper.take(Step([move], 0)).model)
+                except Exception:
+                    self._broken.append(move.mildest())
+            raise
+
+    def _settle(self) -> None:
+        """Makes the pending model good enough or gives it up, and sizes the next step by that."""
+        state = self.state
+        assert state.pending and state.step
+        spells = self._recover(state.pending, state.step)
+        if spells is None:
+            state.learn_from_failure(state.step)
+        else:
+            factor = {0: 1.5, 1: 1.2, 2: 0.9}.get(spells, 0.6)
+            state.share = min(max(state.share * factor, _LEAST_SHARE), _MOST_SHARE)
 
     def _recover(self, version: Version, step: Step) -> int | None:
         """Returns how many spells of training it took to be good enough, or None on giving up."""
-        change = ", ".join(map(str, reversed(step.moves)))
-        verdict = self._check(version.model, change)
+        verdict = self._check(version.model, step, str(step))
         if self._base_file and (self._ratio(verdict.file, self._base_file) or 0) > _SLOWER:
             return None
         if self._passes(version, verdict):
@@ -145,25 +199,30 @@ class Search:
         first = max(self.clock.seconds / _CHECKS, 3 * self.clock.took("check"))
         seconds, curve = 0.0, list[tuple[float, float]]()
         while self._has_hope(curve, step):
-            self.clock.watch()
-            seconds += self._train(tuner, min(max(first, seconds / 2), self.clock.left()))
+            seconds += self._train(tuner, max(first, seconds / 2))
             self.state.pending = version = version._replace(model=tuner.tuned())
-            verdict = self._check(version.model, f"trained for {seconds:.0f} s")
+            verdict = self._check(version.model, step, f"trained for {seconds:.0f} s")
             curve.append((seconds, verdict.lost))
             if self._passes(version, verdict):
                 return len(curve)
-            self.on_change(self.state)
+            self.save()
         self._failed_from = min(self._failed_from, start)
         return None
 
     def _train(self, tuner: Tuner, seconds: float) -> float:
         """The first spell of all is a race between rates. Returns the seconds that count."""
-        state = self.state
+        state, clock = self.state, self.clock
+        with clock.doing("loss"):
+            before = tuner.loss()
+        spells = 3 if state.rate is None else 1
+        # Each spell ends with a loss. Copying the result takes about as long as one more.
+        spare = (clock.left() - (spells + 1) * clock.took("loss")) / spells
+        if spare <= 0:
+            raise OutOfTime
         if state.rate is None:
-            seconds = min(seconds / 2, self.clock.left() / 3)
-            state.rate = tuner.race(seconds)
+            state.rate = tuner.race(seconds := min(seconds / 2, spare))
             return seconds
-        before = tuner.loss()
+        seconds = min(seconds, spare)
         tuner.train(seconds, state.rate)
         if tuner.loss() >= before:
             state.rate = max(state.rate / 2, _LEAST_RATE)
@@ -183,26 +242,27 @@ class Search:
         more = max(self.clock.left(), 0) / (2 if step.saving > _LARGE_STEP else 1)
         return bool(lost[-1] + slope * math.log(1 + more / seconds[-1]) <= MARGIN * self.max_loss)
 
-    def _check(self, model: Layer, change: str) -> Verdict:
-        assert self.state.tolerance is not None
+    def _check(self, model: Layer, step: Step, change: str) -> Verdict:
         with self.clock.doing("check"):
-            frozen = compressing.freeze(model, check=False)
-            verdict = self.judge.verdict(self.judge.exported(frozen, self.state.tolerance))
-        self._note(change, verdict)
+            with self._blaming(step):
+                file = self._exported(model)
+            verdict = self.verdict(file, self.judge.score(file))
+            self.note(change, verdict)
         return verdict
 
+    def _exported(self, model: Layer) -> RuntimeFile:
+        assert self.state.tolerance is not None
+        return self.judge.exported(compressing.freeze(model, check=False), self.state.tolerance)
+
     def _passes(self, version: Version, verdict: Verdict) -> bool:
+        state = self.state
         if verdict.lost > MARGIN * self.max_loss:
             return False
-        self.state.base, self._base_file, self._failed_from = version, verdict.file, math.inf
-        self._consider(version, verdict)
+        if state.winner is None or (self._ratio(verdict.file, state.winner.file) or 0) < 1:
+            state.winner, state.best = verdict, version
+        state.base, self._base_file, self._failed_from = version, verdict.file, math.inf
+        self._avoided.clear()
         return True
-
-    def _consider(self, version: Version, verdict: Verdict) -> None:
-        if verdict.lost > self.max_loss:
-            return
-        if self.winner is None or (self._ratio(verdict.file, self.winner[1].file) or 0) < 1:
-            self.winner, self.state.best = (verdict.file.model, verdict), version
 
     def _ratio(self, new: RuntimeFile, old: RuntimeFile) -> float | None:
         """Of the measured costs. For another machine there is only the prediction, which falls."""
@@ -211,23 +271,10 @@ class Search:
         if not self.is_local:
             return None
         example = self.data.examples(self.use.batch)
-        times = timing.interleaved({0: new.timed(example), 1: old.timed(example)}, 60, 0.002)
+        call = self.state.history[-1]["shipped_ms"] / 1000
+        rounds = int(np.clip(self.clock.seconds * _TIMED / call, 3, 60))
+        with self.clock.timing("compare"):
+            times = timing.interleaved(
+                {0: new.timed(example), 1: old.timed(example)}, rounds, 0.002
+            )
         return times[0].low / times[1].low
-
-    def _note(self, change: str, verdict: Verdict) -> None:
-        call = verdict.file.timed(self.data.examples(self.use.batch))
-        row = {
-            "seconds": self.clock.passed,
-            "change": change,
-            "quality": verdict.quality,
-            "lost": verdict.lost,
-            "shipped_bytes": len(verdict.file.content),
-            "shipped_ms": timing.interleaved({"": call}, 3, 0.01)[""].median,
-        }
-        self.state.history.append(row)
-        self.on_check(row)
-
-
-def precision_words(tolerance: float) -> str:
-    words = {math.inf: "in int8", 0: "in float32"}
-    return words.get(tolerance, f"in int8 but for matrices that it moves by over {tolerance:.1%}")

@@ -9,11 +9,13 @@ import numpy as np
 
 from compressproj.core.values import one_of
 from compressproj.models import tree
+from compressproj.models.batches import Batches
 from compressproj.models.internals import Layer
 from compressproj.models.recording import Call
 from compressproj.reporting import inventory, measuring, state, text, timing
 from compressproj.reporting.measuring import Evaluate, Nest
 from compressproj.reporting.tables import Table, figure
+from compressproj.searching import direction
 from compressproj.searching.planning import Finding, least_loss, most_saved
 from compressproj.searching.trials import Exchanges, Trials
 from compressproj.structures import Structure
@@ -27,7 +29,7 @@ def sensitivity(
     evaluate: Evaluate,
     *,
     sample: Nest = None,
-    higher_is_better: bool = False,
+    higher_is_better: bool | None = None,
     by: str = "layer",
 ) -> "Sensitivity":
     """Measures the quality lost and the bytes and time saved by compressing each layer alone.
@@ -40,9 +42,11 @@ def sensitivity(
         structures: The structure to try, or a list of them. Each may be given as its text.
         evaluate: A function from a model to its quality, as a number or as `{name: number}`. It is
             handed an uncompiled copy, which is valid only during that call.
-        sample: A batch of inputs, on which the time that each trial saves in TensorFlow is
-            measured. Without one, nothing is timed.
-        higher_is_better: Whether `evaluate` gives a score such as accuracy, and not a loss.
+        sample: A batch of inputs, or a dataset whose first batch is taken. The time that each trial
+            saves in TensorFlow is measured on it. Without one, nothing is timed.
+        higher_is_better: Whether `evaluate` gives a score such as accuracy, and not a loss. If the
+            trials seem to make the model better, deliberately damaged copies are scored. They
+            decide if this is None, and a value that they contradict is refused.
         by: `"layer"` to compress all of a layer's matrices in one trial, or `"matrix"` to try each
             matrix alone.
 
@@ -51,7 +55,8 @@ def sensitivity(
 
     Raises:
         ValueError: If `model` is not a built Keras 3 model, `by` is unknown, `evaluate` returns no
-            single number, or two layers with matrices have the same path.
+            single number, `higher_is_better` is wrong, or two layers with matrices have the same
+            path.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((32,)), keras.layers.Dense(32, name="hidden")])
@@ -77,7 +82,7 @@ def sensitivity(
     total, calls = {"quality": quality([]), "bytes": _bytes(trials.contents)}, {}
     remembered = trials.is_remembered()
     if sample is not None:
-        sample = measuring.as_tensors(sample)
+        sample = Batches(model, sample).first(cut=False)
         with state.preserved(model):
             total["ms"] = timing.interleaved({"": timing.Traced(model, sample)})[""].median
             calls = measuring.layer_calls(model, sample)
@@ -99,6 +104,12 @@ def sensitivity(
                 saved_ms=_saved_ms(calls[path], replacement) if path in calls else None,
             )
         )
+    if np.nansum([row["lost"] for row in rows]) < 0:
+        copies = direction.damaged(trials.copied([]))
+        scores = (measuring.quality(evaluate, copy)["valid"] for copy in copies)
+        found, _ = direction.found(scores, total["quality"], lambda _: False, higher_is_better)
+        for row in rows if found and higher_is_better is None else ():
+            row["lost"] = -row["lost"]
     return Sensitivity(total, rows, misfits)
 
 

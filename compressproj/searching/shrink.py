@@ -1,6 +1,5 @@
 """`shrink`: from a trained model to the fastest or smallest one that is still good enough."""
 
-import functools
 import math
 import numbers
 import os
@@ -10,25 +9,29 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from keras.layers import Layer
 
 from compressproj.converting import compressing
+from compressproj.core.deadline import OutOfTime
 from compressproj.core.values import one_of, whole_number
 from compressproj.models import checking, tree
 from compressproj.reporting import shipped, text
 from compressproj.reporting.measuring import Evaluate
 from compressproj.reporting.rows import Row
-from compressproj.searching import stepping
-from compressproj.searching.clock import Clock, OutOfTime
+from compressproj.searching.clock import Clock
 from compressproj.searching.costs import Layout, Use
 from compressproj.searching.data import Data
 from compressproj.searching.folder import Folder
-from compressproj.searching.judging import Judge
+from compressproj.searching.judging import Judge, Scorer, Verdict
+from compressproj.searching.opening import Opening
 from compressproj.searching.prices import Profile
 from compressproj.searching.result import Result
 from compressproj.searching.search import Search, State
+from compressproj.searching.stepping import Version
+from compressproj.shipping.running import RuntimeFile
 from compressproj.training import distances
-from compressproj.training.distilling import Teacher
+from compressproj.training.teacher import Teacher
 
 _UNCOMPILED = (
     "The data has targets, but the model has no loss, so shrink learns from the model's own "
@@ -41,9 +44,9 @@ def shrink(
     data: Any,
     evaluate: Evaluate,
     *,
-    max_loss: float = 1.0,
+    max_loss: float,
     minutes: float = 30,
-    higher_is_better: bool = False,
+    higher_is_better: bool | None = None,
     goal: str = "speed",
     test: Evaluate | None = None,
     batch: int = 1,
@@ -56,8 +59,9 @@ def shrink(
 
     The search narrows, prunes, factors and rounds the model in steps, and fine-tunes it between
     them. Each candidate is exported for the runtime, and `evaluate` scores that file. Ctrl-C ends
-    the search and returns the best model so far. Since the search goes by the clock, two runs need
-    not give the same model.
+    the search and returns the best model so far. An error in a step, or in `evaluate` during one,
+    gives a warning and costs that step. Since the search goes by the clock, two runs need not give
+    the same model.
 
     Args:
         model: A trained Keras 3 model that the runtime can run, without stateful layers. It never
@@ -68,18 +72,21 @@ def shrink(
         evaluate: A function from a model to its quality, as a number or as `{name: number}`. It is
             also handed exported files, which it can call as it would call the model.
         max_loss: How much worse the result's file may score than `model`, in `evaluate`'s units.
-        minutes: The time for the whole call. Scoring `model` and its first export may overrun a
-            very short time.
-        higher_is_better: Whether `evaluate` gives a score such as accuracy, and not a loss.
+            For an accuracy from 0 to 1, one point is 0.01.
+        minutes: The time for the whole call. Scoring `model`, its damaged copies and a first file
+            that is good enough may overrun a very short time.
+        higher_is_better: Whether `evaluate` gives a score such as accuracy, and not a loss. The
+            search finds that out by scoring deliberately damaged copies of `model`, and refuses a
+            value that says otherwise.
         goal: `"speed"` for the fastest calls on one thread, or `"size"` for the smallest file.
-        test: A second function like `evaluate`, on other data. It scores only `model` and the
-            winner, once each.
+        test: A second function like `evaluate`, on other data. It scores `model` and the winner.
+            Before the search it is also tried on a file, and that score is not used.
         batch: The number of examples in one call of your application, at most 65,536.
         profile: Another machine's kernel times, to search for speed there. Give the path of a file
             from `python -m compressproj_runtime --profile FILE`, or the dict from
             `compressproj_runtime.profile()`. By default, this machine is timed.
         folder: A folder that keeps the state of the search, so that the same call goes on where
-            the last one ended.
+            the last one ended. The result is then never worse than the folder's best.
         seed: The seed for shuffling arrays in `data`.
         verbose: Whether to print a line for each candidate that is scored, and the result.
 
@@ -88,9 +95,11 @@ def shrink(
 
     Raises:
         ValueError: If an argument is out of range, `data` is empty, or the model is stateful or
-            cannot be exported for the runtime. Also if `evaluate` gives no finite number for
-            `model` or cannot score a file, `profile` is damaged or comes with `goal="size"`, or
-            `folder` holds a search with another model or other settings.
+            cannot be exported for the runtime. Also if `evaluate` or `test` gives no finite number
+            for `model` or cannot score a file, `higher_is_better` is wrong, or it is missing and
+            `evaluate` cannot tell a damaged copy from `model`. Also if `profile` is damaged or
+            comes with `goal="size"`, or `folder` holds a search with another model, other settings
+            or another `evaluate`.
         ImportError: If the runtime was installed without its compiled part.
 
     Examples:
@@ -102,29 +111,27 @@ def shrink(
         >>> result.lost <= 0.1
         True
     """
-    _check_arguments(model, evaluate, test, max_loss, minutes)
-    clock = Clock(60 * minutes, has_test=test is not None)
+    _check_arguments(model, evaluate, test, max_loss, minutes, higher_is_better)
+    stated = None if higher_is_better is None else bool(higher_is_better)
+    clock = Clock(60 * minutes)
     use = Use(_profile(one_of("goal", goal, ["speed", "size"]), profile), _batch(batch), False)
     batches = Data(model, data, whole_number("seed", seed, minimum=0))
     has_loss = _has_loss(model)
     if batches.has_targets and not has_loss:
         warnings.warn(_UNCOMPILED, stacklevel=2)
     settings = {"goal": goal, "max_loss": float(max_loss), "batch": int(batch)}
-    settings |= {"higher_is_better": bool(higher_is_better)}
+    settings |= {"higher_is_better": stated}
     kept = None if folder is None else Folder(Path(folder), model, settings)
     with checking.seeds_kept(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(compress|narrow):")  # The checks show a poor fit.
         warnings.filterwarnings("ignore", "Layer .* with a mask")  # Each copy would repeat it.
-        sample = batches.sample()[0]
         fast = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
         dense = shipped.made_dense(fast)
-        state = kept and kept.read(functools.partial(stepping.rebuilt, dense, sample))
-        before = clock.passed
-        judge = Judge(model, evaluate, higher_is_better, sample)
-        clock.reserved += 2 * (clock.passed - before) if test else 0
-        kinds = distances.kinds(model, checking.run(fast, batches.examples(1)))
+        judge = Judge(model, dense, batches.sample()[0], Scorer(evaluate, "evaluate", model))
+        state = kept and kept.read(judge)
+        kinds = distances.kinds(model, checking.run(fast, batches.fixed[0].inputs))
         search = Search(
-            state=state or State(stepping.Version(dense, Layout())),
+            state=state or State(Version(dense, Layout())),
             judge=judge,
             data=batches,
             teacher=Teacher(fast, kinds, hidden=0.0),
@@ -138,26 +145,33 @@ def shrink(
         )
         if kept and not state:
             kept.write(search.state)  # A folder that cannot be written fails now.
-        result = Result(search, _run(search), test)
+        result = _run(search, Scorer(test, "test", model) if test else None, stated)
     if verbose:
         print(result, flush=True)
     return result
 
 
-def _run(search: Search) -> str:
-    """Returns why the search ended."""
+def _run(search: Search, test: Scorer | None, higher_is_better: bool | None) -> Result:
+    state, judge, opening = search.state, search.judge, Opening(search, test, higher_is_better)
     try:
-        search.run()
-        reason = "No further step stayed within max_loss."
+        opening.run()
+        reason = search.run()
     except OutOfTime:
         reason = "The time ran out."
     except KeyboardInterrupt:
+        if not state.metric:  # Not even the given model has been scored.
+            raise
         reason = "The search was interrupted."
-    if search.winner is None:
-        return f"The model is as given, since no exported file was found within max_loss. {reason}"
-    if search.winner[0] is search.judge.given:
-        return f"The model is as given, since nothing cheaper was found within max_loss. {reason}"
-    return reason
+    if errors := search.failures:
+        reason += f" Errors on the way: {len(errors)}. The last was {errors[-1]}"
+    if not state.best:
+        found = "nothing cheaper" if state.winner else "no exported file"
+        reason = f"The model is as given, since {found} was found within max_loss. {reason}"
+    verdict = state.winner or opening.in_floats
+    if verdict is None:  # Ctrl-C came before a score, so the export's own check must do.
+        file = RuntimeFile.of(judge.given, sample=judge.sample)
+        verdict = Verdict(file, state.metric["valid"], 0.0)
+    return Result(search, verdict, reason, test)
 
 
 def _show(row: Row) -> None:
@@ -168,7 +182,12 @@ def _show(row: Row) -> None:
 
 
 def _check_arguments(
-    model: Layer, evaluate: Evaluate, test: Evaluate | None, max_loss: float, minutes: float
+    model: Layer,
+    evaluate: Evaluate,
+    test: Evaluate | None,
+    max_loss: float,
+    minutes: float,
+    higher_is_better: bool | None,
 ) -> None:
     tree.check_model(model)
     for name, function in {
@@ -184,6 +203,8 @@ def _check_arguments(
         raise ValueError(f"max_loss must be a number from 0 up, got {max_loss!r}.")
     if not _is_number(minutes) or minutes <= 0:
         raise ValueError(f"minutes must be a number above 0, got {minutes!r}.")
+    if not isinstance(higher_is_better, int | np.bool_ | None):
+        raise ValueError(f"higher_is_better must be True, False or None, got {higher_is_better!r}.")
     for path, layer in tree.walk(model):
         if getattr(layer, "stateful", False):
             raise ValueError(

@@ -6,6 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core import deadline
+
 _BETA_1, _BETA_2 = 0.9, 0.99
 _LARGEST_SIDE = 512  # A longer side of a matrix keeps its own basis, as in Adam.
 _STEPS_A_BASIS = 50
@@ -34,6 +36,7 @@ class Soap:
         is_sound = tf.math.is_finite(norm) & (norm > 0)
         rate *= tf.sqrt(1 - _BETA_2**steps) / (1 - _BETA_1**steps)
         for each, gradient in zip(self._each, gradients, strict=True):
+            deadline.check()  # Tracing takes long for a model of many layers.
             each.apply(tf.where(is_sound, gradient / norm, 0.0), rate)
 
     def turn_if_due(self) -> None:
@@ -41,6 +44,7 @@ class Soap:
         steps = int(self._steps)
         if steps % _STEPS_A_BASIS == 0 or steps in (1, 4, 10, 25):
             for each in self._each:
+                deadline.check()
                 each.turn()
 
 

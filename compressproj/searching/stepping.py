@@ -1,6 +1,7 @@
 """One step of the search: the changes that save a share of a model's cost at the least error."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, places
 from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.narrower import Narrower
+from compressproj.core import deadline
 from compressproj.models import batches, tree
 from compressproj.models.nests import Nest
 from compressproj.searching import forms
@@ -47,6 +49,11 @@ class Move(NamedTuple):
     def goes_as_far_as(self, other: "Move") -> bool:
         return (self.name, self.kind) == (other.name, other.kind) and self.level <= other.level
 
+    def mildest(self) -> "Move":
+        """A ban on that move is one on all of this name and kind."""
+        value = Form(self.kind, math.inf) if isinstance(self.value, Form) else sys.maxsize
+        return Move(self.name, value)
+
     def __str__(self) -> str:
         return f"{self.name} to {self.value}{'' if isinstance(self.value, Form) else ' units'}"
 
@@ -56,11 +63,14 @@ class Step(NamedTuple):
     saving: float  # the share of the predicted cost
     is_single: bool = False  # whether all moves but the last are free of error
 
+    def __str__(self) -> str:
+        return ", ".join(map(str, reversed(self.moves)))
+
 
 class Stepper:
     """Surveys one version on a sample, and can then plan and take any number of steps from it.
 
-    `watch` is called between pieces of work, and may raise to end them.
+    Moves that cannot be estimated are left out, and `on_error` is told.
     """
 
     def __init__(
@@ -69,15 +79,23 @@ class Stepper:
         sample: Sequence[Nest],
         kinds: Sequence[Kind],
         use: Use,
-        watch: Callable[[], None],
+        on_error: Callable[[str, Exception], None],
     ) -> None:
-        self.start, self._sample, self._kinds, self._watch = start, sample, kinds, watch
+        self.start, self._sample, self._kinds = start, sample, kinds
         units = Units(start.model, sample[0])
         self._survey = Survey.of(Twin(start.model), sample, kinds=kinds)
         self._narrower = Narrower(units, self._survey, sample)
         self._groups = {group.owners[0]: group for group in units.groups if not group.obstacle}
         self.costs = Costs(units, self._survey, sum(batches.count(x) or 1 for x in sample), use)
-        self._errors = dict([*self._width_moves(), *self._form_moves()])
+        self._errors: dict[Move, float] = {}
+        for name, moves in [
+            *((name, self._width_moves(name)) for name in self._groups),
+            *((name, self._form_moves(name)) for name in self.costs.shapes()),
+        ]:
+            try:
+                self._errors.update(pair for pair in moves if math.isfinite(pair[1]))
+            except Exception as error:
+                on_error(f"the survey of {name}", error)
 
     def plan(
         self, share: float, banned: Collection[Move], doubts: Mapping[str, float]
@@ -101,7 +119,7 @@ class Stepper:
             return (added / useful if saved > _LEAST_SAVING * whole else math.inf), -saved
 
         while errors and cost > whole * (1 - share):
-            self._watch()
+            deadline.check()
             if price(move := min(errors, key=price))[0] == math.inf:
                 break
             taken[move.name], layout = move, layout.changed(*move)
@@ -121,36 +139,35 @@ class Stepper:
         if not (plan := _structures(model, layout)):
             return Version(model, layout)
         if widths:
-            self._watch()
+            deadline.check()
             survey = Survey.of(Twin(model), self._sample, plan, self._kinds)
         small = compressing.compress(model, plan, check=False)
         for name, place in places(small).items():
             if name in plan and name in survey.moments:
-                self._watch()
+                deadline.check()
                 survey.fit(name, place)
         return Version(small, layout)
 
-    def _width_moves(self) -> Iterator[tuple[Move, float]]:
-        for name, group in self._groups.items():
-            self._watch()
-            errors, widths = self._narrower.ranking(group).errors, forms.widths_below(group.width)
-            free = self.costs.free_width(name, self.start.layout)
-            for width in widths[:: len(widths) // 32 + 1]:
-                yield Move(name, width), float(errors[group.width - width]) * (width < free)
+    def _width_moves(self, name: str) -> Iterator[tuple[Move, float]]:
+        deadline.check()
+        group = self._groups[name]
+        errors, widths = self._narrower.ranking(group).errors, forms.widths_below(group.width)
+        free = self.costs.free_width(name, self.start.layout)
+        for width in widths[:: len(widths) // 32 + 1]:
+            yield Move(name, width), float(errors[group.width - width]) * (width < free)
 
-    def _form_moves(self) -> Iterator[tuple[Move, float]]:
+    def _form_moves(self, name: str) -> Iterator[tuple[Move, float]]:
         layout = self.start.layout
-        for name, shape in self.costs.shapes().items():
-            chosen, now = [], self.costs.of(name, layout)
-            for ladder in forms.ladders(shape):
-                costs = {form: self.costs.of(name, layout.changed(name, form)) for form in ladder}
-                chosen += [next((f for f in costs if costs[f] < cut * now), None) for cut in _CUTS]
-            chosen += [Form()] if name in layout.forms else []
-            estimator = Estimator(self._survey.objective(name))
-            for form in dict.fromkeys(filter(None, chosen)):
-                self._watch()
-                if not self.costs.is_folded(name, layout.changed(name, form)):
-                    yield Move(name, form), estimator.error(form)
+        chosen, now = [], self.costs.of(name, layout)
+        for ladder in forms.ladders(self.costs.shapes()[name]):
+            costs = {form: self.costs.of(name, layout.changed(name, form)) for form in ladder}
+            chosen += [next((f for f in costs if costs[f] < cut * now), None) for cut in _CUTS]
+        chosen += [Form()] if name in layout.forms else []
+        estimator = Estimator(self._survey.objective(name))
+        for form in dict.fromkeys(filter(None, chosen)):
+            deadline.check()
+            if not self.costs.is_folded(name, layout.changed(name, form)):
+                yield Move(name, form), estimator.error(form)
 
 
 def rebuilt(dense: Layer, sample: Nest, layout: Layout) -> Layer:

@@ -12,13 +12,14 @@ from keras.layers import Layer
 from compressproj.backend.tracing import arrays
 from compressproj.converting import compressing
 from compressproj.converting.calibration.twin import places
+from compressproj.core import deadline
 from compressproj.core.theta import Arrays
 from compressproj.models import internals
 from compressproj.searching.data import Batch, Data
 from compressproj.searching.soap import Soap
 from compressproj.structures import Clustered, Dense, Structure
 from compressproj.structures.matrices import Held
-from compressproj.training.distilling import Teacher
+from compressproj.training.teacher import Teacher
 
 _WARM_UP_STEPS = 20
 _RATES = (0.001, 0.003, 0.01, 0.03)
@@ -92,6 +93,7 @@ class Tuner:
         return restore
 
     def _train_once(self, rate: float) -> None:
+        deadline.check()
         if self._variables:
             self._steps += 1
             rate *= min(self._steps / _WARM_UP_STEPS, 1)
@@ -109,13 +111,14 @@ class Tuner:
             mean.assign_add((variable.value - mean) * tf.cast(rates[1], mean.dtype))
 
     def _loss(self, batch: Batch, training: bool) -> tf.Tensor:
+        deadline.check()
         inputs, targets, weights = batch
         if self._teacher is None:
             outputs = self._model(inputs, training=training)
             return self._model.compute_loss(inputs, targets, outputs, weights)
         with self._teacher.watching(self._model) as seen:
             self._model(inputs, training=False)  # The teacher has no dropout either.
-        return self._teacher.loss(inputs, seen)
+        return self._teacher.loss(inputs, seen, weights)
 
     def _averaged(self) -> contextlib.AbstractContextManager[None]:
         return _holding(list(zip(self._variables, self._means, strict=True)))

@@ -23,9 +23,11 @@ def define(options: flags.FlagValues) -> None:
         "profile": "to search for another machine, the profile that the runtime wrote there",
     }.items():
         flags.DEFINE_string(name, None, description, options)
-    flags.DEFINE_enum("better", None, ["higher", "lower"], "which scores are better", options)
+    flags.DEFINE_enum(
+        "better", None, ["higher", "lower"], "a check on which way scores run", options
+    )
     flags.DEFINE_float("max-loss", None, "how much worse the score may get", flag_values=options)
-    flags.DEFINE_float("minutes", 30, "for the search", flag_values=options)
+    flags.DEFINE_float("minutes", 30, "for the search, without the report", flag_values=options)
     flags.DEFINE_enum("goal", "speed", ["speed", "size"], "what to search for", options)
     flags.DEFINE_integer("batch", 1, "the examples in one call", flag_values=options)
     flags.DEFINE_integer("seed", 0, "of the order of the data", flag_values=options)
@@ -59,7 +61,7 @@ def execute(options: flags.FlagValues, model_file: str) -> None:
         scores["evaluate"],
         test=scores.get("test"),
         max_loss=options["max-loss"].value,
-        higher_is_better=options.better == "higher",
+        higher_is_better=options.better and options.better == "higher",
         profile=options.profile and _path(options.profile),
         folder=out,
         **{name: options[name].value for name in ("minutes", "goal", "batch", "seed")},
@@ -87,8 +89,6 @@ def _checked(options: flags.FlagValues, source: Path) -> Path:
         raise ValueError(
             "--evaluate takes the place of --valid, --test and --metric; give one kind."
         )
-    if (options.evaluate or (options.metric or "loss") != "loss") and not options.better:
-        raise ValueError("Say which scores are better, with --better higher or --better lower.")
     if os.path.realpath(source) == os.path.realpath(out / _KERAS_FILE):
         raise ValueError(f"The result would replace {source}; choose another --out.")
     return out

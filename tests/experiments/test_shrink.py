@@ -56,7 +56,7 @@ def test_a_file_of_the_user_s_scores_and_inputs_alone_train(given, tmp_path):
         "def evaluate(model):\n"
         "    return {'closeness': -np.mean(np.abs(model(data['x']) - data['y']))}\n"
     )
-    shrink("--data", "inputs.npz", "--evaluate", "score.py", "--better", "higher")
+    shrink("--data", "inputs.npz", "--evaluate", "score.py")
     metric = json.loads((tmp_path / "out/report.json").read_text())["arms"][1]["metric"]
     assert metric["name"] == "closeness" and -0.03 <= metric["valid"] < 0
 
@@ -67,7 +67,7 @@ def test_a_file_of_the_user_s_scores_and_inputs_alone_train(given, tmp_path):
         ([], None, "Give --data"),
         (["--data", "data.npz"], None, "--valid or --evaluate"),
         ([*SCORED, "--evaluate", "score.py"], None, "takes the place"),
-        ([*SCORED, "--metric", "mae"], None, "--better higher"),
+        ([*SCORED, "--metric", "mae", "--better", "higher"], None, "lower is better"),
         ([*SCORED, "--metric", "mea", "--better", "lower"], None, "did you mean 'mae'"),
         (["--data", "none.npz", "--valid", "data.npz"], None, "Cannot read none.npz"),
         (["--data", "data.npz", "--evaluate", "none.py", "--better", "lower"], None, "none.py"),

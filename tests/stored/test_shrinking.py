@@ -40,7 +40,7 @@ def test_a_stored_search_resumes_with_its_best_model(folder, tmp_path, monkeypat
 
     def evaluate(model):
         calls.append(model)
-        if len(calls) == 4:  # After the given model, its int8 file, and the stored best.
+        if len(calls) == 4:  # After the given model, the stored best, and a damaged model.
             raise KeyboardInterrupt
         return error(model)
 

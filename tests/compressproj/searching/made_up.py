@@ -1,11 +1,11 @@
 """A clock and a machine that are the same everywhere, and a model with units to spare."""
 
-import itertools
 import types
 
 import keras
 import numpy as np
 
+from compressproj.core import deadline
 from compressproj.searching import clock, tuning
 from tests.helpers import normal
 
@@ -38,9 +38,14 @@ def profile(blocks=1.0):
 
 
 def tick(monkeypatch, seconds=0.1):
-    """Each look at the clock takes that long, and nothing else takes any time."""
-    ticks = itertools.count()
-    fake = types.SimpleNamespace(monotonic=lambda: seconds * next(ticks))
+    """Each look at the clock takes that long, but for a deadline's. Add to `now` for more."""
+
+    def monotonic():
+        fake.now += seconds
+        return fake.now
+
+    fake = types.SimpleNamespace(now=0.0, monotonic=monotonic)
+    monkeypatch.setattr(deadline, "time", types.SimpleNamespace(monotonic=lambda: fake.now))
     monkeypatch.setattr(clock, "time", fake)
     monkeypatch.setattr(tuning, "time", fake)
     return fake

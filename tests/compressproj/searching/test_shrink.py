@@ -52,7 +52,7 @@ def test_the_file_is_cheaper_and_within_max_loss(recurrent, options, rng, rt, cl
     assert size_of(result, tmp_path) < 0.6 * int8_size(model, tmp_path)
     assert evaluate(rt.load(tmp_path / "result.cprt")) == pytest.approx(result.lost, rel=1e-6)
     assert result.lost <= 0.05 and result.test_lost == pytest.approx(2 * result.lost)
-    assert len(tested) == 2 and tested[0] is model
+    assert len(tested) == 3 and tested[0] is model
     assert evaluate(result.model) < 0.06
     assert [layer.name for layer in result.model.layers] == ["hidden", "head"]
     assert_close(model.get_weights(), before, 0)
@@ -65,7 +65,8 @@ def test_if_even_int8_loses_too_much_the_answer_is_the_given_model(task, tmp_pat
         return float(np.array_equal(other(x), model(x)) and other is model)
 
     result = cp.shrink(model, x, is_exact, max_loss=0.5, higher_is_better=True, minutes=0.05)
-    assert "as given, since no exported file" in result.reason and result.lost == 0
+    assert "as given, since no exported file" in result.reason and result.lost == 1
+    assert "in float32" in str(result)
     assert_close(result.model(x), model(x), 0)
     result.export(tmp_path / "given.cprt")
     assert_close(rt.load(tmp_path / "given.cprt")(x), model(x))
@@ -93,7 +94,7 @@ def test_ctrl_c_gives_the_best_so_far_and_a_folder_goes_on_from_there(task, tmp_
 
     def interrupted(other):
         calls.append(other)
-        if len(calls) == 4:
+        if len(calls) == 6:  # The model, its file, two damaged ones, and one step came before.
             raise KeyboardInterrupt
         return evaluate(other)
 
@@ -191,6 +192,7 @@ def test_other_kinds_of_model_and_a_generator_of_ragged_batches(name, rng, rt, t
         ({"goal": "sped"}, "did you mean 'speed'"),
         ({"batch": 0}, "batch must be"),
         ({"test": [1]}, "test must be a function"),
+        ({"higher_is_better": "lower"}, "must be True, False or None"),
         ({"profile": "none.json"}, "none.json is not a file"),
         ({"profile": made_up.profile(), "goal": "size"}, "no bearing"),
         ({"data": np.zeros((0, 5, 32))}, "count of examples"),
@@ -202,7 +204,7 @@ def test_other_kinds_of_model_and_a_generator_of_ragged_batches(name, rng, rt, t
     ],
 )
 def test_bad_arguments_are_refused(task, options, message):
-    given = dict(zip(["model", "data", "evaluate"], task, strict=True))
+    given = dict(zip(["model", "data", "evaluate", "max_loss"], [*task, 0.1], strict=True))
     with pytest.raises(ValueError, match=message):
         cp.shrink(**given | {"goal": "speed" if "profile" in options else "size"} | options)
 
@@ -210,7 +212,7 @@ def test_bad_arguments_are_refused(task, options, message):
 def test_a_stateful_model_is_refused_and_unused_targets_are_named(task):
     lstm = keras.layers.LSTM(4, stateful=True, name="memory")
     with pytest.raises(ValueError, match="memory is stateful"):
-        cp.shrink(keras.Sequential([keras.Input((5, 32), batch_size=2), lstm]), *task[1:])
+        cp.shrink(keras.Sequential([keras.Input((5, 32), 2), lstm]), *task[1:], max_loss=1)
     model, x, evaluate = task
     with pytest.warns(UserWarning, match="has no loss"):
-        cp.shrink(model, (x, x[..., :4]), evaluate, minutes=0.001, goal="size")
+        cp.shrink(model, (x, x[..., :4]), evaluate, max_loss=0.1, minutes=0.001, goal="size")

@@ -17,7 +17,7 @@ from compressproj.searching.stepping import Move, Step, Stepper, Version
 from compressproj.searching.tuning import Tuner
 from compressproj.shipping.running import RuntimeFile
 from compressproj.structures.objective import Gram, Objective
-from compressproj.training.distilling import Teacher
+from compressproj.training.teacher import Teacher
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close, normal, python, sparsity
 
