@@ -1,12 +1,14 @@
 """Convert, then check: a converted model must compute what its original does.
 
-The check runs both on one tiny batch, and names the first layer that differs. It must never turn
+The check runs both on a tiny batch, and names the first layer that differs. It must never turn
 away a valid model. So it is skipped where no input can be made, and it allows any difference that
 the original also shows when its seeds move on and its weights change in their last digits.
 """
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import random
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,12 +20,14 @@ from keras.layers import Layer
 
 from compressproj.backend import tracing
 from compressproj.layers.weight import Weight
-from compressproj.models import batches, comparing, internals, samples, signatures, tree
+from compressproj.models import batches, comparing, internals, nests, samples, signatures, tree
 from compressproj.models.nests import Nest
 from compressproj.models.recording import Call, CallError, record, record_run
 
 # Values are what some variables hold during one run.
 Values = Sequence[tuple[keras.Variable, tf.Tensor | np.ndarray]]
+
+_LENGTHS_CHECKED = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +47,37 @@ class Answer:
 
         With `specs` the batch has just their shapes. Without them, a long sequence is cut short.
         """
+        return next(cls._each(model, sample, values, specs), None)
+
+    @classmethod
+    def at_several_lengths(
+        cls, model: Layer, sample: Nest, values: Values, specs: Nest
+    ) -> list["Answer"]:
+        """On the sample, at the declared length, and at others that `specs` allow."""
+        count = _LENGTHS_CHECKED + (sample is not None)
+        return list(itertools.islice(cls._each(model, sample, values, specs), count))
+
+    @classmethod
+    def _each(cls, model: Layer, sample: Nest, values: Values, specs: Nest) -> Iterator["Answer"]:
+        """One for each shape of an example. Steps that a layer uses up entirely are too few."""
+        seen, hollow = [], []
         for inputs in _batches(model, sample, specs):
-            with contextlib.suppress(Exception):  # Any fault here is the batch's.
-                outputs = run(model, inputs, values)
-                if comparing.is_finite(outputs):
-                    return cls(model, values, inputs, outputs)
-        return None
+            shapes = [tuple(x.shape[1:]) for x in keras.tree.flatten(inputs) if x is not None]
+            if shapes in seen:
+                continue
+            try:
+                outputs, made = record_run(model, functools.partial(run, model, inputs, values))
+            except CallError:  # Any fault here is the batch's.
+                continue
+            tensors = nests.leaves([(c.arguments, c.outputs) for c in made], tf.Tensor)
+            is_hollow = any(0 in x.shape for x in tensors)
+            del made, tensors
+            if comparing.is_finite(outputs) and is_hollow:
+                hollow = [cls(model, values, inputs, outputs)]
+            elif comparing.is_finite(outputs):
+                seen.append(shapes)
+                yield cls(model, values, inputs, outputs)
+        yield from () if seen else hollow  # The model has an empty tensor at every length.
 
     def deviation(self, found: Nest, masks: bool = True) -> float | None:
         """How far `found` is from the outputs, or None if rounding and chance explain that."""
@@ -207,14 +236,18 @@ def _call(model: Layer, inputs: Nest, training: bool = False) -> Nest:
 def _batches(model: Layer, sample: Nest, specs: Nest) -> Iterator[Nest]:
     if not tf.executing_eagerly():
         return
-    guesses = signatures.guessed_specs(model) if specs is None else [specs]
-    if sample is not None:
-        for inputs in samples.few_then_all(_runnable(model, batches.first(model, sample))):
+    if (first := batches.first(model, sample)) is not None:
+        for inputs in samples.few_then_all(_runnable(model, first)):
             if specs is None or signatures.fit(inputs, specs):
                 yield inputs
+    guesses = signatures.guessed_specs(model) if specs is None else [specs]
+    layers = internals.all_layers(model)
+    if specs is not None and (first is not None or signatures.declared_specs(model) is not None):
+        own = signatures.input_specs(model, first)  # `specs` may have freed its length.
+        if own != specs and signatures.fit(own, specs):
+            yield from (x for x in samples.seeded(own, layers) if signatures.fit(x, specs))
     for guess in guesses:
-        for inputs in samples.seeded(guess, internals.all_layers(model), shorten=specs is None):
-            yield inputs
+        yield from samples.seeded(guess, layers, shorten=specs is None)
 
 
 def _runnable(model: Layer, batch: Nest) -> Nest:

@@ -40,7 +40,7 @@ class Graph:
         """The graph for inputs of `specs`. With `streaming` they are chunks of a sequence.
 
         A user's `call` may act otherwise on symbolic tensors than on real ones. So a trace of one
-        is kept only if it gives the model's outputs on `sample`, or on a seeded batch.
+        is kept only if it gives the model's outputs on `sample` and on seeded batches.
         Raises `CallError` if a layer cannot be called in any TensorFlow graph.
         """
 
@@ -51,11 +51,11 @@ class Graph:
         graph, suspects = traced(), _users_classes(model)
         if not suspects or any(node.operation is model for node in graph.nodes):
             return graph
-        if answer := checking.Answer.of(model, sample, specs=specs):
-            if graph._gives(answer):
+        if answers := checking.Answer.at_several_lengths(model, sample, (), specs):
+            if graph._gives(answers):
                 return graph
             for suspect in suspects:
-                if suspect is not type(model) and (graph := traced([suspect]))._gives(answer):
+                if suspect is not type(model) and (graph := traced([suspect]))._gives(answers):
                     return graph
         return traced([type(model)])
 
@@ -116,13 +116,13 @@ class Graph:
     def _below(self, node: Node, path: str) -> str:
         return path if node.operation is self.model else f"{node.path}/{path}"
 
-    def _gives(self, answer: checking.Answer) -> bool:
+    def _gives(self, answers: list[checking.Answer]) -> bool:
         try:
             with checking.without_effect(self.model):
-                found = self.run(answer.inputs)
-        except Exception:  # The model took this batch, so any fault is the trace's.
+                found = [self.run(answer.inputs) for answer in answers]
+        except Exception:  # The model took these batches, so any fault is the trace's.
             return False
-        return answer.deviation(found) is None
+        return all(a.deviation(y) is None for a, y in zip(answers, found, strict=True))
 
 
 def _recorded(node: Node, inputs: list[tf.Tensor]) -> list[Call]:

@@ -12,7 +12,10 @@ from numpy.typing import ArrayLike
 from compressproj.models.nests import Nest
 
 ROWS = 3  # One row is whole, one is padded at its end, and one at its start.
-_SHORT, _LONG = 6, 40  # A size that is not fixed gets these. Pooling may need the longer.
+# A size that is not fixed gets these. Convolutions and pooling may need the longer ones.
+_LENGTHS = 6, 11, 40, 256, 2001
+_LONG = 40  # A fixed length above this may be cut.
+_MOST_FREE = 256 * 256  # The most positions that the free sizes of one example may make.
 _MOST_NUMBERS = 2**24  # No made-up input holds more.
 
 _map = keras.tree.map_structure
@@ -50,13 +53,16 @@ def seeded(specs: Nest, layers: Sequence[Layer], *, shorten: bool = False) -> It
     even where `specs` fixes their length.
     """
     maker, seen = _Maker(layers), []
-    for unknown, cut in [(_SHORT, shorten), (_SHORT, False), (_LONG, False)]:
-        shapes = [_shape(spec, unknown, cut, maker.reads_ids) for spec in keras.tree.flatten(specs)]
-        if shapes in seen or max(map(math.prod, shapes), default=0) > _MOST_NUMBERS:
+    flat = keras.tree.flatten(specs)
+    free = max((list(spec.shape[1:]).count(None) for spec in flat), default=0)
+    for unknown, cut in [(_LENGTHS[0], shorten), *((length, False) for length in _LENGTHS)]:
+        shapes = [_shape(spec, unknown, cut, maker.reads_ids) for spec in flat]
+        numbers = max(map(math.prod, shapes), default=0)
+        if shapes in seen or numbers > _MOST_NUMBERS or unknown**free > _MOST_FREE:
             continue
         seen.append(shapes)
         for ids in (True, False) if maker.reads_ids else (False, True):
-            pairs = zip(keras.tree.flatten(specs), shapes, strict=True)
+            pairs = zip(flat, shapes, strict=True)
             made = [maker.tensor(spec, shape, ids) for spec, shape in pairs]
             yield keras.tree.pack_sequence_as(specs, made)
 

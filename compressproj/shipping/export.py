@@ -35,7 +35,7 @@ _UNROUNDED = (
 def export(
     model: Layer,
     path: str | os.PathLike[str],
-    format: str = "saved_model",
+    format: str | None = None,
     *,
     streaming: bool = False,
     steps: int | None = None,
@@ -53,20 +53,22 @@ def export(
     Args:
         model: A built Keras 3 model or layer, which does not change.
         path: The file to write, or the folder for a SavedModel.
-        format: `"runtime"`, `"onnx"`, `"tflite"` or `"saved_model"`.
+        format: `"runtime"`, `"onnx"`, `"tflite"` or `"saved_model"`. Without one, the suffix of
+            `path` chooses: `.cprt`, `.onnx` or `.tflite`, and any other gives a SavedModel.
         streaming: Whether the export runs a sequence chunk by chunk. For the runtime, this only
             refuses a model that cannot stream. The other formats need it for a stateful model.
         steps: A fixed number of steps in each chunk, so that a streaming TFLite file or SavedModel
             needs no loop.
         quantize: `"int8"` stores and multiplies in 8 bits the matrices for which that is safe, for
             the runtime or TFLite. A `sample` of real inputs shows that for more of them.
-        sample: A batch of inputs. A subclassed model or a single layer needs one, since it does
-            not declare its inputs. The check and `tolerance` use it too.
+        sample: Typical inputs, in any form that `cp.compress` takes. A subclassed model or a single
+            layer needs some, since it does not declare its inputs. The check and int8 use them too.
         tolerance: A matrix stays in float32 if its rounding alone gives the outputs a larger error
             than this, as a share of what varies in them. All together may give twice that. The
             default is 0.05, and `math.inf` rounds without measuring.
-        check: Whether to run the export before it is written, on a few rows of `sample` or of
-            seeded inputs, and compare its outputs with those of `model`.
+        check: Whether to run the export before it is written, and compare its outputs with those
+            of `model`: on a few rows of `sample`, and on seeded inputs of the declared length and
+            of others.
 
     Raises:
         ValueError: If the options do not fit the format, a needed `sample` is missing, or `path`
@@ -77,13 +79,13 @@ def export(
 
     Examples:
         >>> model = keras.Sequential([keras.Input((16,)), cp.ProjectionLayer(4, cp.Pruned(0.5))])
-        >>> cp.export(model, "model.cprt", format="runtime")
+        >>> cp.export(model, "model.cprt")
         >>> x = np.ones((2, 16), "float32")
         >>> np.allclose(rt.load("model.cprt")(x), model(x), atol=1e-5)
         True
     """
     tree.check_model(model)
-    kind = _FORMATS[one_of("format", format, _FORMATS)]
+    kind = _chosen(format, Path(path))
     if quantize is not None and one_of("quantize", quantize, ["int8"]) and not kind.QUANTIZES:
         raise ValueError("quantize='int8' needs format='tflite' or 'runtime'.")
     if tolerance is not None:
@@ -96,7 +98,7 @@ def export(
         )
     if not kind.may_replace(Path(path)):
         raise ValueError(
-            f"{Path(path)} holds something other than a {format} export; choose another path."
+            f"{Path(path)} holds something other than a {kind.NAME} export; choose another path."
         )
     batches = None if sample is None else Batches(model, sample)
     first = batches and batches.first()
@@ -124,6 +126,20 @@ def export(
         check=check,
     )
     kind(request).write(Path(path))
+
+
+def _chosen(format: str | None, path: Path) -> type[Format]:
+    named = next((kind for kind in _FORMATS.values() if path.suffix.lower() == kind.SUFFIX), None)
+    if format is None:
+        return named or SavedModel
+    kind = _FORMATS[one_of("format", format, _FORMATS)]
+    if named and named is not kind:
+        warnings.warn(
+            f"{path.name} will hold a {format} export, although its suffix says {named.NAME}; "
+            "leave out format, or change the suffix.",
+            stacklevel=3,
+        )
+    return kind
 
 
 def _check_tolerance(tolerance: float, applies: bool) -> None:

@@ -39,22 +39,23 @@ class Request:
     rounded: dict[str, bool]  # For each layer that rounds its weights: are its inputs rounded?
     check: bool
 
-    def answer(self, specs: Nest) -> checking.Answer | None:
-        """What the export must give for some inputs of `specs`, unless the check is off.
+    def answers(self, specs: Nest) -> list[checking.Answer]:
+        """What the export must give for inputs of `specs` at some lengths, unless the check is off.
 
         An export begins from zeros, whatever a stateful layer is carrying.
         """
         if not self.check:
-            return None
+            return []
         carried = [getattr(layer, "states", None) for _, layer in tree.walk(self.model)]
         zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in nests.leaves(carried, keras.Variable)]
-        return checking.Answer.of(self.model, self.sample, zeros, specs)
+        return checking.Answer.at_several_lengths(self.model, self.sample, zeros, specs)
 
 
 class Format(abc.ABC):
     """One export. The constructor refuses a model that the format cannot hold."""
 
     NAME: ClassVar[str]
+    SUFFIX: ClassVar[str | None] = None
     QUANTIZES: ClassVar[bool] = False
 
     def __init__(self, request: Request) -> None:

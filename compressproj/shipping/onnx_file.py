@@ -2,9 +2,11 @@
 
 import importlib.util
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from compressproj.models import checking
 from compressproj.shipping import streaming
 from compressproj.shipping.formats import Request, require_stateless
 from compressproj.shipping.program.operations import Program
@@ -13,7 +15,7 @@ from compressproj.shipping.serving import by_name
 
 
 class Onnx(ProgramFormat):
-    NAME = "onnx"
+    NAME, SUFFIX = "onnx", ".onnx"
     FOLDS_TABLES = False  # The fused operators take the input kernel themselves.
 
     def __init__(self, request: Request) -> None:
@@ -45,7 +47,16 @@ class Onnx(ProgramFormat):
             import onnxruntime
         except ImportError:
             return None
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # It would also print each error that it raises.
+        try:
+            session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            return self._run(session, inputs)
+        except Exception as error:  # Its errors share no other base.
+            raise ValueError(checking.one_line(error)) from None
+
+    def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """A stream gets the sequences in two chunks."""
         state = {given.name: given for given in session.get_inputs()}.get("state")
         if state is None:
             return session.run(None, dict(zip(self.input_names(), inputs, strict=True)))

@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.core import files
-from compressproj.models import checking, comparing, internals, nests
+from compressproj.models import checking, comparing, internals, nests, signatures
 from compressproj.models.graph import Graph
 from compressproj.models.nests import Nest
 from compressproj.models.nodes import Node, Value
 from compressproj.shipping import streaming
-from compressproj.shipping.formats import Format, Request
+from compressproj.shipping.formats import Format, Request, first_stateful
 from compressproj.shipping.program.lowering import Lowering, Refusal, input_tensor
 from compressproj.shipping.program.operations import Port, Program
 from compressproj.shipping.program.simplifying import simplified
@@ -39,7 +39,6 @@ class ProgramFormat(Format):
                 break
         else:
             self._lower(last)
-        self.program = self._program(by_name(self.graph.outputs, "output"))
 
     @abc.abstractmethod
     def content(self, program: Program) -> bytes:
@@ -47,7 +46,10 @@ class ProgramFormat(Format):
 
     @abc.abstractmethod
     def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-        """The file's outputs on whole sequences, or None if nothing here can run the file."""
+        """The file's outputs on whole sequences, or None if nothing here can run the file.
+
+        Raises `ValueError` if the file refuses the inputs.
+        """
 
     def input_names(self) -> list[str]:
         return list(by_name(self.graph.inputs, "input"))
@@ -57,13 +59,14 @@ class ProgramFormat(Format):
         return "Replace that layer, or use format='tflite' or 'saved_model'"
 
     def write(self, path: Path) -> None:
-        content = self.content(self.program)
         request = self.request
-        if answer := request.answer(self.graph.specs) or request.answer(request.specs):
-            inputs = [np.asarray(x) for x in keras.tree.flatten(answer.inputs)]
-            found = self.results(content, inputs)
-            if found is not None and (off := answer.deviation(found, masks=False)) is not None:
-                self._refuse_first_difference(answer, inputs, off)
+        try:
+            content = self._checked_content()
+        except ValueError:
+            if self.graph.specs == request.specs or request.streaming or first_stateful(self.graph):
+                raise
+            self._lower(request.specs)  # It may be right at the declared length alone.
+            content = self._checked_content()
         if request.int8:
             content = self.in_int8()
         with files.replacing(path) as draft:
@@ -76,6 +79,25 @@ class ProgramFormat(Format):
     def require_stream(self) -> None:
         if obstacle := self.program.first_obstacle():
             raise streaming.refusal(obstacle[0], f"it {obstacle[1]}")
+
+    def _checked_content(self) -> bytes:
+        """The file must run the longest batch that the model declares. It may refuse others."""
+        content, answers = self.content(self.program), self.request.answers(self.graph.specs)
+        batches = [[np.asarray(x) for x in keras.tree.flatten(each.inputs)] for each in answers]
+        specs = keras.tree.flatten(self.request.specs)
+        fitting = [x for x in batches if signatures.fit(x, specs)] or batches
+        needed = max(fitting, key=lambda batch: sum(x[:1].size for x in batch), default=None)
+        for answer, inputs in zip(answers, batches, strict=True):
+            try:
+                found = self.results(content, inputs)
+            except ValueError as error:
+                if inputs is not needed:
+                    continue
+                model = self.graph.model
+                raise self.refusal(model.name, model, f"it does not run ({error})") from None
+            if found is not None and (off := answer.deviation(found, masks=False)) is not None:
+                self._refuse_first_difference(answer, inputs, off)
+        return content
 
     def _specs_to_try(self) -> Iterator[Nest]:
         """All lengths free; then all but those of one step, such as a speaker's id; then none.
@@ -112,6 +134,7 @@ class ProgramFormat(Format):
             raise self.refusal(model.name, model, str(fault)) from None
         except Refusal as refusal:
             raise self.refusal(refusal.node.path, refusal.node.operation, refusal.reason) from None
+        self.program = self._program(by_name(self.graph.outputs, "output"))
 
     def _program(self, outputs: dict[str, Value]) -> Program:
         declared = keras.tree.flatten(self.request.specs)

@@ -1,10 +1,12 @@
 """The export for compressproj's own runtime."""
 
+import re
 from collections.abc import Sequence
 
 import keras
 import numpy as np
 
+from compressproj.models import signatures
 from compressproj.models.nests import Nest
 from compressproj.shipping import runtime_int8
 from compressproj.shipping.formats import Request, first_stateful
@@ -12,9 +14,11 @@ from compressproj.shipping.program import file
 from compressproj.shipping.program.operations import Program
 from compressproj.shipping.program_format import ProgramFormat
 
+_MADE_UP_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
+
 
 class Runtime(ProgramFormat):
-    NAME = "runtime"
+    NAME, SUFFIX = "runtime", ".cprt"
     FOLDS_TABLES = QUANTIZES = True
 
     def __init__(self, request: Request) -> None:
@@ -24,10 +28,11 @@ class Runtime(ProgramFormat):
 
     def input_names(self) -> list[str]:
         """Keras' own, where the model has named inputs."""
-        model = self.request.model
-        if isinstance(model, keras.Function):
-            return [x.name for x in keras.tree.flatten(model.input)]
-        return super().input_names()
+        declared = signatures.declared_inputs(self.request.model)
+        is_sequential = isinstance(self.request.model, keras.Sequential)
+        if declared is None or (is_sequential and _MADE_UP_NAME.fullmatch(declared.name)):
+            return super().input_names()
+        return [x.name for x in keras.tree.flatten(declared)]
 
     def content(self, program: Program) -> bytes:
         own = program.outputs is self.program.outputs
@@ -39,12 +44,8 @@ class Runtime(ProgramFormat):
             import compressproj_runtime
         except ImportError:  # It was installed without a compiler.
             return None
-        try:
-            model = compressproj_runtime.load(content)
-            return keras.tree.flatten(model(keras.tree.pack_sequence_as(self.graph.inputs, inputs)))
-        except ValueError as error:
-            frozen = self.request.frozen
-            raise self.refusal(frozen.name, frozen, f"it does not run ({error})") from None
+        model = compressproj_runtime.load(content)
+        return keras.tree.flatten(model(keras.tree.pack_sequence_as(self.graph.inputs, inputs)))
 
     def in_int8(self) -> bytes:
         return self.content(runtime_int8.quantized(self.program, self.request))

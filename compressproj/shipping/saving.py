@@ -1,14 +1,18 @@
 """One compact file: Keras' own format, written atomically and checked when it is read."""
 
 import contextlib
+import copy
 import json
 import os
+import re
+import shutil
+import tempfile
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import keras
 import tensorflow as tf
@@ -28,6 +32,10 @@ from compressproj.training import shortfalls
 FORMAT = 1
 MAX_BYTES, MAX_CONFIG_BYTES = 64_000_000_000, 250_000_000  # Both count unpacked bytes.
 _STAMP = "compressproj.json"
+# Until its version 3.6, Keras wrote names for two initializers that it no longer reads.
+_OLD_NAME = re.compile(
+    rb'("module": "keras\.initializers", "class_name": "(?:Orthogonal|Identity))Initializer"'
+)
 
 
 def save(model: Layer, path: str | os.PathLike[str], *, quantize: str | None = None) -> None:
@@ -122,7 +130,7 @@ def load(
     _check_archive(file)
     plugins.load()  # Plugins register their layers with Keras.
     try:
-        with file.open("rb") as stream, initial.skipped():
+        with _with_current_names(file) as stream, initial.skipped():
             return _read(stream, custom_objects, safe_mode)
     except (MemoryError, tf.errors.ResourceExhaustedError):
         raise ValueError(
@@ -146,7 +154,26 @@ def load_compiled(path: str | os.PathLike[str]) -> Layer:
     return model
 
 
-def _read(stream: BinaryIO, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Layer:
+@contextlib.contextmanager
+def _with_current_names(file: Path) -> Iterator[IO[bytes]]:
+    """The file, or a temporary copy if its config has a name that Keras has since changed."""
+    with zipfile.ZipFile(file) as old:
+        config, changes = _OLD_NAME.subn(rb'\1"', old.read("config.json"))
+        with tempfile.TemporaryFile() if changes else file.open("rb") as stream:
+            if changes:
+                _copy_with_config(old, stream, config)
+            yield stream
+
+
+def _copy_with_config(old: zipfile.ZipFile, stream: IO[bytes], config: bytes) -> None:
+    with zipfile.ZipFile(stream, "w") as new:
+        new.writestr("config.json", config)
+        for member in (each for each in old.infolist() if each.filename != "config.json"):
+            with old.open(member) as source, new.open(copy.copy(member), "w") as target:
+                shutil.copyfileobj(source, target)
+
+
+def _read(stream: IO[bytes], custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Layer:
     # The public load_model insists on a file name's suffix, and unpacks large files beside them.
     return saving_lib.load_model(stream, custom_objects, compile=False, safe_mode=safe_mode)
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -19,7 +20,7 @@ from compressproj.shipping.streaming import chunk_specs
 
 
 class ServedFormat(Format):
-    """An export of `graph`, through the function `served`. It must give the `answer`, if any."""
+    """An export of `graph`, through the function `served`. It must give the `answers`."""
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -31,7 +32,8 @@ class ServedFormat(Format):
         else:
             require_stateless(self.graph)
             self.served = Served(request.frozen, self.graph.run, specs)
-        self.answer = self._answer_in_whole_chunks() if request.steps else request.answer(specs)
+        self.answers = self._answers_in_whole_chunks() if request.steps else request.answers(specs)
+        self._tried = next(iter(self.answers), None)  # After a fault, this is the one that failed.
         for _, layer in self.graph.layers:
             if request.steps and isinstance(layer, StructuredLayer) and hasattr(layer, "unroll"):
                 layer.unroll = True  # From here on, only chunks of that length are traced.
@@ -52,18 +54,19 @@ class ServedFormat(Format):
 
     def fault(self, opened: Callable[[], Sequence[Signature]], allowed: float = 0) -> str | None:
         """What is wrong with the signatures that `opened` gives, beyond an `allowed` deviation."""
-        if (answer := self.answer) is None:
-            return None
-        try:
-            with checking.seeds_kept():
-                results = [self.served.call(one, answer.inputs, answer.outputs) for one in opened()]
-        except (ValueError, RuntimeError, LookupError, tf.errors.OpError) as error:
-            return f"it does not run ({checking.one_line(error)})"
-        for found in results:
-            if comparing.deviation(found, answer.outputs) <= allowed:
-                continue
-            if (off := answer.deviation(found, masks=False)) is not None:
-                return comparing.describe(off)
+        opened = functools.cache(opened)
+        for answer in self.answers:
+            self._tried = answer
+            try:
+                with checking.seeds_kept():
+                    results = [self.served.call(s, answer.inputs, answer.outputs) for s in opened()]
+            except (ValueError, RuntimeError, LookupError, tf.errors.OpError) as error:
+                return f"it does not run ({checking.one_line(error)})"
+            for found in results:
+                if comparing.deviation(found, answer.outputs) <= allowed:
+                    continue
+                if (off := answer.deviation(found, masks=False)) is not None:
+                    return comparing.describe(off)
         return None
 
     def refuse(self, fault: str) -> NoReturn:
@@ -74,22 +77,21 @@ class ServedFormat(Format):
                 raise self.refusal(node.path, node.operation, fault) from None
         raise self.refusal(model.name, model, fault) from None
 
-    def _answer_in_whole_chunks(self) -> checking.Answer | None:
-        """On three chunks, or else on the length that the model declares if that is some more."""
+    def _answers_in_whole_chunks(self) -> list[checking.Answer]:
+        """On three chunks, and on the length that the model declares if chunks can fill that."""
         request, steps = self.request, self.request.steps or 1
-        declared = keras.tree.flatten(request.specs)[0].shape[1]
-        answer = request.answer(chunk_specs(request.specs, 3 * steps))
-        return answer or (
-            request.answer(request.specs) if declared and declared % steps == 0 else None
-        )
+        declared = keras.tree.flatten(request.specs)[0].shape[1] or 0
+        lengths = [3 * steps, *[declared] * (declared > 0 and declared % steps == 0)]
+        shapes = [chunk_specs(request.specs, length) for length in dict.fromkeys(lengths)]
+        return [answer for specs in shapes for answer in request.answers(specs)]
 
     def _examples(self) -> dict[Node, Call]:
         """What each node is given and gives on the answer's batch, where that is known."""
         examples: dict[Node, Call] = {}
-        if self.answer is None:
+        if self._tried is None:
             return examples
         with contextlib.suppress(Exception), checking.without_effect(self.graph.model):
-            for node, calls in self.graph.record(self.answer.inputs).items():
+            for node, calls in self.graph.record(self._tried.inputs).items():
                 same_calls = len(calls) == len(node.calls)  # A loop is traced only once.
                 examples |= zip(node.calls, calls, strict=True) if same_calls else {node: calls[-1]}
         return examples

@@ -25,7 +25,7 @@ _FEWEST_ROUNDED = 1024  # The converter leaves a tensor of fewer weights in floa
 
 
 class TFLite(ServedFormat):
-    NAME = "tflite"
+    NAME, SUFFIX = "tflite", ".tflite"
     QUANTIZES = True
     stored = staticmethod(forms.for_tflite)
 

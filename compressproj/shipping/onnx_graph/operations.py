@@ -88,6 +88,7 @@ def _(operation: op.Multiply, n: Nodes, x: Name) -> Name:
 @written.register
 def _(operation: op.Lookup, n: Nodes, ids: Name) -> Name:
     rows = n("Gather", operation.table.in_full(), n("Cast", ids, to=onnx.TensorProto.INT64))
+    n.nodes[-1].name = n.new_name(operation.name)  # An error for an unknown id then names it.
     return n.rows(rows, operation.results[0].width)
 
 

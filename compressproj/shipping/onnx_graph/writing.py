@@ -10,6 +10,7 @@ from compressproj.shipping.onnx_graph import operations, recurrent
 from compressproj.shipping.onnx_graph.nodes import Name, Nodes, NotInOnnx
 from compressproj.shipping.program import operations as op
 from compressproj.shipping.program.operations import LINEAR, Operation, Port, Program, Value
+from compressproj.shipping.program.tensors import MOST_WIDTH
 
 OPSET, IR_VERSION = 18, 8  # ONNX Runtime has read these since its version 1.14.
 
@@ -38,7 +39,7 @@ class _Writer:
         program, n = self._program, self._n
         for port in program.inputs:
             rows = [0, 0 if port.value.sequence else 1, port.value.width]
-            x = port.name if port.dtype == "float32" else n.floats(port.name)
+            x = self._as_floats(port)
             is_shaped = port.value.sequence and len(port.shape) == 1
             self._names[port.value] = x if is_shaped else n("Reshape", x, rows)
         for operation in program.operations:
@@ -65,6 +66,20 @@ class _Writer:
                 helper.make_tensor_value_info("next_state", onnx.TensorProto.FLOAT, shape)
             )
         return helper.make_graph(n.nodes, "model", inputs, outputs, list(n.constants.values()))
+
+    def _as_floats(self, port: Port) -> Name:
+        """A run fails on a whole number that float32 would round, as it does in the runtime."""
+        n = self._n
+        x = port.name if port.dtype == "float32" else n.floats(port.name)
+        lookups = [each for each in self._program.operations if isinstance(each, op.Lookup)]
+        is_ids = any(port.value in lookup.inputs for lookup in lookups)  # Its table is the limit.
+        if port.dtype not in ("int32", "int64", "uint32", "uint64") or is_ids:
+            return x
+        size = n("Abs", n("Cast", port.name, to=onnx.TensorProto.DOUBLE))
+        most = n("Cast", MOST_WIDTH, to=onnx.TensorProto.DOUBLE)
+        zeros = n("Gather", [0.0], n("Cast", n("Greater", size, most), to=onnx.TensorProto.INT64))
+        n.nodes[-1].name = f"{port.name} must hold whole numbers up to {MOST_WIDTH:,}"
+        return n("Add", x, zeros)
 
     def _written(self, operation: Operation) -> Name | Sequence[Name]:
         n, state = self._n, self._state(operation)

@@ -14,6 +14,7 @@ from compressproj.models.graph import Graph
 from compressproj.models.nests import Nest
 from compressproj.models.nodes import Node, Opaque, Value, WeightNode
 from compressproj.models.recording import CallError
+from compressproj.shipping.program import precision
 from compressproj.shipping.program.matrices import Stages
 from compressproj.shipping.program.operations import Value as ProgramValue
 from compressproj.shipping.program.tensors import Builder, Tensor, Unsupported
@@ -53,6 +54,8 @@ def lower_call(operation: keras.Operation, *positional: Nest, **named: Nest) -> 
     rule = next((_RULES[cls] for cls in type(operation).__mro__ if cls in _RULES), None)
     if rule is None:
         raise Unsupported(f"this format has no {type(operation).__name__}")
+    if getattr(operation, "compute_dtype", None) == "float64":
+        raise Unsupported(precision.NO_FLOAT64)
     if getattr(operation, "quantization_mode", None):
         raise Unsupported("Keras has quantized it")
     if named.pop("training", None):
@@ -80,6 +83,8 @@ def input_tensor(builder: Builder, spec: tf.TypeSpec) -> Tensor:
     kinds = (spec.dtype.is_floating, spec.dtype.is_integer, spec.dtype.is_bool)
     if not isinstance(spec, tf.TensorSpec) or not any(kinds) or not spec.shape.rank:
         raise Unsupported(f"it takes {spec}, and not a dense batch of numbers")
+    if spec.dtype == tf.float64:
+        raise Unsupported("it takes float64, and this format has only float32")
     timed = spec.shape.rank > 1 and spec.shape[1] is None
     features = spec.shape[1 + timed :]
     if not features.is_fully_defined():
@@ -131,7 +136,10 @@ class Lowering:
         if not any(isinstance(x, Tensor) for x in given):  # It computes with weights alone.
             return keras.tree.map_structure(np.asarray, node.run([tf.constant(x) for x in given]))
         positional, named = self.tensors(node.arguments)
-        return lower_call(node.operation, *positional, **named)
+        builder = nests.leaves(given, Tensor)[0].builder
+        before = len(builder.operations)
+        results = lower_call(node.operation, *positional, **named)
+        return precision.kept(node, (positional, named), results, builder.operations[before:])
 
     def _store(self, node: Node, results: Nest) -> None:
         pairs = zip(keras.tree.flatten(node.outputs), keras.tree.flatten(results), strict=True)

@@ -44,6 +44,13 @@ def test_an_lstm_keeps_its_dropout(k, rng):
     assert (new.layers[0].dropout, new.layers[0].recurrent_dropout) == (0.2, 0.3)
 
 
+def test_the_old_hard_sigmoid_exports_in_a_cell_and_outside(k, exported, rng):
+    lstm = k.layers.LSTM(4, recurrent_activation="hard_sigmoid")
+    old = k.Sequential([k.Input((3, 4)), lstm, k.layers.Dense(4, "hard_sigmoid")])
+    x = 4 * normal(rng, 2, 3, 4)
+    assert_close(exported(cp.from_tfmot(old))(x), old(x))
+
+
 def test_a_mask_passes_through_recurrent_layers_and_a_file(k, rng, tmp_path):
     layers = [k.layers.SimpleRNN(4, return_sequences=True), k.layers.SimpleRNN(4)]
     old = k.Sequential([k.Input((None,)), k.layers.Embedding(9, 4, mask_zero=True), *layers])

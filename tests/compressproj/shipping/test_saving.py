@@ -1,4 +1,5 @@
 import json
+import re
 import tracemalloc
 import zipfile
 
@@ -151,3 +152,24 @@ def test_a_subclass_of_a_keras_layer_loads_compressed(rng, tmp_path):
     cp.save(small, tmp_path / "model.keras")
     x = normal(rng, 2, 4)
     assert_close(cp.load(tmp_path / "model.keras")(x), small(x), 0)
+
+
+def test_the_initializers_names_of_early_keras_3_are_read(rng, tmp_path):
+    cells = [
+        keras.layers.LSTM(3, return_sequences=True, name="OrthogonalInitializer"),
+        keras.layers.SimpleRNN(3, recurrent_initializer="identity"),
+    ]
+    model, x = keras.Sequential([keras.Input((5, 4)), *cells]), rng.normal(size=(2, 5, 4))
+    model.save(tmp_path / "new.keras")
+    with zipfile.ZipFile(tmp_path / "new.keras") as new:
+        members = {name: new.read(name) for name in new.namelist()}
+    members["config.json"], count = re.subn(
+        rb'"(Orthogonal|Identity)"', rb'"\1Initializer"', members["config.json"]
+    )
+    assert count == 2
+    with zipfile.ZipFile(tmp_path / "old.keras", "w") as old:
+        for name, content in members.items():
+            old.writestr(name, content)
+    loaded = cp.load(tmp_path / "old.keras")
+    assert_close(loaded(x), model(x))
+    assert loaded.layers[0].name == "OrthogonalInitializer"
