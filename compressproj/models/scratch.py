@@ -21,7 +21,7 @@ class FromWeights(keras.Operation):
 
 
 class Scratch:
-    """`graph` takes what one `call` runs in TensorFlow. `batches` are those it asked the size of."""
+    """`graph` takes what one `call` runs in TensorFlow. The call read the sizes of `batches`."""
 
     def __init__(self) -> None:
         with tf.init_scope():

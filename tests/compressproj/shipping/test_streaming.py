@@ -108,8 +108,8 @@ def test_an_opaque_layer_is_exported_as_a_stream(format, rng, tmp_path):
 
 
 @pytest.mark.parametrize("pooling", [layers.GlobalAveragePooling1D, layers.GlobalMaxPooling1D])
-@pytest.mark.parametrize("width", [1, 2])
-def test_a_pooling_over_time_is_refused_since_it_is_not_carried(pooling, width):
-    model = keras.Sequential([keras.Input((None, width)), pooling(name="pool")])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_pooling_over_time_is_refused_since_it_is_not_carried(pooling, sign):
+    stack = [keras.Input((None, 1)), layers.Rescaling(sign), pooling(name="pool")]
     with pytest.raises(ValueError, match="^pool cannot stream: it reads steps"):
-        stream_of(model)
+        stream_of(keras.Sequential(stack))
