@@ -41,7 +41,8 @@ def _recurrent(
     output = Tensor(x.builder, sequence, (sequence.width,), True, projected.steps)
     final = [Tensor(x.builder, field, (field.width,), False) for field in fields]
     if not layer.return_sequences:
-        output = output.summarised(op.Pick(-1)) if masks else final[0]
+        may_be_zeroed = masks and (state or layer.zero_output_for_mask)
+        output = output.summarised(op.Pick(-1)) if may_be_zeroed else final[0]
     return [output, *final] if layer.return_state else [output]
 
 

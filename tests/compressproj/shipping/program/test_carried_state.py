@@ -100,6 +100,13 @@ def test_an_initial_state_from_an_input_streams_in_onnx(rng, tmp_path):
     assert_close(np.concatenate(outputs, 1), model([h, x]), 1e-4)
 
 
+def test_an_empty_chunk_repeats_the_last_output_of_a_masked_layer(rng, tmp_path):
+    model = keras.Sequential([keras.Input((None, models.WIDTH)), layers.Masking(), layers.GRU(2)])
+    run = onnx_stream(session_of(model, tmp_path / "m.onnx", streaming=True))
+    x = models.padded(rng, 8)
+    assert_close([run(x), run(x[:, :0])], [[model(x)]] * 2, 1e-4)
+
+
 def test_a_learned_initial_state_in_both_directions(exported, rng, tmp_path):
     model, x = learned(both_ways=True), models.padded(rng, 8)
     in_onnx = session_of(model, tmp_path / "m.onnx").run(None, {"input": x})
