@@ -21,6 +21,7 @@ from compressproj.core.theta import (
     prefixed,
     with_role,
 )
+from compressproj.core.values import former_defaults
 from compressproj.layers import initial, int8_weights, probes
 from compressproj.layers.options import AsKerasHolds, Config, OnMatrix, WeightOptions
 from compressproj.structures.base import Structure, checked_variables
@@ -311,6 +312,13 @@ class StructuredLayer(keras.layers.Layer):
         given = self.structure
         spelt = {k: spell(v) for k, v in given.items()} if isinstance(given, dict) else spell(given)
         return super().get_config() | {"structure": spelt, "path": self.compute_path}
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        """`get_config` spells out a schedule's frequency. Text without it is an earlier release's."""
+        with former_defaults():
+            read = {"structure": _checked(config["structure"])} if "structure" in config else {}
+        return super().from_config({**config, **read})
 
     def _add_to_theta(self, key: str, **options: Any) -> keras.Variable:
         self._theta[key] = add_checkpointed_weight(self, key, **options)

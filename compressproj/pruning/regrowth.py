@@ -8,10 +8,13 @@ from typing import ClassVar
 import tensorflow as tf
 
 from compressproj.core.theta import Number, Theta
-from compressproj.core.values import Value, fraction, whole_number
+from compressproj.core.values import Value, fitted_default, fraction, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import Grid
+from compressproj.pruning.schedules import frequency_for
+
+_SWAPS = 10  # by default; new blocks start at zero, and need steps to grow before the next swap
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -25,13 +28,15 @@ class Regrowth(Value, abc.ABC):
     MAY_RETURN_AT_ONCE: ClassVar[bool] = False  # whether a block just dropped is a candidate
 
     end_step: int
-    frequency: int = 100
+    frequency: int = fitted_default(formerly=100)
     fraction: float = 0.3
 
     def __post_init__(self) -> None:
+        end_step = whole_number("end_step", self.end_step)
+        frequency = self._or_default("frequency", frequency_for(end_step, _SWAPS))
         self._set(
-            end_step=whole_number("end_step", self.end_step),
-            frequency=whole_number("frequency", self.frequency),
+            end_step=end_step,
+            frequency=whole_number("frequency", frequency),
             fraction=fraction("fraction", self.fraction),
         )
 
@@ -69,7 +74,8 @@ class RigL(Regrowth):
 
     Args:
         end_step: The training step from which there are no more swaps.
-        frequency: The number of steps between swaps.
+        frequency: The number of steps between swaps. By default it is a tenth of `end_step`, but at
+            least 1 and at most 100.
         fraction: The share of the kept blocks that a swap drops at first, in `[0, 1)`. At step t
             the share has fallen to `fraction · (1 + cos(π t / end_step)) / 2`.
 
@@ -79,7 +85,7 @@ class RigL(Regrowth):
 
     Examples:
         >>> cp.Pruned(0.9, block=(4, 16), regrow=cp.RigL(end_step=5000))
-        Pruned(0.9, block=(4, 16), regrow=RigL(end_step=5000))
+        Pruned(0.9, block=(4, 16), regrow=RigL(end_step=5000, frequency=100))
     """
 
     NEEDS_GRADIENT: ClassVar[bool] = True
@@ -99,7 +105,8 @@ class SET(Regrowth):
 
     Args:
         end_step: The training step from which there are no more swaps.
-        frequency: The number of steps between swaps.
+        frequency: The number of steps between swaps. By default it is a tenth of `end_step`, but at
+            least 1 and at most 100.
         fraction: The share of the kept blocks that a swap drops at first, in `[0, 1)`. At step t
             the share has fallen to `fraction · (1 + cos(π t / end_step)) / 2`.
 
@@ -108,8 +115,8 @@ class SET(Regrowth):
             out of its range.
 
     Examples:
-        >>> cp.Pruned(0.9, regrow=cp.SET(end_step=5000, fraction=0.2))
-        Pruned(0.9, regrow=SET(end_step=5000, fraction=0.2))
+        >>> cp.Pruned(0.9, regrow=cp.SET(end_step=500, fraction=0.2))
+        Pruned(0.9, regrow=SET(end_step=500, frequency=50, fraction=0.2))
     """
 
     def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:

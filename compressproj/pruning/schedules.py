@@ -1,6 +1,7 @@
 """Schedules: sparsity as a function of the step."""
 
 import abc
+import bisect
 import dataclasses
 import itertools
 import math
@@ -14,9 +15,11 @@ import tensorflow as tf
 
 from compressproj.backend import tracing
 from compressproj.core.theta import Number
-from compressproj.core.values import Value, fraction, whole_number
+from compressproj.core.values import Value, fitted_default, fraction, whole_number
 
 LAST_STEP = 2**31 - 1
+# By default masks are updated at least this often along a ramp, and at most this many steps apart.
+_UPDATES, _MOST_STEPS_APART = 50, 100
 
 _TFMOT_SCHEDULES = "tensorflow_model_optimization.python.core.sparsity.keras.pruning_schedule"
 
@@ -68,15 +71,18 @@ class Polynomial(Schedule):
         begin_step: The step of the first mask update. Until then the matrix is dense.
         initial: The sparsity at `begin_step`, from 0 to `final`.
         power: The positive exponent: 3 gives a cubic, and 1 a straight line.
-        frequency: The number of steps between mask updates.
+        frequency: The number of steps between mask updates. By default it is a fiftieth of the
+            steps from `begin_step` to `end_step`, but at least 1 and at most 100.
 
     Raises:
         ValueError: If an argument is out of its range, or `end_step` is before `begin_step`.
 
     Examples:
         >>> schedule = cp.Polynomial(0.5, end_step=200)
-        >>> [schedule.target(step) for step in (0, 99, 100, 200)]
-        [0.0, 0.0, 0.4375, 0.5]
+        >>> schedule
+        Polynomial(0.5, end_step=200, frequency=4)
+        >>> [schedule.target(step) for step in (3, 100, 103, 200)]
+        [0.0, 0.4375, 0.4375, 0.5]
     """
 
     final: float
@@ -85,10 +91,12 @@ class Polynomial(Schedule):
     begin_step: int = 0
     initial: float = 0.0
     power: float = 3
-    frequency: int = 100
+    frequency: int = fitted_default(formerly=100)
 
     def __post_init__(self) -> None:
         begin_step = whole_number("begin_step", self.begin_step, minimum=0)
+        end_step = whole_number("end_step", self.end_step, minimum=begin_step)
+        frequency = self._or_default("frequency", frequency_for(end_step - begin_step))
         power = self.power
         if isinstance(power, bool) or not isinstance(power, numbers.Real) or not 0 < power < 1e6:
             raise ValueError(f"power must be a positive number, got {power!r}.")
@@ -96,8 +104,8 @@ class Polynomial(Schedule):
             final=fraction("The final sparsity", self.final),
             initial=fraction("The initial sparsity", self.initial),
             begin_step=begin_step,
-            end_step=whole_number("end_step", self.end_step, minimum=begin_step),
-            frequency=whole_number("frequency", self.frequency),
+            end_step=end_step,
+            frequency=whole_number("frequency", frequency),
             power=math.floor(power) if power % 1 == 0 else float(power),
         )
         if self.initial > self.final:
@@ -194,7 +202,8 @@ class Window(Schedule):
         curve: The schedule to follow: a `Schedule`, one of tfmot's, or a function of the step.
         begin_step: The training step of the first mask update. Until then the matrix is dense.
         end_step: The step of the last mask update. By default the updates never end.
-        frequency: The number of steps between mask updates.
+        frequency: The number of steps between mask updates. By default it is a fiftieth of the
+            steps over which `curve` rises within the window, but at least 1 and at most 100.
 
     Raises:
         ValueError: If `curve` is not a schedule, a step is negative or not a whole number,
@@ -211,18 +220,23 @@ class Window(Schedule):
     _: dataclasses.KW_ONLY
     begin_step: int = 0
     end_step: int = LAST_STEP
-    frequency: int = 100
+    frequency: int = fitted_default(formerly=100)
 
     def __post_init__(self) -> None:
         curve = as_schedule(self.curve)
         if curve is None:
             raise ValueError(f"curve must be a schedule, got {self.curve!r}.")
         begin_step = whole_number("begin_step", self.begin_step, minimum=0)
+        end_step = whole_number("end_step", self.end_step, minimum=begin_step)
+        frequency = self.frequency
+        if frequency is None:  # Only then is a user's function called here.
+            ramp = _steps_of_rise(curve, begin_step, end_step)
+            frequency = self._or_default("frequency", frequency_for(ramp))
         self._set(
             curve=curve,
             begin_step=begin_step,
-            end_step=whole_number("end_step", self.end_step, minimum=begin_step),
-            frequency=whole_number("frequency", self.frequency),
+            end_step=end_step,
+            frequency=whole_number("frequency", frequency),
         )
 
     def __call__(self, step: Number) -> Number:
@@ -301,6 +315,18 @@ def from_tfmot_config(described: dict[str, Any]) -> Schedule:
         raise ValueError(f"tfmot's schedule {kind} is unknown; give a function of the step.")
     shared = {key: config[key] for key in ("begin_step", "end_step", "power", "frequency")}
     return Polynomial(config["final_sparsity"], initial=config["initial_sparsity"], **shared)
+
+
+def frequency_for(ramp: int, updates: int = _UPDATES, most: int = _MOST_STEPS_APART) -> int:
+    """The steps between updates, so that a ramp of so many steps has at least `updates`."""
+    return min(max(ramp // updates, 1), most)
+
+
+def _steps_of_rise(curve: Schedule, begin: int, end: int) -> int:
+    """How long `curve` takes to reach its value at `end`, as far as that decides a frequency."""
+    begin = max(begin, getattr(curve, "begin_step", 0))
+    steps = range(begin, min(end, begin + _UPDATES * _MOST_STEPS_APART))
+    return bisect.bisect_left(steps, curve(end), key=curve)
 
 
 def _at_last_update(schedule: Polynomial | Window, step: Number) -> Number:

@@ -10,8 +10,8 @@ import tensorflow as tf
 from compressproj.backend.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
-from compressproj.core.values import Value, whole_number
-from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, select
+from compressproj.core.values import Value, fitted_default, whole_number
+from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, frequency_for, select
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.dense import Dense
 from compressproj.structures.factored import Factored
@@ -36,8 +36,10 @@ class HandOver(Value):
     Args:
         begin_step: The training step at which α first falls.
         end_step: The last step at which α may fall. By default there is no such limit.
-        frequency: The number of steps from one fall to the next.
-        decrement: The size of each fall, in `(0, 1]`.
+        frequency: The number of steps from one fall to the next. By default it is 10, or fewer if
+            α would not reach 0 by `end_step`.
+        decrement: The size of each fall, in `(0, 1]`. By default it is 0.01, or more if α would
+            still not reach 0 by `end_step`.
         refit: Whether the factors are fitted again at each later fall. If not, they are only
             trained from then on.
 
@@ -52,15 +54,20 @@ class HandOver(Value):
 
     begin_step: int = 0
     end_step: int = LAST_STEP
-    frequency: int = 10
-    decrement: float = 0.01
+    frequency: int = fitted_default(formerly=10)
+    decrement: float = fitted_default(formerly=0.01)
     refit: bool = True
 
     def __post_init__(self) -> None:
-        whole_number("end_step", self.end_step, whole_number("begin_step", self.begin_step, 0))
-        whole_number("frequency", self.frequency)
-        if not isinstance(self.decrement, int | float) or not 0 < self.decrement <= 1:
-            raise ValueError(f"decrement must be a number in (0, 1], got {self.decrement!r}.")
+        begin_step = whole_number("begin_step", self.begin_step, 0)
+        ramp = whole_number("end_step", self.end_step, begin_step) - begin_step
+        least = self._or_default("decrement", 0.01)
+        if not isinstance(least, int | float) or not 0 < least <= 1:
+            raise ValueError(f"decrement must be a number in (0, 1], got {least!r}.")
+        fitted = frequency_for(ramp, math.ceil(min(1 / least, LAST_STEP)), most=10)
+        frequency = whole_number("frequency", self._or_default("frequency", fitted))
+        decrement = self._or_default("decrement", max(least, 1 / (ramp // frequency + 1)))
+        self._set(frequency=frequency, decrement=decrement)
 
     def __call__(self, step: Number) -> Number:
         step = as_float(step)

@@ -54,6 +54,7 @@ def execute(options: flags.FlagValues, config: str | None = None) -> None:
     study = Study(
         reading.read(file, reading.assignments(options.set) | _overrides(options)), home, data
     )
+    study = study if out is None else study.into(out.absolute(), options.overwrite)
     if out is None or dry:
         print(estimate.listing(study, out))
         return

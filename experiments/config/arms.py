@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import compressproj as cp
-from compressproj.core.values import suggestion, within_limit
+from compressproj.core.values import former_defaults, suggestion, within_limit
 from compressproj.structures.parsing import parse_plan
 
 from .. import limits
@@ -17,13 +17,15 @@ from .schema import DURATIONS, ArmTable, Config, Training
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
+Plan = cp.Structure | dict[str, cp.Structure]
+
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
     """One model to train and compare. All durations in its `training` are numbers of steps."""
 
     name: str
-    structure: cp.Structure | dict[str, cp.Structure]
+    structure: Plan
     model: dict[str, Any]
     training: Training
     branch: "Arm | None" = None  # This arm starts from the trained model of that one.
@@ -63,8 +65,11 @@ def without_addresses(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def resolve(config: Config, task: Task) -> list[Arm]:
-    """Returns the arms, the dense baseline first. It is added unless the config begins with one."""
+def resolve(config: Config, task: Task, begun: Mapping[str, str] | None = None) -> list[Arm]:
+    """Returns the arms, the dense baseline first. It is added unless the config begins with one.
+
+    `begun` has the structure of each arm of the run that is resumed, by name.
+    """
     model = tables.arguments(task.model, config.model, "[model]")
     given = config.arm or task.default_arms(**model)
     count = sum(map(grids.size, given)) * len(config.seeds)
@@ -76,23 +81,38 @@ def resolve(config: Config, task: Task) -> list[Arm]:
     ]
     if checked[0].structure != "Dense()":
         checked.insert(0, ArmTable())
-    named: dict[str, ArmTable] = {}
+    named: dict[str, tuple[ArmTable, Plan]] = {}
     for table in checked:
-        if named.setdefault(name := _name(table, config, task), table) is not table:
+        name, structure = _named(table, _training(table, config, task)[1], begun or {})
+        if name in named:
             raise ValueError(f"The arm {name} is given twice; remove one, or name them apart.")
+        named[name] = table, structure
     return [_arm(name, named, config, task) for name in named]
 
 
-def _name(table: ArmTable, config: Config, task: Task) -> str:
-    structure = _structure(table, _training(table, config, task)[1])
-    return table.name or ("dense" if structure == cp.Dense() else repr(structure))
+def _named(table: ArmTable, clock: Clock, begun: Mapping[str, str]) -> tuple[str, Plan]:
+    """An arm's name and structure. One that an earlier release began keeps that one's defaults."""
+    structure = _structure(table, clock)
+    with former_defaults():
+        former = _structure(table, clock)
+        short = repr(former)
+    name = table.name or ("dense" if former == cp.Dense() else short)
+    if begun.get(name) == repr(former):
+        return name, former
+    if name == short != repr(structure) and parse_plan(short) != structure:
+        name = repr(structure)  # The short text hides an argument that is no longer the default.
+    return name, structure
 
 
 def _arm(
-    name: str, named: Mapping[str, ArmTable], config: Config, task: Task, below: Sequence[str] = ()
+    name: str,
+    named: Mapping[str, tuple[ArmTable, Plan]],
+    config: Config,
+    task: Task,
+    below: Sequence[str] = (),
 ) -> Arm:
-    table, parent = named[name], None
-    training, clock = _training(table, config, task)
+    (table, structure), parent = named[name], None
+    training, _ = _training(table, config, task)
     model = tables.arguments(task.model, config.model | table.model, f"the model of {name!r}")
 
     def earlier(other: str, purpose: str) -> Arm:
@@ -117,9 +137,7 @@ def _arm(
                 "own, and let that arm train."
             )
         model = parent.model
-    return Arm(
-        name, _structure(table, clock), model, training, parent, table.train, teacher, table.distill
-    )
+    return Arm(name, structure, model, training, parent, table.train, teacher, table.distill)
 
 
 def _training(table: ArmTable, config: Config, task: Task) -> tuple[Training, Clock]:
@@ -149,7 +167,7 @@ def _training(table: ArmTable, config: Config, task: Task) -> tuple[Training, Cl
     return own.model_copy(update=steps), clock
 
 
-def _structure(table: ArmTable, clock: Clock) -> cp.Structure | dict[str, cp.Structure]:
+def _structure(table: ArmTable, clock: Clock) -> Plan:
     if isinstance(table.structure, str):
         return parse_plan(clock.spell_out(table.structure))
     return {glob: cp.parse(clock.spell_out(text)) for glob, text in table.structure.items()}

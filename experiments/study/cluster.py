@@ -77,7 +77,7 @@ def _train(
     startup.start_tensorflow()
     if not (run / folder.RECORD).exists():
         raise ValueError(f"A worker cannot see the run in {run}; give --out a shared folder.")
-    study = Study(Config(**config), home, data)
+    study = Study(Config(**config), home, data, run)
     if study.task.facts()["sha256"] != folder.record(run)["data"]["sha256"]:
         raise ValueError(f"A worker finds other data in {data}; put them in a shared folder.")
     (trial,) = (t for t in study.trials(run) if (t.arm.name, t.seed) == (name, seed))

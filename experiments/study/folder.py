@@ -11,7 +11,9 @@ from typing import Any
 import filelock
 
 from compressproj.core import files
+from compressproj.core.values import former_defaults
 from compressproj.reporting import report
+from compressproj.structures.parsing import parse_plan
 
 from .. import outputs
 from ..config.arms import without_addresses
@@ -36,11 +38,20 @@ def trial(folder: Path, arm: str, seed: int) -> Path:
 def record(folder: Path) -> dict[str, Any]:
     found = stored.read_json(folder / RECORD, stored.RecordSchema, _NO_RECORD)
     for definition in found["arms"].values():
-        while definition:  # A key that a record lacks had no effect on its run.
-            definition["training"].setdefault("average_last", 0)
-            definition["model"] = without_addresses(definition["model"])
-            definition = definition["branch"]
+        _complete(definition)
     return found
+
+
+def _complete(definition: dict[str, Any]) -> None:
+    """Adds to an arm's definition what an earlier release left out of it."""
+    definition["training"].setdefault("average_last", 0)
+    definition["model"] = without_addresses(definition["model"])
+    with contextlib.suppress(ValueError):  # A class of the user's may not have been imported.
+        with former_defaults():
+            structure = parse_plan(definition["structure"])
+        definition["structure"] = repr(structure)
+    for other in filter(None, [definition["branch"], definition.get("teacher")]):
+        _complete(other)
 
 
 def record_if_whole(folder: Path) -> dict[str, Any] | None:
@@ -94,7 +105,7 @@ def claimed(
         ) from None
     try:
         _spare_users_files(folder)
-        if overwrite and not _interrupted(folder, new):
+        if overwrite and not interrupted(folder, new):
             _clear(folder, new)
         else:
             _check_same_run(folder, new)
@@ -144,7 +155,7 @@ def _identity(run: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 
 
-def _interrupted(folder: Path, new: Mapping[str, Any]) -> bool:
+def interrupted(folder: Path, new: Mapping[str, Any]) -> bool:
     """Says whether this very run was interrupted in `folder`. If so, --overwrite resumes too."""
     mark = outputs.unfinished(folder, "run")
     if mark.is_file() and mark.read_bytes() == _identity(new).encode():

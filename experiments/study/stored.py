@@ -77,6 +77,7 @@ class _Definition(_Schema):
     model: dict[str, Any]
     training: Training
     branch: "_Definition | None"
+    teacher: "_Definition | None" = None
     train: bool
 
     @pydantic.field_validator("training")

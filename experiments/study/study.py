@@ -13,6 +13,7 @@ from ..config import arms
 from ..config.schema import Config
 from ..tasks import finding
 from ..tasks.base import Task
+from . import folder as layout
 from . import stored
 from .trial import Trial
 
@@ -22,6 +23,7 @@ class Study:
     config: Config
     home: Path  # The config lies in this folder.
     data: Path  # The config's relative paths start from this folder.
+    resumed: Path | None = None  # The run in this folder goes on.
 
     @functools.cached_property
     def task(self) -> Task:
@@ -29,7 +31,17 @@ class Study:
 
     @functools.cached_property
     def arms(self) -> list[arms.Arm]:
-        return arms.resolve(self.config, self.task)
+        task = self.task  # First, since its file may define structures that the record names.
+        record = self.resumed and layout.record_if_whole(self.resumed)
+        begun = {name: arm["structure"] for name, arm in record["arms"].items()} if record else {}
+        return arms.resolve(self.config, task, begun)
+
+    def into(self, out: Path, overwrite: bool) -> "Study":
+        """This study as it goes on with the run in `out`, unless that is to be replaced."""
+        resuming = dataclasses.replace(self, resumed=out)
+        if overwrite and resuming.arms != arms.resolve(self.config, resuming.task):
+            return resuming if layout.interrupted(out, resuming.record()) else self
+        return resuming
 
     @property
     def on_manual(self) -> bool:

@@ -14,7 +14,7 @@ def test_reads_back_what_a_structure_prints(structure):
 
 def test_prints_the_shortest_call():
     structure = cp.Pruned(cp.Polynomial(0.9, end_step=50, power=3.0), block=[1, 16])
-    assert repr(structure) == "Pruned(Polynomial(0.9, end_step=50), block=(1, 16))"
+    assert repr(structure) == "Pruned(Polynomial(0.9, end_step=50, frequency=1), block=(1, 16))"
 
 
 @pytest.mark.parametrize(
