@@ -30,7 +30,8 @@ class Variable(NamedTuple):
 
     Args:
         shape: The sizes of the entry's axes.
-        dtype: The name of its dtype. A layer holds floating-point entries in its own dtype.
+        dtype: The name of its dtype. A layer holds floating-point entries in its own dtype. Use
+            `"int64"` for whole numbers, since TensorFlow cannot put an int32 variable on a GPU.
         trainable: Whether the entry is a weight that an optimizer trains.
         scale: The factor in the initial standard deviation.
         power: The exponent in the initial standard deviation. The powers of a product's factors
@@ -58,16 +59,18 @@ class Variable(NamedTuple):
     role: Role = ""
 
 
-STEP_COUNTER = Variable((), "int32", trainable=False, role="step")
+# Masks, indices, codes and counters are int64. TensorFlow has no int32 variable on a GPU, and
+# MultiWorkerMirroredStrategy takes no other whole numbers than these two.
+STEP_COUNTER = Variable((), "int64", trainable=False, role="step")
 
 
 def with_role(role: Role, variables: Mapping[str, Variable]) -> list[str]:
     """The keys of the entries that have `role`. A user's "step" need not declare its own."""
-    undeclared = {"step": STEP_COUNTER._replace(role="")}
+    undeclared = [Variable((), dtype, trainable=False) for dtype in ("int32", "int64")]
     return [
         key
         for key, variable in variables.items()
-        if variable.role == role or (key == role and variable == undeclared.get(key))
+        if variable.role == role or (key == role == "step" and variable in undeclared)
     ]
 
 
@@ -79,11 +82,14 @@ class Draw:
     stddev: float
     dense: Callable[[], np.ndarray] | None = None  # that layer's own draw, if it has one
 
+    def limit(self, variable: Variable) -> float:
+        """The entries of `variable` are uniform from minus this to this."""
+        return math.sqrt(3) * variable.scale * self.stddev**variable.power
+
     def variable(self, variable: Variable) -> np.ndarray:
-        limit = math.sqrt(3) * variable.scale * self.stddev**variable.power
         values = self.rng.random(variable.shape, np.float32)
         values -= 0.5
-        values *= 2 * limit
+        values *= 2 * self.limit(variable)
         return values
 
     def matrix(self, shape: Shape) -> np.ndarray:

@@ -76,11 +76,12 @@ def sparse(
     block: tuple[int, int],
 ) -> Operand:
     """`sizes` are the inputs, outputs and groups."""
+    rows, starts = tf.cast(rows, tf.int32), tf.cast(starts, tf.int32)
     return Operand(Layout(_SPARSE, *sizes, 1, *block), values, rows, starts)
 
 
 def masked(w: tf.Tensor, mask: tf.Tensor, groups: int, block: tuple[int, int]) -> Operand:
-    inputs, outputs = w.shape
+    (inputs, outputs), mask = w.shape, tf.cast(mask, tf.int32)
     return Operand(Layout(_MASKED, inputs, outputs, groups, 1, *block), w, mask, _nothing())
 
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import paths, tracing
+from compressproj.backend import paths, restoring, tracing
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import (
     Arrays,
@@ -147,6 +147,10 @@ class StructuredLayer(keras.layers.Layer):
             )
             if variable.probe:
                 probes.mark(created)
+            if variable.dtype == "int64":
+                restoring.accept_int32()
+            if variable.dtype == "int32" and paths.accelerators():
+                self.supports_jit = False  # XLA cannot reach a variable that is left on the host.
 
         def visible(w: tf.Tensor) -> tf.Tensor:
             """What stands under a mask must not count towards a norm."""
@@ -215,6 +219,8 @@ class StructuredLayer(keras.layers.Layer):
         structures = {name: matrix.structure for name, matrix in self.matrices.items()}
         structures |= {name: structure for name, (structure, _) in changes.items()}
         config = self.get_config() | ({"structure": one_or_each(structures)} if structures else {})
+        # A config has only the name of a function, which the user need not have registered.
+        config |= {name: getattr(self, name) for name in config if name.endswith("activation")}
         for name, (structure, _) in changes.items():
             if not _is_one_variable(Matrix(structure, self.matrices[name].shape)):
                 config = self._without_constraint(config, name)
@@ -315,7 +321,7 @@ class StructuredLayer(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        """`get_config` spells out a schedule's frequency. Text without it is an earlier release's."""
+        """`get_config` spells out each frequency, so text without one is an earlier release's."""
         with former_defaults():
             read = {"structure": _checked(config["structure"])} if "structure" in config else {}
         return super().from_config({**config, **read})

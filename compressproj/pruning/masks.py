@@ -1,7 +1,7 @@
 """Masks of one bit a block, and the exact choice of the blocks to keep.
 
-Bits are packed into int32 words: unlike bool and uint8, that dtype works under every
-distribution strategy and in Lingvo's loops. Column c of a row is bit `c % 32` of word `c // 32`.
+Column c of a row is bit `c % 32` of word `c // 32`. A word is an int32, which a variable holds as
+an int64 of the same value.
 """
 
 import numpy as np
@@ -19,16 +19,17 @@ def words(columns: int) -> int:
 
 
 def pack(flags: tf.Tensor) -> tf.Tensor:
-    """`bool[rows, columns] → int32[rows, words]`."""
+    """`bool[rows, columns] → int64[rows, words]`."""
     rows, columns = flags.shape
     padded = tf.pad(tf.cast(flags, tf.int32), [(0, 0), (0, -columns % 32)])
-    return tf.reduce_sum(tf.reshape(padded, [rows, -1, 32]) * _BITS, -1)
+    return tf.cast(tf.reduce_sum(tf.reshape(padded, [rows, -1, 32]) * _BITS, -1), tf.int64)
 
 
 def unpack(mask: tf.Tensor, columns: int) -> tf.Tensor:
-    """`int32[..., words] → bool[..., columns]`."""
+    """`int64[..., words] → bool[..., columns]`."""
+    mask = tf.cast(mask, tf.int32)
     if tracing.exporting():
-        flags = _bits_by_subtraction(tf.convert_to_tensor(mask))
+        flags = _bits_by_subtraction(mask)
     else:
         flags = tf.not_equal(tf.bitwise.bitwise_and(tf.expand_dims(mask, -1), _BITS), 0)
     return einsum.reshape_last(flags, 2, [32 * words(columns)])[..., :columns]
@@ -45,7 +46,8 @@ def _bits_by_subtraction(mask: tf.Tensor) -> tf.Tensor:
 
 
 def count(mask: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.cast(tf.raw_ops.PopulationCount(x=mask), tf.int64))
+    bits = tf.raw_ops.PopulationCount(x=tf.cast(mask, tf.int32))
+    return tf.reduce_sum(tf.cast(bits, tf.int64))
 
 
 def check_ranked(blocks: int) -> None:

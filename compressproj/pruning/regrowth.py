@@ -120,5 +120,5 @@ class SET(Regrowth):
     """
 
     def promise(self, theta: Theta, grid: Grid, step: tf.Tensor) -> tf.Tensor:
-        seed = tf.stack([step, tf.reduce_sum(theta["mask"] % 1021)])  # No two layers share one.
-        return tf.random.stateless_uniform([grid.rows, grid.columns], seed)
+        own = tf.reduce_sum(tf.cast(theta["mask"], tf.int32) % 1021)  # No two layers share a seed.
+        return tf.random.stateless_uniform([grid.rows, grid.columns], tf.stack([step, own]))

@@ -351,5 +351,5 @@ def select(condition: bool | tf.Tensor, if_true: Number, if_false: Number) -> Nu
 
 
 def as_step(step: Number) -> tf.Tensor:
-    """As `theta` holds it."""
+    """As an update computes with it."""
     return tf.cast(tf.minimum(tf.cast(step, tf.int64), LAST_STEP), tf.int32)

@@ -245,12 +245,12 @@ class AccumulatedGradient(Score):
         self._set(frequency=whole_number("frequency", self.frequency))
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
-        return {"sum": _like_w(grid), "summed": Variable((), "int32", trainable=False)}
+        return {"sum": _like_w(grid), "summed": Variable((), "int64", trainable=False)}
 
     def observe(self, theta: Theta, step: tf.Tensor) -> Tensors:
         going_on = theta["summed"] < self.frequency
         earlier = tf.where(going_on, theta["sum"], tf.zeros_like(theta["sum"]))
-        summed = tf.where(going_on, theta["summed"], 0) + step - theta["step"]
+        summed = tf.where(going_on, theta["summed"], 0) + tf.cast(step - theta["step"], tf.int64)
         return {"sum": earlier + theta["gradient"], "summed": summed}
 
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
@@ -276,10 +276,10 @@ class Random(Score):
     """
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
-        return {"seed": Variable((), "int32", trainable=False)}
+        return {"seed": Variable((), "int64", trainable=False)}
 
     def start(self, matrix: np.ndarray) -> Arrays:
-        return {"seed": np.asarray(zlib.crc32(matrix.tobytes()) // 2, np.int32)}
+        return {"seed": np.asarray(zlib.crc32(matrix.tobytes()) // 2, np.int64)}
 
     def blocks(self, theta: Theta, grid: Grid) -> tf.Tensor:
         order = tf.random.stateless_uniform([grid.rows, grid.columns], [theta["seed"], 0], 1, 2)

@@ -17,10 +17,10 @@ from compressproj.structures.stages.sparse import SparseStage
 
 
 def for_saved_model(matrix: Held) -> tuple[Structure, Arrays]:
-    """A SavedModel stores variables as they are, so codes become bytes where they fit."""
+    """A SavedModel stores variables as they are, so indices and codes get narrower types."""
     structure, theta = matrix.structure, arrays(matrix.theta)
-    if isinstance(structure, Clustered) and matrix.stages() and structure.num_clusters <= 256:
-        return structure.with_byte_codes(), theta | {"codes": theta["codes"].astype(np.uint8)}
+    if type(structure) is BlockSparse or type(structure) is Clustered:
+        structure = structure.with_narrow_indices()
     return structure, theta
 
 

@@ -216,7 +216,7 @@ class Structure(Value, abc.ABC):
     def update(self, theta: Theta, step: int | tf.Tensor, shape: Shape) -> Tensors:
         """The entries of `theta` that may change at `step`, with their new values.
 
-        A structure that follows a schedule keeps its place in an int32 entry of the role "step".
+        A structure that follows a schedule keeps its place in an int64 entry of the role "step".
         """
         return {}
 

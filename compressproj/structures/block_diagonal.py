@@ -60,7 +60,7 @@ class BlockDiagonal(Structure):
             sizes = (k, shape.inputs // k, shape.outputs // k)
             return {"c_matrix": Variable(sizes, scale=math.sqrt(k))}
         full = (shape.inputs, shape.outputs)
-        mask = Variable(full, "int32", trainable=False, role="mask")
+        mask = Variable(full, "int64", trainable=False, role="mask")
         return {"c_matrix": Variable(full), "c_mask": mask}
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
@@ -108,7 +108,7 @@ class BlockDiagonal(Structure):
             return stored
         k, blocks = self.num_blocks, stored["c_matrix"]
         matrix = np.zeros([k, shape.inputs // k, shape.groups, k, shape.units // k], blocks.dtype)
-        mask = np.zeros(matrix.shape, np.int32)
+        mask = np.zeros(matrix.shape, np.int64)
         for j in range(k):
             matrix[j, :, :, j] = blocks[j].reshape(matrix[j, :, :, j].shape)
             mask[j, :, :, j] = 1

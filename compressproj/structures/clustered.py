@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import warnings
-from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -53,8 +52,6 @@ class Clustered(Pruning):
         [[1.5 1.5 7.5 7.5]]
     """
 
-    CODES: ClassVar[str] = "int32"  # Narrower variables fail under some distribution strategies.
-
     num_clusters: int
     sparsity: float = 0.0
     width: int = 1
@@ -70,7 +67,7 @@ class Clustered(Pruning):
         require_divisible(self, shape, [shape.units], self.width, "width")
         others = self._inner.variables(shape)
         count = math.prod(others.pop(self._key).shape) // self.width
-        codes = Variable((count,), self.CODES, trainable=False)
+        codes = Variable((count,), "int64", trainable=False)
         return {"codebook": Variable((self.num_clusters, self.width)), "codes": codes} | others
 
     def to_dense(self, theta: Theta, shape: Shape) -> tf.Tensor:
@@ -105,7 +102,7 @@ class Clustered(Pruning):
         theta["codebook"] = _weighted_means(runs, weights.mean(1), theta["codebook"])
 
         def nearest(matrix: np.ndarray) -> np.ndarray:
-            theta["codes"] = vq.vq(matrix.flat[places], theta["codebook"])[0].astype(np.int32)
+            theta["codes"] = vq.vq(matrix.flat[places], theta["codebook"])[0].astype(np.int64)
             found = np.zeros_like(matrix)
             found.flat[places] = theta["codebook"][theta["codes"]]
             return found
@@ -130,9 +127,9 @@ class Clustered(Pruning):
         (count,), packed = self.variables(shape)["codes"].shape, stored["codes"]
         if (packed.dtype, packed.shape) != (np.uint8, (-(-count * self._bits // 8),)):
             raise ValueError(f"The stored codes are not those of a {shape} matrix in {self}.")
-        bits, codes = np.unpackbits(packed, count=count * self._bits), np.zeros(count, np.int32)
+        bits, codes = np.unpackbits(packed, count=count * self._bits), np.zeros(count, np.int64)
         for bit in range(self._bits):
-            codes |= bits[bit :: self._bits].astype(np.int32) << bit
+            codes |= bits[bit :: self._bits].astype(np.int64) << bit
         if codes.max(initial=0) >= self.num_clusters:
             raise ValueError(f"A stored code lies outside the codebook of {self}.")
         theta = self._inner.decode(stored | {self._key: codes}, shape) | {"codes": codes}
@@ -146,9 +143,9 @@ class Clustered(Pruning):
         work = self._stage(theta, shape).multiply_adds
         return super().cost(theta, shape)._replace(multiply_adds=work)
 
-    def with_byte_codes(self) -> "Clustered":
-        """For a SavedModel, which stores the variables as they are. It takes at most 256 codes."""
-        return _ByteCoded(self.num_clusters, self.sparsity, self.width)
+    def with_narrow_indices(self) -> "Clustered":
+        """For a SavedModel, which stores the variables as they are."""
+        return _NarrowlyCoded(self.num_clusters, self.sparsity, self.width)
 
     def compact(self, theta: Arrays, shape: Shape) -> Compact | None:
         return self._inner.compact(arrays(self._looked_up(theta, shape)), shape)
@@ -191,7 +188,7 @@ class Clustered(Pruning):
         codes = vq.vq(runs.astype(float), centres.astype(float))[0] if len(runs) else np.zeros(0)
         codebook = np.pad(centres, [(0, k - len(centres)), (0, 0)]).astype(runs.dtype)
         others = {key: value for key, value in inner.items() if key != self._key}
-        return {"codebook": codebook, "codes": codes.astype(np.int32)} | others
+        return {"codebook": codebook, "codes": codes.astype(np.int64)} | others
 
 
 def _weighted_means(runs: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> np.ndarray:
@@ -209,5 +206,8 @@ def _weighted_means(runs: np.ndarray, weights: np.ndarray, centres: np.ndarray) 
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _ByteCoded(Clustered):
-    CODES: ClassVar[str] = "uint8"
+class _NarrowlyCoded(Clustered):
+    def variables(self, shape: Shape) -> dict[str, Variable]:
+        narrow = {"codes": np.min_scalar_type(self.num_clusters - 1).name, "rows": "uint32"}
+        variables = super().variables(shape).items()
+        return {key: v._replace(dtype=narrow.get(key, v.dtype)) for key, v in variables}

@@ -11,7 +11,7 @@ from compressproj.pruning.grid import Grid
 def from_places(places: np.ndarray, grid: Grid) -> Arrays:
     """From the rising numbers `column · grid.rows + row` of the blocks kept."""
     starts = np.searchsorted(places, np.arange(grid.columns + 1) * grid.rows)
-    return {"rows": (places % grid.rows).astype(np.int32), "starts": starts.astype(np.int32)}
+    return {"rows": (places % grid.rows).astype(np.int64), "starts": starts.astype(np.int64)}
 
 
 def to_places(rows: np.ndarray, starts: np.ndarray, grid: Grid) -> np.ndarray:
@@ -20,7 +20,7 @@ def to_places(rows: np.ndarray, starts: np.ndarray, grid: Grid) -> np.ndarray:
 
 def columns(rows: tf.Tensor, starts: tf.Tensor) -> tf.Tensor:
     """A block's column is the number of columns that end at or before it."""
-    ends, kept = tf.convert_to_tensor(starts)[1:], rows.shape[0]
+    ends, kept = tf.cast(starts, tf.int32)[1:], rows.shape[0]
     if not tracing.exporting():
         return tf.cumsum(tf.scatter_nd(ends[:, None], tf.ones_like(ends), [kept + 1]))[:kept]
     # Empty columns end at the same place, and OpenVINO's scatter does not add what meets there.
@@ -64,7 +64,7 @@ def decode(stored: Arrays, grid: Grid) -> Arrays:
         raise ValueError(f"{what} have the wrong size.")
     if max(rows.max(initial=0) + 1.0, counts.max()) > grid.rows:
         raise ValueError(f"{what} point outside it.")
-    starts = np.cumsum([0, *counts.tolist()], dtype=np.int32)
+    starts = np.cumsum([0, *counts.tolist()], dtype=np.int64)
     if not np.isin(np.flatnonzero(rows[1:] <= rows[:-1]) + 1, starts).all():
         raise ValueError(f"{what} do not rise within a column.")
-    return {"rows": rows.astype(np.int32), "starts": starts}
+    return {"rows": rows.astype(np.int64), "starts": starts}

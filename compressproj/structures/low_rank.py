@@ -152,7 +152,7 @@ class LowRank(Scheduled):
         theta = dict(zip("uv", truncated_svd(matrix, self.rank_of(shape)), strict=True))
         if self.hand_over:
             alpha = np.asarray(self.hand_over(step) if step else 1, matrix.dtype)
-            theta |= {"w": matrix, "alpha": alpha, "step": np.asarray(step, np.int32)}
+            theta |= {"w": matrix, "alpha": alpha, "step": np.asarray(step, np.int64)}
         return theta
 
     def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
@@ -180,7 +180,7 @@ class LowRank(Scheduled):
 
         due = (alpha < old["alpha"]) & (tf.equal(old["alpha"], 1) | self.hand_over.refit)
         unfitted = old | {"alpha": tf.minimum(alpha, old["alpha"])}
-        return tf.cond(due, refit, lambda: unfitted) | {"step": step}
+        return tf.cond(due, refit, lambda: unfitted) | {"step": tf.cast(step, tf.int64)}
 
     def shortfalls(self, matrices: Sequence[Held]) -> list[str | None]:
         return [self._shortfall(matrix.theta) for matrix in matrices]

@@ -27,6 +27,8 @@ from compressproj.structures.scheduled import Restart, Scheduled, Update
 
 Gradients = tuple[tf.Tensor, tf.Tensor]  # of the weight, and of its probe
 
+_COUNTERS = ("step", "regrown")
+
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Pruned(Masked, Scheduled):
@@ -128,7 +130,7 @@ class Pruned(Masked, Scheduled):
         }
         return {
             "w": Variable(like_w.shape),
-            "mask": Variable(mask_shape, "int32", trainable=False, role="mask"),
+            "mask": Variable(mask_shape, "int64", trainable=False, role="mask"),
             "step": STEP_COUNTER,
             **self.score.variables(grid, finals[0]),
             **{name: variable for name, variable in optional.items() if variable},
@@ -186,9 +188,7 @@ class Pruned(Masked, Scheduled):
 
     def update_together(self, matrices: Sequence[Held], steps: Sequence[tf.Tensor]) -> list[Update]:
         steps = [as_step(step) for step in steps]
-        read = [
-            _after(m, {k: tf.convert_to_tensor(v) for k, v in m.theta.items()}) for m in matrices
-        ]
+        read = [_read(matrix) for matrix in matrices]
         noted = [self._observed(*pair) for pair in zip(read, steps, strict=True)]
         read = [_after(*pair) for pair in zip(read, noted, strict=True)]
         shrunk = self._shrunk(read, steps)
@@ -231,7 +231,7 @@ class Pruned(Masked, Scheduled):
             return tf.identity(masked(w)), gradient
 
         w = tapped(*(tf.convert_to_tensor(theta[key]) for key in ("w", "gradient")))
-        return {**theta, "w": w, "mask": tf.where(whole, -1, mask)}
+        return {**theta, "w": w, "mask": tf.where(whole, tf.constant(-1, mask.dtype), mask)}
 
     def shortfalls(self, matrices: Sequence[Held]) -> list[str | None]:
         if self.budget == "uniform" and len(matrices) > 1:
@@ -293,7 +293,9 @@ class Pruned(Masked, Scheduled):
             found = self.score.blocks({**theta, "w": self.visible(theta, shape)}, grid)
             found = tf.ensure_shape(found, [grid.rows, grid.columns])
             if self.keep_diagonal:
-                found = tf.where(grid.diagonal(), tf.constant(np.inf, found.dtype), found)
+                places = np.argwhere(grid.diagonal())  # A graph need not hold a flag a block.
+                highest = tf.fill([len(places)], tf.constant(np.inf, found.dtype))
+                found = tf.tensor_scatter_nd_update(found, places, highest)
             return found
 
         return Member(
@@ -325,7 +327,9 @@ class Pruned(Masked, Scheduled):
         if self.rewind_to is not None:
             update = self._rewound(_after(matrix, changes).theta, step)
             changes, restarts = changes | update.values, restarts + update.restarts
-        return Update(changes | {"step": step}, restarts)
+        changes = changes | {"step": step}
+        counters = {key: tf.cast(changes[key], tf.int64) for key in _COUNTERS if key in changes}
+        return Update(changes | counters, restarts)
 
     def _regrown(self, regrow: Regrowth, matrix: Held, step: tf.Tensor) -> Update:
         theta, member = matrix.theta, self._member(matrix)
@@ -357,6 +361,12 @@ class Pruned(Masked, Scheduled):
         due = finished(step) & ~finished(theta["step"])
         values = {"w": tf.where(due, early, theta["w"]), "early": early}
         return Update(values, (Restart("w", due, lambda: tf.constant(True)),))
+
+
+def _read(matrix: Held) -> Held:
+    """With tensors for its variables, and counters in the dtype of a step."""
+    read = {key: tf.convert_to_tensor(value) for key, value in matrix.theta.items()}
+    return _after(matrix, read | {key: as_step(read[key]) for key in _COUNTERS if key in read})
 
 
 def _after(matrix: Held, changes: Tensors) -> Held:

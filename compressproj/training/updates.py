@@ -9,6 +9,7 @@ import tensorflow as tf
 from compressproj.core.values import whole_number
 from compressproj.layers import StructuredLayer
 from compressproj.models import internals
+from compressproj.pruning.schedules import as_step
 from compressproj.structures.matrices import Held
 from compressproj.structures.scheduled import Restart, Update, restarts_weights, update_all
 from compressproj.training import optimizers
@@ -98,7 +99,7 @@ def start(layers: Sequence[keras.layers.Layer]) -> None:
 
 def steps_taken(layer: StructuredLayer) -> tf.Tensor:
     counters = [counter for name in layer.matrices for counter in layer.step_counters(name)]
-    return tf.reduce_max([tf.convert_to_tensor(counter) for counter in [*counters, 0]])
+    return tf.reduce_max([as_step(counter) for counter in [*counters, 0]])
 
 
 def _may_move(layer: StructuredLayer, name: str, training: Sequence[Optimizer]) -> bool:

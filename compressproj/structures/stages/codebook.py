@@ -38,7 +38,10 @@ class CodebookStage(Stage):
     def looked_up(self) -> DenseStage | SparseStage:
         """The same matrix, with each weight written out."""
         codebook = tf.convert_to_tensor(self.codebook) * 1  # This makes its gradient dense.
-        weights = tf.gather(codebook, tf.cast(self.codes, tf.int32))
+        codes = tf.convert_to_tensor(self.codes)
+        weights = tf.gather(
+            codebook, codes if codes.dtype == tf.int64 else tf.cast(codes, tf.int32)
+        )
         if self.kept is None:
             return DenseStage(tf.reshape(weights, self.sizes), self.grid.groups)
         blocks = tf.reshape(weights, [self.codes.shape[0], *self.grid.block])

@@ -70,19 +70,19 @@ class SparseStage(BlockStage):
         """Each row of a block becomes a block. The rows of a column then no longer rise."""
         (height, width), inputs = self.grid.block, self.grid.inputs
         rows = tf.reshape(
-            tf.convert_to_tensor(self.block_rows)[:, None] * height + tf.range(height), [-1]
+            tf.cast(self.block_rows, tf.int32)[:, None] * height + tf.range(height), [-1]
         )
         values = tf.reshape(self.values, [-1, 1, width])
         if inputs % height:  # The rows past the edge multiply the last input by zero.
             values = tf.where(rows[:, None, None] < inputs, values, tf.zeros([], values.dtype))
             rows = tf.minimum(rows, inputs - 1)
         rows = tf.gather(np.argsort(order).astype(np.int32), rows)
-        starts = tf.convert_to_tensor(self.starts) * height
+        starts = tf.cast(self.starts, tf.int32) * height
         return SparseStage(dataclasses.replace(self.grid, block=(1, width)), values, rows, starts)
 
     def _places(self) -> tf.Tensor:
         """The grid row and column of each block."""
-        rows = tf.convert_to_tensor(self.block_rows)
+        rows = tf.cast(self.block_rows, tf.int32)
         return tf.stack([rows, indices.columns(rows, self.starts)], 1)
 
     def operand(self) -> kernels.Operand:
@@ -91,7 +91,7 @@ class SparseStage(BlockStage):
 
     def rounded(self) -> "SparseStage":
         values = tf.convert_to_tensor(self.values)
-        columns = indices.columns(tf.convert_to_tensor(self.block_rows), self.starts)
+        columns = indices.columns(tf.cast(self.block_rows, tf.int32), self.starts)
         in_block = tf.reduce_max(tf.abs(values), 1, keepdims=True)
         largest = tf.math.unsorted_segment_max(in_block, columns, self.grid.columns)
         return dataclasses.replace(self, values=int8.rounded(values, tf.gather(largest, columns)))
@@ -105,7 +105,7 @@ class SparseStage(BlockStage):
         if inputs % height:  # An id in the last blocks' padding must fail like any other.
             ids = tf.where(ids < inputs, ids, grid.rows * height)
         wanted, inverse = tf.unique(tf.reshape(ids, [-1]) // height)
-        count, rows = tf.size(wanted), tf.convert_to_tensor(self.block_rows)
+        count, rows = tf.size(wanted), tf.cast(self.block_rows, tf.int32)
         slots = tf.gather(tf.scatter_nd(wanted[:, None], tf.range(count) + 1, [grid.rows]), rows)
         hits = tf.reshape(tf.where(slots > 0), [-1])
         columns = indices.columns(rows, self.starts)
@@ -152,7 +152,7 @@ class MaskedStage(BlockStage):
         return tf.reshape(by_block, [-1, *self.grid.block])
 
     def numbers(self) -> tf.Tensor:
-        kept = masks.unpack(tf.convert_to_tensor(self.mask), self.grid.columns)
+        kept = masks.unpack(self.mask, self.grid.columns)
         return tf.where(kept, tf.reshape(tf.range(tf.size(kept)), kept.shape), -1)
 
     def picked(self, blocks: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
