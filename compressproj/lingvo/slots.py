@@ -1,10 +1,10 @@
 """The variables of a structured matrix inside a Lingvo layer."""
 
+import contextlib
 import dataclasses
-import functools
 import math
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,8 @@ from lingvo.core.hyperparams import Params
 from compressproj.backend import tracing
 from compressproj.core import checkpoints
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, Tensors, Theta, Variable
+from compressproj.core.theta import Arrays, Tensors, Theta, Variable
+from compressproj.lingvo import initial
 from compressproj.structures import Pruned, Structure
 from compressproj.structures.base import checked_variables
 
@@ -158,25 +159,24 @@ def create(
     stack = tuple(py_utils.GetVariableShapePrefixes())
     slot = Slot(structure, shape, names, renamed(name), stack, _is_vectorized(layer))
     vars(layer).setdefault("_compressproj_slots", {})[name] = slot
-    repeats = range(math.prod(slot.stack))
-    values = slot.stacked([_initial(layer, name, slot, dense, repeat) for repeat in repeats])
-    created = dict(names)
+    values, created = _initial(layer, name, slot, dense), dict(names)
     if isinstance(structure, Pruned):  # So that a checkpoint explains it.
         variables["layout"], created["layout"] = (
-            Variable((4,), "int32", False),
+            Variable((4,), "int64", False),
             f"{names['mask']}_layout",
         )
         block = structure.grid(shape).block
-        values["layout"] = np.array([checkpoints.MASK_FORMAT, *block, groups], np.int32)
+        values["layout"] = np.array([checkpoints.MASK_FORMAT, *block, groups])
     for key, variable in variables.items():
         floating = np.dtype(variable.dtype).kind == "f"
         params = py_utils.WeightParams(
             shape=list(variable.shape),
-            init=py_utils.WeightInit.CustomVarInit(functools.partial(_constant, values[key])),
+            init=py_utils.WeightInit.CustomVarInit(_initializer(values[key])),
             dtype=dense.dtype if floating else tf.as_dtype(variable.dtype),
             collections=dense.collections,
         )
-        BaseLayer.CreateVariable(layer, created[key], params, trainable=variable.trainable)
+        with contextlib.nullcontext() if floating else _without_dtype_rules():
+            BaseLayer.CreateVariable(layer, created[key], params, trainable=variable.trainable)
 
 
 def _spelling(key: str) -> str:
@@ -185,24 +185,32 @@ def _spelling(key: str) -> str:
     return {"step": "pruning_step", "values": "kept_values"}.get(key, key)
 
 
-def _initial(layer: BaseLayer, name: str, slot: Slot, dense: Params, repeat: int) -> Arrays:
-    """A random `params_init` sets the output variance; any other gives the matrix to fit."""
-    structure, shape = slot.structure, slot.shape
-    init, sizes = dense.init, [shape.inputs, shape.outputs]
-    seeds = (init.seed, layer.params.random_seed, tracing.global_seed())
-    seed = next((s for s in seeds if s is not None), secrets.randbits(31))
-    variable = f"{scoped(name)}/{repeat}" if repeat else scoped(name)  # It seeds the draw.
-    with tracing.eagerly():
-        pair = py_utils._GenerateStatelessRngSeed(variable, seed % 2**31)
-        draw = py_utils._CreateVarInitStateless(
-            variable, init.method, sizes, sizes[0], pair, init.scale, tf.float32, init.custom_v_init
-        )
-        matrix = np.asarray(draw(sizes, tf.float32) if callable(draw) else draw, np.float32)
-        if init.method.startswith(("constant", "custom", "category", "uniform_positive")):
-            return structure.from_dense(matrix, shape)
-        rng = np.random.default_rng(np.abs(pair.numpy()))
-        return structure.init(shape, Draw(rng, float(np.sqrt(np.mean(matrix**2))), lambda: matrix))
+def _initial(layer: BaseLayer, name: str, slot: Slot, dense: Params) -> Tensors:
+    """Each repeat has a draw of its own."""
+    seeds = (dense.init.seed, layer.params.random_seed, tracing.global_seed())
+    seed = next((s for s in seeds if s is not None), secrets.randbits(31)) % 2**31
+    names = [scoped(name), *(f"{scoped(name)}/{i}" for i in range(1, math.prod(slot.stack)))]
+    with tf.init_scope():
+        copies = [initial.theta(slot.structure, slot.shape, dense.init, n, seed) for n in names]
+        return {
+            key: tf.reshape(
+                tf.stack([copy[key] for copy in copies]), [*slot.stack, *variable.shape]
+            )
+            for key, variable in slot.structure.variables(slot.shape).items()
+        }
 
 
-def _constant(value: np.ndarray, shape: Sequence[int], dtype: tf.DType, **_: object) -> tf.Tensor:
-    return tf.broadcast_to(tf.cast(value, dtype), shape)
+def _initializer(value: tf.Tensor) -> Callable[..., tf.Tensor]:
+    """A closure, since Lingvo deep-copies its params and a graph's tensor cannot be copied."""
+    return lambda shape, dtype, **_: tf.broadcast_to(tf.cast(value, dtype), shape)
+
+
+@contextlib.contextmanager
+def _without_dtype_rules() -> Iterator[None]:
+    """Lingvo's `list_regex_dtypes` would apply to any variable whose name matches."""
+    rules = py_utils._LIST_REGEX_DTYPE
+    before, rules.stack = rules.stack, []
+    try:
+        yield
+    finally:
+        rules.stack = before

@@ -9,7 +9,7 @@ import tensorflow as tf
 from lingvo.core import py_utils
 from lingvo.core.base_layer import BaseLayer
 
-from compressproj.core.theta import Tensors
+from compressproj.core.theta import Tensors, cast
 from compressproj.lingvo import state
 from compressproj.lingvo.slots import Slot, ancestors, descendants, slots
 from compressproj.pruning import masks
@@ -32,7 +32,9 @@ class _Weight(NamedTuple):
     variables: dict[str, tf.Variable]
 
     def matrices(self) -> list[Held]:
-        read = {key: tf.convert_to_tensor(variable) for key, variable in self.variables.items()}
+        """In float32 at least, since `list_regex_dtypes` may give each variable another dtype."""
+        wide = any(variable.dtype == tf.float64 for variable in self.variables.values())
+        read = cast(self.variables, tf.float64 if wide else tf.float32)
         thetas = [{key: _at(v, i) for key, v in read.items()} for i in np.ndindex(self.slot.stack)]
         return [Held(self.slot.structure, self.slot.shape, theta) for theta in thetas]
 
@@ -103,10 +105,20 @@ def note_gradients(stock: Callable[..., Any], learner: BaseLayer, *arguments: An
         whole, probe = tf.convert_to_tensor(pair.grad), weight.variables["gradient"]
         matrices = zip(weight.matrices(), np.ndindex(weight.slot.stack), strict=True)
         kept = [_under_mask(matrix, _at(whole, index)) for matrix, index in matrices]
-        with tf.control_dependencies([probe.assign(tf.cast(whole, probe.dtype))]):
+        with tf.control_dependencies([probe.assign(tf.cast(_of_all_replicas(whole), probe.dtype))]):
             return py_utils.VarGrad(pair.var, tf.identity(_stacked(kept, pair.var)))
 
     return (losses, gradients.Transform(noted) if probed else gradients, *rest)
+
+
+def _of_all_replicas(gradient: tf.Tensor) -> tf.Tensor:
+    """Under a strategy, as in `host_driven_executor_tpu`, only the optimizer adds up gradients.
+
+    Each replica updates its own copy of a mask, so each must choose by the sum.
+    """
+    if not tf.distribute.has_strategy():
+        return gradient
+    return tf.distribute.get_replica_context().all_reduce("SUM", gradient)
 
 
 def add_sparsity(stock: Callable[..., None], task: BaseLayer, *arguments: Any) -> None:
@@ -142,9 +154,9 @@ def _of_state(
             np.ndindex(weight.slot.stack), matrices, changes, strict=True
         ):
             restarts = [restart for restart in change.restarts if restart.weight == key]
-            values.append(
-                slot_after(each, _at(read, index), matrix.theta[key], change.values[key], restarts)
-            )
+            before, after = matrix.theta[key], change.values[key]
+            value = tf.cast(_at(read, index), after.dtype)
+            values.append(slot_after(each, value, before, after, restarts))
         yield each.variable, _stacked(values, each.variable)
 
 
@@ -174,4 +186,4 @@ def _at(value: tf.Tensor, index: tuple[int, ...]) -> tf.Tensor:
 
 
 def _stacked(values: Sequence[tf.Tensor], like: tf.Variable) -> tf.Tensor:
-    return tf.reshape(values if len(values) > 1 else values[0], like.shape)
+    return tf.cast(tf.reshape(values if len(values) > 1 else values[0], like.shape), like.dtype)
