@@ -41,9 +41,10 @@ def compress(
             structures. A glob matches a layer (`"encoder/*"`) or one of a layer's matrices
             (`"lstm/recurrent_kernel"`). The first match wins, and a matrix that no glob matches
             stays as it is.
-        sample: Typical inputs, as arrays or as a dataset that ends. With a sample, each matrix is
-            fitted so that its outputs change least on the inputs that it really gets. That loses
-            far less quality than fitting the weights alone.
+        sample: Typical inputs: an array, a list of one for each input, a dict by the inputs'
+            names, or a dataset of such batches that ends, with or without targets. With a sample,
+            each matrix is fitted so that its outputs change least on the inputs that it really
+            gets. That loses far less quality than fitting the weights alone.
         check: Whether to test the conversion, on a few rows of `sample` or of seeded inputs. The
             copy must compute what `model` would compute with the fitted weights.
 
@@ -52,8 +53,8 @@ def compress(
 
     Raises:
         ValueError: If `model` is not a built Keras 3 model, a glob matches no matrix, or `sample`
-            is empty, endless or a generator. Also if the check fails, in which case the message
-            names the first layer that computes something else.
+            is empty, endless, a generator or unfit for the model. Also if the check fails, in which
+            case the message names the first layer that computes something else.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64, name="hidden")])
@@ -94,7 +95,8 @@ def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool =
     Args:
         model: A built Keras 3 model or layer, which does not change.
         warn: Whether to warn about schedules that have not finished.
-        sample: A batch of inputs for the check. Without one, the check uses seeded inputs.
+        sample: Inputs for the check, in any form that `cp.compress` takes. Without them, the check
+            uses seeded inputs.
         check: Whether to compare the copy's outputs with those of `model`, on a few rows.
 
     Returns:

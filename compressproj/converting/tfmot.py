@@ -60,7 +60,8 @@ def from_tfmot(
     Args:
         model: A Sequential or functional `tf_keras` model, wrapped or stripped.
         custom_objects: A dict from the name of each class of your own to its Keras 3 class.
-        sample: A batch of inputs for the check. Without one, the check uses seeded inputs.
+        sample: Inputs for the check, in any form that `cp.compress` takes. Without them, the check
+            uses seeded inputs.
         check: Whether to compare the copy's outputs with those of `model`, on a few rows.
 
     Returns:

@@ -25,6 +25,8 @@ class Batches:
     Each batch holds tensors, in the nest, the ranks and the dtypes that the model declares.
     """
 
+    _sample: Nest
+
     def __init__(self, model: Layer, sample: Nest) -> None:
         sample = sample._sample if isinstance(sample, Batches) else sample
         endless = (

@@ -47,21 +47,21 @@ class Answer:
 
         With `specs` the batch has just their shapes. Without them, a long sequence is cut short.
         """
-        return next(cls._each(model, sample, values, specs), None)
+        return next(cls._each(model, values, _batches(model, sample, specs)), None)
 
     @classmethod
     def at_several_lengths(
-        cls, model: Layer, sample: Nest, values: Values, specs: Nest
+        cls, model: Layer, sample: Nest, specs: Nest, values: Values = (), declared: Nest = None
     ) -> list["Answer"]:
-        """On the sample, at the declared length, and at others that `specs` allow."""
-        count = _LENGTHS_CHECKED + (sample is not None)
-        return list(itertools.islice(cls._each(model, sample, values, specs), count))
+        """On the sample, and on seeded inputs: of any `declared` specs, and of other lengths."""
+        answers = cls._each(model, values, _batches(model, sample, specs, declared))
+        return list(itertools.islice(answers, _LENGTHS_CHECKED + (sample is not None)))
 
     @classmethod
-    def _each(cls, model: Layer, sample: Nest, values: Values, specs: Nest) -> Iterator["Answer"]:
+    def _each(cls, model: Layer, values: Values, tried: Iterator[Nest]) -> Iterator["Answer"]:
         """One for each shape of an example. Steps that a layer uses up entirely are too few."""
         seen, hollow = [], []
-        for inputs in _batches(model, sample, specs):
+        for inputs in tried:
             shapes = [tuple(x.shape[1:]) for x in keras.tree.flatten(inputs) if x is not None]
             if shapes in seen:
                 continue
@@ -233,7 +233,7 @@ def _call(model: Layer, inputs: Nest, training: bool = False) -> Nest:
     return model(inputs, training=training)
 
 
-def _batches(model: Layer, sample: Nest, specs: Nest) -> Iterator[Nest]:
+def _batches(model: Layer, sample: Nest, specs: Nest, declared: Nest = None) -> Iterator[Nest]:
     if not tf.executing_eagerly():
         return
     if (first := batches.first(model, sample)) is not None:
@@ -242,10 +242,8 @@ def _batches(model: Layer, sample: Nest, specs: Nest) -> Iterator[Nest]:
                 yield inputs
     guesses = signatures.guessed_specs(model) if specs is None else [specs]
     layers = internals.all_layers(model)
-    if specs is not None and (first is not None or signatures.declared_specs(model) is not None):
-        own = signatures.input_specs(model, first)  # `specs` may have freed its length.
-        if own != specs and signatures.fit(own, specs):
-            yield from (x for x in samples.seeded(own, layers) if signatures.fit(x, specs))
+    if declared is not None and declared != specs and signatures.fit(declared, specs):
+        yield from (x for x in samples.seeded(declared, layers) if signatures.fit(x, specs))
     for guess in guesses:
         yield from samples.seeded(guess, layers, shorten=specs is None)
 

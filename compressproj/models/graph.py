@@ -51,7 +51,7 @@ class Graph:
         graph, suspects = traced(), _users_classes(model)
         if not suspects or any(node.operation is model for node in graph.nodes):
             return graph
-        if answers := checking.Answer.at_several_lengths(model, sample, (), specs):
+        if answers := checking.Answer.at_several_lengths(model, sample, specs):
             if graph._gives(answers):
                 return graph
             for suspect in suspects:

@@ -35,7 +35,7 @@ def as_tensor(x: ArrayLike | None, dtype: str | None = None) -> tf.Tensor | None
         return None
     if hasattr(x, "toarray"):  # A matrix of scipy.sparse has this.
         return tf.sparse.from_dense(as_tensor(x.toarray(), dtype))
-    tensor = x if tf.is_tensor(x) else tf.convert_to_tensor(np.asarray(x))
+    tensor: tf.Tensor = x if tf.is_tensor(x) else tf.convert_to_tensor(np.asarray(x))
     if dtype is None:
         return (
             tf.cast(tensor, "float32") if tensor is not x and tensor.dtype == "float64" else tensor

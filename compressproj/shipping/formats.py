@@ -48,7 +48,7 @@ class Request:
             return []
         carried = [getattr(layer, "states", None) for _, layer in tree.walk(self.model)]
         zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in nests.leaves(carried, keras.Variable)]
-        return checking.Answer.at_several_lengths(self.model, self.sample, zeros, specs)
+        return checking.Answer.at_several_lengths(self.model, self.sample, specs, zeros, self.specs)
 
 
 class Format(abc.ABC):

@@ -17,6 +17,7 @@ from compressproj.models.nests import Nest
 from compressproj.models.nodes import Node, Value
 from compressproj.shipping import streaming
 from compressproj.shipping.formats import Format, Request, first_stateful
+from compressproj.shipping.program import precision
 from compressproj.shipping.program.lowering import Lowering, Refusal, input_tensor
 from compressproj.shipping.program.operations import Port, Program
 from compressproj.shipping.program.simplifying import simplified
@@ -57,6 +58,13 @@ class ProgramFormat(Format):
     @staticmethod
     def remedy(operation: keras.Operation) -> str:
         return "Replace that layer, or use format='tflite' or 'saved_model'"
+
+    @classmethod
+    def refusal(cls, path: str, operation: keras.Operation, fault: str) -> ValueError:
+        if fault != precision.NO_FLOAT64:
+            return super().refusal(path, operation, fault)
+        remedy = "Build the model in float32, or use format='saved_model'"
+        return ValueError(f"Cannot export {path} as {cls.NAME}: {fault}. {remedy}.")
 
     def write(self, path: Path) -> None:
         request = self.request

@@ -84,7 +84,7 @@ def input_tensor(builder: Builder, spec: tf.TypeSpec) -> Tensor:
     if not isinstance(spec, tf.TensorSpec) or not any(kinds) or not spec.shape.rank:
         raise Unsupported(f"it takes {spec}, and not a dense batch of numbers")
     if spec.dtype == tf.float64:
-        raise Unsupported("it takes float64, and this format has only float32")
+        raise Unsupported(precision.NO_FLOAT64)
     timed = spec.shape.rank > 1 and spec.shape[1] is None
     features = spec.shape[1 + timed :]
     if not features.is_fully_defined():

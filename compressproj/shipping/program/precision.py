@@ -13,7 +13,7 @@ from compressproj.shipping.program import operations as op
 from compressproj.shipping.program.matrices import StoredMatrix
 from compressproj.shipping.program.tensors import MOST_WIDTH, Tensor, Unsupported, combine
 
-NO_FLOAT64 = "it computes in float64, and this format has only float32"
+NO_FLOAT64 = "it uses float64, and this format has only float32"
 
 _GROWING = {"affine", "add", "subtract", "multiply", "power", "sum"}
 

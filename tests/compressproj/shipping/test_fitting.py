@@ -130,7 +130,7 @@ IN_FLOAT64 = {
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("place", IN_FLOAT64)
 def test_float64_is_refused_wherever_it_is(place, name, ship):
-    with pytest.raises(ValueError, match="float64, and this format has only float32"):
+    with pytest.raises(ValueError, match="uses float64.*use format='saved_model'"):
         ship(keras.Sequential(IN_FLOAT64[place]()), name, check=False)
 
 
