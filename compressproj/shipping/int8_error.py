@@ -148,9 +148,10 @@ def _drawn(parts: Iterable[Arrays]) -> list[Arrays]:
     for arrays in parts:
         most = most or max(_EXAMPLES, batches.POSITIONS // batches.positions(arrays))
         keys = rng.random(len(arrays[0]))
-        for row in np.flatnonzero(keys > (kept[0][0] if len(kept) == most else -1)):
-            push = heapq.heappushpop if len(kept) == most else heapq.heappush
-            push(kept, (keys[row], seen + row, [x[row : row + 1].copy() for x in arrays]))
+        for row in np.flatnonzero(keys > (kept[0][0] if len(kept) == most else -1)).tolist():
+            heapq.heappush(kept, (keys[row], seen + row, [x[row : row + 1].copy() for x in arrays]))
+            if len(kept) > most:
+                heapq.heappop(kept)
         seen += len(keys)
     return [example for _, _, example in kept]
 

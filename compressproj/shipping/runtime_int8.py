@@ -132,7 +132,8 @@ def _spreads(
     program: Program, candidates: Iterable[Candidate], examples: Examples
 ) -> dict[Candidate, Spread]:
     """Of the rows that each matrix multiplies. A copy of the program has those for its outputs."""
-    operations, ports, readers = list(program.operations), [], []
+    operations, readers = list(program.operations), []
+    ports: list[op.Port] = []
     for candidate in candidates:
         for _, rows, before in candidate.uses:
             if rows and before.items:

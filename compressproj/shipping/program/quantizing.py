@@ -81,7 +81,8 @@ class Candidate:
             plain = plain._replace(matrix=dataclasses.replace(plain.matrix, weights=weights))
         after = None
         if centre.any():
-            after = Affine(np.float32(_times(self.in_floats, centre)), np.ones(count, np.float32))
+            means = _times(self.in_floats, centre).astype(np.float32)
+            after = Affine(means, np.ones(count, np.float32))
         if rounded := _in_int8(plain):
             self.in_int8 = rounded._replace(before=Affine(-centre, factor), after=after)
 
