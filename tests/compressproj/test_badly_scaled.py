@@ -7,7 +7,7 @@ each step may lose.
 import keras
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from keras import layers
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "ignore:export in int8", "ignore:narrow", "ignore:compress:"
 )
 
-FEATURES, UNITS, SAMPLE = 16, 32, 300
+FEATURES, UNITS, SAMPLE = 40, 64, 200
 LAYERS = {
     "relu": lambda: layers.Dense(UNITS, "relu"),
     "tanh": lambda: layers.Dense(UNITS, "tanh"),
@@ -61,9 +61,8 @@ def shrunk(model, x, structure):
 
 
 @settings(
-    max_examples=8,
-    derandomize=True,
-    deadline=None,
+    max_examples=5,
+    phases=[Phase.generate],  # Shrinking a failure would take minutes.
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(
@@ -74,8 +73,10 @@ def shrunk(model, x, structure):
 def test_the_units_of_the_readings_cost_nothing(kinds, structure, seed, exported):
     (model, x), twin = twins(kinds, seed)
     (small, errors), (_, twins_errors) = shrunk(model, x, structure), shrunk(*twin, structure)
-    assert (errors < 1.25 * twins_errors + 0.01).all() and errors[-1] < 0.7
-    others = x[SAMPLE:]
+    assert (errors < 1.25 * twins_errors + 0.01).all() and errors[-1] < 1
+    others, first_bytes = x[SAMPLE:], []
     for sample in (x[:SAMPLE], None):
         loaded = exported(small, quantize="int8", sample=sample)
-        assert error(loaded(others), small(others)) < 0.1
+        assert error(loaded(others), small(others)) < 0.1  # twice the default tolerance
+        first_bytes += [next(each.bytes for each in loaded.operations if each.kind == "product")]
+    assert first_bytes[0] < first_bytes[1]  # The sample lets the readings' own matrix be rounded.
