@@ -25,7 +25,7 @@ def with_rounding(model: Layer, *, inputs: bool = True, sample: Nest = None) -> 
         model: A built Keras 3 model or layer, which does not change.
         inputs: Whether the inputs of each product are rounded too. If false, only the weights are
             rounded, and recurrent layers keep their fast native loop.
-        sample: A batch of inputs on which the conversion is checked, in place of seeded inputs.
+        sample: Inputs on which the conversion is checked, in any form that `cp.compress` takes.
 
     Returns:
         The rounding copy, uncompiled.
