@@ -152,7 +152,8 @@ class InputlessLSTM(GatedLayer):
                 f"InputlessLSTM reads no sequence, so takes no {' or '.join(names)}; remove it."
             )
             raise IdleOptions(message, names)
-        super().__init__(units, structure, **options | {"input_dim": 0})
+        options["input_dim"] = 0
+        super().__init__(units, structure, **options)
         self.steps = whole_number("steps", steps, minimum=0)
 
     def build(self, state_shape: Sequence[Sizes]) -> None:  # type: ignore[override]

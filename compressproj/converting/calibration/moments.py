@@ -83,7 +83,8 @@ class Moments:
         weights = np.where(weights > 1e-14 * weights.mean(), weights, weights.mean() or 1)
         typical = (np.mean(variances * weights) or 1) / weights
         damping = _DAMPING + (0.1 * self.inputs + 4) / self.count
-        own += np.diag(damping * variances + _FLOOR * typical + (_ROUNDING * self.mean) ** 2)
+        floor = _FLOOR + (2 / self.count) ** 3  # An input may be quiet in a few rows by chance.
+        own += np.diag(damping * variances + floor * typical + (_ROUNDING * self.mean) ** 2)
         return Gram(own if centred else own + np.outer(self.mean, self.mean))
 
     def regression(self, original: np.ndarray, start: np.ndarray, centred: bool) -> np.ndarray:

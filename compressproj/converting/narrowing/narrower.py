@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import keras
 import numpy as np
 from keras.layers import Layer
+from keras.tree import flatten
 
 from compressproj.converting.calibration import stacks
 from compressproj.converting.calibration.moments import Moments
@@ -45,11 +46,10 @@ class Narrower:
                 replacements[id(use.layer)] = refits[use.path].layer
             else:
                 replacements[id(use.layer)] = resizing.following(use, features(use.reads, kept))
-        for key, use in self.units.stacks.items():
-            cells = stacks.cells(use.layer)
-            if any(id(cell) in replacements for cell in cells):
-                own = [replacements.get(id(c)) or copying.replaced(c, {}) for c in cells]
-                replacements[key] = resizing.restacked(use, own)
+        replacements |= self._stacks(replacements)
+        for use in [*self.units.uses.values(), *self.units.stacks.values()]:
+            if id(use.layer) in replacements and getattr(use.layer, "stateful", False):
+                self._carry_state(use.layer, replacements[id(use.layer)], kept)
         paths = {name: name.rpartition("/")[0] for name in self._readers}
         owners = {name: refits[path] for name, path in paths.items() if path in refits}
         for name, moments in self._survey.moments.items() if self._survey else ():
@@ -87,6 +87,23 @@ class Narrower:
             for use in self.units.uses.values()
             if any(group and group.root in roots for group in (*use.reads, use.makes))
         ]
+
+    def _stacks(self, replacements: Mapping[int, Layer]) -> dict[int, Layer]:
+        """A new layer for each stack in which a cell is replaced."""
+        found = {}
+        for key, use in self.units.stacks.items():
+            cells = stacks.cells(use.layer)
+            if any(id(cell) in replacements for cell in cells):
+                own = [replacements.get(id(c)) or copying.replaced(c, {}) for c in cells]
+                found[key] = resizing.restacked(use, own)
+        return found
+
+    def _carry_state(self, old: Layer, new: Layer, kept: Kept) -> None:
+        parts = stacks.cells(old) or [old]
+        makers = [self.units.uses[id(p)].makes for p in parts for _ in flatten(p.state_size)]
+        for group, a, b in zip(makers, flatten(old.states), flatten(new.states), strict=True):
+            assert group
+            b.assign(a.numpy()[:, features((group,), kept)])
 
     def _ranked(self, group: Group) -> ranking.Ranking:
         rows = {name: reader.rows_of(group) for name, reader in self._readers.items()}

@@ -41,7 +41,7 @@ def _candidates(old: Held, shape: Shape, unpruned: np.ndarray, before: int) -> I
         """The blocks in which a weight is left, and how many weights those store."""
         block = min(height, shape.inputs), min(width, shape.units)
         grid = Grid(shape.inputs, shape.groups, shape.units, block)
-        count = np.count_nonzero(blocks_of(unpruned, grid))
+        count = int(np.asarray(blocks_of(unpruned, grid)).sum())
         return BlockSparse.keeping(count, grid), count * math.prod(block)
 
     own = old.structure

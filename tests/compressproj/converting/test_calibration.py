@@ -174,6 +174,13 @@ def test_a_fit_that_ends_worse_than_the_plain_one_is_dropped(rng, monkeypatch):
     assert_close(fits[0](x), fits[1](x))
 
 
+def test_an_input_that_is_quiet_in_a_few_rows_gets_no_huge_weight(rng):
+    model, x = linear(4, 4), normal(rng, 3, 4)
+    x[:, 0] = x[:, 2] / 100
+    small = cp.compress(model, cp.BlockDiagonal(2), sample=x)
+    assert np.abs(small.layers[0].to_dense()).max() < 2 * np.abs(model.layers[0].kernel).max()
+
+
 def test_one_row_is_too_few_to_fit_to(rng):
     model, x = linear(), normal(rng, 9, 32)
     with pytest.warns(UserWarning, match="by the weights alone"):

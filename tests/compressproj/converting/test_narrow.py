@@ -125,6 +125,14 @@ def test_stock_layers_stay_stock_and_need_no_sample(rng, tmp_path):
     assert_close(small(x), model(x))
 
 
+def test_a_stateful_model_goes_on_from_its_state(rng):
+    stack = layers.RNN([layers.LSTMCell(8), layers.GRUCell(4)], stateful=True)
+    hidden = [rc.GRU(8, stateful=True, return_sequences=True), stack, layers.Dense(3)]
+    model, x = keras.Sequential([keras.Input((2, 5), batch_size=4), *hidden]), normal(rng, 4, 2, 5)
+    empty_half(model, x)
+    assert_close(cp.narrow(model, 0.5)(x), model(x), 1e-5)
+
+
 def test_the_refit_lets_one_unit_stand_in_for_its_twin(rng):
     model, x = chain(layers.Dense(8, "tanh")), normal(rng, 200, 6, 5)
     half = normal(rng, 5, 4)
