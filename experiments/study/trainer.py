@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj.training.distilling import Teacher
+from compressproj.training.teacher import Teacher
 
 from ..config.schema import Training
 from ..tasks.base import Task
