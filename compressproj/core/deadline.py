@@ -32,6 +32,8 @@ def within(seconds: float) -> Iterator[None]:
         yield
     finally:
         _limit.reset(token)
+        if outer := _limit.get():  # To that, the work inside was not one long piece.
+            outer.checked = time.monotonic()
 
 
 def check() -> None:

@@ -30,7 +30,10 @@ class Clock:
 
     def took(self, work: str) -> float:
         """The last time. Work that was never done is taken to last as long as two checks."""
-        return self._took.get(work, 2 * self._took.get("check", 0))
+        guess = 2 * self._took.get("check", 0)
+        if work == "trace":  # It cannot be broken off, and takes seconds for the smallest model.
+            guess += self._took.get("survey", 0)
+        return self._took.get(work, guess)
 
     def left(self) -> float:
         """For making and training a candidate, which must then be checked."""

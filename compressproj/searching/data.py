@@ -33,11 +33,13 @@ class Data:
     def __init__(self, model: Layer, data: Nest, seed: int) -> None:
         self._model, self._rng = model, np.random.default_rng(seed)
         self._kept: list[Batch] = []
+        self._count: int | None = None  # of the examples, if they are arrays
         if batches.is_dataset(data):
             self._begin = functools.partial(self._repeated, data)
         else:
             arrays = _as_arrays(Batch(*batches.unpacked(model, data)))
             self._begin = functools.partial(self._shuffled, arrays)
+            self._count = batches.count(tuple(arrays))
         self._stream = self._begin()
         first = next(self._stream)
         examples = min(batches.POSITIONS // batches.positions(first.inputs), _MOST_SAMPLED)
@@ -67,6 +69,10 @@ class Data:
             for parts in list(alike.values())[:_MOST_FIXED]:
                 found.append(keras.tree.map_structure(lambda *x: tf.concat(x, 0), *parts))
         return found
+
+    def for_exports(self) -> Nest:
+        """One batch. Few examples are not repeated, which would hide how they vary."""
+        return batches.rows(self.sample()[0], slice(self._fixed_size() or self._count))
 
     def examples(self, count: int) -> Nest:
         """Always the same inputs, for timing a call."""

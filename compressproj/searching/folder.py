@@ -37,7 +37,8 @@ class Folder:
     def __init__(self, path: Path, given: Layer, settings: Row) -> None:
         digest = hashlib.sha256()
         for weight in given.weights:
-            digest.update(np.ascontiguousarray(weight).tobytes())
+            array = np.ascontiguousarray(weight)  # A folder may be from when masks were int32.
+            digest.update((array.astype(np.int32) if array.dtype == np.int64 else array).tobytes())
         self._file, self._settings = path / FILE, {"model": digest.hexdigest()[:16]} | settings
         if path.exists() and not path.is_dir():
             raise ValueError(f"The folder {path} is a file; give a folder for the search.")

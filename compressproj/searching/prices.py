@@ -19,21 +19,29 @@ MAX_PROFILE_BYTES = 1_000_000
 
 _PATTERNS = ("dense", "blocks", "runs", "single")
 _PROBED_NUMBERS = 32 * 512  # The profile's function is timed on so many.
+_LEAST_SAVING = 1024  # The export leaves a matrix in floats unless int8 saves so many bytes.
 _REMEDY = "write one with python -m compressproj_runtime --profile FILE"
 
 
 def file_bytes(form: Form, inputs: int, outputs: int) -> float:
     """With the scales. A sparse matrix's gaps all take the bits of the longest."""
-    weights, scales = inputs * outputs, 4 * outputs
+    weights = inputs * outputs
     if form.pattern == "dense":
-        return weights + scales
+        return _weight_bytes(weights, outputs)
     if form.pattern == "rank":
-        return form.level * (inputs + outputs + 4) + scales
+        rank = int(form.level)
+        return _weight_bytes(inputs * rank, rank) + _weight_bytes(rank * outputs, outputs)
     if form.pattern == "codes":
         return weights * form.level / 8 + 2**form.level
     height, width = BLOCK if form.pattern == "blocks" else (1, 1)
     gap = math.log2(min(inputs / height, 32 / form.level) + 1) / 8
-    return weights * form.level * (1 + gap / (height * width)) + outputs / width + scales
+    kept = weights * form.level
+    return _weight_bytes(kept, outputs) + kept * gap / (height * width) + outputs / width
+
+
+def _weight_bytes(count: float, outputs: int) -> float:
+    in_int8, in_floats = count + 4 * outputs, 4 * count
+    return in_int8 if in_floats - in_int8 >= _LEAST_SAVING else in_floats
 
 
 class Profile:

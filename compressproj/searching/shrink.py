@@ -127,7 +127,7 @@ def shrink(
         warnings.filterwarnings("ignore", "Layer .* with a mask")  # Each copy would repeat it.
         fast = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
         dense = shipped.made_dense(fast)
-        judge = Judge(model, dense, batches.sample()[0], Scorer(evaluate, "evaluate", model))
+        judge = Judge(model, dense, batches.for_exports(), Scorer(evaluate, "evaluate", model))
         state = kept and kept.read(judge)
         kinds = distances.kinds(model, checking.run(fast, batches.fixed[0].inputs))
         search = Search(

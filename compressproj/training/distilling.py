@@ -105,7 +105,7 @@ class Distillation(keras.Model):
     def save_weights(
         self, filepath: str | os.PathLike[str], overwrite: bool = True, **named: Any
     ) -> None:
-        """The student can load the file too. `BackupAndRestore` needs the optimizer in it."""
+        # The student can load the file too. BackupAndRestore needs the optimizer in it.
         is_new = overwrite or not os.path.exists(filepath)
         keras.saving.save_weights(self.student, filepath, overwrite, **named)
         if is_new and h5py.is_hdf5(filepath):

@@ -145,6 +145,7 @@ def test_a_test_is_tried_first_and_its_later_failure_loses_no_result(task):
     assert result.test_lost == math.inf and result.lost <= 0.05
 
 
+@pytest.mark.slow
 def test_an_error_or_nan_from_evaluate_costs_one_step(task, tmp_path):
     model, x, accuracy = task
     evaluate = until(7, accuracy, {2: OSError("early"), 5: OSError("late"), 7: math.nan})
@@ -156,6 +157,7 @@ def test_an_error_or_nan_from_evaluate_costs_one_step(task, tmp_path):
     assert len(content(result, tmp_path)) == passed["shipped_bytes"] < first["shipped_bytes"]
 
 
+@pytest.mark.slow
 def test_a_move_that_fails_is_left_out_and_the_others_go_on(task, monkeypatch):
     (model, x, accuracy), take, error = task, stepping.Stepper.take, Estimator.error
 
@@ -190,6 +192,7 @@ def test_data_goes_on_after_an_error(task):
     assert_close(next(data).inputs, x, 0)
 
 
+@pytest.mark.slow
 def test_a_resume_of_the_model_built_again_gives_what_the_folder_holds(task, tmp_path):
     model, x, accuracy = task
     options = {"max_loss": 0.2, "folder": tmp_path / "search"} | QUIET

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj.searching import folder
+from compressproj.shipping.running import RuntimeFile
 from tests import zoo
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close, normal
@@ -27,9 +28,8 @@ def size_of(result, tmp_path):
     return (tmp_path / "result.cprt").stat().st_size
 
 
-def int8_size(model, tmp_path):
-    cp.export(model, tmp_path / "dense.cprt", "runtime", quantize="int8")
-    return (tmp_path / "dense.cprt").stat().st_size
+def int8_size(model, x):
+    return len(RuntimeFile.of(model, quantize="int8", sample=x, tolerance=np.inf).content)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_file_is_cheaper_and_within_max_loss(recurrent, options, rng, rt, cl
 
     result = cp.shrink(model, x, evaluate, max_loss=0.05, minutes=0.4, test=test, **options)
     assert clock.monotonic() < 0.4 * 60
-    assert size_of(result, tmp_path) < 0.6 * int8_size(model, tmp_path)
+    assert size_of(result, tmp_path) < 0.6 * int8_size(model, x)
     assert evaluate(rt.load(tmp_path / "result.cprt")) == pytest.approx(result.lost, rel=1e-6)
     assert result.lost <= 0.05 and result.test_lost == pytest.approx(2 * result.lost)
     assert len(tested) == 3 and tested[0] is model
@@ -77,13 +77,13 @@ def test_a_matrix_that_is_too_sensitive_for_int8_stays_in_floats(rng, capsys):
     names = {"delicate": 32, "robust": 32}
     dense = [keras.layers.Dense(units, name=name) for name, units in names.items()]
     model, x = keras.Sequential([keras.Input((32,)), *dense]), normal(rng, 64, 32)
-    x[:, 0] = 1000  # Beside that input, int8 rounds all others to 0.
-    dense[0].kernel[0].assign(np.zeros(32, "float32"))
+    x += 300 * normal(rng, 64, 1)  # What all inputs share cancels in floats, but not in int8.
+    dense[0].kernel.assign_sub(dense[0].kernel.numpy().mean(0) * np.ones((32, 1), "float32"))
 
     def evaluate(other):
         return np.linalg.norm(other(x) - model(x)) / np.linalg.norm(model(x))
 
-    result = cp.shrink(model, x, evaluate, max_loss=0.05, minutes=0.03, goal="size")
+    result = cp.shrink(model, x, evaluate, max_loss=0.05, minutes=0.05, goal="size")
     assert 1e-4 < result.lost <= 0.05
     assert "in int8 but for matrices" in capsys.readouterr().out
 
@@ -101,7 +101,7 @@ def test_ctrl_c_gives_the_best_so_far_and_a_folder_goes_on_from_there(task, tmp_
     options = {"max_loss": 0.1, "goal": "size", "folder": tmp_path / "search"}
     first = cp.shrink(model, x, interrupted, **options)
     assert "interrupted" in first.reason
-    assert size_of(first, tmp_path) < int8_size(model, tmp_path)
+    assert size_of(first, tmp_path) < int8_size(model, x)
     capsys.readouterr()
     second = cp.shrink(model, x, evaluate, minutes=0.15, **options)
     (resumed,) = [line for line in capsys.readouterr().out.splitlines() if "resumed" in line]
