@@ -107,7 +107,6 @@ def test_the_phase_of_a_real_bin_is_that_of_keras(ship):
     assert_close(ship(model)(x), [model(x)])
 
 
-@keras.saving.register_keras_serializable("tests")
 def gate(x):
     return ops.clip(0.25 * (x + 2), 0, 1)
 
