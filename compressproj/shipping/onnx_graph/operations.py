@@ -152,9 +152,10 @@ def windowed(
         last_start = n("Mul", n("Sub", count, [1]), [stride])
         overhang = n("Max", n("Sub", n("Add", last_start, [reach + 1]), steps), [0])
         before = n("Div", overhang, [2])
-        x = n("Pad", x, n.joined([before, n("Sub", overhang, before)], 0), float(window.fill), [1])
+        pads = n.joined([[0], before, [0, 0], n("Sub", overhang, before), [0]], 0)
+        x = n("Pad", x, pads, float(window.fill))
     else:
-        x = n("Pad", x, [window.before, window.after], float(window.fill), [1])
+        x = n("Pad", x, [0, window.before, 0, 0, window.after, 0], float(window.fill))
     offsets = range(0, reach + 1, window.dilation)
     taps = [n.part(x, offset, offset - reach or _FAR, 1, stride) for offset in offsets]
     if window.by_feature:

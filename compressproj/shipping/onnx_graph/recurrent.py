@@ -67,10 +67,11 @@ def _never_empty(
         return loop(sequences, state)
     shape = n("Shape", sequences[0], end=2)
     empty = n("Equal", shape, 0)
-    pads = n.joined([[0, 0], n("Cast", empty, to=onnx.TensorProto.INT64)], 0)
+    # These are for all axes, since ONNX Runtime misreads a Pad with `axes` behind a Transpose.
+    pads = n.joined([[0, 0, 0], n("Cast", empty, to=onnx.TensorProto.INT64), [0]], 0)
     outputs, *final = loop(
-        [n("Pad", x, pads, "", [0, 1]) for x in sequences],
-        [n("Pad", field, n("Mul", pads, [0, 0, 1, 0]), "", [0, 1]) for field in state],
+        [n("Pad", x, pads) for x in sequences],
+        [n("Pad", field, n("Mul", pads, [0, 0, 0, 1, 0, 0])) for field in state],
     )
     first = [*state, *(n.zeros(sequences[0], width) for width in cell.state_sizes[len(state) :])]
     no_steps = n.part(empty, 1, 2)

@@ -48,3 +48,13 @@ def test_a_whole_sequence_may_be_empty_or_become_so(rows, steps, rng, tmp_path):
     for y in session.run(None, {"input": normal(rng, rows, steps, 4)}):
         shape = (rows, 3 * (steps == 8), 4) if y.ndim == 3 else (rows, 4)
         np.testing.assert_array_equal(y, np.zeros(shape, "float32"), strict=True)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_padding_survives_the_optimizer_behind_another_loop(streaming, rng, tmp_path):
+    steps = [kind(4, return_sequences=True) for kind in (layers.LSTM, layers.GRU)]
+    steps.append(layers.Conv1D(4, 3, padding="causal" if streaming else "same"))
+    model, x = keras.Sequential([keras.Input((None, 4)), *steps]), normal(rng, 2, 5, 4)
+    session = session_of(model, tmp_path / "model.onnx", streaming=streaming)
+    given = {"chunk": x, "state": np.zeros((2, 20), "float32")} if streaming else {"input": x}
+    assert_close(session.run(None, given)[0], model(x), 1e-4)
