@@ -51,7 +51,7 @@ def test_a_path_or_bytes_and_any_array_that_holds_the_values(decoder, rt):
         assert_close(rt.load(source)(ids), model(ids))
     unaligned = np.frombuffer(b"\0" + ids.tobytes(), np.int32, offset=1).reshape(2, 3)
     others = [ids.tolist(), np.float64(ids), np.asfortranarray(ids), ids.astype(">i4"), unaligned]
-    for given in [*others, np.repeat(ids, 2, 1)[:, ::2], ids.astype(np.intc), {"input": ids}]:
+    for given in [*others, np.repeat(ids, 2, 1)[:, ::2], ids.astype(np.intc), {"ids": ids}]:
         assert_close(rt.load(path)(given), model(ids))
         assert_close(rt.load(path).stream(2)(given), model(ids))
 
@@ -59,7 +59,7 @@ def test_a_path_or_bytes_and_any_array_that_holds_the_values(decoder, rt):
 @pytest.mark.parametrize(
     "given, message",
     [
-        ([1, 2], r"takes input: int32\[batch, steps\], got the shape \(2,\)"),
+        ([1, 2], r"takes ids: int32\[batch, steps\], got the shape \(2,\)"),
         ([[1.5]], "cannot hold 1.5"),
         ([[np.nan]], "cannot hold nan"),
         ([[2**32 + 1]], "cannot hold 4294967297"),
