@@ -132,7 +132,7 @@ def test_what_cannot_ship_or_be_scored_is_a_note_and_no_figure(rng, monkeypatch)
     found = shipped.measure({}, model, normal(rng, 1, 4, 4, 1), None)
     assert not found["files"] and "Nothing was timed" in found["notes"][0]
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-    found = shipped.measure({}, model, normal(rng, 1, 4), lambda file: {"valid": 1.0})
+    found = shipped.measure({}, model, normal(rng, 2, 4), lambda file: {"valid": 1.0})
     assert [file["metric"] for file in found["files"]] == [None, None]
     assert "never called the model" in found["notes"][0]
 
