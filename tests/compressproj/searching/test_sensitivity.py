@@ -232,9 +232,10 @@ def test_work_is_linear_in_the_layers(way, monkeypatch):
 
     def evaluate(model):
         before = len(work)
-        result = np.sum(RUNS[way](model, x)) if way in RUNS else 0
+        if way in RUNS:
+            RUNS[way](model, x)
         del work[before:]
-        return result
+        return 0  # A chance gain would add damaged copies to one count and not to the other.
 
     def work_for(layers):
         model = stack(layers)
