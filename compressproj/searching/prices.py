@@ -13,13 +13,13 @@ import numpy as np
 from compressproj.core import files
 from compressproj.core.values import within_limit
 from compressproj.searching.forms import BLOCK, Form
+from compressproj.shipping.program.quantizing import LEAST_SAVING
 
 PROFILE_FORMAT = 1
 MAX_PROFILE_BYTES = 1_000_000
 
 _PATTERNS = ("dense", "blocks", "runs", "single")
 _PROBED_NUMBERS = 32 * 512  # The profile's function is timed on so many.
-_LEAST_SAVING = 1024  # The export leaves a matrix in floats unless int8 saves so many bytes.
 _REMEDY = "write one with python -m compressproj_runtime --profile FILE"
 
 
@@ -41,7 +41,7 @@ def file_bytes(form: Form, inputs: int, outputs: int) -> float:
 
 def _weight_bytes(count: float, outputs: int) -> float:
     in_int8, in_floats = count + 4 * outputs, 4 * count
-    return in_int8 if in_floats - in_int8 >= _LEAST_SAVING else in_floats
+    return in_int8 if in_floats - in_int8 >= LEAST_SAVING else in_floats
 
 
 class Profile:

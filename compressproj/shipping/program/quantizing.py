@@ -24,7 +24,7 @@ from compressproj.shipping.program.ranges import Range, ranges
 
 MOST_INPUTS = 2**17  # The sum of more products might not fit in 32 bits.
 _LANE = 4  # A kernel pads an output's weights to this many, and gives it 8 bytes more.
-_LEAST_SAVING = 1024  # For fewer bytes, rounding the row takes as long as the product in floats.
+LEAST_SAVING = 1024  # For fewer bytes, rounding the row takes as long as the product in floats.
 
 
 class Use(NamedTuple):
@@ -59,7 +59,7 @@ class Candidate:
         terms, count = self.in_floats.sizes
         evened = self.in_int8.before or ()
         more = 4 * count + sum(vector.nbytes for vector in evened)
-        return terms > _LANE and 3 * self.in_floats.matrix.values().size - more >= _LEAST_SAVING
+        return terms > _LANE and 3 * self.in_floats.matrix.values().size - more >= LEAST_SAVING
 
     def keep_rounded(self) -> None:
         """For a matrix that was trained with its rounding: the floats are the rounded weights."""
