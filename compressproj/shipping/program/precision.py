@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.models import nests
+from compressproj.models import internals, nests
 from compressproj.models.nests import Nest
 from compressproj.models.nodes import Node, Value
 from compressproj.shipping.program import operations as op
@@ -25,7 +25,7 @@ def kept(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operation
     """
     given = [value.spec.dtype for value in node.inputs]
     dtypes = [value.spec.dtype for value in nests.leaves(node.outputs, Value)]
-    if tf.float64 in dtypes:
+    if tf.float64 in dtypes and _asks_for_float64(node.operation):
         raise Unsupported(NO_FLOAT64)
     if not any(dtype.is_floating for dtype in dtypes) and any(d.is_integer for d in given + dtypes):
         _require_exact(arguments)
@@ -37,6 +37,12 @@ def kept(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operation
     if dtype == tf.int64 and _is_cast_of_floats(given, made):
         return _tested(results, -(2**31), 2**31 - 128)  # The runtime gives int32.
     return results
+
+
+def _asks_for_float64(operation: keras.Operation) -> bool:
+    """A layer or a cast may. A NumPy constant, as in `x / np.sqrt(8)`, brings it by accident."""
+    layers = internals.all_layers(operation) if isinstance(operation, keras.Layer) else [operation]
+    return any("float64" in str(getattr(each, "dtype", "")) for each in layers)
 
 
 def _require_exact(arguments: Nest) -> None:

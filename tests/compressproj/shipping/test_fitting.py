@@ -115,7 +115,13 @@ def wide_dense():
     return layers.Dense(2, dtype="float64")
 
 
+class Shifted(layers.Layer):
+    def call(self, x):
+        return x + 1e9 - 1e9
+
+
 IN_FLOAT64 = {
+    "own layer": lambda: [keras.Input((3, 2)), Shifted(dtype="float64")],
     "input": lambda: [keras.Input((3, 2), dtype="float64"), layers.Dense(2)],
     "layer": lambda: [keras.Input((3, 2)), wide_dense(), layers.Dense(2)],
     "wrapped": lambda: [keras.Input((3, 2)), layers.TimeDistributed(wide_dense())],
@@ -132,6 +138,15 @@ IN_FLOAT64 = {
 def test_float64_is_refused_wherever_it_is(place, name, ship):
     with pytest.raises(ValueError, match="uses float64.*use format='saved_model'"):
         ship(keras.Sequential(IN_FLOAT64[place]()), name, check=False)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_numpy_constant_does_not_make_a_model_float64(name, ship):
+    given, window = keras.Input((None, 8)), np.hanning(8)
+    windowed = layers.Lambda(lambda x: x * window)(given)
+    model = keras.Model(given, layers.Identity()(windowed / np.sqrt(2)))
+    x = np.arange(16, dtype="float32").reshape(1, 2, 8)
+    np.testing.assert_allclose(ship(model, name)(x), x * window / np.sqrt(2), 1e-6)
 
 
 def test_a_saved_model_keeps_float64(ship):
