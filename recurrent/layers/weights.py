@@ -62,7 +62,8 @@ class CellWeights(StructuredLayer):
         used = {_option_prefix(cell, name) for name in cell.shapes}
         used |= {"bias"} if cell.BIAS in cell.vectors or not cell.use_bias else set()  # as in Keras
         for prefix, given in {"kernel": kernel, "recurrent": recurrent, "bias": bias}.items():
-            if prefix not in used and (names := _chosen(given, prefix)):
+            names = _chosen(given, prefix)
+            if prefix not in used and names:
                 raise IdleOptions(
                     f"{' and '.join(names)} would have no effect, since {type(cell).__name__} has "
                     f"no such weight among {[*cell.shapes, *cell.vectors]}; leave that out.",

@@ -51,7 +51,7 @@ def test_fit_learns_and_reaches_an_exact_sparsity(dtype, jit_compile):
     assert history["loss"][-1] < 0.9 * history["loss"][0]
     matrices = [model.layers[2].to_dense(), *model.layers[1].backward_layer.to_dense()[:2]]
     assert [sparsity(matrix) for matrix in matrices] == [0.75] * 3
-    assert {v.dtype for v in model.weights} == {"float32", "int32"}
+    assert {v.dtype for v in model.weights} == {"float32", "int64"}
 
 
 def test_sparsity_is_logged_for_each_layer(tmp_path):

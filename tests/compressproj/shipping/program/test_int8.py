@@ -91,7 +91,8 @@ def test_an_lstm_keeps_its_gates_and_state_in_floats(exported, rng):
 @every_structure
 @pytest.mark.filterwarnings("ignore:compress:", "ignore:.*before its schedules")
 @pytest.mark.slow
-def test_every_structure_in_every_use(structure, exported, rng):
+def test_every_structure_in_every_use(structure, exported, rng, monkeypatch):
+    monkeypatch.setattr(quantizing.Candidate, "saves", True)  # The matrices are tiny.
     model, ids = with_every_use(structure), rng.integers(24, size=(3, CUTS[-1]), dtype="int32")
     loaded = exported(model, **ALL_ROUNDED)
     whole = loaded(ids)
