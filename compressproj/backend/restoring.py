@@ -1,7 +1,8 @@
 """Lets TensorFlow restore the checkpoints of releases that kept masks and counters in int32.
 
-Those variables are now int64, with the same names, shapes and values. TensorFlow refuses to read a
-tensor in another dtype than it was saved in, and has no hook for that. So its ways to restore are
+Those variables are now int64, with the same names, shapes and values. Indices are uint32 outside a
+distribution strategy, so their checkpoints differ among themselves too. TensorFlow refuses to read
+a tensor in another dtype than it was saved in, and has no hook for that. So its ways to restore are
 wrapped: the op, which is given its file in eager mode; the eager restore by name; and
 `Saver.restore`, whose graph is older than the file. Only a call that would have failed changes.
 """
@@ -18,6 +19,7 @@ from tensorflow.python.training.py_checkpoint_reader import NewCheckpointReader
 from compressproj.backend import tracing
 
 _stock_restore = gen_io_ops.restore_v2
+_HELD = (tf.int64, tf.uint32)
 
 
 @functools.cache
@@ -30,8 +32,8 @@ def accept_int32() -> None:
         """A restore by name asks the op for the dtype that it has noted for the file."""
         for saveable in stock(self, trackable):
             for spec in saveable.specs if self.dtype_map else ():
-                if (self.dtype_map.get(spec.name), spec.dtype) == (tf.int32, tf.int64):
-                    self.dtype_map[spec.name] = tf.int64
+                if _converts(self.dtype_map.get(spec.name), spec.dtype):
+                    self.dtype_map[spec.name] = spec.dtype
             yield saveable
 
     ByName.globally_named_object_attributes = saveables
@@ -90,18 +92,17 @@ def _restore(
 
 
 def _as_stored(prefix: Any, names: Any, dtypes: Sequence[tf.DType]) -> list[tf.DType]:
-    """`dtypes`, with int32 in place of int64 where the checkpoint is known to have that."""
+    """`dtypes`, with the checkpoint's own for whole numbers, where those are known."""
     prefix, names = map(tf.get_static_value, (prefix, names))
-    if tf.int64 not in dtypes or prefix is None or names is None:
+    if set(_HELD).isdisjoint(dtypes) or prefix is None or names is None:
         return list(dtypes)
     try:
         found = NewCheckpointReader(prefix).get_variable_to_dtype_map()
-    except (
-        tf.errors.OpError,
-        TypeError,
-    ):  # The op says what is wrong, if it cannot read it either.
+    except (tf.errors.OpError, TypeError):  # The op says what is wrong, if it fails too.
         return list(dtypes)
-    return [
-        tf.int32 if (found.get(tf.compat.as_str(name)), dtype) == (tf.int32, tf.int64) else dtype
-        for name, dtype in zip(names, dtypes, strict=True)
-    ]
+    pairs = zip((found.get(tf.compat.as_str(name)) for name in names), dtypes, strict=True)
+    return [stored if _converts(stored, wanted) else wanted for stored, wanted in pairs]
+
+
+def _converts(stored: tf.DType | None, wanted: tf.DType) -> bool:
+    return wanted in _HELD and stored in (tf.int32, *_HELD)

@@ -17,7 +17,7 @@ Number: TypeAlias = float | tf.Tensor  # a step, a count or a sparsity, in a gra
 Tensors = dict[str, tf.Tensor]
 Arrays = dict[str, np.ndarray]
 
-Role = Literal["", "mask", "step"]
+Role = Literal["", "mask", "step", "index"]
 Entry = TypeVar("Entry")
 
 
@@ -41,7 +41,8 @@ class Variable(NamedTuple):
             sends it.
         role: What else the library uses the entry for, or `""`. A `"mask"` hides parts of the
             structure's one weight, which is then the whole matrix. A `"step"` counts training
-            steps, so it starts at the step at which the matrix is fitted.
+            steps, so it starts at the step at which the matrix is fitted. An `"index"` has numbers
+            from 0 to 2³¹, which a Keras layer holds in uint32 outside a distribution strategy.
 
     Examples:
         >>> cp.Variable((8, 2), power=0.5).trainable

@@ -76,7 +76,9 @@ def sparse(
     block: tuple[int, int],
 ) -> Operand:
     """`sizes` are the inputs, outputs and groups."""
-    rows, starts = tf.cast(rows, tf.int32), tf.cast(starts, tf.int32)
+    rows, starts = tf.convert_to_tensor(rows), tf.cast(starts, tf.int32)
+    # A cast copies, which takes longer than a product of one row.
+    rows = (tf.bitcast if rows.dtype == tf.uint32 else tf.cast)(rows, tf.int32)
     return Operand(Layout(_SPARSE, *sizes, 1, *block), values, rows, starts)
 
 

@@ -139,7 +139,7 @@ class StructuredLayer(keras.layers.Layer):
                 f"{name}/{key}",
                 name=f"{name}_{key}",
                 shape=variable.shape,
-                dtype=self.variable_dtype if floating else variable.dtype,
+                dtype=self.variable_dtype if floating else _whole_dtype(variable),
                 initializer=functools.partial(_constant, values[key]),
                 trainable=variable.trainable or variable.probe,
                 autocast=variable.trainable,
@@ -390,6 +390,12 @@ def _is_one_variable(matrix: Matrix) -> bool:
     structure, shape = matrix
     weights = [v.shape for v in structure.variables(shape).values() if v.trainable]
     return weights == [(shape.inputs, shape.outputs)]
+
+
+def _whole_dtype(variable: Variable) -> str:
+    """The native ops read uint32 in place, but a strategy cannot send it to other workers."""
+    narrow = variable.role == "index" and not tf.distribute.has_strategy()
+    return "uint32" if narrow else variable.dtype
 
 
 def _aggregation(variable: Variable) -> str:

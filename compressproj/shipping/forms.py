@@ -17,10 +17,10 @@ from compressproj.structures.stages.sparse import SparseStage
 
 
 def for_saved_model(matrix: Held) -> tuple[Structure, Arrays]:
-    """A SavedModel stores variables as they are, so indices and codes get narrower types."""
+    """A SavedModel stores variables as they are, so codes get a narrower type."""
     structure, theta = matrix.structure, arrays(matrix.theta)
-    if type(structure) is BlockSparse or type(structure) is Clustered:
-        structure = structure.with_narrow_indices()
+    if type(structure) is Clustered:
+        structure = structure.with_narrow_codes()
     return structure, theta
 
 

@@ -154,7 +154,7 @@ class BlockSparse(Pruning):
         scale = math.sqrt(grid.rows * grid.columns / max(kept, 1))
         return {
             "values": Variable((kept, *self.block), scale=scale),
-            "rows": Variable((kept,), "int64", trainable=False),
+            "rows": Variable((kept,), "int64", trainable=False, role="index"),
             "starts": Variable((grid.columns + 1,), "int64", trainable=False),
         }
 
@@ -220,10 +220,6 @@ class BlockSparse(Pruning):
         inside = np.flatnonzero(np.arange(width) < grid.widths()[:, None])
         return Sparse(padded.tocsr()[inside].T.tocsr()[: shape.inputs])
 
-    def with_narrow_indices(self) -> "BlockSparse":
-        """For a SavedModel, which stores the variables as they are."""
-        return _NarrowlyIndexed(self.sparsity, self.block, pattern=self.pattern)
-
     def _largest(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> np.ndarray:
         """Flags the blocks to keep of `matrix`, unless the pattern is fixed."""
         grid, kept = self.grid(shape), self.variables(shape)["rows"].shape[0]
@@ -235,13 +231,6 @@ class BlockSparse(Pruning):
 
     def _stage(self, theta: Theta, shape: Shape) -> SparseStage:
         return SparseStage(self.grid(shape), theta["values"], theta["rows"], theta["starts"])
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _NarrowlyIndexed(BlockSparse):
-    def variables(self, shape: Shape) -> dict[str, Variable]:
-        variables = super().variables(shape)
-        return variables | {"rows": variables["rows"]._replace(dtype="uint32")}
 
 
 def sparsity_of(kept: int, blocks: int) -> float:

@@ -143,7 +143,7 @@ class Clustered(Pruning):
         work = self._stage(theta, shape).multiply_adds
         return super().cost(theta, shape)._replace(multiply_adds=work)
 
-    def with_narrow_indices(self) -> "Clustered":
+    def with_narrow_codes(self) -> "Clustered":
         """For a SavedModel, which stores the variables as they are."""
         return _NarrowlyCoded(self.num_clusters, self.sparsity, self.width)
 
@@ -208,6 +208,5 @@ def _weighted_means(runs: np.ndarray, weights: np.ndarray, centres: np.ndarray) 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _NarrowlyCoded(Clustered):
     def variables(self, shape: Shape) -> dict[str, Variable]:
-        narrow = {"codes": np.min_scalar_type(self.num_clusters - 1).name, "rows": "uint32"}
-        variables = super().variables(shape).items()
-        return {key: v._replace(dtype=narrow.get(key, v.dtype)) for key, v in variables}
+        variables, narrow = super().variables(shape), np.min_scalar_type(self.num_clusters - 1)
+        return variables | {"codes": variables["codes"]._replace(dtype=narrow.name)}

@@ -34,9 +34,35 @@ def test_every_variable_can_lie_on_a_gpu_and_be_sent_to_other_workers():
     allowed = dtypes_on_gpu("VarHandleOp") & dtypes_on_gpu("AssignVariableOp")
     if not allowed:
         pytest.skip("this TensorFlow has no kernels for a GPU")
-    layers = [rc.GRU(8, structure, input_dim=8) for structure in [*STRUCTURES, *WITH_STATE]]
-    found = {tf.as_dtype(variable.dtype) for layer in layers for variable in layer.variables}
-    assert tf.int64 in found and found <= allowed & set(map(tf.as_dtype, sent))
+
+    def found():
+        layers = [rc.GRU(8, structure, input_dim=8) for structure in [*STRUCTURES, *WITH_STATE]]
+        return {tf.as_dtype(variable.dtype) for layer in layers for variable in layer.variables}
+
+    assert {tf.int64, tf.uint32} <= found() <= allowed
+    with tf.distribute.MirroredStrategy(["CPU"]).scope():
+        assert {tf.int64} <= found() <= allowed & set(map(tf.as_dtype, sent))
+
+
+def test_a_checkpoint_of_indices_goes_into_a_strategy_and_out_of_it(tmp_path):
+    def sparse():
+        return cp.ProjectionLayer(8, cp.BlockSparse(0.5), input_dim=8)
+
+    first, last = sparse(), sparse()
+    with tf.distribute.MirroredStrategy(["CPU"]).scope():
+        between = sparse()
+    assert not np.array_equal(first.theta["kernel/rows"], last.theta["kernel/rows"])
+    for source, target in [(first, between), (between, last)]:
+        path = tf.train.Checkpoint(layer=source).write(tmp_path / source.name)
+        tf.train.Checkpoint(layer=target).read(path).assert_consumed()
+    assert_close(last.to_dense(), first.to_dense())
+
+
+def test_the_native_product_does_not_copy_the_indices(library):
+    layer = cp.ProjectionLayer(8, cp.BlockSparse(0.5), input_dim=8, path="native")
+    graph = tf.function(layer).get_concrete_function(tf.zeros([1, 8])).graph
+    (product,) = (op for op in graph.get_operations() if op.type == "CompressprojProduct")
+    assert product.inputs[2].op.type == "Bitcast"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
