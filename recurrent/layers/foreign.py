@@ -81,7 +81,7 @@ def in_keras_order(cell: str, system: str, gates: np.ndarray) -> np.ndarray:
 
 def _as_first_layer(theirs: Arrays) -> Arrays:
     """Renames the weights if they are those of one of PyTorch's cells, layers or directions."""
-    matches = [match for name in theirs if (match := _PYTORCH_NAME.fullmatch(name))]
+    matches = list(filter(None, map(_PYTORCH_NAME.fullmatch, theirs)))
     if len(matches) < len(theirs) or len({match.group(1, 3) for match in matches}) > 1:
         return theirs
     return {f"{match[2]}_l0": theirs[match[0]] for match in matches}

@@ -76,7 +76,8 @@ class CellWeights(StructuredLayer):
         try:
             return super().from_config(config)
         except TypeError as error:  # Keras raises this for any error of `__init__`.
-            if not isinstance(idle := error.__context__, IdleOptions):
+            idle = error.__context__
+            if not isinstance(idle, IdleOptions):
                 raise
             return cls.from_config({k: v for k, v in config.items() if k not in idle.names})
 
