@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from compressproj.core import files
 from compressproj.models import nests, tree
+from compressproj.models.batches import Batches
 from compressproj.models.nodes import Value
 from compressproj.shipping import forms, int8_error, raw_readers
 from compressproj.shipping.served_format import ServedFormat
@@ -99,11 +100,7 @@ class TFLite(ServedFormat):
         """What rounding does to the outputs on the sample, or else what the weights let us fear."""
         request = self.request
         if request.sample is not None:
-            values = nests.leaves([node.outputs for node in self.graph.nodes], Value)
-            width = sum(v.spec.shape[-1] or 1 for v in values if v.spec.shape.rank)
-            pieces: Iterable = int8_error.Examples(request.sample, width + 1)
-            if keras.tree.flatten(request.specs)[0].shape[0]:  # The batch is fixed.
-                pieces = [(0, keras.tree.flatten(request.sample.first()))]
+            pieces = self._pieces(request.sample)
             with contextlib.suppress(ValueError, RuntimeError):  # Its steps may not fill a chunk.
                 off = int8_error.error(pieces, self._rows(in_floats), self._rows(in_int8))
                 return f"its outputs have an error of {off:.0%}" if off > allowed else None
@@ -111,6 +108,13 @@ class TFLite(ServedFormat):
             if held.shape.inputs * held.shape.outputs >= _FEWEST_ROUNDED:
                 return f"{path}/{name} may be ruined: {raw_readers.REASON} (a sample would tell)"
         return None
+
+    def _pieces(self, sample: Batches) -> Iterable[tuple[int, int8_error.Arrays]]:
+        if keras.tree.flatten(self.request.specs)[0].shape[0]:  # The batch is fixed.
+            return [(0, keras.tree.flatten(sample.first()))]
+        values = nests.leaves([node.outputs for node in self.graph.nodes], Value)
+        width = sum(v.spec.shape[-1] or 1 for v in values if v.spec.shape.rank)
+        return int8_error.Examples(sample, width + 1)
 
     def _rows(self, content: bytes) -> int8_error.Run:
         """Runs the file. Each output has features on its last axis, of which there may be one."""
