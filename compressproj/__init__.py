@@ -2,12 +2,14 @@
 
 from compressproj import testing
 from compressproj.converting.compressing import compress, freeze
+from compressproj.converting.narrowing.group_lasso import NarrowingCallback, group_lasso
 from compressproj.converting.narrowing.narrow import narrow
-from compressproj.converting.narrowing.preparing import NarrowingCallback, group_lasso
 from compressproj.converting.rounding import with_rounding
-from compressproj.converting.tfmot import from_tfmot
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Variable
+from compressproj.export.export import export
+from compressproj.export.saving import load, save
+from compressproj.importers.tf_keras.tfmot import from_tfmot
 from compressproj.layers import ProjectionLayer
 from compressproj.pruning.regrowth import SET, RigL
 from compressproj.pruning.schedules import OneShot, Polynomial, Schedule, Stepwise, Window
@@ -25,8 +27,6 @@ from compressproj.pruning.scores import (
 from compressproj.reporting.measuring import report
 from compressproj.searching.sensitivity import sensitivity
 from compressproj.searching.shrink import shrink
-from compressproj.shipping.export import export
-from compressproj.shipping.saving import load, save
 from compressproj.structures import (
     BlockDiagonal,
     BlockSparse,

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.backend.tracing import arrays
+from compressproj.compat.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, cast
 from compressproj.core.values import one_of

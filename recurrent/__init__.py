@@ -6,10 +6,10 @@ from recurrent.cells.elman import ElmanCell
 from recurrent.cells.gru import GRUCell
 from recurrent.cells.lstm import InputlessLSTMCell, LSTMCell
 from recurrent.cells.multiplicative import MultiplicativeLSTMCell, MultiplicativeRNNCell
-from recurrent.checking import check_gradient
 from recurrent.drivers.combining import bidirectional, stack, step
 from recurrent.drivers.scan import scan
 from recurrent.drivers.unroll import unroll
+from recurrent.gradient_check import check_gradient
 from recurrent.layers import lowering, node  # noqa: F401  (They register themselves for the exports.)
 from recurrent.layers.attention import AttentionLSTM
 from recurrent.layers.custom import RNN

@@ -9,6 +9,7 @@ from tests.helpers import ROOT
 
 ORDER = [
     "compressproj.core",
+    "compressproj.compat",
     "compressproj.kernels",
     "compressproj.backend",
     "compressproj.pruning",
@@ -17,7 +18,9 @@ ORDER = [
     "compressproj.models",
     "compressproj.training",
     "compressproj.converting",
-    "compressproj.shipping",
+    "compressproj.importers",
+    "compressproj.program",
+    "compressproj.export",
     "compressproj.reporting",
     "compressproj.searching",
     "compressproj.lingvo",

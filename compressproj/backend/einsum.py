@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 
 MAX_RANK = 25
 

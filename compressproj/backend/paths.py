@@ -6,7 +6,7 @@ import warnings
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core.values import one_of
 
 PATHS = ("auto", "native", "einsum", "reference")

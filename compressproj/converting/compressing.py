@@ -4,17 +4,17 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from compressproj.compat.tracking import Layer
 from compressproj.converting import plans
 from compressproj.converting.calibration.calibrating import calibrate
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin
 from compressproj.converting.conversion import Conversion
+from compressproj.core.nests import Nest
 from compressproj.core.theta import Arrays
 from compressproj.layers import counterparts
 from compressproj.models import checking, copying, tree
 from compressproj.models.batches import Batches
-from compressproj.models.internals import Layer
-from compressproj.models.nests import Nest
 from compressproj.structures import Dense, Pruned, Structure
 from compressproj.structures.matrices import Held, Structures
 from compressproj.structures.parsing import as_structure

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 import keras
 import numpy as np
 
+from compressproj.compat import tracking
+from compressproj.compat.tracking import Layer
 from compressproj.core import deadline
 from compressproj.core.theta import Arrays, prefixed
 from compressproj.layers import StructuredLayer, counterparts, initial
 from compressproj.layers.base import one_or_each
 from compressproj.layers.weight import Weight
-from compressproj.models import checking, internals, tree
-from compressproj.models.internals import Layer
+from compressproj.models import checking, tree
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
 from compressproj.structures.fitting import relative_error
@@ -140,7 +141,7 @@ class Conversion:
     ) -> None:
         with initial.skipped():
             new = kind.like(layer, one_or_each(structures))
-            internals.build_like(new, layer)
+            tracking.build_like(new, layer)
         for name, structure in structures.items():
             new.assign(prefixed(name, self._fit(f"{path}/{name}", structure, held[name])))
             new.set_trainable(name, held[name].source.trainable)

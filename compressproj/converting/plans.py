@@ -3,9 +3,9 @@
 import fnmatch
 from collections.abc import Iterator, Mapping
 
+from compressproj.compat.tracking import Layer
 from compressproj.core.values import suggestion
 from compressproj.models import tree
-from compressproj.models.internals import Layer
 from compressproj.structures import Structure
 from compressproj.structures.parsing import as_structure
 

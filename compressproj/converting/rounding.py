@@ -3,10 +3,10 @@
 from keras.layers import Bidirectional, Layer, TimeDistributed
 
 from compressproj.converting import compressing
+from compressproj.core.nests import Nest
 from compressproj.core.theta import Arrays
 from compressproj.layers import Convolution, EmbeddingLayer, StructuredLayer
 from compressproj.models import tree
-from compressproj.models.nests import Nest
 from compressproj.structures import Structure
 from compressproj.structures.matrices import Held
 from compressproj.structures.rounded import Rounded

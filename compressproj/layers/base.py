@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import paths, restoring, tracing
+from compressproj.backend import paths
+from compressproj.compat import checkpoint_types, tracing
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import (
     Arrays,
@@ -148,7 +149,7 @@ class StructuredLayer(keras.layers.Layer):
             if variable.probe:
                 probes.mark(created)
             if variable.dtype == "int64":
-                restoring.accept_int32()
+                checkpoint_types.accept_int32()
             if variable.dtype == "int32" and paths.accelerators():
                 self.supports_jit = False  # XLA cannot reach a variable that is left on the host.
 

@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.backend import einsum, paths, tracing
+from compressproj.backend import einsum, paths
 from compressproj.backend.einsum import dense_product
+from compressproj.compat import tracing
 from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import Theta, cast
 from compressproj.layers import patches

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core.limits import check_stored
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw

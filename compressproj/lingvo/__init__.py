@@ -7,7 +7,7 @@ from compressproj.lingvo import values  # noqa: F401  (It registers Lingvo's lay
 from compressproj.lingvo.projection import ProjectionLayer
 from compressproj.lingvo.stock import install
 from compressproj.lingvo.training import update
-from compressproj.lingvo.warming import warm_start
+from compressproj.lingvo.warm_start import warm_start
 
 __all__ = ["ProjectionLayer", "install", "update", "warm_start"]
 

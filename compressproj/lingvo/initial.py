@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from lingvo.core import cluster_factory, py_utils
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Draw, Tensors, Variable
 from compressproj.pruning import masks

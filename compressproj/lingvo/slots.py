@@ -12,7 +12,7 @@ from lingvo.core import cluster_factory, gshard_layers, py_utils
 from lingvo.core.base_layer import BaseLayer
 from lingvo.core.hyperparams import Params
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core import checkpoints
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Tensors, Theta, Variable

@@ -33,7 +33,7 @@ from lingvo.core import (
     saver,
 )
 
-from compressproj.backend import restoring, tracing
+from compressproj.compat import checkpoint_types, tracing
 from compressproj.lingvo import loop, products, reading, slots, softmax, training
 from compressproj.structures import BlockDiagonal
 from compressproj.structures.hparams import from_hparams
@@ -122,9 +122,9 @@ def _patch() -> None:
     _wrap(recurrent, "Recurrent", loop.recurrent)
     exporter = inference_graph_exporter.InferenceGraphExporter
     exporter.Export = classmethod(tracing.exporting_to("lingvo")(exporter.Export.__func__))
-    restoring.accept_int32()
-    restoring.wrap_for_sessions(saver.Saver, "Restore")
-    restoring.wrap_for_sessions(predictor.Predictor, "_LoadCheckpoint")
+    checkpoint_types.accept_int32()
+    checkpoint_types.wrap_for_sessions(saver.Saver, "Restore")
+    checkpoint_types.wrap_for_sessions(predictor.Predictor, "_LoadCheckpoint")
     pruning_utils.PruningOp = _PruningOp
     pruning_utils.AddToPruningCollections = _PruningOp.ApplyPruning
 

@@ -13,8 +13,10 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models import nests, nodes, recording, symbolic, tree
-from compressproj.models.nests import Nest
+from compressproj.compat import symbolic
+from compressproj.core import nests
+from compressproj.core.nests import Nest
+from compressproj.models import nodes, recording, tree
 from compressproj.models.nodes import LayerNode, Node, Value
 from compressproj.models.recording import CallError
 

@@ -18,10 +18,11 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing, tracking
+from compressproj.core import nests
+from compressproj.core.nests import Nest
 from compressproj.layers.weight import Weight
-from compressproj.models import batches, comparing, internals, nests, samples, signatures, tree
-from compressproj.models.nests import Nest
+from compressproj.models import batches, comparing, samples, signatures, tree
 from compressproj.models.recording import Call, CallError, record, record_run
 
 # Values are what some variables hold during one run.
@@ -81,7 +82,7 @@ class Answer:
 
     def deviation(self, found: Nest, masks: bool = True) -> float | None:
         """How far `found` is from the outputs, or None if rounding and chance explain that."""
-        tolerance = comparing.tolerance(internals.all_layers(self.model))
+        tolerance = comparing.tolerance(tracking.all_layers(self.model))
         off = comparing.deviation(found, self.outputs, masks=masks)
         if off <= tolerance:
             return None
@@ -98,7 +99,7 @@ class Answer:
         ]
         with without_effect(self.model, values):
             keras.random.uniform(())  # This moves the generator that has no layer.
-            for generator in internals.seed_generators(self.model):
+            for generator in tracking.seed_generators(self.model):
                 generator.next()
             random.seed(share)
             np.random.seed(int(share > 0))
@@ -118,7 +119,7 @@ def check_copy(
         return
     with tf.GradientTape() as tape:
         found = _run_or_refuse(copy, answer.inputs, doing)
-    if any(isinstance(layer, Weight) for layer in internals.all_layers(copy)):
+    if any(isinstance(layer, Weight) for layer in tracking.all_layers(copy)):
         _check_training(original, copy, answer.inputs, doing)
     read = {id(variable) for variable in tape.watched_variables()}
     for path, layer in tree.walk(original):
@@ -192,7 +193,7 @@ def seeds_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def without_effect(model: Layer, values: Values = ()) -> Iterator[None]:
     """Inside, the model runs eagerly, builds nothing, warns of nothing and keeps its state."""
-    held = [value for layer in internals.all_layers(model) for value in vars(layer).values()]
+    held = [value for layer in tracking.all_layers(model) for value in vars(layer).values()]
     foreign = [(v, v.read_value()) for v in held if isinstance(v, tf.Variable) and not v.trainable]
     eager = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)  # A trace made here would keep `values` for good.
@@ -200,7 +201,7 @@ def without_effect(model: Layer, values: Values = ()) -> Iterator[None]:
         with (
             seeds_kept(),
             warnings.catch_warnings(action="ignore"),
-            internals.as_built_for_any_length(model),
+            tracking.as_built_for_any_length(model),
             keras.StatelessScope(values),
         ):
             yield
@@ -241,7 +242,7 @@ def _batches(model: Layer, sample: Nest, specs: Nest, declared: Nest = None) -> 
             if specs is None or signatures.fit(inputs, specs):
                 yield inputs
     guesses = signatures.guessed_specs(model) if specs is None else [specs]
-    layers = internals.all_layers(model)
+    layers = tracking.all_layers(model)
     if declared is not None and declared != specs and signatures.fit(declared, specs):
         yield from (x for x in samples.seeded(declared, layers) if signatures.fit(x, specs))
     for guess in guesses:
@@ -266,7 +267,7 @@ def _runnable(model: Layer, batch: Nest) -> Nest:
 
 
 def _first_difference(answer: Answer, copy: Layer) -> str:
-    tolerance = comparing.tolerance(internals.all_layers(copy))
+    tolerance = comparing.tolerance(tracking.all_layers(copy))
     expected: dict[str, list[Call]] = {}
     for path, call in calls(answer.model, answer.inputs, answer.values):
         expected.setdefault(path, []).append(call)

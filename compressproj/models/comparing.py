@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models.nests import Nest
+from compressproj.core.nests import Nest
 
 
 def tolerance(layers: Iterable[Layer]) -> float:

@@ -12,9 +12,9 @@ from typing import Any
 import keras
 from keras.layers import Layer
 
+from compressproj.compat import tracking
 from compressproj.layers import StructuredLayer
 from compressproj.layers.weight import Weight
-from compressproj.models import internals
 from compressproj.models.copier import SUFFIX, Copier
 
 PLAN_FORMAT = 1
@@ -76,14 +76,14 @@ class ConvertingCopier(Copier):
 
     def finish(self, new: Layer) -> None:
         if isinstance(new, Converted):
-            internals.checkpoint_sublayers(new)
+            tracking.checkpoint_sublayers(new)
 
 
 @functools.cache
 def subclass(stock: type[Layer]) -> type[Layer]:
     """The class for a `stock` layer with replaced parts: itself, if its config holds its layers."""
     wrappers = (keras.layers.Bidirectional, keras.layers.TimeDistributed)
-    if stock in wrappers or internals.is_plain_model(stock) or issubclass(stock, Converted):
+    if stock in wrappers or tracking.is_plain_model(stock) or issubclass(stock, Converted):
         return stock
 
     def get_config(self: Layer) -> dict[str, Any]:
@@ -105,7 +105,7 @@ def subclass(stock: type[Layer]) -> type[Layer]:
     vars(get_config).update(vars(stock.get_config))
     members = {"stock": stock, "get_config": get_config}
     for name in ("save_own_variables", "load_own_variables"):
-        if internals.is_from_keras(stock, name):  # Keras' method names the stock variables.
+        if tracking.is_from_keras(stock, name):  # Keras' method names the stock variables.
             members[name] = getattr(Layer, name)
     made = _register(type(stock.__name__, (Converted, stock), members))
     _register(Converted)  # The subclass is written under this name, and read through its base.
@@ -126,7 +126,7 @@ def _places(layer: Layer, place: str = "") -> Iterator[tuple[str, Layer | keras.
     for name, value in vars(layer).items():
         if isinstance(value, keras.Variable | Weight):
             yield f"{place}/{name}", value
-    children = [child for child in internals.sublayers(layer) if not isinstance(child, Weight)]
+    children = [child for child in tracking.sublayers(layer) if not isinstance(child, Weight)]
     for index, child in enumerate(children):
         yield f"{place}/{index}", child
         if not _is_planned(child):

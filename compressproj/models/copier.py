@@ -12,10 +12,9 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing, tracking
 from compressproj.layers import StructuredLayer
 from compressproj.layers.weight import Weight
-from compressproj.models import internals
 
 Replacements = Mapping[int, Layer | keras.Variable]  # The key is the `id` of what is replaced.
 SUFFIX = "_structured"  # A variable's attribute ends so once it holds the `Weight` in its place.
@@ -31,7 +30,7 @@ class Copier(abc.ABC):
     def __init__(self, model: Layer, replacements: Replacements, share: bool) -> None:
         self._replaced, self._share = set(replacements), share
         self._copies: dict[int, Any] = dict(replacements)
-        self._own = {id(held) for held in [*internals.all_layers(model), *model.variables]}
+        self._own = {id(held) for held in [*tracking.all_layers(model), *model.variables]}
         self._visited: list[object] = []  # These stay alive, so that no other takes their id.
 
     @abc.abstractmethod
@@ -60,7 +59,7 @@ class Copier(abc.ABC):
         if isinstance(old, keras.Operation) and not isinstance(old, Layer):
             return type(old).from_config(old.get_config())
         if isinstance(old, keras.Variable):
-            return old if self._share else internals.copy_variable(old)
+            return old if self._share else tracking.copy_variable(old)
         if isinstance(old, keras.random.SeedGenerator | keras.Metric):
             new = old if self._share else type(old).from_config(old.get_config())
             if isinstance(old, keras.random.SeedGenerator):
@@ -80,23 +79,23 @@ class Copier(abc.ABC):
             return self._copies.setdefault(id(old), old.restructured({}))
         cls: Any = self.changed_class(type(old)) if changes else type(old)
         new = self._copies[id(old)] = cls.__new__(cls)
-        internals.initialize(new, old, self.copy)
-        for name, value in internals.attributes(old, new).items():
+        tracking.initialize(new, old, self.copy)
+        for name, value in tracking.attributes(old, new).items():
             copied = self.copy(value)
             moved = isinstance(value, keras.Variable) and isinstance(copied, Weight)
             setattr(new, name + SUFFIX if moved else name, copied)
-        internals.untrack_extras(new, old, self.copy)
+        tracking.untrack_extras(new, old, self.copy)
         self.finish(new)
         return new
 
     def _changes(self, layer: Layer) -> bool:
-        children = internals.sublayers(layer)
-        if any(id(held) in self._replaced for held in children + internals.own_variables(layer)):
+        children = tracking.sublayers(layer)
+        if any(id(held) in self._replaced for held in children + tracking.own_variables(layer)):
             return True
         return any(map(self._changes, children))
 
     def _container(self, old: Any) -> Any:
-        old = internals.unwrapped(old)
+        old = tracking.unwrapped(old)
         items = list(old.values() if isinstance(old, dict) else old)
         copies = [self.copy(item) for item in items]
         for item, copied in zip(items, copies, strict=True):

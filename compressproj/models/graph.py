@@ -12,9 +12,10 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models import checking, internals, nodes, symbolic, tree
+from compressproj.compat import symbolic, tracking
+from compressproj.core.nests import Nest
+from compressproj.models import checking, nodes, tree
 from compressproj.models.assembling import Tensors, fetch
-from compressproj.models.nests import Nest
 from compressproj.models.nodes import Node, Value
 from compressproj.models.recording import Call, CallError, record_run
 from compressproj.models.tracer import Tracer
@@ -149,5 +150,5 @@ def _store(values: Nest, results: Nest, tensors: Tensors) -> None:
 def _users_classes(model: Layer) -> list[type]:
     """The classes of the layers that run a user's code, with the inner layers' first."""
     layers = [layer for _, layer in tree.walk(model) if nodes.kind_of(layer) is None]
-    own = [type(layer) for layer in reversed(layers) if not internals.is_plain_model(type(layer))]
+    own = [type(layer) for layer in reversed(layers) if not tracking.is_plain_model(type(layer))]
     return list(dict.fromkeys(own))

@@ -8,11 +8,11 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.core import plugins
+from compressproj.compat import tracking
+from compressproj.core import nests, plugins
+from compressproj.core.nests import Nest
 from compressproj.layers import Convolution, StructuredLayer
 from compressproj.layers.weight import Weight
-from compressproj.models import internals, nests
-from compressproj.models.nests import Nest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +124,7 @@ def kind_of(layer: Layer) -> type[LayerNode] | None:
             return _KINDS[cls]
     if isinstance(layer, keras.Model | keras.layers.Lambda | keras.layers.Pipeline):
         return None
-    return LayerNode if internals.is_from_keras(type(layer), "call") else None
+    return LayerNode if tracking.is_from_keras(type(layer), "call") else None
 
 
 @register(Weight)

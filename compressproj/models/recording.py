@@ -9,8 +9,10 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models import internals, nests, tree
-from compressproj.models.nests import Nest
+from compressproj.compat import tracking
+from compressproj.core import nests
+from compressproj.core.nests import Nest
+from compressproj.models import tree
 
 
 class Call(NamedTuple):
@@ -38,7 +40,7 @@ class CallError(Exception):
 @contextlib.contextmanager
 def replacing_calls(model: Layer, wrappers: Mapping[int, Callable[..., Nest]]) -> Iterator[None]:
     """`wrappers` are by a layer's `id`. Each gets that layer's `call`, then its arguments."""
-    layers = [layer for layer in internals.all_layers(model) if id(layer) in wrappers]
+    layers = [layer for layer in tracking.all_layers(model) if id(layer) in wrappers]
     before = [vars(layer).get("call") for layer in layers]
     for layer in layers:
         wrapped = functools.partial(wrappers[id(layer)], layer.call)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.layers import Layer
 from numpy.typing import ArrayLike
 
-from compressproj.models.nests import Nest
+from compressproj.core.nests import Nest
 
 ROWS = 3  # One row is whole, one is padded at its end, and one at its start.
 # A size that is not fixed gets these. Convolutions and pooling may need the longer ones.

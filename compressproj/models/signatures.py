@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models import internals, samples
-from compressproj.models.nests import Nest
+from compressproj.compat import tracking
+from compressproj.core.nests import Nest
+from compressproj.models import samples
 
 _map = keras.tree.map_structure
 
@@ -49,7 +50,7 @@ def guessed_specs(model: Layer) -> list[Nest]:
     """The specs that the model declares. Or else its built shapes, with floats and with ids."""
     if (declared := declared_specs(model)) is not None:
         return [declared]
-    shapes = internals.built_shapes(model)
+    shapes = tracking.built_shapes(model)
 
     def specs(dtype: str) -> Nest:
         by_name = {

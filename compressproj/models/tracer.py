@@ -12,10 +12,12 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
+from compressproj.compat import symbolic, tracking
+from compressproj.core import nests
+from compressproj.core.nests import Nest
 from compressproj.layers.weight import Weight
-from compressproj.models import checking, internals, nests, nodes, recording, symbolic, tree
+from compressproj.models import checking, nodes, recording, tree
 from compressproj.models.assembling import Assembler
-from compressproj.models.nests import Nest
 from compressproj.models.nodes import Node, Opaque, Value
 from compressproj.models.scratch import Scratch
 
@@ -55,7 +57,7 @@ class Tracer:
         model = self._model
         if type(model) in self._distrusted:
             raise _TraceDiffers
-        weights = [layer for layer in internals.all_layers(model) if isinstance(layer, Weight)]
+        weights = [layer for layer in tracking.all_layers(model) if isinstance(layer, Weight)]
         readers = {id(weight): functools.partial(self._read, weight) for weight in weights}
         with (
             symbolic.intercepting(model, self._call),

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import keras
 from keras.layers import Layer
 
+from compressproj.compat import tracking
 from compressproj.core.shapes import Patch
 from compressproj.core.theta import part
 from compressproj.layers import StructuredLayer, counterparts
 from compressproj.layers.weight import Weight
-from compressproj.models import internals
 from compressproj.structures.matrices import Held
 
 
@@ -67,7 +67,7 @@ def vectors(layer: Layer) -> list[keras.Variable]:
 
 
 def variables(layer: Layer) -> list[keras.Variable]:
-    return [variable for piece in _pieces(layer) for variable in internals.own_variables(piece)]
+    return [variable for piece in _pieces(layer) for variable in tracking.own_variables(piece)]
 
 
 def _pieces(layer: Layer) -> list[Layer]:
@@ -76,7 +76,7 @@ def _pieces(layer: Layer) -> list[Layer]:
 
 def _sublayers(layer: Layer) -> list[Layer]:
     pieces = _pieces(layer)
-    return [c for piece in pieces for c in internals.sublayers(piece) if c not in pieces]
+    return [c for piece in pieces for c in tracking.sublayers(piece) if c not in pieces]
 
 
 def _is_matrix(variable: keras.Variable) -> bool:

@@ -7,7 +7,8 @@ an int64 of the same value.
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import einsum, tracing
+from compressproj.backend import einsum
+from compressproj.compat import tracing
 from compressproj.core.theta import Number
 from compressproj.core.values import within_limit
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core.theta import Number
 from compressproj.core.values import Value, fitted_default, fraction, whole_number
 

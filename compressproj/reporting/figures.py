@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from compressproj.backend.tracing import arrays
+from compressproj.compat.tracing import arrays
 from compressproj.core.theta import cast
 from compressproj.reporting.rows import Row
 from compressproj.structures import forms

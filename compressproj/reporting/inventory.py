@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import keras
 import numpy as np
 
+from compressproj.compat.tracking import Layer
 from compressproj.models import tree
-from compressproj.models.internals import Layer
 from compressproj.reporting import figures
 from compressproj.reporting.rows import Row
 from compressproj.structures.fitting import relative_error

@@ -11,12 +11,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
+from compressproj.compat.tracking import Layer
 from compressproj.converting import compressing
-from compressproj.converting.tfmot import from_tfmot, is_legacy
+from compressproj.importers.tf_keras.tfmot import from_tfmot, is_legacy
 from compressproj.models import checking, tree
 from compressproj.models.batches import Batches
-from compressproj.models.internals import Layer
 from compressproj.models.recording import Call, record
 from compressproj.reporting import inventory, loops, state, stored, timing
 from compressproj.reporting import shipped as as_shipped

@@ -13,11 +13,12 @@ import keras
 import numpy as np
 from keras.layers import Layer
 
+from compressproj.core.nests import Nest
+from compressproj.export.onnx import unguarded
+from compressproj.export.runtime import running
+from compressproj.export.runtime.running import RuntimeFile
 from compressproj.models import checking
-from compressproj.models.nests import Nest
 from compressproj.reporting import interpreters, onnx_int8
-from compressproj.shipping import onnx_graph, running
-from compressproj.shipping.running import RuntimeFile
 
 
 class Peer(NamedTuple):
@@ -43,7 +44,7 @@ def of(dense: RuntimeFile, sample: Nest, interpreter: str) -> list[Peer]:
 
 
 def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> list[Peer]:
-    with onnx_graph.unguarded():
+    with unguarded():
         content = running.content_of(
             dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
         )

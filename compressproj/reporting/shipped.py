@@ -12,12 +12,12 @@ from keras.layers import Layer
 
 from compressproj.converting import compressing
 from compressproj.converting.narrowing.narrow import narrow
+from compressproj.core.nests import Nest
+from compressproj.export.runtime.running import RuntimeFile, Shipped
 from compressproj.models import batches, checking, copying, tree
 from compressproj.models.batches import Batches
-from compressproj.models.nests import Nest
 from compressproj.reporting import peers, timing
 from compressproj.reporting.rows import Row
-from compressproj.shipping.running import RuntimeFile, Shipped
 from compressproj.structures import Dense
 
 Score = Callable[[Shipped], Row]  # gives a row's "metric"

@@ -11,15 +11,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.converting.tfmot import from_tfmot
 from compressproj.core import checkpoints
 from compressproj.core.aliases import plainly_named
+from compressproj.export import saving
+from compressproj.importers.tf_keras.tfmot import from_tfmot
 from compressproj.models import signatures
 from compressproj.reporting import interpreters, inventory, measuring, stored, timing
 from compressproj.reporting.measuring import Nest
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
-from compressproj.shipping import saving
 
 
 def report_on(source: Path, baseline: Path | None = None, sample: Path | None = None) -> Report:

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from compressproj.models import internals
-from compressproj.models.internals import Layer
+from compressproj.compat import tracking
+from compressproj.compat.tracking import Layer
 
 
 def of(model: Layer) -> list[keras.Variable]:
     """Moving averages, seeds, metrics, and the state that Keras' RNNs keep out of `variables`."""
     carried = [
         variable
-        for layer in internals.all_layers(model)
+        for layer in tracking.all_layers(model)
         if isinstance(layer, keras.layers.RNN) and layer.stateful
         for variable in keras.tree.flatten(layer.states or [])
     ]

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from compressproj.converting.calibration.survey import Survey
-from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.groups import Group
+from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core.shapes import Shape
 from compressproj.searching import prices
-from compressproj.searching.forms import Form
+from compressproj.searching.candidates import Form
 from compressproj.searching.prices import Profile
 
 _SPARE = 1.4  # With just as many units as ids, the refit is badly conditioned.

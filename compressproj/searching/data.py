@@ -12,8 +12,8 @@ import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.core import deadline
+from compressproj.core.nests import Nest
 from compressproj.models import batches, samples, signatures
-from compressproj.models.nests import Nest
 
 _TRAINED_POSITIONS, _FEWEST_EXAMPLES, _MOST_EXAMPLES = 1024, 4, 128  # in a batch cut from arrays
 _MOST_SAMPLED = 2048  # examples

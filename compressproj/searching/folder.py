@@ -13,15 +13,15 @@ from keras.layers import Layer
 
 from compressproj.converting import compressing
 from compressproj.core import files
+from compressproj.export.runtime.running import RuntimeFile
 from compressproj.models import tree
 from compressproj.reporting.rows import Row
-from compressproj.searching import stepping
+from compressproj.searching import moves
+from compressproj.searching.candidates import Form
 from compressproj.searching.costs import Layout
-from compressproj.searching.forms import Form
-from compressproj.searching.judging import Judge, Verdict
+from compressproj.searching.evaluation import Judge, Verdict
+from compressproj.searching.moves import Move, Step, Version
 from compressproj.searching.search import MARGIN, State
-from compressproj.searching.stepping import Move, Step, Version
-from compressproj.shipping.running import RuntimeFile
 
 FORMAT = 1
 FILE = "search.npz"
@@ -121,7 +121,7 @@ def _state(record: Row, stored: Row, judge: Judge, renamed: Callable[[str], str]
         layout = Layout()
         for pair in (own["widths"] | own["forms"]).items():
             layout = layout.changed(*move(*pair))
-        model = stepping.rebuilt(judge.dense, judge.sample, layout)
+        model = moves.rebuilt(judge.dense, judge.sample, layout)
         model.set_weights([stored[f"{key}/{index}"] for index in range(len(model.weights))])
         versions[key] = Version(model, layout)
     step = record["step"]

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from compressproj.core.deadline import OutOfTime
+from compressproj.export.runtime.running import RuntimeFile
 from compressproj.reporting.rows import Row
-from compressproj.searching import direction, judging
-from compressproj.searching.judging import PRECISIONS, Scorer, Verdict
+from compressproj.searching import direction, evaluation
+from compressproj.searching.evaluation import PRECISIONS, Scorer, Verdict
 from compressproj.searching.search import Search
-from compressproj.shipping.running import RuntimeFile
 
 
 class Opening:
@@ -45,7 +45,7 @@ class Opening:
         is_same_metric = metric["name"] == state.metric["name"] and _same(quality, held.quality)
         if not is_same_metric or not _same(metric["valid"], state.metric["valid"]):
             self._orient(quality, may_wait=False)
-        lost = judging.lost(quality, metric["valid"], bool(state.higher_is_better))
+        lost = evaluation.lost(quality, metric["valid"], bool(state.higher_is_better))
         if lost <= max_loss:
             state.metric, state.winner = metric, Verdict(held.file, quality, lost)
         elif _same(score.insisting(held.file), quality):  # A noisy score overrules nothing.
@@ -137,7 +137,7 @@ class Opening:
                 f"The folder holds a search with higher_is_better={not found}, but {seen}; remove "
                 "that search, or choose another folder."
             )
-        if judging.lost(worst, given, found) <= max_loss:
+        if evaluation.lost(worst, given, found) <= max_loss:
             warnings.warn(
                 f"shrink: max_loss={max_loss:g} allows a ruined model, since {seen}. max_loss is "
                 "in evaluate's own units.",

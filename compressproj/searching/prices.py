@@ -12,8 +12,8 @@ import numpy as np
 
 from compressproj.core import files
 from compressproj.core.values import within_limit
-from compressproj.searching.forms import BLOCK, Form
-from compressproj.shipping.program.quantizing import LEAST_SAVING
+from compressproj.program.quantizing import LEAST_SAVING
+from compressproj.searching.candidates import BLOCK, Form
 
 PROFILE_FORMAT = 1
 MAX_PROFILE_BYTES = 1_000_000

@@ -9,14 +9,14 @@ from pathlib import Path
 from keras.layers import Layer
 
 from compressproj.core import files
+from compressproj.export.runtime.runtime_file import Runtime
 from compressproj.models import checking, copying
 from compressproj.reporting import inventory, measuring, peers, shipped
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
-from compressproj.searching import judging
-from compressproj.searching.judging import Scorer, Verdict
+from compressproj.searching import evaluation
+from compressproj.searching.evaluation import Scorer, Verdict
 from compressproj.searching.search import Search
-from compressproj.shipping.runtime_file import Runtime
 
 
 class Result:
@@ -62,7 +62,7 @@ class Result:
         if test and test.metric and (after := self._tested(test)) is not None:
             before = test.metric["valid"]
             self._metrics[0]["test"], self._metrics[1]["test"] = before, after
-            self.test_lost = judging.lost(after, before, bool(state.higher_is_better))
+            self.test_lost = evaluation.lost(after, before, bool(state.higher_is_better))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the very file that the search scored, for `compressproj_runtime.load`.

@@ -11,17 +11,17 @@ from keras.layers import Layer
 
 from compressproj.converting import compressing
 from compressproj.core.deadline import OutOfTime
+from compressproj.export.runtime.running import RuntimeFile
 from compressproj.models import checking
 from compressproj.reporting import shipped, timing
 from compressproj.reporting.rows import Row
-from compressproj.searching import judging
+from compressproj.searching import evaluation
 from compressproj.searching.clock import Clock
 from compressproj.searching.costs import Use
 from compressproj.searching.data import Data
-from compressproj.searching.judging import Judge, Verdict
-from compressproj.searching.stepping import Move, Step, Stepper, Version
+from compressproj.searching.evaluation import Judge, Verdict
+from compressproj.searching.moves import Move, Step, Stepper, Version
 from compressproj.searching.tuning import Tuner
-from compressproj.shipping.running import RuntimeFile
 from compressproj.training.teacher import Teacher
 
 # Of many trained models, one passes by luck. So they must stay within this share of `max_loss`.
@@ -117,7 +117,7 @@ class Search:
 
     def verdict(self, file: RuntimeFile, quality: float) -> Verdict:
         given, is_higher = self.state.metric["valid"], bool(self.state.higher_is_better)
-        return Verdict(file, quality, judging.lost(quality, given, is_higher))
+        return Verdict(file, quality, evaluation.lost(quality, given, is_higher))
 
     def note(self, change: str, verdict: Verdict) -> None:
         call = verdict.file.timed(self.data.examples(self.use.batch))

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from compressproj.compat.tracking import Layer
 from compressproj.core.values import one_of
 from compressproj.models import tree
 from compressproj.models.batches import Batches
-from compressproj.models.internals import Layer
 from compressproj.models.recording import Call
 from compressproj.reporting import inventory, measuring, state, text, timing
 from compressproj.reporting.measuring import Evaluate, Nest

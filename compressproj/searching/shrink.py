@@ -15,6 +15,7 @@ from keras.layers import Layer
 from compressproj.converting import compressing
 from compressproj.core.deadline import OutOfTime
 from compressproj.core.values import one_of, whole_number
+from compressproj.export.runtime.running import RuntimeFile
 from compressproj.models import checking, tree
 from compressproj.reporting import shipped, text
 from compressproj.reporting.measuring import Evaluate
@@ -22,14 +23,13 @@ from compressproj.reporting.rows import Row
 from compressproj.searching.clock import Clock
 from compressproj.searching.costs import Layout, Use
 from compressproj.searching.data import Data
+from compressproj.searching.evaluation import Judge, Scorer, Verdict
 from compressproj.searching.folder import Folder
-from compressproj.searching.judging import Judge, Scorer, Verdict
+from compressproj.searching.moves import Version
 from compressproj.searching.opening import Opening
 from compressproj.searching.prices import Profile
 from compressproj.searching.result import Result
 from compressproj.searching.search import Search, State
-from compressproj.searching.stepping import Version
-from compressproj.shipping.running import RuntimeFile
 from compressproj.training import distances
 from compressproj.training.teacher import Teacher
 

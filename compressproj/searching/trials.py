@@ -16,9 +16,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from compressproj.compat import tracking
+from compressproj.compat.tracking import Layer
 from compressproj.converting.compressing import compress, freeze
-from compressproj.models import converted, copying, internals, tree
-from compressproj.models.internals import Layer
+from compressproj.models import converted, copying, tree
 from compressproj.reporting import inventory, state
 from compressproj.structures import Structure
 
@@ -39,8 +40,8 @@ class Trials:
                 if self._layers.setdefault(path, layer) is not layer:
                     raise ValueError(f"A plan cannot tell two layers {path!r} apart; rename one.")
                 self._holders[id(held.source)].append(layer)
-        for layer in internals.all_layers(self._model):
-            for child in internals.sublayers(layer):
+        for layer in tracking.all_layers(self._model):
+            for child in tracking.sublayers(layer):
                 self._parents[id(child)].append(layer)
         self._restore = _restoring([*self._model.trainable_variables, *state.of(self._model)])
 
@@ -63,16 +64,16 @@ class Trials:
         above = self._above([old for old, _ in exchanges])
         becomes = [(layer, converted.subclass(layer.__class__), vars(layer)) for layer in above]
         for old, new in exchanges:
-            becomes += [(old, type(new), vars(new) | internals.place_in_graph(old))]
+            becomes += [(old, type(new), vars(new) | tracking.place_in_graph(old))]
         before = [(layer, type(layer), vars(layer)) for layer, _, _ in becomes]
         try:
             for each in becomes:
-                internals.become(*each)
-            self._handed = weakref.ref(front := internals.front(self._model))
+                tracking.become(*each)
+            self._handed = weakref.ref(front := tracking.front(self._model))
             yield front
         finally:
             for each in before:
-                internals.become(*each)
+                tracking.become(*each)
             self._restore()
 
     def copied(self, exchanges: Exchanges) -> Layer:

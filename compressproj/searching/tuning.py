@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.backend.tracing import arrays
+from compressproj.compat import tracking
+from compressproj.compat.tracing import arrays
 from compressproj.converting import compressing
 from compressproj.converting.calibration.twin import places
 from compressproj.core import deadline
 from compressproj.core.theta import Arrays
-from compressproj.models import internals
 from compressproj.searching.data import Batch, Data
 from compressproj.searching.soap import Soap
 from compressproj.structures import Clustered, Dense, Structure
@@ -42,7 +42,7 @@ class Tuner:
                 w = places(self._model)[name].layer.theta[f"{matrix}/w"]
                 self._codebooks[id(w)] = np.sort(layer.held(matrix).theta["codebook"], None)
         if teacher is None:
-            internals.compile_like(self._model, compiled, metrics=False)
+            tracking.compile_like(self._model, compiled, metrics=False)
         self._variables = self._model.trainable_variables
         self._means = [tf.Variable(variable.numpy()) for variable in self._variables]
         self._optimizer = Soap(self._variables)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import einsum, paths, tracing
+from compressproj.backend import einsum, paths
 from compressproj.backend.einsum import Product
-from compressproj.backend.tracing import arrays
+from compressproj.compat import tracing
+from compressproj.compat.tracing import arrays
 from compressproj.core.limits import check_stored
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, Theta, Variable, cast

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from compressproj.backend import tracing
-from compressproj.backend.tracing import arrays
+from compressproj.compat import tracing
+from compressproj.compat.tracing import arrays
 from compressproj.core.limits import check_blocks
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable

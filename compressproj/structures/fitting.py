@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core import deadline
 from compressproj.core.theta import Arrays, Theta
 from compressproj.structures.objective import Objective

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core.theta import Arrays
 from compressproj.pruning.grid import Grid
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend.tracing import arrays
+from compressproj.compat.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
 from compressproj.core.values import Value, fitted_default, whole_number

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import tracing
-from compressproj.backend.tracing import arrays
+from compressproj.compat import tracing
+from compressproj.compat.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Theta
 from compressproj.pruning import masks

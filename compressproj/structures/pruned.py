@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import tracing
-from compressproj.backend.tracing import arrays
+from compressproj.compat import tracing
+from compressproj.compat.tracing import arrays
 from compressproj.core.limits import check_stored
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models import symbolic
-from compressproj.models.nests import Nest
+from compressproj.compat import symbolic
+from compressproj.core.nests import Nest
 
 # The last axis holds rival classes, or under "binary" a yes or no of its own in each place.
 Kind = Literal["logits", "probabilities", "binary logits", "binary probabilities", "values"]

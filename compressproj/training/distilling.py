@@ -12,8 +12,9 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models import checking, copying, internals, tree
-from compressproj.models.nests import Nest
+from compressproj.compat import tracking
+from compressproj.core.nests import Nest
+from compressproj.models import checking, copying, tree
 from compressproj.training import heads
 from compressproj.training.teacher import HIDDEN, Teacher, carried_states
 
@@ -66,7 +67,7 @@ class Distillation(keras.Model):
         self._teacher = Teacher(teacher, [], hidden)  # Keras does not track what that holds.
         self._given = lambda: student  # Nor this, which may hold layers of the teacher.
         self.student, self.built = _apart(student, teacher), True
-        self.supports_jit = all(layer.supports_jit for layer in internals.all_layers(teacher))
+        self.supports_jit = all(layer.supports_jit for layer in tracking.all_layers(teacher))
         self._pair_heads(checking.Answer.of(teacher) or checking.Answer.of(student))
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
@@ -163,13 +164,13 @@ def _weighted(step: Callable[[Nest], Nest], data: Nest) -> Nest:
 
 def _apart(student: Layer, teacher: Layer) -> Layer:
     """The student, or a model of its own layers and of frozen copies of what is the teacher's."""
-    theirs = {id(part) for part in (*internals.all_layers(teacher), *teacher.variables)}
+    theirs = {id(part) for part in (*tracking.all_layers(teacher), *teacher.variables)}
     copies: dict[int, Layer | keras.Variable] = {
         id(layer): copying.replaced(layer, {})
-        for layer in internals.all_layers(student)
+        for layer in tracking.all_layers(student)
         if id(layer) in theirs and layer.variables
     }
-    copies |= {id(v): internals.copy_variable(v) for v in student.variables if id(v) in theirs}
+    copies |= {id(v): tracking.copy_variable(v) for v in student.variables if id(v) in theirs}
     if not copies:
         return student
     if all(id(variable) in theirs for variable in student.trainable_variables):

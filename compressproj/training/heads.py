@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras.layers import Layer
 
+from compressproj.core.nests import Nest
 from compressproj.models import checking
-from compressproj.models.nests import Nest
 from compressproj.training import distances
 from compressproj.training.distances import Kind
 

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from keras.optimizers import Optimizer
 
-from compressproj.models import internals
-from compressproj.models.internals import Layer
+from compressproj.compat import tracking
+from compressproj.compat.tracking import Layer
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
 
@@ -38,16 +38,16 @@ def unwrapped(given: object) -> list[Optimizer]:
 
 def held_by(model: Layer) -> list[Optimizer]:
     """The one that `model` was compiled with, and any that its own `train_step` keeps."""
-    return unwrapped([list(vars(layer).values()) for layer in internals.all_layers(model)])
+    return unwrapped([list(vars(layer).values()) for layer in tracking.all_layers(model)])
 
 
 def trains(optimizer: Optimizer, layer: Layer) -> bool:
-    own = {id(variable.value) for variable in internals.own_variables(layer)}
-    return any(id(variable) in own for variable in internals.trained_variables(optimizer))
+    own = {id(variable.value) for variable in tracking.own_variables(layer)}
+    return any(id(variable) in own for variable in tracking.trained_variables(optimizer))
 
 
 def slots(optimizer: Optimizer, variable: keras.Variable) -> list[OptimizerSlot]:
-    found = internals.optimizer_slots(optimizer, variable)
+    found = tracking.optimizer_slots(optimizer, variable)
     starts = _starts(optimizer) if found else {}
     return [OptimizerSlot(slot, *starts.get(name, ())) for name, slot in found.items()]
 
@@ -74,7 +74,7 @@ def _starts(optimizer: Optimizer) -> dict[str, tuple[float, float]]:
     """The start and the slope of each kind of slot, read from a new optimizer of that config."""
     if optimizer not in _known_starts:
         # The average is built as zeros, but the first step sets it to the weights.
-        _known_starts[optimizer] = _tried(optimizer) | {internals.MOVING_AVERAGE: (0.0, 1.0)}
+        _known_starts[optimizer] = _tried(optimizer) | {tracking.MOVING_AVERAGE: (0.0, 1.0)}
     return _known_starts[optimizer]
 
 
@@ -95,8 +95,8 @@ def _tried(optimizer: Optimizer) -> dict[str, tuple[float, float]]:
 
 def _slots_of_a_twin(optimizer: Optimizer) -> dict[str, np.ndarray]:
     """Their values for the weights 0 and 1."""
-    twin = type(optimizer).from_config(internals.config_without_rate(optimizer))
+    twin = type(optimizer).from_config(tracking.config_without_rate(optimizer))
     weight = keras.Variable([[0.0, 1.0], [0.0, 1.0]], name="weight")
     twin.build([weight])
-    slots = internals.optimizer_slots(twin, weight)
+    slots = tracking.optimizer_slots(twin, weight)
     return {name: np.asarray(slot, float)[0] for name, slot in slots.items()}

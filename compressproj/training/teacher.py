@@ -9,8 +9,9 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.models import checking, internals, recording, symbolic, tree
-from compressproj.models.nests import Nest
+from compressproj.compat import symbolic, tracking
+from compressproj.core.nests import Nest
+from compressproj.models import checking, recording, tree
 from compressproj.training import distances
 from compressproj.training.distances import Kind
 
@@ -106,7 +107,7 @@ class Teacher:
 
 
 def carried_states(model: Layer) -> list[keras.Variable]:
-    stateful = [lr for lr in internals.all_layers(model) if getattr(lr, "stateful", False)]
+    stateful = [lr for lr in tracking.all_layers(model) if getattr(lr, "stateful", False)]
     states = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
     return list({id(v): v for v in states if isinstance(v, keras.Variable)}.values())
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
+from compressproj.compat import tracking
 from compressproj.core.values import whole_number
 from compressproj.layers import StructuredLayer
-from compressproj.models import internals
 from compressproj.pruning.schedules import as_step
 from compressproj.structures.matrices import Held
 from compressproj.structures.scheduled import Restart, Update, restarts_weights, update_all
@@ -23,7 +23,7 @@ def structured_layers(model: keras.layers.Layer) -> list[StructuredLayer]:
             f"Expected a Keras 3 model or layer, got {type(model).__name__}; "
             "for a cell's theta use cell.update(theta, step)."
         )
-    layers = internals.all_layers(model)
+    layers = tracking.all_layers(model)
     return [layer for layer in layers if isinstance(layer, StructuredLayer) and layer.has_matrices]
 
 

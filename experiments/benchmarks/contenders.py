@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 
 # The results of a call are arrays or tensors, of NumPy, TensorFlow or PyTorch.
 Outputs = Sequence[ArrayLike]

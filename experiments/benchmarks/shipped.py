@@ -19,8 +19,8 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
+from compressproj.export.traced import tflite
 from compressproj.reporting import interpreters, onnx_int8
-from compressproj.shipping import tflite
 
 from . import trained_masks
 from .contenders import Job, Outputs, normal

@@ -38,9 +38,9 @@ def execute(options: flags.FlagValues, model_file: str) -> None:
     out = _checked(options, source := Path(model_file).expanduser())
     startup.start_tensorflow()
     import compressproj as cp
+    from compressproj.export import saving
     from compressproj.reporting.report import FILES
     from compressproj.searching.folder import FILE
-    from compressproj.shipping import saving
 
     from ..data import examples
 

@@ -8,9 +8,10 @@ import keras
 import numpy as np
 
 import compressproj as cp
+from compressproj.compat import tracking
 from compressproj.converting import plans
 from compressproj.layers import counterparts, initial
-from compressproj.models import copying, internals, tree
+from compressproj.models import copying, tree
 from compressproj.structures.base import checked_variables
 from compressproj.structures.scheduled import Scheduled
 
@@ -102,7 +103,7 @@ def _redrawn(model: keras.Model, plan: Mapping[str, cp.Structure], seed: int) ->
                 new = kind.like(layer, own)
             else:
                 new = type(layer).from_config(layer.get_config() | {"structure": own})
-            internals.build_like(new, layer)
+            tracking.build_like(new, layer)
             new.assign({vector.name: vector for vector in tree.vectors(layer)})
             replacements[id(layer)] = new
     return copying.replaced(model, replacements)

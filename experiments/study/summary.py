@@ -11,9 +11,9 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj.core import files
+from compressproj.export.runtime.running import Shipped
 from compressproj.reporting import shipped, timing
 from compressproj.reporting.report import Report
-from compressproj.shipping.running import Shipped
 
 from ..config.arms import Arm
 from . import folder, models, rows

@@ -14,7 +14,7 @@ from pydantic import Field
 import compressproj as cp
 import recurrent as rc
 from compressproj.core.values import within_limit
-from compressproj.shipping.running import Shipped
+from compressproj.export.runtime.running import Shipped
 
 from .. import limits
 from ..config.tables import Count, Positive, Share

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core.shapes import Shape
 from compressproj.core.values import fraction
 from recurrent.cells.activations import Activation, ActivationLike

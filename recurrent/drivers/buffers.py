@@ -3,7 +3,7 @@
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 
 
 def zeros(rows: tf.Tensor, size: int, dtype: tf.DType) -> tf.Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from recurrent.cells.base import Cell, Projected, State, Step, Tensors
 from recurrent.drivers.loop import Backward, Nest
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.backend import paths, tracing
+from compressproj.backend import paths
+from compressproj.compat import tracing
 from recurrent.cells.base import NativeStep, State, Tensors
 from recurrent.drivers import products
 from recurrent.drivers.arguments import Settings

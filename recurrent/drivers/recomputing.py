@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from recurrent.cells.base import State, Tensors
 from recurrent.drivers import buffers, captures
 from recurrent.drivers.arguments import Settings

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core.values import one_of
 from recurrent.cells.base import TensorLike
 from recurrent.drivers import captures, second_order

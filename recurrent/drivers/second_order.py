@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from recurrent.drivers.loop import Backward, Gradient, Nest
 
 Leaves = list[tf.Tensor]

@@ -5,7 +5,7 @@ import functools
 
 import tensorflow as tf
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core.theta import prefixed
 from recurrent.cells.base import Multiply, Projected, State, Step, Tensors
 from recurrent.drivers import captures, products

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from compressproj.backend import paths, tracing
+from compressproj.backend import paths
+from compressproj.compat import tracing
 from compressproj.core.theta import Theta, cast
 from compressproj.core.values import whole_number
 from recurrent.cells.base import Cell, State, TensorLike, Tensors, is_self_contained

@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from compressproj.backend import paths, tracing
+from compressproj.backend import paths
+from compressproj.compat import tracing
 from compressproj.core.theta import cast
 from compressproj.core.values import fraction, whole_number
 from compressproj.layers import watching

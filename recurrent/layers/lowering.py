@@ -4,14 +4,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.nests import Nest
 from compressproj.core.theta import cast
-from compressproj.models.nests import Nest
-from compressproj.shipping.program import operations as op
-from compressproj.shipping.program.activations import as_function
-from compressproj.shipping.program.lowering import rule_for
-from compressproj.shipping.program.matrices import Stages
-from compressproj.shipping.program.projections import multiplied
-from compressproj.shipping.program.tensors import Builder, Tensor, Unsupported
+from compressproj.export.lowering.activations import as_function
+from compressproj.export.lowering.projections import multiplied
+from compressproj.export.lowering.rules import rule_for
+from compressproj.program import operations as op
+from compressproj.program.matrices import Stages
+from compressproj.program.tensors import Builder, Tensor, Unsupported
 from recurrent.cells.base import Tensors
 from recurrent.cells.elman import ElmanCell
 from recurrent.cells.gru import GRUCell

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from compressproj.core.nests import Nest
 from compressproj.models import nodes
-from compressproj.models.nests import Nest
 from recurrent.layers.base import RecurrentLayer
 
 

@@ -11,7 +11,7 @@ from lingvo.core import base_model, cluster_factory, layers, rnn_layers
 from lingvo.core.base_layer import BaseLayer
 from lingvo.tasks.lm import layers as language
 
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.layers import initial
 from compressproj.lingvo.values import Checkpoint, Values
 from recurrent.lingvo.rules import Builder

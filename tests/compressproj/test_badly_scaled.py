@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from keras import layers
 
 import compressproj as cp
-from tests.compressproj.shipping.program.test_int8_choice import error
+from tests.compressproj.export.program.test_int8_choice import error
 
 pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "ignore:export in int8", "ignore:narrow", "ignore:compress:"

@@ -11,9 +11,9 @@ import compressproj as cp
 import recurrent as rc
 from compressproj.core import files
 from compressproj.core.shapes import Shape
+from compressproj.export import saving
 from compressproj.layers.embedding import EmbeddingLayer
 from compressproj.reporting import report, sources
-from compressproj.shipping import saving
 from compressproj.structures.base import checked_variables
 
 

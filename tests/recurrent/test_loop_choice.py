@@ -8,7 +8,8 @@ import tensorflow as tf
 import compressproj as cp
 import recurrent as rc
 from compressproj import kernels
-from compressproj.backend import paths, tracing
+from compressproj.backend import paths
+from compressproj.compat import tracing
 from compressproj.kernels.loader import Library
 from compressproj.structures.rounded import Rounded
 from recurrent.drivers import native_loop

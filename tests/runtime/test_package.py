@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from keras import layers
 
 import compressproj as cp
-from compressproj.shipping.program import file
-from compressproj.shipping.program import operations as op
-from compressproj.shipping.program.matrices import Pattern, StoredMatrix
+from compressproj.program import file
+from compressproj.program import operations as op
+from compressproj.program.matrices import Pattern, StoredMatrix
 from tests.helpers import ROOT, assert_close, normal, python
 
 STORED = ROOT / "runtime" / "tests" / "stored"

@@ -10,7 +10,7 @@ import pytest
 from keras import layers, ops
 
 import compressproj as cp
-from tests.compressproj.shipping.program import models
+from tests.compressproj.export.program import models
 from tests.helpers import ROOT, assert_close, normal, python
 
 STORED = ROOT / "runtime" / "tests" / "stored"

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import compressproj as cp
 import recurrent as rc
-from tests.compressproj.shipping.program import models
+from tests.compressproj.export.program import models
 from tests.helpers import ROOT
 
 FOLDER = ROOT / "runtime" / "tests" / "stored"

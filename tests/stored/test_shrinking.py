@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import compressproj as cp
-from compressproj.searching.forms import Form
+from compressproj.searching.candidates import Form
 from compressproj.searching.prices import Profile
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close

@@ -10,7 +10,7 @@ import multiprocessing
 import pytest
 
 import compressproj as cp
-from tests.compressproj.converting.test_tfmot import needs_tfmot
+from tests.compressproj.importers.test_tfmot import needs_tfmot
 from tests.sweeps import tfmot_graphs
 from tests.sweeps import tfmot_layers as table
 from tests.sweeps.tfmot_results import assert_same, call_with_tfmot, results

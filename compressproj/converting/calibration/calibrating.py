@@ -7,7 +7,7 @@ from keras.layers import Layer
 
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, places
-from compressproj.models.nests import Nest
+from compressproj.core.nests import Nest
 
 
 def calibrate(

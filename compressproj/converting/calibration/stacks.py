@@ -7,9 +7,9 @@ import tensorflow as tf
 from keras import layers
 from keras.layers import Layer
 
+from compressproj.core.nests import Nest
 from compressproj.layers import StructuredLayer, counterparts, initial
 from compressproj.models import tree
-from compressproj.models.nests import Nest
 from compressproj.structures import Dense
 
 CELLS = (layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell)

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend.tracing import arrays
+from compressproj.compat.tracing import arrays
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.twin import Place, Twin, shifted
 from compressproj.core import deadline
+from compressproj.core.nests import Nest
 from compressproj.core.theta import prefixed
-from compressproj.models.nests import Nest
 from compressproj.structures import Pruned
 from compressproj.structures.objective import Gram, Objective
 from compressproj.training import distances

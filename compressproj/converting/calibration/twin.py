@@ -10,14 +10,15 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
+from compressproj.compat import symbolic
 from compressproj.converting.calibration import stacks
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.conversion import Conversion
 from compressproj.core import deadline
+from compressproj.core.nests import Nest
 from compressproj.layers import ProjectionLayer, StructuredLayer, counterparts, watching
 from compressproj.layers.weight import Weight
-from compressproj.models import checking, copying, recording, symbolic, tree
-from compressproj.models.nests import Nest
+from compressproj.models import checking, copying, recording, tree
 from compressproj.structures import Dense
 
 _MOST_PASSES = 12  # A model of more layers is gone through several layers at a time.

@@ -7,8 +7,8 @@ import numpy as np
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin
-from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.groups import Group
+from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.models import checking, tree
 
 

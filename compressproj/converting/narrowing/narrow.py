@@ -11,9 +11,9 @@ from compressproj.converting.calibration.calibrating import calibrate
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, places
 from compressproj.converting.narrowing import constants, resizing, slicing
-from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.narrower import Narrower
+from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core.theta import Arrays
 from compressproj.core.values import fraction, whole_number
 from compressproj.models import checking, copying, tree

@@ -8,15 +8,17 @@ import numpy as np
 from keras.layers import Layer
 from keras.tree import flatten
 
+from compressproj.compat import tracking
 from compressproj.converting.calibration import stacks
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, shifted
 from compressproj.converting.narrowing import ranking, resizing
-from compressproj.converting.narrowing.following import Units
 from compressproj.converting.narrowing.groups import Group, Kept, Use, features
-from compressproj.models import converted, copying, internals, nests, tree
-from compressproj.models.nests import Nest
+from compressproj.converting.narrowing.unit_dependencies import Units
+from compressproj.core import nests
+from compressproj.core.nests import Nest
+from compressproj.models import converted, copying, tree
 from compressproj.models.nodes import LayerNode, Value
 from compressproj.structures.matrices import Held
 from compressproj.structures.objective import Gram, Objective
@@ -129,17 +131,17 @@ class Narrower:
         narrower = {key for key, pairs in inner.items() if any(old != new for old, new in pairs)}
         for layer, _ in graph.inlined:
             if id(layer) in narrower:
-                replacements |= internals.narrower_inputs(layer, inner[id(layer)])
+                replacements |= tracking.narrower_inputs(layer, inner[id(layer)])
         narrow = copying.replaced(graph.model, replacements)
         called = {
             id(n.operation): widths(n.inputs) for n in graph.nodes if isinstance(n, LayerNode)
         }
         for (_, old), (_, new) in zip(tree.walk(graph.model), tree.walk(narrow), strict=True):
-            is_plain = id(old) in narrower and internals.is_plain_model(type(old))
+            is_plain = id(old) in narrower and tracking.is_plain_model(type(old))
             if is_plain:
                 converted.mark_resized(new)
             if id(old) not in replacements and (is_plain or id(old) in called):
-                internals.change_built_widths(new, (inner | called)[id(old)])
+                tracking.change_built_widths(new, (inner | called)[id(old)])
         return narrow
 
     def _behind_normalisation(self, kept: Kept) -> list[str]:

@@ -12,9 +12,10 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from compressproj.backend import einsum, paths, tracing
+from compressproj.backend import einsum, paths
 from compressproj.backend.einsum import Product
 from compressproj.backend.gathering import Batches
+from compressproj.compat import tracing
 from compressproj.pruning.grid import Grid
 from compressproj.structures.stages.base import Stage
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.backend import tracing
+from compressproj.compat import tracing
 from compressproj.core import int8
 from compressproj.core.theta import Tensors
 from compressproj.pruning import masks

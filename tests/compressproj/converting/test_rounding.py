@@ -8,7 +8,7 @@ from keras import layers
 
 import compressproj as cp
 import recurrent as rc
-from tests.compressproj.shipping.program.test_int8 import product, relative_error, rounded
+from tests.compressproj.export.program.test_int8 import product, relative_error, rounded
 from tests.helpers import assert_close, every_structure, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*before its schedules")

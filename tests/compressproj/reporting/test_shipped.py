@@ -7,9 +7,9 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
+from compressproj.export.runtime.running import RuntimeFile, Shipped
 from compressproj.reporting import peers, shipped, timing
 from compressproj.reporting.report import Report
-from compressproj.shipping.running import RuntimeFile, Shipped
 from tests.helpers import assert_close, normal
 
 pytestmark = [pytest.mark.filterwarnings("ignore:compress:"), pytest.mark.usefixtures("rt")]

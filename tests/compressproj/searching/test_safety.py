@@ -11,10 +11,10 @@ from keras import layers
 
 import compressproj as cp
 from compressproj.core import deadline
-from compressproj.searching import direction, search, stepping
+from compressproj.searching import direction, moves, search
+from compressproj.searching.candidates import Estimator
 from compressproj.searching.clock import Clock
 from compressproj.searching.data import Data
-from compressproj.searching.forms import Estimator
 from compressproj.structures import solving
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close, normal
@@ -159,14 +159,14 @@ def test_an_error_or_nan_from_evaluate_costs_one_step(task, tmp_path):
 
 @pytest.mark.slow
 def test_a_move_that_fails_is_left_out_and_the_others_go_on(task, monkeypatch):
-    (model, x, accuracy), take, error = task, stepping.Stepper.take, Estimator.error
+    (model, x, accuracy), take, error = task, moves.Stepper.take, Estimator.error
 
     def take_no_codes(self, step):
         if any(move.kind == "codes" for move in step.moves):
             raise np.linalg.LinAlgError("no convergence")
         return take(self, step)
 
-    monkeypatch.setattr(stepping.Stepper, "take", take_no_codes)
+    monkeypatch.setattr(moves.Stepper, "take", take_no_codes)
     monkeypatch.setattr(
         Estimator, "error", lambda self, form: error(self, form) / (len(self._whole.target) != 96)
     )

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 import compressproj as cp
+from compressproj.export.runtime.running import RuntimeFile
 from compressproj.searching import folder
-from compressproj.shipping.running import RuntimeFile
 from tests import zoo
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close, normal

@@ -8,14 +8,14 @@ import pytest
 import tensorflow as tf
 
 import compressproj as cp
+from compressproj.export.runtime.running import RuntimeFile
+from compressproj.searching.candidates import Estimator, Form
 from compressproj.searching.costs import Layout, Use
 from compressproj.searching.data import Data
-from compressproj.searching.forms import Estimator, Form
+from compressproj.searching.moves import Move, Step, Stepper, Version
 from compressproj.searching.prices import Profile
 from compressproj.searching.search import State
-from compressproj.searching.stepping import Move, Step, Stepper, Version
 from compressproj.searching.tuning import Tuner
-from compressproj.shipping.running import RuntimeFile
 from compressproj.structures.objective import Gram, Objective
 from compressproj.training.teacher import Teacher
 from tests.compressproj.searching import made_up

@@ -12,7 +12,7 @@ import tensorflow as tf
 import compressproj as cp
 import recurrent as rc
 from compressproj.core.theta import Draw, cast
-from compressproj.shipping import tflite
+from compressproj.export.traced import tflite
 from compressproj.structures.stages.base import chain_multiply_adds
 from tests.helpers import assert_close, every_structure, normal, op_types
 

@@ -1,0 +1,1 @@
+"""Every use of a private name of Keras or TensorFlow, and every patch."""

@@ -1,0 +1,118 @@
+"""Every use of Keras' private record of symbolic calls, and of the masks on tensors."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import keras
+import tensorflow as tf
+from keras.layers import Layer
+
+from compressproj.compat import tracking
+from compressproj.core.nests import Nest
+
+Tensor: TypeAlias = tf.Tensor | keras.KerasTensor
+
+
+class Origin(NamedTuple):
+    """The symbolic call that made a tensor."""
+
+    operation: keras.Operation
+    arguments: tuple[tuple[Nest, ...], dict[str, Nest]]
+    outputs: list[keras.KerasTensor]
+
+
+def origin(x: keras.KerasTensor) -> Origin:
+    operation, call, _ = x._keras_history
+    node = operation._inbound_nodes[call]
+    return Origin(operation, (node.arguments.args, node.arguments.kwargs), node.outputs)
+
+
+def mask_of(x: Tensor) -> Tensor | None:
+    return getattr(x, "_keras_mask", None)
+
+
+def with_mask(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Hangs `mask` on `x` itself, as Keras does."""
+    if mask is not mask_of(x):
+        x._keras_mask = mask
+    return x
+
+
+def like(spec: tf.TypeSpec) -> keras.KerasTensor:
+    """A new symbolic tensor."""
+    shape, dtype = spec.shape.as_list(), spec.dtype.name
+    if isinstance(spec, tf.RaggedTensorSpec):
+        splits = {"ragged_rank": spec.ragged_rank, "row_splits_dtype": spec.row_splits_dtype.name}
+        return keras.KerasTensor(shape, dtype, ragged=True, **splits)
+    return keras.KerasTensor(shape, dtype, sparse=isinstance(spec, tf.SparseTensorSpec))
+
+
+def scratch_graph() -> tf.Graph:
+    """A TensorFlow graph that may read variables, and that is never run."""
+    return tf.__internal__.FuncGraph("scratch")
+
+
+def first_effect(graph: tf.Graph) -> str | None:
+    """The type of the first op that writes, prints or draws random numbers, if there is one."""
+    stateful = (op.type for op in graph.get_operations() if op._is_stateful)
+    return next((kind for kind in stateful if kind != "ReadVariableOp"), None)
+
+
+def inherited_training(layer: Layer) -> bool | None:
+    """The `training` that Keras would hand to the sublayers of `layer`, which is being called."""
+    return layer._get_call_context().get_value("training")
+
+
+@contextlib.contextmanager
+def intercepting(model: Layer, handler: Callable[..., Nest]) -> Iterator[None]:
+    """A symbolic call of any layer of `model` goes to `handler(layer, *arguments)`.
+
+    By then Keras has cast the inputs, and filled in the masks and `training`. Afterwards the
+    layers and operations forget these calls, which would count among those of their models.
+    """
+    layers = tracking.all_layers(model)
+    inside = [op for graph in tracking.functional_models(model) for op in graph.operations]
+    records = [r for op in (*layers, *inside) for r in (op._inbound_nodes, op._outbound_nodes)]
+    lengths = [len(record) for record in records]
+    for layer in layers:
+        vars(layer)["symbolic_call"] = functools.partial(handler, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["symbolic_call"]
+        for record, length in zip(records, lengths, strict=True):
+            while len(record) > length:
+                record.pop()
+
+
+class UnknownSize:
+    """What a traced `call` gets from `keras.ops.shape` for a size that is not fixed."""
+
+    def __repr__(self) -> str:
+        return "<a size that is not fixed>"
+
+
+@contextlib.contextmanager
+def marking_unknown_sizes(batch_size: Callable[[keras.KerasTensor], tf.Tensor]) -> Iterator[None]:
+    """Keras gives None for such a size, so `x[:, :ops.shape(y)[1]]` would be traced as `x`.
+
+    On the first axis, `batch_size` gives what stands for it.
+    """
+    shape = keras.ops.shape
+
+    def marked(x: Tensor) -> tuple[object, ...]:
+        if not isinstance(x, keras.KerasTensor):
+            return shape(x)
+        return tuple(
+            size if size is not None else UnknownSize() if axis else batch_size(x)
+            for axis, size in enumerate(x.shape)
+        )
+
+    keras.ops.shape = marked
+    try:
+        yield
+    finally:
+        keras.ops.shape = shape

@@ -1,0 +1,305 @@
+"""Every use of Keras' private record of what a layer holds."""
+
+import collections
+import contextlib
+import copy
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.layers import Layer
+from keras.src.models.functional import Functional
+from keras.src.saving import serialization_lib
+
+from compressproj.core.nests import Nest
+
+MOVING_AVERAGE = "_model_variables_moving_average"  # It holds an optimizer's slots under use_ema.
+_KERAS_CLASSES = [
+    cls
+    for cls in (keras.Model, keras.Sequential, *vars(keras.layers).values())
+    if isinstance(cls, type) and issubclass(cls, Layer)
+]
+_COMPILED_METRICS = ("_compile_loss", "_compile_metrics", "_loss_tracker")
+# These attributes tie a layer to its variables, its calls and its optimizer. A copy makes its own.
+_BOOKKEEPING = {
+    *("build", "_lock", "_tracker", "_tracked", "_inbound_nodes", "_outbound_nodes"),
+    *("_trainable_variables", "_non_trainable_variables", "_layers", "_metrics"),
+    *("_seed_generators", "_losses", "_loss_ids", "_losses_override"),
+    *("_saved_model_inputs_spec", "_saved_model_arg_spec", "_distribute_strategy"),
+    *("compiled", "optimizer", "loss", "_compile_config", "_compiled_trainable_state"),
+    *("train_function", "test_function", "predict_function", "history", *_COMPILED_METRICS),
+    # TensorFlow keeps these for checkpoints. A user's attribute may begin with "_self_" too.
+    *("_self_setattr_tracking", "_self_update_uid", "_self_name_based_restores"),
+    *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"),
+    *("_self_unconditional_deferred_dependencies", "_self_saveable_object_factories"),
+}
+
+
+def sublayers(layer: Layer) -> list[Layer]:
+    """The layers that `layer` holds directly, in the order in which it was given them."""
+    held = layer._flatten_layers(include_self=False, recursive=False)
+    return [child for child in held if not isinstance(child, keras.layers.InputLayer)]
+
+
+def all_layers(layer: Layer) -> list[Layer]:
+    return layer._flatten_layers()
+
+
+def functional_models(model: Layer) -> list[keras.Function]:
+    """Those among the layers of `model`, and the one that each Sequential model runs."""
+    held = [m for layer in all_layers(model) for m in (layer, getattr(layer, "_functional", None))]
+    return [each for each in held if isinstance(each, keras.Function)]
+
+
+def is_plain_model(cls: type[Layer]) -> bool:
+    """Whether such a model is no more than the layers that it was given, and their links."""
+    if not issubclass(cls, Functional):
+        return cls is keras.Sequential
+    return cls.__init__ is Functional.__init__ and cls.call is Functional.call
+
+
+def is_from_keras(cls: type[Layer], method: str) -> bool:
+    """Whether `cls` has that method from one of Keras' public classes."""
+    return any(getattr(cls, method) is getattr(stock, method) for stock in _KERAS_CLASSES)
+
+
+def trained_variables(optimizer: keras.Optimizer) -> list[tf.Variable]:
+    """They are TensorFlow's variables, since an optimizer takes those as well as Keras' own."""
+    return [v.value if isinstance(v, keras.Variable) else v for v in optimizer._trainable_variables]
+
+
+def optimizer_slots(
+    optimizer: keras.Optimizer, variable: keras.Variable
+) -> dict[str, keras.Variable]:
+    """The slots of the shape of `variable`, by the attribute that lists them for all weights."""
+    trained = trained_variables(optimizer)
+    index = next((i for i, each in enumerate(trained) if each is variable.value), None)
+    own = {id(slot) for slot in optimizer.variables}
+    lists = {k: v for k, v in vars(optimizer).items() if isinstance(v, list) and k != "_variables"}
+    slots = {k: v[index] for k, v in lists.items() if index is not None and len(v) == len(trained)}
+    return {
+        k: slot for k, slot in slots.items() if id(slot) in own and slot.shape == variable.shape
+    }
+
+
+def config_without_rate(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """A function or a schedule that gives the learning rate need not have a config."""
+    plain = object.__new__(type(optimizer))
+    vars(plain).update(vars(optimizer), _learning_rate=1.0)
+    return plain.get_config() | {"learning_rate": 1.0}
+
+
+def running_callbacks(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
+    """The list that is calling `callback` just now. Keras gives a callback no other way to it."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is keras.callbacks.CallbackList.on_train_begin.__code__:
+            caller = frame.f_locals["self"]
+            return caller if callback in caller.callbacks else None
+    return None
+
+
+def seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
+    return [generator for each in all_layers(layer) for generator in each._seed_generators]
+
+
+def tensorflow_resources(model: Layer) -> list[tf.__internal__.tracking.Trackable]:
+    """The lookup tables, modules and plain variables that the layers keep beside Keras' own."""
+    kinds = (tf.saved_model.experimental.TrackableResource, tf.Variable, tf.Module)
+    held = [value for layer in all_layers(model) for value in vars(layer).values()]
+    containers = [unwrapped(value) for value in held if isinstance(value, list | tuple | dict)]
+    held += [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    return [value for value in held if isinstance(value, kinds)]
+
+
+def is_unknown_name(error: BaseException) -> bool:
+    """Whether Keras raised `error` for a class or function in a file that it cannot find."""
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    lookup = serialization_lib._retrieve_class_or_fn.__code__
+    return isinstance(error, TypeError) and frames[-1:] == [lookup]
+
+
+def built_shapes(layer: Layer) -> dict[str, Nest]:
+    """The shapes that `layer` was built for, by the names of the arguments of its `call`."""
+    shapes = (layer._build_shapes_dict or {}).items()
+    return {name.removesuffix("_shape"): shape for name, shape in shapes if shape is not None}
+
+
+@contextlib.contextmanager
+def as_built_for_any_length(model: Layer) -> Iterator[None]:
+    """Inside, a model takes inputs of other sizes than it declares, and no layer can be built."""
+
+    def refuse(_: object) -> None:
+        raise ValueError("The layer is not built.")
+
+    patches: list[tuple[Layer, str, Callable[..., None]]] = [
+        *((layer, "_maybe_build", refuse) for layer in all_layers(model) if not layer.built),
+        *((m, "_assert_input_compatibility", lambda _: None) for m in functional_models(model)),
+    ]
+    for layer, name, replacement in patches:
+        vars(layer)[name] = replacement
+    try:
+        yield
+    finally:
+        for layer, name, _ in patches:
+            vars(layer).pop(name, None)
+
+
+def accept_any_length(model: Layer) -> None:
+    """From now on, no functional model in `model` insists on the length that it was built for."""
+    for functional in functional_models(model):
+        functional.input_spec = []
+
+
+def own_variables(layer: Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def attributes(layer: Layer, new: Layer) -> dict[str, object]:
+    """The attributes of `layer` that its copy `new`, as `initialize` left it, still needs."""
+    linked = isinstance(layer, keras.Sequential | keras.Function)
+    own = _BOOKKEEPING | (set(vars(new)) - {"_auto_config", "_trainable"} if linked else set())
+    return {k: v for k, v in vars(layer).items() if k not in own}
+
+
+def initialize(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
+    """Runs Keras' part of `new.__init__`, and gives it copies of what `old` tracks, in order."""
+    if isinstance(old, keras.Sequential):
+        first = old._layers[:1] if old._layers[:1] != old.layers[:1] else []
+        inputs = [_input_like(copied(layer.output)) for layer in first]
+        keras.Sequential.__init__(new, [*inputs, *map(copied, old.layers)], name=old.name)
+        new.built = new.built or old.built
+    elif isinstance(old, keras.Function):
+        inputs = keras.tree.map_structure(lambda x: _input_like(copied(x)), old.input)
+        outputs = old._run_through_graph(inputs, operation_fn=copied)
+        Functional.__init__(new, inputs, outputs, name=old.name)
+    else:
+        (keras.Model if isinstance(old, keras.Model) else Layer).__init__(new, name=old.name)
+        compiled = [getattr(old, name, None) for name in _COMPILED_METRICS]
+        for store in ("trainable_variables", "non_trainable_variables", "layers", "metrics"):
+            for held in getattr(old, f"_{store}"):
+                if not any(held is metric for metric in compiled):
+                    item = copied(held)
+                    new._tracker.add_to_store("layers" if isinstance(item, Layer) else store, item)
+
+
+def untrack_extras(new: Layer, old: Layer, copied: Callable[[object], object]) -> None:
+    """Setting an attribute tracks what it holds, even if `old` kept that out of its weights."""
+    wanted = {id(copied(variable)) for variable in own_variables(old)}
+    for variable in own_variables(new):
+        if id(variable) not in wanted:
+            new._tracker.untrack(variable)
+
+
+def checkpoint_sublayers(layer: Layer) -> None:
+    """`tf.train.Checkpoint` would pass by those that are kept in a dict."""
+    for index, child in enumerate(sublayers(layer)):
+        layer._track_trackable(child, f"_sublayer_{index}")
+
+
+def unwrapped(container: Any) -> Any:
+    """Keras and TensorFlow put classes of their own around the lists and dicts that they track."""
+    container = getattr(container, "__wrapped__", container)
+    if isinstance(container, tf.__internal__.tracking.Trackable) or hasattr(container, "tracker"):
+        kind = next(
+            k for k in (collections.OrderedDict, dict, list, set) if isinstance(container, k)
+        )
+        return kind(container)
+    return container
+
+
+def copy_variable(old: keras.Variable) -> keras.Variable:
+    options = {"autocast": old._autocast, "aggregation": old.aggregation}
+    new = keras.Variable(old.numpy(), dtype=old.dtype, name=old.name, **options)
+    new.trainable, new._path = old.trainable, old.path
+    new.regularizer, new.constraint = old.regularizer, old.constraint
+    new.overwrite_with_gradient = old.overwrite_with_gradient
+    return new
+
+
+def place_in_graph(layer: Layer) -> dict[str, object]:
+    """The attributes by which a functional model knows the calls of `layer`."""
+    return {name: vars(layer)[name] for name in ("_inbound_nodes", "_outbound_nodes")}
+
+
+def become(layer: Layer, kind: type, attributes: dict[str, object]) -> None:
+    object.__setattr__(layer, "__class__", kind)
+    object.__setattr__(layer, "__dict__", attributes)
+
+
+def front(model: Layer) -> Layer:
+    """Another object with the same layers, to which `compile` and `predict` add what they cache."""
+    own = {id(v): copy.copy(v) for v in vars(model).values() if type(v) in (list, dict, set)}
+    for name, record in vars(model).items():
+        if name.startswith("_self_unconditional_"):  # TensorFlow notes each new attribute there.
+            own[id(record)] = dict(record) if isinstance(record, dict) else list(record)
+    tracker = own[id(model._tracker)] = copy.copy(model._tracker)
+    tracker.config = {
+        k: (test, own.get(id(held), held)) for k, (test, held) in tracker.config.items()
+    }
+    tracker.stored_ids = {name: set(ids) for name, ids in tracker.stored_ids.items()}
+    other: Layer = object.__new__(type(model))
+    vars(other).update({name: own.get(id(value), value) for name, value in vars(model).items()})
+    return other
+
+
+def build_like(new: Layer, old: Layer) -> None:
+    """Builds `new` for the shapes that `old` was built for."""
+    if not new.built and old._build_shapes_dict:
+        new.build(next(iter(old._build_shapes_dict.values())))
+
+
+def narrower_inputs(
+    model: Layer, widths: Sequence[tuple[int, int]]
+) -> dict[int, keras.KerasTensor]:
+    """Replacements for the inputs that a model declares. `widths` has the old and new of each."""
+    if isinstance(model, keras.Sequential):
+        inputs = [layer.output for layer in model._layers[:1] if layer not in model.layers]
+    else:
+        inputs = keras.tree.flatten(model.input) if isinstance(model, keras.Function) else []
+    pairs = zip(inputs, widths, strict=False)
+    return {id(x): _input_like(x, (*x.shape[:-1], new)) for x, (old, new) in pairs if old != new}
+
+
+def change_built_widths(layer: Layer, widths: Sequence[tuple[int, int]]) -> None:
+    """A file builds a layer for the shapes that it notes here, so they must follow its inputs."""
+    pending = list(widths)
+
+    def changed(shape: Sequence[int | None] | None) -> Sequence[int | None] | None:
+        pair = next((pair for pair in pending if shape and pair[0] == shape[-1]), None)
+        if shape is None or pair is None:
+            return shape
+        pending.remove(pair)
+        return (*shape[:-1], pair[1])
+
+    shapes = (layer._build_shapes_dict or {}).items()
+    if shapes and any(old != new for old, new in widths):
+        new = {name: keras.tree.map_shape_structure(changed, shape) for name, shape in shapes}
+        vars(layer)["_build_shapes_dict"] = new
+
+
+def forget_losses(model: Layer) -> None:
+    """Those of its last call. Keras does that only for the layers of the outermost model."""
+    model._clear_losses()
+
+
+def compile_like(model: keras.Model, compiled: keras.Model, *, metrics: bool) -> None:
+    """Gives `model` the loss of `compiled`, and perhaps its metrics, but no optimizer."""
+    options = {"loss": compiled.loss}
+    if compiled._compile_loss is not None:
+        options["loss_weights"] = compiled._compile_loss._user_loss_weights
+    own = compiled._compile_metrics  # Not `:=` in the condition, which AutoGraph misreads.
+    if metrics and own is not None:
+        options |= {"metrics": own._user_metrics, "weighted_metrics": own._user_weighted_metrics}
+    model.compile(optimizer=None, jit_compile=False, **options)
+
+
+def _input_like(x: keras.KerasTensor, shape: Sequence[int | None] = ()) -> keras.KerasTensor:
+    layer = x._keras_history.operation
+    options = {"optional": True} if getattr(layer, "optional", False) else {}
+    options |= {"ragged": True} if x.ragged else {}
+    return keras.Input(
+        batch_shape=shape or x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, **options
+    )

@@ -1,0 +1,158 @@
+"""Writes a model in one of the export formats, in built-in ops only."""
+
+import numbers
+import os
+import warnings
+from pathlib import Path
+
+import keras
+from keras.layers import Layer
+
+from compressproj.converting import compressing, rounding
+from compressproj.core.nests import Nest
+from compressproj.core.values import one_of, whole_number
+from compressproj.export.formats import Format, Request
+from compressproj.export.onnx.onnx_file import Onnx
+from compressproj.export.runtime.runtime_file import Runtime
+from compressproj.export.traced.saved_model import SavedModel
+from compressproj.export.traced.served_format import ServedFormat
+from compressproj.export.traced.tflite import TFLite
+from compressproj.layers import StructuredLayer
+from compressproj.models import checking, signatures, tree
+from compressproj.models.batches import Batches
+from compressproj.training import shortfalls
+
+_FORMATS: dict[str, type[Format]] = {
+    kind.NAME: kind for kind in (SavedModel, TFLite, Runtime, Onnx)
+}
+_TOLERANCE = 0.05  # Rounding one matrix usually gives the outputs an error of 0.1% to 3%.
+_UNROUNDED = (
+    "The model is from cp.with_rounding, and this export does not round, so its outputs will "
+    "differ a little; export it with quantize='int8'."
+)
+
+
+def export(
+    model: Layer,
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    streaming: bool = False,
+    steps: int | None = None,
+    quantize: str | None = None,
+    sample: Nest = None,
+    tolerance: float | None = None,
+    check: bool = True,
+) -> None:
+    """Freezes a model, and writes it for inference where compressproj is not installed.
+
+    A file for compressproj's runtime runs whole sequences, and also streams if the model can. The
+    other formats take one argument named `input`. With `streaming`, they take a `chunk` of steps
+    and a `state` that starts as zeros, and return the next state with the output.
+
+    Args:
+        model: A built Keras 3 model or layer, which does not change.
+        path: The file to write, or the folder for a SavedModel.
+        format: `"runtime"`, `"onnx"`, `"tflite"` or `"saved_model"`. Without one, the suffix of
+            `path` chooses: `.cprt`, `.onnx` or `.tflite`, and any other gives a SavedModel.
+        streaming: Whether the export runs a sequence chunk by chunk. For the runtime, this only
+            refuses a model that cannot stream. The other formats need it for a stateful model.
+        steps: A fixed number of steps in each chunk, so that a streaming TFLite file or SavedModel
+            needs no loop.
+        quantize: `"int8"` stores and multiplies in 8 bits the matrices for which that is safe, for
+            the runtime or TFLite. A `sample` of real inputs shows that for more of them.
+        sample: Typical inputs, in any form that `cp.compress` takes. A subclassed model or a single
+            layer needs some, since it does not declare its inputs. The check and int8 use them too.
+        tolerance: A matrix stays in float32 if its rounding alone gives the outputs a larger error
+            than this, as a share of what varies in them. All together may give twice that. The
+            default is 0.05, and `math.inf` rounds without measuring.
+        check: Whether to run the export before it is written, and compare its outputs with those
+            of `model`: on a few rows of `sample`, and on seeded inputs of the declared length and
+            of others.
+
+    Raises:
+        ValueError: If the options do not fit the format, a needed `sample` is missing, or `path`
+            is a folder where a file is wanted or holds something else where a SavedModel is. Also
+            if a layer cannot be exported or streamed, or fails the check, in which case the
+            message names the first such layer.
+        ImportError: If `format` is `"onnx"` and the package `onnx` is not installed.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((16,)), cp.ProjectionLayer(4, cp.Pruned(0.5))])
+        >>> cp.export(model, "model.cprt")
+        >>> x = np.ones((2, 16), "float32")
+        >>> np.allclose(rt.load("model.cprt")(x), model(x), atol=1e-5)
+        True
+    """
+    tree.check_model(model)
+    kind = _chosen(format, Path(path))
+    if quantize is not None and one_of("quantize", quantize, ["int8"]) and not kind.QUANTIZES:
+        raise ValueError("quantize='int8' needs format='tflite' or 'runtime'.")
+    if tolerance is not None:
+        _check_tolerance(tolerance, bool(quantize))
+    takes_steps = streaming and issubclass(kind, ServedFormat)
+    if steps is not None and whole_number("steps", steps) and not takes_steps:
+        raise ValueError(
+            f"steps={steps} needs streaming=True, and format='tflite' or 'saved_model'. The other "
+            "formats are as fast with chunks of any length."
+        )
+    if not kind.may_replace(Path(path)):
+        raise ValueError(
+            f"{Path(path)} holds something other than a {kind.NAME} export; choose another path."
+        )
+    batches = None if sample is None else Batches(model, sample)
+    first = batches and batches.first()
+    specs = signatures.input_specs(model, first)
+    shortfalls.warn_if_unfinished(model, "Exporting a model before its schedules have finished.")
+    if rounded := rounding.rounded_layers(model):
+        if not quantize:
+            warnings.warn(_UNROUNDED, stacklevel=2)
+        model = rounding.without_rounding(model)
+    # Every format can hold the loop of our recurrent layers. Not all can hold Keras' own.
+    ours = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
+    frozen = _frozen(ours, kind)
+    if check:
+        checking.check_copy(model, frozen, first, "export")
+    request = Request(
+        model=ours,
+        frozen=frozen,
+        specs=specs,
+        sample=batches,
+        streaming=streaming,
+        steps=steps,
+        int8=bool(quantize),
+        tolerance=_TOLERANCE if tolerance is None else tolerance,
+        rounded=rounded,
+        check=check,
+    )
+    kind(request).write(Path(path))
+
+
+def _chosen(format: str | None, path: Path) -> type[Format]:
+    named = next((kind for kind in _FORMATS.values() if path.suffix.lower() == kind.SUFFIX), None)
+    if format is None:
+        return named or SavedModel
+    kind = _FORMATS[one_of("format", format, _FORMATS)]
+    if named and named is not kind:
+        warnings.warn(
+            f"{path.name} will hold a {format} export, although its suffix says {named.NAME}; "
+            "leave out format, or change the suffix.",
+            stacklevel=3,
+        )
+    return kind
+
+
+def _check_tolerance(tolerance: float, applies: bool) -> None:
+    if not isinstance(tolerance, numbers.Real) or not tolerance >= 0:
+        raise ValueError(f"tolerance must be a number from 0 up, such as 0.05, got {tolerance!r}.")
+    if not applies:
+        raise ValueError(f"tolerance={tolerance} needs quantize='int8'.")
+
+
+def _frozen(model: Layer, kind: type[Format]) -> Layer:
+    """A private copy, frozen, that takes the einsum path."""
+    frozen = compressing.transformed(model, lambda matrix: kind.stored(matrix.frozen()))
+    for _, layer in tree.walk(frozen):
+        if isinstance(layer, StructuredLayer):
+            layer.compute_path = "einsum"
+    return frozen

@@ -1,0 +1,164 @@
+"""The rules for Keras' remaining layers: those that merge, mask, wrap, rescale or do nothing."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+from keras import layers
+
+from compressproj.core.nests import Nest
+from compressproj.export.lowering.rearranging import joined, sliced_in_time
+from compressproj.export.lowering.rules import lower_call, lower_traced, rule_for
+from compressproj.models.scratch import FromWeights
+from compressproj.program import reducing
+from compressproj.program.tensors import Tensor, Unsupported, combine, where
+
+_MERGES = {
+    layers.Add: "add",
+    layers.Average: "add",
+    layers.Maximum: "maximum",
+    layers.Minimum: "minimum",
+    layers.Multiply: "multiply",
+    layers.Subtract: "subtract",
+}
+
+
+@rule_for(
+    *(layers.ActivityRegularization, layers.AlphaDropout, layers.Dropout, layers.GaussianDropout),
+    *(layers.GaussianNoise, layers.Identity, layers.SpatialDropout1D),
+)
+def _unchanged(_: layers.Layer, x: Nest) -> Nest:
+    return x
+
+
+@rule_for(FromWeights)
+def _from_weights(operation: FromWeights, *batches: Tensor) -> Tensor | np.ndarray:
+    """It must give one array at every batch size, or else one row for every example."""
+    one, several = (np.asarray(operation(*[np.zeros(size)] * len(batches))) for size in (1, 7))
+    if np.array_equal(one, several):
+        return one
+    if several.shape != (7, *one.shape[1:]) or not np.allclose(several, one, atol=1e-6):
+        raise Unsupported("it computes with the size of the batch")
+    return batches[0].builder.constant(one[0])
+
+
+@rule_for(layers.Masking)
+def _masking(layer: layers.Masking, x: Tensor) -> Tensor:
+    kept = reducing.reduced(combine("not_equal", x, np.asarray(layer.mask_value)), "max", -1, True)
+    return where(kept, x, 0.0).masked(kept.shaped(*kept.features[:-1]))
+
+
+@rule_for(layers.BatchNormalization)
+def _batch_normalization(layer: layers.BatchNormalization, x: Tensor, mask: Nest = None) -> Tensor:
+    gain = 1 / np.sqrt(np.asarray(layer.moving_variance, np.float64) + layer.epsilon)
+    gain = gain * np.asarray(layer.gamma) if layer.scale else gain
+    bias = (np.asarray(layer.beta) if layer.center else 0) - np.asarray(layer.moving_mean) * gain
+    return x * reducing.along(x, layer.axis, gain) + reducing.along(x, layer.axis, bias)
+
+
+@rule_for(layers.Normalization)
+def _normalization(layer: layers.Normalization, x: Tensor) -> Tensor:
+    mean = np.asarray(layer.mean)
+    spread = np.maximum(np.sqrt(np.asarray(layer.variance)), keras.config.epsilon())
+    return x * spread + mean if layer.invert else (x - mean) / spread
+
+
+@rule_for(layers.Rescaling)
+def _rescaling(layer: layers.Rescaling, x: Tensor) -> Tensor:
+    return x * np.asarray(layer.scale) + np.asarray(layer.offset)
+
+
+@rule_for(layers.UnitNormalization)
+def _unit_normalization(layer: layers.UnitNormalization, x: Tensor) -> Tensor:
+    norm = reducing.reduced(x * x, "sum", layer.axis, True).map("sqrt")
+    return x / combine("maximum", norm, 1e-12)
+
+
+@rule_for(*_MERGES)
+def _merge(layer: layers.Layer, inputs: Sequence[Tensor]) -> Tensor:
+    """Where the inputs have masks, a product or an extreme leaves out those that are masked."""
+    function = next(name for cls, name in _MERGES.items() if isinstance(layer, cls))
+    if not all(isinstance(x, Tensor) for x in inputs):
+        return functools.reduce(functools.partial(combine, function), inputs)
+    rank = max(x.rank for x in inputs)
+    result, *others = (_with_rank(x, rank) for x in inputs)
+    if function == "multiply":
+        result, *others = (
+            where(_column(x.mask), x, 1.0).masked(x.mask) if x.mask else x
+            for x in (result, *others)
+        )
+    for x in others:
+        left, right, mask = result, x, None
+        if function in ("maximum", "minimum"):
+            right = where(_column(x.mask), x, left) if x.mask else x
+            left = where(_column(result.mask), left, right) if result.mask else left
+        if result.mask and x.mask:
+            mask = combine("maximum", result.mask, x.mask)
+        result = combine(function, left, right).masked(mask)
+    if function == "multiply" and result.mask:
+        return where(_column(result.mask), result, 0.0).masked(result.mask)
+    if isinstance(layer, layers.Average):
+        return (result / len(inputs)).masked(result.mask)
+    return result
+
+
+@rule_for(layers.Concatenate)
+def _concatenate(layer: layers.Concatenate, inputs: Sequence[Tensor]) -> Tensor:
+    result = joined(inputs, layer.axis)
+    if not any(x.mask for x in inputs):
+        return result
+    masks = [x.mask or reducing.reduced(combine("keep", x, 0.0), "max", -1) + 1 for x in inputs]
+    if layer.axis % result.rank < result.rank - 1:
+        return result.masked(joined(masks, layer.axis % result.rank))
+    return result.masked(functools.reduce(functools.partial(combine, "maximum"), masks))
+
+
+@rule_for(layers.TimeDistributed)
+def _time_distributed(layer: layers.TimeDistributed, x: Tensor, mask: Nest = None) -> Tensor:
+    """The inner layer takes each step for an example."""
+    x = x.as_sequence()
+    y = lower_traced(layer.layer, dataclasses.replace(x, timed=False, steps=None))
+    return dataclasses.replace(y, timed=True, steps=x.steps, mask=None)
+
+
+@rule_for(layers.Bidirectional)
+def _bidirectional(
+    layer: layers.Bidirectional, x: Tensor, initial_state: Nest = None, mask: Nest = None
+) -> Nest:
+    half = len(initial_state or ()) // 2
+    starts = (initial_state[:half], initial_state[half:]) if half else (None, None)
+    (forward, *first_state), (backward, *second_state) = (
+        keras.tree.flatten(lower_call(inner, x, initial_state=start, mask=mask))
+        for inner, start in zip((layer.forward_layer, layer.backward_layer), starts, strict=True)
+    )
+    if layer.return_sequences:
+        backward = sliced_in_time(backward, np.s_[::-1])
+    merged = {
+        "concat": lambda: [joined([forward, backward], -1)],
+        "sum": lambda: [forward + backward],
+        "ave": lambda: [(forward + backward) / 2],
+        "mul": lambda: [forward * backward],
+        None: lambda: [forward, backward],
+    }
+    return [*merged[layer.merge_mode](), *first_state, *second_state]
+
+
+@rule_for(layers.RNN)
+def _other_recurrent_layer(layer: layers.RNN, *_: Nest, **__: Nest) -> Tensor:
+    """Those that we have a counterpart for were replaced before the graph was made."""
+    cell = type(layer.cell).__name__
+    raise Unsupported(f"this format has LSTM, GRU and SimpleRNN, and not a loop over {cell}")
+
+
+def _column(mask: Tensor) -> Tensor:
+    return mask.shaped(*mask.features, 1)
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    """Keras' merges put the missing axes after the batch."""
+    if x.rank == rank:
+        return x
+    x = x.as_row()
+    return x.shaped(*[1] * (rank - x.rank), *x.features)

@@ -1,0 +1,211 @@
+"""A recurrent operation: ONNX's fused operator where that fits, and else a Scan over its steps."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from compressproj.export.onnx import GUARDED, formulas
+from compressproj.export.onnx.nodes import Name, Nodes
+from compressproj.program.matrices import Stages
+from compressproj.program.operations import Recurrent
+
+_FAR = 2**62
+
+# The operator for each cell, and the places of its gates among Keras'.
+_FUSED = {
+    "elman": ("RNN", [0]),
+    "lstm": ("LSTM", [0, 3, 1, 2]),
+    "gru": ("GRU", [0, 1, 2]),
+    "reset_first_gru": ("GRU", [0, 1, 2]),
+}
+
+
+def fits_fused(cell: Recurrent) -> bool:
+    """The fused operators take lengths, and no mask with gaps in it."""
+    extras = cell.masked or cell.cap or cell.zoneout or cell.gain.size
+    projects = cell.second is not None and cell.cell != "reset_first_gru"
+    plain = all(name in ("sigmoid", "tanh", "relu") for name in _activations(cell))
+    return cell.cell in _FUSED and plain and not extras and not projects
+
+
+def resumed(
+    n: Nodes, cell: Recurrent, initial: Sequence[Name], state: Sequence[Name]
+) -> list[Name]:
+    """What a chunk starts from: the stream's `state`, or where that is all zeros the `initial`."""
+    begun = n.flags(n("ReduceL1", n.joined(state, 2), [2]))
+    fields = [n("Where", begun, own, given) for own, given in zip(state[:-1], initial, strict=True)]
+    return [*fields, state[-1]] if cell.masked else fields
+
+
+def fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Name]) -> list[Name]:
+    """`x` is what the input `kernel` multiplies. With no `state`, the cell starts from zeros."""
+    return _never_empty(n, cell, [x], state, lambda xs, old: _fused(n, cell, xs[0], kernel, old))
+
+
+def scanned(
+    n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
+) -> list[Name]:
+    """`sequences` are the product with the input kernel, and any mask."""
+    return _never_empty(n, cell, sequences, state, functools.partial(_scanned, n, cell))
+
+
+def _never_empty(
+    n: Nodes,
+    cell: Recurrent,
+    sequences: Sequence[Name],
+    state: Sequence[Name],
+    loop: Callable[[Sequence[Name], Sequence[Name]], list[Name]],
+) -> list[Name]:
+    """ONNX Runtime's loops end the process on an empty batch or sequence.
+
+    So such a one is padded to one example or step, and what the `loop` makes of that is dropped.
+    """
+    if not GUARDED.get():
+        return loop(sequences, state)
+    shape = n("Shape", sequences[0], end=2)
+    empty = n("Equal", shape, 0)
+    # These are for all axes, since ONNX Runtime misreads a Pad with `axes` behind a Transpose.
+    pads = n.joined([[0, 0, 0], n("Cast", empty, to=onnx.TensorProto.INT64), [0]], 0)
+    outputs, *final = loop(
+        [n("Pad", x, pads) for x in sequences],
+        [n("Pad", field, n("Mul", pads, [0, 0, 0, 1, 0, 0])) for field in state],
+    )
+    first = [*state, *(n.zeros(sequences[0], width) for width in cell.state_sizes[len(state) :])]
+    no_steps = n.part(empty, 1, 2)
+    # An empty batch broadcasts with the one example of padding to an empty batch.
+    final = [n("Where", no_steps, old, new) for old, new in zip(first, final, strict=False)]
+    return [n("Slice", outputs, [0, 0], shape, [0, 1]), *final]
+
+
+def _fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Name]) -> list[Name]:
+    (kind, order), units = _FUSED[cell.cell], cell.units
+    recurrent, bias = cell.recurrent.in_full(), np.zeros((2, len(order) * units))
+    if cell.second:
+        recurrent = np.hstack([recurrent[:, : 2 * units], cell.second.in_full()[:, -units:]])
+    bias[0] = cell.bias[: bias.shape[1]]
+    if cell.cell == "gru":
+        bias[1, -units:] = cell.bias[-units:]
+    columns = np.arange(len(order) * units).reshape(-1, units)[order].ravel()
+    weights = [matrix[:, columns].T[None] for matrix in (kernel.in_full(), recurrent)]
+    outputs, *final = n.several(
+        len(cell.results),
+        kind,
+        _time_first(n, x),
+        *weights,
+        bias[:, columns].reshape(1, -1),
+        *[""] * bool(state),
+        *(_time_first(n, field) for field in state),
+        hidden_size=units,
+        activations=[name.capitalize() for name in _activations(cell)],
+        direction="reverse" if cell.reverse else "forward",
+        **({"linear_before_reset": int(cell.cell == "gru")} if kind == "GRU" else {}),
+    )
+    outputs = _time_first(n, n("Squeeze", outputs, [1]))
+    outputs = n.part(outputs, -1, -_FAR, 1, -1) if cell.reverse else outputs  # As computed.
+    final = [_time_first(n, field) for field in final]
+    if not GUARDED.get():
+        return [outputs, *final]
+    # The operators clip a NaN away. `spoilt` is 0 until the step that reads one, and then NaN.
+    sizes = n("ReduceL1", n.part(x, -1, -_FAR, 1, -1) if cell.reverse else x, [2])
+    sizes = n("Add", sizes, n("ReduceL1", state[0], [2])) if state else sizes
+    spoilt = n("Min", n("CumSum", sizes, 1), 0.0)
+    last = n.part(spoilt, -1, _FAR, 1)
+    return [n("Add", outputs, spoilt), *(n("Add", field, last) for field in final)]
+
+
+def _scanned(
+    n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
+) -> list[Name]:
+    widths = cell.state_sizes[: len(cell.results) - 1 + cell.masked]
+    state = [*state, *(n.zeros(sequences[0], width) for width in widths[len(state) :])]
+    body = Nodes(n)
+    old, now = [body.new_name("state") for _ in state], [body.new_name("step") for _ in sequences]
+    x, *mask = (body("Unsqueeze", each, [1]) for each in now)
+    fields = old[: len(cell.results) - 1]
+    new = _step(body, cell, x, fields)
+    if cell.zoneout:
+        kept, pairs = float(cell.zoneout), zip(fields, new, strict=True)
+        new = [body("Add", body("Mul", a, kept), body("Mul", b, 1 - kept)) for a, b in pairs]
+    output = new[0]
+    if mask:
+        real = body.flags(mask[0])
+        new = [body("Where", real, b, a) for a, b in zip(fields, new, strict=True)]
+        output = body("Where", real, new[0], 0.0) if cell.zero_masked else new[0]
+    if len(old) > len(fields):  # The last field says whether a step has been seen.
+        new.append(body("Max", old[-1], body.floats(body.flags(mask[0]))))
+        output = body("Where", body.flags(new[-1]), output, 0.0)
+    results = [*(body("Identity", field) for field in new), body("Squeeze", output, [1])]
+    *final, outputs = n.several(
+        len(results),
+        "Scan",
+        *state,
+        *sequences,
+        body=helper.make_graph(
+            body.nodes, body.new_name("cell"), _described(old + now), _described(results)
+        ),
+        num_scan_inputs=len(sequences),
+        scan_input_axes=[1] * len(sequences),
+        scan_input_directions=[int(cell.reverse)] * len(sequences),
+        scan_output_axes=[1],
+    )
+    return [outputs, *final[: len(fields)]]
+
+
+def _step(n: Nodes, cell: Recurrent, x: Name, state: Sequence[Name]) -> list[Name]:
+    units, h, width = cell.units, state[0], cell.inputs[0].width
+
+    def gate(y: Name, index: int) -> Name:
+        return n.part(y, index * units, (index + 1) * units)
+
+    product = formulas.multiplied(n, h, cell.recurrent.inputs, cell.recurrent)
+    if cell.gain.size and not cell.shift.size:  # The input is normalised with the product.
+        product, x = n("Add", x, product), n("Sub", x, x)
+    x = n("Add", x, cell.bias[:width])
+    if cell.gain.size:
+        product = formulas.by_runs(
+            n, product, width, units, lambda y: formulas.standardized(n, y, cell.epsilon, True)
+        )
+        product = n("Mul", product, cell.gain)
+        product = n("Add", product, cell.shift) if cell.shift.size else product
+
+    def opened(index: int) -> Name:
+        total = n("Add", gate(x, index), gate(product, index))
+        if cell.gate.name == "sigmoid":  # The operator is quicker, and a gate needs no exact tails.
+            return n("Sigmoid", total)
+        return formulas.applied(n, cell.gate, total)
+
+    if cell.cell == "elman":
+        return [formulas.applied(n, cell.update, n("Add", x, product))]
+    if cell.cell in ("gru", "reset_first_gru"):
+        z, r = opened(0), opened(1)
+        if cell.second:
+            term = n.part(formulas.multiplied(n, n("Mul", r, h), units, cell.second), -units, _FAR)
+        else:
+            term = n("Mul", r, n("Add", gate(product, 2), cell.bias[width:]))
+        g = formulas.applied(n, cell.update, n("Add", gate(x, 2), term))
+        return [n("Add", n("Mul", z, h), n("Mul", n("Sub", 1.0, z), g))]
+    first = int(cell.cell == "lstm")  # It is the place of the forget gate.
+    f = opened(first)
+    g = formulas.applied(n, cell.update, n("Add", gate(x, first + 1), gate(product, first + 1)))
+    c = n("Add", n("Mul", f, state[1]), n("Mul", opened(0) if first else n("Sub", 1.0, f), g))
+    c = n("Clip", c, -float(cell.cap), float(cell.cap)) if cell.cap else c
+    m = n("Mul", opened(first + 2), formulas.applied(n, cell.squash, c))
+    return [formulas.multiplied(n, m, units, cell.second) if cell.second else m, c]
+
+
+def _activations(cell: Recurrent) -> list[str]:
+    if cell.cell == "elman":
+        return [cell.update.name]
+    return [cell.gate.name, cell.update.name, *[cell.squash.name] * (len(cell.results) == 3)]
+
+
+def _time_first(n: Nodes, x: Name) -> Name:
+    """Swaps the batch and the steps, and so also swaps them back."""
+    return n("Transpose", x, perm=[1, 0, 2])
+
+
+def _described(names: Sequence[Name]) -> list[onnx.ValueInfoProto]:
+    return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]

@@ -1,0 +1,193 @@
+"""The formats that are written from a program: the runtime's file, and ONNX."""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.compat import tracking
+from compressproj.core import files, nests
+from compressproj.core.nests import Nest
+from compressproj.export import streaming
+from compressproj.export.formats import Format, Request, first_stateful
+from compressproj.export.lowering import precision
+from compressproj.export.lowering.rules import Lowering, Refusal, input_tensor
+from compressproj.export.traced.serving import by_name
+from compressproj.models import checking, comparing, signatures
+from compressproj.models.graph import Graph
+from compressproj.models.nodes import Node, Value
+from compressproj.program.operations import Port, Program
+from compressproj.program.simplifying import simplified
+from compressproj.program.tensors import Builder, Tensor, Unsupported
+
+
+class ProgramFormat(Format):
+    """Lowers the model for sequences of any length, or if it cannot, for the length declared."""
+
+    FOLDS_TABLES: ClassVar[bool]
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        tracking.accept_any_length(request.frozen)
+        *hopeful, last = self._specs_to_try()
+        for specs in hopeful:
+            with contextlib.suppress(ValueError):
+                self._lower(specs)
+                break
+        else:
+            self._lower(last)
+
+    @abc.abstractmethod
+    def content(self, program: Program) -> bytes:
+        """The file. `program` is `self.program`, or the same with other outputs."""
+
+    @abc.abstractmethod
+    def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """The file's outputs on whole sequences, or None if nothing here can run the file.
+
+        Raises `ValueError` if the file refuses the inputs.
+        """
+
+    def input_names(self) -> list[str]:
+        return list(by_name(self.graph.inputs, "input"))
+
+    @staticmethod
+    def remedy(operation: keras.Operation) -> str:
+        return "Replace that layer, or use format='tflite' or 'saved_model'"
+
+    @classmethod
+    def refusal(cls, path: str, operation: keras.Operation, fault: str) -> ValueError:
+        if fault != precision.NO_FLOAT64:
+            return super().refusal(path, operation, fault)
+        remedy = "Build the model in float32, or use format='saved_model'"
+        return ValueError(f"Cannot export {path} as {cls.NAME}: {fault}. {remedy}.")
+
+    def write(self, path: Path) -> None:
+        request = self.request
+        try:
+            content = self._checked_content()
+        except ValueError:
+            if self.graph.specs == request.specs or request.streaming or first_stateful(self.graph):
+                raise
+            self._lower(request.specs)  # It may be right at the declared length alone.
+            content = self._checked_content()
+        if request.int8:
+            content = self.in_int8()
+        with files.replacing(path) as draft:
+            draft.write_bytes(content)
+
+    def in_int8(self) -> bytes:
+        """The quantized file, of a format that `QUANTIZES`. That in floats has passed its check."""
+        raise NotImplementedError
+
+    def require_stream(self) -> None:
+        if obstacle := self.program.first_obstacle():
+            raise streaming.refusal(obstacle[0], f"it {obstacle[1]}")
+
+    def _checked_content(self) -> bytes:
+        """The file must run the longest batch that the model declares. It may refuse others."""
+        content, answers = self.content(self.program), self.request.answers(self.graph.specs)
+        batches = [[np.asarray(x) for x in keras.tree.flatten(each.inputs)] for each in answers]
+        specs = keras.tree.flatten(self.request.specs)
+        fitting = [x for x in batches if signatures.fit(x, specs)] or batches
+        needed = max(fitting, key=lambda batch: sum(x[:1].size for x in batch), default=None)
+        for answer, inputs in zip(answers, batches, strict=True):
+            try:
+                found = self.results(content, inputs)
+            except ValueError as error:
+                if inputs is not needed:
+                    continue
+                model = self.graph.model
+                raise self.refusal(model.name, model, f"it does not run ({error})") from None
+            if found is not None and (off := answer.deviation(found, masks=False)) is not None:
+                self._refuse_first_difference(answer, inputs, off)
+        return content
+
+    def _specs_to_try(self) -> Iterator[Nest]:
+        """All lengths free; then all but those of one step, such as a speaker's id; then none.
+
+        An input of two axes is a sequence if it holds ids or flags.
+        """
+        specs = self.request.specs
+        flat = keras.tree.flatten(specs)
+        timed = [s.shape.rank > 2 or (s.shape.rank == 2 and not s.dtype.is_floating) for s in flat]
+        if any(s.shape.rank == 2 and s.shape[1] and s.dtype.is_floating for s in flat):
+            timed = [a or b for a, b in zip(timed, _hold_ids(self.traced(specs)), strict=True)]
+        seen = [flat]
+        for shortest in (1, 2):
+            freed = [
+                tf.TensorSpec([s.shape[0], None, *s.shape[2:]], s.dtype)
+                if free and isinstance(s, tf.TensorSpec) and (s.shape[1] or 0) >= shortest
+                else s
+                for s, free in zip(flat, timed, strict=True)
+            ]
+            if freed not in seen:
+                seen.append(freed)
+                yield keras.tree.pack_sequence_as(specs, freed)
+        yield specs
+
+    def _lower(self, specs: Nest) -> None:
+        self.graph, self._builder = self.traced(specs), Builder()
+        model = self.graph.model
+        try:
+            self._inputs = [input_tensor(self._builder, s) for s in keras.tree.flatten(specs)]
+            self._lowering = Lowering(self.graph, self._inputs)
+            if not all(isinstance(y, Tensor) for y in keras.tree.flatten(self._lowering.outputs)):
+                raise Unsupported("one of its outputs does not come from its inputs")
+        except Unsupported as fault:
+            raise self.refusal(model.name, model, str(fault)) from None
+        except Refusal as refusal:
+            raise self.refusal(refusal.node.path, refusal.node.operation, refusal.reason) from None
+        self.program = self._program(by_name(self.graph.outputs, "output"))
+
+    def _program(self, outputs: dict[str, Value]) -> Program:
+        declared = keras.tree.flatten(self.request.specs)
+        given = zip(self.input_names(), declared, self._inputs, strict=True)
+        made = [(name, v.spec, self._lowering.tensors(v)) for name, v in outputs.items()]
+        program = Program(
+            [_port(*each) for each in given],
+            self._builder.operations,
+            [_port(*each) for each in made],
+        )
+        return simplified(program, self.FOLDS_TABLES)
+
+    def _refuse_first_difference(
+        self, answer: checking.Answer, inputs: Sequence[np.ndarray], off: float
+    ) -> NoReturn:
+        """Exports the model again, with the outputs of one node after another as its own."""
+        model, fault = self.graph.model, comparing.describe(off)
+        with checking.without_effect(model):
+            recorded = self.graph.record(answer.inputs)
+        for node in self.graph.nodes:
+            if self._differs(node, recorded[node][-1].outputs, inputs):
+                raise self.refusal(node.path, node.operation, fault)
+        raise self.refusal(model.name, model, fault)
+
+    def _differs(self, node: Node, expected: Nest, inputs: Sequence[np.ndarray]) -> bool:
+        values = nests.leaves(node.outputs, Value)
+        if not all(isinstance(y, Tensor) for y in self._lowering.tensors(values)):
+            return False
+        found = self.results(self.content(self._program(by_name(values, "output"))), inputs)
+        tolerance = comparing.tolerance(tracking.all_layers(self.graph.model))
+        return comparing.deviation(found, expected) > tolerance
+
+
+def _port(name: str, spec: tf.TensorSpec, tensor: Tensor) -> Port:
+    steps = (spec.shape[1] or 0) if tensor.timed else 0
+    return Port(name, spec.dtype.name, steps, tensor.features, tensor.value)
+
+
+def _hold_ids(graph: Graph) -> list[bool]:
+    """For each input, whether an embedding reads it, perhaps through a cast."""
+    ids: set[int] = set()
+    for node in reversed(graph.nodes):
+        outputs = nests.leaves(node.outputs, Value)
+        looks_up = hasattr(node.operation, "mask_zero") and not node.arguments[1].get("reverse")
+        if looks_up or any(y.index in ids and not y.spec.dtype.is_floating for y in outputs):
+            ids.update(value.index for value in node.inputs[:1])
+    return [value.index in ids for value in keras.tree.flatten(graph.inputs)]

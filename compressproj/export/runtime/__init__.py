@@ -1,0 +1,1 @@
+"""The export for the runtime of compressproj."""

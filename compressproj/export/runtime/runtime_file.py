@@ -1,0 +1,55 @@
+"""The export for compressproj's own runtime."""
+
+import re
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from compressproj.core.nests import Nest
+from compressproj.export.formats import Request, first_stateful
+from compressproj.export.program_format import ProgramFormat
+from compressproj.export.runtime import runtime_int8
+from compressproj.models import signatures
+from compressproj.program import file
+from compressproj.program.operations import Program
+
+_MADE_UP_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
+
+
+class Runtime(ProgramFormat):
+    NAME, SUFFIX = "runtime", ".cprt"
+    FOLDS_TABLES = QUANTIZES = True
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        if request.streaming or first_stateful(self.graph):
+            self.require_stream()
+
+    def input_names(self) -> list[str]:
+        """Keras' own, where the model has named inputs."""
+        declared = signatures.declared_inputs(self.request.model)
+        is_sequential = isinstance(self.request.model, keras.Sequential)
+        if declared is None or (is_sequential and _MADE_UP_NAME.fullmatch(declared.name)):
+            return super().input_names()
+        return [x.name for x in keras.tree.flatten(declared)]
+
+    def content(self, program: Program) -> bytes:
+        own = program.outputs is self.program.outputs
+        outputs = self.graph.outputs if own else [0] * len(program.outputs)
+        return file.content(program, _numbered(self.graph.inputs), _numbered(outputs))
+
+    def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        try:
+            import compressproj_runtime
+        except ImportError:  # It was installed without a compiler.
+            return None
+        model = compressproj_runtime.load(content)
+        return keras.tree.flatten(model(keras.tree.pack_sequence_as(self.graph.inputs, inputs)))
+
+    def in_int8(self) -> bytes:
+        return self.content(runtime_int8.quantized(self.program, self.request))
+
+
+def _numbered(nest: Nest) -> Nest:
+    return keras.tree.pack_sequence_as(nest, list(range(len(keras.tree.flatten(nest)))))

@@ -1,0 +1,149 @@
+"""Runs a model's graph on one chunk of a sequence at a time."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from compressproj.compat import tracking
+from compressproj.core import nests
+from compressproj.core.nests import Nest
+from compressproj.models import signatures
+from compressproj.models.graph import Graph
+from compressproj.models.nodes import LayerNode, Node, Value
+from compressproj.models.recording import Call, CallError, replacing_calls
+
+# A model is tried on 23 steps, in the chunks between these. The last is short, since a maximum over
+# time would often lie in a long one.
+_CUTS = (0, 7, 8, 22, 23)
+_map = keras.tree.map_structure
+
+
+def chunk_specs(specs: Nest, steps: int | None = None) -> Nest:
+    """The specs of a model's inputs, with that number of steps, or with any."""
+    if any(spec.shape.rank < 2 for spec in keras.tree.flatten(specs)):
+        raise ValueError(f"Streaming needs inputs of [batch, time, ...], got {specs}.")
+    return _map(lambda s: tf.TensorSpec([s.shape[0], steps, *s.shape[2:]], s.dtype), specs)
+
+
+def refusal(path: str, cause: Exception | str) -> ValueError:
+    return ValueError(
+        f"{path} cannot stream: {' '.join(str(cause).split())[:200]}. Use causal convolutions of "
+        "stride 1 and forward recurrent layers, or export without streaming."
+    )
+
+
+class Stream:
+    """`stream(chunk, state) → (output, state)`, with time on axis 1. It changes the graph's model.
+
+    The state is one `[batch, state_size]` tensor that starts as zeros. It holds what the nodes
+    carry, in their order: the recurrent states, and the last inputs of causal convolutions.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._paths = graph, graph.paths
+        layer_calls = [node for node in graph.calls if isinstance(node, LayerNode)]
+        if backwards := [node.path for node in layer_calls if node.runs_backwards]:
+            outermost = min(backwards, key=lambda path: path.count("/"))
+            raise ValueError(
+                f"{outermost} runs backwards, so it looks ahead; export without streaming."
+            )
+        self._carriers = [node for node in layer_calls if node.own_state_sizes]
+        self.state_size = max(sum(graph.state_sizes), 1)  # TFLite takes no empty tensors.
+        tracking.accept_any_length(graph.model)
+        self._check(signatures.made_up(graph.specs, batch=2, unknown=_CUTS[-1]))
+
+    def __call__(self, chunk: Nest, state: tf.Tensor) -> tuple[Nest, tf.Tensor]:
+        parts = tf.split(state, self._graph.state_sizes or 1, 1)
+        with self._carrying(parts):
+            output = self._graph.run(chunk)
+        return output, tf.concat(parts, 1) if self._carriers else tf.identity(state)
+
+    @contextlib.contextmanager
+    def _carrying(self, parts: list[tf.Tensor]) -> Iterator[None]:
+        """Inside, each call that carries state starts from its `parts`, and replaces them."""
+        turns: dict[int, list[tuple[LayerNode, slice]]] = {}  # A layer may be called again.
+        end = 0
+        for node in self._carriers:
+            begin, end = end, end + len(node.own_state_sizes)
+            turns.setdefault(id(node.operation), []).append((node, slice(begin, end)))
+
+        def carry(layer: int, call: Callable[..., Nest], /, *args: Nest, **named: Nest) -> Nest:
+            if not turns[layer]:
+                raise ValueError("it is called in a loop")
+            node, own = turns[layer].pop(0)
+            outputs, state = node.stream(call, parts[own], *args, **named)
+            parts[own] = [tf.cast(part, tf.float32) for part in state]
+            return outputs
+
+        wrappers = {layer: functools.partial(carry, layer) for layer in turns}
+        with replacing_calls(self._graph.model, wrappers):
+            yield
+
+    def _check(self, sequence: Nest) -> None:
+        """Tries the graph in chunks, and refuses the first node that differs from the whole."""
+        batch = len(keras.tree.flatten(sequence)[0])
+        parts = [tf.zeros([batch, size]) for size in self._graph.state_sizes]
+        whole = self._record(sequence, list(parts))
+        for begin, end in itertools.pairwise(_CUTS):
+            chunk = _map(lambda x, steps=np.s_[:, begin:end]: x[steps], sequence)
+            agree = functools.partial(_agree, begin=begin, end=end)
+            if path := self._first_difference(whole, self._record(chunk, parts), agree):
+                cause = "it reads steps that it does not carry" if begin else "it looks ahead"
+                raise refusal(path, cause)
+
+    def _record(self, chunk: Nest, parts: list[tf.Tensor]) -> dict[Node, list[Call]]:
+        try:
+            with self._carrying(parts):
+                return self._graph.record(chunk)
+        except CallError as error:
+            raise refusal(self._paths[id(error.layer)], error.cause) from None
+
+    def _first_difference(
+        self,
+        whole: dict[Node, list[Call]],
+        chunk: dict[Node, list[Call]],
+        agree: Callable[[Nest, Nest], bool],
+    ) -> str | None:
+        """The path of the node at which a difference in a layer's or the model's output began.
+
+        A function alone may differ, as one does that merges time into the batch for the next.
+        """
+        began: dict[int, str] = {}  # The key is the index of a value that differs.
+
+        def earlier(values: Nest) -> str | None:
+            indices = [value.index for value in nests.leaves(values, Value)]
+            return next((began[index] for index in indices if index in began), None)
+
+        for node in self._graph.nodes:
+            *inner, _ = zip(whole[node], chunk[node], strict=False)
+            for expected, found in [*inner, (whole[node][-1], chunk[node][-1])]:
+                if agree(expected.outputs, found.outputs):
+                    continue
+                path = earlier(node.inputs) or self._paths[id(found.layer)]
+                if isinstance(node, LayerNode):
+                    return path
+                began |= {value.index: path for value in nests.leaves(node.outputs, Value)}
+        return earlier(self._graph.outputs)
+
+
+def _agree(whole: Nest, chunk: Nest, begin: int, end: int) -> bool:
+    pairs = zip(nests.leaves(whole, tf.Tensor), nests.leaves(chunk, tf.Tensor), strict=True)
+    return all(_tensors_agree(a, b, begin, end) for a, b in pairs)
+
+
+def _tensors_agree(whole: tf.Tensor, part: tf.Tensor, begin: int, end: int) -> bool:
+    if whole.shape == part.shape:  # Without a time axis, only the last chunk has seen it all.
+        expected = whole if end == _CUTS[-1] else part
+    else:
+        axes = zip(whole.shape, part.shape, strict=False)
+        expected = whole[
+            tuple(np.s_[begin:end] if a == _CUTS[-1] != b else np.s_[:] for a, b in axes)
+        ]
+    tolerance = 1e-4 if whole.dtype.size > 2 else 5e-2
+    a, b = (np.asarray(t, complex if t.dtype.is_complex else float) for t in (expected, part))
+    return a.shape == b.shape and np.allclose(a, b, 0, tolerance * np.abs(a).max(initial=1e-9))

@@ -1,0 +1,1 @@
+"""The exports that TensorFlow traces: SavedModel and TFLite."""

@@ -1,0 +1,1 @@
+"""Brings the models of other systems to Keras 3."""

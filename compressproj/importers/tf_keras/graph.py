@@ -1,0 +1,208 @@
+"""Rebuilds the graph of a tf_keras model from Keras 3 layers."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from compressproj.compat.tracking import Layer
+from compressproj.importers.tf_keras import adapters, calls, layers, operations, sharing
+from compressproj.importers.tf_keras.old import (
+    OldLayer,
+    OldModel,
+    OldNode,
+    OldTensor,
+    Refusal,
+    all_layers,
+    has_mask,
+    is_a,
+    is_graph,
+    is_ragged,
+    is_symbolic,
+    is_wrapper,
+    nodes,
+    stock_name,
+    unwrapped,
+)
+from compressproj.importers.tf_keras.tensors import Nest, Symbolic
+
+
+class Migration:
+    """Rebuilds one tf_keras model. `model` is the Keras 3 model, still with initial weights.
+
+    By the `id` of each old layer, `made` has that layer with its new one, and `ends` has the names
+    of the new layers that give its results. `notes` lists what the user must be warned of. `masked`
+    says whether any part of the model uses masks.
+    """
+
+    def __init__(self, old: OldModel, custom_objects: Mapping[str, Any]) -> None:
+        self.masked = any(map(_uses_masks, all_layers(old)))
+        self.made: dict[int, tuple[OldLayer, Layer]] = {}
+        self.ends: dict[int, list[str]] = {}
+        self._maker = layers.Maker(custom_objects, self.masked, self._layer)
+        self.notes: list[str] = []
+        self._top, self._sharing = old, sharing.graphs_that_share(old)
+        self.model = self._layer(old)
+        if not is_graph(old):
+            with _refusing(old):
+                self.model(tf.nest.map_structure(_symbolic, input_specs(old)))
+
+    def is_custom(self, old: OldLayer) -> bool:
+        return self._maker.is_custom(old)
+
+    def _layer(self, given: OldLayer) -> Layer:
+        old = unwrapped(given)
+        if id(old) not in self.made:
+            if is_graph(old):
+                new = self._graph(old)
+            elif is_a(old, "Sequential") and not self.is_custom(old):
+                raise Refusal(
+                    f"Cannot convert {old.name!r}, which does not know the shape of its input; "
+                    "begin it with an Input, or call its build."
+                )
+            else:
+                with _refusing(old):
+                    new = self._maker.make(given)
+            self.made[id(old)] = old, new
+        return self.made[id(old)][1]
+
+    def _graph(self, old: OldModel) -> keras.Model:
+        taken = {layers.valid_name(unwrapped(layer).name) for layer in old.layers}
+        tensors = {id(x): _input(old, x) for x in old.inputs}
+
+        def renewed(nest: Any) -> Any:
+            return tf.nest.map_structure(lambda x: tensors[id(x)] if is_symbolic(x) else x, nest)
+
+        losses, called = [], set[int]()
+        for node in nodes(old):
+            if is_a(node.layer, "AddLoss"):
+                losses.append(renewed(node.call_args[0]))
+            elif not is_a(node.layer, "AddMetric"):
+                layer = unwrapped(node.layer)
+                name = functools.partial(_unused, taken, layers.valid_name(layer.name))
+                own = name("again") if id(layer) in called else layers.valid_name(layer.name)
+                called.add(id(layer))
+                with _refusing(layer):
+                    outputs = keras.tree.flatten(self._call(old, node, renewed, name, own))
+                    tensors |= zip(map(id, tf.nest.flatten(node.outputs)), outputs, strict=True)
+                self.ends.setdefault(id(node.layer), []).append(_maker_of(outputs[0]).name)
+        if old._callable_losses or any(is_a(layer, "AddMetric") for layer in old.layers):
+            self.notes.append(
+                f"{old.name!r} was given a metric by add_metric or a function by add_loss, which a "
+                "graph of Keras 3 cannot hold; the result lacks those."
+            )
+        outputs = renewed(old.outputs)
+        if losses:
+            adding = adapters.AddLoss(name=_unused(taken, _maker_of(outputs[0]).name, "with_loss"))
+            outputs[0] = adding([outputs[0], *losses])
+        title, shares = layers.valid_name(old.name), id(old) in self._sharing
+        if is_a(old, "Sequential") and not shares and (chain := _chain(outputs)):
+            return keras.Sequential(chain, name=title)
+        outputs = tf.nest.pack_sequence_as(old._nested_outputs, outputs)
+        cls = sharing.Functional if shares else keras.Model
+        return cls(renewed(old._nested_inputs), outputs, name=title)
+
+    def _call(
+        self, model: OldModel, node: OldNode, renewed: calls.Renew, name: calls.Name, own: str
+    ) -> Nest[Symbolic]:
+        """Repeats the call `node`. If a layer is made for this call alone, it is named `own`."""
+        old = unwrapped(node.layer)
+        if is_a(old, *calls.OPERATIONS):
+            return calls.operation(node, renewed, own)
+        if is_graph(old) or self.is_custom(old):
+            new = self._layer(node.layer)
+            # A subclass of Keras' recurrent layer takes its state and mask as its base does.
+            usual = is_a(old, "RNN") and not old.stateful and not old._num_constants
+            if not (usual and isinstance(new, keras.layers.RNN)):
+                positional, named = renewed((node.call_args, node.call_kwargs))
+                return new(*positional, **named)
+        elif stock_name(old) == "Lambda":
+            unmasked = {"mask": None} if is_wrapper(node.layer) else {}
+            new = self._maker.make(old, name=own, specs=calls.specs(node), **unmasked)
+        else:
+            new = self._layer(node.layer)
+        # A nested model was built on inputs without the masks that it is later given.
+        nested = self.masked and model is not self._top
+        return calls.stock_layer(node, new, renewed, name, nested or has_mask(node.keras_inputs))
+
+
+@contextlib.contextmanager
+def _refusing(old: OldLayer) -> Iterator[None]:
+    """Turns any error inside into a refusal that names `old`. Keras 3 raises many kinds."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        raise layers.refusal(old, error) from error
+
+
+def _uses_masks(layer: OldLayer) -> bool:
+    if not is_graph(layer):
+        return bool(getattr(layer, "mask_zero", False))
+    return any(
+        has_mask(node.outputs)
+        or any(map(is_ragged, node.keras_inputs))
+        or any("mask" in key for key, v in calls.arguments(node).items() if not isinstance(v, bool))
+        for node in nodes(layer)
+    )
+
+
+def input_specs(model: OldModel) -> Nest[tf.TypeSpec]:
+    """Returns the inputs that a graph declares, or those of a subclassed model's first call."""
+    if is_graph(model):
+        return tf.nest.map_structure(functools.partial(_spec, model), model._nested_inputs)
+    if (specs := model.save_spec(dynamic_batch=not model.stateful)) is None:
+        raise Refusal(f"Cannot convert {model.name!r}, which was never called; call it once first.")
+    return specs[0][0]
+
+
+def _spec(model: OldModel, x: OldTensor) -> tf.TypeSpec:
+    if getattr(model, "_has_explicit_input_shape", True) or model.stateful:
+        return x.type_spec
+    # A Sequential without an Input remembers the size of its first batch, but takes any.
+    return x.type_spec._unbatch()._batch(None)
+
+
+def _input(model: OldModel, x: OldTensor) -> Symbolic:
+    source = x._keras_history.layer
+    if x.shape.rank is None:
+        raise Refusal(f"Cannot convert the input {source.name!r} of unknown rank; give it a shape.")
+    spec = operations.spec_of(_spec(model, x))
+    spec |= {"optional": True} if getattr(source, "optional", False) else {}
+    return keras.Input(batch_shape=spec.pop("shape"), name=layers.valid_name(source.name), **spec)
+
+
+def _symbolic(spec: tf.TypeSpec) -> Symbolic:
+    return keras.KerasTensor(**operations.spec_of(spec))
+
+
+def _unused(taken: set[str], owner: str, role: str) -> str:
+    numbered = (f"{owner}_{role}_{count}" for count in itertools.count(1))
+    name = next(n for n in itertools.chain([f"{owner}_{role}"], numbered) if n not in taken)
+    taken.add(name)
+    return name
+
+
+def _maker_of(x: Symbolic) -> Layer:
+    return x._keras_history.operation
+
+
+def _chain(outputs: list[Symbolic]) -> list[Layer] | None:
+    """Returns the layers from the input to the one output, if they can form a Sequential.
+
+    They can if each is called once, on nothing but the result of the layer before it.
+    """
+    chain: list[Layer] = []
+    while len(outputs) == 1 and all(_maker_of(outputs[0]) is not layer for layer in chain):
+        layer, index, _ = outputs[0]._keras_history
+        chain.insert(0, layer)
+        node = layer._inbound_nodes[index]
+        if node.is_input:
+            return chain
+        outputs = [] if node.arguments.kwargs else node.input_tensors
+    return None

@@ -1,0 +1,112 @@
+"""Starts compressed Lingvo layers from the checkpoint of their dense twins."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+from lingvo.core.base_layer import BaseLayer
+
+from compressproj.compat import tracing
+from compressproj.core import checkpoints
+from compressproj.core.values import suggestion
+from compressproj.lingvo.slots import descendants, slots
+from compressproj.structures.fitting import relative_error
+
+
+def warm_start(
+    task: BaseLayer, checkpoint: str | os.PathLike[str], session: tf.compat.v1.Session | None = None
+) -> dict[str, float]:
+    """Sets the variables of a compressed Lingvo task from a checkpoint of its dense version.
+
+    Each compressed matrix is fitted to its dense one, and its relative error is printed. All other
+    variables are copied. In graph mode, call this function after the variables are initialised.
+
+    Args:
+        task: The task, or any layer, whose variables are set.
+        checkpoint: The dense checkpoint: its folder, its prefix or its `.index` file.
+        session: The session to use in graph mode. Without it, the default session is used.
+
+    Returns:
+        A dict from each compressed matrix's path to its relative error, which is the norm of its
+            difference from the dense matrix, over the norm of that matrix.
+
+    Raises:
+        ValueError: If the checkpoint cannot be read, lacks a variable or has it in another shape,
+            or if graph mode has no session. No variable is changed then.
+
+    Examples:
+        >>> cell = rnn_cell.LSTMCellSimple.Params().Set(num_input_nodes=4, num_output_nodes=8)
+        >>> dense = rnn_layers.FRNN.Params().Set(name="rnn", cell=cell).Instantiate()
+        >>> checkpoint = tf.compat.v1.train.Saver(dense.vars.Flatten()).save(None, "./dense")
+        >>> p = cpl.LSTM.Params().Set(name="rnn", cell=cell)
+        >>> p.structure = {"recurrent_kernel": cp.LowRank(2)}
+        >>> errors = cpl.warm_start(p.Instantiate(), checkpoint)
+        rnn.kernel: relative error 0.0%
+        rnn.recurrent_kernel: relative error ...%
+    """
+    stored, values, errors = checkpoints.read(checkpoint), [], {}
+
+    def read(name: str, *shape: int) -> np.ndarray:
+        if name not in stored:
+            raise ValueError(f"{checkpoint} has no variable {name!r}; {suggestion(name, stored)}")
+        if shape and stored[name].shape != shape:
+            raise ValueError(
+                f"{name} has the shape {stored[name].shape} in {checkpoint}, not {shape}."
+            )
+        return stored[name]
+
+    for layer in descendants(task):
+        own = {k: v for k, v in layer._private_vars.items() if not re.search("mask.*_layout$", k)}
+        renamed = _renamed(layer, read)
+        for name, slot in slots(layer).items():
+            structure, shape = slot.structure, slot.shape
+            dense = (
+                renamed[name]
+                if name in renamed
+                else read(slot.dense_name, *slot.stack, shape.inputs, shape.outputs)
+            ).reshape(-1, shape.inputs, shape.outputs)
+            with tracing.eagerly():
+                repeats = [structure.from_dense(each.astype(np.float32), shape) for each in dense]
+                fitted = np.array([structure.to_dense(each, shape) for each in repeats])
+            theta = slot.stacked(repeats)
+            errors[f"{layer.path}.{name}"] = relative_error(fitted, dense)
+            values += [(own.pop(slot.names[key]), value) for key, value in theta.items()]
+        for name, variable in own.items():
+            value = (
+                renamed[name]
+                if name in renamed
+                else read(variable.name.removesuffix(":0"), *variable.shape)
+            )
+            values.append((variable, value))
+    _assign(values, session)  # Only now, so that an error above changes nothing.
+    for name, error in errors.items():
+        print(f"{name}: relative error {error:.1%}")
+    return errors
+
+
+def _assign(
+    values: Sequence[tuple[tf.Variable, np.ndarray]], session: tf.compat.v1.Session | None
+) -> None:
+    if tf.executing_eagerly():
+        for variable, value in values:
+            variable.assign(tf.cast(value, variable.dtype))
+        return
+    if (session := session or tf.compat.v1.get_default_session()) is None:
+        raise ValueError("In graph mode warm_start needs a session; pass session=....")
+    for variable, value in values:
+        session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+
+
+def _renamed(layer: BaseLayer, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+    """The dense weights of a layer that stores them otherwise than the stock one does."""
+    if not hasattr(type(layer), "DenseWeightsFrom"):
+        return {}
+    slot = next(iter(slots(layer).values()))
+    return slot.stacked(
+        [
+            layer.DenseWeightsFrom(lambda name, index=index: read(name)[index])
+            for index in np.ndindex(slot.stack)
+        ]
+    )

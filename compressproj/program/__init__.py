@@ -1,0 +1,1 @@
+"""A frozen model as plain data: a few kinds of operation over NumPy arrays."""

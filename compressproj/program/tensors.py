@@ -1,0 +1,227 @@
+"""The tensors that the rules work on. To compute with one appends operations to a program."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from compressproj.program import operations as op
+from compressproj.program.matrices import Selection
+from compressproj.program.operations import Function, Operation, Value
+
+MOST_WIDTH = 2**24  # The runtime's limit. Up to it, a float holds every whole number.
+
+
+class Unsupported(Exception):
+    """A rule cannot lower its layer. The message is a clause such as "it pads the batch"."""
+
+
+class Builder:
+    """Collects a program's operations. Each gets the `name` of the layer that is being lowered."""
+
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self.name = ""
+
+    def add(self, operation: Operation, inputs: Sequence["Tensor"], results: list[Value]) -> None:
+        for width in (value.width for value in results):
+            if not 1 <= width <= MOST_WIDTH:
+                raise Unsupported(f"it makes rows of {width:,} numbers, not 1 to {MOST_WIDTH:,}")
+        operation.name, operation.results = self.name, results
+        operation.inputs = [tensor.value for tensor in inputs]
+        self.operations.append(operation)
+
+    def constant(self, array: np.ndarray) -> "Tensor":
+        """The same array for each example."""
+        value = Value(array.size, False)
+        self.add(op.Constant(np.asarray(array, np.float32).ravel()), [], [value])
+        return Tensor(self, value, array.shape, False)
+
+
+Operand: TypeAlias = "Tensor | np.ndarray | float"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value, as Keras sees it: `[batch, steps, *features]` if `timed`, else `[batch, *features]`.
+
+    `steps` is None unless the length is fixed. Inside a `TimeDistributed`, a tensor is not timed
+    although its value is a sequence.
+    """
+
+    builder: Builder
+    value: Value
+    features: tuple[int, ...]
+    timed: bool
+    steps: int | None = None
+    mask: "Tensor | None" = None
+
+    __array_ufunc__ = None  # NumPy then leaves `array * tensor` to the methods below.
+
+    @property
+    def rank(self) -> int:
+        return 1 + self.timed + len(self.features)
+
+    def changed(self, operation: Operation, features: Sequence[int], *others: "Tensor") -> "Tensor":
+        """The result of an operation that makes one row of `features` from each row."""
+        sequence = any(tensor.value.sequence for tensor in (self, *others))
+        value = Value(math.prod(features), sequence)
+        self.builder.add(operation, [self, *others], [value])
+        return Tensor(self.builder, value, tuple(features), self.timed, self.steps)
+
+    def resampled(
+        self, operation: Operation, features: Sequence[int], *others: "Tensor"
+    ) -> "Tensor":
+        """The result of an operation that gives a sequence of another length."""
+        return dataclasses.replace(self.changed(operation, features, *others), steps=None)
+
+    def summarised(self, operation: Operation, *others: "Tensor") -> "Tensor":
+        """The result of an operation that makes one row from a whole sequence."""
+        value = Value(self.value.width, False)
+        self.builder.add(operation, [self, *others], [value])
+        return Tensor(self.builder, value, self.features, False)
+
+    def shaped(self, *features: int) -> "Tensor":
+        assert math.prod(features) == self.value.width
+        return dataclasses.replace(self, features=features)
+
+    def masked(self, mask: "Tensor | None") -> "Tensor":
+        return dataclasses.replace(self, mask=mask)
+
+    def numbered(self) -> np.ndarray:
+        """The number of each feature, in the shape of the features."""
+        return np.arange(self.value.width).reshape(self.features)
+
+    def gathered(self, numbers: np.ndarray) -> "Tensor":
+        """Those features of each row, in the shape of `numbers`."""
+        if np.array_equal(numbers.ravel(), np.arange(self.value.width)):
+            return self.shaped(*numbers.shape)
+        return self.changed(op.Gather(Selection(numbers.ravel())), numbers.shape)
+
+    def as_sequence(self) -> "Tensor":
+        """The same, with the axis after the batch as the steps."""
+        if self.timed:
+            return self
+        if self.value.sequence or not self.features:
+            raise Unsupported("it takes another axis than the sequence's own for time")
+        steps, *features = self.features
+        value = Value(math.prod(features), True)
+        self.builder.add(op.Unflatten(steps), [self], [value])
+        return Tensor(self.builder, value, tuple(features), True, steps, self.mask)
+
+    def as_row(self) -> "Tensor":
+        """The same, with any steps among the features."""
+        if not self.timed:
+            return self
+        if self.steps is None:
+            raise Unsupported("it needs a fixed number of steps, which keras.Input can declare")
+        value = Value(self.steps * self.value.width, False)
+        self.builder.add(op.Flatten(self.steps), [self], [value])
+        return Tensor(self.builder, value, (self.steps, *self.features), False, mask=self.mask)
+
+    def with_last_axis(self) -> "Tensor":
+        """The same, where the last axis is one of features."""
+        if not self.features and not self.timed:
+            raise Unsupported("it works across the batch")
+        return self if self.features else self.as_row()
+
+    def map(self, name: str, a: float = 0.0, b: float = 0.0) -> "Tensor":
+        return self.changed(op.Unary(Function(name, float(a), float(b))), self.features)
+
+    def __add__(self, other: Operand) -> "Tensor":
+        return combine("add", self, other)
+
+    def __sub__(self, other: Operand) -> "Tensor":
+        return combine("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> "Tensor":
+        return combine("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> "Tensor":
+        return combine("multiply", self, other)
+
+    def __truediv__(self, other: Operand) -> "Tensor":
+        return combine("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> "Tensor":
+        return combine("divide", other, self)
+
+    def __neg__(self) -> "Tensor":
+        return self * -1
+
+    def __lt__(self, other: "Tensor | float") -> "Tensor":
+        return combine("less", self, other)
+
+    def __gt__(self, other: "Tensor | float") -> "Tensor":
+        return combine("less", other, self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def combine(function: str, left: Operand, right: Operand) -> Tensor:
+    """A function of two arrays that broadcast as in NumPy. At least one is a tensor."""
+    tensor, other = (left, right) if isinstance(left, Tensor) else (right, left)
+    assert isinstance(tensor, Tensor)
+    if not isinstance(other, Tensor) and np.size(other) == 1 and np.ndim(other) <= tensor.rank:
+        number, sign = float(np.asarray(other).item()), 1 if tensor is left else -1
+        affine = {
+            "add": (1, number),
+            "subtract": (sign, -sign * number),
+            "multiply": (number, -0.0),  # Adding 0.0 would lose the sign of a zero.
+        }
+        if function in affine:
+            return tensor.map("affine", *affine[function])
+    sides = [_as_tensor(side, tensor) for side in (left, right)]
+    timed = [side for side in sides if side.timed]
+    if timed:
+        sides = [_by_step(side) for side in sides]
+    features = np.broadcast_shapes(*(side.features for side in sides))
+    first, second = (
+        side if side.value.width == 1 else side.gathered(np.broadcast_to(side.numbered(), features))
+        for side in sides
+    )
+    lengths = [side.steps for side in (first, second) if side.timed and side.steps != 1] or [1]
+    steps = next(filter(None, lengths), None) if timed else None
+    result = first.changed(op.Binary(function), features, second)
+    return dataclasses.replace(result, timed=bool(timed), steps=steps)
+
+
+def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+    kept = combine("keep", yes, condition)
+    if not isinstance(no, Tensor) and np.ndim(no) == 0 and no == 0:
+        return kept
+    return kept + combine("keep", no, combine("equal", condition, 0.0))
+
+
+def concatenated(parts: Sequence[Tensor]) -> Tensor:
+    """All the features of the parts, on one axis. The parts are all timed, or none is."""
+    first, *others = parts
+    if not others:
+        return first.shaped(first.value.width)
+    return first.changed(op.Concatenate(), [sum(part.value.width for part in parts)], *others)
+
+
+def zero_beside(x: Tensor) -> Tensor:
+    """A single feature of 0 for each row of `x`."""
+    return combine("keep", x.gathered(np.zeros(1, int)), 0.0)
+
+
+def _as_tensor(operand: Operand, beside: Tensor) -> Tensor:
+    if isinstance(operand, Tensor):
+        if operand.rank != beside.rank:
+            raise Unsupported("it combines tensors of different ranks, and so mixes the examples")
+        return operand
+    array = np.asarray(operand, np.float32)
+    array = array.reshape((1,) * (beside.rank - array.ndim) + array.shape)
+    if array.ndim > beside.rank or len(array) > 1:
+        raise Unsupported("it has a constant with an axis for the batch")
+    return beside.builder.constant(array[0])
+
+
+def _by_step(side: Tensor) -> Tensor:
+    """One side of an operation on sequences. An axis of one step stands for all the steps."""
+    if not side.timed and side.features[0] == 1:
+        return side.shaped(*side.features[1:])
+    return side.as_sequence()

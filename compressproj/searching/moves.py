@@ -1,0 +1,190 @@
+"""One step of the search: the changes that save a share of a model's cost at the least error."""
+
+import math
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from keras.layers import Layer
+
+from compressproj.converting import compressing
+from compressproj.converting.calibration.survey import Survey
+from compressproj.converting.calibration.twin import Twin, places
+from compressproj.converting.narrowing.narrower import Narrower
+from compressproj.converting.narrowing.unit_dependencies import Units
+from compressproj.core import deadline
+from compressproj.core.nests import Nest
+from compressproj.models import batches, tree
+from compressproj.searching import candidates
+from compressproj.searching.candidates import Estimator, Form
+from compressproj.searching.costs import Costs, Layout, Use
+from compressproj.structures import Structure
+from compressproj.training.distances import Kind
+
+_CUTS = (0.9, 0.8, 0.68, 0.5)  # In each pattern, the mildest form below each such share is tried.
+_LEAST_SAVING = 0.002  # of the whole cost
+
+
+class Version(NamedTuple):
+    """A model, and how it differs from the given one."""
+
+    model: Layer
+    layout: Layout
+
+
+class Move(NamedTuple):
+    """A new width for the group that a layer leads, or a new form for a matrix."""
+
+    name: str
+    value: int | Form
+
+    @property
+    def kind(self) -> str:
+        return self.value.pattern if isinstance(self.value, Form) else "units"
+
+    @property
+    def level(self) -> float:
+        return self.value.level if isinstance(self.value, Form) else self.value
+
+    def goes_as_far_as(self, other: "Move") -> bool:
+        return (self.name, self.kind) == (other.name, other.kind) and self.level <= other.level
+
+    def mildest(self) -> "Move":
+        """A ban on that move is one on all of this name and kind."""
+        value = Form(self.kind, math.inf) if isinstance(self.value, Form) else sys.maxsize
+        return Move(self.name, value)
+
+    def __str__(self) -> str:
+        return f"{self.name} to {self.value}{'' if isinstance(self.value, Form) else ' units'}"
+
+
+class Step(NamedTuple):
+    moves: list[Move]  # with the largest error last
+    saving: float  # the share of the predicted cost
+    is_single: bool = False  # whether all moves but the last are free of error
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, reversed(self.moves)))
+
+
+class Stepper:
+    """Surveys one version on a sample, and can then plan and take any number of steps from it.
+
+    Moves that cannot be estimated are left out, and `on_error` is told.
+    """
+
+    def __init__(
+        self,
+        start: Version,
+        sample: Sequence[Nest],
+        kinds: Sequence[Kind],
+        use: Use,
+        on_error: Callable[[str, Exception], None],
+    ) -> None:
+        self.start, self._sample, self._kinds = start, sample, kinds
+        units = Units(start.model, sample[0])
+        self._survey = Survey.of(Twin(start.model), sample, kinds=kinds)
+        self._narrower = Narrower(units, self._survey, sample)
+        self._groups = {group.owners[0]: group for group in units.groups if not group.obstacle}
+        self.costs = Costs(units, self._survey, sum(batches.count(x) or 1 for x in sample), use)
+        self._errors: dict[Move, float] = {}
+        for name, moves in [
+            *((name, self._width_moves(name)) for name in self._groups),
+            *((name, self._form_moves(name)) for name in self.costs.shapes()),
+        ]:
+            try:
+                self._errors.update(pair for pair in moves if math.isfinite(pair[1]))
+            except Exception as error:
+                on_error(f"the survey of {name}", error)
+
+    def plan(
+        self, share: float, banned: Collection[Move], doubts: Mapping[str, float]
+    ) -> Step | None:
+        """Takes again and again the move of least error for what it saves of the rest needed.
+
+        `doubts` are factors on the estimated errors, by the kind of move.
+        """
+        errors = {
+            move: error * doubts.get(move.kind, 1)
+            for move, error in self._errors.items()
+            if not any(move.goes_as_far_as(ban) for ban in banned)
+        }
+        layout, taken = self.start.layout, dict[str, Move]()
+        whole = cost = self.costs.total(layout)
+
+        def price(move: Move) -> tuple[float, float]:
+            saved = cost - self.costs.total(layout.changed(*move))
+            added = errors[move] - (errors[taken[move.name]] if move.name in taken else 0)
+            useful = min(saved, cost - whole * (1 - share))
+            return (added / useful if saved > _LEAST_SAVING * whole else math.inf), -saved
+
+        while errors and cost > whole * (1 - share):
+            deadline.check()
+            if price(move := min(errors, key=price))[0] == math.inf:
+                break
+            taken[move.name], layout = move, layout.changed(*move)
+            cost = self.costs.total(layout)
+        moves = sorted(taken.values(), key=errors.__getitem__)
+        is_single = not any(errors[move] for move in moves[:-1])
+        return Step(moves, 1 - cost / whole, is_single) if moves else None
+
+    def take(self, step: Step) -> Version:
+        """A new model, refitted on the sample."""
+        layout, model, survey = self.start.layout, self.start.model, self._survey
+        for move in step.moves:
+            layout = layout.changed(*move)
+        widths = {self._groups[n]: width for n, width in step.moves if isinstance(width, int)}
+        if widths:
+            model = self._narrower.narrowed(widths)
+        if not (plan := _structures(model, layout)):
+            return Version(model, layout)
+        if widths:
+            deadline.check()
+            survey = Survey.of(Twin(model), self._sample, plan, self._kinds)
+        small = compressing.compress(model, plan, check=False)
+        for name, place in places(small).items():
+            if name in plan and name in survey.moments:
+                deadline.check()
+                survey.fit(name, place)
+        return Version(small, layout)
+
+    def _width_moves(self, name: str) -> Iterator[tuple[Move, float]]:
+        deadline.check()
+        group = self._groups[name]
+        errors, widths = self._narrower.ranking(group).errors, candidates.widths_below(group.width)
+        free = self.costs.free_width(name, self.start.layout)
+        for width in widths[:: len(widths) // 32 + 1]:
+            yield Move(name, width), float(errors[group.width - width]) * (width < free)
+
+    def _form_moves(self, name: str) -> Iterator[tuple[Move, float]]:
+        layout = self.start.layout
+        chosen, now = [], self.costs.of(name, layout)
+        for ladder in candidates.ladders(self.costs.shapes()[name]):
+            costs = {form: self.costs.of(name, layout.changed(name, form)) for form in ladder}
+            chosen += [next((f for f in costs if costs[f] < cut * now), None) for cut in _CUTS]
+        chosen += [Form()] if name in layout.forms else []
+        estimator = Estimator(self._survey.objective(name))
+        for form in dict.fromkeys(filter(None, chosen)):
+            deadline.check()
+            if not self.costs.is_folded(name, layout.changed(name, form)):
+                yield Move(name, form), estimator.error(form)
+
+
+def rebuilt(dense: Layer, sample: Nest, layout: Layout) -> Layer:
+    """A copy of the `dense` model in that layout, whose weights are still to be set."""
+    units = Units(dense, sample)
+    widths = {g: layout.widths[g.owners[0]] for g in units.groups if g.owners[0] in layout.widths}
+    model = Narrower(units).narrowed(widths)
+    plan = _structures(model, layout)
+    return compressing.compress(model, plan, check=False) if plan else model
+
+
+def _structures(model: Layer, layout: Layout) -> dict[str, Structure]:
+    """The plan that gives `model` the layout's forms."""
+    held = {
+        f"{path}/{name}": matrix
+        for path, layer in tree.walk(model)
+        for name, matrix in tree.matrices(layer).items()
+    }
+    wanted = {name: form.structure(held[name].shape) for name, form in layout.forms.items()}
+    return {name: own for name, own in wanted.items() if own != held[name].structure}
