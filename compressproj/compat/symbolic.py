@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import keras
@@ -66,23 +66,22 @@ def inherited_training(layer: Layer) -> bool | None:
 
 
 @contextlib.contextmanager
-def intercepting(model: Layer, handler: Callable[..., Nest]) -> Iterator[None]:
-    """A symbolic call of any layer of `model` goes to `handler(layer, *arguments)`.
+def intercepting(layers: Sequence[Layer], handler: Callable[..., Nest]) -> Iterator[None]:
+    """A symbolic call of one of `layers` goes to `handler(layer, *arguments)`.
 
     By then Keras has cast the inputs, and filled in the masks and `training`. Afterwards the
     layers and operations forget these calls, which would count among those of their models.
     """
-    layers = tracking.all_layers(model)
-    inside = [op for graph in tracking.functional_models(model) for op in graph.operations]
+    inside = [op for graph in tracking.functional_models(layers) for op in graph.operations]
     records = [r for op in (*layers, *inside) for r in (op._inbound_nodes, op._outbound_nodes)]
     lengths = [len(record) for record in records]
-    for layer in layers:
-        vars(layer)["symbolic_call"] = functools.partial(handler, layer)
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                handle = functools.partial(handler, layer)
+                stack.enter_context(tracking.overriding(layer, "symbolic_call", handle))
+            yield
     finally:
-        for layer in layers:
-            del vars(layer)["symbolic_call"]
         for record, length in zip(records, lengths, strict=True):
             while len(record) > length:
                 record.pop()

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -14,6 +14,7 @@ from keras.layers import Layer
 from keras.src.models.functional import Functional
 from keras.src.saving import serialization_lib
 
+from compressproj.compat import patching
 from compressproj.core.nests import Nest
 
 MOVING_AVERAGE = "_model_variables_moving_average"  # It holds an optimizer's slots under use_ema.
@@ -44,14 +45,14 @@ def sublayers(layer: Layer) -> list[Layer]:
     return [child for child in held if not isinstance(child, keras.layers.InputLayer)]
 
 
-def all_layers(layer: Layer) -> list[Layer]:
+def all_layers(layer: Layer) -> list[Layer]:  # TO GO
     return layer._flatten_layers()
 
 
-def functional_models(model: Layer) -> list[keras.Function]:
-    """Those among the layers of `model`, and the one that each Sequential model runs."""
-    held = [m for layer in all_layers(model) for m in (layer, getattr(layer, "_functional", None))]
-    return [each for each in held if isinstance(each, keras.Function)]
+def functional_models(layers: Iterable[Layer]) -> list[keras.Function]:
+    """Those among `layers`, and the one that each built Sequential model runs."""
+    models = [lr._functional if isinstance(lr, keras.Sequential) else lr for lr in layers]
+    return [model for model in models if isinstance(model, keras.Function)]
 
 
 def is_plain_model(cls: type[Layer]) -> bool:
@@ -102,10 +103,10 @@ def running_callbacks(callback: keras.callbacks.Callback) -> keras.callbacks.Cal
 
 
 def seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
-    return [generator for each in all_layers(layer) for generator in each._seed_generators]
+    return list(layer._seed_generators)
 
 
-def tensorflow_resources(model: Layer) -> list[tf.__internal__.tracking.Trackable]:
+def tensorflow_resources(model: Layer) -> list[tf.__internal__.tracking.Trackable]:  # TO GO
     """The lookup tables, modules and plain variables that the layers keep beside Keras' own."""
     kinds = (tf.saved_model.experimental.TrackableResource, tf.Variable, tf.Module)
     held = [value for layer in all_layers(model) for value in vars(layer).values()]
@@ -128,28 +129,43 @@ def built_shapes(layer: Layer) -> dict[str, Nest]:
 
 
 @contextlib.contextmanager
-def as_built_for_any_length(model: Layer) -> Iterator[None]:
-    """Inside, a model takes inputs of other sizes than it declares, and no layer can be built."""
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute for a while. It avoids `setattr`, where Keras would track the value."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def overriding(owner: object, name: str, value: object) -> contextlib.AbstractContextManager[None]:
+    """`patched` for a private name, which raises if a new version of its library has dropped it."""
+    patching.require(owner, name)
+    return patched(owner, name, value)
+
+
+@contextlib.contextmanager
+def as_built_for_any_length(layers: Sequence[Layer]) -> Iterator[None]:
+    """Inside, the models among `layers` take inputs of any size, and no layer can be built."""
 
     def refuse(_: object) -> None:
         raise ValueError("The layer is not built.")
 
-    patches: list[tuple[Layer, str, Callable[..., None]]] = [
-        *((layer, "_maybe_build", refuse) for layer in all_layers(model) if not layer.built),
-        *((m, "_assert_input_compatibility", lambda _: None) for m in functional_models(model)),
-    ]
-    for layer, name, replacement in patches:
-        vars(layer)[name] = replacement
-    try:
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            if not layer.built:
+                stack.enter_context(overriding(layer, "_maybe_build", refuse))
+        for model in functional_models(layers):
+            stack.enter_context(overriding(model, "_assert_input_compatibility", lambda _: None))
         yield
-    finally:
-        for layer, name, _ in patches:
-            vars(layer).pop(name, None)
 
 
-def accept_any_length(model: Layer) -> None:
+def accept_any_length(model: Layer) -> None:  # TO GO
     """From now on, no functional model in `model` insists on the length that it was built for."""
-    for functional in functional_models(model):
+    for functional in functional_models(all_layers(model)):
         functional.input_spec = []
 
 

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from compressproj.compat.tracking import Layer
+from keras.layers import Layer
+
 from compressproj.converting import plans
 from compressproj.converting.calibration.calibrating import calibrate
 from compressproj.converting.calibration.survey import Survey
@@ -13,7 +14,7 @@ from compressproj.converting.conversion import Conversion
 from compressproj.core.nests import Nest
 from compressproj.core.theta import Arrays
 from compressproj.layers import counterparts
-from compressproj.models import checking, copying, tree
+from compressproj.models import copying, equivalence, tree
 from compressproj.models.batches import Batches
 from compressproj.structures import Dense, Pruned, Structure
 from compressproj.structures.matrices import Held, Structures
@@ -73,7 +74,7 @@ def compress(
     batches = None if sample is None else Batches(model, sample)
     first = batches and batches.first()
     if check:
-        checking.check_copy(model, small, first, "compress", conversion.fitted_values())
+        equivalence.check_copy(model, small, first, "compress", conversion.fitted_values())
     if batches and conversion.lossy:
         _calibrate(model, small, conversion, batches)
     elif blind := [
@@ -116,7 +117,7 @@ def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool =
         shortfalls.warn_if_unfinished(model, "Freezing a model before its schedules have finished.")
     frozen = transformed(model, lambda held: held.structure.freeze(held.theta, held.shape))
     if check:
-        checking.check_copy(model, frozen, sample, "freeze")
+        equivalence.check_copy(model, frozen, sample, "freeze")
     return frozen
 
 

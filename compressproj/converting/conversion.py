@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 import keras
 import numpy as np
+from keras.layers import Layer
 
 from compressproj.compat import tracking
-from compressproj.compat.tracking import Layer
 from compressproj.core import deadline
 from compressproj.core.theta import Arrays, prefixed
 from compressproj.layers import StructuredLayer, counterparts, initial
 from compressproj.layers.base import one_or_each
 from compressproj.layers.weight import Weight
-from compressproj.models import checking, tree
+from compressproj.models import isolation, tree
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
 from compressproj.structures.fitting import relative_error
@@ -49,7 +49,7 @@ class Conversion:
         self._fitted: list[tuple[keras.Variable, StructuredLayer, str]] = []
         self._refitted = False  # whether a matrix that had a structure was given a lossy one
 
-    def fitted_values(self) -> checking.Values | None:
+    def fitted_values(self) -> isolation.Assignments | None:
         """What the original's variables must hold to equal the copy, if any values can."""
         if self._refitted:
             return None

@@ -3,7 +3,8 @@
 import fnmatch
 from collections.abc import Iterator, Mapping
 
-from compressproj.compat.tracking import Layer
+from keras.layers import Layer
+
 from compressproj.core.values import suggestion
 from compressproj.models import tree
 from compressproj.structures import Structure

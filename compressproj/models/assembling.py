@@ -5,7 +5,6 @@ and masks of its outputs are those that an export will meet, whatever the layer 
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
 
@@ -17,15 +16,14 @@ from compressproj.compat import symbolic
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.models import nodes, recording, tree
-from compressproj.models.nodes import LayerNode, Node, Value
-from compressproj.models.recording import CallError
+from compressproj.models.nodes import GraphTensor, LayerNode, Node
 
 Tensors = dict[int, tf.Tensor]  # The key is the index of the tensor's value.
 
 _map = keras.tree.map_structure
 
 
-def fetch(value: Value, tensors: Tensors) -> tf.Tensor:
+def fetch(value: GraphTensor, tensors: Tensors) -> tf.Tensor:
     """The tensor of `value`, with its mask on it."""
     mask = None if value.mask is None else tensors[value.mask.index]
     return symbolic.with_mask(tensors[value.index], mask)
@@ -36,12 +34,12 @@ class Assembler:
 
     def __init__(self, model: Layer, streaming: bool) -> None:
         self.nodes: list[Node] = []
-        self.paths = {id(layer): path for path, layer in tree.walk(model)}
+        self.paths = tree.paths(model)
         self._streaming, self._indices = streaming, itertools.count()
         self._scratch = symbolic.scratch_graph()
         self._tensors: Tensors = {}
 
-    def add_input(self, spec: tf.TensorSpec) -> Value:
+    def add_input(self, spec: tf.TensorSpec) -> GraphTensor:
         with self._scratch.as_default():
             return self._new(tf.compat.v1.placeholder(spec.dtype, spec.shape))
 
@@ -65,48 +63,36 @@ class Assembler:
         self.nodes.append(dataclasses.replace(node, outputs=outputs))
         return outputs
 
-    def _output(self, x: tf.Tensor, masks: dict[int, Value]) -> Value:
+    def _output(self, x: tf.Tensor, masks: dict[int, GraphTensor]) -> GraphTensor:
         """A mask that the node was given, or that it has made before, keeps its value."""
         mask = symbolic.mask_of(x)
         if mask is not None and id(mask) not in masks:
             masks[id(mask)] = self._new(mask)
         return dataclasses.replace(self._new(x), mask=None if mask is None else masks[id(mask)])
 
-    def _new(self, x: tf.Tensor) -> Value:
-        value = Value(next(self._indices), tf.type_spec_from_value(x))
+    def _new(self, x: tf.Tensor) -> GraphTensor:
+        value = GraphTensor(next(self._indices), tf.type_spec_from_value(x))
         self._tensors[value.index] = x
         return value
 
     def _watched(self, node: LayerNode, inputs: list[tf.Tensor]) -> tuple[Nest, LayerNode]:
         """Runs the node. Gives its results, and the node with the calls that it has made."""
         calls: list[LayerNode] = []
-        failures: list[CallError] = []
 
         def watch(
             layer: Layer, call: Callable[..., Nest], *positional: Nest, **named: Nest
         ) -> Nest:
             kind, path = nodes.kind_of(layer) or LayerNode, self.paths.get(id(layer), node.path)
             made = kind(path, layer, self._values((positional, named)), None)
-            try:
-                if self._streaming and made.own_state_sizes:
-                    results, _ = made.stream(
-                        call, _zero_state(made, positional), *positional, **named
-                    )
-                else:
-                    results = call(*positional, **named)
-            except Exception as error:
-                failures.append(CallError(layer, error))
-                raise
+            if self._streaming and made.own_state_sizes:
+                results, _ = made.stream(call, _zero_state(made, positional), *positional, **named)
+            else:
+                results = call(*positional, **named)
             calls.append(dataclasses.replace(made, outputs=self._values(results)))
             return results
 
-        layers = [layer for _, layer in tree.walk(node.operation)]
-        watchers = {id(layer): functools.partial(watch, layer) for layer in layers}
-        try:
-            with recording.replacing_calls(node.operation, watchers):
-                results = node.run(inputs)
-        except Exception as error:
-            raise (failures[0] if failures else CallError(node.operation, error)) from None
+        with recording.watching(node.operation, watch):
+            results = node.run(inputs)
         inner = tuple(call for call in calls if call.operation is not node.operation)
         return results, dataclasses.replace(node, inner=inner)
 

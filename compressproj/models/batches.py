@@ -10,9 +10,8 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import tracking
 from compressproj.core.nests import Nest
-from compressproj.models import samples, signatures
+from compressproj.models import samples, signatures, tree
 
 POSITIONS = 8192  # A batch has about this many steps or pixels, over all its examples.
 _MOST_NUMBERS = 2**21  # Nor has it more numbers than this, unless one example does.
@@ -45,7 +44,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Nest]:
         fixed = getattr(self._declared, "shape", [None])[0]
-        stateful = any(getattr(lr, "stateful", False) for lr in tracking.all_layers(self._model))
+        stateful = any(map(tree.is_stateful, tree.layers(self._model)))
         for part in self._parts():
             total = count(part)
             if total is None or any(isinstance(x, tf.SparseTensor) for x in _flat(part)):

@@ -1,13 +1,39 @@
-"""Whether two results are the same but for rounding."""
+"""Whether two results are the same but for rounding, and where two computations first differ."""
 
 from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
+from compressproj.compat import symbolic
 from compressproj.core.nests import Nest
+
+Place = TypeVar("Place")
+
+
+class Comparison(NamedTuple, Generic[Place]):
+    """What two computations give at one `place`, such as a layer's path or a graph's node.
+
+    The results are nests of tensors or arrays. `found` may be the error that took their place.
+    """
+
+    place: Place
+    found: Nest | Exception
+    expected: Nest
+    tolerance: float
+
+
+def first_difference(
+    comparisons: Iterable[Comparison[Place]], *, masks: bool = False
+) -> Place | None:
+    """The first place that failed or deviates. Later comparisons are not asked for."""
+    for place, found, expected, allowed in comparisons:
+        if isinstance(found, Exception) or deviation(found, expected, masks=masks) > allowed:
+            return place
+    return None
 
 
 def tolerance(layers: Iterable[Layer]) -> float:
@@ -41,7 +67,7 @@ def describe(deviation: float) -> str:
 
 def _all_arrays(nest: Nest, masks: bool) -> list[np.ndarray]:
     leaves = keras.tree.flatten(nest)
-    leaves += [getattr(leaf, "_keras_mask", None) for leaf in leaves if masks]
+    leaves += [symbolic.mask_of(leaf) for leaf in leaves if masks]
     return [array for leaf in leaves for array in _arrays(leaf)]
 
 

@@ -15,6 +15,7 @@ from keras.layers import Layer
 from compressproj.compat import tracing, tracking
 from compressproj.layers import StructuredLayer
 from compressproj.layers.weight import Weight
+from compressproj.models import tree
 
 Replacements = Mapping[int, Layer | keras.Variable]  # The key is the `id` of what is replaced.
 SUFFIX = "_structured"  # A variable's attribute ends so once it holds the `Weight` in its place.
@@ -30,7 +31,7 @@ class Copier(abc.ABC):
     def __init__(self, model: Layer, replacements: Replacements, share: bool) -> None:
         self._replaced, self._share = set(replacements), share
         self._copies: dict[int, Any] = dict(replacements)
-        self._own = {id(held) for held in [*tracking.all_layers(model), *model.variables]}
+        self._own = {id(held) for held in [*tree.layers(model), *model.variables]}
         self._visited: list[object] = []  # These stay alive, so that no other takes their id.
 
     @abc.abstractmethod

@@ -14,10 +14,10 @@ from keras.layers import Layer
 
 from compressproj.compat import symbolic, tracking
 from compressproj.core.nests import Nest
-from compressproj.models import checking, nodes, tree
+from compressproj.models import equivalence, isolation, nodes, recording, tree
 from compressproj.models.assembling import Tensors, fetch
-from compressproj.models.nodes import Node, Value
-from compressproj.models.recording import Call, CallError, record_run
+from compressproj.models.nodes import GraphTensor, Node
+from compressproj.models.recording import Call, CallError
 from compressproj.models.tracer import Tracer
 
 
@@ -46,13 +46,13 @@ class Graph:
         """
 
         def traced(distrusted: Collection[type] = ()) -> Graph:
-            with checking.seeds_kept(), warnings.catch_warnings(action="ignore"):
+            with isolation.preserved(), warnings.catch_warnings(action="ignore"):
                 return cls(model, *Tracer(model, streaming, distrusted).trace(specs))
 
         graph, suspects = traced(), _users_classes(model)
         if not suspects or any(node.operation is model for node in graph.nodes):
             return graph
-        if answers := checking.Answer.at_several_lengths(model, sample, specs):
+        if answers := equivalence.Answer.at_several_lengths(model, sample, specs):
             if graph._gives(answers):
                 return graph
             for suspect in suspects:
@@ -111,15 +111,16 @@ class Graph:
             results = runner(node, [fetch(value, tensors) for value in node.inputs])
             _store(node.outputs, results, tensors)
         return keras.tree.map_structure(
-            lambda leaf: fetch(leaf, tensors) if isinstance(leaf, Value) else leaf, self.outputs
+            lambda leaf: fetch(leaf, tensors) if isinstance(leaf, GraphTensor) else leaf,
+            self.outputs,
         )
 
     def _below(self, node: Node, path: str) -> str:
         return path if node.operation is self.model else f"{node.path}/{path}"
 
-    def _gives(self, answers: list[checking.Answer]) -> bool:
+    def _gives(self, answers: list[equivalence.Answer]) -> bool:
         try:
-            with checking.without_effect(self.model):
+            with isolation.isolated(self.model):
                 found = [self.run(answer.inputs) for answer in answers]
         except Exception:  # The model took these batches, so any fault is the trace's.
             return False
@@ -129,7 +130,8 @@ class Graph:
 def _recorded(node: Node, inputs: list[tf.Tensor]) -> list[Call]:
     inner: list[Call] = []
     if isinstance(node, nodes.LayerNode):
-        outputs, calls = record_run(node.operation, lambda: node.run(inputs))
+        with recording.calls(node.operation) as calls:
+            outputs = node.run(inputs)
         inner = [call for call in calls if call.layer is not node.operation]
     else:
         try:
@@ -141,7 +143,7 @@ def _recorded(node: Node, inputs: list[tf.Tensor]) -> list[Call]:
 
 def _store(values: Nest, results: Nest, tensors: Tensors) -> None:
     for value, x in zip(keras.tree.flatten(values), keras.tree.flatten(results), strict=True):
-        if isinstance(value, Value):
+        if isinstance(value, GraphTensor):
             tensors[value.index] = x
             if value.mask is not None:
                 tensors.setdefault(value.mask.index, symbolic.mask_of(x))

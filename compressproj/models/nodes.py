@@ -16,21 +16,24 @@ from compressproj.layers.weight import Weight
 
 
 @dataclasses.dataclass(frozen=True)
-class Value:
+class GraphTensor:
     """A tensor of the graph. `mask` is the value that Keras hangs on it as its mask."""
 
     index: int
     spec: tf.TypeSpec
-    mask: "Value | None" = None
+    mask: "GraphTensor | None" = None
+
+
+Value = GraphTensor  # TO GO
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
     """One call of `operation`. A plain `Node` is a call of a function of `keras.ops`.
 
-    `arguments` are the positional and the named ones, with a `Value` for each tensor. `path` is
-    the layer's. A function has that of the layer whose `call` holds it, or in a functional model
-    one of its own.
+    `arguments` are the positional and the named ones, with a `GraphTensor` for each tensor.
+    `path` is the layer's. A function has the path of the layer whose `call` holds it, or in a
+    functional model one of its own.
     """
 
     path: str
@@ -39,8 +42,8 @@ class Node:
     outputs: Nest
 
     @property
-    def inputs(self) -> list[Value]:
-        return nests.leaves(self.arguments, Value)
+    def inputs(self) -> list[GraphTensor]:
+        return nests.leaves(self.arguments, GraphTensor)
 
     @property
     def calls(self) -> list["Node"]:
@@ -54,7 +57,9 @@ class Node:
 
     def run(self, inputs: Sequence[tf.Tensor]) -> Nest:
         """The outputs, for one tensor in place of each of `self.inputs`."""
-        positional, named = nests.filled(self.arguments, lambda x: isinstance(x, Value), inputs)
+        positional, named = nests.filled(
+            self.arguments, lambda x: isinstance(x, GraphTensor), inputs
+        )
         return self.operation(*positional, **named)
 
 
@@ -86,6 +91,9 @@ class LayerNode(Node):
         layer = self.operation
         both_ways = isinstance(layer, keras.layers.Bidirectional)
         return both_ways or bool(getattr(layer, "go_backwards", False))
+
+    def unroll(self) -> None:
+        """Makes a layer that loops over time write out its steps, in all later traces."""
 
     def stream(
         self, call: Callable[..., Nest], state: list[tf.Tensor], *positional: Nest, **named: Nest

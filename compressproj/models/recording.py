@@ -1,4 +1,4 @@
-"""Watches what each layer of a model is given, and gives back, in one eager run."""
+"""Watches what each layer of a model is given and gives back, and which layer raises an error."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import tracking
+from compressproj.compat.tracking import patched
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.models import tree
@@ -37,57 +37,63 @@ class CallError(Exception):
         self.layer, self.cause = layer, cause
 
 
+def one_line(error: BaseException) -> str:
+    """`error` for a message, without the errors in which Keras wraps it for enclosing layers."""
+    while error.__suppress_context__ and error.__context__ and not error.__cause__:
+        error = error.__context__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
+
+
 @contextlib.contextmanager
 def replacing_calls(model: Layer, wrappers: Mapping[int, Callable[..., Nest]]) -> Iterator[None]:
     """`wrappers` are by a layer's `id`. Each gets that layer's `call`, then its arguments."""
-    layers = [layer for layer in tracking.all_layers(model) if id(layer) in wrappers]
-    before = [vars(layer).get("call") for layer in layers]
-    for layer in layers:
-        wrapped = functools.partial(wrappers[id(layer)], layer.call)
-        vars(layer)["call"] = functools.wraps(layer.call)(wrapped)
-    try:
+    with contextlib.ExitStack() as stack:
+        for layer in tree.layers(model):
+            if id(layer) in wrappers:
+                wrapped = functools.partial(wrappers[id(layer)], layer.call)
+                stack.enter_context(patched(layer, "call", functools.wraps(layer.call)(wrapped)))
         yield
-    finally:
-        for layer, call in zip(layers, before, strict=True):
-            del vars(layer)["call"]
-            vars(layer).update({"call": call} if call else {})
 
 
-def record(
-    model: Layer,
-    run: Callable[[], object],
-    on_error: Callable[[Layer, Exception], None] | None = None,
-) -> list[Call]:
-    """The calls that `run` makes, in the order in which they end."""
-    calls: list[Call] = []
+@contextlib.contextmanager
+def watching(model: Layer, watch: Callable[..., Nest] | None = None) -> Iterator[None]:
+    """An error inside becomes a `CallError`, which names the innermost layer that raised it.
 
-    def watch(layer: Layer, call: Callable[..., Nest], *positional: Nest, **named: Nest) -> Nest:
-        try:
-            outputs = call(*positional, **named)
-        except Exception as error:
-            if on_error:
-                on_error(layer, error)
-            raise
-        if tf.executing_eagerly():
-            calls.append(Call(layer, (positional, named), outputs))
-        return outputs
-
-    watchers = {id(layer): functools.partial(watch, layer) for _, layer in tree.walk(model)}
-    with replacing_calls(model, watchers):
-        run()
-    return calls
-
-
-def record_run(model: Layer, run: Callable[[], Nest]) -> tuple[Nest, list[Call]]:
-    """What `run` gives, and the calls that it makes. Raises `CallError` if it fails."""
-    results: list[Nest] = []
+    Any `watch(layer, call, *arguments)` stands in for the `call` of each layer.
+    """
     failures: list[CallError] = []
+
+    def guarded(layer: Layer, call: Callable[..., Nest], /, *args: Nest, **named: Nest) -> Nest:
+        try:
+            return watch(layer, call, *args, **named) if watch else call(*args, **named)
+        except Exception as error:
+            failures.append(CallError(layer, error))
+            raise
+
+    wrappers = {id(layer): functools.partial(guarded, layer) for _, layer in tree.walk(model)}
     try:
-        calls = record(
-            model,
-            lambda: results.append(run()),
-            lambda layer, error: failures.append(CallError(layer, error)),
-        )
+        with replacing_calls(model, wrappers):
+            yield
     except Exception as error:
         raise (failures[0] if failures else CallError(model, error)) from None
-    return results[0], calls
+
+
+@contextlib.contextmanager
+def calls(model: Layer) -> Iterator[list[Call]]:
+    """Yields a list that gathers the layers' eager calls as they end. Raises `CallError`."""
+    made: list[Call] = []
+
+    def watch(layer: Layer, call: Callable[..., Nest], *positional: Nest, **named: Nest) -> Nest:
+        outputs = call(*positional, **named)
+        if tf.executing_eagerly():
+            made.append(Call(layer, (positional, named), outputs))
+        return outputs
+
+    with watching(model, watch):
+        yield made
+
+
+def record(model: Layer, run: Callable[[], object]) -> list[Call]:  # TO GO
+    with calls(model) as made:
+        run()
+    return made

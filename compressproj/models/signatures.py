@@ -9,7 +9,7 @@ from keras.layers import Layer
 
 from compressproj.compat import tracking
 from compressproj.core.nests import Nest
-from compressproj.models import samples
+from compressproj.models import samples, tree
 
 _map = keras.tree.map_structure
 
@@ -18,6 +18,18 @@ class Arguments(NamedTuple):
     """The inputs of a layer whose `call` takes several, such as attention's query and value."""
 
     by_name: dict[str, Nest]
+
+
+def call(model: Layer, inputs: Nest, training: bool = False) -> Nest:
+    if isinstance(inputs, Arguments):
+        return model(**inputs.by_name, training=training)
+    return model(inputs, training=training)
+
+
+def accept_any_length(model: Layer) -> None:
+    """From now on, no functional model in `model` insists on the length that it was built for."""
+    for functional in tracking.functional_models(tree.layers(model)):
+        functional.input_spec = []
 
 
 def declared_inputs(model: Layer) -> Nest:

@@ -12,13 +12,13 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import symbolic, tracking
+from compressproj.compat import symbolic
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.layers.weight import Weight
-from compressproj.models import checking, nodes, recording, tree
+from compressproj.models import nodes, recording, tree
 from compressproj.models.assembling import Assembler
-from compressproj.models.nodes import Node, Opaque, Value
+from compressproj.models.nodes import GraphTensor, Node, Opaque
 from compressproj.models.scratch import Scratch
 
 _map = keras.tree.map_structure
@@ -40,7 +40,7 @@ class Tracer:
         self._frames: list[_Frame] = []
         self._inlined: list[tuple[Layer, Nest]] = []
         # The symbolic tensor is kept beside its value, so that no other object takes its id.
-        self._known: dict[int, tuple[keras.KerasTensor, Value]] = {}
+        self._known: dict[int, tuple[keras.KerasTensor, GraphTensor]] = {}
 
     def trace(self, specs: Nest) -> tuple[Nest, list[Node], Nest, list[tuple[Layer, Nest]]]:
         """The fields of a `Graph` that follow its model."""
@@ -57,10 +57,11 @@ class Tracer:
         model = self._model
         if type(model) in self._distrusted:
             raise _TraceDiffers
-        weights = [layer for layer in tracking.all_layers(model) if isinstance(layer, Weight)]
+        layers = tree.layers(model)
+        weights = [layer for layer in layers if isinstance(layer, Weight)]
         readers = {id(weight): functools.partial(self._read, weight) for weight in weights}
         with (
-            symbolic.intercepting(model, self._call),
+            symbolic.intercepting(layers, self._call),
             symbolic.marking_unknown_sizes(lambda x: self._frames[-1].scratch.batch_size(x)),
             recording.replacing_calls(model, readers),
             symbolic.scratch_graph().as_default(),
@@ -121,12 +122,12 @@ class Tracer:
         return self._symbolic(self._assembler.add(node))
 
     def _symbolic(self, values: Nest) -> Nest:
-        def new(value: Value) -> keras.KerasTensor:
+        def new(value: GraphTensor) -> keras.KerasTensor:
             x = symbolic.like(value.spec)
             self._known[id(x)] = x, dataclasses.replace(value, mask=None)
             return symbolic.with_mask(x, value.mask and new(value.mask))
 
-        return _map(lambda leaf: new(leaf) if isinstance(leaf, Value) else leaf, values)
+        return _map(lambda leaf: new(leaf) if isinstance(leaf, GraphTensor) else leaf, values)
 
     def _values(self, nest: Nest) -> Nest:
         """`nest` with values for its symbolic tensors, and arrays for its constant ones."""
@@ -141,8 +142,8 @@ class Tracer:
             raise ValueError("it computes with a size that is not fixed")
         return np.asarray(tf.get_static_value(x)) if tf.is_symbolic_tensor(x) else x
 
-    def _mask(self, mask: symbolic.Tensor) -> Value:
-        if not isinstance(value := self._value(mask), Value):
+    def _mask(self, mask: symbolic.Tensor) -> GraphTensor:
+        if not isinstance(value := self._value(mask), GraphTensor):
             raise ValueError("it makes a mask that does not come from its inputs")
         return value
 
@@ -178,7 +179,7 @@ class Tracer:
         return operation.name if owner is self._model else f"{path}/{operation.name}"
 
     def _opaque(self, layer: Layer, arguments: Nest, error: Exception) -> Opaque:
-        source, reason = _source(layer, error), checking.one_line(error)
+        source, reason = _source(layer, error), recording.one_line(error)
         return Opaque(self._path(layer), layer, arguments, None, source=source, reason=reason)
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 
 import keras
+import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.compat import tracking
@@ -24,19 +25,47 @@ def check_model(model: object, name: str = "model") -> None:
         raise ValueError(f"{model.name!r} has no weights yet; build it, or call it once, first.")
 
 
-def walk(model: Layer) -> Iterator[tuple[str, Layer]]:
+def walk(model: Layer, *, parts: bool = False) -> Iterator[tuple[str, Layer]]:
     """Each layer once, with its path: the names from below `model` down to it.
 
-    A recurrent layer's cell counts as part of that layer.
+    A user knows a recurrent layer's cell, a compressed weight and whatever a structured layer holds
+    as parts of their layer. Keras counts them as layers, and with `parts` so does the walk.
     """
     seen, pending = {id(model)}, [("", model)]
     while pending:
         path, layer = pending.pop()
         yield path or model.name, layer
-        held = [] if isinstance(layer, StructuredLayer) else _sublayers(layer)
-        children = [c for c in held if id(c) not in seen and not isinstance(c, Weight)]
+        held = tracking.sublayers(layer) if parts else _children(layer)
+        children = [child for child in held if id(child) not in seen]
         seen.update(map(id, children))
         pending += [(f"{path}/{c.name}".removeprefix("/"), c) for c in reversed(children)]
+
+
+def layers(model: Layer) -> list[Layer]:
+    """`model` and all that Keras counts as a layer inside it."""
+    return [layer for _, layer in walk(model, parts=True)]
+
+
+def paths(model: Layer) -> dict[int, str]:
+    """The path of each layer, by its `id`."""
+    return {id(layer): path for path, layer in walk(model)}
+
+
+def is_stateful(layer: Layer) -> bool:
+    """Whether a layer carries a state from call to call.
+
+    Such layers share no base class. Keras' own, ours and users' all say so by this attribute.
+    """
+    return bool(getattr(layer, "stateful", False))
+
+
+def resources(model: Layer) -> list[object]:
+    """The lookup tables, modules and plain variables that the layers keep beside Keras' own."""
+    kinds = (tf.saved_model.experimental.TrackableResource, tf.Variable, tf.Module)
+    held = [value for layer in layers(model) for value in vars(layer).values()]
+    containers = [tracking.unwrapped(v) for v in held if isinstance(v, list | tuple | dict)]
+    held += [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    return [value for value in held if isinstance(value, kinds)]
 
 
 def matrices(layer: Layer) -> dict[str, Held]:
@@ -77,6 +106,12 @@ def _pieces(layer: Layer) -> list[Layer]:
 def _sublayers(layer: Layer) -> list[Layer]:
     pieces = _pieces(layer)
     return [c for piece in pieces for c in tracking.sublayers(piece) if c not in pieces]
+
+
+def _children(layer: Layer) -> list[Layer]:
+    if isinstance(layer, StructuredLayer):
+        return []
+    return [child for child in _sublayers(layer) if not isinstance(child, Weight)]
 
 
 def _is_matrix(variable: keras.Variable) -> bool:

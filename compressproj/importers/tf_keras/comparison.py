@@ -10,8 +10,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from compressproj.compat import tracing, tracking
-from compressproj.compat.tracking import Layer
+from compressproj.compat import tracing
 from compressproj.importers.tf_keras import weights
 from compressproj.importers.tf_keras.graph import Migration, input_specs
 from compressproj.importers.tf_keras.old import (
@@ -25,7 +24,7 @@ from compressproj.importers.tf_keras.old import (
     unwrapped,
 )
 from compressproj.importers.tf_keras.tensors import Concrete, Nest
-from compressproj.models import batches, checking, comparing, recording, samples, tree
+from compressproj.models import batches, comparing, equivalence, isolation, recording, samples, tree
 
 _REMEDY = (
     "Replace that layer, or pass a Keras 3 class that computes the same in custom_objects; "
@@ -49,30 +48,19 @@ def _compare(
     expected: Nest[Concrete],
 ) -> None:
     try:
-        found = checking.run(new, inputs)
-    except Exception as error:
-        path, cause = _first_failure(new, inputs, error)
-        raise _refusal(path, f"it no longer runs ({cause})") from None
-    tolerance = comparing.tolerance(tracking.all_layers(new))
+        with recording.watching(new):
+            found = isolation.run(new, inputs)
+    except recording.CallError as error:
+        raise _refusal(*equivalence.first_failure(new, error)) from None
+    tolerance = comparing.tolerance(tree.layers(new))
     if (off := comparing.deviation(found, expected, masks=True)) <= tolerance:
         return
     if comparing.deviation(_run(old, inputs, seed=2), expected, masks=True) > tolerance:
         return  # The old model disagrees with itself, so it draws random numbers.
-    unsteady = checking.Answer(new, (), inputs, found).deviation(expected) is None
+    unsteady = equivalence.Answer(new, (), inputs, found).deviation(expected) is None
     if not (unsteady and comparing.is_finite(found)):
         name = _first_difference(old, new, migration, inputs, tolerance)
         raise _refusal(name, comparing.describe(off))
-
-
-def _first_failure(new: keras.Model, inputs: Nest[Concrete], error: Exception) -> tuple[str, str]:
-    """Returns the path of the innermost layer of `new` that raises, and its error in one line."""
-    failures: list[tuple[Layer, Exception]] = []
-    with contextlib.suppress(Exception):
-        recording.record(
-            new, lambda: checking.run(new, inputs), lambda *failure: failures.append(failure)
-        )
-    layer, cause = failures[0] if failures else (new, error)
-    return next(path for path, each in tree.walk(new) if each is layer), checking.one_line(cause)
 
 
 def _refusal(layer: str, cause: str) -> Refusal:
@@ -118,7 +106,7 @@ def _without_effect(model: OldModel, seed: int) -> Iterator[None]:
     # A Sequential without an Input would rebuild its graph for this batch.
     fixed = [lr for lr in layers if is_a(lr, "Sequential") and is_graph(lr)]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(checking.seeds_kept())
+        stack.enter_context(isolation.preserved())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         tracing.reseed_operations(seed)
         for each in randomness:
@@ -149,7 +137,9 @@ def _first_difference(
 ) -> str:
     """Names the first old layer whose result no call of the new layer in its place reproduces."""
     found: dict[str, list[Nest[Concrete]]] = {}
-    for _, call in checking.calls(new, inputs):
+    with recording.calls(new) as calls:
+        isolation.run(new, inputs)
+    for call in calls:
         found.setdefault(call.layer.name, []).append(call.outputs)
     results: list[tuple[OldLayer, Nest[Concrete]]] = []
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.layers import Layer
 
-from compressproj.compat.tracking import Layer
 from compressproj.importers.tf_keras import adapters, calls, layers, operations, sharing
 from compressproj.importers.tf_keras.old import (
     OldLayer,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+from keras.layers import Layer
 
-from compressproj.compat.tracking import Layer
 from compressproj.importers.tf_keras import locally_connected, masking, missing, operations, options
 from compressproj.importers.tf_keras.old import (
     OldLayer,

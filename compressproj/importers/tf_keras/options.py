@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import Layer
 
-from compressproj.compat.tracking import Layer
 from compressproj.importers.tf_keras import functions
 from compressproj.importers.tf_keras.old import (
     OldLayer,

@@ -15,8 +15,7 @@ import tensorflow as tf
 from compressproj.converting import compressing
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Theta
-from compressproj.importers.tf_keras import comparison as legacy_checking
-from compressproj.importers.tf_keras import graph, weights
+from compressproj.importers.tf_keras import comparison, graph, weights
 from compressproj.importers.tf_keras.old import (
     OldLayer,
     OldModel,
@@ -26,7 +25,7 @@ from compressproj.importers.tf_keras.old import (
     is_wrapper,
 )
 from compressproj.layers import counterparts
-from compressproj.models import checking, tree
+from compressproj.models import isolation, tree
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 from compressproj.pruning.scores import Magnitude
@@ -88,12 +87,12 @@ def from_tfmot(
         )
     # New layers draw seeds, for weights that are then replaced. They also warn of such things as a
     # mask that ends at a layer, where it ended in tf_keras too.
-    with checking.seeds_kept(), warnings.catch_warnings(action="ignore"):
+    with isolation.preserved(), warnings.catch_warnings(action="ignore"):
         migration = graph.Migration(model, custom_objects or {})
         targets, unmasked = _take_weights(model, migration)
         small, left = _compressed(migration.model, _own_recurrent_layers(migration) | targets)
     if check:
-        legacy_checking.check(model, small, migration, sample)
+        comparison.check(model, small, migration, sample)
     if lost := unmasked + left:
         migration.notes.append(f"These keep their zeros, but no mask: {', '.join(lost)}.")
     for note in migration.notes:

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import keras
 import tensorflow as tf
+from keras.layers import Layer
 
-from compressproj.compat import tracking
-from compressproj.compat.tracking import Layer
 from compressproj.importers.tf_keras import layers
 from compressproj.importers.tf_keras.graph import Migration
 from compressproj.importers.tf_keras.old import (
@@ -18,6 +17,7 @@ from compressproj.importers.tf_keras.old import (
     unwrapped,
 )
 from compressproj.importers.tf_keras.tensors import Nest
+from compressproj.models import tree
 
 # These layers have what they have learnt in their configs.
 _WITHOUT_WEIGHTS = ("IndexLookup", "TextVectorization", "Discretization")
@@ -70,7 +70,7 @@ def _freeze_like(old: OldLayer, new: Layer) -> None:
 
     A layer that is constructed as frozen does not pass that on to the layers inside it.
     """
-    for layer in () if old.trainable else tracking.all_layers(new):
+    for layer in () if old.trainable else tree.layers(new):
         layer.trainable = False
 
 
