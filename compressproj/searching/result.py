@@ -9,7 +9,6 @@ from pathlib import Path
 from keras.layers import Layer
 
 from compressproj.core import files
-from compressproj.export.runtime.runtime_file import Runtime
 from compressproj.models import checking, copying
 from compressproj.reporting import inventory, measuring, peers, shipped
 from compressproj.reporting.report import Report
@@ -73,7 +72,7 @@ class Result:
         Raises:
             ValueError: If `path` is a folder.
         """
-        if not Runtime.may_replace(Path(path)):
+        if Path(path).is_dir():
             raise ValueError(
                 f"{Path(path)} holds something other than a runtime export; choose another path."
             )
