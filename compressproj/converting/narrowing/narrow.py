@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 from keras.layers import Layer
 
 from compressproj.converting import plans
-from compressproj.converting.calibration.calibrating import calibrate
-from compressproj.converting.calibration.survey import Survey
+from compressproj.converting.calibration.survey import Survey, calibrate
 from compressproj.converting.calibration.twin import Twin, places
 from compressproj.converting.narrowing import constants, resizing, slicing
 from compressproj.converting.narrowing.groups import Group
