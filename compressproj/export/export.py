@@ -1,7 +1,8 @@
-"""Writes a model in one of the export formats, in built-in ops only."""
+"""`cp.export`: checks its options, freezes a copy of the model, and hands that to a format."""
 
 import numbers
 import os
+import pkgutil
 import warnings
 from pathlib import Path
 
@@ -12,19 +13,19 @@ from compressproj.converting import compressing, rounding
 from compressproj.core.nests import Nest
 from compressproj.core.values import one_of, whole_number
 from compressproj.export.formats import Format, Request
-from compressproj.export.onnx.onnx_file import Onnx
-from compressproj.export.runtime.runtime_file import Runtime
-from compressproj.export.traced.saved_model import SavedModel
-from compressproj.export.traced.served_format import ServedFormat
-from compressproj.export.traced.tflite import TFLite
 from compressproj.layers import StructuredLayer
 from compressproj.models import checking, signatures, tree
 from compressproj.models.batches import Batches
 from compressproj.training import shortfalls
 
-_FORMATS: dict[str, type[Format]] = {
-    kind.NAME: kind for kind in (SavedModel, TFLite, Runtime, Onnx)
+# The class of each format, which the first export in that format imports.
+_FORMATS = {
+    "saved_model": "compressproj.export.traced.saved_model:SavedModel",
+    "tflite": "compressproj.export.traced.tflite:TFLite",
+    "runtime": "compressproj.export.runtime.runtime_file:Runtime",
+    "onnx": "compressproj.export.onnx.format:Onnx",
 }
+_SUFFIXES = {".tflite": "tflite", ".cprt": "runtime", ".onnx": "onnx"}
 _TOLERANCE = 0.05  # Rounding one matrix usually gives the outputs an error of 0.1% to 3%.
 _UNROUNDED = (
     "The model is from cp.with_rounding, and this export does not round, so its outputs will "
@@ -85,13 +86,16 @@ def export(
         True
     """
     tree.check_model(model)
-    kind = _chosen(format, Path(path))
-    if quantize is not None and one_of("quantize", quantize, ["int8"]) and not kind.QUANTIZES:
+    kind: type[Format] = pkgutil.resolve_name(_FORMATS[_chosen(format, Path(path))])
+    if quantize is not None:
+        one_of("quantize", quantize, ["int8"])
+    if quantize and not kind.QUANTIZES:
         raise ValueError("quantize='int8' needs format='tflite' or 'runtime'.")
     if tolerance is not None:
         _check_tolerance(tolerance, bool(quantize))
-    takes_steps = streaming and issubclass(kind, ServedFormat)
-    if steps is not None and whole_number("steps", steps) and not takes_steps:
+    if steps is not None:
+        whole_number("steps", steps)
+    if steps and not (streaming and kind.UNROLLS):
         raise ValueError(
             f"steps={steps} needs streaming=True, and format='tflite' or 'saved_model'. The other "
             "formats are as fast with chunks of any length."
@@ -128,18 +132,18 @@ def export(
     kind(request).write(Path(path))
 
 
-def _chosen(format: str | None, path: Path) -> type[Format]:
-    named = next((kind for kind in _FORMATS.values() if path.suffix.lower() == kind.SUFFIX), None)
+def _chosen(format: str | None, path: Path) -> str:
+    by_suffix = _SUFFIXES.get(path.suffix.lower())
     if format is None:
-        return named or SavedModel
-    kind = _FORMATS[one_of("format", format, _FORMATS)]
-    if named and named is not kind:
+        return by_suffix or "saved_model"
+    one_of("format", format, _FORMATS)
+    if by_suffix and by_suffix != format:
         warnings.warn(
-            f"{path.name} will hold a {format} export, although its suffix says {named.NAME}; "
+            f"{path.name} will hold a {format} export, although its suffix says {by_suffix}; "
             "leave out format, or change the suffix.",
             stacklevel=3,
         )
-    return kind
+    return format
 
 
 def _check_tolerance(tolerance: float, applies: bool) -> None:

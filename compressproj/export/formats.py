@@ -1,4 +1,4 @@
-"""What an export format is given, and what it must do."""
+"""What an export format is given, what it must do, and what all formats share."""
 
 import abc
 import dataclasses
@@ -13,13 +13,15 @@ from compressproj.compat import tracing
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.core.theta import Arrays
-from compressproj.export import streaming
 from compressproj.models import checking, tree
 from compressproj.models.batches import Batches
 from compressproj.models.graph import Graph
 from compressproj.models.recording import CallError
 from compressproj.structures import Structure
 from compressproj.structures.matrices import Held
+
+# Other packages add here the names of their modules with rules for `lowering`, which imports them.
+RULE_MODULES: list[str] = []
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,8 +58,8 @@ class Format(abc.ABC):
     """One export. The constructor refuses a model that the format cannot hold."""
 
     NAME: ClassVar[str]
-    SUFFIX: ClassVar[str | None] = None
-    QUANTIZES: ClassVar[bool] = False
+    QUANTIZES: ClassVar[bool] = False  # Whether the format takes `quantize`.
+    UNROLLS: ClassVar[bool] = False  # Whether it takes `steps`, and then writes no loops.
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -82,11 +84,14 @@ class Format(abc.ABC):
         return "Replace that layer"
 
     @classmethod
-    def refusal(cls, path: str, operation: keras.Operation, fault: str) -> ValueError:
-        return ValueError(f"Cannot export {path} as {cls.NAME}: {fault}. {cls.remedy(operation)}.")
+    def refusal(
+        cls, path: str, operation: keras.Operation, fault: str, remedy: str | None = None
+    ) -> ValueError:
+        remedy = remedy or cls.remedy(operation)
+        return ValueError(f"Cannot export {path} as {cls.NAME}: {fault}. {remedy}.")
 
     def traced(self, specs: Nest, in_chunks: bool = False) -> Graph:
-        """The frozen model's graph."""
+        """The frozen model's graph for inputs of `specs`, which may be chunks of a sequence."""
         model = self.request.frozen
         try:
             with tracing.exporting_to(self.NAME):  # A user's tf.function keeps its first trace.
@@ -94,7 +99,7 @@ class Format(abc.ABC):
         except CallError as error:
             path = next(path for path, layer in tree.walk(model) if layer is error.layer)
             if in_chunks:
-                raise streaming.refusal(path, error.cause) from None
+                raise cannot_stream(path, error.cause) from None
             fault = f"it cannot be traced ({checking.one_line(error.cause)})"
             raise self.refusal(path, error.layer, fault) from None
 
@@ -107,3 +112,25 @@ def first_stateful(graph: Graph) -> str | None:
 def require_stateless(graph: Graph) -> None:
     if path := first_stateful(graph):
         raise ValueError(f"{path} is stateful; export it with streaming=True.")
+
+
+def chunk_specs(specs: Nest, steps: int | None = None) -> Nest:
+    """The specs of a model's inputs, with that number of steps, or with any."""
+    if any(spec.shape.rank < 2 for spec in keras.tree.flatten(specs)):
+        raise ValueError(f"Streaming needs inputs of [batch, time, ...], got {specs}.")
+    return keras.tree.map_structure(
+        lambda s: tf.TensorSpec([s.shape[0], steps, *s.shape[2:]], s.dtype), specs
+    )
+
+
+def cannot_stream(path: str, cause: Exception | str) -> ValueError:
+    return ValueError(
+        f"{path} cannot stream: {' '.join(str(cause).split())[:200]}. Use causal convolutions of "
+        "stride 1 and forward recurrent layers, or export without streaming."
+    )
+
+
+def by_name(nest: Nest, name: str) -> dict[str, Nest]:
+    """Each leaf under `name`, with its key or position added if it is not the only one."""
+    leaves = keras.tree.flatten_with_path(nest)
+    return {"_".join([name, *map(str, path if len(leaves) > 1 else ())]): x for path, x in leaves}

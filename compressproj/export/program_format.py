@@ -13,23 +13,21 @@ import tensorflow as tf
 from compressproj.compat import tracking
 from compressproj.core import files, nests
 from compressproj.core.nests import Nest
-from compressproj.export import streaming
-from compressproj.export.formats import Format, Request, first_stateful
-from compressproj.export.lowering import precision
-from compressproj.export.lowering.rules import Lowering, Refusal, input_tensor
-from compressproj.export.traced.serving import by_name
+from compressproj.export.formats import Format, Request, by_name, cannot_stream, first_stateful
+from compressproj.export.lowering.rules import Lowering, input_tensor
+from compressproj.layers import EmbeddingLayer
 from compressproj.models import checking, comparing, signatures
 from compressproj.models.graph import Graph
 from compressproj.models.nodes import Node, Value
+from compressproj.program.builder import Builder, Tensor, Unsupported
 from compressproj.program.operations import Port, Program
-from compressproj.program.simplifying import simplified
-from compressproj.program.tensors import Builder, Tensor, Unsupported
+from compressproj.program.simplification import simplified
 
 
 class ProgramFormat(Format):
     """Lowers the model for sequences of any length, or if it cannot, for the length declared."""
 
-    FOLDS_TABLES: ClassVar[bool]
+    FOLDS_TABLES: ClassVar[bool]  # Whether a small embedding absorbs the product after it.
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -60,12 +58,15 @@ class ProgramFormat(Format):
     def remedy(operation: keras.Operation) -> str:
         return "Replace that layer, or use format='tflite' or 'saved_model'"
 
-    @classmethod
-    def refusal(cls, path: str, operation: keras.Operation, fault: str) -> ValueError:
-        if fault != precision.NO_FLOAT64:
-            return super().refusal(path, operation, fault)
-        remedy = "Build the model in float32, or use format='saved_model'"
-        return ValueError(f"Cannot export {path} as {cls.NAME}: {fault}. {remedy}.")
+    @contextlib.contextmanager
+    def refusing_unsupported(self) -> Iterator[None]:
+        """Turns an `Unsupported` from inside into the error that a user sees."""
+        try:
+            yield
+        except Unsupported as fault:
+            model = self.request.frozen
+            path = fault.path or model.name
+            raise self.refusal(path, model, fault.reason, fault.remedy) from None
 
     def write(self, path: Path) -> None:
         request = self.request
@@ -82,12 +83,13 @@ class ProgramFormat(Format):
             draft.write_bytes(content)
 
     def in_int8(self) -> bytes:
-        """The quantized file, of a format that `QUANTIZES`. That in floats has passed its check."""
+        """The quantized file, if the format `QUANTIZES`. The file in floats has been checked."""
         raise NotImplementedError
 
     def require_stream(self) -> None:
         if obstacle := self.program.first_obstacle():
-            raise streaming.refusal(obstacle[0], f"it {obstacle[1]}")
+            path, reason = obstacle
+            raise cannot_stream(path, f"it {reason}")
 
     def _checked_content(self) -> bytes:
         """The file must run the longest batch that the model declares. It may refuse others."""
@@ -109,8 +111,9 @@ class ProgramFormat(Format):
         return content
 
     def _specs_to_try(self) -> Iterator[Nest]:
-        """All lengths free; then all but those of one step, such as a speaker's id; then none.
+        """The declared specs, with fewer and fewer of their sequences freed to have any length.
 
+        First all are free, then all but those of one step, such as a speaker's id, and last none.
         An input of two axes is a sequence if it holds ids or flags.
         """
         specs = self.request.specs
@@ -133,16 +136,11 @@ class ProgramFormat(Format):
 
     def _lower(self, specs: Nest) -> None:
         self.graph, self._builder = self.traced(specs), Builder()
-        model = self.graph.model
-        try:
+        with self.refusing_unsupported():
             self._inputs = [input_tensor(self._builder, s) for s in keras.tree.flatten(specs)]
             self._lowering = Lowering(self.graph, self._inputs)
             if not all(isinstance(y, Tensor) for y in keras.tree.flatten(self._lowering.outputs)):
                 raise Unsupported("one of its outputs does not come from its inputs")
-        except Unsupported as fault:
-            raise self.refusal(model.name, model, str(fault)) from None
-        except Refusal as refusal:
-            raise self.refusal(refusal.node.path, refusal.node.operation, refusal.reason) from None
         self.program = self._program(by_name(self.graph.outputs, "output"))
 
     def _program(self, outputs: dict[str, Value]) -> Program:
@@ -187,7 +185,8 @@ def _hold_ids(graph: Graph) -> list[bool]:
     ids: set[int] = set()
     for node in reversed(graph.nodes):
         outputs = nests.leaves(node.outputs, Value)
-        looks_up = hasattr(node.operation, "mask_zero") and not node.arguments[1].get("reverse")
+        is_table = isinstance(node.operation, EmbeddingLayer | keras.layers.Embedding)
+        looks_up = is_table and not node.arguments[1].get("reverse")
         if looks_up or any(y.index in ids and not y.spec.dtype.is_floating for y in outputs):
             ids.update(value.index for value in node.inputs[:1])
     return [value.index in ids for value in keras.tree.flatten(graph.inputs)]

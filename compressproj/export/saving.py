@@ -17,13 +17,12 @@ from typing import IO, Any
 import keras
 import tensorflow as tf
 from keras.layers import Layer
-from keras.src.saving import saving_lib
 
-from compressproj.compat import tracking
+from compressproj.compat import formats, tracking
 from compressproj.converting import compressing
 from compressproj.core import files, plugins
 from compressproj.core.values import one_of, within_limit
-from compressproj.export.traced import raw_readers
+from compressproj.export import raw_readers
 from compressproj.layers import StructuredLayer, initial, int8_weights
 from compressproj.models import copying, signatures, tree
 from compressproj.models.graph import Graph
@@ -68,9 +67,10 @@ def save(model: Layer, path: str | os.PathLike[str], *, quantize: str | None = N
     if Path(path).suffix != ".keras" or Path(path).is_dir():
         raise ValueError(f"Cannot save to {str(path)!r}; give a file name that ends in .keras.")
     shortfalls.warn_if_unfinished(model, "Saving a model before its schedules have finished.")
-    if quantize is not None and one_of("quantize", quantize, ["int8"]):
+    if quantize is not None:
+        one_of("quantize", quantize, ["int8"])
         model = compressing.with_stand_ins(model)
-    if any(getattr(layer, "compiled", False) for _, layer in tree.walk(model)):
+    if any(isinstance(layer, keras.Model) and layer.compiled for _, layer in tree.walk(model)):
         model = copying.replaced(model, {})
     spared = _left_in_floats(model) if quantize else None
     with files.replacing(path) as draft, int8_weights.stored_so(spared):
@@ -80,7 +80,7 @@ def save(model: Layer, path: str | os.PathLike[str], *, quantize: str | None = N
 
 
 def _left_in_floats(model: Layer) -> list[str]:
-    """Our matrices that int8 would ruin. A warning names them, and all that are not ours."""
+    """The matrices that int8 would ruin. A warning names them, and those of foreign layers."""
     lines = [
         f"{path}/{name} will be saved in floats, since no layer of compressproj stands in for "
         "the layer that holds it."
@@ -132,7 +132,7 @@ def load(
     plugins.load()  # Plugins register their layers with Keras.
     try:
         with _with_current_names(file) as stream, initial.skipped():
-            return _read(stream, custom_objects, safe_mode)
+            return formats.load_model(stream, custom_objects, safe_mode)
     except (MemoryError, tf.errors.ResourceExhaustedError):
         raise ValueError(
             f"{file} declares more weights than fit in memory; use a larger machine."
@@ -172,11 +172,6 @@ def _copy_with_config(old: zipfile.ZipFile, stream: IO[bytes], config: bytes) ->
         for member in (each for each in old.infolist() if each.filename != "config.json"):
             with old.open(member) as source, new.open(copy.copy(member), "w") as target:
                 shutil.copyfileobj(source, target)
-
-
-def _read(stream: IO[bytes], custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Layer:
-    # The public load_model insists on a file name's suffix, and unpacks large files beside them.
-    return saving_lib.load_model(stream, custom_objects, compile=False, safe_mode=safe_mode)
 
 
 def _check_archive(file: Path) -> None:
@@ -219,7 +214,7 @@ def _check_archive(file: Path) -> None:
 
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[zipfile.ZipFile]:
-    """Any fault of reading inside is that of a damaged file."""
+    """The archive. Any error while it is open is reported as damage to the file."""
     faults = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
     try:
         with zipfile.ZipFile(file) as archive:

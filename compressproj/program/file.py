@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from compressproj.core.nests import Nest
 from compressproj.program.matrices import (
     Affine,
     Codebook,
@@ -26,8 +25,12 @@ MAGIC = b"CPRT\r\n\x1a\n"
 _HEADER = struct.Struct("<8sIIQ")
 
 
-def content(program: Program, input_numbers: Nest, output_numbers: Nest) -> bytes:
-    """The two nests are the model's inputs and outputs, with the number of a port for each leaf."""
+def content(program: Program, input_numbers: object, output_numbers: object) -> bytes:
+    """The file's bytes.
+
+    `input_numbers` and `output_numbers` are nested as the model's inputs and outputs are, in lists,
+    tuples and dicts, with the number of a port for each leaf.
+    """
     nesting = {"inputs": _described(input_numbers), "outputs": _described(output_numbers)}
     writer = _Writer(program)
     operations = _list([writer.operation(operation) for operation in program.operations])
@@ -77,7 +80,7 @@ class _Writer:
         if isinstance(value, Stages):
             stages = [stage for item in value.items for stage in self._stages(item)]
             return b"".join([_number(len(stages)), _number(value.inputs), *stages])
-        if value is None:  # It stands for a list of no stages.
+        if value is None:  # Absent stages are written as an empty list.
             return _number(0)
         return struct.pack("<f" if declared is float else "<i", value)
 
@@ -120,12 +123,18 @@ def _gaps(pattern: Pattern) -> np.ndarray:
 
 
 def _port(port: Port) -> bytes:
-    dtype = "bool" if port.dtype == "bool" else "float32" if "float" in port.dtype else "int32"
     numbers = [port.value.sequence, port.declared_steps, len(port.shape), *port.shape]
-    return b"".join([_text(port.name), _text(dtype), *map(_number, numbers)])
+    return b"".join([_text(port.name), _text(_dtype(port)), *map(_number, numbers)])
 
 
-def _described(nest: Nest) -> object:
+def _dtype(port: Port) -> str:
+    """The runtime takes and gives three types."""
+    if port.dtype == "bool":
+        return "bool"
+    return "float32" if "float" in port.dtype else "int32"
+
+
+def _described(nest: object) -> object:
     if isinstance(nest, Mapping):
         return {"dict": [[key, _described(item)] for key, item in nest.items()]}
     if isinstance(nest, list | tuple):
@@ -151,7 +160,7 @@ def _floats(floats: np.ndarray) -> bytes:
 
 
 def _numbers(numbers: np.ndarray) -> bytes:
-    """Each takes as many bits as the largest needs, the lowest bit first."""
+    """Each number takes as many bits as the largest needs, the lowest bit first."""
     bits = max(int(numbers.max(initial=0)).bit_length(), 1)
     words = np.ascontiguousarray(numbers, "<u4").reshape(-1, 1).view(np.uint8)
     spread = np.unpackbits(words, axis=1, count=bits, bitorder="little")

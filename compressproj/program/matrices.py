@@ -1,16 +1,10 @@
-"""A program's matrices, and how a structure's stages become a list of them."""
+"""A program's matrices, and the chains of stages that multiply by them."""
 
 import dataclasses
 import math
 from typing import NamedTuple
 
 import numpy as np
-
-from compressproj.structures.matrices import Held
-from compressproj.structures.stages import DenseStage, DiagonalStage, PermutationStage, SharedStage
-from compressproj.structures.stages.base import Stage
-from compressproj.structures.stages.codebook import CodebookStage
-from compressproj.structures.stages.sparse import SparseStage
 
 
 class Pattern(NamedTuple):
@@ -40,8 +34,8 @@ class StoredMatrix:
     """One matrix of the file, whose outputs are `groups` equal parts.
 
     With a `pattern`, the weights are `[kept, height, width]`. Without one they are
-    `[blocks, inputs / blocks, outputs / blocks]`, as in a `DiagonalStage`. One block is dense.
-    With `scales` the weights are whole numbers. Only the writing of the file comes after that.
+    `[blocks, inputs / blocks, outputs / blocks]`, the blocks on a diagonal. One block is dense.
+    With `scales` the weights are whole numbers, and the matrix is ready to be written to the file.
     """
 
     inputs: int
@@ -66,7 +60,7 @@ class StoredMatrix:
 
     @property
     def bytes(self) -> int:
-        """Roughly what it takes in the file."""
+        """Roughly the size of the matrix in the file."""
         if isinstance(self.weights, Codebook):
             return self.weights.entries.nbytes + self.weights.codes.size
         return self.weights.nbytes
@@ -173,14 +167,6 @@ class Stages:
         items = tuple(Multiplication(StoredMatrix.dense(np.asarray(m))) for m in matrices)
         return cls(matrices[0].shape[0], items)
 
-    @classmethod
-    def of(cls, frozen: Held) -> "Stages":
-        """A structure that has no stages, or a kind of stage of its own, is written in full."""
-        converted = [_converted(stage) for stage in frozen.stages()]
-        if not converted or None in converted:
-            return cls.dense(frozen.dense())
-        return cls(frozen.shape.inputs, tuple(item for items in converted for item in items or ()))
-
     @property
     def outputs(self) -> int:
         width = self.inputs
@@ -211,13 +197,12 @@ class Stages:
         return self.with_last_matrix(part) if part else self
 
     def transposed(self) -> "Stages":
-        """Needs that each selection is a permutation, as those of a structure are."""
+        """The transposed map. Each selection must be a permutation, as those of a structure are."""
         items = [
             Selection(np.argsort(item.features))
             if isinstance(item, Selection)
             else Multiplication(item.matrix, not item.transposed)
-            for grouped in self.items
-            for item in _ungrouped(grouped)
+            for item in self.ungrouped().items
         ]
         return Stages(self.outputs, tuple(reversed(items)))
 
@@ -245,43 +230,8 @@ def transposition(axes: tuple[int, ...], order: tuple[int, ...]) -> Selection:
     return Selection(np.arange(math.prod(axes)).reshape(axes).transpose(order).ravel())
 
 
-def _converted(stage: Stage) -> list[Multiplication | Selection] | None:
-    if isinstance(stage, PermutationStage):
-        return [transposition(stage.axes, stage.order)]
-    if isinstance(stage, SharedStage):
-        shared = Multiplication(StoredMatrix.dense(np.asarray(stage.joined().matrix)))
-        if stage.stride == 1:
-            return [shared]
-        before = transposition((stage.runs, shared.matrix.inputs, stage.stride), (0, 2, 1))
-        after = transposition((stage.runs, stage.stride, shared.matrix.outputs), (0, 2, 1))
-        return [before, shared, after]
-    matrix = _stored(stage)
-    return [Multiplication(matrix)] if matrix else None
-
-
-def _stored(stage: Stage) -> StoredMatrix | None:
-    if isinstance(stage, DenseStage):
-        return StoredMatrix.dense(np.asarray(stage.matrix))
-    if isinstance(stage, DiagonalStage):
-        blocks = np.asarray(stage.blocks, np.float32)
-        return StoredMatrix(*stage.sizes, blocks, stage.groups, len(blocks))
-    if isinstance(stage, SparseStage):
-        weights: np.ndarray | Codebook = np.asarray(stage.values, np.float32)
-        kept = stage.block_rows, stage.starts
-    elif isinstance(stage, CodebookStage):
-        entries = np.asarray(stage.codebook, np.float32).reshape(stage.codebook.shape[0], -1)
-        weights = Codebook(entries, np.asarray(stage.codes))
-        if stage.kept is None:
-            return StoredMatrix(*stage.sizes, weights)
-        kept = stage.kept
-    else:
-        return None
-    pattern = Pattern(stage.grid.block, np.diff(kept[1]), np.asarray(kept[0], np.int64))
-    return StoredMatrix(*stage.sizes, weights, stage.grid.groups, pattern=pattern)
-
-
 def _ungrouped(item: Multiplication | Selection) -> list[Multiplication | Selection]:
-    """Only a diagonal matrix has groups where this is asked for, inside a chain of stages."""
+    """The stage without groups. In a chain of stages, only a diagonal matrix can have any."""
     if isinstance(item, Selection) or item.matrix.groups == 1:
         return [item]
     matrix = item.matrix

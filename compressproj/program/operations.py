@@ -1,4 +1,8 @@
-"""The kinds of operation. `docs/model-file.md` defines them; the fields are in the file's order."""
+"""The kinds of operation, and the program that lists them. `docs/model-file.md` defines each kind.
+
+An operation's class says all that the formats need to know of it: its fields are those of the
+runtime's file in their order, `obstacle` says whether it streams, and `state` what it then carries.
+"""
 
 import dataclasses
 from typing import ClassVar, NamedTuple
@@ -31,7 +35,7 @@ LINEAR = Function()
 
 @dataclasses.dataclass(eq=False)
 class Operation:
-    """`name` is the path of the layer that it comes from."""
+    """Makes its `results` from its `inputs`. `name` is the path of the layer that it comes from."""
 
     KIND: ClassVar[str]
 
@@ -42,13 +46,13 @@ class Operation:
 
     @property
     def obstacle(self) -> str | None:
-        """What keeps it from running in a stream, if anything does."""
+        """Why the operation cannot stream, as in "runs backwards", or None if it can."""
         return None
 
     @property
-    def state_sizes(self) -> tuple[int, ...]:
-        """The widths of what it carries over time."""
-        return ()
+    def state(self) -> dict[str, int]:
+        """What the operation carries from chunk to chunk: each field's name and width, in order."""
+        return {}
 
 
 @dataclasses.dataclass(eq=False)
@@ -133,6 +137,12 @@ class Irfft(Operation):
 
 @dataclasses.dataclass(eq=False)
 class Recurrent(Operation):
+    """A cell's loop over time.
+
+    The inputs are the product with the input kernel, a mask if `masked`, and any initial state.
+    The results are the sequence of outputs, and the final h and, for an LSTM, c.
+    """
+
     KIND = "recurrent"
     cell: str
     units: int
@@ -160,9 +170,10 @@ class Recurrent(Operation):
         return "runs backwards" if self.reverse else None
 
     @property
-    def state_sizes(self) -> tuple[int, ...]:
-        seen_a_step = (1,) if self.initial_state else ()
-        return (*(field.width for field in self.results[1:]), *seen_a_step)
+    def state(self) -> dict[str, int]:
+        """`seen` is 1 after a real step. Until then, a chunk starts from the initial state."""
+        fields = {name: y.width for name, y in zip(("h", "c"), self.results[1:], strict=False)}
+        return fields | {"seen": 1} if self.initial_state else fields
 
 
 @dataclasses.dataclass(eq=False)
@@ -179,17 +190,23 @@ class Window(Operation):
 
     @property
     def reach(self) -> int:
+        """How many steps the last tap lies after the first."""
         return (self.taps - 1) * self.dilation
 
     @property
     def obstacle(self) -> str | None:
+        if self.stride > 1:
+            return "has a stride"
         padding = (self.before, self.after, self.fill)
         causal = self.reach == 0 if self.same else padding == (self.reach, 0, 0)
-        return "has a stride" if self.stride > 1 else None if causal else "is not causal"
+        return None if causal else "is not causal"
 
     @property
-    def state_sizes(self) -> tuple[int, ...]:
-        return () if self.obstacle or not self.reach else (self.reach * self.inputs[0].width,)
+    def state(self) -> dict[str, int]:
+        """`history` holds the last steps of the input, the oldest first."""
+        if self.obstacle or not self.reach:
+            return {}
+        return {"history": self.reach * self.inputs[0].width}
 
 
 @dataclasses.dataclass(eq=False)
@@ -198,9 +215,12 @@ class Pool(Operation):
     form: str
 
     @property
-    def state_sizes(self) -> tuple[int, ...]:
-        """The result so far and its steps, and then for a sum or a mean the remainders of both."""
-        return (self.inputs[0].width, 1) * (2 if self.form in ("sum", "mean") else 1)
+    def state(self) -> dict[str, int]:
+        """A sum or a mean also keeps what float32 rounds off, so a long stream does not drift."""
+        width = self.inputs[0].width
+        if self.form in ("sum", "mean"):
+            return {"total": width, "steps": 1, "total_remainder": width, "steps_remainder": 1}
+        return {"extreme": width, "steps": 1}
 
 
 @dataclasses.dataclass(eq=False)
@@ -263,6 +283,8 @@ class Port(NamedTuple):
 
 @dataclasses.dataclass
 class Program:
+    """Each operation comes after those whose results it reads."""
+
     inputs: list[Port]
     operations: list[Operation]
     outputs: list[Port]

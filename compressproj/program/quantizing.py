@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compressproj.core import int8
-from compressproj.program import file
+from compressproj.program import file, int8
 from compressproj.program import operations as op
-from compressproj.program.evening import evening
+from compressproj.program.equalization import equalization
 from compressproj.program.matrices import (
     Affine,
     Codebook,
@@ -43,9 +42,9 @@ class Candidate:
     """A matrix of the program, however many operations share it. A table counts as transposed."""
 
     in_floats: Multiplication
-    in_int8: Multiplication | None  # It is None if int8 cannot hold the matrix.
+    in_int8: Multiplication | None  # None if int8 cannot hold the matrix.
     uses: list[Use] = dataclasses.field(default_factory=list)
-    range: Range = Range.BOUNDED  # That of the rows that it multiplies.
+    range: Range = Range.BOUNDED  # The range of the rows that the matrix multiplies.
     may_scale: bool = True  # Whether each input's weights may be scaled.
 
     @property
@@ -57,9 +56,9 @@ class Candidate:
         """Whether the matrix is large enough to be smaller and faster in int8."""
         assert self.in_int8
         terms, count = self.in_floats.sizes
-        evened = self.in_int8.before or ()
-        more = 4 * count + sum(vector.nbytes for vector in evened)
-        return terms > _LANE and 3 * self.in_floats.matrix.values().size - more >= LEAST_SAVING
+        saved = 3 * self.in_floats.matrix.values().size  # Each weight takes one byte, not four.
+        scales, equalizing = 4 * count, sum(vector.nbytes for vector in self.in_int8.before or ())
+        return terms > _LANE and saved - scales - equalizing >= LEAST_SAVING
 
     def keep_rounded(self) -> None:
         """For a matrix that was trained with its rounding: the floats are the rounded weights."""
@@ -67,13 +66,14 @@ class Candidate:
         self.may_scale = False
         self.in_floats = self.in_floats._replace(matrix=_unscaled(self.in_int8))
 
-    def even_out(self, mean: np.ndarray, deviation: np.ndarray) -> None:
-        """Rounds the matrix anew, for inputs of this mean and standard deviation."""
+    def equalize(self, mean: np.ndarray, deviation: np.ndarray) -> None:
+        """Rounds the matrix anew, with inputs of this mean and deviation made alike in size."""
         plain, (terms, count) = self.in_floats, self.in_floats.sizes
         values, sources, _ = _entries(plain)
         weight = int8.largest(values, sources, terms + 1)[:terms].astype(np.float64)
         may_scale = self.may_scale and not isinstance(plain.matrix.weights, Codebook)
-        if not (found := evening(mean, deviation, weight, self.range == Range.RAW, may_scale)):
+        found = equalization(mean, deviation, weight, self.range == Range.RAW, may_scale)
+        if found is None:
             return
         centre, factor = found
         if may_scale:
@@ -88,6 +88,8 @@ class Candidate:
 
 
 class Quantizer:
+    """Lists the matrices of a program as `candidates`, and rounds any choice of them."""
+
     def __init__(self, program: Program) -> None:
         self._program, known = program, ranges(program)
         self._candidate_of: dict[tuple[int, bool], Candidate] = {}

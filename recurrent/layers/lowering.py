@@ -9,9 +9,9 @@ from compressproj.core.theta import cast
 from compressproj.export.lowering.activations import as_function
 from compressproj.export.lowering.projections import multiplied
 from compressproj.export.lowering.rules import rule_for
+from compressproj.export.lowering.stages import stages_of
 from compressproj.program import operations as op
-from compressproj.program.matrices import Stages
-from compressproj.program.tensors import Builder, Tensor, Unsupported
+from compressproj.program.builder import Builder, Tensor, Unsupported
 from recurrent.cells.base import Tensors
 from recurrent.cells.elman import ElmanCell
 from recurrent.cells.gru import GRUCell
@@ -31,7 +31,7 @@ def _recurrent(
         )
     if type(layer).call is not RecurrentLayer.call:
         raise Unsupported("it has a call of its own")
-    projected = multiplied(x.as_sequence(), [Stages.of(layer.held("kernel"))])
+    projected = multiplied(x.as_sequence(), [stages_of(layer.held("kernel"))])
     masks = [flags.as_sequence() for flags in keras.tree.flatten(mask)[:1] if flags is not None]
     given = [] if initial_state is None else keras.tree.flatten(initial_state)
     state = [_initial_field(x.builder, field) for field in given]
@@ -57,7 +57,7 @@ def _initial_field(builder: Builder, field: Tensor | np.ndarray) -> Tensor:
 
 def _operation(layer: RecurrentLayer, masked: bool) -> op.Recurrent:
     cell, theta = layer.make_cell(), cast(layer.theta, tf.float32)
-    units, recurrent = cell.hidden_dim, Stages.of(layer.held("recurrent_kernel"))
+    units, recurrent = cell.hidden_dim, stages_of(layer.held("recurrent_kernel"))
     operation = op.Recurrent(
         cell="elman",
         units=units,
@@ -83,7 +83,7 @@ def _operation(layer: RecurrentLayer, masked: bool) -> op.Recurrent:
         operation.epsilon = cell.layer_norm_epsilon
         operation.gain = np.asarray(theta.get("gate_gain", operation.gain))
         operation.cap = cell.cell_value_cap or 0
-        operation.second = Stages.of(layer.held("projection")) if cell.projection else None
+        operation.second = stages_of(layer.held("projection")) if cell.projection else None
     elif isinstance(cell, GRUCell):
         _make_gru(operation, cell, theta)
     return operation

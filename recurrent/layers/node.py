@@ -1,17 +1,20 @@
-"""A recurrent layer as a node of a model's graph."""
+"""Makes the recurrent layers known to the graph of a model, and to the exports."""
 
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from compressproj.core.nests import Nest
+from compressproj.export import formats
 from compressproj.models import nodes
 from recurrent.layers.base import RecurrentLayer
+
+formats.RULE_MODULES.append("recurrent.layers.lowering")
 
 
 @nodes.register(RecurrentLayer)
 class RecurrentNode(nodes.LayerNode):
-    """It carries the fields of its cell's state."""
+    """A call of a recurrent layer, which carries the fields of its cell's state."""
 
     @property
     def own_state_sizes(self) -> tuple[int, ...]:

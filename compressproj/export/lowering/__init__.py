@@ -1,7 +1,7 @@
-"""A frozen model as a *program*: a list of a few kinds of operations, with NumPy's arrays in them.
+"""Turns a Keras model into a program. To *lower* a layer is to make its operations.
 
-The runtime's file and the ONNX export are both written from it. `lowering.py` makes a program from
-a model's graph, by one rule for each class of layer or function.
+`rules.py` walks the model's graph, and applies one rule to each call of a layer or a function. The
+files below hold the rules. Only an export to the runtime or to ONNX imports this folder.
 """
 
 from compressproj.export.lowering import (  # noqa: F401

@@ -6,13 +6,11 @@ from collections.abc import Callable
 import keras
 import numpy as np
 from keras import layers
-from keras.src.activations import activations as stock  # Keras does not export these classes.
-from keras.src.ops import nn
 
-from compressproj.export.lowering.rules import lower_traced, rule_for
-from compressproj.program import reducing
+from compressproj.export.lowering.rules import add_rules, lower_traced, rule_for
+from compressproj.program import reductions
+from compressproj.program.builder import Builder, Tensor, Unsupported, combine, where
 from compressproj.program.operations import LINEAR, Function, Unary, Value
-from compressproj.program.tensors import Builder, Tensor, Unsupported, combine, where
 
 Activation = Callable[..., object]
 
@@ -29,7 +27,7 @@ def activated(x: Tensor, activation: Activation) -> Tensor:
     if activation is keras.activations.hard_silu:
         return x.map("hard_silu")
     if activation is keras.activations.sparsemax:
-        return reducing.softmax(x, "sparsemax", -1)
+        return reductions.softmax(x, "sparsemax", -1)
     return lower_traced(layers.Lambda(lambda y: activation(y), name="activation"), x)
 
 
@@ -52,7 +50,7 @@ def as_function(activation: Activation) -> Function:
     raise Unsupported(f"this format has no {name} inside a cell")
 
 
-def _relu(f: stock.ReLU | layers.ReLU, x: Tensor) -> Tensor:
+def _relu(f: keras.Operation, x: Tensor) -> Tensor:
     if f.threshold == 0 and f.max_value is None:
         return x.map("leaky_relu", f.negative_slope) if f.negative_slope else x.map("relu")
     y = where(x > f.threshold, x, 0.0) if f.threshold else x
@@ -60,63 +58,62 @@ def _relu(f: stock.ReLU | layers.ReLU, x: Tensor) -> Tensor:
     return y - f.negative_slope * (f.threshold - x).map("relu") if f.negative_slope else y
 
 
-def _glu(f: nn.Glu, x: Tensor) -> Tensor:
-    (axis,) = reducing.positive_axes(x, f.axis)
+def _glu(f: keras.Operation, x: Tensor) -> Tensor:
+    (axis,) = reductions.positive_axes(x, f.axis)
     x = x.as_row() if axis == 1 else x
     value, gate = map(x.gathered, np.split(x.numbered(), 2, axis - 1 - x.timed))
     return value * gate.map("sigmoid")
 
 
-def _soft_shrink(f: nn.SoftShrink, x: Tensor) -> Tensor:
+def _soft_shrink(f: keras.Operation, x: Tensor) -> Tensor:
     return where(x.map("abs") > f.threshold, x - x.map("clip", -f.threshold, f.threshold), 0.0)
 
 
-def _sparse_plus(_: nn.SparsePlus, x: Tensor) -> Tensor:
+def _sparse_plus(_: keras.Operation, x: Tensor) -> Tensor:
     rising = x.map("clip", -1, 1) + 1
     return rising * rising / 4 + (x - 1).map("relu")
 
 
-_FORMULAS: dict[type, Callable[..., Tensor]] = {
-    nn.Celu: lambda f, x: where(x > 0, x, f.alpha * (x / f.alpha).map("expm1")),
-    nn.Elu: lambda f, x: x.map("elu", f.alpha, 1),
-    nn.Gelu: lambda f, x: x.map("tanh_gelu" if f.approximate else "gelu"),
-    nn.Glu: _glu,
-    nn.HardShrink: lambda f, x: where(x.map("abs") > f.threshold, x, 0.0),
-    nn.HardSigmoid: lambda _, x: x.map("hard_sigmoid"),
-    nn.HardSilu: lambda _, x: x.map("hard_silu"),
-    nn.HardTanh: lambda _, x: x.map("clip", -1, 1),
-    nn.LeakyRelu: lambda f, x: x.map("leaky_relu", f.negative_slope),
-    nn.LogSigmoid: lambda _, x: -(-x).map("softplus"),
-    nn.LogSoftmax: lambda f, x: reducing.softmax(x, "log_softmax", f.axis),
-    nn.Relu: lambda _, x: x.map("relu"),
-    nn.Relu6: lambda _, x: x.map("clip", 0, 6),
-    nn.Selu: lambda _, x: x.map("elu", _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE),
-    nn.Sigmoid: lambda _, x: x.map("sigmoid"),
-    nn.Silu: lambda _, x: x.map("silu"),
-    nn.Softmax: lambda f, x: reducing.softmax(x, "softmax", f.axis),
-    nn.Softplus: lambda _, x: x.map("softplus"),
-    nn.SoftShrink: _soft_shrink,
-    nn.Softsign: lambda _, x: x.map("softsign"),
-    nn.Sparsemax: lambda f, x: reducing.softmax(x, "sparsemax", f.axis),
-    nn.SparsePlus: _sparse_plus,
-    nn.SparseSigmoid: lambda _, x: x.map("ramp", 0.5, 0.5),
-    nn.Squareplus: lambda f, x: (x + (x * x + f.b).map("sqrt")) / 2,
-    nn.TanhShrink: lambda _, x: x - x.map("tanh"),
-    nn.Threshold: lambda f, x: where(x > f.threshold, x, f.default_value),
-    stock.ReLU: _relu,
+_FORMULAS: dict[type | str, Callable[..., Tensor]] = {
+    "ops.nn.Celu": lambda f, x: where(x > 0, x, f.alpha * (x / f.alpha).map("expm1")),
+    "ops.nn.Elu": lambda f, x: x.map("elu", f.alpha, 1),
+    "ops.nn.Gelu": lambda f, x: x.map("tanh_gelu" if f.approximate else "gelu"),
+    "ops.nn.Glu": _glu,
+    "ops.nn.HardShrink": lambda f, x: where(x.map("abs") > f.threshold, x, 0.0),
+    "ops.nn.HardSigmoid": lambda _, x: x.map("hard_sigmoid"),
+    "ops.nn.HardSilu": lambda _, x: x.map("hard_silu"),
+    "ops.nn.HardTanh": lambda _, x: x.map("clip", -1, 1),
+    "ops.nn.LeakyRelu": lambda f, x: x.map("leaky_relu", f.negative_slope),
+    "ops.nn.LogSigmoid": lambda _, x: -(-x).map("softplus"),
+    "ops.nn.LogSoftmax": lambda f, x: reductions.softmax(x, "log_softmax", f.axis),
+    "ops.nn.Relu": lambda _, x: x.map("relu"),
+    "ops.nn.Relu6": lambda _, x: x.map("clip", 0, 6),
+    "ops.nn.Selu": lambda _, x: x.map("elu", _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE),
+    "ops.nn.Sigmoid": lambda _, x: x.map("sigmoid"),
+    "ops.nn.Silu": lambda _, x: x.map("silu"),
+    "ops.nn.Softmax": lambda f, x: reductions.softmax(x, "softmax", f.axis),
+    "ops.nn.Softplus": lambda _, x: x.map("softplus"),
+    "ops.nn.SoftShrink": _soft_shrink,
+    "ops.nn.Softsign": lambda _, x: x.map("softsign"),
+    "ops.nn.Sparsemax": lambda f, x: reductions.softmax(x, "sparsemax", f.axis),
+    "ops.nn.SparsePlus": _sparse_plus,
+    "ops.nn.SparseSigmoid": lambda _, x: x.map("ramp", 0.5, 0.5),
+    "ops.nn.Squareplus": lambda f, x: (x + (x * x + f.b).map("sqrt")) / 2,
+    "ops.nn.TanhShrink": lambda _, x: x - x.map("tanh"),
+    "ops.nn.Threshold": lambda f, x: where(x > f.threshold, x, f.default_value),
+    "activations.activations.ReLU": _relu,
     layers.Activation: lambda f, x: activated(x, f.activation),
     layers.ELU: lambda f, x: x.map("elu", f.alpha, 1),
     layers.LeakyReLU: lambda f, x: x.map("leaky_relu", f.negative_slope),
     layers.PReLU: lambda f, x: x.map("relu") + np.asarray(f.alpha) * combine("minimum", x, 0.0),
     layers.ReLU: _relu,
 }
-for _kind, _formula in _FORMULAS.items():
-    rule_for(_kind)(_formula)
+add_rules(_FORMULAS)
 
 
 @rule_for(layers.Softmax)
 def _softmax_layer(layer: layers.Softmax, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
-        return reducing.softmax(x, "softmax", layer.axis)
+        return reductions.softmax(x, "softmax", layer.axis)
     kept = mask > 0.5
-    return where(kept, reducing.softmax(where(kept, x, -1e9), "softmax", layer.axis), 0.0)
+    return where(kept, reductions.softmax(where(kept, x, -1e9), "softmax", layer.axis), 0.0)

@@ -10,9 +10,9 @@ from compressproj.export.lowering.projections import finished, multiplied, terms
 from compressproj.export.lowering.rules import rule_for
 from compressproj.layers import Convolution
 from compressproj.program import operations as op
-from compressproj.program import reducing
+from compressproj.program import reductions
+from compressproj.program.builder import Tensor, Unsupported, zero_beside
 from compressproj.program.matrices import Multiplication, Stages, StoredMatrix
-from compressproj.program.tensors import Tensor, Unsupported, combine
 
 
 @rule_for(Convolution)
@@ -42,18 +42,18 @@ def _separable(layer: layers.SeparableConv1D, x: Tensor) -> Tensor:
 
 @rule_for(layers.MaxPooling1D)
 def _max_pooling(layer: layers.MaxPooling1D, x: Tensor) -> Tensor:
-    return reducing.reduced(_windows(layer, x, layer.pool_size, fill=-math.inf), "max", 2)
+    return reductions.reduced(_windows(layer, x, layer.pool_size, fill=-math.inf), "max", 2)
 
 
 @rule_for(layers.AveragePooling1D)
 def _average_pooling(layer: layers.AveragePooling1D, x: Tensor) -> Tensor:
     def summed(y: Tensor) -> Tensor:
-        return reducing.reduced(_windows(layer, y, layer.pool_size), "sum", 2)
+        return reductions.reduced(_windows(layer, y, layer.pool_size), "sum", 2)
 
     if layer.padding == "valid":
         return summed(x) / layer.pool_size[0]
     x = x.as_sequence()
-    ones = combine("keep", x.gathered(np.zeros(1, int)), 0.0) + 1
+    ones = zero_beside(x) + 1
     return summed(x) / summed(ones)  # The padding does not count.
 
 
@@ -61,9 +61,10 @@ def _average_pooling(layer: layers.AveragePooling1D, x: Tensor) -> Tensor:
 def _global_pooling(layer: layers.Layer, x: Tensor, mask: Tensor | None = None) -> Tensor:
     form = "mean" if isinstance(layer, layers.GlobalAveragePooling1D) else "max"
     if mask is None:
-        return reducing.reduced(x, form, 1 + (layer.data_format != "channels_last"), layer.keepdims)
+        axis = 1 if layer.data_format == "channels_last" else 2
+        return reductions.reduced(x, form, axis, layer.keepdims)
     pooled = _checked(layer, x).summarised(op.Pool(form), mask.as_sequence())
-    return pooled.shaped(*[1] * layer.keepdims, *pooled.features)
+    return pooled.shaped(1, *pooled.features) if layer.keepdims else pooled
 
 
 def _convolved(layer: layers.Layer, x: Tensor, terms: Sequence[Stages]) -> Tensor:
@@ -82,7 +83,7 @@ def _convolved(layer: layers.Layer, x: Tensor, terms: Sequence[Stages]) -> Tenso
 def _by_channel(layer: layers.Layer, x: Tensor, kernel: np.ndarray) -> Tensor:
     """`kernel` is `[taps, channels, outputs of each channel]`."""
     windows = _windows(layer, x, layer.kernel_size)
-    summed = reducing.reduced(windows.shaped(*windows.features, 1) * kernel, "sum", 2)
+    summed = reductions.reduced(windows.shaped(*windows.features, 1) * kernel, "sum", 2)
     return summed.shaped(summed.value.width)
 
 
@@ -93,8 +94,10 @@ def _windows(
     if len(size) > 1:
         raise Unsupported(f"this format has no convolution over {len(size)} axes")
     x, (taps,), (stride,) = _checked(layer, x), size, layer.strides
-    (dilation,) = getattr(layer, "dilation_rate", (1,))
-    same, before = layer.padding == "same", (layer.padding == "causal") * dilation * (taps - 1)
+    is_pooling = isinstance(layer, layers.MaxPooling1D | layers.AveragePooling1D)
+    dilation = 1 if is_pooling else layer.dilation_rate[0]
+    same = layer.padding == "same"
+    before = dilation * (taps - 1) if layer.padding == "causal" else 0
     window = op.Window(taps, dilation, stride, same, before, 0, fill if same else 0, by_feature)
     return x.resampled(window, (*x.features, taps) if by_feature else (taps, *x.features))
 

@@ -12,8 +12,8 @@ from compressproj.core.nests import Nest
 from compressproj.export.lowering.rearranging import joined, sliced_in_time
 from compressproj.export.lowering.rules import lower_call, lower_traced, rule_for
 from compressproj.models.scratch import FromWeights
-from compressproj.program import reducing
-from compressproj.program.tensors import Tensor, Unsupported, combine, where
+from compressproj.program import reductions
+from compressproj.program.builder import Tensor, Unsupported, combine, where
 
 _MERGES = {
     layers.Add: "add",
@@ -25,17 +25,15 @@ _MERGES = {
 }
 
 
-@rule_for(
-    *(layers.ActivityRegularization, layers.AlphaDropout, layers.Dropout, layers.GaussianDropout),
-    *(layers.GaussianNoise, layers.Identity, layers.SpatialDropout1D),
-)
+@rule_for(layers.AlphaDropout, layers.Dropout, layers.GaussianDropout, layers.SpatialDropout1D)
+@rule_for(layers.ActivityRegularization, layers.GaussianNoise, layers.Identity)
 def _unchanged(_: layers.Layer, x: Nest) -> Nest:
     return x
 
 
 @rule_for(FromWeights)
 def _from_weights(operation: FromWeights, *batches: Tensor) -> Tensor | np.ndarray:
-    """It must give one array at every batch size, or else one row for every example."""
+    """`operation` must give one array at every batch size, or one row for each example."""
     one, several = (np.asarray(operation(*[np.zeros(size)] * len(batches))) for size in (1, 7))
     if np.array_equal(one, several):
         return one
@@ -46,7 +44,9 @@ def _from_weights(operation: FromWeights, *batches: Tensor) -> Tensor | np.ndarr
 
 @rule_for(layers.Masking)
 def _masking(layer: layers.Masking, x: Tensor) -> Tensor:
-    kept = reducing.reduced(combine("not_equal", x, np.asarray(layer.mask_value)), "max", -1, True)
+    kept = reductions.reduced(
+        combine("not_equal", x, np.asarray(layer.mask_value)), "max", -1, True
+    )
     return where(kept, x, 0.0).masked(kept.shaped(*kept.features[:-1]))
 
 
@@ -55,7 +55,7 @@ def _batch_normalization(layer: layers.BatchNormalization, x: Tensor, mask: Nest
     gain = 1 / np.sqrt(np.asarray(layer.moving_variance, np.float64) + layer.epsilon)
     gain = gain * np.asarray(layer.gamma) if layer.scale else gain
     bias = (np.asarray(layer.beta) if layer.center else 0) - np.asarray(layer.moving_mean) * gain
-    return x * reducing.along(x, layer.axis, gain) + reducing.along(x, layer.axis, bias)
+    return x * reductions.along(x, layer.axis, gain) + reductions.along(x, layer.axis, bias)
 
 
 @rule_for(layers.Normalization)
@@ -72,7 +72,7 @@ def _rescaling(layer: layers.Rescaling, x: Tensor) -> Tensor:
 
 @rule_for(layers.UnitNormalization)
 def _unit_normalization(layer: layers.UnitNormalization, x: Tensor) -> Tensor:
-    norm = reducing.reduced(x * x, "sum", layer.axis, True).map("sqrt")
+    norm = reductions.reduced(x * x, "sum", layer.axis, True).map("sqrt")
     return x / combine("maximum", norm, 1e-12)
 
 
@@ -109,7 +109,7 @@ def _concatenate(layer: layers.Concatenate, inputs: Sequence[Tensor]) -> Tensor:
     result = joined(inputs, layer.axis)
     if not any(x.mask for x in inputs):
         return result
-    masks = [x.mask or reducing.reduced(combine("keep", x, 0.0), "max", -1) + 1 for x in inputs]
+    masks = [x.mask or reductions.reduced(combine("keep", x, 0.0), "max", -1) + 1 for x in inputs]
     if layer.axis % result.rank < result.rank - 1:
         return result.masked(joined(masks, layer.axis % result.rank))
     return result.masked(functools.reduce(functools.partial(combine, "maximum"), masks))
@@ -147,7 +147,7 @@ def _bidirectional(
 
 @rule_for(layers.RNN)
 def _other_recurrent_layer(layer: layers.RNN, *_: Nest, **__: Nest) -> Tensor:
-    """Those that we have a counterpart for were replaced before the graph was made."""
+    """Keras' LSTM, GRU and SimpleRNN were replaced by ours before the graph was made."""
     cell = type(layer.cell).__name__
     raise Unsupported(f"this format has LSTM, GRU and SimpleRNN, and not a loop over {cell}")
 

@@ -11,15 +11,20 @@ from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.models.nodes import Node, Value
 from compressproj.program import operations as op
+from compressproj.program.builder import MOST_WIDTH, Tensor, Unsupported, combine
 from compressproj.program.matrices import StoredMatrix
-from compressproj.program.tensors import MOST_WIDTH, Tensor, Unsupported, combine
-
-NO_FLOAT64 = "it uses float64, and this format has only float32"
 
 _GROWING = {"affine", "add", "subtract", "multiply", "power", "sum"}
 
 
-def kept(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operation]) -> Nest:
+class NeedsFloat64(Unsupported):
+    remedy = "Build the model in float32, or use format='saved_model'"
+
+    def __init__(self) -> None:
+        super().__init__("it uses float64, and this format has only float32")
+
+
+def guarded(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operation]) -> Nest:
     """The `results` of a node that was lowered to the operations `made`.
 
     Where they are whole numbers that may outgrow a float32 or their own type, the file tests them.
@@ -27,7 +32,7 @@ def kept(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operation
     given = [value.spec.dtype for value in node.inputs]
     dtypes = [value.spec.dtype for value in nests.leaves(node.outputs, Value)]
     if tf.float64 in dtypes and _asks_for_float64(node.operation):
-        raise Unsupported(NO_FLOAT64)
+        raise NeedsFloat64
     if not any(dtype.is_floating for dtype in dtypes) and any(d.is_integer for d in given + dtypes):
         _require_exact(arguments)
     if len(dtypes) != 1 or not dtypes[0].is_integer or not isinstance(results, Tensor):
@@ -41,9 +46,10 @@ def kept(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operation
 
 
 def _asks_for_float64(operation: keras.Operation) -> bool:
-    """A layer or a cast may. A NumPy constant, as in `x / np.sqrt(8)`, brings it by accident."""
-    layers = tracking.all_layers(operation) if isinstance(operation, keras.Layer) else [operation]
-    return any("float64" in str(getattr(each, "dtype", "")) for each in layers)
+    """A layer or a cast may ask. A NumPy constant, as in `x / np.sqrt(8)`, is an accident."""
+    if isinstance(operation, keras.Layer):
+        return any(layer.dtype == "float64" for layer in tracking.all_layers(operation))
+    return "float64" in str(vars(operation).get("dtype"))  # A function keeps its options so.
 
 
 def _require_exact(arguments: Nest) -> None:

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 
+import keras
 import numpy as np
 from keras import layers
-from keras.src.ops import numpy  # Keras does not export the classes of its functions.
 
 from compressproj.export.lowering.activations import activated
 from compressproj.export.lowering.rules import StructuredArray, rule_for
+from compressproj.export.lowering.stages import stages_of
 from compressproj.layers import EinsumProjection, EmbeddingLayer, ProjectionLayer
 from compressproj.layers.einsum_projection import Contraction
 from compressproj.layers.lora import AdaptableLayer
 from compressproj.program import operations as op
+from compressproj.program.builder import MOST_WIDTH, Tensor, Unsupported, combine
 from compressproj.program.matrices import Codebook, Selection, Stages, StoredMatrix
-from compressproj.program.tensors import MOST_WIDTH, Tensor, Unsupported, combine
 
 
 def multiplied(x: Tensor, terms: Sequence[Stages]) -> Tensor:
@@ -28,13 +29,13 @@ def multiplied(x: Tensor, terms: Sequence[Stages]) -> Tensor:
 
 
 def finished(y: Tensor, layer: layers.Layer) -> Tensor:
-    """With the layer's bias and activation."""
+    """`y` with the layer's bias added and its activation applied."""
     return activated(y if layer.bias is None else y + np.asarray(layer.bias), layer.activation)
 
 
 def terms_of(layer: AdaptableLayer) -> list[Stages]:
     """The matrix of one of our layers, and the change that any LoRA adapter makes to it."""
-    own = Stages.of(layer.held(layer.MATRIX))
+    own = stages_of(layer.held(layer.MATRIX))
     if not layer.lora_enabled:
         return [own]
     a, b = map(np.asarray, layer.adapter(layer.theta, "float32"))
@@ -70,8 +71,8 @@ def _einsum_dense(layer: layers.EinsumDense, x: Tensor) -> Tensor:
     return finished(_contracted(x, terms, contraction.summed, outputs), layer)
 
 
-@rule_for(numpy.Matmul, numpy.Dot)
-def _matmul(_: numpy.Matmul, x1: Tensor, x2: np.ndarray) -> Tensor:
+@rule_for("ops.numpy.Matmul", "ops.numpy.Dot")
+def _matmul(_: keras.Operation, x1: Tensor, x2: np.ndarray) -> Tensor:
     if not isinstance(x1, Tensor) or isinstance(x2, Tensor) or np.ndim(x2) > 2:
         raise Unsupported("this format multiplies only by a matrix of weights, on the right")
     stages = x2.stages if isinstance(x2, StructuredArray) else None

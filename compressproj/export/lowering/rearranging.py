@@ -11,25 +11,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
-from keras.src.ops import core, numpy  # Keras does not export the classes of its functions.
 
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.export.lowering.rules import rule_for
 from compressproj.program import operations as op
-from compressproj.program.tensors import Tensor, Unsupported, concatenated, zero_beside
+from compressproj.program.builder import Tensor, Unsupported, concatenated, zero_beside
 
 _BATCH = 2
 _LENGTHS = (5, 13)  # A map must be the same at both, to count as the same at any length.
 _FAR = 2**31 - 1
 
 
-@rule_for(
-    *(core.Unstack, numpy.ExpandDims, numpy.Moveaxis, numpy.Repeat, numpy.Reshape, numpy.Roll),
-    *(numpy.Split, numpy.Squeeze, numpy.Stack, numpy.Swapaxes, numpy.Take, numpy.Tile),
-    *(numpy.Transpose, layers.Flatten, layers.Permute, layers.RepeatVector, layers.Reshape),
-    layers.UpSampling1D,
-)
+@rule_for("ops.core.Unstack", "ops.numpy.Split", "ops.numpy.Stack", "ops.numpy.Take")
+@rule_for("ops.numpy.ExpandDims", "ops.numpy.Reshape", "ops.numpy.Squeeze")
+@rule_for("ops.numpy.Moveaxis", "ops.numpy.Swapaxes", "ops.numpy.Transpose")
+@rule_for("ops.numpy.Repeat", "ops.numpy.Roll", "ops.numpy.Tile")
+@rule_for(layers.Flatten, layers.Permute, layers.RepeatVector, layers.Reshape, layers.UpSampling1D)
 def _by_probes(operation: keras.Operation, /, *positional: Nest, **named: Nest) -> Nest:
     return rearranged(lambda both: operation.call(*both[0], **both[1]), (positional, named))
 
@@ -52,9 +50,11 @@ def rearranged(function: Callable[[Nest], Nest], arguments: Nest) -> Nest:
         maps = _feature_maps(call, tensors, [(_BATCH,)])
     if maps is None:
         raise Unsupported("it mixes the batch with another axis")
-    pads = any((numbers == 0).any() for numbers in maps)
-    source = concatenated([zero_beside(tensors[0])] * pads + tensors)
-    results = [source.gathered(numbers - (not pads)).masked(None) for numbers in maps]
+    if any((numbers == 0).any() for numbers in maps):
+        source = concatenated([zero_beside(tensors[0]), *tensors])
+    else:
+        source, maps = concatenated(tensors), [numbers - 1 for numbers in maps]
+    results = [source.gathered(numbers).masked(None) for numbers in maps]
     return results[0] if len(results) == 1 else results
 
 
@@ -84,13 +84,13 @@ def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
     return rearranged(lambda probes: tf.concat(probes, axis), list(parts))
 
 
-@rule_for(numpy.Concatenate)
-def _concatenate(function: numpy.Concatenate, xs: Sequence[Tensor]) -> Tensor:
+@rule_for("ops.numpy.Concatenate")
+def _concatenate(function: keras.Operation, xs: Sequence[Tensor]) -> Tensor:
     return joined(xs, function.axis)
 
 
-@rule_for(numpy.GetItem)
-def _get_item(_: numpy.GetItem, x: Tensor, key: Nest) -> Tensor:
+@rule_for("ops.numpy.GetItem")
+def _get_item(_: keras.Operation, x: Tensor, key: Nest) -> Tensor:
     key = list(key) if isinstance(key, list | tuple) else [key]
     if not isinstance(x, Tensor) or nests.leaves(key, Tensor):
         raise Unsupported("it indexes by a tensor; an Embedding can do that")
@@ -108,16 +108,16 @@ def _get_item(_: numpy.GetItem, x: Tensor, key: Nest) -> Tensor:
     return rearranged(lambda probe: probe[tuple(key)], x)
 
 
-@rule_for(numpy.Flip)
-def _flip(function: numpy.Flip, x: Tensor) -> Tensor:
+@rule_for("ops.numpy.Flip")
+def _flip(function: keras.Operation, x: Tensor) -> Tensor:
     axes = np.arange(x.rank) if function.axis is None else np.ravel(function.axis) % x.rank
     if x.timed and 1 in axes:
         x, axes = sliced_in_time(x, np.s_[::-1]), axes[axes != 1]
     return rearranged(lambda probe: tf.reverse(probe, axes), x)
 
 
-@rule_for(numpy.Pad)
-def _pad(function: numpy.Pad, x: Tensor, constant_values: float | None = None) -> Tensor:
+@rule_for("ops.numpy.Pad")
+def _pad(function: keras.Operation, x: Tensor, constant_values: float | None = None) -> Tensor:
     if constant_values:
         raise Unsupported("it pads with another number than 0")
     widths = np.broadcast_to(function.pad_width, (x.rank, 2)).tolist()

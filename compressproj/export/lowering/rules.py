@@ -1,8 +1,10 @@
-"""Turns a model's graph into a program. To *lower* a layer is to make its operations."""
+"""The table of rules, and the walk over a model's graph that applies them."""
 
 import dataclasses
+import importlib
 import inspect
-from collections.abc import Callable, Sequence
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import keras
@@ -11,27 +13,22 @@ import tensorflow as tf
 
 from compressproj.core import nests
 from compressproj.core.nests import Nest
+from compressproj.export.formats import RULE_MODULES
 from compressproj.export.lowering import precision
+from compressproj.export.lowering.stages import stages_of
 from compressproj.models.graph import Graph
 from compressproj.models.nodes import Node, Opaque, Value, WeightNode
 from compressproj.models.recording import CallError
+from compressproj.program import operations as op
+from compressproj.program.builder import Builder, Tensor, Unsupported
 from compressproj.program.matrices import Stages
-from compressproj.program.operations import Value as ProgramValue
-from compressproj.program.tensors import Builder, Tensor, Unsupported
 
 # A *rule* takes a layer or a function, and then the arguments of its call, with a `Tensor` or an
 # array for each of Keras' tensors. It returns the outputs, with any new masks on them.
 Rule = TypeVar("Rule", bound=Callable[..., Nest])
 
 _RULES: dict[type, Callable[..., Nest]] = {}
-
-
-class Refusal(Exception):
-    """The `node` cannot be lowered, for the `reason`."""
-
-    def __init__(self, node: Node, reason: str) -> None:
-        super().__init__(reason)
-        self.node, self.reason = node, reason
+MISSING: list[str] = []  # The private classes that a rule names, and that this Keras lacks.
 
 
 class StructuredArray(np.ndarray):
@@ -40,23 +37,40 @@ class StructuredArray(np.ndarray):
     stages: Stages | None = None
 
 
-def rule_for(*classes: type) -> Callable[[Rule], Rule]:
-    """A decorator: this rule lowers the calls of those classes, and of their subclasses."""
+def rule_for(*kinds: type | str) -> Callable[[Rule], Rule]:
+    """A decorator: this rule lowers the calls of those classes, and of their subclasses.
+
+    A class that Keras does not export is given by its path below `keras.src`, as "ops.nn.Gelu". If
+    a release of Keras renames it, only the models that call it lose their export.
+    """
 
     def decorate(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(classes, rule))
+        for kind in kinds:
+            try:
+                cls = pkgutil.resolve_name(f"keras.src.{kind}") if isinstance(kind, str) else kind
+            except (ImportError, AttributeError):
+                MISSING.append(str(kind))
+            else:
+                _RULES[cls] = rule
         return rule
 
     return decorate
 
 
+def add_rules(rules: Mapping[type | str, Callable[..., Nest]]) -> None:
+    """`rule_for`, for a table of short rules."""
+    for kind, rule in rules.items():
+        rule_for(kind)(rule)
+
+
 def lower_call(operation: keras.Operation, *positional: Nest, **named: Nest) -> Nest:
+    """The outputs of one call of a layer or a function, by the rule for its class."""
     rule = next((_RULES[cls] for cls in type(operation).__mro__ if cls in _RULES), None)
     if rule is None:
         raise Unsupported(f"this format has no {type(operation).__name__}")
-    if getattr(operation, "compute_dtype", None) == "float64":
-        raise Unsupported(precision.NO_FLOAT64)
-    if getattr(operation, "quantization_mode", None):
+    if isinstance(operation, keras.Layer) and operation.compute_dtype == "float64":
+        raise precision.NeedsFloat64
+    if isinstance(operation, keras.Layer) and operation.quantization_mode:
         raise Unsupported("Keras has quantized it")
     if named.pop("training", None):
         raise Unsupported("it is called with training=True")
@@ -69,33 +83,34 @@ def lower_call(operation: keras.Operation, *positional: Nest, **named: Nest) -> 
 
 def lower_traced(layer: keras.layers.Layer, x: Tensor) -> Nest:
     """Lowers a layer that the model's graph does not look into, from a graph of its own."""
-    spec = tf.TensorSpec([None, *[x.steps] * x.timed, *x.features], layer.input_dtype)
+    leading = [None, x.steps] if x.timed else [None]
+    spec = tf.TensorSpec([*leading, *x.features], layer.input_dtype)
     try:
         return Lowering(Graph.of(layer, spec), [x.masked(None)], named=False).outputs
-    except Refusal as refusal:
-        raise Unsupported(refusal.reason) from None
     except CallError as error:
         raise Unsupported(f"{error.layer.name} cannot be traced") from None
 
 
 def input_tensor(builder: Builder, spec: tf.TypeSpec) -> Tensor:
-    """An input is a sequence if the axis after the batch has no fixed size."""
+    """An input's tensor, which is a sequence if the axis after the batch has no fixed size."""
     kinds = (spec.dtype.is_floating, spec.dtype.is_integer, spec.dtype.is_bool)
     if not isinstance(spec, tf.TensorSpec) or not any(kinds) or not spec.shape.rank:
         raise Unsupported(f"it takes {spec}, and not a dense batch of numbers")
     if spec.dtype == tf.float64:
-        raise Unsupported(precision.NO_FLOAT64)
+        raise precision.NeedsFloat64
     timed = spec.shape.rank > 1 and spec.shape[1] is None
     features = spec.shape[1 + timed :]
     if not features.is_fully_defined():
         raise Unsupported(f"it takes the shape {spec.shape}, and only batch and steps may vary")
-    return Tensor(builder, ProgramValue(features.num_elements(), timed), tuple(features), timed)
+    return Tensor(builder, op.Value(features.num_elements(), timed), tuple(features), timed)
 
 
 class Lowering:
     """Lowers all the nodes of a graph. If `named`, each operation gets the path of its node."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], named: bool = True) -> None:
+        for module in RULE_MODULES:
+            importlib.import_module(module)
         values = nests.leaves(graph.inputs, Value)
         self._known: dict[int, Tensor | np.ndarray] = {
             value.index: tensor for value, tensor in zip(values, inputs, strict=True)
@@ -106,7 +121,8 @@ class Lowering:
             try:
                 self._store(node, self._lowered(node))
             except Unsupported as fault:
-                raise Refusal(node, str(fault)) from None
+                fault.path = node.path  # For a graph inside a layer, the outer graph's path wins.
+                raise
         self.outputs = self.tensors(graph.outputs)
 
     def tensors(self, values: Nest) -> Nest:
@@ -130,7 +146,7 @@ class Lowering:
         if isinstance(node, WeightNode):
             held = node.operation.held(node.operation.name)
             weight = held.dense().reshape(node.operation.shape).view(StructuredArray)
-            weight.stages = Stages.of(held)
+            weight.stages = stages_of(held)
             return weight
         given = self.tensors(node.inputs)
         if not any(isinstance(x, Tensor) for x in given):  # It computes with weights alone.
@@ -139,7 +155,7 @@ class Lowering:
         builder = nests.leaves(given, Tensor)[0].builder
         before = len(builder.operations)
         results = lower_call(node.operation, *positional, **named)
-        return precision.kept(node, (positional, named), results, builder.operations[before:])
+        return precision.guarded(node, (positional, named), results, builder.operations[before:])
 
     def _store(self, node: Node, results: Nest) -> None:
         pairs = zip(keras.tree.flatten(node.outputs), keras.tree.flatten(results), strict=True)

@@ -1,4 +1,7 @@
-"""Writes a program as an ONNX graph. Inside the graph, every value is `[batch, steps, width]`."""
+"""Writes a program as an ONNX graph. Inside the graph, every value is `[batch, steps, width]`.
+
+`format.py` checks the file, `writer.py` assembles it, and the other files give it its nodes.
+"""
 
 import contextlib
 import contextvars

@@ -98,10 +98,8 @@ def multiplied(n: Nodes, x: Name, width: int, stages: Stages) -> Name:
     for item in stages.items:
         if isinstance(item, Selection):
             starts = np.arange(runs)[:, None] * (width // runs)
-            x, width = (
-                n("Gather", x, (starts + item.features).ravel(), axis=2),
-                runs * len(item.features),
-            )
+            x = n("Gather", x, (starts + item.features).ravel(), axis=2)
+            width = runs * len(item.features)
             continue
         matrix = item.in_full()
         count = width // len(matrix)

@@ -8,19 +8,11 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-Name = str  # It is the name of a tensor.
-
-
-class NotInOnnx(Exception):
-    """The operation `name` cannot be written, for the `reason`."""
-
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(reason)
-        self.name, self.reason = name, reason
+Name = str  # The name of a tensor in the graph.
 
 
 class Nodes:
-    """The nodes of the body of a loop share their names and constants with the `outer` ones."""
+    """Call it to add a node. A loop's body shares names and constants with the `outer` nodes."""
 
     def __init__(self, outer: "Nodes | None" = None) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -64,7 +56,7 @@ class Nodes:
         return self("Slice", x, [begin], [end], [axis], [stride])
 
     def size(self, x: Name, axis: int) -> Name:
-        """As a vector of one entry."""
+        """The size of that axis, as a vector of one entry."""
         return self("Shape", x, start=axis, end=axis + 1)
 
     def joined(self, parts: Sequence[Name | ArrayLike], axis: int) -> Name:

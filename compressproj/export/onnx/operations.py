@@ -1,4 +1,7 @@
-"""The ONNX nodes of each kind of operation but the recurrent one."""
+"""The ONNX nodes of each kind of operation but the recurrent one.
+
+A kind that never carries state registers with `written`, and any other with `written_with_state`.
+"""
 
 import functools
 import math
@@ -8,17 +11,34 @@ import numpy as np
 import onnx
 
 from compressproj.export.onnx import formulas
-from compressproj.export.onnx.nodes import Name, Nodes, NotInOnnx
+from compressproj.export.onnx.nodes import Name, Nodes
 from compressproj.program import operations as op
+from compressproj.program.builder import Unsupported
 
-_FAR = 2**62
+State = dict[str, Name]  # A tensor for each field of `Operation.state`. Empty outside a stream.
+
+FAR = 2**62  # As the end of a slice, it lies beyond any axis.
 _MOST_PLAIN_TERMS = 128  # A longer sum would drift in float32.
 
 
 @functools.singledispatch
 def written(operation: op.Operation, n: Nodes, *inputs: Name) -> Name | Sequence[Name]:
     """The results of an operation that carries no state."""
-    raise NotInOnnx(operation.name, f"this format has no {operation.KIND}")
+    raise Unsupported(f"this format has no {operation.KIND}", operation.name)
+
+
+@functools.singledispatch
+def written_with_state(
+    operation: op.Operation, n: Nodes, inputs: Sequence[Name], state: State
+) -> tuple[Sequence[Name], State]:
+    """The results of any operation, and its next state."""
+    results = written(operation, n, *inputs)
+    return [results] if isinstance(results, str) else results, {}
+
+
+@written.register
+def _(operation: op.Constant, n: Nodes, batch_like: Name) -> Name:
+    return n("Add", n.zeros(batch_like, 1), operation.row)
 
 
 @written.register
@@ -57,7 +77,7 @@ def _(operation: op.Normalize, n: Nodes, x: Name) -> Name:
 @written.register
 def _(operation: op.Softmax, n: Nodes, x: Name) -> Name:
     if operation.form == "sparsemax":
-        raise NotInOnnx(operation.name, "this format has no sparsemax")
+        raise Unsupported("this format has no sparsemax", operation.name)
     kind = "Softmax" if operation.form == "softmax" else "LogSoftmax"
     return formulas.by_runs(n, x, operation.inputs[0].width, operation.size, lambda y: n(kind, y))
 
@@ -138,14 +158,14 @@ def _(operation: op.Regroup, n: Nodes, x: Name) -> Name:
     return n("Reshape", x, [0, operation.steps if result.sequence else 1, result.width])
 
 
-def windowed(
-    window: op.Window, n: Nodes, x: Name, state: Sequence[Name]
-) -> tuple[Name, list[Name]]:
-    """The result, and the next state if there is a `state`."""
-    width, reach, stride = window.inputs[0].width, window.reach, window.stride
+@written_with_state.register
+def _(
+    window: op.Window, n: Nodes, inputs: Sequence[Name], state: State
+) -> tuple[list[Name], State]:
+    (x,), width, reach, stride = inputs, window.inputs[0].width, window.reach, window.stride
     if state:
-        x = n.joined([n("Reshape", state[0], [0, reach, width]), x], 1)
-        state = [n("Reshape", n.part(x, -reach, _FAR, 1), [0, 1, reach * width])]
+        x = n.joined([n("Reshape", state["history"], [0, reach, width]), x], 1)
+        state = {"history": n("Reshape", n.part(x, -reach, FAR, 1), [0, 1, reach * width])}
     elif window.same:
         steps = n.size(x, 1)
         count = n("Div", n("Add", steps, [stride - 1]), [stride])
@@ -157,32 +177,35 @@ def windowed(
     else:
         x = n("Pad", x, [0, window.before, 0, 0, window.after, 0], float(window.fill))
     offsets = range(0, reach + 1, window.dilation)
-    taps = [n.part(x, offset, offset - reach or _FAR, 1, stride) for offset in offsets]
+    taps = [n.part(x, offset, offset - reach or FAR, 1, stride) for offset in offsets]
     if window.by_feature:
         stacked = n.joined([n("Unsqueeze", tap, [3]) for tap in taps], 3)
-        return n.rows(stacked, window.taps * width), list(state)
-    return n.joined(taps, 2), list(state)
+        return [n.rows(stacked, window.taps * width)], state
+    return [n.joined(taps, 2)], state
 
 
-def pooled(
-    pool: op.Pool, n: Nodes, inputs: Sequence[Name], state: Sequence[Name]
-) -> tuple[Name, list[Name]]:
-    """The result, and the next state, which `Pool.state_sizes` describes."""
+@written_with_state.register
+def _(pool: op.Pool, n: Nodes, inputs: Sequence[Name], state: State) -> tuple[list[Name], State]:
     (x, *mask), kind = inputs, "Sum" if pool.form == "mean" else pool.form.capitalize()
     neutral = {"Sum": 0.0, "Max": -math.inf, "Min": math.inf}[kind]
     x = n("Where", n.flags(mask[0]), x, neutral) if mask else x
-    count = real_steps(n, x, *mask)
+    steps = real_steps(n, x, *mask)
     if kind != "Sum":
-        extreme, count = formulas.extreme(n, kind, x, 1), n.floats(count)
+        extreme, steps = formulas.extreme(n, kind, x, 1), n.floats(steps)
         if state:
-            extreme = n(kind, extreme, n("Where", n.flags(state[1]), state[0], neutral))
-            count = n("Add", count, state[1])
-        return extreme, [extreme, count]
-    sums = [n("ReduceSum", _doubles(n, x), [1]), count]
-    for i, part in enumerate(state):
-        sums[i % 2] = n("Add", sums[i % 2], _doubles(n, part))
-    result = n.floats(n("Div", *sums) if pool.form == "mean" else sums[0])
-    return result, [*map(n.floats, sums), *(_remainder(n, y) for y in sums)] if state else []
+            so_far = n("Where", n.flags(state["steps"]), state["extreme"], neutral)
+            extreme, steps = n(kind, extreme, so_far), n("Add", steps, state["steps"])
+        return [extreme], {"extreme": extreme, "steps": steps}
+    sums = {"total": n("ReduceSum", _doubles(n, x), [1]), "steps": steps}
+    for field, carried in state.items():
+        name = field.removesuffix("_remainder")
+        sums[name] = n("Add", sums[name], _doubles(n, carried))
+    exact = n("Div", sums["total"], sums["steps"]) if pool.form == "mean" else sums["total"]
+    result = n.floats(exact)
+    if state:
+        state = {name: n.floats(y) for name, y in sums.items()}
+        state |= {f"{name}_remainder": _remainder(n, y) for name, y in sums.items()}
+    return [result], state
 
 
 def real_steps(n: Nodes, x: Name, mask: Name | None = None) -> Name:

@@ -1,7 +1,7 @@
 """A recurrent operation: ONNX's fused operator where that fits, and else a Scan over its steps."""
 
-import functools
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -9,10 +9,9 @@ from onnx import helper
 
 from compressproj.export.onnx import GUARDED, formulas
 from compressproj.export.onnx.nodes import Name, Nodes
+from compressproj.export.onnx.operations import FAR, State, real_steps, written_with_state
 from compressproj.program.matrices import Stages
-from compressproj.program.operations import Recurrent
-
-_FAR = 2**62
+from compressproj.program.operations import LINEAR, Multiply, Operation, Program, Recurrent
 
 # The operator for each cell, and the places of its gates among Keras'.
 _FUSED = {
@@ -23,7 +22,32 @@ _FUSED = {
 }
 
 
-def fits_fused(cell: Recurrent) -> bool:
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _FusedCell(Recurrent):
+    """A cell for a fused operator, which itself multiplies its first input by the `kernel`."""
+
+    kernel: Stages
+
+
+def with_fused_cells(program: Program) -> Program:
+    """The program in which each cell that fits a fused operator has absorbed its input product."""
+    products = {
+        operation.results[0]: operation
+        for operation in program.operations
+        if isinstance(operation, Multiply) and operation.function == LINEAR
+    }
+    operations: list[Operation] = []
+    for operation in program.operations:
+        if isinstance(operation, Recurrent) and _fits_fused(operation):
+            product = products[operation.inputs[0]]
+            operations.remove(product)
+            operation = _FusedCell(**vars(operation), kernel=product.stages)
+            operation.inputs = [*product.inputs, *operation.inputs[1:]]
+        operations.append(operation)
+    return dataclasses.replace(program, operations=operations)
+
+
+def _fits_fused(cell: Recurrent) -> bool:
     """The fused operators take lengths, and no mask with gaps in it."""
     extras = cell.masked or cell.cap or cell.zoneout or cell.gain.size
     projects = cell.second is not None and cell.cell != "reset_first_gru"
@@ -31,56 +55,69 @@ def fits_fused(cell: Recurrent) -> bool:
     return cell.cell in _FUSED and plain and not extras and not projects
 
 
-def resumed(
-    n: Nodes, cell: Recurrent, initial: Sequence[Name], state: Sequence[Name]
-) -> list[Name]:
+@written_with_state.register
+def _(cell: Recurrent, n: Nodes, inputs: Sequence[Name], state: State) -> tuple[list[Name], State]:
+    sequences, initial = inputs[: 1 + cell.masked], inputs[1 + cell.masked :]
+    start = _resumed(n, cell, initial, state) if "seen" in state else initial or [*state.values()]
+    outputs, *final = _never_empty(n, cell, sequences, start)
+    next_state = dict(zip(state, final, strict=False))
+    if "seen" in state:
+        steps = n.floats(real_steps(n, *sequences))
+        next_state["seen"] = n("Max", state["seen"], n("Min", steps, 1.0))
+    return [outputs, *final], next_state
+
+
+def _resumed(n: Nodes, cell: Recurrent, initial: Sequence[Name], state: State) -> list[Name]:
     """What a chunk starts from: the stream's `state`, or where that is all zeros the `initial`."""
-    begun = n.flags(n("ReduceL1", n.joined(state, 2), [2]))
-    fields = [n("Where", begun, own, given) for own, given in zip(state[:-1], initial, strict=True)]
-    return [*fields, state[-1]] if cell.masked else fields
-
-
-def fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Name]) -> list[Name]:
-    """`x` is what the input `kernel` multiplies. With no `state`, the cell starts from zeros."""
-    return _never_empty(n, cell, [x], state, lambda xs, old: _fused(n, cell, xs[0], kernel, old))
-
-
-def scanned(
-    n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
-) -> list[Name]:
-    """`sequences` are the product with the input kernel, and any mask."""
-    return _never_empty(n, cell, sequences, state, functools.partial(_scanned, n, cell))
+    begun = n.flags(n("ReduceL1", n.joined(list(state.values()), 2), [2]))
+    carried = [field for name, field in state.items() if name != "seen"]
+    fields = [n("Where", begun, own, given) for own, given in zip(carried, initial, strict=True)]
+    return [*fields, state["seen"]] if cell.masked else fields
 
 
 def _never_empty(
-    n: Nodes,
-    cell: Recurrent,
-    sequences: Sequence[Name],
-    state: Sequence[Name],
-    loop: Callable[[Sequence[Name], Sequence[Name]], list[Name]],
+    n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
 ) -> list[Name]:
-    """ONNX Runtime's loops end the process on an empty batch or sequence.
+    """The cell's outputs and its final state. With no `state`, the cell starts from zeros.
 
-    So such a one is padded to one example or step, and what the `loop` makes of that is dropped.
+    ONNX Runtime's loops end the process on an empty batch or sequence. So such an input is padded
+    to one example or step, and what the loop makes of the padding is dropped.
     """
     if not GUARDED.get():
-        return loop(sequences, state)
+        return _loop(n, cell, sequences, state)
     shape = n("Shape", sequences[0], end=2)
     empty = n("Equal", shape, 0)
     # These are for all axes, since ONNX Runtime misreads a Pad with `axes` behind a Transpose.
     pads = n.joined([[0, 0, 0], n("Cast", empty, to=onnx.TensorProto.INT64), [0]], 0)
-    outputs, *final = loop(
+    outputs, *final = _loop(
+        n,
+        cell,
         [n("Pad", x, pads) for x in sequences],
         [n("Pad", field, n("Mul", pads, [0, 0, 0, 1, 0, 0])) for field in state],
     )
-    first = [*state, *(n.zeros(sequences[0], width) for width in cell.state_sizes[len(state) :])]
+    first = _with_zeros(n, state, list(cell.state.values()), sequences[0])
     no_steps = n.part(empty, 1, 2)
     # An empty batch broadcasts with the one example of padding to an empty batch.
     final = [n("Where", no_steps, old, new) for old, new in zip(first, final, strict=False)]
     return [n("Slice", outputs, [0, 0], shape, [0, 1]), *final]
 
 
-def _fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[Name]) -> list[Name]:
+def _with_zeros(
+    n: Nodes, state: Sequence[Name], widths: Sequence[int], batch_like: Name
+) -> list[Name]:
+    """A field for each of the `widths`: those of `state`, and then zeros."""
+    return [*state, *(n.zeros(batch_like, width) for width in widths[len(state) :])]
+
+
+def _loop(
+    n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
+) -> list[Name]:
+    if isinstance(cell, _FusedCell):
+        return _fused(n, cell, sequences[0], state)
+    return _scanned(n, cell, sequences, state)
+
+
+def _fused(n: Nodes, cell: _FusedCell, x: Name, state: Sequence[Name]) -> list[Name]:
     (kind, order), units = _FUSED[cell.cell], cell.units
     recurrent, bias = cell.recurrent.in_full(), np.zeros((2, len(order) * units))
     if cell.second:
@@ -89,38 +126,39 @@ def _fused(n: Nodes, cell: Recurrent, x: Name, kernel: Stages, state: Sequence[N
     if cell.cell == "gru":
         bias[1, -units:] = cell.bias[-units:]
     columns = np.arange(len(order) * units).reshape(-1, units)[order].ravel()
-    weights = [matrix[:, columns].T[None] for matrix in (kernel.in_full(), recurrent)]
+    weights = [matrix[:, columns].T[None] for matrix in (cell.kernel.in_full(), recurrent)]
     outputs, *final = n.several(
         len(cell.results),
         kind,
         _time_first(n, x),
         *weights,
         bias[:, columns].reshape(1, -1),
-        *[""] * bool(state),
+        *([""] if state else []),  # The lengths of the sequences are left out.
         *(_time_first(n, field) for field in state),
         hidden_size=units,
         activations=[name.capitalize() for name in _activations(cell)],
         direction="reverse" if cell.reverse else "forward",
-        **({"linear_before_reset": int(cell.cell == "gru")} if kind == "GRU" else {}),
+        linear_before_reset=int(cell.cell == "gru") if kind == "GRU" else None,
     )
     outputs = _time_first(n, n("Squeeze", outputs, [1]))
-    outputs = n.part(outputs, -1, -_FAR, 1, -1) if cell.reverse else outputs  # As computed.
+    outputs = n.part(outputs, -1, -FAR, 1, -1) if cell.reverse else outputs  # As computed.
     final = [_time_first(n, field) for field in final]
     if not GUARDED.get():
         return [outputs, *final]
     # The operators clip a NaN away. `spoilt` is 0 until the step that reads one, and then NaN.
-    sizes = n("ReduceL1", n.part(x, -1, -_FAR, 1, -1) if cell.reverse else x, [2])
+    sizes = n("ReduceL1", n.part(x, -1, -FAR, 1, -1) if cell.reverse else x, [2])
     sizes = n("Add", sizes, n("ReduceL1", state[0], [2])) if state else sizes
     spoilt = n("Min", n("CumSum", sizes, 1), 0.0)
-    last = n.part(spoilt, -1, _FAR, 1)
+    last = n.part(spoilt, -1, FAR, 1)
     return [n("Add", outputs, spoilt), *(n("Add", field, last) for field in final)]
 
 
 def _scanned(
     n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
 ) -> list[Name]:
-    widths = cell.state_sizes[: len(cell.results) - 1 + cell.masked]
-    state = [*state, *(n.zeros(sequences[0], width) for width in widths[len(state) :])]
+    # The loop needs `seen` only to give zeros for the masked steps before the first real one.
+    widths = [width for name, width in cell.state.items() if name != "seen" or cell.masked]
+    state = _with_zeros(n, state, widths, sequences[0])
     body = Nodes(n)
     old, now = [body.new_name("state") for _ in state], [body.new_name("step") for _ in sequences]
     x, *mask = (body("Unsqueeze", each, [1]) for each in now)
@@ -134,7 +172,7 @@ def _scanned(
         real = body.flags(mask[0])
         new = [body("Where", real, b, a) for a, b in zip(fields, new, strict=True)]
         output = body("Where", real, new[0], 0.0) if cell.zero_masked else new[0]
-    if len(old) > len(fields):  # The last field says whether a step has been seen.
+    if len(old) > len(fields):  # The last field is `seen`.
         new.append(body("Max", old[-1], body.floats(body.flags(mask[0]))))
         output = body("Where", body.flags(new[-1]), output, 0.0)
     results = [*(body("Identity", field) for field in new), body("Squeeze", output, [1])]
@@ -182,12 +220,12 @@ def _step(n: Nodes, cell: Recurrent, x: Name, state: Sequence[Name]) -> list[Nam
     if cell.cell in ("gru", "reset_first_gru"):
         z, r = opened(0), opened(1)
         if cell.second:
-            term = n.part(formulas.multiplied(n, n("Mul", r, h), units, cell.second), -units, _FAR)
+            term = n.part(formulas.multiplied(n, n("Mul", r, h), units, cell.second), -units, FAR)
         else:
             term = n("Mul", r, n("Add", gate(product, 2), cell.bias[width:]))
         g = formulas.applied(n, cell.update, n("Add", gate(x, 2), term))
         return [n("Add", n("Mul", z, h), n("Mul", n("Sub", 1.0, z), g))]
-    first = int(cell.cell == "lstm")  # It is the place of the forget gate.
+    first = int(cell.cell == "lstm")  # The place of the forget gate.
     f = opened(first)
     g = formulas.applied(n, cell.update, n("Add", gate(x, first + 1), gate(product, first + 1)))
     c = n("Add", n("Mul", f, state[1]), n("Mul", opened(0) if first else n("Sub", 1.0, f), g))
@@ -199,7 +237,8 @@ def _step(n: Nodes, cell: Recurrent, x: Name, state: Sequence[Name]) -> list[Nam
 def _activations(cell: Recurrent) -> list[str]:
     if cell.cell == "elman":
         return [cell.update.name]
-    return [cell.gate.name, cell.update.name, *[cell.squash.name] * (len(cell.results) == 3)]
+    names = [cell.gate.name, cell.update.name]
+    return [*names, cell.squash.name] if "lstm" in cell.cell else names
 
 
 def _time_first(n: Nodes, x: Name) -> Name:

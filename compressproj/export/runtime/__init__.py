@@ -1,1 +1,1 @@
-"""The export for the runtime of compressproj."""
+"""The export for compressproj's own runtime: its format, its int8, and running its file."""

@@ -38,7 +38,7 @@ def content_of(model: Layer, format: str, **options: Any) -> bytes:
 
 
 class RuntimeFile:
-    """`content` was exported from `model`."""
+    """The bytes that were exported from `model`, and the same `loaded` in the runtime."""
 
     def __init__(self, model: Layer, content: bytes, is_int8: bool) -> None:
         import compressproj_runtime
@@ -95,7 +95,8 @@ class Shipped(keras.Model):
         self.__dict__.update(twin=twin, run=run)  # Keras must not track them.
         self.has_run, self._offset = False, 0.0
         self.built, self.supports_jit, self.supports_masking = True, False, True
-        if compiled is not None and getattr(compiled, "compiled", False):
+        if isinstance(compiled, keras.Model) and compiled.compiled:
+            # Keras matches losses to outputs by this attribute, where a model has it.
             self.output_names = getattr(compiled, "output_names", None)
             tracking.compile_like(self, compiled, metrics=True)
             # Keras' loss includes the penalties on weights. All files get those of `compiled`.
@@ -133,7 +134,8 @@ class Shipped(keras.Model):
             return [y.astype(own.dtype.as_numpy_dtype) for y, own in pairs]
 
         found = tf.numpy_function(flat_run, keras.tree.flatten(inputs), [y.dtype for y in flat])
-        for y, own in zip(found := keras.tree.flatten(found), flat, strict=True):
+        found = keras.tree.flatten(found)
+        for y, own in zip(found, flat, strict=True):
             y.set_shape(own.shape)
             symbolic.with_mask(y, symbolic.mask_of(own))
         return keras.tree.pack_sequence_as(like, found)

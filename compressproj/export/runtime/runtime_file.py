@@ -9,7 +9,7 @@ import numpy as np
 from compressproj.core.nests import Nest
 from compressproj.export.formats import Request, first_stateful
 from compressproj.export.program_format import ProgramFormat
-from compressproj.export.runtime import runtime_int8
+from compressproj.export.runtime import int8_choice
 from compressproj.models import signatures
 from compressproj.program import file
 from compressproj.program.operations import Program
@@ -18,7 +18,7 @@ _MADE_UP_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 
 
 class Runtime(ProgramFormat):
-    NAME, SUFFIX = "runtime", ".cprt"
+    NAME = "runtime"
     FOLDS_TABLES = QUANTIZES = True
 
     def __init__(self, request: Request) -> None:
@@ -27,7 +27,7 @@ class Runtime(ProgramFormat):
             self.require_stream()
 
     def input_names(self) -> list[str]:
-        """Keras' own, where the model has named inputs."""
+        """The names that the user gave the model's inputs, if there are any."""
         declared = signatures.declared_inputs(self.request.model)
         is_sequential = isinstance(self.request.model, keras.Sequential)
         if declared is None or (is_sequential and _MADE_UP_NAME.fullmatch(declared.name)):
@@ -48,7 +48,7 @@ class Runtime(ProgramFormat):
         return keras.tree.flatten(model(keras.tree.pack_sequence_as(self.graph.inputs, inputs)))
 
     def in_int8(self) -> bytes:
-        return self.content(runtime_int8.quantized(self.program, self.request))
+        return self.content(int8_choice.quantized(self.program, self.request))
 
 
 def _numbered(nest: Nest) -> Nest:

@@ -7,17 +7,27 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from compressproj.compat import tracing
 from compressproj.core import files
-from compressproj.export import storage
-from compressproj.export.traced.served_format import ServedFormat
+from compressproj.core.theta import Arrays
+from compressproj.export.traced.format import ServedFormat
 from compressproj.export.traced.serving import Signature
+from compressproj.structures import Clustered, Structure
+from compressproj.structures.matrices import Held
 
 _MAIN_FILE = "saved_model.pb"
 
 
 class SavedModel(ServedFormat):
     NAME = "saved_model"
-    stored = staticmethod(storage.for_saved_model)
+
+    @staticmethod
+    def stored(matrix: Held) -> tuple[Structure, Arrays]:
+        """A SavedModel stores variables as they are, so codes get a narrower type."""
+        structure, theta = matrix.structure, tracing.arrays(matrix.theta)
+        if type(structure) is Clustered:
+            structure = structure.with_narrow_codes()
+        return structure, theta
 
     @staticmethod
     def may_replace(path: Path) -> bool:

@@ -10,7 +10,8 @@ from keras.layers import Layer
 
 from compressproj.compat import tracing, tracking
 from compressproj.core.nests import Nest
-from compressproj.export.streaming import Stream, chunk_specs
+from compressproj.export.formats import by_name, chunk_specs
+from compressproj.export.traced.streaming import Stream
 from compressproj.models.graph import Graph
 
 # An export's signature takes its inputs by name, and gives its outputs by name.
@@ -93,12 +94,6 @@ class ServedStream(Served):
         module = super()._module()
         module.state_size = tf.Variable(self._state_size, trainable=False)
         return module
-
-
-def by_name(nest: Nest, name: str) -> dict[str, Nest]:
-    """Each leaf under `name`, with its key or position added if it is not the only one."""
-    leaves = keras.tree.flatten_with_path(nest)
-    return {"_".join([name, *map(str, path if len(leaves) > 1 else ())]): x for path, x in leaves}
 
 
 def _named_specs(specs: Nest, name: str) -> Nest:

@@ -1,6 +1,7 @@
 """The export to TFLite. The file is run in each interpreter that is installed."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -15,21 +16,48 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.backend.einsum import Product
+from compressproj.compat import formats, tracing
 from compressproj.core import files, nests
-from compressproj.export import int8_error, storage
-from compressproj.export.traced import raw_readers
-from compressproj.export.traced.served_format import ServedFormat
+from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays, Theta
+from compressproj.export import int8_error, raw_readers
+from compressproj.export.traced.format import ServedFormat
 from compressproj.models import tree
 from compressproj.models.batches import Batches
 from compressproj.models.nodes import Value
+from compressproj.structures import BlockSparse, Dense, Structure
+from compressproj.structures.matrices import Held
+from compressproj.structures.stages.codebook import CodebookStage
+from compressproj.structures.stages.sparse import SparseStage
 
 _FEWEST_ROUNDED = 1024  # The converter leaves a tensor of fewer weights in floats.
 
 
 class TFLite(ServedFormat):
-    NAME, SUFFIX = "tflite", ".tflite"
+    NAME = "tflite"
     QUANTIZES = True
-    stored = staticmethod(storage.for_tflite)
+
+    @staticmethod
+    def stored(matrix: Held) -> tuple[Structure, Arrays]:
+        """A codebook is written out, and a sparse matrix becomes a constant with zeros in it."""
+        stage = matrix.only_stage()
+        if isinstance(stage, CodebookStage):
+            warnings.warn(
+                f"TFLite has no codebooks, so it stores each weight of {matrix.structure} in "
+                "full; use quantize='int8' to make it smaller.",
+                stacklevel=1,
+            )
+            stage = stage.looked_up()
+            if not isinstance(stage, SparseStage):
+                return Dense(), tracing.arrays({"w": stage.matrix})
+        if isinstance(stage, SparseStage):
+            sparse = BlockSparse.keeping(stage.values.shape[0], stage.grid)
+            constant = _SparseConstant(
+                sparse.sparsity, sparse.block, matrix=np.asarray(stage.matrix())
+            )
+            return constant, tracing.arrays(stage.theta())
+        return matrix.structure, tracing.arrays(matrix.theta)
 
     def write(self, path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -98,7 +126,7 @@ class TFLite(ServedFormat):
         return content(int8, False)
 
     def _harm(self, in_floats: bytes, in_int8: bytes, allowed: float) -> str | None:
-        """What rounding does to the outputs on the sample, or else what the weights let us fear."""
+        """How int8 harms the outputs on the sample, or without one may harm them, if it does."""
         request = self.request
         if request.sample is not None:
             pieces = self._pieces(request.sample)
@@ -131,10 +159,10 @@ class TFLite(ServedFormat):
 
     def _may_be_sparse(self, int8: bool) -> bool:
         blocks = {
-            f"{path}/{name}": block
+            f"{path}/{name}": stage.grid.block
             for path, layer in self.graph.layers
             for name, held in tree.structured_matrices(layer).items()
-            if (block := storage.sparse_block(held))
+            if isinstance(stage := held.only_stage(), SparseStage)
         }
         # TFLite writes other sparse int8 tensors too, but its interpreter then refuses the file.
         unfit = [name for name, block in blocks.items() if int8 and block[0] % 16]
@@ -147,12 +175,45 @@ class TFLite(ServedFormat):
         return bool(blocks and not unfit)
 
 
+@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class _SparseConstant(BlockSparse):
+    """Multiplies by a constant with zeros in it, which TFLite's converter stores as sparse."""
+
+    matrix: np.ndarray
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<{BlockSparse(self.sparsity, self.block)} as a constant>"
+
+    def product(self, theta: Theta, shape: Shape, path: str, transposed: bool = False) -> Product:
+        matrix = self.matrix.T if transposed else self.matrix
+
+        # TFLite's sparse kernels read the inputs in runs, and go wrong if the last is partial.
+        missing = -len(matrix) % (4 if self.block[0] % 16 else 16)
+        # The padding meets zeros in x. Zeros inside a kept block would hide it from the converter.
+        whole_blocks = self.block[0] > 1 and not transposed
+        padded = np.pad(matrix, [(0, missing), (0, 0)], "edge" if whole_blocks else "constant")
+
+        def product(x: tf.Tensor) -> tf.Tensor:
+            rows = tf.reshape(x, [-1, len(matrix)])
+            rows = tf.pad(rows, [(0, 0), (0, missing)]) if missing else rows
+            y = rows @ tf.cast(padded, x.dtype)
+            y = tf.reshape(y, tf.concat([tf.shape(x)[:-1], matrix.shape[1:]], 0))
+            y.set_shape([*x.shape[:-1], matrix.shape[1]])
+            return y
+
+        return product
+
+
 def converted(folder: str, *, int8: bool = False, sparse: bool = False) -> bytes:
     converter = tf.lite.TFLiteConverter.from_saved_model(folder)
-    converter.optimizations = [tf.lite.Optimize.DEFAULT] * int8
-    converter.optimizations += [tf.lite.Optimize.EXPERIMENTAL_SPARSITY] * sparse
-    # TensorFlow's interpreter reads only one scale of a sparse matrix, and says nothing.
-    converter._experimental_disable_per_channel_quantization_for_dense_layers = int8 and sparse
+    converter.optimizations = [tf.lite.Optimize.DEFAULT] if int8 else []
+    if sparse:
+        converter.optimizations.append(tf.lite.Optimize.EXPERIMENTAL_SPARSITY)
+    if int8 and sparse:
+        # TensorFlow's interpreter reads only one scale of a sparse matrix, and says nothing.
+        formats.use_one_scale_for_each_matrix(converter)
     with _quiet():
         return converter.convert()
 

@@ -8,8 +8,8 @@ from keras import layers, ops
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.export import streaming
-from compressproj.export.traced import tflite
+from compressproj.export import formats
+from compressproj.export.traced import streaming, tflite
 from compressproj.models import signatures
 from compressproj.models.graph import Graph
 from tests.helpers import assert_close, normal
@@ -40,7 +40,7 @@ def model_of(*stack):
 
 
 def stream_of(model):
-    specs = streaming.chunk_specs(signatures.input_specs(model))
+    specs = formats.chunk_specs(signatures.input_specs(model))
     return streaming.Stream(Graph.of(model, specs, streaming=True))
 
 

@@ -20,7 +20,7 @@ from compressproj.program.operations import Program
 from compressproj.program.quantizing import Candidate, Quantizer
 from compressproj.program.ranges import Range
 
-Some = tuple[Candidate, ...]
+Candidates = tuple[Candidate, ...]
 
 
 def quantized(program: Program, request: Request) -> Program:
@@ -44,7 +44,7 @@ def quantized(program: Program, request: Request) -> Program:
     spreads = _spreads(program, free, examples) if examples else {}
     for each in free:
         if (spread := spreads.get(each)) and spread.squares.any():
-            each.even_out(spread.mean, np.sqrt(spread.variance))
+            each.equalize(spread.mean, np.sqrt(spread.variance))
         elif each.range != Range.BOUNDED and tolerance < math.inf:
             reasons[each] = _unbounded(request, can_run)
     chosen = tuple(each for each in free if each.saves and each not in reasons)
@@ -54,7 +54,7 @@ def quantized(program: Program, request: Request) -> Program:
         pieces = examples or _made_up(request, exact)
 
         @functools.cache
-        def error(some: Some) -> float:
+        def error(some: Candidates) -> float:
             rounded = _opened(quantizer.program(trained + some))
             return int8_error.error(pieces, exact, rounded, centred=bool(examples))
 
@@ -79,6 +79,7 @@ def _can_run() -> bool:
 
 
 def _unbounded(request: Request, can_run: bool) -> str:
+    """Why a matrix whose inputs were not measured stays in floats."""
     start = "nothing in the model bounds its inputs"
     if not can_run:
         return f"{start}, and no sample can be measured until compressproj_runtime is compiled."
@@ -131,7 +132,7 @@ def _made_up(request: Request, exact: Run) -> list[tuple[int, Arrays]]:
 def _spreads(
     program: Program, candidates: Iterable[Candidate], examples: Examples
 ) -> dict[Candidate, Spread]:
-    """Of the rows that each matrix multiplies. A copy of the program has those for its outputs."""
+    """The spread of each matrix's inputs, from a copy of the program that outputs those inputs."""
     operations, readers = list(program.operations), []
     ports: list[op.Port] = []
     for candidate in candidates:
@@ -156,9 +157,9 @@ def _spreads(
 
 
 def _too_lossy_in_all(
-    candidates: Some, error: Callable[[Some], float], tolerance: float
+    candidates: Candidates, error: Callable[[Candidates], float], tolerance: float
 ) -> dict[Candidate, float]:
-    """Those past the tolerance, and the next worst until the rest together are within twice it."""
+    """The matrices past the tolerance, and the next worst until the rest are within twice it."""
     limit = tolerance
     while True:
         lossy = _too_lossy(candidates, error, limit)
@@ -168,9 +169,9 @@ def _too_lossy_in_all(
 
 
 def _too_lossy(
-    candidates: Some, error: Callable[[Some], float], limit: float
+    candidates: Candidates, error: Callable[[Candidates], float], limit: float
 ) -> dict[Candidate, float]:
-    """Those whose rounding alone gives an `error` past the limit, each with that error.
+    """The matrices whose rounding alone gives an `error` past the limit, each with that error.
 
     The errors of rounding add up. So a group that passes as a whole is not looked into, and a
     large model with few such matrices takes few runs.

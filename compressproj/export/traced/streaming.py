@@ -12,6 +12,7 @@ import tensorflow as tf
 from compressproj.compat import tracking
 from compressproj.core import nests
 from compressproj.core.nests import Nest
+from compressproj.export.formats import cannot_stream
 from compressproj.models import signatures
 from compressproj.models.graph import Graph
 from compressproj.models.nodes import LayerNode, Node, Value
@@ -20,21 +21,6 @@ from compressproj.models.recording import Call, CallError, replacing_calls
 # A model is tried on 23 steps, in the chunks between these. The last is short, since a maximum over
 # time would often lie in a long one.
 _CUTS = (0, 7, 8, 22, 23)
-_map = keras.tree.map_structure
-
-
-def chunk_specs(specs: Nest, steps: int | None = None) -> Nest:
-    """The specs of a model's inputs, with that number of steps, or with any."""
-    if any(spec.shape.rank < 2 for spec in keras.tree.flatten(specs)):
-        raise ValueError(f"Streaming needs inputs of [batch, time, ...], got {specs}.")
-    return _map(lambda s: tf.TensorSpec([s.shape[0], steps, *s.shape[2:]], s.dtype), specs)
-
-
-def refusal(path: str, cause: Exception | str) -> ValueError:
-    return ValueError(
-        f"{path} cannot stream: {' '.join(str(cause).split())[:200]}. Use causal convolutions of "
-        "stride 1 and forward recurrent layers, or export without streaming."
-    )
 
 
 class Stream:
@@ -90,18 +76,20 @@ class Stream:
         parts = [tf.zeros([batch, size]) for size in self._graph.state_sizes]
         whole = self._record(sequence, list(parts))
         for begin, end in itertools.pairwise(_CUTS):
-            chunk = _map(lambda x, steps=np.s_[:, begin:end]: x[steps], sequence)
+            chunk = keras.tree.map_structure(
+                lambda x, steps=np.s_[:, begin:end]: x[steps], sequence
+            )
             agree = functools.partial(_agree, begin=begin, end=end)
             if path := self._first_difference(whole, self._record(chunk, parts), agree):
                 cause = "it reads steps that it does not carry" if begin else "it looks ahead"
-                raise refusal(path, cause)
+                raise cannot_stream(path, cause)
 
     def _record(self, chunk: Nest, parts: list[tf.Tensor]) -> dict[Node, list[Call]]:
         try:
             with self._carrying(parts):
                 return self._graph.record(chunk)
         except CallError as error:
-            raise refusal(self._paths[id(error.layer)], error.cause) from None
+            raise cannot_stream(self._paths[id(error.layer)], error.cause) from None
 
     def _first_difference(
         self,

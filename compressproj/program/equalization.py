@@ -14,22 +14,23 @@ import numpy as np
 # fade with the signal, and then its mean would drown what is left.
 _CLEAR = 3
 _LEAST_EFFECT = 0.25  # An input that is calm in the sample gets room for this share of a usual one.
-_WORTH = 2  # Evening out takes time on each call, so it must divide the error by this.
+_WORTH = 2  # Equalization takes time on each call, so it must divide the error by this.
 _UNLIKE = 4  # Raw inputs whose factors are so far apart are in different units.
 
 
-class Evening(NamedTuple):
+class Equalization(NamedTuple):
     centre: np.ndarray
     factor: np.ndarray
 
 
-def evening(
+def equalization(
     mean: np.ndarray, deviation: np.ndarray, weight: np.ndarray, raw: bool, may_scale: bool
-) -> Evening | None:
-    """None where it is not worth its time. `weight` is the largest magnitude of each input's.
+) -> Equalization | None:
+    """The centre and the factor of each input, or None if they are not worth their time.
 
-    Raw inputs that are unlike are evened out even if the sample gains little, since a signal that
-    is loud in the sample may be quiet later, beside an input that is not.
+    `weight` has, for each input, the largest magnitude among its weights. Raw inputs of unlike
+    sizes are equalized even if the sample gains little, since a signal that is loud in the sample
+    may be quiet later, beside an input that is not.
     """
     centre = np.where(np.abs(mean) > _CLEAR * deviation, mean, 0).astype(np.float32)
     level, used = np.hypot(deviation, mean - centre), weight > 0
@@ -42,7 +43,7 @@ def evening(
     after = _error(level * factor, weight[used] / factor[used])
     unlike = centre.any() or factor.max() > _UNLIKE * factor[used].min()
     if before > _WORTH * after or (raw and unlike):
-        return Evening(centre, factor.astype(np.float32))
+        return Equalization(centre, factor.astype(np.float32))
     return None
 
 

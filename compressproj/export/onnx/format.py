@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from compressproj.export import streaming
-from compressproj.export.formats import Request, require_stateless
+from compressproj.export.formats import Request, by_name, chunk_specs, require_stateless
 from compressproj.export.program_format import ProgramFormat
-from compressproj.export.traced.serving import by_name
 from compressproj.models import checking
 from compressproj.program.operations import Program
 
 
 class Onnx(ProgramFormat):
-    NAME, SUFFIX = "onnx", ".onnx"
+    NAME = "onnx"
     FOLDS_TABLES = False  # The fused operators take the input kernel themselves.
 
     def __init__(self, request: Request) -> None:
@@ -24,7 +22,7 @@ class Onnx(ProgramFormat):
                 "format='onnx' needs the package onnx; install compressproj with the extra 'onnx'."
             )
         if request.streaming:
-            streaming.chunk_specs(request.specs)  # It refuses inputs that have no steps.
+            chunk_specs(request.specs)  # It refuses inputs that have no steps.
         super().__init__(request)
         if request.streaming:
             self.require_stream()
@@ -35,12 +33,10 @@ class Onnx(ProgramFormat):
         return list(by_name(self.graph.inputs, "chunk" if self.request.streaming else "input"))
 
     def content(self, program: Program) -> bytes:
-        from compressproj.export.onnx import writing
+        from compressproj.export.onnx import writer
 
-        try:
-            return writing.content(program, self.request.streaming and program is self.program)
-        except writing.NotInOnnx as fault:
-            raise self.refusal(fault.name, self.graph.model, fault.reason) from None
+        with self.refusing_unsupported():
+            return writer.content(program, self.request.streaming and program is self.program)
 
     def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         try:
@@ -56,7 +52,7 @@ class Onnx(ProgramFormat):
             raise ValueError(checking.one_line(error)) from None
 
     def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """A stream gets the sequences in two chunks."""
+        """The outputs on whole sequences. A file that streams gets those in two chunks."""
         state = {given.name: given for given in session.get_inputs()}.get("state")
         if state is None:
             return session.run(None, dict(zip(self.input_names(), inputs, strict=True)))

@@ -10,8 +10,7 @@ from typing import NoReturn
 import keras
 import tensorflow as tf
 
-from compressproj.export.formats import Format, Request, require_stateless
-from compressproj.export.streaming import chunk_specs
+from compressproj.export.formats import Format, Request, chunk_specs, require_stateless
 from compressproj.export.traced.serving import Served, ServedStream, Signature
 from compressproj.layers import StructuredLayer
 from compressproj.models import checking, comparing
@@ -21,6 +20,8 @@ from compressproj.models.recording import Call
 
 class ServedFormat(Format):
     """An export of `graph`, through the function `served`. It must give the `answers`."""
+
+    UNROLLS = True
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -81,7 +82,7 @@ class ServedFormat(Format):
         """On three chunks, and on the length that the model declares if chunks can fill that."""
         request, steps = self.request, self.request.steps or 1
         declared = keras.tree.flatten(request.specs)[0].shape[1] or 0
-        lengths = [3 * steps, *[declared] * (declared > 0 and declared % steps == 0)]
+        lengths = [3 * steps, declared] if declared and declared % steps == 0 else [3 * steps]
         shapes = [chunk_specs(request.specs, length) for length in dict.fromkeys(lengths)]
         return [answer for specs in shapes for answer in request.answers(specs)]
 

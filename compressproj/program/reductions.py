@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from compressproj.program import operations as op
-from compressproj.program.tensors import Tensor, Unsupported, combine
+from compressproj.program.builder import Tensor, Unsupported, combine
 
 Axes = int | Sequence[int] | None
 

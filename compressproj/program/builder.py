@@ -1,4 +1,4 @@
-"""The tensors that the rules work on. To compute with one appends operations to a program."""
+"""Builds a program. Computing with a `Tensor` appends operations to that tensor's `Builder`."""
 
 import dataclasses
 import math
@@ -15,7 +15,16 @@ MOST_WIDTH = 2**24  # The runtime's limit. Up to it, a float holds every whole n
 
 
 class Unsupported(Exception):
-    """A rule cannot lower its layer. The message is a clause such as "it pads the batch"."""
+    """A layer cannot become part of a program, or a program cannot be written in some format.
+
+    `reason` is a clause such as "it pads the batch". `path` names the layer, once that is known.
+    """
+
+    remedy: str | None = None  # What a user can do, if there is more to say than to replace it.
+
+    def __init__(self, reason: str, path: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.path = reason, path
 
 
 class Builder:
@@ -101,7 +110,7 @@ class Tensor:
         return self.changed(op.Gather(Selection(numbers.ravel())), numbers.shape)
 
     def as_sequence(self) -> "Tensor":
-        """The same, with the axis after the batch as the steps."""
+        """This tensor, with the axis after the batch as the steps."""
         if self.timed:
             return self
         if self.value.sequence or not self.features:
@@ -112,7 +121,7 @@ class Tensor:
         return Tensor(self.builder, value, tuple(features), True, steps, self.mask)
 
     def as_row(self) -> "Tensor":
-        """The same, with any steps among the features."""
+        """This tensor, with any steps among the features."""
         if not self.timed:
             return self
         if self.steps is None:
@@ -122,7 +131,7 @@ class Tensor:
         return Tensor(self.builder, value, (self.steps, *self.features), False, mask=self.mask)
 
     def with_last_axis(self) -> "Tensor":
-        """The same, where the last axis is one of features."""
+        """This tensor, in a form whose last axis is one of features."""
         if not self.features and not self.timed:
             raise Unsupported("it works across the batch")
         return self if self.features else self.as_row()
