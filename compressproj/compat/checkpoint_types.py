@@ -12,42 +12,35 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.checkpoint.checkpoint import _NameBasedRestoreCoordinator as ByName
-from tensorflow.python.ops import gen_io_ops, io_ops
-from tensorflow.python.training.py_checkpoint_reader import NewCheckpointReader
 
-from compressproj.compat import tracing
+from compressproj.compat import patching, tracing
 
-_stock_restore = gen_io_ops.restore_v2
 _HELD = (tf.int64, tf.uint32)
 
 
 @functools.cache
 def accept_int32() -> None:
-    io_ops.restore_v2 = gen_io_ops.restore_v2 = _restore
-    wrap_for_sessions(tf.compat.v1.train.Saver, "restore")
-    stock = ByName.globally_named_object_attributes
-
-    def saveables(self: ByName, trackable: object) -> Iterator[Any]:
-        """A restore by name asks the op for the dtype that it has noted for the file."""
-        for saveable in stock(self, trackable):
-            for spec in saveable.specs if self.dtype_map else ():
-                if _converts(self.dtype_map.get(spec.name), spec.dtype):
-                    self.dtype_map[spec.name] = spec.dtype
-            yield saveable
-
-    ByName.globally_named_object_attributes = saveables
+    by_name = patching.find("tensorflow.python.checkpoint.checkpoint:_NameBasedRestoreCoordinator")
+    patching.wrap(by_name, "globally_named_object_attributes", _saveables)
+    patching.wrap(patching.find("tensorflow.python.ops.gen_io_ops"), "restore_v2", _restore)
+    patching.wrap(patching.find("tensorflow.python.ops.io_ops"), "restore_v2", _restore)
+    patching.wrap(tf.compat.v1.train.Saver, "restore", restore_in_session)
 
 
-def wrap_for_sessions(owner: type, name: str) -> None:
-    """Wraps a method that restores a checkpoint in the session that is its first argument."""
-    stock: Callable[..., Any] = getattr(owner, name)
+def restore_in_session(
+    stock: Callable[..., Any], self: object, sess: Any, *arguments: Any, **named: Any
+) -> Any:
+    """Replaces a method that restores a checkpoint in the session that is its first argument."""
+    return stock(self, sess and _Feeding(sess), *arguments, **named)
 
-    @functools.wraps(stock)
-    def restore(self: object, sess: Any, *arguments: Any, **named: Any) -> Any:
-        return stock(self, sess and _Feeding(sess), *arguments, **named)
 
-    setattr(owner, name, restore)
+def _saveables(stock: Callable[..., Iterator[Any]], self: Any, trackable: object) -> Iterator[Any]:
+    """A restore by name asks the op for the dtype that it has noted for the file."""
+    for saveable in stock(self, trackable):
+        for spec in saveable.specs if self.dtype_map else ():
+            if _converts(self.dtype_map.get(spec.name), spec.dtype):
+                self.dtype_map[spec.name] = spec.dtype
+        yield saveable
 
 
 class _Feeding:
@@ -68,17 +61,19 @@ class _Feeding:
 
 
 def _outputs(op: tf.Operation, prefix: str) -> dict[tf.Tensor, Any]:
-    """Those of a restoring op, or none if it can read them itself."""
+    """The values to feed for the outputs of a restoring op; none if it can read them itself."""
     names, slices = map(tf.get_static_value, op.inputs[1:])
     dtypes = [output.dtype for output in op.outputs]
     if _as_stored(prefix, names, dtypes) == dtypes:
         return {}
+    restore = patching.find("tensorflow.python.ops.io_ops").restore_v2  # as it is wrapped here
     with tracing.eagerly():
-        values = [value.numpy() for value in _restore(prefix, names, slices, dtypes)]
+        values = [value.numpy() for value in restore(prefix, names, slices, dtypes)]
     return dict(zip(op.outputs, values, strict=True))
 
 
 def _restore(
+    stock: Callable[..., list[tf.Tensor]],
     prefix: Any,
     tensor_names: Any,
     shape_and_slices: Any,
@@ -86,7 +81,7 @@ def _restore(
     name: str | None = None,
 ) -> list[tf.Tensor]:
     stored = _as_stored(prefix, tensor_names, dtypes)
-    values = _stock_restore(prefix, tensor_names, shape_and_slices, stored, name)
+    values = stock(prefix, tensor_names, shape_and_slices, stored, name)
     each = zip(values, stored, dtypes, strict=True)
     return [value if read == wanted else tf.cast(value, wanted) for value, read, wanted in each]
 
@@ -96,8 +91,9 @@ def _as_stored(prefix: Any, names: Any, dtypes: Sequence[tf.DType]) -> list[tf.D
     prefix, names = map(tf.get_static_value, (prefix, names))
     if set(_HELD).isdisjoint(dtypes) or prefix is None or names is None:
         return list(dtypes)
+    reader = patching.find("tensorflow.python.training.py_checkpoint_reader:NewCheckpointReader")
     try:
-        found = NewCheckpointReader(prefix).get_variable_to_dtype_map()
+        found = reader(prefix).get_variable_to_dtype_map()
     except (tf.errors.OpError, TypeError):  # The op says what is wrong, if it fails too.
         return list(dtypes)
     pairs = zip((found.get(tf.compat.as_str(name)) for name in names), dtypes, strict=True)

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 # The releases whose internals the tests have seen, by the name under which each is imported.
-TESTED = {"keras": "3.16", "tensorflow": "2.22", "tf_keras": "2.21", "lingvo": "0.14.2"}
+TESTED = {"keras": "3.16", "tensorflow": "2.22", "tf_keras": "2.22", "lingvo": "0.14.2"}
 
 
 @functools.cache
@@ -21,7 +21,7 @@ def find(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
-        raise _missing(name.replace(":", "."), name.partition(".")[0]) from error
+        raise missing(name.replace(":", "."), name.partition(".")[0]) from error
 
 
 def require(owner: object, *names: str) -> None:
@@ -32,7 +32,7 @@ def require(owner: object, *names: str) -> None:
     for name in names:
         if not hasattr(owner, name):
             kind = owner if isinstance(owner, type | ModuleType) else type(owner)
-            raise _missing(f"{kind.__name__}.{name}", _package_of(kind))
+            raise missing(f"{kind.__name__}.{name}", _package_of(kind))
 
 
 def wrap(owner: type | ModuleType, name: str, replacement: Callable[..., Any]) -> None:
@@ -47,20 +47,27 @@ def wrap(owner: type | ModuleType, name: str, replacement: Callable[..., Any]) -
     setattr(owner, name, replaced)
 
 
+def missing(name: str, package: str) -> RuntimeError:
+    """The error for something that the installed release of `package` lacks."""
+    remedy = f"install {package} {TESTED[package]}, or " if package in TESTED else ""
+    return RuntimeError(
+        f"compressproj needs {name}, which {package} {version(package)} does not have; "
+        f"{remedy}upgrade compressproj."
+    )
+
+
+def version(package: str) -> str:
+    """The installed version of the package that is imported under this name."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:  # It may be installed as tensorflow-cpu.
+        others = importlib.metadata.packages_distributions().get(package)
+        return importlib.metadata.version(others[0]) if others else "of an unknown version"
+
+
 def _package_of(owner: type | ModuleType) -> str:
     """A user's class counts as a part of the library that it extends."""
     if isinstance(owner, ModuleType):
         return owner.__name__.partition(".")[0]
     packages = [base.__module__.partition(".")[0] for base in inspect.getmro(owner)]
     return next((package for package in packages if package in TESTED), packages[0])
-
-
-def _missing(name: str, package: str) -> RuntimeError:
-    # TensorFlow's distribution has other names too, such as tensorflow-cpu.
-    distributions = importlib.metadata.packages_distributions().get(package)
-    version = importlib.metadata.version(distributions[0]) if distributions else "as installed"
-    remedy = f"install {package} {TESTED[package]}, or " if package in TESTED else ""
-    return RuntimeError(
-        f"compressproj needs {name}, which {package} {version} does not have; "
-        f"{remedy}upgrade compressproj."
-    )

@@ -1,4 +1,4 @@
-"""The native path: C++ ops and their loader. Imports nothing else of the project."""
+"""The native path: C++ ops and their loader."""
 
 from compressproj.kernels.convolutions import convolution
 from compressproj.kernels.loader import load

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from compressproj.compat import tracing
 from compressproj.kernels import loader, operands
 from compressproj.kernels.operands import Operand
 
@@ -38,8 +39,8 @@ def _chain_gradient(x: tf.Tensor, dy: tf.Tensor, stages: Sequence[Operand]) -> t
 
 
 def wanted(op: tf.Operation, names: Sequence[str]) -> set[str]:
-    """Of the `names` of the op's inputs, those that need a gradient. Only an eager tape knows."""
-    skipped = getattr(op, "skip_input_indices", None) or ()
+    """Of the `names` of the op's inputs, those that need a gradient."""
+    skipped = tracing.skipped_inputs(op)
     return {name for place, name in enumerate(names) if place not in skipped}
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import paths
-from compressproj.compat import checkpoint_types, tracing
+from compressproj.compat import checkpoint_types, probes
+from compressproj.compat.weights import add_checkpointed_weight
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import (
     Arrays,
@@ -23,7 +24,7 @@ from compressproj.core.theta import (
     with_role,
 )
 from compressproj.core.values import former_defaults
-from compressproj.layers import initial, int8_weights, probes
+from compressproj.layers import initial, int8_weights
 from compressproj.layers.options import AsKerasHolds, Config, OnMatrix, WeightOptions
 from compressproj.structures.base import Structure, checked_variables
 from compressproj.structures.masked import Masked
@@ -354,14 +355,6 @@ class StructuredLayer(keras.layers.Layer):
             raise ValueError(
                 f"The {name} of {self.name!r} has the shape {expected}, got {tuple(value.shape)}."
             )
-
-
-def add_checkpointed_weight(layer: keras.layers.Layer, key: str, **options: Any) -> keras.Variable:
-    """`tf.train.Checkpoint` finds only what is an attribute, unless it is told of it."""
-    with tracing.creating_variables():
-        variable = layer.add_weight(**options)
-        layer._track_trackable(variable, key)
-    return variable
 
 
 def shared_config(

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from compressproj.backend.einsum import dense_product
+from compressproj.compat import symbolic
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import cast
 from compressproj.layers import watching
@@ -88,7 +89,7 @@ class EmbeddingLayer(AdaptableLayer):
         else:
             rows = self._rows(keras.ops.convert_to_tensor(inputs, sparse=False))
         if self.reversible and self.mask_zero:
-            rows._keras_mask = keras.ops.not_equal(inputs, 0)
+            return symbolic.with_mask(rows, keras.ops.not_equal(inputs, 0))
         return rows
 
     def compute_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor | None:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from compressproj.compat.weights import unlocked
 from compressproj.core.theta import Theta
 from compressproj.core.values import whole_number
 from compressproj.layers.base import StructuredLayer
@@ -63,11 +64,10 @@ class AdaptableLayer(StructuredLayer):
         regularizer = getattr(self, f"{self.MATRIX}_regularizer")
         *leading, last = self.keras_shape
         factors = {"a": ((*leading, rank), a_initializer), "b": ((rank, last), b_initializer)}
-        self._tracker.unlock()
-        for name, (shape, initializer) in factors.items():
-            options = WeightOptions.get(initializer, regularizer, None)
-            self.add_vector(f"lora_{self.MATRIX}_{name}", shape, options)
-        self._tracker.lock()
+        with unlocked(self):
+            for name, (shape, initializer) in factors.items():
+                options = WeightOptions.get(initializer, regularizer, None)
+                self.add_vector(f"lora_{self.MATRIX}_{name}", shape, options)
         self.set_trainable(self.MATRIX, False)
         self.lora_rank, self.lora_enabled = rank, True
         self.lora_alpha = rank if lora_alpha is None else lora_alpha

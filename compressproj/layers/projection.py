@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from compressproj.backend.einsum import dense_product
+from compressproj.compat import symbolic
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import TensorLike, Theta, cast
 from compressproj.core.values import whole_number
@@ -140,7 +141,7 @@ class ProjectionLayer(AdaptableLayer):
         if watching.is_watched(self):
             x = inputs.flat_values if isinstance(inputs, tf.RaggedTensor) else inputs
             x = keras.ops.convert_to_tensor(x, self.compute_dtype, sparse=False)
-            watching.show(self, "kernel", self.multiplied(x), getattr(inputs, "_keras_mask", None))
+            watching.show(self, "kernel", self.multiplied(x), symbolic.mask_of(inputs))
         return self.fprop(self.theta, inputs)
 
     def multiplied(self, x: tf.Tensor) -> tf.Tensor:

@@ -12,8 +12,7 @@ from lingvo.core import cluster_factory, gshard_layers, py_utils
 from lingvo.core.base_layer import BaseLayer
 from lingvo.core.hyperparams import Params
 
-from compressproj.compat import tracing
-from compressproj.core import checkpoints
+from compressproj.compat import checkpoints, tracing
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Tensors, Theta, Variable
 from compressproj.lingvo import initial

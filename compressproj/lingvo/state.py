@@ -7,6 +7,7 @@ import tensorflow as tf
 from lingvo.core import optimizer as optimizers
 from lingvo.core.base_layer import BaseLayer
 
+from compressproj.compat.optimizers import initial_accumulator
 from compressproj.lingvo.slots import ancestors, descendants
 from compressproj.training.optimizers import OptimizerSlot
 
@@ -34,7 +35,7 @@ def slots_of(optimizer: Optimizer, weight: tf.Variable) -> Iterator[OptimizerSlo
             f"The state of {type(optimizer).__name__} cannot be restarted for regrown or rewound "
             "weights; use one of Lingvo's optimizers, such as Adam, Momentum or Adagrad."
         )
-    starts = {"rms": 1.0, "accumulator": getattr(optimizer, "_initial_accumulator_value", 0.0)}
+    starts = {"rms": 1.0, "accumulator": initial_accumulator(optimizer)}
     for name in optimizer.get_slot_names():
         slot = optimizer.get_slot(weight, name)
         if slot is not None and slot.shape == weight.shape:

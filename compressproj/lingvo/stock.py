@@ -11,7 +11,6 @@ that method.
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -33,7 +32,8 @@ from lingvo.core import (
     saver,
 )
 
-from compressproj.compat import checkpoint_types, tracing
+from compressproj.compat import checkpoint_types, patching, tracing
+from compressproj.compat.patching import wrap
 from compressproj.lingvo import loop, products, reading, slots, softmax, training
 from compressproj.structures import BlockDiagonal
 from compressproj.structures.hparams import from_hparams
@@ -63,11 +63,15 @@ def install(fast: bool | None = None) -> None:
     The patch covers `ProjectionLayer`, `LSTMCellSimple`, `SimpleFullSoftmax`,
     `SimpleEmbeddingLayer` and their subclasses. Layers without the dict, or an `apply_pruning`
     switch, are untouched. Call `install` before any layer is made; a further call does no harm.
+    The patch is written for Lingvo 0.14.2, and `install` warns about any other version.
 
     Args:
         fast: With True, dense LSTM layers take the native loop too, as compressed ones always do.
             That holds until a call with False. None leaves the setting as it is, which at first is
             off.
+
+    Raises:
+        RuntimeError: If the installed Lingvo lacks a method that the patch replaces.
 
     Examples:
         >>> cpl.install()
@@ -83,17 +87,18 @@ def install(fast: bool | None = None) -> None:
 
 @functools.cache
 def _patch() -> None:
+    _check_version()
     # The base class comes first, since the wrappers of the subclasses keep the method that they
     # find. Each layer's constructor ends by calling `_VerifyVarsAndTheta`.
-    _wrap(base_layer.BaseLayer, "_VerifyVarsAndTheta", _finish)
-    _wrap(base_layer.BaseLayer, "AddChild", _add_child)
-    _wrap(base_layer.BaseLayer, "CreateVariable", _create_plain_variable)
+    wrap(base_layer.BaseLayer, "_VerifyVarsAndTheta", _finish)
+    wrap(base_layer.BaseLayer, "AddChild", _add_child)
+    wrap(base_layer.BaseLayer, "CreateVariable", _create_plain_variable)
     for cls in _STOCK:
-        _wrap(cls, "__init__", _initialize)
-        _wrap(cls, "CreateVariable", _if_compressed(_create_variable))
-        _wrap(cls, "AddGlobalVN", _if_compressed(_add_noise))
+        wrap(cls, "__init__", _initialize)
+        wrap(cls, "CreateVariable", _if_compressed(_create_variable))
+        wrap(cls, "AddGlobalVN", _if_compressed(_add_noise))
     for cls in _OTHERS:
-        _wrap(cls, "__init__", _initialize_other)
+        wrap(cls, "__init__", _initialize_other)
     replacements: list[tuple[type, str, Callable[..., Any]]] = [
         (rnn_cell.LSTMCellSimple, "_Mix", products.mix),
         (lstm_frnn_layer.LSTMCellExt, "ProjectInputSequence", products.project_inputs),
@@ -112,21 +117,34 @@ def _patch() -> None:
         ),
     ]
     for cls, name, replacement in replacements:
-        _wrap(cls, name, _if_compressed(replacement))
-    _wrap(py_utils, "Matmul", products.multiply)
-    _wrap(py_utils, "ProjectLastDim", products.project)
-    _wrap(base_model.BaseTask, "_GetMaskUpdateOp", lambda _, task: training.task_update(task))
-    _wrap(base_model.BaseTask, "_FPropResult", training.add_sparsity)
-    _wrap(learner.Learner, "_ComputeLossesAndGradients", training.note_gradients)
-    _wrap(layers.SharedSoftmaxLayer, "EmbLookup", softmax.tied_lookup)
-    _wrap(recurrent, "Recurrent", loop.recurrent)
+        wrap(cls, name, _if_compressed(replacement))
+    wrap(py_utils, "Matmul", products.multiply)
+    wrap(py_utils, "ProjectLastDim", products.project)
+    wrap(base_model.BaseTask, "_GetMaskUpdateOp", lambda _, task: training.task_update(task))
+    wrap(base_model.BaseTask, "_FPropResult", training.add_sparsity)
+    wrap(learner.Learner, "_ComputeLossesAndGradients", training.note_gradients)
+    wrap(layers.SharedSoftmaxLayer, "EmbLookup", softmax.tied_lookup)
+    wrap(recurrent, "Recurrent", loop.recurrent)
     exporter = inference_graph_exporter.InferenceGraphExporter
+    patching.require(exporter, "Export")
     exporter.Export = classmethod(tracing.exporting_to("lingvo")(exporter.Export.__func__))
     checkpoint_types.accept_int32()
-    checkpoint_types.wrap_for_sessions(saver.Saver, "Restore")
-    checkpoint_types.wrap_for_sessions(predictor.Predictor, "_LoadCheckpoint")
+    wrap(saver.Saver, "Restore", checkpoint_types.restore_in_session)
+    wrap(predictor.Predictor, "_LoadCheckpoint", checkpoint_types.restore_in_session)
+    patching.require(pruning_utils, "PruningOp", "AddToPruningCollections")
     pruning_utils.PruningOp = _PruningOp
     pruning_utils.AddToPruningCollections = _PruningOp.ApplyPruning
+
+
+def _check_version() -> None:
+    """A missing method is an error, but one that has only changed would go unnoticed."""
+    installed, tested = patching.version("lingvo"), patching.TESTED["lingvo"]
+    if installed != tested:
+        warnings.warn(
+            f"compressproj replaces methods of Lingvo {tested}, but found Lingvo {installed}, "
+            f"where compressed layers may compute something else; install lingvo=={tested}.",
+            stacklevel=4,
+        )
 
 
 class _PruningOp:
@@ -146,17 +164,6 @@ def _refuse(name: str) -> NoReturn:
         f"{name} cannot be compressed; remove its pruning_hparams_dict and apply_pruning "
         f"switches, or use one of {names}."
     )
-
-
-def _wrap(owner: type | ModuleType, name: str, replacement: Callable[..., Any]) -> None:
-    """Replaces a function of `owner`. `replacement` gets that function, then its arguments."""
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def replaced(*arguments: Any, **named: Any) -> Any:
-        return replacement(stock, *arguments, **named)
-
-    setattr(owner, name, replaced)
 
 
 def _if_compressed(replacement: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from lingvo.core import py_utils
 from lingvo.core.base_layer import BaseLayer
 
-from compressproj.core import checkpoints
+from compressproj.compat import checkpoints
 from compressproj.core.theta import Arrays
 from compressproj.core.values import suggestion
 from compressproj.lingvo.slots import descendants, slots

@@ -8,8 +8,7 @@ import numpy as np
 import tensorflow as tf
 from lingvo.core.base_layer import BaseLayer
 
-from compressproj.compat import tracing
-from compressproj.core import checkpoints
+from compressproj.compat import checkpoints, tracing
 from compressproj.core.values import suggestion
 from compressproj.lingvo.slots import descendants, slots
 from compressproj.structures.fitting import relative_error

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from compressproj.compat import tracking
+from compressproj.compat import callbacks
 from compressproj.core import scalars
 from compressproj.models import tree
 from compressproj.training import shortfalls
@@ -113,7 +113,7 @@ class PruningCallback(keras.callbacks.Callback):
         The masks must have moved before a batch is saved. And the model must be looked at after
         every other callback has ended, since one may put earlier weights back.
         """
-        running = tracking.running_callbacks(self)
+        running = callbacks.running_list(self)
         self._advances_early, self._ends_last = False, running is not None
         if running is None:  # A loop of the user's is calling this callback.
             return

@@ -2,30 +2,30 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
 import keras
 import tensorflow as tf
-from keras.optimizers import Optimizer
+from keras.optimizers import SGD, Adam, Optimizer, RMSprop
 
 from compressproj import kernels
 from compressproj.backend import paths
+from compressproj.compat.optimizers import Gradient, OwnStep, steps_like, tensorflow_variable
 from compressproj.kernels import updates
 from compressproj.pruning.grid import Grid
 from compressproj.structures.masked import Masked
-from compressproj.training import optimizers, rules
+from compressproj.training import optimizers
 from compressproj.training.updates import structured_layers
 
 Given = TypeVar("Given", bound=Optimizer)
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:
     """Makes an optimizer skip pruned weights, so that its steps take less time.
 
     The optimizer then updates only the weights that `model` keeps, and its own state for those.
-    The model computes what it would have computed under the plain optimizer, to rounding. Weights
-    under a mask, which nothing reads, stay as they are. The optimizer's class, config and variables
+    The model computes what it would have computed under the plain optimizer, to rounding. Pruned
+    weights, which nothing reads, stay as they are. The optimizer's class, config and variables
     do not change, so one that is loaded from a file needs this call again.
 
     `kept_only` covers SGD, Adam, AdamW and RMSprop, and warns about any other optimizer. Where the
@@ -50,10 +50,10 @@ def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:
         raise ValueError(f"optimizer must be a Keras optimizer such as Adam(), got {optimizer!r}.")
     structured_layers(model)  # It refuses what is no layer.
     for each in optimizers.unwrapped(optimizer):
-        if isinstance(earlier := getattr(each._backend_update_step, "__self__", None), _KeptSteps):
-            earlier.add(model)
-        elif rules.covers(each):
-            _KeptSteps(each).add(model)
+        if earlier := _KeptSteps.of(each):
+            earlier.models.append(model)
+        elif any(steps_like(each, stock) for stock in (SGD, Adam, RMSprop)):
+            _KeptSteps(each).models.append(model)
         else:
             warnings.warn(
                 f"kept_only does not know the steps of {type(each).__name__}, which goes on "
@@ -63,74 +63,68 @@ def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:
     return optimizer
 
 
+class _Rule(NamedTuple):
+    """An optimizer's equations, by the name that the native update has for them."""
+
+    name: str
+    numbers: updates.Numbers
+
+
 class _Mask(NamedTuple):
     bits: keras.Variable
     grid: Grid
 
 
-class _KeptSteps:
-    """Keras clips, decays and steps in three methods. This takes their place on one optimizer."""
+class _KeptSteps(OwnStep):
+    """Steps by the native update, which clips, decays and updates a weight in one pass."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._stock = optimizer, type(optimizer)
-        self._models: list[keras.layers.Layer] = []
-        optimizer._clip_gradients = list
-        optimizer._apply_weight_decay = lambda variables: None
-        optimizer._backend_update_step = self.step
-
-    def add(self, model: keras.layers.Layer) -> None:
-        self._models.append(model)
+        super().__init__(optimizer)
+        self.models: list[keras.layers.Layer] = []
 
     def step(
         self, gradients: Sequence[Gradient], variables: Sequence[keras.Variable], rate: tf.Tensor
     ) -> None:
-        optimizer = self._optimizer
         if not _runs_natively():
-            self._stock_step(self._stock._clip_gradients(optimizer, gradients), variables, rate)
+            self.stock_step(self.stock_clip(gradients), variables, rate)
             return
-        masks, rule = self._masks(), rules.rule_of(optimizer, rate)
-        own = [masks.get(id(_resource(variable))) for variable in variables]
+        masks, rule = self._masks(), _rule_of(self.optimizer, rate)
+        own = [masks.get(id(tensorflow_variable(variable))) for variable in variables]
         scale = self._global_scale(gradients, own)
         left = []  # for the optimizer itself
         for gradient, variable, mask in zip(gradients, variables, own, strict=True):
-            if _resource(variable).dtype != tf.float32 or gradient.dtype != tf.float32:
+            if tensorflow_variable(variable).dtype != tf.float32 or gradient.dtype != tf.float32:
                 left.append((self._clipped(gradient, scale), variable))
             elif _is_plain(gradient):
                 matrix = _as_matrix(gradient, mask)
                 self._native_step(rule, variable, matrix, self._clipping(matrix, scale))
-            elif mask and (rule.slots or optimizer.weight_decay or scale is not None):
+            elif mask and (
+                self.slots(variable) or self.optimizer.weight_decay or scale is not None
+            ):
                 self._rows_step(rule, variable, self._clipped(gradient, scale), mask)
             else:  # Plain SGD touches just the rows that were looked up.
                 left.append((self._clipped(gradient, scale), variable))
         if left:
-            self._stock_step([g for g, _ in left], [v for _, v in left], rate)
-
-    def _stock_step(
-        self, clipped: Sequence[Gradient], variables: Sequence[keras.Variable], rate: tf.Tensor
-    ) -> None:
-        self._stock._apply_weight_decay(self._optimizer, variables)
-        self._stock._backend_update_step(self._optimizer, clipped, variables, rate)
+            self.stock_step([g for g, _ in left], [v for _, v in left], rate)
 
     def _native_step(
         self,
-        rule: rules.Rule,
+        rule: _Rule,
         variable: keras.Variable,
         gradient: kernels.Operand,
         clipping: dict[str, float | tf.Tensor],
         squares: tf.Tensor | None = None,
     ) -> None:
-        optimizer = self._optimizer
-        decays = optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
-        numbers = rule.numbers._replace(decay=rule.numbers.decay if decays else 0.0, **clipping)
-        index = optimizer._get_variable_index(variable)
-        written = [variable, *(slot[index] for slot in rule.slots)]
-        updates.update(rule.name, numbers, gradient, list(map(_resource, written)), squares)
+        decay = rule.numbers.decay if self.decays(variable) else 0.0
+        numbers = rule.numbers._replace(decay=decay, **clipping)
+        written = list(map(tensorflow_variable, [variable, *self.slots(variable)]))
+        updates.update(rule.name, numbers, gradient, written, squares)
 
     def _rows_step(
-        self, rule: rules.Rule, variable: keras.Variable, clipped: Gradient, mask: _Mask
+        self, rule: _Rule, variable: keras.Variable, clipped: Gradient, mask: _Mask
     ) -> None:
         """Where a row was looked up twice, Keras squares its two gradients before it adds them."""
-        squares = tf.convert_to_tensor(keras.ops.square(clipped)) if rule.slots else None
+        squares = tf.convert_to_tensor(keras.ops.square(clipped)) if self.slots(variable) else None
         matrix = _as_matrix(tf.ensure_shape(clipped, variable.shape), mask)
         self._native_step(rule, variable, matrix, {}, squares)
 
@@ -138,7 +132,7 @@ class _KeptSteps:
         self, gradients: Sequence[Gradient], masks: Sequence[_Mask | None]
     ) -> tf.Tensor | None:
         """What `global_clipnorm` multiplies all gradients by. It is NaN unless they are finite."""
-        if not (limit := self._optimizer.global_clipnorm) or limit < 0:
+        if not (limit := self.optimizer.global_clipnorm) or limit < 0:
             return None
         norm = tf.sqrt(tf.add_n(list(map(_squared_norm, gradients, masks))))
         return limit / tf.maximum(norm, limit) + (norm - norm)
@@ -146,21 +140,24 @@ class _KeptSteps:
     def _clipping(
         self, gradient: kernels.Operand, scale: tf.Tensor | None
     ) -> dict[str, float | tf.Tensor]:
-        if (limit := self._optimizer.clipnorm) and limit > 0:
+        if (limit := self.optimizer.clipnorm) and limit > 0:
             return {"scale": limit / tf.maximum(tf.sqrt(updates.squared_norm(gradient)), limit)}
-        return {"clip": self._optimizer.clipvalue or 0.0} if scale is None else {"scale": scale}
+        return {"clip": self.optimizer.clipvalue or 0.0} if scale is None else {"scale": scale}
 
     def _clipped(self, gradient: Gradient, scale: tf.Tensor | None) -> Gradient:
         if scale is None:
-            return self._stock._clip_gradients(self._optimizer, [gradient])[0]
+            return self.stock_clip([gradient])[0]
         return gradient * tf.cast(scale, gradient.dtype)
 
     def _masks(self) -> dict[int, _Mask]:
-        """By the `id` of the weights. A subclass with its own `to_dense` may read all of them."""
-        layers = [layer for model in self._models for layer in structured_layers(model)]
+        """The pruning masks, by the `id` of their weights.
+
+        A subclass with its own `to_dense` may read under its mask, and so is left out.
+        """
+        layers = [layer for model in self.models for layer in structured_layers(model)]
         matrices = [layer.held(name) for layer in layers for name in layer.matrices]
         return {
-            id(_resource(m.theta["w"])): _Mask(m.theta["mask"], m.structure.grid(m.shape))
+            id(tensorflow_variable(m.theta["w"])): _Mask(m.theta["mask"], m.structure.grid(m.shape))
             for m in matrices
             if isinstance(m.structure, Masked) and type(m.structure).stages is Masked.stages
         }
@@ -171,12 +168,33 @@ def _runs_natively() -> bool:
     return native and kernels.load().can_update
 
 
-def _resource(variable: keras.Variable | tf.Variable) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
+def _rule_of(optimizer: Optimizer, learning_rate: tf.Tensor) -> _Rule:
+    """The step that a built SGD, Adam or RMSprop is about to take."""
+    rate = _float(learning_rate)
+    numbers = updates.Numbers(rate=rate, decay=rate * _float(optimizer.weight_decay or 0))
+    if isinstance(optimizer, Adam):
+        steps, beta_1, beta_2 = _float(optimizer.iterations + 1), optimizer.beta_1, optimizer.beta_2
+        correction = tf.sqrt(1 - _float(beta_2) ** steps) / (1 - _float(beta_1) ** steps)
+        numbers = numbers._replace(
+            rate=rate * correction,
+            momentum=1 - beta_1,
+            forgetting=1 - beta_2,
+            epsilon=optimizer.epsilon,
+        )
+        return _Rule("adam", numbers)
+    numbers = numbers._replace(momentum=optimizer.momentum)
+    if isinstance(optimizer, SGD):
+        return _Rule("nesterov" if optimizer.momentums and optimizer.nesterov else "sgd", numbers)
+    numbers = numbers._replace(forgetting=1 - optimizer.rho, epsilon=optimizer.epsilon)
+    return _Rule("centered rmsprop" if optimizer.centered else "rmsprop", numbers)
+
+
+def _float(value: float | tf.Tensor | keras.Variable) -> tf.Tensor:
+    return keras.ops.cast(value, "float32")
 
 
 def _is_plain(gradient: Gradient) -> bool:
-    """Whether the native ops can read it as it is."""
+    """Whether the native ops can read the gradient as it is."""
     plain = isinstance(gradient, tf.Tensor) and gradient.dtype == tf.float32
     return plain and gradient.shape.num_elements() not in (None, 0)
 
@@ -184,7 +202,9 @@ def _is_plain(gradient: Gradient) -> bool:
 def _as_matrix(gradient: tf.Tensor, mask: _Mask | None) -> kernels.Operand:
     if mask is None:
         return kernels.flat(gradient)
-    return kernels.masked(gradient, _resource(mask.bits), mask.grid.groups, mask.grid.block)
+    return kernels.masked(
+        gradient, tensorflow_variable(mask.bits), mask.grid.groups, mask.grid.block
+    )
 
 
 def _squared_norm(gradient: Gradient, mask: _Mask | None) -> tf.Tensor:

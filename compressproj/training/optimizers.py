@@ -12,6 +12,12 @@ import tensorflow as tf
 from keras.optimizers import Optimizer
 
 from compressproj.compat import tracking
+from compressproj.compat.optimizers import (
+    MOVING_AVERAGE,
+    config_without_rate,
+    slots_by_name,
+    trained_variables,
+)
 from compressproj.compat.tracking import Layer
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
@@ -37,17 +43,17 @@ def unwrapped(given: object) -> list[Optimizer]:
 
 
 def held_by(model: Layer) -> list[Optimizer]:
-    """The one that `model` was compiled with, and any that its own `train_step` keeps."""
+    """The optimizer that `model` was compiled with, and any that its own `train_step` keeps."""
     return unwrapped([list(vars(layer).values()) for layer in tracking.all_layers(model)])
 
 
 def trains(optimizer: Optimizer, layer: Layer) -> bool:
     own = {id(variable.value) for variable in tracking.own_variables(layer)}
-    return any(id(variable) in own for variable in tracking.trained_variables(optimizer))
+    return any(id(variable) in own for variable in trained_variables(optimizer))
 
 
 def slots(optimizer: Optimizer, variable: keras.Variable) -> list[OptimizerSlot]:
-    found = tracking.optimizer_slots(optimizer, variable)
+    found = slots_by_name(optimizer, variable)
     starts = _starts(optimizer) if found else {}
     return [OptimizerSlot(slot, *starts.get(name, ())) for name, slot in found.items()]
 
@@ -74,7 +80,7 @@ def _starts(optimizer: Optimizer) -> dict[str, tuple[float, float]]:
     """The start and the slope of each kind of slot, read from a new optimizer of that config."""
     if optimizer not in _known_starts:
         # The average is built as zeros, but the first step sets it to the weights.
-        _known_starts[optimizer] = _tried(optimizer) | {tracking.MOVING_AVERAGE: (0.0, 1.0)}
+        _known_starts[optimizer] = _tried(optimizer) | {MOVING_AVERAGE: (0.0, 1.0)}
     return _known_starts[optimizer]
 
 
@@ -94,9 +100,9 @@ def _tried(optimizer: Optimizer) -> dict[str, tuple[float, float]]:
 
 
 def _slots_of_a_twin(optimizer: Optimizer) -> dict[str, np.ndarray]:
-    """Their values for the weights 0 and 1."""
-    twin = type(optimizer).from_config(tracking.config_without_rate(optimizer))
+    """The slots with which a new optimizer of that config starts, for the weights 0 and 1."""
+    twin = type(optimizer).from_config(config_without_rate(optimizer))
     weight = keras.Variable([[0.0, 1.0], [0.0, 1.0]], name="weight")
     twin.build([weight])
-    slots = tracking.optimizer_slots(twin, weight)
+    slots = slots_by_name(twin, weight)
     return {name: np.asarray(slot, float)[0] for name, slot in slots.items()}

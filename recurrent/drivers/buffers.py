@@ -1,7 +1,6 @@
 """Writes into a large tensor without copying it, in the op that each runtime has for that."""
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from compressproj.compat import tracing
 
@@ -25,5 +24,5 @@ def add_rows(buffer: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> tf.Tenso
 def with_row(buffer: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     """`buffer` with `buffer[index] = row`, in an op that TFLite has built in."""
     if tracing.for_tflite():  # This op copies one row, where a scatter would copy them all.
-        return xla.dynamic_update_slice(buffer, row[None], tf.stack([index, 0, 0]))
+        return tracing.dynamic_update_slice(buffer, row[None], tf.stack([index, 0, 0]))
     return tf.tensor_scatter_nd_update(buffer, tf.reshape(index, [1, 1]), row[None])

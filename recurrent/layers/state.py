@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from compressproj.layers.base import add_checkpointed_weight
+from compressproj.compat.weights import add_checkpointed_weight
 
 
 class CarriedState(keras.layers.Layer):

@@ -10,7 +10,7 @@ from lingvo.core import checkpointer, layers, py_utils, rnn_cell
 
 import compressproj as cp
 from compressproj import lingvo as cpl
-from compressproj.core import checkpoints
+from compressproj.compat import checkpoints
 from compressproj.lingvo import initial, slots
 from tests.helpers import ROOT, STRUCTURES, assert_close, sparsity
 from tests.lingvo.test_task import HPARAMS, build, matrices

@@ -17,10 +17,13 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.optimizers import Optimizer
+from keras.optimizers import LossScaleOptimizer, Optimizer
+
+from compressproj.compat import patching
 
 
 def mark(variable: keras.Variable) -> None:
+    patching.require(variable, "overwrite_with_gradient")
     _wrap_optimizers()
     variable.overwrite_with_gradient = variable.is_gradient_probe = True
 
@@ -31,14 +34,9 @@ def _is_probe(variable: keras.Variable) -> bool:
 
 @functools.cache
 def _wrap_optimizers() -> None:
-    _wrap(Optimizer, "_overwrite_variables_directly_with_gradients", _write_probes)
-    _wrap(keras.optimizers.LossScaleOptimizer, "_overwrite_variable_with_gradient", _stays_scaled)
-    _wrap(Optimizer, "add_optimizer_variables", _add_slots)
-
-
-def _wrap(owner: type, name: str, replacement: Callable[..., Any]) -> None:
-    stock = getattr(owner, name)
-    setattr(owner, name, functools.wraps(stock)(lambda *a, **k: replacement(stock, *a, **k)))
+    patching.wrap(Optimizer, "_overwrite_variables_directly_with_gradients", _write_probes)
+    patching.wrap(LossScaleOptimizer, "_overwrite_variable_with_gradient", _stays_scaled)
+    patching.wrap(Optimizer, "add_optimizer_variables", _add_slots)
 
 
 def _write_probes(
@@ -58,13 +56,14 @@ def _write_probes(
 def _gradient_of_the_step(
     optimizer: Optimizer, probe: keras.Variable, gradient: tf.Tensor
 ) -> tf.Tensor:
-    """Under accumulation it is whole after the step's last batch, which is when it is read."""
+    """The mean over a step's batches. It is complete after the last, which is when it is read."""
     gradient = tf.convert_to_tensor(gradient)
     if optimizer.loss_scale_factor is not None:
         gradient /= optimizer.loss_scale_factor
     batches = optimizer.gradient_accumulation_steps
     if not batches:
         return gradient
+    patching.require(optimizer, "_accumulated_gradients", "_get_variable_index", "_iterations")
     accumulator = optimizer._accumulated_gradients[optimizer._get_variable_index(probe)]
     first = tf.equal(optimizer._iterations % batches, 0)
     total = gradient + tf.where(first, tf.zeros_like(gradient), accumulator)
