@@ -11,8 +11,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.layers import Layer
-from keras.src.models.functional import Functional
-from keras.src.saving import serialization_lib
 
 from compressproj.compat import patching
 from compressproj.core.nests import Nest
@@ -57,9 +55,10 @@ def functional_models(layers: Iterable[Layer]) -> list[keras.Function]:
 
 def is_plain_model(cls: type[Layer]) -> bool:
     """Whether such a model is no more than the layers that it was given, and their links."""
-    if not issubclass(cls, Functional):
+    functional = patching.find("keras.src.models.functional:Functional")
+    if not issubclass(cls, functional):
         return cls is keras.Sequential
-    return cls.__init__ is Functional.__init__ and cls.call is Functional.call
+    return cls.__init__ is functional.__init__ and cls.call is functional.call
 
 
 def is_from_keras(cls: type[Layer], method: str) -> bool:
@@ -118,7 +117,7 @@ def tensorflow_resources(model: Layer) -> list[tf.__internal__.tracking.Trackabl
 def is_unknown_name(error: BaseException) -> bool:
     """Whether Keras raised `error` for a class or function in a file that it cannot find."""
     frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    lookup = serialization_lib._retrieve_class_or_fn.__code__
+    lookup = patching.find("keras.src.saving.serialization_lib:_retrieve_class_or_fn").__code__
     return isinstance(error, TypeError) and frames[-1:] == [lookup]
 
 
@@ -175,25 +174,27 @@ def own_variables(layer: Layer) -> list[keras.Variable]:
 
 def attributes(layer: Layer, new: Layer) -> dict[str, object]:
     """The attributes of `layer` that its copy `new`, as `initialize` left it, still needs."""
-    linked = isinstance(layer, keras.Sequential | keras.Function)
-    own = _BOOKKEEPING | (set(vars(new)) - {"_auto_config", "_trainable"} if linked else set())
+    own = _BOOKKEEPING
+    if isinstance(layer, keras.Sequential | keras.Function):  # Its `__init__` has run in full.
+        own = own | (set(vars(new)) - {"_auto_config", "_trainable"})
     return {k: v for k, v in vars(layer).items() if k not in own}
 
 
 def initialize(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
     """Runs Keras' part of `new.__init__`, and gives it copies of what `old` tracks, in order."""
     if isinstance(old, keras.Sequential):
-        first = old._layers[:1] if old._layers[:1] != old.layers[:1] else []
-        inputs = [_input_like(copied(layer.output)) for layer in first]
+        inputs = [_input_like(copied(x)) for x in _inputs(old)]
         keras.Sequential.__init__(new, [*inputs, *map(copied, old.layers)], name=old.name)
         new.built = new.built or old.built
     elif isinstance(old, keras.Function):
         inputs = keras.tree.map_structure(lambda x: _input_like(copied(x)), old.input)
         outputs = old._run_through_graph(inputs, operation_fn=copied)
-        Functional.__init__(new, inputs, outputs, name=old.name)
+        functional = patching.find("keras.src.models.functional:Functional")
+        functional.__init__(new, inputs, outputs, name=old.name)
     else:
-        (keras.Model if isinstance(old, keras.Model) else Layer).__init__(new, name=old.name)
-        compiled = [getattr(old, name, None) for name in _COMPILED_METRICS]
+        base = keras.Model if isinstance(old, keras.Model) else Layer
+        base.__init__(new, name=old.name)
+        compiled = [getattr(old, name) for name in _COMPILED_METRICS if base is keras.Model]
         for store in ("trainable_variables", "non_trainable_variables", "layers", "metrics"):
             for held in getattr(old, f"_{store}"):
                 if not any(held is metric for metric in compiled):
@@ -202,7 +203,7 @@ def initialize(new: Layer, old: Layer, copied: Callable[[Any], Any]) -> None:
 
 
 def untrack_extras(new: Layer, old: Layer, copied: Callable[[object], object]) -> None:
-    """Setting an attribute tracks what it holds, even if `old` kept that out of its weights."""
+    """Untracks the variables that `old` kept out of its weights, and that `setattr` has added."""
     wanted = {id(copied(variable)) for variable in own_variables(old)}
     for variable in own_variables(new):
         if id(variable) not in wanted:
@@ -210,25 +211,31 @@ def untrack_extras(new: Layer, old: Layer, copied: Callable[[object], object]) -
 
 
 def checkpoint_sublayers(layer: Layer) -> None:
-    """`tf.train.Checkpoint` would pass by those that are kept in a dict."""
+    """Shows the sublayers to `tf.train.Checkpoint`, which would miss those kept in a dict."""
     for index, child in enumerate(sublayers(layer)):
         layer._track_trackable(child, f"_sublayer_{index}")
 
 
 def unwrapped(container: Any) -> Any:
-    """Keras and TensorFlow put classes of their own around the lists and dicts that they track."""
+    """A list, dict or set without the class in which Keras or TensorFlow tracks it."""
     container = getattr(container, "__wrapped__", container)
-    if isinstance(container, tf.__internal__.tracking.Trackable) or hasattr(container, "tracker"):
-        kind = next(
-            k for k in (collections.OrderedDict, dict, list, set) if isinstance(container, k)
-        )
-        return kind(container)
+    of_keras = type(container).__module__ == patching.find("keras.src.utils.tracking").__name__
+    if of_keras or isinstance(container, tf.__internal__.tracking.Trackable):
+        for kind in (collections.OrderedDict, dict, list, set):
+            if isinstance(container, kind):
+                return kind(container)
     return container
+
+
+def unpickler() -> Callable[..., Layer]:
+    """The function with which pickle reads a layer of any class."""
+    return Layer._unpickle_model
 
 
 def copy_variable(old: keras.Variable) -> keras.Variable:
     options = {"autocast": old._autocast, "aggregation": old.aggregation}
     new = keras.Variable(old.numpy(), dtype=old.dtype, name=old.name, **options)
+    patching.require(new, "_path")
     new.trainable, new._path = old.trainable, old.path
     new.regularizer, new.constraint = old.regularizer, old.constraint
     new.overwrite_with_gradient = old.overwrite_with_gradient
@@ -271,16 +278,12 @@ def narrower_inputs(
     model: Layer, widths: Sequence[tuple[int, int]]
 ) -> dict[int, keras.KerasTensor]:
     """Replacements for the inputs that a model declares. `widths` has the old and new of each."""
-    if isinstance(model, keras.Sequential):
-        inputs = [layer.output for layer in model._layers[:1] if layer not in model.layers]
-    else:
-        inputs = keras.tree.flatten(model.input) if isinstance(model, keras.Function) else []
-    pairs = zip(inputs, widths, strict=False)
+    pairs = zip(_inputs(model), widths, strict=False)
     return {id(x): _input_like(x, (*x.shape[:-1], new)) for x, (old, new) in pairs if old != new}
 
 
 def change_built_widths(layer: Layer, widths: Sequence[tuple[int, int]]) -> None:
-    """A file builds a layer for the shapes that it notes here, so they must follow its inputs."""
+    """Changes the shapes for which a file will build `layer`. `widths` has old and new sizes."""
     pending = list(widths)
 
     def changed(shape: Sequence[int | None] | None) -> Sequence[int | None] | None:
@@ -297,7 +300,7 @@ def change_built_widths(layer: Layer, widths: Sequence[tuple[int, int]]) -> None
 
 
 def forget_losses(model: Layer) -> None:
-    """Those of its last call. Keras does that only for the layers of the outermost model."""
+    """Clears the losses of the last call. Keras does that only for the outermost model."""
     model._clear_losses()
 
 
@@ -312,9 +315,17 @@ def compile_like(model: keras.Model, compiled: keras.Model, *, metrics: bool) ->
     model.compile(optimizer=None, jit_compile=False, **options)
 
 
+def _inputs(model: Layer) -> list[keras.KerasTensor]:
+    """The inputs that a model declares. A Sequential hides its input layer from its `layers`."""
+    if isinstance(model, keras.Sequential):
+        return [layer.output for layer in model._layers[:1] if layer not in model.layers]
+    return keras.tree.flatten(model.input) if isinstance(model, keras.Function) else []
+
+
 def _input_like(x: keras.KerasTensor, shape: Sequence[int | None] = ()) -> keras.KerasTensor:
     layer = x._keras_history.operation
-    options = {"optional": True} if getattr(layer, "optional", False) else {}
+    is_optional = isinstance(layer, keras.layers.InputLayer) and layer.optional
+    options = {"optional": True} if is_optional else {}
     options |= {"ragged": True} if x.ragged else {}
     return keras.Input(
         batch_shape=shape or x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, **options

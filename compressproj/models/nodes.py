@@ -110,6 +110,17 @@ class Opaque(LayerNode):
     reason: str
 
 
+class FromWeights(keras.Operation):
+    """A function that follows some `weights`, and reads only the batch size of its arguments."""
+
+    def __init__(self, function: Callable[..., tf.Tensor], weights: list[tf.Variable]) -> None:
+        super().__init__()
+        self.function, self.weights = function, weights
+
+    def call(self, *batches: tf.Tensor) -> tf.Tensor:
+        return self.function(*(tf.shape(x)[0] for x in batches))
+
+
 _KINDS: dict[type[Layer], type[LayerNode]] = {StructuredLayer: LayerNode}
 Kind = TypeVar("Kind", bound=type[LayerNode])
 

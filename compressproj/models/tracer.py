@@ -19,16 +19,35 @@ from compressproj.layers.weight import Weight
 from compressproj.models import nodes, recording, tree
 from compressproj.models.assembling import Assembler
 from compressproj.models.nodes import GraphTensor, Node, Opaque
-from compressproj.models.scratch import Scratch
 
 _map = keras.tree.map_structure
 
 
-class _Frame(NamedTuple):
-    """A layer whose `call` is being traced. `scratch` takes what that does outside `keras.ops`."""
+class _Frame:
+    """A layer whose `call` is being traced.
 
-    layer: Layer
-    scratch: Scratch
+    Keras notes only the calls that take a symbolic tensor. All others run in TensorFlow at once,
+    such as those that make a learned state from weights and the batch size. `graph` takes them.
+    `batches` are the symbolic tensors whose batch size the `call` has read.
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        with tf.init_scope():
+            self._function = tf.compat.v1.wrap_function(lambda: None, [])
+        self.graph: tf.Graph = self._function.graph
+        self.batches: list[keras.KerasTensor] = []
+        self._sizes: list[tf.Tensor] = []
+
+    def batch_size(self, x: keras.KerasTensor) -> tf.Tensor:
+        self.batches.append(x)
+        self._sizes.append(tf.compat.v1.placeholder(tf.int32, []))
+        return self._sizes[-1]
+
+    def operation(self, result: tf.Tensor) -> nodes.FromWeights:
+        """The part of the graph that leads to `result`. It takes the `batches` so far."""
+        function = self._function.prune(self._sizes, result)
+        return nodes.FromWeights(function, list(self.graph.variables))
 
 
 class Tracer:
@@ -62,7 +81,7 @@ class Tracer:
         readers = {id(weight): functools.partial(self._read, weight) for weight in weights}
         with (
             symbolic.intercepting(layers, self._call),
-            symbolic.marking_unknown_sizes(lambda x: self._frames[-1].scratch.batch_size(x)),
+            symbolic.marking_unknown_sizes(lambda x: self._frames[-1].batch_size(x)),
             recording.replacing_calls(model, readers),
             symbolic.scratch_graph().as_default(),
         ):
@@ -90,23 +109,24 @@ class Tracer:
         reads_weights = tree.variables(layer) or tree.structured_matrices(layer)
         if reads_weights and layer.compute_dtype != layer.variable_dtype:
             raise ValueError("Keras casts its weights as it reads them")
-        self._frames.append(frame := _Frame(layer, Scratch()))
+        frame = _Frame(layer)
+        self._frames.append(frame)
         try:
-            with frame.scratch.graph.as_default():
+            with frame.graph.as_default():
                 outputs = _map(self._noted, layer.call(*positional, **named))
                 self._values(outputs)  # This adds the functions' nodes, under this layer's path.
         finally:
             self._frames.pop()
         if not all(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(outputs)):
             raise ValueError("one of its outputs does not come from its inputs")
-        if effect := symbolic.first_effect(frame.scratch.graph):
+        if effect := symbolic.first_effect(frame.graph):
             raise ValueError(f"it runs {effect}, which has an effect or draws random numbers")
         return outputs
 
     def _read(self, weight: Weight, call: Callable[[], tf.Tensor]) -> symbolic.Tensor:
         """Stands in for the `call` of a weight, so that a traced layer keeps it compressed."""
         graph = tf.compat.v1.get_default_graph()
-        if not self._frames or graph is not self._frames[-1].scratch.graph:
+        if not self._frames or graph is not self._frames[-1].graph:
             return call()
         return self._add(nodes.WeightNode(self._path(weight), weight, ((), {}), None))
 
@@ -114,8 +134,8 @@ class Tracer:
         """`x`, or a symbolic tensor for it if it comes from weights and the batch size alone."""
         if not tf.is_symbolic_tensor(x) or tf.get_static_value(x) is not None:
             return x
-        scratch = self._frames[-1].scratch
-        operation, batches = scratch.operation(x), self._values(tuple(scratch.batches))
+        frame = self._frames[-1]
+        operation, batches = frame.operation(x), self._values(tuple(frame.batches))
         return self._add(Node(self._path(operation), operation, (batches, {}), None))
 
     def _add(self, node: Node) -> Nest:
@@ -134,7 +154,8 @@ class Tracer:
         return _map(self._value, nest)
 
     def _value(self, x: object) -> object:
-        if isinstance(x := self._noted(x), keras.KerasTensor):
+        x = self._noted(x)
+        if isinstance(x, keras.KerasTensor):
             self._add_functions(x)
             value, mask = self._known[id(x)][1], symbolic.mask_of(x)
             return value if mask is None else dataclasses.replace(value, mask=self._mask(mask))
