@@ -5,7 +5,6 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 import keras
 import numpy as np

@@ -206,7 +206,8 @@ def test_an_op_that_tflite_lacks_is_refused_in_one_line(capfd, tmp_path):
 def test_sparse_kernels_that_go_wrong_are_not_used(monkeypatch, rng, tmp_path):
     """They do on 7 inputs, if those are not padded to 8."""
     monkeypatch.setattr(
-        tflite._SparseConstant, "product",
+        tflite._SparseConstant,
+        "product",
         lambda self, *_, **__: lambda x: x @ tf.constant(self.matrix),
     )
     model = keras.Sequential([keras.Input((7,)), layers.Dense(64)])
