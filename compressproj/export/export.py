@@ -14,7 +14,7 @@ from compressproj.core.nests import Nest
 from compressproj.core.values import one_of, whole_number
 from compressproj.export.formats import Format, Request
 from compressproj.layers import StructuredLayer
-from compressproj.models import checking, signatures, tree
+from compressproj.models import equivalence, signatures, tree
 from compressproj.models.batches import Batches
 from compressproj.training import shortfalls
 
@@ -22,7 +22,7 @@ from compressproj.training import shortfalls
 _FORMATS = {
     "saved_model": "compressproj.export.traced.saved_model:SavedModel",
     "tflite": "compressproj.export.traced.tflite:TFLite",
-    "runtime": "compressproj.export.runtime.runtime_file:Runtime",
+    "runtime": "compressproj.export.runtime.format:Runtime",
     "onnx": "compressproj.export.onnx.format:Onnx",
 }
 _SUFFIXES = {".tflite": "tflite", ".cprt": "runtime", ".onnx": "onnx"}
@@ -116,7 +116,7 @@ def export(
     ours = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
     frozen = _frozen(ours, kind)
     if check:
-        checking.check_copy(model, frozen, first, "export")
+        equivalence.check_copy(model, frozen, first, "export")
     request = Request(
         model=ours,
         frozen=frozen,

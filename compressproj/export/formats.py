@@ -10,10 +10,9 @@ import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.compat import tracing
-from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.core.theta import Arrays
-from compressproj.models import checking, tree
+from compressproj.models import equivalence, isolation, recording, tree
 from compressproj.models.batches import Batches
 from compressproj.models.graph import Graph
 from compressproj.models.recording import CallError
@@ -42,22 +41,24 @@ class Request:
     rounded: dict[str, bool]  # For each layer that rounds its weights: are its inputs rounded?
     check: bool
 
-    def answers(self, specs: Nest) -> list[checking.Answer]:
+    def answers(self, specs: Nest) -> list[equivalence.Answer]:
         """What the export must give for inputs of `specs` at some lengths, unless the check is off.
 
         An export begins from zeros, whatever a stateful layer is carrying.
         """
         if not self.check:
             return []
-        carried = [getattr(layer, "states", None) for _, layer in tree.walk(self.model)]
-        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in nests.leaves(carried, keras.Variable)]
-        return checking.Answer.at_several_lengths(self.model, self.sample, specs, zeros, self.specs)
+        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in isolation.carried(self.model)]
+        return equivalence.Answer.at_several_lengths(
+            self.model, self.sample, specs, zeros, self.specs
+        )
 
 
 class Format(abc.ABC):
     """One export. The constructor refuses a model that the format cannot hold."""
 
     NAME: ClassVar[str]
+    REMEDY: ClassVar[str] = "Replace that layer"  # It ends the error for a layer that is refused.
     QUANTIZES: ClassVar[bool] = False  # Whether the format takes `quantize`.
     UNROLLS: ClassVar[bool] = False  # Whether it takes `steps`, and then writes no loops.
 
@@ -78,17 +79,12 @@ class Format(abc.ABC):
     def write(self, path: Path) -> None:
         """Raises `ValueError`, and leaves `path` alone, unless the export gives the answer."""
 
-    @staticmethod
-    def remedy(operation: keras.Operation) -> str:
+    def remedy(self, operation: keras.Operation) -> str:
         """What a user can do about an `operation` that this format cannot hold."""
-        return "Replace that layer"
+        return self.REMEDY
 
-    @classmethod
-    def refusal(
-        cls, path: str, operation: keras.Operation, fault: str, remedy: str | None = None
-    ) -> ValueError:
-        remedy = remedy or cls.remedy(operation)
-        return ValueError(f"Cannot export {path} as {cls.NAME}: {fault}. {remedy}.")
+    def refusal(self, path: str, fault: str, remedy: str | None = None) -> ValueError:
+        return ValueError(f"Cannot export {path} as {self.NAME}: {fault}. {remedy or self.REMEDY}.")
 
     def traced(self, specs: Nest, in_chunks: bool = False) -> Graph:
         """The frozen model's graph for inputs of `specs`, which may be chunks of a sequence."""
@@ -97,16 +93,16 @@ class Format(abc.ABC):
             with tracing.exporting_to(self.NAME):  # A user's tf.function keeps its first trace.
                 return Graph.of(model, specs, self.request.sample, streaming=in_chunks)
         except CallError as error:
-            path = next(path for path, layer in tree.walk(model) if layer is error.layer)
+            path = tree.paths(model)[id(error.layer)]
             if in_chunks:
                 raise cannot_stream(path, error.cause) from None
-            fault = f"it cannot be traced ({checking.one_line(error.cause)})"
-            raise self.refusal(path, error.layer, fault) from None
+            fault = f"it cannot be traced ({recording.one_line(error.cause)})"
+            raise self.refusal(path, fault, self.remedy(error.layer)) from None
 
 
 def first_stateful(graph: Graph) -> str | None:
     """The path of the first layer that carries its state from call to call."""
-    return next((path for path, layer in graph.layers if getattr(layer, "stateful", False)), None)
+    return next((path for path, layer in graph.layers if tree.is_stateful(layer)), None)
 
 
 def require_stateless(graph: Graph) -> None:

@@ -4,21 +4,21 @@ import abc
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, NoReturn
+from typing import ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.compat import tracking
 from compressproj.core import files, nests
 from compressproj.core.nests import Nest
 from compressproj.export.formats import Format, Request, by_name, cannot_stream, first_stateful
 from compressproj.export.lowering.rules import Lowering, input_tensor
 from compressproj.layers import EmbeddingLayer
-from compressproj.models import checking, comparing, signatures
+from compressproj.models import comparing, equivalence, isolation, signatures, tree
+from compressproj.models.comparing import Comparison
 from compressproj.models.graph import Graph
-from compressproj.models.nodes import Node, Value
+from compressproj.models.nodes import GraphTensor, Node
 from compressproj.program.builder import Builder, Tensor, Unsupported
 from compressproj.program.operations import Port, Program
 from compressproj.program.simplification import simplified
@@ -27,11 +27,12 @@ from compressproj.program.simplification import simplified
 class ProgramFormat(Format):
     """Lowers the model for sequences of any length, or if it cannot, for the length declared."""
 
+    REMEDY = "Replace that layer, or use format='tflite' or 'saved_model'"
     FOLDS_TABLES: ClassVar[bool]  # Whether a small embedding absorbs the product after it.
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        tracking.accept_any_length(request.frozen)
+        signatures.accept_any_length(request.frozen)
         *hopeful, last = self._specs_to_try()
         for specs in hopeful:
             with contextlib.suppress(ValueError):
@@ -54,19 +55,14 @@ class ProgramFormat(Format):
     def input_names(self) -> list[str]:
         return list(by_name(self.graph.inputs, "input"))
 
-    @staticmethod
-    def remedy(operation: keras.Operation) -> str:
-        return "Replace that layer, or use format='tflite' or 'saved_model'"
-
     @contextlib.contextmanager
     def refusing_unsupported(self) -> Iterator[None]:
         """Turns an `Unsupported` from inside into the error that a user sees."""
         try:
             yield
         except Unsupported as fault:
-            model = self.request.frozen
-            path = fault.path or model.name
-            raise self.refusal(path, model, fault.reason, fault.remedy) from None
+            path = fault.path or self.request.frozen.name
+            raise self.refusal(path, fault.reason, fault.remedy) from None
 
     def write(self, path: Path) -> None:
         request = self.request
@@ -98,16 +94,17 @@ class ProgramFormat(Format):
         specs = keras.tree.flatten(self.request.specs)
         fitting = [x for x in batches if signatures.fit(x, specs)] or batches
         needed = max(fitting, key=lambda batch: sum(x[:1].size for x in batch), default=None)
+        model = self.graph.model
         for answer, inputs in zip(answers, batches, strict=True):
             try:
                 found = self.results(content, inputs)
             except ValueError as error:
                 if inputs is not needed:
                     continue
-                model = self.graph.model
-                raise self.refusal(model.name, model, f"it does not run ({error})") from None
+                raise self.refusal(model.name, f"it does not run ({error})") from None
             if found is not None and (off := answer.deviation(found, masks=False)) is not None:
-                self._refuse_first_difference(answer, inputs, off)
+                node = comparing.first_difference(self._comparisons(answer, inputs))
+                raise self.refusal(node.path if node else model.name, comparing.describe(off))
         return content
 
     def _specs_to_try(self) -> Iterator[Nest]:
@@ -143,7 +140,7 @@ class ProgramFormat(Format):
                 raise Unsupported("one of its outputs does not come from its inputs")
         self.program = self._program(by_name(self.graph.outputs, "output"))
 
-    def _program(self, outputs: dict[str, Value]) -> Program:
+    def _program(self, outputs: dict[str, GraphTensor]) -> Program:
         declared = keras.tree.flatten(self.request.specs)
         given = zip(self.input_names(), declared, self._inputs, strict=True)
         made = [(name, v.spec, self._lowering.tensors(v)) for name, v in outputs.items()]
@@ -154,25 +151,19 @@ class ProgramFormat(Format):
         )
         return simplified(program, self.FOLDS_TABLES)
 
-    def _refuse_first_difference(
-        self, answer: checking.Answer, inputs: Sequence[np.ndarray], off: float
-    ) -> NoReturn:
+    def _comparisons(
+        self, answer: equivalence.Answer, inputs: Sequence[np.ndarray]
+    ) -> Iterator[Comparison[Node]]:
         """Exports the model again, with the outputs of one node after another as its own."""
-        model, fault = self.graph.model, comparing.describe(off)
-        with checking.without_effect(model):
+        tolerance = comparing.tolerance(tree.layers(self.graph.model))
+        with isolation.isolated(self.graph.model):
             recorded = self.graph.record(answer.inputs)
         for node in self.graph.nodes:
-            if self._differs(node, recorded[node][-1].outputs, inputs):
-                raise self.refusal(node.path, node.operation, fault)
-        raise self.refusal(model.name, model, fault)
-
-    def _differs(self, node: Node, expected: Nest, inputs: Sequence[np.ndarray]) -> bool:
-        values = nests.leaves(node.outputs, Value)
-        if not all(isinstance(y, Tensor) for y in self._lowering.tensors(values)):
-            return False
-        found = self.results(self.content(self._program(by_name(values, "output"))), inputs)
-        tolerance = comparing.tolerance(tracking.all_layers(self.graph.model))
-        return comparing.deviation(found, expected) > tolerance
+            values = nests.leaves(node.outputs, GraphTensor)
+            if all(isinstance(y, Tensor) for y in self._lowering.tensors(values)):
+                content = self.content(self._program(by_name(values, "output")))
+                expected = recorded[node][-1].outputs
+                yield Comparison(node, self.results(content, inputs), expected, tolerance)
 
 
 def _port(name: str, spec: tf.TensorSpec, tensor: Tensor) -> Port:
@@ -184,7 +175,7 @@ def _hold_ids(graph: Graph) -> list[bool]:
     """For each input, whether an embedding reads it, perhaps through a cast."""
     ids: set[int] = set()
     for node in reversed(graph.nodes):
-        outputs = nests.leaves(node.outputs, Value)
+        outputs = nests.leaves(node.outputs, GraphTensor)
         is_table = isinstance(node.operation, EmbeddingLayer | keras.layers.Embedding)
         looks_up = is_table and not node.arguments[1].get("reverse")
         if looks_up or any(y.index in ids and not y.spec.dtype.is_floating for y in outputs):

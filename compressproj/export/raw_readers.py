@@ -11,7 +11,7 @@ import numpy as np
 from compressproj.core import nests
 from compressproj.models import tree
 from compressproj.models.graph import Graph
-from compressproj.models.nodes import LayerNode, Node, Value
+from compressproj.models.nodes import GraphTensor, LayerNode, Node
 from compressproj.structures.matrices import Held
 
 REASON = "its weights show that it reads raw inputs that are of unlike sizes or far from 0"
@@ -29,7 +29,7 @@ def fragile(graph: Graph) -> Iterator[tuple[str, keras.Layer, str, Held]]:
             continue
         own = _matrices(node)
         if not own and not isinstance(node.operation, _STANDARDISING):
-            raw.update(nests.leaves(node.outputs, Value))
+            raw.update(nests.leaves(node.outputs, GraphTensor))
         for layer, name, held in own:
             if name == "kernel" and _shows_raw_inputs(layer, held):
                 yield node.path, layer, name, held

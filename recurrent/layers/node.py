@@ -20,6 +20,9 @@ class RecurrentNode(nodes.LayerNode):
     def own_state_sizes(self) -> tuple[int, ...]:
         return tuple(self.operation.state_size)
 
+    def unroll(self) -> None:
+        self.operation.unroll = True
+
     def stream(
         self, call: Callable[..., Nest], state: list[tf.Tensor], *positional: Nest, **named: Nest
     ) -> tuple[Nest, Sequence[tf.Tensor]]:

@@ -6,10 +6,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.compat import tracking
 from compressproj.core import nests
 from compressproj.core.nests import Nest
-from compressproj.models.nodes import Node, Value
+from compressproj.models import tree
+from compressproj.models.nodes import GraphTensor, Node
 from compressproj.program import operations as op
 from compressproj.program.builder import MOST_WIDTH, Tensor, Unsupported, combine
 from compressproj.program.matrices import StoredMatrix
@@ -30,7 +30,7 @@ def guarded(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operat
     Where they are whole numbers that may outgrow a float32 or their own type, the file tests them.
     """
     given = [value.spec.dtype for value in node.inputs]
-    dtypes = [value.spec.dtype for value in nests.leaves(node.outputs, Value)]
+    dtypes = [value.spec.dtype for value in nests.leaves(node.outputs, GraphTensor)]
     if tf.float64 in dtypes and _asks_for_float64(node.operation):
         raise NeedsFloat64
     if not any(dtype.is_floating for dtype in dtypes) and any(d.is_integer for d in given + dtypes):
@@ -48,7 +48,7 @@ def guarded(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operat
 def _asks_for_float64(operation: keras.Operation) -> bool:
     """A layer or a cast may ask. A NumPy constant, as in `x / np.sqrt(8)`, is an accident."""
     if isinstance(operation, keras.Layer):
-        return any(layer.dtype == "float64" for layer in tracking.all_layers(operation))
+        return any(layer.dtype == "float64" for layer in tree.layers(operation))
     return "float64" in str(vars(operation).get("dtype"))  # A function keeps its options so.
 
 

@@ -17,7 +17,7 @@ from compressproj.export.formats import RULE_MODULES
 from compressproj.export.lowering import precision
 from compressproj.export.lowering.stages import stages_of
 from compressproj.models.graph import Graph
-from compressproj.models.nodes import Node, Opaque, Value, WeightNode
+from compressproj.models.nodes import GraphTensor, Node, Opaque, WeightNode
 from compressproj.models.recording import CallError
 from compressproj.program import operations as op
 from compressproj.program.builder import Builder, Tensor, Unsupported
@@ -111,7 +111,7 @@ class Lowering:
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], named: bool = True) -> None:
         for module in RULE_MODULES:
             importlib.import_module(module)
-        values = nests.leaves(graph.inputs, Value)
+        values = nests.leaves(graph.inputs, GraphTensor)
         self._known: dict[int, Tensor | np.ndarray] = {
             value.index: tensor for value, tensor in zip(values, inputs, strict=True)
         }
@@ -132,7 +132,7 @@ class Lowering:
     def _tensor(self, leaf: object) -> object:
         if isinstance(leaf, keras.Variable | tf.Variable | tf.Tensor):
             return np.asarray(leaf)
-        if not isinstance(leaf, Value):
+        if not isinstance(leaf, GraphTensor):
             return leaf
         found = self._known[leaf.index]
         mask = leaf.mask and self._known[leaf.mask.index]

@@ -8,7 +8,7 @@ import numpy as np
 
 from compressproj.export.formats import Request, by_name, chunk_specs, require_stateless
 from compressproj.export.program_format import ProgramFormat
-from compressproj.models import checking
+from compressproj.models import recording
 from compressproj.program.operations import Program
 
 
@@ -49,7 +49,7 @@ class Onnx(ProgramFormat):
             session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
             return self._run(session, inputs)
         except Exception as error:  # Its errors share no other base.
-            raise ValueError(checking.one_line(error)) from None
+            raise ValueError(recording.one_line(error)) from None
 
     def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The outputs on whole sequences. A file that streams gets those in two chunks."""

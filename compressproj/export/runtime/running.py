@@ -93,7 +93,7 @@ class Shipped(keras.Model):
     def __init__(self, twin: Layer, run: Runs, compiled: Layer | None = None) -> None:
         super().__init__(name=twin.name)
         self.__dict__.update(twin=twin, run=run)  # Keras must not track them.
-        self.has_run, self._offset = False, 0.0
+        self.has_run, self.was_interrupted, self._offset = False, False, 0.0
         self.built, self.supports_jit, self.supports_masking = True, False, True
         if isinstance(compiled, keras.Model) and compiled.compiled:
             # Keras matches losses to outputs by this attribute, where a model has it.
@@ -130,8 +130,12 @@ class Shipped(keras.Model):
         flat = keras.tree.flatten(like)
 
         def flat_run(*arrays: np.ndarray) -> list[np.ndarray]:
-            pairs = zip(keras.tree.flatten(run(*arrays)), flat, strict=True)
-            return [y.astype(own.dtype.as_numpy_dtype) for y, own in pairs]
+            try:
+                pairs = zip(keras.tree.flatten(run(*arrays)), flat, strict=True)
+                return [y.astype(own.dtype.as_numpy_dtype) for y, own in pairs]
+            except KeyboardInterrupt:  # TensorFlow will turn it into an OpError.
+                self.was_interrupted = True
+                raise
 
         found = tf.numpy_function(flat_run, keras.tree.flatten(inputs), [y.dtype for y in flat])
         found = keras.tree.flatten(found)

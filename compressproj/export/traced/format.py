@@ -4,16 +4,17 @@ import abc
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import keras
 import tensorflow as tf
 
+from compressproj.core.nests import Nest
 from compressproj.export.formats import Format, Request, chunk_specs, require_stateless
 from compressproj.export.traced.serving import Served, ServedStream, Signature
-from compressproj.layers import StructuredLayer
-from compressproj.models import checking, comparing
+from compressproj.models import comparing, equivalence, isolation, recording
+from compressproj.models.comparing import Comparison
 from compressproj.models.nodes import LayerNode, Node
 from compressproj.models.recording import Call
 
@@ -35,9 +36,9 @@ class ServedFormat(Format):
             self.served = Served(request.frozen, self.graph.run, specs)
         self.answers = self._answers_in_whole_chunks() if request.steps else request.answers(specs)
         self._tried = next(iter(self.answers), None)  # After a fault, this is the one that failed.
-        for _, layer in self.graph.layers:
-            if request.steps and isinstance(layer, StructuredLayer) and hasattr(layer, "unroll"):
-                layer.unroll = True  # From here on, only chunks of that length are traced.
+        for node in self.graph.calls if request.steps else ():
+            if isinstance(node, LayerNode):
+                node.unroll()  # From here on, only chunks of that length are traced.
 
     @staticmethod
     @abc.abstractmethod
@@ -51,7 +52,7 @@ class ServedFormat(Format):
         except (OSError, tf.errors.ResourceExhaustedError):
             raise
         except Exception as error:
-            self.refuse(f"it cannot be traced ({checking.one_line(error)})")
+            self.refuse(f"it cannot be traced ({recording.one_line(error)})")
 
     def fault(self, opened: Callable[[], Sequence[Signature]], allowed: float = 0) -> str | None:
         """What is wrong with the signatures that `opened` gives, beyond an `allowed` deviation."""
@@ -59,10 +60,10 @@ class ServedFormat(Format):
         for answer in self.answers:
             self._tried = answer
             try:
-                with checking.seeds_kept():
+                with isolation.preserved():
                     results = [self.served.call(s, answer.inputs, answer.outputs) for s in opened()]
             except (ValueError, RuntimeError, LookupError, tf.errors.OpError) as error:
-                return f"it does not run ({checking.one_line(error)})"
+                return f"it does not run ({recording.one_line(error)})"
             for found in results:
                 if comparing.deviation(found, answer.outputs) <= allowed:
                     continue
@@ -71,14 +72,13 @@ class ServedFormat(Format):
         return None
 
     def refuse(self, fault: str) -> NoReturn:
-        """Exports each node alone, to name the first that fails."""
-        model, examples = self.graph.model, self._examples()
-        for node in self.graph.calls:
-            if node.inputs and not self._exports_alone(node, examples.get(node)):
-                raise self.refusal(node.path, node.operation, fault) from None
-        raise self.refusal(model.name, model, fault) from None
+        """Raises the error for a `fault` of the export, and names the first node that has one."""
+        model = self.graph.model
+        node = comparing.first_difference(self._comparisons())
+        path, operation = (node.path, node.operation) if node else (model.name, model)
+        raise self.refusal(path, fault, self.remedy(operation)) from None
 
-    def _answers_in_whole_chunks(self) -> list[checking.Answer]:
+    def _answers_in_whole_chunks(self) -> list[equivalence.Answer]:
         """On three chunks, and on the length that the model declares if chunks can fill that."""
         request, steps = self.request, self.request.steps or 1
         declared = keras.tree.flatten(request.specs)[0].shape[1] or 0
@@ -91,23 +91,31 @@ class ServedFormat(Format):
         examples: dict[Node, Call] = {}
         if self._tried is None:
             return examples
-        with contextlib.suppress(Exception), checking.without_effect(self.graph.model):
+        with contextlib.suppress(Exception), isolation.isolated(self.graph.model):
             for node, calls in self.graph.record(self._tried.inputs).items():
                 same_calls = len(calls) == len(node.calls)  # A loop is traced only once.
                 examples |= zip(node.calls, calls, strict=True) if same_calls else {node: calls[-1]}
         return examples
 
-    def _exports_alone(self, node: Node, example: Call | None) -> bool:
+    def _comparisons(self) -> Iterator[Comparison[Node]]:
+        """Exports one node after another alone, and runs it in each interpreter."""
+        examples = self._examples()
+        for node in (node for node in self.graph.calls if node.inputs):
+            example = examples.get(node)
+            layer = node.operation if isinstance(node, LayerNode) else self.graph.model
+            expected, tolerance = example and example.outputs, comparing.tolerance([layer])
+            try:
+                results = self._results_alone(node, example)
+            except Exception as error:
+                results = [error]
+            yield from (Comparison(node, found, expected, tolerance) for found in results)
+
+    def _results_alone(self, node: Node, example: Call | None) -> list[Nest]:
+        """Without an `example` there are none, and the export only has to open."""
         alone = Served(self.graph.model, node.run, [value.spec for value in node.inputs])
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                alone.save(folder, self.NAME)
-                opened = self.signatures(folder)
-                if example is None:
-                    return True
-                results = [alone.call(one, example.tensors(), example.outputs) for one in opened]
-        except Exception:
-            return False
-        layer = node.operation if isinstance(node, LayerNode) else self.graph.model
-        tolerance = comparing.tolerance([layer])
-        return all(comparing.deviation(found, example.outputs) <= tolerance for found in results)
+        with tempfile.TemporaryDirectory() as folder:
+            alone.save(folder, self.NAME)
+            opened = self.signatures(folder)
+            if example is None:
+                return []
+            return [alone.call(one, example.tensors(), example.outputs) for one in opened]

@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import tracing, tracking
+from compressproj.compat import tracing
 from compressproj.core.nests import Nest
 from compressproj.export.formats import by_name, chunk_specs
 from compressproj.export.traced.streaming import Stream
+from compressproj.models import tree
 from compressproj.models.graph import Graph
 
 # An export's signature takes its inputs by name, and gives its outputs by name.
@@ -52,7 +53,7 @@ class Served:
     def _module(self) -> tf.Module:
         module = tf.Module()
         module.weights = [variable.value for variable in self.model.variables]
-        module.resources = tracking.tensorflow_resources(self.model)
+        module.resources = tree.resources(self.model)
         return module
 
 

@@ -9,13 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.compat import tracking
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.export.formats import cannot_stream
-from compressproj.models import signatures
+from compressproj.models import comparing, signatures
+from compressproj.models.comparing import Comparison
 from compressproj.models.graph import Graph
-from compressproj.models.nodes import LayerNode, Node, Value
+from compressproj.models.nodes import GraphTensor, LayerNode, Node
 from compressproj.models.recording import Call, CallError, replacing_calls
 
 # A model is tried on 23 steps, in the chunks between these. The last is short, since a maximum over
@@ -40,7 +40,7 @@ class Stream:
             )
         self._carriers = [node for node in layer_calls if node.own_state_sizes]
         self.state_size = max(sum(graph.state_sizes), 1)  # TFLite takes no empty tensors.
-        tracking.accept_any_length(graph.model)
+        signatures.accept_any_length(graph.model)
         self._check(signatures.made_up(graph.specs, batch=2, unknown=_CUTS[-1]))
 
     def __call__(self, chunk: Nest, state: tf.Tensor) -> tuple[Nest, tf.Tensor]:
@@ -79,8 +79,11 @@ class Stream:
             chunk = keras.tree.map_structure(
                 lambda x, steps=np.s_[:, begin:end]: x[steps], sequence
             )
-            agree = functools.partial(_agree, begin=begin, end=end)
-            if path := self._first_difference(whole, self._record(chunk, parts), agree):
+            recorded = self._record(chunk, parts)
+            origins: dict[int, str] = {}
+            comparisons = self._comparisons(whole, recorded, slice(begin, end), origins)
+            path = comparing.first_difference(comparisons) or _origin(self._graph.outputs, origins)
+            if path:
                 cause = "it reads steps that it does not carry" if begin else "it looks ahead"
                 raise cannot_stream(path, cause)
 
@@ -91,47 +94,42 @@ class Stream:
         except CallError as error:
             raise cannot_stream(self._paths[id(error.layer)], error.cause) from None
 
-    def _first_difference(
+    def _comparisons(
         self,
         whole: dict[Node, list[Call]],
         chunk: dict[Node, list[Call]],
-        agree: Callable[[Nest, Nest], bool],
-    ) -> str | None:
-        """The path of the node at which a difference in a layer's or the model's output began.
+        steps: slice,
+        origins: dict[int, str],
+    ) -> Iterator[Comparison[str]]:
+        """Compares the layers' outputs, each under the path at which its difference would begin.
 
-        A function alone may differ, as one does that merges time into the batch for the next.
+        A function alone may differ, as one does that merges time into the batch for the next. So
+        its difference is only noted in `origins`, by the index of each of its outputs.
         """
-        began: dict[int, str] = {}  # The key is the index of a value that differs.
-
-        def earlier(values: Nest) -> str | None:
-            indices = [value.index for value in nests.leaves(values, Value)]
-            return next((began[index] for index in indices if index in began), None)
-
         for node in self._graph.nodes:
             *inner, _ = zip(whole[node], chunk[node], strict=False)
             for expected, found in [*inner, (whole[node][-1], chunk[node][-1])]:
-                if agree(expected.outputs, found.outputs):
-                    continue
-                path = earlier(node.inputs) or self._paths[id(found.layer)]
+                path = _origin(node.inputs, origins) or self._paths[id(found.layer)]
+                own = _compared(path, expected.outputs, found.outputs, steps)
                 if isinstance(node, LayerNode):
-                    return path
-                began |= {value.index: path for value in nests.leaves(node.outputs, Value)}
-        return earlier(self._graph.outputs)
+                    yield from own
+                elif comparing.first_difference(own):
+                    origins |= {y.index: path for y in nests.leaves(node.outputs, GraphTensor)}
 
 
-def _agree(whole: Nest, chunk: Nest, begin: int, end: int) -> bool:
-    pairs = zip(nests.leaves(whole, tf.Tensor), nests.leaves(chunk, tf.Tensor), strict=True)
-    return all(_tensors_agree(a, b, begin, end) for a, b in pairs)
+def _origin(values: Nest, origins: dict[int, str]) -> str | None:
+    indices = [value.index for value in nests.leaves(values, GraphTensor)]
+    return next((origins[index] for index in indices if index in origins), None)
 
 
-def _tensors_agree(whole: tf.Tensor, part: tf.Tensor, begin: int, end: int) -> bool:
-    if whole.shape == part.shape:  # Without a time axis, only the last chunk has seen it all.
-        expected = whole if end == _CUTS[-1] else part
-    else:
-        axes = zip(whole.shape, part.shape, strict=False)
-        expected = whole[
-            tuple(np.s_[begin:end] if a == _CUTS[-1] != b else np.s_[:] for a, b in axes)
-        ]
-    tolerance = 1e-4 if whole.dtype.size > 2 else 5e-2
-    a, b = (np.asarray(t, complex if t.dtype.is_complex else float) for t in (expected, part))
-    return a.shape == b.shape and np.allclose(a, b, 0, tolerance * np.abs(a).max(initial=1e-9))
+def _compared(path: str, whole: Nest, chunk: Nest, steps: slice) -> Iterator[Comparison[str]]:
+    """Compares each tensor of a chunk with its `steps` in the same tensor of the whole sequence."""
+    for y, part in zip(nests.leaves(whole, tf.Tensor), nests.leaves(chunk, tf.Tensor), strict=True):
+        if y.shape == part.shape:  # Without a time axis, only the last chunk has seen it all.
+            expected = y if steps.stop == _CUTS[-1] else part
+        else:
+            axes = zip(y.shape, part.shape, strict=False)
+            expected = y[tuple(steps if a == _CUTS[-1] != b else slice(None) for a, b in axes)]
+        has_nan = y.dtype.is_floating and tf.reduce_any(tf.math.is_nan(expected))
+        found = ValueError("A NaN would hide a difference.") if has_nan else part
+        yield Comparison(path, found, expected, 1e-4 if y.dtype.size > 2 else 5e-2)

@@ -25,7 +25,7 @@ from compressproj.export import int8_error, raw_readers
 from compressproj.export.traced.format import ServedFormat
 from compressproj.models import tree
 from compressproj.models.batches import Batches
-from compressproj.models.nodes import Value
+from compressproj.models.nodes import GraphTensor
 from compressproj.structures import BlockSparse, Dense, Structure
 from compressproj.structures.matrices import Held
 from compressproj.structures.stages.codebook import CodebookStage
@@ -36,6 +36,7 @@ _FEWEST_ROUNDED = 1024  # The converter leaves a tensor of fewer weights in floa
 
 class TFLite(ServedFormat):
     NAME = "tflite"
+    REMEDY = "Replace that layer, or use format='saved_model'"
     QUANTIZES = True
 
     @staticmethod
@@ -70,12 +71,12 @@ class TFLite(ServedFormat):
     def signatures(folder: str) -> list["Runner"]:
         return runners(converted(folder))
 
-    @staticmethod
-    def remedy(operation: keras.Operation) -> str:
-        first = ServedFormat.remedy(operation)
+    def remedy(self, operation: keras.Operation) -> str:
         if isinstance(operation, keras.layers.RNN):
-            first = "Give it unroll=True, or the model a fixed batch size"
-        return f"{first}, or use format='saved_model'"
+            return (
+                "Give it unroll=True, or the model a fixed batch size, or use format='saved_model'"
+            )
+        return self.REMEDY
 
     def _smallest_right_file(self, folder: str) -> bytes:
         @functools.cache
@@ -141,7 +142,7 @@ class TFLite(ServedFormat):
     def _pieces(self, sample: Batches) -> Iterable[tuple[int, int8_error.Arrays]]:
         if keras.tree.flatten(self.request.specs)[0].shape[0]:  # The batch is fixed.
             return [(0, keras.tree.flatten(sample.first()))]
-        values = nests.leaves([node.outputs for node in self.graph.nodes], Value)
+        values = nests.leaves([node.outputs for node in self.graph.nodes], GraphTensor)
         width = sum(v.spec.shape[-1] or 1 for v in values if v.spec.shape.rank)
         return int8_error.Examples(sample, width + 1)
 
