@@ -9,7 +9,7 @@ from keras.layers import Layer
 
 from compressproj.core.nests import Nest
 from compressproj.export.runtime.running import RuntimeFile, Shipped
-from compressproj.models import checking
+from compressproj.models import recording
 from compressproj.reporting import measuring
 from compressproj.reporting.measuring import Evaluate
 from compressproj.reporting.rows import Row
@@ -59,12 +59,12 @@ class Scorer:
         try:
             return self(file)
         except Exception as error:
-            cause = checking.one_line(error)
+            cause = recording.one_line(error)
         try:
             quality = self(file)
         except Exception as error:
             raise ValueError(
-                f"{self.name} cannot score an exported file ({checking.one_line(error)}). It must "
+                f"{self.name} cannot score an exported file ({recording.one_line(error)}). It must "
                 "only call its model, or use that one's predict or evaluate."
             ) from error
         warnings.warn(f"shrink: {self.name} failed once ({cause}).", stacklevel=2)

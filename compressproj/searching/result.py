@@ -9,7 +9,7 @@ from pathlib import Path
 from keras.layers import Layer
 
 from compressproj.core import files
-from compressproj.models import checking, copying
+from compressproj.models import copying, isolation
 from compressproj.reporting import inventory, measuring, peers, shipped
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
@@ -88,7 +88,7 @@ class Result:
             measuring.describe("shrunk", inventory.contents(self.model)),
         ]
         arms = [arm | {"metric": own} for arm, own in zip(arms, self._metrics, strict=True)]
-        with checking.seeds_kept(), warnings.catch_warnings(action="ignore"):
+        with isolation.preserved(), warnings.catch_warnings(action="ignore"):
             more = {"shipped": self._shipped(), "search": self._history}
         title = f"Compression report: {self.model.name}"
         summary = "The shrunk model's quality is that of its exported file."

@@ -12,7 +12,7 @@ from keras.layers import Layer
 from compressproj.converting import compressing
 from compressproj.core.deadline import OutOfTime
 from compressproj.export.runtime.running import RuntimeFile
-from compressproj.models import checking
+from compressproj.models import recording
 from compressproj.reporting import shipped, timing
 from compressproj.reporting.rows import Row
 from compressproj.searching import evaluation
@@ -133,7 +133,7 @@ class Search:
         self.on_check(row)
 
     def failed(self, what: str, error: Exception) -> None:
-        self.failures.append(checking.one_line(error))
+        self.failures.append(recording.one_line(error))
         warnings.warn(f"shrink: {what} failed ({self.failures[-1]}).", stacklevel=2)
 
     def save(self) -> None:

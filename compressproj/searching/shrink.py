@@ -16,7 +16,7 @@ from compressproj.converting import compressing
 from compressproj.core.deadline import OutOfTime
 from compressproj.core.values import one_of, whole_number
 from compressproj.export.runtime.running import RuntimeFile
-from compressproj.models import checking, tree
+from compressproj.models import isolation, tree
 from compressproj.reporting import shipped, text
 from compressproj.reporting.measuring import Evaluate
 from compressproj.reporting.rows import Row
@@ -122,14 +122,14 @@ def shrink(
     settings = {"goal": goal, "max_loss": float(max_loss), "batch": int(batch)}
     settings |= {"higher_is_better": stated}
     kept = None if folder is None else Folder(Path(folder), model, settings)
-    with checking.seeds_kept(), warnings.catch_warnings():
+    with isolation.preserved(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(compress|narrow):")  # The checks show a poor fit.
         warnings.filterwarnings("ignore", "Layer .* with a mask")  # Each copy would repeat it.
         fast = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
         dense = shipped.made_dense(fast)
         judge = Judge(model, dense, batches.for_exports(), Scorer(evaluate, "evaluate", model))
         state = kept and kept.read(judge)
-        kinds = distances.kinds(model, checking.run(fast, batches.fixed[0].inputs))
+        kinds = distances.kinds(model, isolation.run(fast, batches.fixed[0].inputs))
         search = Search(
             state=state or State(Version(dense, Layout())),
             judge=judge,
@@ -206,7 +206,7 @@ def _check_arguments(
     if not isinstance(higher_is_better, int | np.bool_ | None):
         raise ValueError(f"higher_is_better must be True, False or None, got {higher_is_better!r}.")
     for path, layer in tree.walk(model):
-        if getattr(layer, "stateful", False):
+        if tree.is_stateful(layer):
             raise ValueError(
                 f"{path} is stateful, and shrink shuffles its batches; build it with "
                 "stateful=False. The exported file streams all the same."

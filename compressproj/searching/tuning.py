@@ -15,6 +15,7 @@ from compressproj.converting import compressing
 from compressproj.converting.calibration.twin import places
 from compressproj.core import deadline
 from compressproj.core.theta import Arrays
+from compressproj.models import isolation
 from compressproj.searching.data import Batch, Data
 from compressproj.searching.soap import Soap
 from compressproj.structures import Clustered, Dense, Structure
@@ -82,13 +83,12 @@ class Tuner:
 
     def snapshot(self) -> Callable[[], None]:
         """A function that takes the training back to where it is now."""
-        state = [*self._model.variables, *self._means, *self._optimizer.state]
-        values, steps = [variable.numpy() for variable in state], self._steps
+        values = isolation.Snapshot([*self._model.variables, *self._means, *self._optimizer.state])
+        steps = self._steps
 
         def restore() -> None:
             self._steps = steps
-            for variable, value in zip(state, values, strict=True):
-                variable.assign(value)
+            values.restore()
 
         return restore
 
@@ -148,10 +148,9 @@ def _codes(w: keras.Variable, entries: np.ndarray) -> tf.Tensor:
 
 @contextlib.contextmanager
 def _holding(values: list[tuple[keras.Variable, tf.Tensor]]) -> Iterator[None]:
-    """Inside, the variables hold those values."""
-    before = [tf.identity(variable.value) for variable, _ in values]
+    """Inside, each variable holds the value that it is paired with. This works in a trace too."""
+    before = isolation.Snapshot(variable for variable, _ in values)
     for variable, value in values:
         variable.assign(value)
     yield
-    for (variable, _), value in zip(values, before, strict=True):
-        variable.assign(value)
+    before.restore()

@@ -14,9 +14,9 @@ from keras.layers import Layer
 
 from compressproj.compat import tracking
 from compressproj.core.nests import Nest
-from compressproj.models import checking, copying, tree
+from compressproj.models import copying, equivalence, isolation, tree
 from compressproj.training import heads
-from compressproj.training.teacher import HIDDEN, Teacher, carried_states
+from compressproj.training.teacher import HIDDEN, Teacher
 
 _OPTIMIZER = "distillation_optimizer"  # a group in a file of the student's weights
 _WEIGHTS = "sample_weight_without_targets"
@@ -67,16 +67,16 @@ class Distillation(keras.Model):
         self._teacher = Teacher(teacher, [], hidden)  # Keras does not track what that holds.
         self._given = lambda: student  # Nor this, which may hold layers of the teacher.
         self.student, self.built = _apart(student, teacher), True
-        self.supports_jit = all(layer.supports_jit for layer in tracking.all_layers(teacher))
-        self._pair_heads(checking.Answer.of(teacher) or checking.Answer.of(student))
+        self.supports_jit = all(layer.supports_jit for layer in tree.layers(teacher))
+        self._pair_heads(equivalence.Answer.of(teacher) or equivalence.Answer.of(student))
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
         teacher = self._teacher
         if not teacher.kinds:  # No batch could be made up before the shapes were known.
             specs = keras.tree.map_structure(tf.TensorSpec.from_tensor, inputs)
             with tf.init_scope():
-                self._pair_heads(checking.Answer.of(teacher.model, specs=specs))
-        is_fresh = [tf.reduce_all(state == 0) for state in carried_states(self.student)]
+                self._pair_heads(equivalence.Answer.of(teacher.model, specs=specs))
+        is_fresh = [tf.reduce_all(state == 0) for state in isolation.carried(self.student)]
         teacher.restart_if(tf.reduce_all(is_fresh))
         with teacher.watching(self.student) as seen:
             outputs = self.student(inputs, training=training)
@@ -125,7 +125,7 @@ class Distillation(keras.Model):
             if optimizer and len(file.get(_OPTIMIZER, ())) == len(optimizer.variables):
                 optimizer.load_own_variables(file[_OPTIMIZER])
 
-    def _pair_heads(self, answer: checking.Answer | None) -> None:
+    def _pair_heads(self, answer: equivalence.Answer | None) -> None:
         if answer is None:
             return
         teacher = self._teacher
@@ -164,10 +164,10 @@ def _weighted(step: Callable[[Nest], Nest], data: Nest) -> Nest:
 
 def _apart(student: Layer, teacher: Layer) -> Layer:
     """The student, or a model of its own layers and of frozen copies of what is the teacher's."""
-    theirs = {id(part) for part in (*tracking.all_layers(teacher), *teacher.variables)}
+    theirs = {id(part) for part in (*tree.layers(teacher), *teacher.variables)}
     copies: dict[int, Layer | keras.Variable] = {
         id(layer): copying.replaced(layer, {})
-        for layer in tracking.all_layers(student)
+        for layer in tree.layers(student)
         if id(layer) in theirs and layer.variables
     }
     copies |= {id(v): tracking.copy_variable(v) for v in student.variables if id(v) in theirs}

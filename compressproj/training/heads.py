@@ -8,7 +8,7 @@ import numpy as np
 from keras.layers import Layer
 
 from compressproj.core.nests import Nest
-from compressproj.models import checking
+from compressproj.models import isolation
 from compressproj.training import distances
 from compressproj.training.distances import Kind
 
@@ -32,8 +32,8 @@ def of(model: Layer, inputs: Nest) -> list[Head]:
 
     A head shows in the range that its outputs keep whatever the weights are, however it is written.
     """
-    outputs = checking.run(model, inputs)
-    runs = [outputs, *(checking.run(model, inputs, values) for values in _extremes(model))]
+    outputs = isolation.run(model, inputs)
+    runs = [outputs, *(isolation.run(model, inputs, values) for values in _extremes(model))]
     each = zip(*map(distances.floats, runs), strict=True)
     losses = distances.for_each(model, outputs, getattr(model, "loss", None))
     return [_head(ys, loss) for ys, loss in zip(each, losses, strict=True)]
@@ -69,7 +69,7 @@ def _choices(kind: Kind, width: int) -> tuple[int, int]:
     return (width, 2) if kind.startswith("binary") else (1, width)
 
 
-def _extremes(model: Layer) -> list[checking.Values]:
+def _extremes(model: Layer) -> list[isolation.Assignments]:
     rng = np.random.default_rng(0)
     weights = [weight for weight in model.weights if "float" in weight.dtype]
     biases = [(w, _FAR * rng.normal(size=w.shape)) for w in weights if w.name in ("bias", "beta")]

@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import symbolic, tracking
+from compressproj.compat import symbolic
 from compressproj.core.nests import Nest
-from compressproj.models import checking, recording, tree
+from compressproj.models import equivalence, isolation, recording, tree
 from compressproj.training import distances
 from compressproj.training.distances import Kind
 
@@ -43,14 +43,14 @@ class Teacher:
         recurrent = [path for path, own in names.items() if "recurrent_kernel" in own]
         others = [path for path, own in names.items() if "kernel" in own][:-1]
         self._paths = set(recurrent or others) if hidden else set()
-        self._carried = [(own, tf.Variable(own.numpy(), False)) for own in carried_states(model)]
+        self._carried = [(own, tf.Variable(own.numpy(), False)) for own in isolation.carried(model)]
 
     @classmethod
     def of(
         cls, model: Layer, sample: Nest = None, *, hidden: float = HIDDEN, logits: bool = False
     ) -> "Teacher":
         """With `logits`, the outputs are taken for those unless they are probabilities."""
-        answer = checking.Answer.of(model) or checking.Answer.of(model, sample)
+        answer = equivalence.Answer.of(model) or equivalence.Answer.of(model, sample)
         kinds = distances.kinds(model, answer.outputs) if answer else []
         return cls(model, ["logits" if logits and k == "values" else k for k in kinds], hidden)
 
@@ -104,12 +104,6 @@ class Teacher:
         for own, carried in self._carried:
             carried.assign(scope.get_current_value(own))
         return seen
-
-
-def carried_states(model: Layer) -> list[keras.Variable]:
-    stateful = [lr for lr in tracking.all_layers(model) if getattr(lr, "stateful", False)]
-    states = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
-    return list({id(v): v for v in states if isinstance(v, keras.Variable)}.values())
 
 
 def _fit(kinds: tuple[Kind, Kind], found: tf.Tensor, expected: tf.Tensor) -> bool:

@@ -18,7 +18,7 @@ from compressproj.core import deadline
 from compressproj.core.nests import Nest
 from compressproj.layers import ProjectionLayer, StructuredLayer, counterparts, watching
 from compressproj.layers.weight import Weight
-from compressproj.models import checking, copying, recording, tree
+from compressproj.models import copying, isolation, recording, tree
 from compressproj.structures import Dense
 
 _MOST_PASSES = 12  # A model of more layers is gone through several layers at a time.
@@ -91,12 +91,12 @@ class Twin:
         deadline.check()
         try:
             with recording.replacing_calls(self.model, self._wrappers):
-                return checking.run(self.model, batch)
+                return isolation.run(self.model, batch)
         except (ValueError, TypeError, LookupError, tf.errors.InvalidArgumentError) as error:
             shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), batch)
             raise ValueError(
                 f"{self.model.name!r} does not run on a sample of the shapes {shapes} "
-                f"({checking.one_line(error)}); give a batch of its inputs, without targets."
+                f"({recording.one_line(error)}); give a batch of its inputs, without targets."
             ) from None
 
     def inputs(self, batch: Nest, names: Collection[str]) -> dict[str, tf.Tensor]:

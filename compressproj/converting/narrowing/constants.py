@@ -9,7 +9,7 @@ from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.unit_dependencies import Units
-from compressproj.models import checking, tree
+from compressproj.models import equivalence, tree
 
 
 def survey(units: Units, groups: Iterable[Group]) -> Survey | None:
@@ -19,7 +19,7 @@ def survey(units: Units, groups: Iterable[Group]) -> Survey | None:
     """
     constant = {g: _reads_nothing(units, g) for g in groups if g not in units.normalised}
     model = units.graph.model
-    answer = any(flags.any() for flags in constant.values()) and checking.Answer.of(model)
+    answer = any(flags.any() for flags in constant.values()) and equivalence.Answer.of(model)
     if not answer:
         return None
     twin, readers = Twin(model), {reader.name: reader for reader in units.readers}

@@ -15,7 +15,7 @@ from compressproj.converting.narrowing.narrower import Narrower
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core.theta import Arrays
 from compressproj.core.values import fraction, whole_number
-from compressproj.models import checking, copying, tree
+from compressproj.models import copying, equivalence, tree
 from compressproj.models.batches import Batches
 from compressproj.structures import Dense, Structure
 
@@ -86,7 +86,7 @@ def narrow(
                 "next layers are then refitted, or a dict of shares without that layer."
             )
     narrowed = narrower.narrowed(widths)
-    checking.check_runs(model, narrowed, first, "narrow")
+    equivalence.check_runs(model, narrowed, first, "narrow")
     return _compressed_as_before(narrowed, narrower, widths, batches)
 
 

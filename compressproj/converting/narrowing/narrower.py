@@ -19,7 +19,7 @@ from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.models import converted, copying, tree
-from compressproj.models.nodes import LayerNode, Value
+from compressproj.models.nodes import GraphTensor, LayerNode
 from compressproj.structures.matrices import Held
 from compressproj.structures.objective import Gram, Objective
 
@@ -50,7 +50,7 @@ class Narrower:
                 replacements[id(use.layer)] = resizing.following(use, features(use.reads, kept))
         replacements |= self._stacks(replacements)
         for use in [*self.units.uses.values(), *self.units.stacks.values()]:
-            if id(use.layer) in replacements and getattr(use.layer, "stateful", False):
+            if id(use.layer) in replacements and tree.is_stateful(use.layer):
                 self._carry_state(use.layer, replacements[id(use.layer)], kept)
         paths = {name: name.rpartition("/")[0] for name in self._readers}
         owners = {name: refits[path] for name, path in paths.items() if path in refits}
@@ -123,11 +123,13 @@ class Narrower:
     def _assembled(self, replacements: dict[int, Layer | keras.KerasTensor], kept: Kept) -> Layer:
         graph = self.units.graph
 
-        def widths(values: list[Value]) -> list[tuple[int, int]]:
+        def widths(values: list[GraphTensor]) -> list[tuple[int, int]]:
             layouts = map(self.units.layout, values)
             return [(len(features(own, {})), len(features(own, kept))) for own in layouts]
 
-        inner = {id(layer): widths(nests.leaves(given, Value)) for layer, given in graph.inlined}
+        inner = {
+            id(layer): widths(nests.leaves(given, GraphTensor)) for layer, given in graph.inlined
+        }
         narrower = {key for key, pairs in inner.items() if any(old != new for old, new in pairs)}
         for layer, _ in graph.inlined:
             if id(layer) in narrower:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.models import checking
-from compressproj.models.nodes import Node, Value
+from compressproj.models import isolation
+from compressproj.models.nodes import GraphTensor, Node
 
 # "paired": output i comes from feature i of each input. "joined": the inputs' features follow each
 # other, as often as fills the output.
@@ -17,13 +17,13 @@ Passage = Literal["paired", "joined"]
 _UNKNOWN_SIZE = 12
 
 
-def passage(node: Node, carriers: Sequence[Value]) -> Passage | None:
+def passage(node: Node, carriers: Sequence[GraphTensor]) -> Passage | None:
     """How the last axes of `carriers` reach the node's one output, or None if in neither way.
 
     The test takes half the features out of each carrier, and turns the others round. The output
     must then change in just that way.
     """
-    if not isinstance(node.outputs, Value) or not carriers:
+    if not isinstance(node.outputs, GraphTensor) or not carriers:
         return None
     rng = np.random.default_rng(0)
     widths = [value.spec.shape[-1] for value in carriers]
@@ -34,7 +34,7 @@ def passage(node: Node, carriers: Sequence[Value]) -> Passage | None:
         cut = made | {
             index: tf.gather(made[index], own, axis=-1) for index, own in by_index.items()
         }
-        with checking.seeds_kept(), keras.StatelessScope():
+        with isolation.preserved(), keras.StatelessScope():
             whole, narrow = (
                 np.asarray(node.run([given[value.index] for value in node.inputs]), np.float32)
                 for given in (made, cut)

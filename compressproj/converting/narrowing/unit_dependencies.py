@@ -13,9 +13,9 @@ from compressproj.converting.narrowing import probing, resizing
 from compressproj.converting.narrowing.groups import Group, Layout, Reader, Use, align, hold
 from compressproj.core import nests
 from compressproj.core.nests import Nest
-from compressproj.models import batches, checking, signatures, tree
+from compressproj.models import batches, recording, signatures, tree
 from compressproj.models.graph import Graph
-from compressproj.models.nodes import LayerNode, Node, Opaque, Value
+from compressproj.models.nodes import GraphTensor, LayerNode, Node, Opaque
 from compressproj.models.recording import CallError
 
 Sizes = tuple[int | None, ...]
@@ -28,11 +28,11 @@ class Units:
         self.uses: dict[int, Use] = {}  # by the layer's `id`
         self.stacks: dict[int, Use] = {}  # the same for the layers whose cells have the uses
         self._layouts: dict[int, Layout] = {}  # by the value's index
-        self._paths = {id(layer): path for path, layer in tree.walk(model)}
+        self._paths = tree.paths(model)
         self.graph = _traced(model, batches.first(model, sample))
         for node in self.graph.nodes:
             self._follow(node)
-        for value in nests.leaves(self.graph.outputs, Value):
+        for value in nests.leaves(self.graph.outputs, GraphTensor):
             hold(self.layout(value), "its units are outputs of the model")
 
     @property
@@ -68,13 +68,13 @@ class Units:
         for node in reversed(self.graph.nodes):
             inside = tree.walk(node.operation) if isinstance(node, LayerNode) else ()
             paths = [own[id(layer)] for _, layer in inside if id(layer) in own]
-            is_read = any(value.index in read for value in nests.leaves(node.outputs, Value))
+            is_read = any(value.index in read for value in nests.leaves(node.outputs, GraphTensor))
             if is_read or paths or node.path in own.values():
                 read |= {value.index for value in node.inputs}
             found[:0] = paths * is_read
         return list(dict.fromkeys(found))
 
-    def layout(self, value: Value) -> Layout:
+    def layout(self, value: GraphTensor) -> Layout:
         """A tensor that comes from no layer's units has one group, which must stay whole."""
         shape = list(getattr(value.spec, "shape", ()))
         width = (shape[-1] or 0) if len(shape) else 0
@@ -89,7 +89,7 @@ class Units:
             )
         made = self._of_layer(node) if isinstance(node, LayerNode) and node.inputs else None
         made = made or self._probed(node)
-        outputs = nests.leaves(node.outputs, Value)
+        outputs = nests.leaves(node.outputs, GraphTensor)
         if made and len(made) == len(outputs):
             self._layouts |= {value.index: own for value, own in zip(outputs, made, strict=True)}
             return
@@ -112,7 +112,7 @@ class Units:
             return None  # A constant state has a width of its own, and so may a loop over a cell.
         shape, reads = tuple(first.spec.shape), self.layout(first)
         floats = [value for value in others if value.spec.dtype.is_floating]
-        mask = nests.leaves(node.arguments[1].get("mask"), Value)
+        mask = nests.leaves(node.arguments[1].get("mask"), GraphTensor)
         states = [self.layout(value) for value in floats if value not in mask]
         if type(layer) is layers.Bidirectional:
             return self._both_ways(layer, shape, reads, states)
@@ -177,7 +177,7 @@ class Units:
         fixed_noise = noise is not None and noise[-1] not in (None, 1)
         if not free or getattr(layer, "weights", None) or fixed_noise:
             return None
-        if isinstance(layer, layers.Masking) or not isinstance(node.outputs, Value):
+        if isinstance(layer, layers.Masking) or not isinstance(node.outputs, GraphTensor):
             return None
         tensors = [v for v in node.inputs if v.spec.dtype.is_floating or v in free]
         tensors = [v for v in tensors if len(v.spec.shape) > 1 and v.spec.shape[-1]]
@@ -197,7 +197,7 @@ def _traced(model: Layer, sample: Nest) -> Graph:
     except CallError as error:
         raise ValueError(
             f"Cannot narrow {error.layer.name}: it cannot be traced "
-            f"({checking.one_line(error.cause)}). Replace that layer, or use cp.compress."
+            f"({recording.one_line(error.cause)}). Replace that layer, or use cp.compress."
         ) from None
 
 

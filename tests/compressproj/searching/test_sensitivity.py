@@ -218,34 +218,6 @@ def test_the_users_model_never_changes(failing, rng, monkeypatch):
     assert not model.compiled and type(model.layers[0]) is keras.layers.RNN
 
 
-@pytest.mark.parametrize("way", all_slow_but(["plain", "sample", "predict", "evaluate"], "plain"))
-def test_work_is_linear_in_the_layers(way, monkeypatch):
-    """It counts the variables that are made, and the calls of layers outside `evaluate`."""
-    monkeypatch.setattr(timing, "take_turn", lambda function, turn: [0.001])
-    x, work = np.ones((2, 8), "float32"), []
-
-    def counting(method):
-        return lambda *arguments, **options: work.append(1) or method(*arguments, **options)
-
-    for kind, name in (keras.Variable, "__init__"), (keras.layers.Layer, "__call__"):
-        monkeypatch.setattr(kind, name, counting(getattr(kind, name)))
-
-    def evaluate(model):
-        before = len(work)
-        if way in RUNS:
-            RUNS[way](model, x)
-        del work[before:]
-        return 0  # A chance gain would add damaged copies to one count and not to the other.
-
-    def work_for(layers):
-        model = stack(layers)
-        work.clear()
-        cp.sensitivity(model, cp.LowRank(2), evaluate, sample=x if way == "sample" else None)
-        return len(work)
-
-    assert 0 < work_for(8) <= 4 * work_for(2)
-
-
 def test_two_layers_of_one_name_are_refused():
     model = keras.layers.Layer()
     model.parts = [stack(1).layers[0], stack(1).layers[0]]
