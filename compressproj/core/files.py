@@ -2,6 +2,9 @@
 
 A draft is written in a hidden folder beside its target. Its writer holds a lock for as long as that
 folder exists. The system frees the lock of a killed process, which tells its draft from a live one.
+
+Libraries for atomic writes hand out an open file. Keras and TensorFlow need a path, and a
+SavedModel is a folder, so this module builds on `filelock` and the standard library instead.
 """
 
 import contextlib
@@ -15,16 +18,15 @@ from pathlib import Path
 import filelock
 
 _SCRATCH = re.compile(r"\.writing-[0-9a-f]{32}")
-_UNLOCKED_SCRATCH = re.compile(r"\.writing-[0-9a-z_]{8}")  # as version 0.1.0 named it
 _CANNOT_LOCK = (OSError, NotImplementedError)
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if no error follows.
+    """Yields the path of a draft, which takes the place of `path` if no error follows.
 
-    It may become a file or a folder. What it replaces hands on its permissions. A symbolic link
-    stays, and its target is replaced.
+    The draft may become a file or a folder, and gets the permissions of what it replaces. A
+    symbolic link stays, and its target is replaced.
     """
     target = Path(os.path.realpath(path))
     # Writers go by the suffix, which a link's target need not share.
@@ -58,14 +60,12 @@ def check_format(file: Path, found: object, known: int) -> None:
 def remove_stale_drafts(beside: Path) -> None:
     """Removes what killed writers have left in the folder of that file."""
     for scratch in list(beside.parent.glob(".writing-*")):
-        # A draft that is locked, or that is another user's, stays.
-        with contextlib.suppress(*_CANNOT_LOCK):
-            if _SCRATCH.fullmatch(scratch.name):
+        if _SCRATCH.fullmatch(scratch.name):
+            # A draft that is locked, or that is another user's, stays.
+            with contextlib.suppress(*_CANNOT_LOCK):
                 with filelock.FileLock(_lock_file(scratch), timeout=0):
                     _discard(scratch)
                 _lock_file(scratch).unlink()
-            elif _UNLOCKED_SCRATCH.fullmatch(scratch.name) and os.listdir(scratch) == [beside.name]:
-                shutil.rmtree(scratch)
 
 
 @contextlib.contextmanager
@@ -86,13 +86,14 @@ def _lock_file(scratch: Path) -> Path:
 
 
 def _aside(scratch: Path) -> Path:
-    """Holds a folder while its successor is moved in. No draft has this name."""
+    """Where a replaced folder waits while the draft is moved in. No draft has this name."""
     return scratch / scratch.name
 
 
 def _discard(scratch: Path) -> None:
     for old in list(_aside(scratch).glob("*")):
-        if not os.path.lexists(place := scratch.with_name(old.name)):  # Its successor never came.
+        place = scratch.with_name(old.name)
+        if not os.path.lexists(place):  # The draft never took its place.
             old.rename(place)
     shutil.rmtree(scratch, ignore_errors=True)
 

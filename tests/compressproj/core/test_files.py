@@ -94,8 +94,8 @@ def test_a_folder_that_a_killed_writer_had_moved_aside_comes_back(writer, tmp_pa
     assert names(tmp_path) == ["b", "export"]
 
 
-def test_a_draft_of_the_first_release_goes_and_a_users_folder_of_like_name_stays(tmp_path):
-    for name in (".writing-k3_x9abq/a", ".writing-chapter1/notes", ".writing-tips/a"):
+def test_a_users_folder_that_is_named_like_a_draft_stays(tmp_path):
+    for name in (".writing-chapter1/notes", ".writing-tips/a"):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).touch()
     files.write_text(tmp_path / "a", "")
