@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Callable, Mapping, Sequence
-from itertools import starmap
 from typing import NamedTuple
+
+from tabulate import tabulate
 
 from compressproj.reporting import text
 from compressproj.reporting.rows import Arm, Row
@@ -23,20 +24,23 @@ class Table(NamedTuple):
         cls, rows: Sequence[Row], columns: Mapping[str, Callable[[Row], str]], labels: int = 1
     ) -> "Table":
         """Leaves out the columns of figures that no row has."""
-        cells = {title: [cell(row) for row in rows] for title, cell in columns.items()}
-        kept = {t: c for i, (t, c) in enumerate(cells.items()) if i < labels or any(c)}
+        kept = {}
+        for index, (title, cell) in enumerate(columns.items()):
+            cells = [cell(row) for row in rows]
+            if index < labels or any(cells):
+                kept[title] = cells
         return cls(list(kept), [list(row) for row in zip(*kept.values(), strict=True)], labels)
 
     def text(self) -> str:
-        lines = [[text.line(cell) for cell in row] for row in [self.header, *self.rows]]
-        widths = [max(map(text.width, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-
-        def padded(index: int, cell: str) -> str:
-            gap = " " * (widths[index] - text.width(cell))
-            return cell + gap if index < self.labels else gap + cell
-
-        return "\n".join("  ".join(starmap(padded, enumerate(line))).rstrip(" ") for line in lines)
+        # The header goes in as a row, since `tabulate` would widen its columns by two spaces.
+        ruled = tabulate(
+            [[text.line(cell) for cell in row] for row in [self.header, *self.rows]],
+            colalign=["left" if i < self.labels else "right" for i in range(len(self.header))],
+            disable_numparse=True,  # An arm named "1e3" or "007" stays so.
+            preserve_whitespace=True,
+        )
+        rule, header, *rows, _ = ruled.split("\n")
+        return "\n".join([header, rule, *rows])
 
     def markdown(self) -> str:
         rule = ["---" if i < self.labels else "--:" for i in range(len(self.header))]
@@ -57,6 +61,7 @@ def spreadsheet(rows: Sequence[Row], keys: Sequence[str]) -> str:
 
 
 def figure(key: str, form: str) -> Callable[[Row], str]:
+    """A column that formats each row's `key` by `form`, and is blank where a row lacks it."""
     return lambda row: "" if row.get(key) is None else form.format(row[key])
 
 
@@ -65,8 +70,8 @@ def digits(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
-def size(row: Row) -> str:
-    if (count := row["stored_bytes"]) is None:
+def size(row: Row, key: str = "stored_bytes") -> str:
+    if (count := row[key]) is None:
         return ""
     unit, scale = ("MB", 1e6) if count >= 999_500 else ("kB", 1e3)
     return f"{digits(count / scale)} {unit}" if count >= 1000 else f"{count} B"

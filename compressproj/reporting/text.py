@@ -1,7 +1,6 @@
-"""Users' text, as each format has to be given it to show it as it was written."""
+"""Escapes users' text, so that a terminal, Markdown and HTML show it as it was written."""
 
 import re
-import unicodedata
 
 # Control characters, the line separators, halves of surrogate pairs, and what else XML forbids.
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
@@ -18,12 +17,6 @@ _MARKUP = re.compile(
 def line(text: object) -> str:
     """The text on one line. What no font can show is spelt as Python spells it, such as `\\x1b`."""
     return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
-
-
-def width(text: str) -> int:
-    """The columns that the text takes in a terminal."""
-    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
 def markdown(text: object) -> str:
