@@ -1,5 +1,6 @@
-"""The `compressproj` command: picks a command, parses its flags, and turns errors into a line."""
+"""The `compressproj` command: parses its arguments, runs it, and turns errors into a line."""
 
+import argparse
 import atexit
 import difflib
 import errno
@@ -8,8 +9,6 @@ import sys
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
-
-from absl import flags
 
 from . import startup, stopping
 from .commands import bench, info, report, run, shrink
@@ -21,7 +20,14 @@ _REMEDIES = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A wrong argument ends in one line and status 1, as all bad input does."""
+        raise ValueError(f"{message}; see {self.prog} --help.")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command, by default that of this process. One that fails raises `SystemExit`."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale has no ± or ×.
         sys.stdout.reconfigure(errors="backslashreplace")
     with stopping.handled():
@@ -65,29 +71,28 @@ def _message(error: Exception) -> str | None:
         return "Out of memory. What was saved is whole; use a smaller model, batch or data set."
     if tf and isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError):
         return "A worker was lost. What was saved is whole; repeat the command on all workers."
-    return str(error) if isinstance(error, ValueError | OSError | flags.Error) else None
+    return str(error) if isinstance(error, ValueError | OSError) else None
 
 
 def _dispatch(arguments: list[str]) -> None:
-    if not arguments or arguments[0] in ("-h", "--help", "help"):
-        print("usage: compressproj COMMAND [--help]\n")
-        for name, command in COMMANDS.items():
-            print(f"  {name:8}{command.__doc__}")
+    parser = _Parser("compressproj")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        about = command.__doc__
+        command.define(
+            subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
+        )
+    if not arguments or arguments[0] == "help":
+        arguments = ["--help"]
+    try:
+        options, unknown = parser.parse_known_args(arguments)
+    except SystemExit:  # The parser has printed the help, which is no failure.
         return
-    name = arguments[0]
-    if name not in COMMANDS:
-        nearest = difflib.get_close_matches(name, COMMANDS, n=1) or list(COMMANDS)
-        raise ValueError(f"Unknown command {name!r}; use {' or '.join(nearest)}.")
-    command, options = COMMANDS[name], flags.FlagValues()
-    command.define(options)
-    if {"-h", "--help"} & set(arguments):
-        print(f"usage: compressproj {name} {command.USAGE}\n\n{command.__doc__}\n")
-        for flag in map(options.__getitem__, options):
-            default = "" if flag.default in (None, [], False) else f" (default {flag.default})"
-            print(f"  --{flag.name:11}{flag.help.partition(';' + chr(10))[0]}{default}")
-        return
-    positional = options(arguments)[1:]
-    if len(positional) not in command.POSITIONAL:
-        cause = f"Unexpected {positional[-1]!r}" if positional else "An argument is missing"
-        raise ValueError(f"{cause}; usage: compressproj {name} {command.USAGE}")
-    command.execute(options, *positional)
+    if unknown:
+        flags = [name.replace("_", "-") for name in vars(options)]
+        nearest = difflib.get_close_matches(unknown[0].lstrip("-").partition("=")[0], flags, n=1)
+        remedy = f"See compressproj {options.command} --help."
+        if nearest and unknown[0].startswith("-"):
+            remedy = f"Did you mean: {nearest[0]}?"
+        raise ValueError(f"Unknown argument {unknown[0]!r}. {remedy}")
+    COMMANDS[options.command].execute(options)

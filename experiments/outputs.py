@@ -1,20 +1,19 @@
 """Says which files in the folder of `--out` a command may replace."""
 
+import argparse
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from absl import flags
-
 CURVES = "curves.csv"
 
 
-def define(options: flags.FlagValues, description: str) -> None:
-    flags.DEFINE_string("out", None, description, options)
-    flags.DEFINE_bool("overwrite", False, "replace the results that --out holds", options)
+def define(parser: argparse.ArgumentParser, description: str) -> None:
+    parser.add_argument("--out", metavar="DIR", help=description)
+    parser.add_argument("--overwrite", action="store_true", help="replace the results in --out")
 
 
-def folder(options: flags.FlagValues) -> Path | None:
+def folder(options: argparse.Namespace) -> Path | None:
     """The folder of `--out`, which must be writable."""
     if options.out is None:
         return None

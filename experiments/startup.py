@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 
 TASK_MODULE = "compressproj_task"  # A user's task file is run as a module of this name.
 
 
 def start_tensorflow() -> None:
+    if "tensorflow" in sys.modules:  # A program that calls `main` keeps its own settings.
+        return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with quiet():
         import tensorflow as tf

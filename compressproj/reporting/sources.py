@@ -38,7 +38,10 @@ def report_on(source: Path, baseline: Path | None = None, sample: Path | None = 
 
 def _kind(path: Path) -> str:
     if (path / "run.json").is_file() and not (path / "report.json").exists():
-        raise ValueError(f"The run in {path} has not finished; repeat its command to resume it.")
+        raise ValueError(
+            f"The run in {path} has not finished, or has lost its report.json; "
+            "repeat its command to resume it."
+        )
     if (path / "report.json").is_file() or path.suffix.lower() == ".json":
         return "run"
     if (path / "saved_model.pb").is_file() or (path.is_file() and interpreters.is_tflite(path)):

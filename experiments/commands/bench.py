@@ -1,27 +1,26 @@
 """Time our layers beside Keras, PyTorch and tfmot."""
 
+import argparse
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from absl import flags
-
 from .. import outputs, startup, stopping
+from . import check_range
 
 if TYPE_CHECKING:
     from ..benchmarks.results import MeasuredCase
 
-USAGE = "[--case GLOB]... [--rounds N] [--out DIR]"
-POSITIONAL = range(1)
+
+def define(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--case", action="append", default=[], help="the cases to run, such as 'train-*'; else all")
+    add("--rounds", type=int, default=7, help="turns that each contender gets (default 7)")
+    outputs.define(parser, "a folder for bench.json and bench.md")
 
 
-def define(options: flags.FlagValues) -> None:
-    flags.DEFINE_multi_string("case", [], "the cases to run, such as 'train-*'; else all", options)
-    flags.DEFINE_integer("rounds", 7, "turns that each contender gets", 1, None, options)
-    outputs.define(options, "a folder for bench.json and bench.md")
-
-
-def execute(options: flags.FlagValues) -> None:
+def execute(options: argparse.Namespace) -> None:
+    check_range("rounds", options.rounds, 1)
     if folder := outputs.folder(options):
         outputs.check_free(folder, "bench", ["bench.json", "bench.md"], options.overwrite)
     startup.start_tensorflow()
@@ -30,7 +29,7 @@ def execute(options: flags.FlagValues) -> None:
 
     from ..benchmarks import results, suite
 
-    mark = folder and outputs.unfinished(folder, "bench")
+    mark = outputs.unfinished(folder, "bench") if folder else None
     setting = {"machine": machine.describe(), "rounds": options.rounds}
     done = _measured_before(mark, setting) if mark else {}
 

@@ -1,17 +1,15 @@
 """Say which path and instruction set are in use, or why not."""
 
-from absl import flags
+import argparse
 
 from .. import startup
 
-USAGE, POSITIONAL = "", range(1)
+
+def define(parser: argparse.ArgumentParser) -> None:
+    """The command takes no arguments."""
 
 
-def define(options: flags.FlagValues) -> None:
-    pass
-
-
-def execute(options: flags.FlagValues) -> None:
+def execute(options: argparse.Namespace) -> None:
     startup.start_tensorflow()
     from compressproj import kernels
     from compressproj.backend import paths

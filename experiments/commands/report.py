@@ -1,29 +1,28 @@
 """Report on a model file, an export, a checkpoint or a run folder; or merge several runs."""
 
+import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from absl import flags
-
 from .. import outputs, startup, stopping
+from . import path
 
 if TYPE_CHECKING:
     from compressproj.reporting.report import Report
 
-USAGE = "(RUN_DIR... | MODEL_FILE) [--baseline FILE] [--sample FILE.npy] [--out DIR]"
-POSITIONAL = range(1, 1000)
+
+def define(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=path, metavar="PATH", help="what to report on, or runs to merge")
+    add("--baseline", type=path, help="a file of the same kind to compare with")
+    add("--sample", type=path, help="a batch of inputs to time, as .npy; else one is made up")
+    outputs.define(parser, "a folder for the report's files; else it is only printed")
 
 
-def define(options: flags.FlagValues) -> None:
-    flags.DEFINE_string("baseline", None, "a file of the same kind to compare with", options)
-    flags.DEFINE_string("sample", None, "a batch of inputs to time; else one is made up", options)
-    outputs.define(options, "a folder for the report's files; else it is only printed")
-
-
-def execute(options: flags.FlagValues, *given: str) -> None:
+def execute(options: argparse.Namespace) -> None:
     folder = outputs.folder(options)
     startup.start_tensorflow()
     from compressproj.core import files
@@ -31,10 +30,8 @@ def execute(options: flags.FlagValues, *given: str) -> None:
 
     if folder:
         outputs.check_free(folder, "report", FILES, options.overwrite)
-    paths = [Path(each).expanduser() for each in given]
-    others = [Path(p).expanduser() if p else None for p in (options.baseline, options.sample)]
-    report = _report(paths, others)
-    with _blaming_stored(paths):
+    report = _report(options.paths, [options.baseline, options.sample])
+    with _blaming_stored(options.paths):
         if folder:
             has_curves = any(arm.get("history") for arm in report.to_dict()["arms"])
             curves = outputs.foreign_curves(folder) if has_curves else []
@@ -65,23 +62,16 @@ def _blaming_stored(paths: list[Path]) -> Iterator[None]:
 
 def _report(paths: list[Path], others: list[Path | None]) -> "Report":
     from compressproj.reporting import sources
-    from compressproj.reporting.report import FILES
 
-    from ..study import folder, merging
+    from ..study import merging
 
     if len(paths) > 1:
         if any(others):
             raise ValueError("A merge of runs takes no --baseline or --sample; remove it.")
         return merging.merged(paths)
-    (path,) = paths
-    if (path / folder.RECORD).is_file() and not (path / FILES[0]).exists():
-        raise ValueError(
-            f"The run in {path} has not finished, or has lost its {FILES[0]}; "
-            "repeat its command to resume it."
-        )
-    if outputs.unfinished(path, "run").exists():
-        print(
-            f"The last run in {path} has not finished, so this report may be out of date.",
-            file=sys.stderr,
-        )
-    return sources.report_on(path, *others)
+    (source,) = paths
+    report = sources.report_on(source, *others)
+    if outputs.unfinished(source, "run").exists():
+        warning = f"The last run in {source} has not finished, so this report may be out of date."
+        print(warning, file=sys.stderr)
+    return report

@@ -1,41 +1,38 @@
 """Search for the fastest or smallest form of a trained model that is still good enough."""
 
+import argparse
 import os
 from pathlib import Path
 
-from absl import flags
-
 from .. import outputs, startup, stopping
-
-USAGE = "MODEL.keras --data FILE.npz (--valid FILE.npz | --evaluate FILE.py) --out DIR [flags]"
-POSITIONAL = range(1, 2)
+from . import path
 
 _RUNTIME_FILE, _KERAS_FILE = "model.cprt", "model.keras"
 
 
-def define(options: flags.FlagValues) -> None:
+def define(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=path, metavar="MODEL.keras", help="the trained model")
     for name, description in {
         "data": "the arrays to train on: x, or x0, x1, ...; and any targets, y or y0, y1, ...",
         "valid": "such arrays, on which the search scores models by --metric",
         "test": "such arrays, which only score the given model and the winner",
-        "metric": "one that the model was compiled with; else its loss",
-        "evaluate": "in place of those three, a file that defines evaluate(model), and any test",
+        "evaluate": "in place of --valid, a file that defines evaluate(model), and any test",
         "profile": "to search for another machine, the profile that the runtime wrote there",
     }.items():
-        flags.DEFINE_string(name, None, description, options)
-    flags.DEFINE_enum(
-        "better", None, ["higher", "lower"], "a check on which way scores run", options
-    )
-    flags.DEFINE_float("max-loss", None, "how much worse the score may get", flag_values=options)
-    flags.DEFINE_float("minutes", 30, "for the search, without the report", flag_values=options)
-    flags.DEFINE_enum("goal", "speed", ["speed", "size"], "what to search for", options)
-    flags.DEFINE_integer("batch", 1, "the examples in one call", flag_values=options)
-    flags.DEFINE_integer("seed", 0, "of the order of the data", flag_values=options)
-    outputs.define(options, "a folder for the model, its export, the report and the search")
+        add(f"--{name}", type=path, metavar="FILE", help=description)
+    add("--metric", help="one that the model was compiled with; else its loss")
+    add("--better", choices=["higher", "lower"], help="a check on which way scores run")
+    add("--max-loss", type=float, help="how much worse the score may get")
+    add("--minutes", type=float, default=30.0, help="of search, without the report (default 30)")
+    add("--goal", choices=["speed", "size"], default="speed", help="to search for (default speed)")
+    add("--batch", type=int, default=1, help="the examples in one call (default 1)")
+    add("--seed", type=int, default=0, help="of the order of the data (default 0)")
+    outputs.define(parser, "a folder for the model, its export, the report and the search")
 
 
-def execute(options: flags.FlagValues, model_file: str) -> None:
-    out = _checked(options, source := Path(model_file).expanduser())
+def execute(options: argparse.Namespace) -> None:
+    out = _checked(options)
     startup.start_tensorflow()
     import compressproj as cp
     from compressproj.export import saving
@@ -47,12 +44,12 @@ def execute(options: flags.FlagValues, model_file: str) -> None:
     if not (out / FILE).exists():
         outputs.check_free(out, "shrink", [_RUNTIME_FILE, _KERAS_FILE, *FILES], options.overwrite)
         outputs.check_not_users(out, outputs.foreign_plots(out))
-    scores = examples.users_scores(_path(options.evaluate)) if options.evaluate else {}
-    model = saving.load_compiled(source)
-    data = examples.read(_path(options.data), model)
+    scores = examples.users_scores(options.evaluate) if options.evaluate else {}
+    model = saving.load_compiled(options.model)
+    data = examples.read(options.data, model)
     for role, given in {"evaluate": options.valid, "test": options.test}.items():
         if given:
-            scores[role] = examples.compiled_score(_path(given), model, options.metric or "loss")
+            scores[role] = examples.compiled_score(given, model, options.metric or "loss")
     if options.overwrite:
         (out / FILE).unlink(missing_ok=True)
     result = cp.shrink(
@@ -60,11 +57,14 @@ def execute(options: flags.FlagValues, model_file: str) -> None:
         data,
         scores["evaluate"],
         test=scores.get("test"),
-        max_loss=options["max-loss"].value,
-        higher_is_better=options.better and options.better == "higher",
-        profile=options.profile and _path(options.profile),
+        max_loss=options.max_loss,
+        higher_is_better=None if options.better is None else options.better == "higher",
+        minutes=options.minutes,
+        goal=options.goal,
+        batch=options.batch,
+        seed=options.seed,
+        profile=options.profile,
         folder=out,
-        **{name: options[name].value for name in ("minutes", "goal", "batch", "seed")},
     )
     result.export(out / _RUNTIME_FILE)
     cp.save(result.model, out / _KERAS_FILE)
@@ -77,10 +77,11 @@ def execute(options: flags.FlagValues, model_file: str) -> None:
     print(f"\n{result.report}\n\nThe model for the runtime is {out / _RUNTIME_FILE}.", flush=True)
 
 
-def _checked(options: flags.FlagValues, source: Path) -> Path:
-    """Returns the folder of `--out`."""
+def _checked(options: argparse.Namespace) -> Path:
+    """Checks the flags that depend on each other, and returns the folder of `--out`."""
     out = outputs.folder(options)
-    missing = [name for name in ("data", "max-loss", "out") if options[name].value is None]
+    needed = {"data": options.data, "max-loss": options.max_loss, "out": out}
+    missing = [name for name, value in needed.items() if value is None]
     if missing or out is None:
         raise ValueError(f"Give --{' and --'.join(missing)}; see compressproj shrink --help.")
     if not options.evaluate and not options.valid:
@@ -89,10 +90,6 @@ def _checked(options: flags.FlagValues, source: Path) -> Path:
         raise ValueError(
             "--evaluate takes the place of --valid, --test and --metric; give one kind."
         )
-    if os.path.realpath(source) == os.path.realpath(out / _KERAS_FILE):
-        raise ValueError(f"The result would replace {source}; choose another --out.")
+    if os.path.realpath(options.model) == os.path.realpath(out / _KERAS_FILE):
+        raise ValueError(f"The result would replace {options.model}; choose another --out.")
     return out
-
-
-def _path(given: str) -> Path:
-    return Path(given).expanduser()

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .. import startup, stopping
+from .. import stopping
 from ..config.schema import Config
 from . import folder
 from .replicas import Replicas
@@ -74,7 +74,6 @@ def _train(
 ) -> str:
     """Trains one trial on a worker. The last arguments only make Ray wait for those it needs."""
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
-    startup.start_tensorflow()
     if not (run / folder.RECORD).exists():
         raise ValueError(f"A worker cannot see the run in {run}; give --out a shared folder.")
     study = Study(Config(**config), home, data, run)

@@ -56,7 +56,8 @@ def run_file(file: Path) -> dict[str, object]:
 
     The layers that the file defines are made known to `cp.load`.
     """
-    sys.path.append(str(file.parent))
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
     spec = importlib.util.spec_from_file_location(startup.TASK_MODULE, file)
     assert spec and spec.loader  # Every .py file has both.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
