@@ -66,9 +66,8 @@ def foreign_curves(out: Path) -> list[str]:
 
 def foreign_plots(out: Path) -> list[str]:
     """Lists the plots that a report would replace or remove, unless a report is there already."""
-    from compressproj.reporting.plots import PLOTS  # This loads TensorFlow and Matplotlib.
+    from compressproj.reporting import plots  # This loads TensorFlow and Matplotlib.
 
     if (out / "report.json").exists():
         return []
-    stems = [title.lower().replace(" ", "-") for title in PLOTS]
-    return [f"plots/{stem}.{suffix}" for stem in stems for suffix in ("svg", "pdf")]
+    return [plots.file_name(title, format) for title in plots.PLOTS for format in plots.FORMATS]

@@ -1,12 +1,13 @@
-"""Opens an export in the interpreter that runs it, so that it can be timed."""
+"""Opens exports in TensorFlow, TFLite and ONNX Runtime, so that they can be timed."""
 
 import contextlib
 import functools
+import logging
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -33,25 +34,28 @@ class Export:
         self.format = "tflite" if path.is_file() else "saved_model"
         self.size = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
         try:
-            if path.is_file():
-                self._held = _interpreter(alias)
-                self._call = self._held.get_signature_runner(
-                    next(iter(self._held.get_signature_list()))
-                )
-                details = self._call.get_input_details().items()
-                self.specs = {
-                    k: tf.TensorSpec(
-                        [None if n < 0 else n for n in d["shape_signature"]], d["dtype"]
-                    )
-                    for k, d in details
-                }
+            if self.format == "tflite":
+                self._open_tflite(alias)
             else:
-                self._held = tf.saved_model.load(str(alias))
-                self._call = next(iter(self._held.signatures.values()))
-                self.specs = self._call.structured_input_signature[1]
+                self._open_saved_model(alias)
         except (ValueError, OSError, RuntimeError, StopIteration, tf.errors.OpError) as error:
             cause = " ".join(str(error).split())[:200] or "it has no signature"
             raise ValueError(f"Cannot open {path}: {cause}; export it again.") from None
+
+    def _open_tflite(self, file: Path) -> None:
+        self._opened = tflite_interpreter(model_path=str(file), num_threads=kernels.load().threads)
+        self._call = self._opened.get_signature_runner(
+            next(iter(self._opened.get_signature_list()))
+        )
+        self.specs = {}
+        for name, details in self._call.get_input_details().items():
+            shape = [None if size < 0 else size for size in details["shape_signature"]]
+            self.specs[name] = tf.TensorSpec(shape, details["dtype"])
+
+    def _open_saved_model(self, folder: Path) -> None:
+        self._opened = tf.saved_model.load(str(folder))
+        self._call = next(iter(self._opened.signatures.values()))
+        self.specs = self._call.structured_input_signature[1]
 
     def bound(
         self, inputs: dict[str, tf.Tensor]
@@ -65,6 +69,16 @@ class Export:
         return functools.partial(self._call, **given)
 
 
+def tflite_interpreter(**options: Any) -> tf.lite.Interpreter:
+    """LiteRT's interpreter if that is installed, and else TensorFlow's."""
+    with warnings.catch_warnings(action="ignore"):  # TensorFlow's interpreter is deprecated.
+        try:
+            from ai_edge_litert.interpreter import Interpreter
+        except ImportError:
+            return tf.lite.Interpreter(**options)
+        return Interpreter(**options)
+
+
 def onnx_session(content: bytes) -> "onnxruntime.InferenceSession":
     """An ONNX file in ONNX Runtime, on one thread of the CPU."""
     import onnxruntime
@@ -74,15 +88,34 @@ def onnx_session(content: bytes) -> "onnxruntime.InferenceSession":
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
-def tflite_class() -> type[tf.lite.Interpreter]:
-    """LiteRT's interpreter if that is installed, and else TensorFlow's."""
+def quantize_onnx(file: Path) -> None:
+    """Applies ONNX Runtime's own int8 in place, as its makers advise, for a fair comparison.
+
+    The weights take 7 bits where 8 would saturate, which costs no time.
+    """
+    from onnxruntime import quantization
+
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # It advises a step that our graphs do not need.
     try:
-        from ai_edge_litert.interpreter import Interpreter
-    except ImportError:
-        return tf.lite.Interpreter
-    return Interpreter
+        quantization.quantize_dynamic(file, file, reduce_range=_saturates())
+    finally:
+        logging.disable(level)
 
 
-def _interpreter(path: Path) -> tf.lite.Interpreter:
-    with warnings.catch_warnings(action="ignore"):  # TensorFlow's interpreter is deprecated.
-        return tflite_class()(str(path), num_threads=kernels.load().threads)
+@functools.cache
+def _saturates() -> bool:
+    """Whether ONNX Runtime adds pairs of products in 16 bits here, as on x86 without VNNI."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    x, weights = np.full((4, 16), 255, np.uint8), np.full((16, 16), 127, np.int8)
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["x", "weights"], ["y"])],
+        "largest products",
+        [helper.make_tensor_value_info("x", TensorProto.UINT8, x.shape)],
+        [helper.make_tensor_value_info("y", TensorProto.INT32, x.shape)],
+        [numpy_helper.from_array(weights, "weights")],
+    )
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 13)])
+    (y,) = onnx_session(model.SerializeToString()).run(None, {"x": x})
+    return not np.array_equal(y, x.astype(np.int32) @ weights)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
+from keras.layers import Layer
 
-from compressproj.compat.tracking import Layer
 from compressproj.models import tree
 from compressproj.reporting import figures
 from compressproj.reporting.rows import Row
@@ -53,13 +53,13 @@ def _row(
     described = [_matrix(key, held, baseline.get(key)) for key, held in matrices.items()]
     arrays = [np.asarray(vector) for vector in vectors]
     count, size = sum(a.size for a in arrays), sum(a.nbytes for a in arrays)
-    row = {
-        key: rest + sum(matrix[key] for matrix in described)
-        for key, rest in zip(TOTALS, (count, count, size, 0), strict=True)
-    }
+    row = {"name": name} | _summary(described)
+    of_vectors = {"parameters": count, "dense_parameters": count, "stored_bytes": size}
+    for key in TOTALS:
+        row[key] = of_vectors.get(key, 0) + sum(matrix[key] for matrix in described)
     dense_bytes = size + sum(matrix["dense_bytes"] for matrix in described)
-    ratio = {"compression_ratio": dense_bytes / max(row["stored_bytes"], 1)}
-    return {"name": name} | _summary(described) | row | ratio | {"matrices": described}
+    ratio = dense_bytes / max(row["stored_bytes"], 1)
+    return row | {"compression_ratio": ratio, "matrices": described}
 
 
 def _summary(matrices: Sequence[Row]) -> Row:

@@ -5,20 +5,21 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import Layer
 
 from compressproj.compat import tracing
-from compressproj.compat.tracking import Layer
 from compressproj.converting import compressing
+from compressproj.core.nests import Nest
 from compressproj.importers.tf_keras.tfmot import from_tfmot, is_legacy
-from compressproj.models import checking, tree
+from compressproj.layers import StructuredLayer
+from compressproj.models import isolation, recording, tree
 from compressproj.models.batches import Batches
-from compressproj.models.recording import Call, record
-from compressproj.reporting import inventory, loops, state, stored, timing
+from compressproj.models.recording import Call
+from compressproj.reporting import inventory, sentences, stored, timing
 from compressproj.reporting import shipped as as_shipped
 from compressproj.reporting.inventory import Contents
 from compressproj.reporting.report import Report
@@ -26,7 +27,6 @@ from compressproj.reporting.rows import Arm, Row
 from compressproj.reporting.timing import Traced
 from compressproj.training.shortfalls import shortfalls
 
-Nest = Any  # arrays or tensors, in the structure that a model takes or gives
 Evaluate = Callable[[Layer], float | Mapping[str, float]]  # a model's quality, named or not
 
 
@@ -71,13 +71,15 @@ def report(
         >>> [(arm["name"], arm["stored_bytes"]) for arm in report.to_dict()["arms"]]
         [('baseline', 16640), ('model', 2304)]
     """
-    if (weights := _weights_alone(model, baseline)) is not None:
+    if (found := stored.named_contents(model)) is not None:
+        name, weights = found
+        only_counted = _baseline_weights(name, baseline) | {"model": weights}
         if sample is not None or evaluate:
             raise ValueError(
                 "A checkpoint or a Lingvo layer is only counted, with no sample or evaluate; "
                 "to time it, report on compressproj.lingvo.to_keras of it."
             )
-        return of_weights(*weights)
+        return of_weights(name, only_counted)
     compared: dict[str, Layer] = dict(model) if isinstance(model, Mapping) else {"model": model}
     if not compared or (baseline is not None and "baseline" in compared):
         raise ValueError(
@@ -87,36 +89,36 @@ def report(
     for name, each in models.items():
         models[name] = from_tfmot(each) if is_legacy(each) else each
         tree.check_model(models[name], name)
+    first = next(iter(models.values()))
     contents = {name: inventory.contents(each) for name, each in models.items()}
     arms = {
         name: describe(name, contents[name], contents.get("baseline") if name in compared else None)
         for name in models
     }
-    if sample is not None:
-        timed = Batches(next(iter(models.values())), sample).first(cut=False)
-        with state.preserved(*models.values()):
-            _time(models, arms, timed, training)
-    if evaluate:
-        for name, each in models.items():
-            arms[name]["metric"] = quality(evaluate, each)
     summary = "No sample was given, so nothing was timed."
     if sample is not None:
-        shapes = keras.tree.map_structure(lambda x: list(x.shape), timed)
+        batch = Batches(first, sample).first(cut=False)
+        with isolation.preserved(isolation.state_of(*models.values())):
+            _time_models(models, arms, batch, training)
+            _time_layers(models, arms, batch)
+        shapes = keras.tree.map_structure(lambda x: list(x.shape), batch)
         summary = (
             f"Times are for one batch of the shape {shapes}; training is without an optimizer."
         )
+    if evaluate:
+        for name, each in models.items():
+            arms[name]["metric"] = quality(evaluate, each)
     notes = [
         f"{name}: {note}" if len(compared) > 1 else note
         for name in compared
-        for note in [*shortfalls(models[name]), *layer_notes(arms[name])]
+        for note in [*shortfalls(models[name]), *sentences.dense_and_slower_layers(arms[name])]
     ]
     title = f"Compression report: {models[next(iter(compared))].name}"
     more = {}
     if shipped and sample is not None:
-        first = next(iter(models.values()))
-        score = evaluate and functools.partial(quality, evaluate)
+        score = functools.partial(quality, evaluate) if evaluate else None
         own = {name: models[name] for name in compared}
-        with checking.seeds_kept():
+        with isolation.preserved():
             more["shipped"] = as_shipped.measure(own, first, sample, score)
     return Report.of(title, summary, list(arms.values()), notes, **more)
 
@@ -132,44 +134,29 @@ def of_weights(name: str, contents: Mapping[str, Contents]) -> Report:
     return Report.of(f"Compression report: {name}", summary, arms)
 
 
-def _weights_alone(model: object, baseline: object) -> tuple[str, dict[str, Contents]] | None:
-    if (found := stored.named_contents(model)) is None:
-        return None
+def _baseline_weights(name: str, baseline: object) -> dict[str, Contents]:
+    """The baseline of the checkpoint or Lingvo layer `name`, as `of_weights` takes it."""
     if baseline is None:
-        return found[0], {"model": found[1]}
-    if (other := stored.named_contents(baseline)) is None:
+        return {}
+    if (found := stored.named_contents(baseline)) is None:
         raise ValueError(
-            f"The baseline of {found[0]} must be a checkpoint or a Lingvo layer too, got "
+            f"The baseline of {name} must be a checkpoint or a Lingvo layer too, got "
             f"{type(baseline).__name__}."
         )
-    return found[0], {"baseline": other[1], "model": found[1]}
+    return {"baseline": found[1]}
 
 
 def describe(
     name: str, layers: Contents, baseline: Contents | None = None, inference: Traced | None = None
 ) -> Arm:
     """An arm, without its times."""
-    rows = [row | loops.entries(layers[row["name"]][0]) for row in inventory.rows(layers, baseline)]
+    rows = inventory.rows(layers, baseline)
+    for row, (matrices, _) in zip(rows, layers.values(), strict=True):
+        layer = next((held.source for held in matrices.values()), None)
+        choice = layer.loop_choice() if isinstance(layer, StructuredLayer) else None
+        row["native_loop"], row["native_loop_reason"] = choice or (None, None)
     path = _path(inference, rows) if inference else None
     return {"name": name, "path": path} | inventory.totals(rows) | {"layers": rows}
-
-
-def layer_notes(arm: Arm) -> list[str]:
-    """Names the layers left dense, and those that got slower."""
-    layers = [row for row in arm["layers"] if row["matrices"]]
-    dense = [
-        row["name"] if row["structure"] == "Dense()" else f"{row['name']}/{matrix['name']}"
-        for row in layers
-        for matrix in row["matrices"]
-        if matrix["structure"] == "Dense()"
-    ]
-    slower = [
-        f"{row['name']} ({row['inference_speedup']:.2f}×)"
-        for row in layers
-        if row["structure"] != "Dense()" and (row.get("inference_speedup") or 1) < 0.995
-    ]
-    groups = {"Left dense": dict.fromkeys(dense), "Slower than in the baseline": slower}
-    return [f"{title}: {', '.join(names)}." for title, names in groups.items() if names]
 
 
 def quality(evaluate: Evaluate, model: Layer) -> Row:
@@ -183,9 +170,11 @@ def quality(evaluate: Evaluate, model: Layer) -> Row:
 
 def layer_calls(model: Layer, sample: Nest) -> dict[str, list[Call]]:
     """What `sample` gives each layer that has matrices, by path."""
+    with recording.calls(model) as made:
+        model(sample)
     paths = {id(layer): path for path, layer in tree.walk(model) if tree.matrices(layer)}
     calls: dict[str, list[Call]] = {}
-    for call in record(model, lambda: model(sample)):
+    for call in made:
         if id(call.layer) in paths:
             calls.setdefault(paths[id(call.layer)], []).append(call)
     return calls
@@ -200,7 +189,9 @@ def alone(calls: list[Call]) -> Traced:
     return Traced(repeat, [call.tensors() for call in calls])
 
 
-def _time(models: dict[str, Layer], arms: dict[str, Arm], sample: Nest, training: bool) -> None:
+def _time_models(
+    models: dict[str, Layer], arms: dict[str, Arm], sample: Nest, training: bool
+) -> None:
     whole = {}
     for name, model in models.items():
         whole[name, "inference"] = Traced(model, sample)
@@ -219,6 +210,9 @@ def _time(models: dict[str, Layer], arms: dict[str, Arm], sample: Nest, training
                 "kernels": kernels,
                 "compression": ours.median / measured.median,
             }
+
+
+def _time_layers(models: dict[str, Layer], arms: dict[str, Arm], sample: Nest) -> None:
     calls = {name: layer_calls(model, sample) for name, model in models.items()}
     rows = {(name, row["name"]): row for name in models for row in arms[name]["layers"]}
     for path in dict.fromkeys(path for made in calls.values() for path in made):
@@ -235,7 +229,7 @@ def _on_our_kernels(baseline: Layer | None) -> Layer | None:
     """The baseline with our dense layers in place of stock ones, if it has any."""
     if baseline is None:
         return None
-    with warnings.catch_warnings(action="ignore"), checking.seeds_kept():
+    with warnings.catch_warnings(action="ignore"), isolation.preserved():
         control = compressing.with_stand_ins(baseline, check=False)
     return None if control is baseline else control
 

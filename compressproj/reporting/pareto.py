@@ -18,14 +18,13 @@ def quality(arm: Arm) -> float | None:
 
 def front(arms: Sequence[Arm], cost: str) -> list[Arm]:
     """The front, by rising cost. It is empty unless the metric says which way is better."""
-    points = [
-        (arm[cost], arm["metric"][split(arm)] * (-1 if higher else 1), index)
-        for index, arm in enumerate(arms)
-        if (higher := (arm["metric"] or {}).get("higher_is_better")) is not None
-        and None not in (arm.get(cost), quality(arm))
-    ]
+    points = []  # each as its cost, how bad its quality is, and its index
+    for index, arm in enumerate(arms):
+        higher, value = (arm["metric"] or {}).get("higher_is_better"), quality(arm)
+        if higher is not None and value is not None and arm.get(cost) is not None:
+            points.append((arm[cost], -value if higher else value, index))
     kept: list[tuple[float, float, int]] = []
     for point in sorted(points):
-        if not kept or point[1] < kept[-1][1] or point[:2] == kept[-1][:2]:
+        if not kept or point[1] < kept[-1][1] or point[:2] == kept[-1][:2]:  # A tie stays too.
             kept.append(point)
     return [arms[index] for _, _, index in kept]

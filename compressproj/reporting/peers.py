@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import math
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +16,8 @@ from compressproj.core.nests import Nest
 from compressproj.export.onnx import unguarded
 from compressproj.export.runtime import running
 from compressproj.export.runtime.running import RuntimeFile
-from compressproj.models import checking
-from compressproj.reporting import interpreters, onnx_int8
+from compressproj.models import recording
+from compressproj.reporting import interpreters
 
 
 class Peer(NamedTuple):
@@ -38,9 +37,11 @@ def installed() -> list[str]:
 def of(dense: RuntimeFile, sample: Nest, interpreter: str) -> list[Peer]:
     """In float32 and in int8, on one thread. Raises `ValueError` if there is no such export."""
     try:
-        return (_in_tflite if interpreter == "TFLite" else _in_onnx_runtime)(dense, sample)
+        if interpreter == "TFLite":
+            return _in_tflite(dense, sample)
+        return _in_onnx_runtime(dense, sample)
     except Exception as error:  # Each interpreter has errors of its own.
-        raise ValueError(checking.one_line(error)) from None
+        raise ValueError(recording.one_line(error)) from None
 
 
 def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> list[Peer]:
@@ -49,8 +50,9 @@ def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> list[Peer]:
             dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
         )
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "model.onnx")).write_bytes(content)
-        onnx_int8.quantize(file)
+        file = Path(folder, "model.onnx")
+        file.write_bytes(content)
+        interpreters.quantize_onnx(file)
         contents = {"float32": content, "int8": file.read_bytes()}
     return [_onnx_peer(dense, sample, *each) for each in contents.items()]
 
@@ -109,14 +111,12 @@ def _tflite_peer(
 ) -> Peer:
     rounding = {"quantize": quantize, "tolerance": math.inf} if quantize else {}
     content = running.content_of(model, "tflite", sample=sample, check=False, **rounding, **options)
-    with warnings.catch_warnings(action="ignore"):  # TensorFlow's interpreter is deprecated.
-        interpreter = interpreters.tflite_class()(model_content=content, num_threads=1)
+    interpreter = interpreters.tflite_interpreter(model_content=content, num_threads=1)
     name = next(n for n in interpreter.get_signature_list() if "initial" not in n)
     signature = interpreter.get_signature_runner(name)
     details = signature.get_input_details()
-    given = dict(
-        zip(sorted(details.keys() - {"state"}, key=lambda n: (len(n), n)), arrays, strict=True)
-    )
+    names = sorted(details.keys() - {"state"}, key=lambda name: (len(name), name))  # 2 before 10
+    given = dict(zip(names, arrays, strict=True))
     if "state" in details:
         given["state"] = np.zeros((len(arrays[0]), details["state"]["shape"][1]))
     signature(**{name: x.astype(details[name]["dtype"]) for name, x in given.items()})

@@ -17,6 +17,8 @@ from matplotlib.text import Text
 from compressproj.reporting import pareto, text
 from compressproj.reporting.rows import Arm, Row
 
+FORMATS = ("svg", "pdf")
+
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ["#000000", "#e69f00", "#56b4e9", "#009e73", "#d55e00", "#cc79a7", "#0072b2"]
 _MARKERS = "osD^vPX*"
@@ -53,10 +55,16 @@ def drawn(arms: Sequence[Arm], formats: Sequence[str]) -> dict[str, dict[str, by
     return plots
 
 
+def file_name(title: str, format: str) -> str:
+    """The path of a plot within a report's folder."""
+    return f"plots/{title.lower().replace(' ', '-')}.{format}"
+
+
 def _legend(figure: Figure, lines: Sequence[Line2D]) -> None:
     shown = lines[:_LEGEND]
     labels = [str(line.get_label()) for line in shown]
-    labels[-1] += f" (and {len(lines) - _LEGEND} more)" * (len(lines) > _LEGEND)
+    if len(lines) > _LEGEND:
+        labels[-1] += f" (and {len(lines) - _LEGEND} more)"
     legend = figure.legend(shown, labels, loc="outside lower center", ncols=2, frameon=False)
     for entry in legend.get_texts():
         entry.set_text(entry.get_text().removeprefix(_SHOWN))
@@ -64,8 +72,9 @@ def _legend(figure: Figure, lines: Sequence[Line2D]) -> None:
 
 def _saved(figure: Figure, format: str) -> bytes:
     file, date = io.BytesIO(), "Date" if format == "svg" else "CreationDate"
-    for label in figure.findobj(Text) if format == "pdf" else ():
-        label.set_text(label.get_text().replace("\ufeff", ""))  # This invisible mark breaks a PDF.
+    if format == "pdf":
+        for label in figure.findobj(Text):  # This invisible mark would break a PDF.
+            label.set_text(label.get_text().replace("\ufeff", ""))
     figure.savefig(file, format=format, metadata=dict.fromkeys([date, "Creator"]))
     return file.getvalue()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from compressproj.core import files
 from compressproj.core.values import within_limit
-from compressproj.reporting import gains, loops, machine, pareto, tables, text
+from compressproj.reporting import machine, pareto, sentences, tables, text
 from compressproj.reporting.rows import Arm, Row
 
 FORMAT = 1
@@ -70,26 +70,12 @@ class Report:
         for arm in filled:
             for ratio, key in _RATIOS.items():
                 arm[ratio] = filled[0][key] / arm[key] if filled[0][key] and arm[key] else None
-        slower = [
-            f"{arm['name']} is slower than {filled[0]['name']} in {phase}: {arm[ratio]:.2f}×."
-            for arm in filled
-            for phase, ratio in [("training", "train_speedup"), ("inference", "inference_speedup")]
-            if (arm[ratio] or 1) < 0.995
-        ]
         fronts = {c: [arm["name"] for arm in pareto.front(filled, c)] for c in pareto.COSTS}
-        best = [
-            f"The Pareto front of quality against {pareto.COSTS[cost]}: "
-            f"{'; '.join(map(str, names))}."
-            for cost, names in fronts.items()
-            if len(names) > 1
-        ]
-        more |= {"pareto": fronts} if any(fronts.values()) else {}
+        if any(fronts.values()):
+            more["pareto"] = fronts
         head = {"format": FORMAT, "title": title, "summary": summary, "machine": machine.describe()}
-        return cls(
-            head
-            | more
-            | {"notes": [*notes, *gains.in_tensorflow(filled), *slower, *best], "arms": filled}
-        )
+        notes = [*notes, *sentences.findings(filled, fronts)]
+        return cls({**head, **more, "notes": notes, "arms": filled})
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Report":
@@ -136,14 +122,14 @@ class Report:
 
         arms = self._data["arms"]
         rows = [{**row, "arm": arm["name"]} for arm in arms for row in tables.layer_rows(arm)]
-        data, pictures = json.dumps(self._data, indent=1) + "\n", self._plots(["svg", "pdf"])
+        data, pictures = json.dumps(self._data, indent=1) + "\n", self._plots(plots.FORMATS)
         texts = data, self.markdown(), self._html(True, pictures), tables.spreadsheet(rows, _CSV)
         replaces_one = Path(folder, FILES[0]).is_file()
         for name, content in zip(FILES, texts, strict=True):
             files.write_text(Path(folder, name), content)
         _write_curves(Path(folder, "curves.csv"), list(_curves(arms)))
-        for title, format in itertools.product(plots.PLOTS, ["svg", "pdf"]):
-            file = Path(folder, "plots", f"{title.lower().replace(' ', '-')}.{format}")
+        for title, format in itertools.product(plots.PLOTS, plots.FORMATS):
+            file = Path(folder, plots.file_name(title, format))
             if title in pictures:
                 with files.replacing(file) as draft:
                     draft.write_bytes(pictures[title][format])
@@ -156,25 +142,27 @@ class Report:
         parts += [tables.arms(data["arms"]).markdown()]
         parts += [_bullets(data["notes"])]
         if shipped := data.get("shipped"):
-            parts += ["## As shipped", escaped(gains.about(shipped))]
-            parts += [gains.table(shipped).markdown()] if shipped["files"] else []
-            parts += [_bullets(gains.sentences(shipped))]
+            parts += ["## As shipped", escaped(sentences.shipped_call(shipped))]
+            parts += [tables.shipped(shipped["files"]).markdown()] if shipped["files"] else []
+            parts += [_bullets(sentences.shipped_gains(shipped))]
         parts += ["## Layers"]
         for arm in data["arms"]:
             parts += [f"### {escaped(arm['name'])}", tables.layers(arm).markdown()]
-            parts += [_bullets(loops.sentences(arm))]
+            parts += [_bullets(sentences.loops(arm))]
         parts += ["## Method", *map(escaped, self._method())]
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def __repr__(self) -> str:
         data = self._data
-        notes = [*loops.of_all(data["arms"]), *data["notes"]]
+        notes = [*sentences.loops_of_all(data["arms"]), *data["notes"]]
         parts = [tables.arms(data["arms"]).text(), "\n".join(map(text.line, notes))]
         if "run" not in data:
             parts.insert(0, tables.layers(data["arms"][-1]).text())
         if shipped := data.get("shipped"):
-            parts += [gains.table(shipped).text()] if shipped["files"] else []
-            lines = filter(None, [gains.about(shipped), *gains.sentences(shipped)])
+            parts += [tables.shipped(shipped["files"]).text()] if shipped["files"] else []
+            lines = filter(
+                None, [sentences.shipped_call(shipped), *sentences.shipped_gains(shipped)]
+            )
             parts += ["\n".join(map(text.line, lines))]
         return "\n\n".join(filter(None, parts))
 
@@ -184,23 +172,24 @@ class Report:
     def _plots(self, formats: Sequence[str]) -> dict[str, dict[str, bytes]]:
         from compressproj.reporting import plots
 
-        files = self._data.get("shipped", {}).get("files")
-        return (plots.drawn(files, formats) if files else {}) | plots.drawn(
-            self._data["arms"], formats
-        )
+        shipped = self._data.get("shipped", {}).get("files")
+        of_shipped = plots.drawn(shipped, formats) if shipped else {}
+        return of_shipped | plots.drawn(self._data["arms"], formats)
 
     def _html(self, whole: bool, pictures: Mapping[str, Mapping[str, bytes]]) -> str:
         import jinja2
 
         source = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
-        data, shipped = self._data, self._data.get("shipped")
+        data, as_shipped = self._data, None
+        if shipped := data.get("shipped"):
+            table = tables.shipped(shipped["files"])
+            as_shipped = sentences.shipped_call(shipped), table, sentences.shipped_gains(shipped)
         return jinja2.Template(source, autoescape=True, finalize=text.for_html).render(
             {key: data[key] for key in ("title", "summary", "notes")},
             whole=whole,
             arms=tables.arms(data["arms"]),
-            shipped=shipped
-            and (gains.about(shipped), gains.table(shipped), gains.sentences(shipped)),
-            layers=[(arm, tables.layers(arm), loops.sentences(arm)) for arm in data["arms"]],
+            shipped=as_shipped,
+            layers=[(arm, tables.layers(arm), sentences.loops(arm)) for arm in data["arms"]],
             plots={k: base64.b64encode(v["svg"]).decode() for k, v in pictures.items()},
             method=self._method(),
         )

@@ -14,7 +14,7 @@ from compressproj.converting import compressing
 from compressproj.converting.narrowing.narrow import narrow
 from compressproj.core.nests import Nest
 from compressproj.export.runtime.running import RuntimeFile, Shipped
-from compressproj.models import batches, checking, copying, tree
+from compressproj.models import batches, copying, recording, tree
 from compressproj.models.batches import Batches
 from compressproj.reporting import peers, timing
 from compressproj.reporting.rows import Row
@@ -55,6 +55,7 @@ class Comparison:
         self._dense = RuntimeFile.of(made_dense(baseline), sample=sample, check=False)
         self.add(DENSE, "dense", self._dense)
         self._tolerance = None
+        self._scoring_failed = False
         if [(batches.count(x), batches.positions(x)) for x in islice(given, 2)] == [(1, 1)]:
             self._tolerance = math.inf
             self.notes.append(
@@ -108,7 +109,9 @@ class Comparison:
                 kept = math.sqrt(wanted / whole)  # The work falls with the square of the width.
                 trial = narrow(self._dense.model, 1 - kept, sample=self._sample)
                 reached = _brief(self._in_int8(_without_zeros(trial)).timed(self._timed)) / whole
-                kept **= min(max(math.log(wanted / whole) / math.log(min(reached, 0.95)), 0.5), 2)
+                # The trial shows by what power of the width the time really falls.
+                correction = math.log(wanted / whole) / math.log(min(reached, 0.95))
+                kept **= min(max(correction, 0.5), 2)
                 self._add_control(
                     NARROW, "narrow", narrow(self._dense.model, 1 - kept, sample=self._sample)
                 )
@@ -125,7 +128,7 @@ class Comparison:
         times = timing.interleaved(dict(enumerate(entry.timed for entry in self.entries)), 7, 0.03)
         files = [
             {key: getattr(entry, key) for key in ("name", "role", "interpreter", "precision")}
-            | {"shipped_bytes": entry.size, "metric": score and self._scored(entry, score)}
+            | {"shipped_bytes": entry.size, "metric": self._scored(entry, score)}
             | times[index].entries("shipped")
             for index, entry in enumerate(self.entries)
         ]
@@ -150,16 +153,17 @@ class Comparison:
             model, quantize="int8", sample=self._sample, tolerance=self._tolerance, check=False
         )
 
-    def _scored(self, entry: Entry, score: Score) -> Row | None:
-        if entry.scored is None:
+    def _scored(self, entry: Entry, score: Score | None) -> Row | None:
+        if score is None or entry.scored is None:
             return None
         try:
             found, cause = score(entry.scored), "it never called the model that it was handed"
         except Exception as error:  # It is a user's function, which may be written for Keras alone.
-            found, cause = None, checking.one_line(error)
+            found, cause = None, recording.one_line(error)
         if found and entry.scored.has_run:
             return found
-        if not any(note.startswith("evaluate cannot") for note in self.notes):
+        if not self._scoring_failed:  # One note does for all files.
+            self._scoring_failed = True
             self.notes.append(
                 f"evaluate cannot score a file ({cause}). It must only call its model."
             )
@@ -194,7 +198,7 @@ def measure(
 
 
 def _check_size(baseline: Layer) -> None:
-    """A report's memory is to follow the numbers that its models store."""
+    """Refuses a baseline whose dense form would take far more memory than the model does."""
     held = [m for _, lr in tree.walk(baseline) for m in tree.structured_matrices(lr).values()]
     dense = sum(matrix.shape.inputs * matrix.shape.outputs for matrix in held)
     if dense > max(_MOST_MADE_DENSE, 4 * _weights(baseline)):
@@ -240,18 +244,16 @@ def compressed_matrices(model: Layer) -> dict[str, Dense]:
 
 
 def made_dense(model: Layer) -> Layer:
+    if not (plan := compressed_matrices(model)):
+        return model
     with warnings.catch_warnings(action="ignore"):
-        return (
-            compressing.compress(model, plan, check=False)
-            if (plan := compressed_matrices(model))
-            else model
-        )
+        return compressing.compress(model, plan, check=False)
 
 
 def _without_zeros(model: Layer) -> Layer:
     """A copy of a dense model whose zero weights are just large enough to outlast int8.
 
-    If it has none, that is the model itself.
+    A model without zeros is returned itself.
     """
     if all(np.all(np.asarray(variable)) for variable in _matrix_variables(model)):
         return model

@@ -4,7 +4,6 @@ import json
 import tokenize
 import warnings
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 
 import keras
@@ -13,13 +12,15 @@ import tensorflow as tf
 
 from compressproj.core import checkpoints
 from compressproj.core.aliases import plainly_named
+from compressproj.core.nests import Nest
 from compressproj.export import saving
 from compressproj.importers.tf_keras.tfmot import from_tfmot
 from compressproj.models import signatures
 from compressproj.reporting import interpreters, inventory, measuring, stored, timing
-from compressproj.reporting.measuring import Nest
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
+
+_DAMAGED_ARRAY = (ValueError, EOFError, SyntaxError, zipfile.BadZipFile, tokenize.TokenError)
 
 
 def report_on(source: Path, baseline: Path | None = None, sample: Path | None = None) -> Report:
@@ -33,7 +34,11 @@ def report_on(source: Path, baseline: Path | None = None, sample: Path | None = 
     if kind == "run":
         return Report.read(source)
     paths = ({"baseline": baseline} if baseline else {}) | {"model": source}
-    return _REPORTS[kind](paths, sample and _read_sample(sample))
+    if kind == "checkpoint":
+        contents = {name: stored.contents(checkpoints.read(path)) for name, path in paths.items()}
+        return measuring.of_weights(source.name, contents)
+    arrays = _read_sample(sample) if sample else None
+    return _models(paths, arrays) if kind == "model" else _exports(paths, arrays)
 
 
 def _kind(path: Path) -> str:
@@ -59,18 +64,11 @@ def _read_sample(path: Path) -> dict[str, np.ndarray]:
     try:
         loaded = np.load(path, "r")  # A mapped file of a false size allocates nothing.
         return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (
-        ValueError,
-        OSError,
-        EOFError,
-        SyntaxError,
-        zipfile.BadZipFile,
-        tokenize.TokenError,
-    ) as error:
-        cause = getattr(error, "strerror", None) or "it is not a whole array of numbers"
-        raise ValueError(
-            f"Cannot read the sample {path}: {cause}; write it with numpy.save."
-        ) from None
+    except (OSError, *_DAMAGED_ARRAY) as error:
+        cause = "it is not a whole array of numbers"
+        if isinstance(error, OSError) and error.strerror:
+            cause = error.strerror
+    raise ValueError(f"Cannot read the sample {path}: {cause}; write it with numpy.save.")
 
 
 def _inputs(specs: Nest, names: list[str], named: dict[str, np.ndarray] | None) -> Nest:
@@ -97,15 +95,13 @@ def _inputs(specs: Nest, names: list[str], named: dict[str, np.ndarray] | None) 
 
 def _models(paths: dict[str, Path], sample: dict[str, np.ndarray] | None) -> Report:
     models = {name: _load(path) for name, path in paths.items()}
+    first = next(iter(sample.values())) if sample else None
     try:
-        specs = signatures.input_specs(models["model"], sample and next(iter(sample.values())))
-    except ValueError:
+        specs = signatures.input_specs(models["model"], first)
+    except ValueError:  # The model does not say what it takes, so it is only counted.
         return measuring.report(**models)
-    names = [
-        x.name
-        for x in tf.nest.flatten(signatures.declared_inputs(models["model"]))
-        if x is not None
-    ]
+    declared = tf.nest.flatten(signatures.declared_inputs(models["model"]))
+    names = [x.name for x in declared if x is not None]
     try:
         return measuring.report(**models, sample=_inputs(specs, names, sample))
     except tf.errors.InvalidArgumentError as error:
@@ -145,10 +141,8 @@ def _is_legacy(path: Path) -> bool:
             if _is_too_large(path):
                 return False  # cp.load names the limit.
             with zipfile.ZipFile(path) as archive:
-                version, config = (
-                    json.loads(archive.read("metadata.json"))["keras_version"],
-                    archive.read("config.json"),
-                )
+                version = json.loads(archive.read("metadata.json"))["keras_version"]
+                config = archive.read("config.json")
         else:
             import h5py
 
@@ -156,13 +150,13 @@ def _is_legacy(path: Path) -> bool:
                 version, config = "2", file.attrs["model_config"]
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, zipfile.BadZipFile):
         return False  # cp.load says what is wrong with it.
-    if version.startswith("2") and '"Lambda"' in (
-        config if isinstance(config, str) else config.decode()
-    ):
+    if not version.startswith("2"):
+        return False
+    if '"Lambda"' in (config if isinstance(config, str) else config.decode()):
         raise ValueError(
             f"{path} has a Lambda layer, whose code would run; load it and call cp.report."
         )
-    return version.startswith("2")
+    return True
 
 
 def _is_too_large(path: Path) -> bool:
@@ -177,12 +171,8 @@ def _exports(paths: dict[str, Path], sample: dict[str, np.ndarray] | None) -> Re
     opened = {name: interpreters.Export(path) for name, path in paths.items()}
     inputs = _inputs(opened["model"].specs, sorted(opened["model"].specs), sample)
     times = timing.interleaved({name: export.bound(inputs) for name, export in opened.items()})
-    blank: Row = inventory.totals([]) | {
-        "parameters": None,
-        "multiply_adds": None,
-        "sparsity": None,
-        "layers": [],
-    }
+    unknown = dict.fromkeys(["parameters", "multiply_adds", "sparsity"])
+    blank: Row = inventory.totals([]) | unknown | {"layers": []}
     arms = [
         blank
         | {"name": name, "path": export.format, "stored_bytes": export.size}
@@ -192,15 +182,3 @@ def _exports(paths: dict[str, Path], sample: dict[str, np.ndarray] | None) -> Re
     shapes = {name: list(x.shape) for name, x in inputs.items()}
     summary = f"The size is that on disk. Times are for inputs of the shapes {shapes}."
     return Report.of(f"Compression report: {paths['model'].name}", summary, arms)
-
-
-def _checkpoints(paths: dict[str, Path], _: dict[str, np.ndarray] | None) -> Report:
-    contents = {name: stored.contents(checkpoints.read(path)) for name, path in paths.items()}
-    return measuring.of_weights(paths["model"].name, contents)
-
-
-_REPORTS: dict[str, Callable[..., Report]] = {
-    "model": _models,
-    "model export": _exports,
-    "checkpoint": _checkpoints,
-}

@@ -38,20 +38,16 @@ def contents(variables: Mapping[str, np.ndarray]) -> Contents:
     found: Contents = {}
     pruned = {_scope(name) for name in variables if name.endswith("_layout/var")}
     for name, value in variables.items():
-        if (
-            value.dtype.kind in "fV"
-            and value.ndim
-            and value.size
-            and not _TRAINING_STATE.search(name)
-            and not (_PRUNING_STATE.search(name) and _scope(name) in pruned)
-        ):
-            value = value.astype(np.float32) if value.dtype.kind == "V" else value  # bfloat16
-            held = (
-                {"matrix": _masked(name, value, variables)}
-                if value.ndim > 1 and "bias" not in name
-                else {}
-            )
-            found[name.removesuffix("/var")] = held, [] if held else [value]
+        if value.dtype.kind not in "fV" or not value.ndim or not value.size:
+            continue
+        if _TRAINING_STATE.search(name) or (_PRUNING_STATE.search(name) and _scope(name) in pruned):
+            continue
+        if value.dtype.kind == "V":  # NumPy knows bfloat16 only as plain bytes.
+            value = value.astype(np.float32)
+        if value.ndim > 1 and "bias" not in name:
+            found[name.removesuffix("/var")] = {"matrix": _masked(name, value, variables)}, []
+        else:
+            found[name.removesuffix("/var")] = {}, [value]
     return found
 
 
@@ -64,13 +60,12 @@ def _masked(name: str, w: np.ndarray, variables: Mapping[str, np.ndarray]) -> He
     scope, own, suffix = re.findall(r"^(.*?)([^/]*)(/var|)$", name)[0]
     usual = {"w_proj": "proj_mask", "c_matrix_tfvar": "c_mask_tfvar"}.get(own, "mask")
     for stem in (f"{own}_mask", own.replace("weight_", "mask_"), usual):
-        mask = variables.get(f"{scope}{stem}{suffix}") if stem != own else None
-        if (
-            mask is not None
-            and (layout := variables.get(f"{scope}{stem}_layout{suffix}")) is not None
-        ):
+        mask = variables.get(f"{scope}{stem}{suffix}")
+        if mask is None or stem == own:
+            continue
+        if (layout := variables.get(f"{scope}{stem}_layout{suffix}")) is not None:
             return _under_bits(name, w, mask, layout)
-        if mask is not None and mask.shape == w.shape:
+        if mask.shape == w.shape:
             return Held.plain(w * (mask != 0))
     return Held.plain(w)
 

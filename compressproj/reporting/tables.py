@@ -144,3 +144,14 @@ def layers(arm: Arm) -> Table:
         "gain": figure("inference_speedup", "{:.2f}×"),
     }
     return Table.of(layer_rows(arm), columns, labels=2)
+
+
+def shipped(files: Sequence[Row]) -> Table:
+    columns = {
+        "shipped file": figure("name", "{}"),
+        **qualities(files),
+        "size": lambda file: size(file, "shipped_bytes"),
+        "µs a call": timed("shipped", 1000),
+        "gain": figure("shipped_speedup", "{:.2f}×"),
+    }
+    return Table.of(files, columns)

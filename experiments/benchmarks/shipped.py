@@ -20,7 +20,7 @@ import tensorflow as tf
 import compressproj as cp
 import recurrent as rc
 from compressproj.export.traced import tflite
-from compressproj.reporting import interpreters, onnx_int8
+from compressproj.reporting import interpreters
 
 from . import trained_masks
 from .contenders import Job, Outputs, normal
@@ -96,7 +96,7 @@ def in_onnx_runtime(calls: Calls, int8: bool) -> Job:
         path = Path(folder, "model.onnx")
         path.write_bytes(_fused_lstm(layer))
         if int8:
-            onnx_int8.quantize(path)
+            interpreters.quantize_onnx(path)
         run = interpreters.onnx_session(path.read_bytes()).run
     zeros = np.zeros((1, calls.batch, calls.units), np.float32)
     given = {"x": np.ascontiguousarray(calls.x.swapaxes(0, 1)), "h0": zeros, "c0": zeros}
