@@ -53,7 +53,7 @@ def _row(
     described = [_matrix(key, held, baseline.get(key)) for key, held in matrices.items()]
     arrays = [np.asarray(vector) for vector in vectors]
     count, size = sum(a.size for a in arrays), sum(a.nbytes for a in arrays)
-    row = {"name": name} | _summary(described)
+    row: Row = {"name": name} | _summary(described)
     of_vectors = {"parameters": count, "dense_parameters": count, "stored_bytes": size}
     for key in TOTALS:
         row[key] = of_vectors.get(key, 0) + sum(matrix[key] for matrix in described)

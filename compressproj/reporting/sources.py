@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.core import checkpoints
+from compressproj.compat import checkpoints
 from compressproj.core.aliases import plainly_named
 from compressproj.core.nests import Nest
 from compressproj.export import saving

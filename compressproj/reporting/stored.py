@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from compressproj.core import checkpoints
-from compressproj.core.checkpoints import MASK_FORMAT
+from compressproj.compat import checkpoints
+from compressproj.compat.checkpoints import MASK_FORMAT
 from compressproj.core.shapes import Shape
 from compressproj.reporting.inventory import Contents
 from compressproj.structures import Pruned

@@ -7,19 +7,11 @@ from typing import Any
 
 import compressproj as cp
 
-from . import (
-    frames,
-    lingvo_layers,
-    lingvo_training,
-    mask_updates,
-    projections,
-    sequences,
-    shipped_cases,
-    tflite,
-)
+from . import frames, in_lingvo, masks, projections, sequences, shipped, tflite
 from .contenders import Case, Contender, Process
 from .projections import Chain
 from .sequences import Workload
+from .shipped import Calls
 
 SMALL, MEDIUM, LARGE = Workload(20, 20, 200), Workload(35, 20, 650), Workload(35, 32, 1024)
 STREAM, BATCH = Workload(100, 1, 1024, training=False), Workload(50, 32, 1024, training=False)
@@ -48,10 +40,7 @@ _AVX2 = Process(
 
 
 def all_cases() -> dict[str, Case]:
-    groups = (
-        *(_lstms, _structures, _projections, _family, _exports),
-        *(shipped_cases.cases, _conditions, _scaling),
-    )
+    groups = _lstms, _structures, _projections, _family, _exports, _runtime, _conditions, _scaling
     return {case.name: case for group in groups for case in group()}
 
 
@@ -85,12 +74,12 @@ def _lstms() -> Iterator[Case]:
         process=Process(),
     )
     lingvo: dict[str, Any] = {"process": Process(python="COMPRESSPROJ_LINGVO_PYTHON")}
-    stock = Contender("Lingvo FRNN", partial(lingvo_layers.run, MEDIUM, True), True, **lingvo)
-    own = Contender("lingvo.LSTM", partial(lingvo_layers.run, MEDIUM, False), **lingvo)
+    stock = Contender("Lingvo FRNN", partial(in_lingvo.layer_step, MEDIUM, True), True, **lingvo)
+    own = Contender("lingvo.LSTM", partial(in_lingvo.layer_step, MEDIUM, False), **lingvo)
     yield Case("lingvo", str(MEDIUM), [stock, own])
     in_blocks = repr(BLOCKS), repr(cp.BlockSparse(0.9, BLOCKS.block))
     for name, vocabulary in [("characters", 128), ("words", 10_000)]:
-        step = partial(lingvo_training.run, vocabulary)
+        step = partial(in_lingvo.trainer_step, vocabulary)
         contenders = [
             Contender("stock Lingvo", partial(step, False), True, **lingvo),
             Contender("install(fast=True)", partial(step, True), **lingvo),
@@ -185,7 +174,7 @@ def _family() -> Iterator[Case]:
         )
         yield Case(f"recompute-{name}", str(long), [plain, again])
     step = Contender("dense train-large step", partial(sequences.ours, LARGE), baseline=True)
-    updates = [Contender(f"update of 1×{w} blocks", partial(mask_updates.run, w)) for w in (1, 16)]
+    updates = [Contender(f"update of 1×{w} blocks", partial(masks.update, w)) for w in (1, 16)]
     yield Case("mask-update", "Pruning a 1024 × 4096 matrix from dense to 90%", [step, *updates])
 
 
@@ -202,6 +191,45 @@ def _exports() -> Iterator[Case]:
         yield Case(
             f"tflite-{batch}", f"One 2048 → 2048 projection at 90%, batch {batch}", contenders, 0.1
         )
+
+
+def _runtime() -> Iterator[Case]:
+    """The runtime, in float32 and in int8."""
+    structures = [DENSE, BLOCKS, PRUNED[16], cp.Pruned(0.875, score=cp.NofM(4, 32))]
+    for name, steps, rows in [("frame", 1, 1), ("steps", 100, 1), ("batch", 50, 32)]:
+        for units in (128, 256, 512, 1024):
+            calls = Calls(units, steps, rows)
+            floats = [*_interpreters(calls, False, baseline=True), *_interpreters(calls, True)]
+            floats += [_in_runtime(calls, structure) for structure in (*structures, PRUNED[1])]
+            yield Case(f"runtime-{name}-{units}", str(calls), floats, 0.1)
+
+            int8 = _interpreters(calls, True, baseline=True)
+            int8 += [_in_runtime(calls, structure, "int8") for structure in structures]
+            int8 += [_in_runtime(calls, PRUNED[1], "int8", trained=True)]
+            yield Case(f"int8-{name}-{units}", f"{calls}, in int8", int8, 0.1)
+    peer = Contender("ONNX Runtime", partial(shipped.empty_call, False), True, "onnxruntime")
+    own = Contender("compressproj_runtime", partial(shipped.empty_call, True))
+    yield Case("runtime-call", "A call from Python that has no work", [peer, own], 0.1)
+
+
+def _interpreters(calls: Calls, int8: bool, baseline: bool = False) -> list[Contender]:
+    """The ratios are against ONNX Runtime. LiteRT takes part where it needs no loop."""
+    precision, tolerance = ("int8", 0.2) if int8 else ("float32", 1e-4)
+    peer = partial(Contender, tolerance=tolerance)
+    make = partial(shipped.in_onnx_runtime, calls, int8)
+    peers = [peer(f"ONNX Runtime, {precision}", make, baseline, "onnxruntime")]
+    if calls.steps == 1:
+        make = partial(shipped.in_litert, calls, int8)
+        peers.append(peer(f"LiteRT, {precision}", make, needs="ai_edge_litert"))
+    return peers
+
+
+def _in_runtime(
+    calls: Calls, structure: cp.Structure, quantize: str | None = None, trained: bool = False
+) -> Contender:
+    make = partial(shipped.ours, calls, structure, quantize, trained)
+    name = f"{structure}, trained masks" if trained else repr(structure)
+    return Contender(name, make, tolerance=0.06 if quantize else 1e-4)
 
 
 def _conditions() -> Iterator[Case]:

@@ -40,7 +40,7 @@ class Workload:
         kind = "training step" if self.training else "inference"
         sizes = f"{self.steps} steps, batch {self.batch}, {self.hidden} units"
         projected = f" projected to {self.projection}" if self.projection else ""
-        return f"{self.cell} {kind}{' with Adam' * self.adam}: {sizes}{projected}"
+        return f"{self.cell} {kind}{' with Adam' if self.adam else ''}: {sizes}{projected}"
 
     @property
     def features(self) -> int:
@@ -80,8 +80,10 @@ class Workload:
             optimizer.build(layer.trainable_variables)
         if kept_only:
             cp.kept_only(optimizer, layer)
-        mask = self.length and np.tile(np.arange(self.steps) < self.length, (self.batch, 1))
-        options = {} if mask is None else {"mask": tf.constant(mask)}
+        options = {}
+        if self.length:
+            real = np.arange(self.steps) < self.length
+            options["mask"] = tf.constant(np.tile(real, (self.batch, 1)))
 
         def step(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
             if not self.training:
@@ -106,8 +108,9 @@ class Workload:
             step = dataclasses.replace(self, adam=False).step(exact)
             return step(*(tf.constant(array, tf.float64) for array in self.data()))[:2]
 
-        arrays = map(np.asarray, weights())
-        kept = sum(np.count_nonzero(array) for array in arrays if array.shape[0] > 2 <= array.ndim)
+        # A GRU's bias has two rows, and is no matrix.
+        matrices = [w for w in map(np.asarray, weights()) if w.ndim > 1 and len(w) > 2]
+        kept = sum(map(np.count_nonzero, matrices))
         return Job(call, expected, self.multiply_adds(int(kept)))
 
     def multiply_adds(self, for_a_row: int) -> float:

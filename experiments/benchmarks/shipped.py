@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +23,7 @@ import recurrent as rc
 from compressproj.export.traced import tflite
 from compressproj.reporting import interpreters
 
-from . import trained_masks
+from . import masks
 from .contenders import Job, Outputs, normal
 
 _SETTLING_STEPS = 100
@@ -50,14 +51,14 @@ class Calls:
         layer = rc.LSTM(self.units, structure, input_dim=self.units, return_sequences=True)
         kernels = normal(1, 2, self.units, 4 * self.units) / np.sqrt(2 * self.units)
         if trained and isinstance(structure, cp.Pruned):
-            kernels *= trained_masks.of_lstm(self.units, structure.target(0))
+            kernels *= masks.trained(self.units, structure.target(0))
         layer.load_dense(*kernels, normal(2, 4 * self.units) / 10)
         return layer
 
     def job(self, call: Callable[[], Outputs], layer: rc.LSTM) -> Job:
         """`call` gives the outputs as `[batch, steps, units]`."""
         kernel, recurrent, bias = (np.float64(weight) for weight in layer.to_dense())
-        calls = -(-_SETTLING_STEPS // self.steps) + 1
+        calls = math.ceil(_SETTLING_STEPS / self.steps) + 1
 
         def expected() -> Outputs:
             projected, outputs = self.x @ kernel + bias, []
@@ -161,7 +162,7 @@ def empty_call(in_our_runtime: bool) -> Job:
 
 
 def _fused_lstm(layer: rc.LSTM) -> bytes:
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
     order = np.arange(4 * layer.units).reshape(4, -1)[[0, 3, 1, 2]].ravel()
     kernel, recurrent, bias = (np.asarray(weight)[..., order] for weight in layer.to_dense())
@@ -169,13 +170,11 @@ def _fused_lstm(layer: rc.LSTM) -> bytes:
     node = helper.make_node(
         "LSTM", ["x", *weights, "", "h0", "c0"], ["y", "h", "c"], hidden_size=layer.units
     )
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * rank)
-            for name, rank in ports
-        ]
-        for ports in ([("x", 3), ("h0", 3), ("c0", 3)], [("y", 4), ("h", 3), ("c", 3)])
-    )
+
+    def port(name: str, rank: int = 3) -> ValueInfoProto:
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * rank)
+
+    inputs, outputs = [port("x"), port("h0"), port("c0")], [port("y", 4), port("h"), port("c")]
     constants = [numpy_helper.from_array(value[None], name) for name, value in weights.items()]
     graph = helper.make_graph([node], "lstm", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", 18)]

@@ -11,7 +11,7 @@ from compressproj.structures.parsing import parse_plan
 
 from .. import limits
 from ..tasks.base import Task
-from . import grids, tables
+from . import grids, schema
 from .durations import Clock
 from .schema import DURATIONS, ArmTable, Config, Training
 
@@ -35,12 +35,14 @@ class Arm:
 
     def definition(self) -> dict[str, Any]:
         """Describes the arm for the run's record. Arms of equal definition differ in name alone."""
-        taught = self.teacher and {"teacher": self.teacher.definition(), "distill": self.distill}
-        return (taught or {}) | {
+        taught = {}
+        if self.teacher:
+            taught = {"teacher": self.teacher.definition(), "distill": self.distill}
+        return taught | {
             "structure": repr(self.structure),
             "model": without_addresses(self.model),
             "training": self.training.model_dump(),
-            "branch": self.branch and self.branch.definition(),
+            "branch": self.branch.definition() if self.branch else None,
             "train": self.train,
         }
 
@@ -70,12 +72,12 @@ def resolve(config: Config, task: Task, begun: Mapping[str, str] | None = None) 
 
     `begun` has the structure of each arm of the run that is resumed, by name.
     """
-    model = tables.arguments(task.model, config.model, "[model]")
+    model = schema.arguments(task.model, config.model, "[model]")
     given = config.arm or task.default_arms(**model)
     count = sum(map(grids.size, given)) * len(config.seeds)
     within_limit("Arms times seeds", count, limits.TRIALS, "split the grid over several runs")
     checked = [
-        tables.checked(ArmTable, table, f"arm {index + 1}")
+        schema.checked(ArmTable, table, f"arm {index + 1}")
         for index, arm in enumerate(given)
         for table in grids.expand(arm)
     ]
@@ -91,7 +93,7 @@ def resolve(config: Config, task: Task, begun: Mapping[str, str] | None = None) 
 
 
 def _named(table: ArmTable, clock: Clock, begun: Mapping[str, str]) -> tuple[str, Plan]:
-    """An arm's name and structure. One that an earlier release began keeps that one's defaults."""
+    """An arm's name and structure. An arm that an earlier release began keeps the old defaults."""
     structure = _structure(table, clock)
     with former_defaults():
         former = _structure(table, clock)
@@ -99,7 +101,7 @@ def _named(table: ArmTable, clock: Clock, begun: Mapping[str, str]) -> tuple[str
     name = table.name or ("dense" if former == cp.Dense() else short)
     if begun.get(name) == repr(former):
         return name, former
-    if name == short != repr(structure) and parse_plan(short) != structure:
+    if name == short and short != repr(structure) and parse_plan(short) != structure:
         name = repr(structure)  # The short text hides an argument that is no longer the default.
     return name, structure
 
@@ -113,7 +115,7 @@ def _arm(
 ) -> Arm:
     (table, structure), parent = named[name], None
     training, _ = _training(table, config, task)
-    model = tables.arguments(task.model, config.model | table.model, f"the model of {name!r}")
+    model = schema.arguments(task.model, config.model | table.model, f"the model of {name!r}")
 
     def earlier(other: str, purpose: str) -> Arm:
         if other not in named:

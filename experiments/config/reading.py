@@ -10,8 +10,7 @@ from typing import Any
 
 from .. import limits
 from ..data import text
-from . import tables
-from .schema import Config, Training
+from .schema import Config, Training, checked
 
 _DEPTH = 8
 # Python holds the bytes of an argument that are not UTF-8 as these surrogates.
@@ -43,13 +42,14 @@ def read(file: Path | None, overrides: Mapping[str, Any]) -> Config:
             if not isinstance(inner := inner.setdefault(parent, {}), dict):
                 raise ValueError(f"Cannot set {dotted}, since {parent} is no table; edit {where}.")
         inner.pop(key, None)
-        inner |= {} if value is None else {key: value}
+        if value is not None:
+            inner[key] = value
     if isinstance(found := table.get("format"), int) and found > 1:
         raise ValueError(f"{where} has the newer format {found}; upgrade compressproj.")
     if isinstance(table.get("arm"), dict):
         raise ValueError(f"{where} has a table [arm]; write [[arm]] above each arm.")
-    config = tables.checked(Config, table, where)
-    tables.checked(Training, config.training, "[training]")
+    config = checked(Config, table, where)
+    checked(Training, config.training, "[training]")
     if len(set(config.seeds)) < len(config.seeds):
         raise ValueError(f"seeds = {config.seeds} has one twice; remove it.")
     return config
@@ -70,14 +70,14 @@ def assignments(given: Sequence[str]) -> dict[str, Any]:
 
 
 def _parse(source: str, where: str) -> dict[str, Any]:
+    too_deep = f"{where} nests deeper than the limit of {_DEPTH}; flatten it."
+    # The parser's memory grows with the square of the parts of a dotted key.
+    if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("text", source)):
+        raise ValueError(too_deep)
     try:
-        # The parser's memory grows with the square of the parts of a dotted key.
-        if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("text", source)):
-            raise RecursionError
         table = tomllib.loads(source)
-        _check_depth(table, _DEPTH)
     except RecursionError:
-        raise ValueError(f"{where} nests deeper than the limit of {_DEPTH}; flatten it.") from None
+        raise ValueError(too_deep) from None
     except ValueError as error:
         remedy = "mend that line"
         if _has_stray_backslash(source):
@@ -85,6 +85,8 @@ def _parse(source: str, where: str) -> dict[str, Any]:
         elif set("“”‘’\xa0") & set(source):
             remedy = "replace its curly quotes or no-break spaces by plain ones"
         raise ValueError(f"{where} is not valid TOML: {error}; {remedy}.") from None
+    if _is_deeper(table, _DEPTH):
+        raise ValueError(too_deep)
     return table
 
 
@@ -94,9 +96,8 @@ def _has_stray_backslash(source: str) -> bool:
     return any("\\" in _VALID_ESCAPE.sub("", string) for string in quoted)
 
 
-def _check_depth(value: object, depth: int) -> None:
-    if isinstance(value, dict | list):
-        if not depth:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, depth - 1)
+def _is_deeper(value: object, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper(item, depth - 1) for item in items)

@@ -88,5 +88,7 @@ def _reading(file: Path) -> Iterator[None]:
     try:
         yield
     except (*faults, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or "it is not a whole archive of arrays of numbers"
+        cause = "it is not a whole archive of arrays of numbers"
+        if isinstance(error, OSError) and error.strerror:
+            cause = error.strerror
         raise ValueError(f"Cannot read {file}: {cause}; {_REMEDY}.") from None

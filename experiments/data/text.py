@@ -1,4 +1,4 @@
-"""Reads a text file, however an editor has saved it."""
+"""Reads a text file or a parallel corpus, however an editor has saved it."""
 
 import codecs
 import re
@@ -39,6 +39,35 @@ def read(file: Path, limit: int = limits.TEXT_BYTES) -> str:
     if not text or text.isspace():
         raise ValueError(f"{file} is empty; give a file with some text.")
     return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text))
+
+
+def read_parallel(source: Path, target: Path) -> list[tuple[str, str]]:
+    """Returns the pairs of two files, in which line n of one translates line n of the other.
+
+    Blank lines are skipped where that cannot shift one file against the other.
+    """
+    files = (source, target)
+    lines = [[line.strip() for line in read(file).rstrip().split("\n")] for file in files]
+    filled = [[line for line in each if line] for each in lines]
+    if len(filled[0]) != len(filled[1]) and len(lines[0]) != len(lines[1]):
+        raise ValueError(
+            f"{source} has {len(filled[0]):,} sentences and {target} has {len(filled[1]):,}; "
+            "give one line to each sentence, in the same order in both."
+        )
+    both_have_blanks = lines[0] != filled[0] and lines[1] != filled[1]
+    if len(lines[0]) == len(lines[1]) or both_have_blanks:
+        for number, pair in enumerate(zip(*lines, strict=False), 1):
+            if any(pair) and not all(pair):
+                blank, other = files if pair[1] else files[::-1]
+                raise ValueError(
+                    f"Line {number} of {blank} is blank, but not that of {other}; "
+                    "fill it in, or remove that line from both."
+                )
+    for file, sentences in zip(files, filled, strict=True):
+        longest = max(len(sentence.split(None, limits.SENTENCE_WORDS)) for sentence in sentences)
+        what = f"The words in a line of {file}"
+        within_limit(what, longest, limits.SENTENCE_WORDS, "give one sentence a line")
+    return list(zip(*filled, strict=True))
 
 
 def python_manual() -> str:

@@ -43,7 +43,8 @@ def _fetch(model: str) -> Path:
         return Path(model)
     from huggingface_hub import hf_hub_download
 
-    return [Path(hf_hub_download(model, name)).parent for name in _FILES][0]
+    files = [Path(hf_hub_download(model, name)) for name in _FILES]
+    return files[0].parent
 
 
 def _sequences(folder: Path, corpus: str) -> np.ndarray:

@@ -1,10 +1,13 @@
 """The mean of a model's weights over the last steps of its training (Polyak and Juditsky, 1992)."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 
 import keras
 import numpy as np
+
+from compressproj.models import isolation
 
 from ..config.schema import Training
 
@@ -18,7 +21,8 @@ class Average:
         self.variables = [v for v in model.trainable_variables if not v.overwrite_with_gradient]
         self.arrays: list[np.ndarray] = []
         steps, last = int(training.steps), int(training.average_last)
-        self._steps = range(steps, steps - last, -max(-(-last // _SAMPLES), 1))[::-1]
+        stride = max(math.ceil(last / _SAMPLES), 1)
+        self._steps = range(steps, steps - last, -stride)[::-1]
 
     def has_begun(self, step: int) -> bool:
         return bool(self._steps) and step >= self._steps[0]
@@ -28,26 +32,20 @@ class Average:
         if step not in self._steps:
             return
         if not self.arrays:
-            self.arrays = self._weights()
+            self.arrays = [np.array(np.asarray(variable)) for variable in self.variables]
         for mean, variable in zip(self.arrays, self.variables, strict=True):
             mean += (np.asarray(variable) - mean) / (self._steps.index(step) + 1)
 
     def apply(self) -> None:
-        self._assign(self.arrays)
+        for variable, array in zip(self.variables, self.arrays, strict=False):
+            variable.assign(array.copy())  # TensorFlow may keep the very memory that it is given.
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Gives the model the mean weights inside the block, and its own weights afterwards."""
-        own = self._weights() if self.arrays else []
+        own = isolation.Snapshot(self.variables if self.arrays else [])
         self.apply()
         try:
             yield
         finally:
-            self._assign(own)
-
-    def _weights(self) -> list[np.ndarray]:
-        return [np.array(np.asarray(variable)) for variable in self.variables]
-
-    def _assign(self, arrays: Sequence[np.ndarray]) -> None:
-        for variable, array in zip(self.variables, arrays, strict=False):
-            variable.assign(array.copy())  # TensorFlow may keep the very memory that it is given.
+            own.restore()

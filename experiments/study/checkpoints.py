@@ -1,5 +1,6 @@
-"""A trial's state in one file, which is replaced whole."""
+"""A trial's progress and its trainer's state in one file, which is replaced whole."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,17 @@ from compressproj.core import files
 
 from . import stored
 from .trainer import Trainer
+
+
+@dataclasses.dataclass
+class TrialProgress:
+    """How far a trial has come. `losses` are those of the steps since the last point."""
+
+    step: int = 0
+    seconds: float = 0.0
+    processor_seconds: float = 0.0
+    history: list[stored.Point] = dataclasses.field(default_factory=list)
+    losses: list[float] = dataclasses.field(default_factory=list)
 
 
 def save(file: Path, trainer: Trainer, progress: dict[str, Any]) -> None:

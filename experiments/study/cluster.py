@@ -59,8 +59,10 @@ def _wait(ray: ModuleType, tasks: list["ObjectRef[str]"]) -> list[Exception]:
                 print(
                     f"{len(tasks) - len(waiting)}/{len(tasks)} {ray.get(done[0])}", file=sys.stderr
                 )
+            except ray.exceptions.RayTaskError as error:
+                errors.append(error.cause)
             except ray.exceptions.RayError as error:
-                errors.append(getattr(error, "cause", error))
+                errors.append(error)
     except KeyboardInterrupt:
         for task in reversed(waiting):  # A task that has not begun must not take a freed CPU.
             ray.cancel(task)

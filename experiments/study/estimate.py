@@ -10,7 +10,7 @@ import numpy as np
 from compressproj.reporting import inventory, tables, timing
 
 from ..config.arms import Arm
-from . import memory, models
+from . import models
 from .replicas import Replicas
 from .study import Study
 from .trainer import Trainer
@@ -21,7 +21,7 @@ def listing(study: Study, out: Path | None) -> str:
     pending = [t for t in study.trials(out or Path()) if out is None or not t.finished]
     seeds, rows = collections.Counter(trial.arm.name for trial in pending), []
     for arm in study.arms:
-        with memory.released():
+        with models.released():
             rows.append(_row(study, arm, seeds[arm.name]))
     columns = {
         "arm": tables.figure("name", "{}"),
@@ -55,5 +55,6 @@ def _row(study: Study, arm: Arm, seeds: int) -> dict[str, Any]:
 
 
 def _duration(seconds: float) -> str:
-    unit, length = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 120 else ("s", 1)
-    return f"{seconds / length:.0f} {unit}"
+    if seconds > 7200:
+        return f"{seconds / 3600:.0f} h"
+    return f"{seconds / 60:.0f} min" if seconds > 120 else f"{seconds:.0f} s"

@@ -4,12 +4,15 @@ import contextlib
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
+import keras
 
+import compressproj as cp
 from compressproj.core import files
 from compressproj.core.values import former_defaults
 from compressproj.reporting import report
@@ -26,6 +29,7 @@ MODEL, TRAINABLE = "model.keras", "trainable.keras"
 _CODE, _EARLIER_CODE = "task_sha256", "earlier_task_sha256"
 _TRIAL = re.compile(r"arms/.*-[0-9a-f]{8}/seed-\d+")
 _NO_RECORD = "repeat the run with another --out"
+_NO_MODEL = f"remove the {RESULT} of its folder and repeat the run, which trains it again"
 
 
 def trial(folder: Path, arm: str, seed: int) -> Path:
@@ -61,6 +65,11 @@ def record_if_whole(folder: Path) -> dict[str, Any] | None:
         return None
 
 
+def same_data(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Says whether the runs of two records have the same data and the same metric."""
+    return one["data"]["sha256"] == other["data"]["sha256"] and one["metric"] == other["metric"]
+
+
 def notes(folder: Path) -> list[str]:
     """Returns what a reader of the results must know about the run as a whole."""
     changed = (
@@ -84,6 +93,23 @@ def result(folder: Path, arm: str, seed: int) -> dict[str, Any] | None:
         if not found["metric"] and (not found["notes"] or file.with_name(MODEL).exists()):
             raise ValueError("it lacks its metric")
     return found
+
+
+def check_model(file: Path, needed: bool) -> None:
+    """Names a model that is missing or damaged. That is an error if the command needs it."""
+    try:
+        stored.check_archive(file, _NO_MODEL, "config.json", "model.weights.h5")
+    except ValueError as error:
+        if needed:
+            raise
+        print(f"{error} This command goes on without it.", file=sys.stderr)
+
+
+def load_model(file: Path) -> keras.Model:
+    try:
+        return cp.load(file)
+    except ValueError as error:
+        raise ValueError(f"{error} Or else {_NO_MODEL}.") from error
 
 
 @contextlib.contextmanager
@@ -160,7 +186,8 @@ def interrupted(folder: Path, new: Mapping[str, Any]) -> bool:
     mark = outputs.unfinished(folder, "run")
     if mark.is_file() and mark.read_bytes() == _identity(new).encode():
         return True  # A damaged record then raises an error, and no results are removed.
-    old, ended = record_if_whole(folder), (folder / report.FILES[0]).exists() and not mark.exists()
+    old = record_if_whole(folder)
+    ended = (folder / report.FILES[0]).exists() and not mark.exists()
     return old is not None and _identity(old) == _identity(new) and not ended
 
 
@@ -170,9 +197,8 @@ def _clear(folder: Path, new: Mapping[str, Any]) -> None:
     A result is removed before the files that it stands for.
     """
     old = record_if_whole(folder)
-    for place in sorted(
-        _listed(folder, new).union(_listed(folder, old) if old else _trials(folder))
-    ):
+    earlier = _listed(folder, old) if old else set(_trials(folder))
+    for place in sorted(earlier | _listed(folder, new)):
         if link := next((path for path in (place.parent, place) if path.is_symlink()), None):
             link.unlink()  # The link's target may belong to another run.
         files.remove_stale_drafts(place / CHECKPOINT)
@@ -203,10 +229,9 @@ def _check_same_run(folder: Path, new: Mapping[str, Any]) -> None:
 def _difference(
     folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], begun: set[Path]
 ) -> str | None:
-    same_data = (old["data"]["sha256"], old["metric"]) == (new["data"]["sha256"], new["metric"])
     for name, definition in old["arms"].items():
         for seed in (s for s in old["seeds"] if trial(folder, name, s) in begun):
-            if not same_data:
+            if not same_data(old, new):
                 return "of other data"
             if name not in new["arms"] or seed not in new["seeds"]:
                 return f"of the arm {name} with seed {seed}, which this run lacks"

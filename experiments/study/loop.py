@@ -1,7 +1,6 @@
 """The steps of one trial, with its curves and checkpoints."""
 
 import contextlib
-import dataclasses
 import math
 import sys
 import time
@@ -16,23 +15,13 @@ from compressproj.core import scalars
 
 from .. import stopping
 from . import checkpoints, folder, models
+from .checkpoints import TrialProgress
 from .optimizers import LearningRate
 from .replicas import Replicas
 from .stored import Point
 from .trainer import Trainer
 
 _POINTS = 60  # A curve has about this many points.
-
-
-@dataclasses.dataclass
-class TrialProgress:
-    """How far a trial has come. `losses` are those of the steps since the last point."""
-
-    step: int = 0
-    seconds: float = 0.0
-    processor_seconds: float = 0.0
-    history: list[Point] = dataclasses.field(default_factory=list)
-    losses: list[float] = dataclasses.field(default_factory=list)
 
 
 class Loop:
@@ -68,7 +57,8 @@ class Loop:
     def _lead(self, label: str, checkpoint_seconds: float) -> bool:
         progress, interval = self.progress, 0.1 if sys.stderr.isatty() else 10
         saved = time.monotonic()
-        origin = (saved - progress.seconds, time.process_time() - progress.processor_seconds)
+        start = saved - progress.seconds  # A resumed trial goes on counting.
+        processor_start = time.process_time() - progress.processor_seconds
         with (
             _board(self._file.parent, progress.history) as show,
             tqdm(
@@ -84,8 +74,8 @@ class Loop:
                     trained = progress.history[1:]  # The quality at step 0 would soon mislead.
                     shown = {k: v for p in trained for k, v in p.items() if v is not None}
                     bar.set_postfix({k: shown[k] for k in ("loss", "valid") if k in shown}, False)
-                progress.seconds = time.monotonic() - origin[0]
-                progress.processor_seconds = time.process_time() - origin[1]
+                progress.seconds = time.monotonic() - start
+                progress.processor_seconds = time.process_time() - processor_start
                 if self._unsaved and time.monotonic() - saved >= checkpoint_seconds:
                     self._save()
                     saved = time.monotonic()
@@ -120,7 +110,8 @@ class Loop:
 
     def _lacks_point(self) -> bool:
         step, history = self.progress.step, self.progress.history
-        due = self._validates() or step == self._steps or step % -(-self._steps // _POINTS) == 0
+        every = math.ceil(self._steps / _POINTS)
+        due = self._validates() or step == self._steps or step % every == 0
         return due and not (history and history[-1]["step"] == step)
 
     def _point(self) -> Point:
@@ -136,14 +127,15 @@ class Loop:
 
     def _validated(self) -> float:
         """Validates the model. A signal cuts that short, since a scheduler's kill may follow."""
-        trainer, unsaved, self._unsaved = self._trainer, self._unsaved, False
+        trainer, unsaved = self._trainer, self._unsaved
+        self._unsaved = False  # Only with its own weights back is the model fit to be saved.
         with contextlib.ExitStack() as stack:
             stack.enter_context(trainer.average.applied())
             try:
                 with stopping.allowed():
                     return trainer.quality(trainer.model, "valid")
             finally:
-                stack.close()  # Only with its own weights back is the model fit to be saved.
+                stack.close()
                 self._unsaved = unsaved
 
 

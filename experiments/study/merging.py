@@ -13,7 +13,7 @@ import tensorflow as tf
 from compressproj.reporting import timing
 from compressproj.reporting.report import Report
 
-from . import folder, model_files, rows, stored
+from . import folder, rows, stored
 
 _NO_SAMPLE = "repeat that run without --overwrite, which writes it again"
 
@@ -31,10 +31,7 @@ def merged(runs: Sequence[Path]) -> Report:
     records = [_record(run) for run in runs]
     first = records[0]
     for run, record in zip(runs, records, strict=True):
-        if (record["data"]["sha256"], record["metric"]) != (
-            first["data"]["sha256"],
-            first["metric"],
-        ):
+        if not folder.same_data(record, first):
             raise ValueError(
                 f"By its {folder.RECORD}, {run} is on other data than {runs[0]}; "
                 "merge runs on the same data."
@@ -43,10 +40,10 @@ def merged(runs: Sequence[Path]) -> Report:
     sample = stored.read_arrays(runs[0] / folder.SAMPLE, _NO_SAMPLE)
     for pool in pools:
         for file in pool.models:
-            model_files.check(file, needed=file is pool.models[0])
+            folder.check_model(file, needed=file is pool.models[0])
     arms, timed = [], {}
     for index, pool in enumerate(pools):
-        model = model_files.load(pool.models[0]) if pool.models else None
+        model = folder.load_model(pool.models[0]) if pool.models else None
         results = [*pool.results.values()]
         if model is not None:
             timed[index] = _inference(model, list(sample.values()), runs[0] / folder.SAMPLE)

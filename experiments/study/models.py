@@ -1,18 +1,21 @@
-"""Builds the model of an arm."""
+"""Builds the model of an arm, measures its sparsity, and frees it."""
 
+import contextlib
+import gc
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
 
 import compressproj as cp
-from compressproj.compat import tracking
+from compressproj.compat import tracing, tracking
 from compressproj.converting import plans
 from compressproj.layers import counterparts, initial
 from compressproj.models import copying, tree
 from compressproj.structures.base import checked_variables
+from compressproj.structures.matrices import Held
 from compressproj.structures.scheduled import Scheduled
 
 from ..config.arms import Arm
@@ -35,7 +38,19 @@ def build(task: Task, arm: Arm, seed: int, trained: keras.Model | None = None) -
 
 
 def untrained(task: Task, arm: Arm) -> keras.Model:
-    return build(task, arm, 0, arm.branch and untrained(task, arm.branch))
+    return build(task, arm, 0, untrained(task, arm.branch) if arm.branch else None)
+
+
+@contextlib.contextmanager
+def released() -> Iterator[None]:
+    """Frees the models and traces that were made inside, and that nothing refers to any more.
+
+    TensorFlow would keep each trace of a task's own `tf.custom_gradient` for good. The rest lies in
+    cycles, which Python would let pile up, since it counts objects and not bytes.
+    """
+    with tracing.forgetting_custom_gradients():
+        yield
+    gc.collect()
 
 
 def check(task: Task, arms: Sequence[Arm]) -> None:
@@ -64,7 +79,7 @@ def check(task: Task, arms: Sequence[Arm]) -> None:
 
 def sparsity(model: keras.Model) -> float:
     """The share of zeros in the compressed matrices."""
-    counts = [(np.count_nonzero(m), m.size) for m in map(tree.Held.dense, _compressed(model))]
+    counts = [(np.count_nonzero(m), m.size) for m in map(Held.dense, _compressed(model))]
     return 1 - sum(kept for kept, _ in counts) / sum(size for _, size in counts) if counts else 0.0
 
 
@@ -79,7 +94,7 @@ def target(model: keras.Model, step: int) -> float | None:
     return sum(a * size for a, size in pairs) / sum(size for _, size in pairs) if pairs else None
 
 
-def _compressed(model: keras.Model) -> list[tree.Held]:
+def _compressed(model: keras.Model) -> list[Held]:
     matrices = (
         h for _, layer in tree.walk(model) for h in tree.structured_matrices(layer).values()
     )

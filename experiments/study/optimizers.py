@@ -35,8 +35,7 @@ class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
 def build(training: Training, model: keras.Model, clips: bool) -> keras.Optimizer:
     """Weight decay is decoupled, and spares vectors.
 
-    Keras would clip each replica's
-    gradients on their own, so with `clips` off that is left to the trainer.
+    Keras would clip each replica's gradients alone, so without `clips` the trainer clips instead.
     """
     kind, names = {
         "adam": (keras.optimizers.Adam, ("beta_1", "beta_2")),
@@ -47,7 +46,7 @@ def build(training: Training, model: keras.Model, clips: bool) -> keras.Optimize
     optimizer = kind(
         LearningRate(training),
         weight_decay=training.weight_decay or None,
-        global_clipnorm=(clips and training.clip_norm) or None,
+        global_clipnorm=training.clip_norm if clips and training.clip_norm else None,
         **{name: value for name, value in given if value is not None},
     )
     optimizer.exclude_from_weight_decay([v for v in model.trainable_variables if v.ndim < 2])

@@ -68,11 +68,9 @@ class Replicas:
 
     def summed(self, values: list[tf.Tensor]) -> list[tf.Tensor]:
         """Sums `values` over the replicas. Call it inside `run`."""
-        return (
-            tf.distribute.get_replica_context().all_reduce("sum", values)
-            if self.distributed
-            else values
-        )
+        if not self.distributed:
+            return values
+        return tf.distribute.get_replica_context().all_reduce("sum", values)
 
     def joined(self, rows: list[tf.Tensor]) -> list[tf.Tensor]:
         """Concatenates the `rows` of all replicas. Call it inside `run`."""

@@ -62,8 +62,9 @@ def notes(name: str, results: Sequence[Result]) -> list[str]:
 
 def about_quality(metric: Mapping[str, Any], several_seeds: bool) -> str:
     better = "higher" if metric["higher_is_better"] else "lower"
-    spread = " It is the mean over the seeds, ± their standard deviation." * several_seeds
-    return f"The {metric['name']} is on held-out data, and {better} is better.{spread}"
+    spread = " It is the mean over the seeds, ± their standard deviation."
+    about = f"The {metric['name']} is on held-out data, and {better} is better."
+    return about + spread if several_seeds else about
 
 
 def _mean_curve(histories: Sequence[Sequence[Point]]) -> list[Point]:

@@ -11,7 +11,7 @@ from compressproj.reporting.report import Report
 
 from .. import stopping
 from ..data import text
-from . import folder, models, summary
+from . import cluster, folder, models, summary
 from .replicas import Replicas
 from .study import Study
 from .trial import Trial
@@ -60,7 +60,8 @@ def run(
 
 def _on_the_same_manual(study: Study, out: Path) -> Study:
     """Lets a run that began on Python's manual go on with its copy, since each Python's differs."""
-    copy, record = out / folder.MANUAL, study.on_manual and folder.record_if_whole(out)
+    copy = out / folder.MANUAL
+    record = folder.record_if_whole(out) if study.on_manual else None
     if not record or not copy.is_file() or record["data"]["sha256"] == study.task.facts()["sha256"]:
         return study
     config = study.config.model_copy(update={"data": study.config.data | {"text": str(copy)}})
@@ -88,13 +89,15 @@ def _train(
     replicas.meet()
     if (done := len(trials) - len(pending)) and replicas.chief:
         print(f"{done} of {len(trials)} have finished before.", file=sys.stderr)
-    for note in folder.notes(out) if pending and replicas.chief else ():
-        print(note, file=sys.stderr)
-    if ray is not None and pending:
-        from . import cluster
-
+    if not pending:
+        return
+    if replicas.chief:
+        for note in folder.notes(out):
+            print(note, file=sys.stderr)
+    if ray is not None:
         cluster.train(study, list(pending.values()), ray)
-    for number, trial in pending.items() if ray is None else ():
-        seed = f", seed {trial.seed}" * (len(study.config.seeds) > 1)
+        return
+    for number, trial in pending.items():
+        seed = f", seed {trial.seed}" if len(study.config.seeds) > 1 else ""
         trial.train(study.task, replicas, f"{number}/{len(trials)} {trial.arm.name}{seed}")
         replicas.meet()

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
@@ -16,7 +16,7 @@ from pydantic import Field, FiniteFloat
 
 from compressproj.core import files
 
-from ..config.schema import Training
+from ..config.schema import Training, wording
 
 FORMAT = 1
 
@@ -110,20 +110,17 @@ class RecordSchema(_Schema):
     earlier_task_sha256: list[str] = []
 
 
-Kind = TypeVar("Kind", bound=_Schema)
-
-
 def write_json(file: Path, data: Mapping[str, Any]) -> None:
     files.write_text(file, json.dumps({"format": FORMAT, **data}, indent=1) + "\n")
 
 
-def read_json(file: Path, kind: type[Kind], remedy: str) -> dict[str, Any]:
+def read_json(file: Path, kind: type[_Schema], remedy: str) -> dict[str, Any]:
     with reading(file, remedy):
         text = file.read_bytes()
     return parse(text, file, kind, remedy)
 
 
-def parse(text: str | bytes, file: Path, kind: type[Kind], remedy: str) -> dict[str, Any]:
+def parse(text: str | bytes, file: Path, kind: type[_Schema], remedy: str) -> dict[str, Any]:
     """`text` is the JSON that `file` holds."""
     with reading(file, remedy):
         data = json.loads(text)
@@ -135,16 +132,14 @@ def parse(text: str | bytes, file: Path, kind: type[Kind], remedy: str) -> dict[
     return data
 
 
-def check(data: Mapping[str, Any], kind: type[Kind]) -> None:
+def check(data: Mapping[str, Any], kind: type[_Schema]) -> None:
     try:
         kind.model_validate(data)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
-        cause = fault["msg"].replace("Input should", "it should").removeprefix("Value error, ")
-        raise ValueError(
-            f"it lacks {key}" if fault["type"] == "missing" else f"{key}: {cause}"
-        ) from None
+        cause = f"it lacks {key}" if fault["type"] == "missing" else f"{key}: {wording(fault)}"
+        raise ValueError(cause) from None
 
 
 def read_arrays(file: Path, remedy: str) -> dict[str, np.ndarray]:

@@ -32,7 +32,7 @@ class Study:
     @functools.cached_property
     def arms(self) -> list[arms.Arm]:
         task = self.task  # First, since its file may define structures that the record names.
-        record = self.resumed and layout.record_if_whole(self.resumed)
+        record = layout.record_if_whole(self.resumed) if self.resumed else None
         begun = {name: arm["structure"] for name, arm in record["arms"].items()} if record else {}
         return arms.resolve(self.config, task, begun)
 
@@ -65,9 +65,7 @@ class Study:
             "about": about,
             "metric": {"name": self.task.METRIC, "higher_is_better": self.task.HIGHER_IS_BETTER},
             "config": self.config.model_dump(),
-            "task_sha256": None
-            if self.task.built_in
-            else _digest(inspect.getfile(type(self.task))),
+            "task_sha256": None if self.task.built_in else _digest_of_code(self.task),
             "machine": machine.describe(),
             "seeds": self.config.seeds,
             "arms": {arm.name: arm.definition() for arm in self.arms},
@@ -83,5 +81,5 @@ class Study:
         return record
 
 
-def _digest(file: str) -> str:
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+def _digest_of_code(task: Task) -> str:
+    return hashlib.sha256(Path(inspect.getfile(type(task))).read_bytes()).hexdigest()

@@ -30,7 +30,8 @@ def of_run(study: Study, out: Path) -> Report:
     sample = study.task.inputs(batch)
     with files.replacing(out / folder.SAMPLE) as draft:
         np.savez(draft, *tf.nest.flatten(sample))
-    arms, notes, timed = [], folder.notes(out), dict[tuple[int, str], Callable[[], object]]()
+    arms, notes = [], folder.notes(out)
+    timed: dict[tuple[int, str], Callable[[], object]] = {}
     frozen: dict[str, keras.Model] = {}
     for index, arm in enumerate(study.arms):
         results = [_result(out, arm, seed) for seed in seeds if arm.train]
@@ -89,11 +90,12 @@ def _model(study: Study, out: Path, arm: Arm) -> keras.Model | None:
 
     The model is untrained if the arm asks for that, or if the arm is the baseline and diverged.
     """
-    for seed in study.config.seeds if arm.train else ():
-        if (model := Trial(out, arm, seed, 0).trained_model()) is not None:
-            return model
-    if arm.train and arm is not study.arms[0]:
-        return None
+    if arm.train:
+        for seed in study.config.seeds:
+            if (model := Trial(out, arm, seed, 0).trained_model()) is not None:
+                return model
+        if arm is not study.arms[0]:
+            return None
     model = models.untrained(study.task, arm)
     Trainer(study.task, model, arm.training, 0, Replicas()).skip_to_end()
     return model

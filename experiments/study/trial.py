@@ -17,8 +17,9 @@ from compressproj.training.shortfalls import shortfalls
 from .. import outputs, stopping
 from ..config.arms import Arm
 from ..tasks.base import Task
-from . import folder, memory, model_files, models, stored
-from .loop import Loop, TrialProgress
+from . import folder, models, stored
+from .checkpoints import TrialProgress
+from .loop import Loop
 from .replicas import Replicas
 from .trainer import Trainer
 
@@ -62,14 +63,14 @@ class Trial:
 
     def trained_model(self) -> keras.Model | None:
         """Loads the trained model with its masks, or returns None if the trial diverged."""
-        return None if self.diverged else model_files.load(self._models()[-1])
+        return None if self.diverged else folder.load_model(self._models()[-1])
 
     def check(self, needed: bool) -> None:
         """Names the files that the trial has lost. `needed` says if the run needs its models."""
-        if self.finished:
-            for file in [] if self.diverged else self._models():
-                model_files.check(file, needed)
-        elif self.place.exists() and not outputs.present(
+        if self.finished and not self.diverged:
+            for file in self._models():
+                folder.check_model(file, needed)
+        if self.place.exists() and not outputs.present(
             self.place, [folder.RESULT, folder.CHECKPOINT]
         ):
             print(
@@ -80,14 +81,14 @@ class Trial:
 
     def train(self, task: Task, replicas: Replicas, label: str) -> None:
         """Trains the trial to its end. Only the chief evaluates and writes."""
-        with memory.released():
+        with models.released():
             self._train(task, replicas, label)
 
     def _train(self, task: Task, replicas: Replicas, label: str) -> None:
         with replicas.strategy.scope():
             keras.utils.set_random_seed(self.seed)  # Dropout draws its seed as a model loads.
-            start = self.parent and self.parent.trained_model()
-            teacher = self.teacher and self.teacher.trained_model()
+            start = self.parent.trained_model() if self.parent else None
+            teacher = self.teacher.trained_model() if self.teacher else None
             if any(trial.diverged for trial in self.needs):
                 purpose = "branch" if self.parent and start is None else "learn"
                 if replicas.chief:
@@ -110,12 +111,10 @@ class Trial:
                     loop.follow()
                     trainer.average.apply()
             except KeyboardInterrupt:
-                saved = f"{self.arm.name} is saved at step {loop.saved_step}; "
-                raise KeyboardInterrupt(
-                    saved + "the same command resumes."
-                    if replicas.chief and loop.saved_step
-                    else ""
-                ) from None
+                if not replicas.chief or not loop.saved_step:
+                    raise KeyboardInterrupt from None
+                saved = f"{self.arm.name} is saved at step {loop.saved_step}"
+                raise KeyboardInterrupt(f"{saved}; the same command resumes.") from None
 
     def _finish(self, trainer: Trainer, progress: TrialProgress, whole: bool) -> None:
         model, metric, notes = trainer.model, None, [f"diverged at step {progress.step}."]
@@ -135,15 +134,19 @@ class Trial:
         self, metric: dict[str, float] | None, notes: list[str], progress: TrialProgress
     ) -> None:
         """The result is written last, so that it stands for all the rest."""
-        for file in [] if metric else self._models():  # Any would be of an earlier attempt.
-            file.unlink(missing_ok=True)
-        result = {"seed": self.seed, "metric": metric, "notes": notes}
-        curves = {
-            key: getattr(progress, key) for key in ("seconds", "processor_seconds", "history")
+        if not metric:
+            for file in self._models():  # Any would be of an earlier attempt.
+                file.unlink(missing_ok=True)
+        result = {
+            "seed": self.seed,
+            "metric": metric,
+            "notes": notes,
+            "machine": machine.describe(),
+            "seconds": progress.seconds,
+            "processor_seconds": progress.processor_seconds,
+            "history": progress.history,
         }
-        stored.write_json(
-            self.place / folder.RESULT, result | {"machine": machine.describe()} | curves
-        )
+        stored.write_json(self.place / folder.RESULT, result)
         (self.place / folder.CHECKPOINT).unlink(missing_ok=True)
 
     def _result(self) -> dict[str, Any] | None:

@@ -1,17 +1,22 @@
-"""What a run needs of a task."""
+"""What a run needs of a task, and what the built-in tasks share."""
 
 import abc
 import functools
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
+from pydantic import Field
 
 from compressproj import kernels
 from compressproj.backend import paths
+from compressproj.core.values import within_limit
+
+from .. import limits
 
 SPLITS = ("train", "valid", "test")
 _BUILT_IN: set[type["Task"]] = set()
@@ -195,6 +200,27 @@ def built_in(cls: type[_Ours]) -> type[_Ours]:
 
 
 GRADUAL = "Polynomial(0.9, begin_step=10%, end_step=60%, frequency=1.6667%)"
+
+Hidden = Annotated[int, Field(ge=1, le=limits.HIDDEN)]
+Layers = Annotated[int, Field(ge=1, le=limits.LAYERS)]
+Words = Annotated[int, Field(ge=4, le=limits.VOCABULARY)]
+
+_SMALL = 2**22  # This many numbers take 16 MB, which any machine has.
+
+
+def check_weights(count: int) -> None:
+    remedy = "lower hidden, layers or vocabulary, or give smaller inputs"
+    within_limit("The weights of the dense model", count, limits.WEIGHTS, remedy)
+
+
+def examples_at_once(model: keras.Model, each: int, most: int) -> int:
+    """Returns how many examples to evaluate together, if one takes `each` numbers to compute.
+
+    Together they take no more memory than a gradient of the weights, or than one example. Training
+    needs both of those anyway.
+    """
+    weights = sum(math.prod(weight.shape) for weight in model.weights)
+    return min(max(max(weights, _SMALL) // each, 1), most)
 
 
 @functools.lru_cache(maxsize=1)

@@ -10,8 +10,7 @@ import keras
 from compressproj.core.values import suggestion
 
 from .. import startup
-from ..config import tables
-from ..config.schema import Config
+from ..config.schema import Config, arguments
 from .base import SPLITS, Task
 from .images import Images
 from .language import Language
@@ -27,7 +26,7 @@ _BY_NAME: dict[str, type[Task]] = {
 def load(config: Config, home: Path, data: Path) -> Task:
     """A task's file is looked for in `home`, and its data in `data`."""
     kind = _BY_NAME.get(config.task) or _from_file(config.task, home)
-    task = kind(**tables.arguments(kind.__init__, config.data, "[data]", data))
+    task = kind(**arguments(kind.__init__, config.data, "[data]", data))
     if not all(split in getattr(task, "splits", ()) for split in SPLITS):
         raise ValueError(f"{kind.__name__} must set self.splits, with the keys {SPLITS}.")
     return task

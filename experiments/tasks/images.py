@@ -9,9 +9,9 @@ import numpy as np
 
 import compressproj as cp
 
-from ..config.tables import Share
+from ..config.schema import Share
 from ..data import pictures
-from . import sizes
+from . import base
 from .base import Task, accuracy, built_in
 
 HELD_OUT = 12  # A missing split takes one training picture in this many.
@@ -38,12 +38,12 @@ class Images(Task):
     def model(
         self,
         kind: Literal["lenet", "convolutional"] = "lenet",
-        hidden: sizes.Hidden = 300,
+        hidden: base.Hidden = 300,
         dropout: Share = 0.0,
     ) -> keras.Model:
         """Builds a model from pixels, as they are stored, to logits."""
         shape = self.splits["train"][0].shape[1:]
-        sizes.check_weights(hidden * (2 * math.prod(shape) + hidden + len(self.classes)))
+        base.check_weights(hidden * (2 * math.prod(shape) + hidden + len(self.classes)))
         layers = [keras.Input(shape), keras.layers.Rescaling(self._scale)]
         for index, filters in enumerate([] if kind == "lenet" else [16, 32]):
             layers += [
@@ -62,7 +62,7 @@ class Images(Task):
     def evaluate(self, model: keras.Model, split: str) -> float:
         pictures, labels = self.splits[split]
         each = sum(math.prod(layer.output.shape[1:]) for layer in model.layers)
-        return accuracy(model, pictures, labels, sizes.at_once(model, each, 1000))
+        return accuracy(model, pictures, labels, base.examples_at_once(model, each, 1000))
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"classes": self.classes}

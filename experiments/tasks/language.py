@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,10 +18,10 @@ from compressproj.core.values import within_limit
 from compressproj.export.runtime.running import Shipped
 
 from .. import limits
-from ..config.tables import Count, Positive, Share
+from ..config.schema import Count, Positive, Share
 from ..data import text as texts
 from ..data import tokens
-from . import sizes
+from . import base
 from .base import GRADUAL, SPLITS, Task, built_in, cross_entropy
 
 HELD_OUT = 20  # Validation and testing each take one part in this many, from the end.
@@ -40,7 +41,7 @@ class Language(Task):
         valid: Path | None = None,
         test: Path | None = None,
         unit: Literal["character", "word"] = "character",
-        vocabulary: sizes.Words = 50_000,
+        vocabulary: base.Words = 50_000,
         min_count: Count = 1,
         window: Annotated[int, Field(ge=1, le=limits.WINDOW)] = 48,
         carry_state: bool = False,
@@ -57,10 +58,10 @@ class Language(Task):
         if unit == "character":
             self.vocabulary, parts = tokens.characters(given)
         else:
-            count = sum(1 for _ in tokens.words(given[0])) if len(given) == 1 else None
-            seen = itertools.islice(
-                tokens.words(given[0]), count and count - 2 * (count // HELD_OUT)
-            )
+            seen = tokens.words(given[0])
+            if len(given) == 1:  # The held-out end of the text must not shape the vocabulary.
+                count = sum(1 for _ in tokens.words(given[0]))
+                seen = itertools.islice(seen, count - 2 * (count // HELD_OUT))
             words = tokens.Vocabulary(seen, [tokens.END], vocabulary, min_count)
             self.vocabulary, self.unknown = words.words, words.unknown
             parts = [words.encode(tokens.words(each)) for each in given]
@@ -77,15 +78,15 @@ class Language(Task):
 
     def model(
         self,
-        hidden: sizes.Hidden = 256,
-        layers: sizes.Layers = 1,
+        hidden: base.Hidden = 256,
+        layers: base.Layers = 1,
         dropout: Share = 0.0,
         init: Positive | None = None,
         unigram_bias: bool = False,
     ) -> keras.Model:
         """Builds a model from indices to logits. With `init`, matrices start uniform in ±`init`."""
         count = len(self.vocabulary)
-        sizes.check_weights(self._weights(hidden, layers))
+        base.check_weights(self._weights(hidden, layers))
 
         def drawn(*names: str) -> dict[str, Any]:
             uniform = keras.initializers.RandomUniform
@@ -156,16 +157,19 @@ class Language(Task):
 
         The split is cut into rows, and each row starts from a zero state.
         """
-        ids, file = self.splits[split], model if isinstance(model, Shipped) else None
-        count, model = len(ids) - 1, file.twin if file else model
-        length = -(-count // _ROWS) if self.carry_state else min(_ROW_LENGTH, count)
+        ids, file = self.splits[split], None
+        if isinstance(model, Shipped):  # An exported file carries its state in a stream.
+            file, model = model, model.twin
+        count = len(ids) - 1
+        length = math.ceil(count / _ROWS) if self.carry_state else min(_ROW_LENGTH, count)
         states = sum(state.size for state in self.carry(model, 1))
-        at_once = sizes.at_once(model, len(self.vocabulary) + 3 * states, _ROWS * _CHUNK)
+        at_once = base.examples_at_once(model, len(self.vocabulary) + 3 * states, _ROWS * _CHUNK)
         rows = min(at_once, _ROWS)
         chunk, total = at_once // rows, 0.0
         for first in range(0, count, rows * length):
             starts = np.arange(first, min(first + rows * length, count), length)[:, None]
-            state, stream = self.carry(model, len(starts)), file and file.stream(len(starts))
+            state = self.carry(model, len(starts))
+            stream = file.stream(len(starts)) if file else None
             for column in range(0, length, chunk):
                 places = starts + np.arange(column, min(column + chunk, length) + 1)
                 window = ids[np.minimum(places, count)]
@@ -205,7 +209,9 @@ class Language(Task):
         }
 
     def describe(self) -> tuple[str, str]:
-        unknown = f" {self.unknown:,} rarer words count as {tokens.UNKNOWN}." * bool(self.unknown)
+        unknown = (
+            f" {self.unknown:,} rarer words count as {tokens.UNKNOWN}." if self.unknown else ""
+        )
         return f"language models on {self.name}", (
             f"LSTMs learn from windows of {self.window} in {len(self.splits['train']):,} "
             f"{self.unit}s, of {len(self.vocabulary):,} kinds.{unknown} A unigram model has a test "

@@ -15,9 +15,9 @@ import recurrent as rc
 from compressproj.core.values import within_limit
 
 from .. import limits
-from ..config.tables import Count, Share
-from ..data import parallel, tokens
-from . import gnmt, sizes
+from ..config.schema import Count, Share
+from ..data import text, tokens
+from . import base, gnmt
 from .base import SPLITS, Task, built_in, cross_entropy, shuffled
 
 _SPECIAL = ("<pad>", "<bos>", tokens.END)
@@ -39,14 +39,14 @@ class Translation(Task):
         train: Path = Path("train"),
         valid: Path = Path("valid"),
         test: Path = Path("test"),
-        vocabulary: sizes.Words = 50_000,
+        vocabulary: base.Words = 50_000,
         min_count: Count = 2,
         tokenize: Literal["13a", "none", "intl", "char", "zh"] = "13a",
     ) -> None:
         """`train` and `source` name the file `<train>.<source>`, and so on."""
         self.languages, self.tokenize = (source, target), tokenize
         self.pairs = {
-            split: parallel.read(Path(f"{stem}.{source}"), Path(f"{stem}.{target}"))
+            split: text.read_parallel(Path(f"{stem}.{source}"), Path(f"{stem}.{target}"))
             for split, stem in zip(SPLITS, (train, valid, test), strict=True)
         }
         self.vocabularies = [
@@ -63,10 +63,10 @@ class Translation(Task):
         self._longest = max(map(len, self.splits["train"][1]))
 
     def model(
-        self, hidden: sizes.Hidden = 256, layers: sizes.Layers = 2, dropout: Share = 0.2
+        self, hidden: base.Hidden = 256, layers: base.Layers = 2, dropout: Share = 0.2
     ) -> keras.Model:
         sources, targets = (len(each.words) for each in self.vocabularies)
-        sizes.check_weights(hidden * (sources + 2 * targets + (20 * layers + 14) * hidden))
+        base.check_weights(hidden * (sources + 2 * targets + (20 * layers + 14) * hidden))
         model = gnmt.build(sources, targets, hidden, layers, dropout)
         logs = tokens.log_frequencies(np.concatenate(self.splits["train"][1]), targets)
         model.get_layer("softmax").theta["bias"].assign(logs - logs.mean())
@@ -82,13 +82,12 @@ class Translation(Task):
         sources, targets = self.splits["train"]
         steps = self.steps_in_epoch(size)
         epoch, index = divmod(step, steps)
-        pool, index = divmod(
-            int(np.random.default_rng([seed, epoch, 1]).permutation(steps)[index]), _POOL
-        )
-        near = shuffled(len(sources), seed, epoch)[: steps * size][pool * _POOL * size :][
-            : _POOL * size
-        ]
-        rows = sorted(near, key=lambda r: (len(targets[r]), len(sources[r])))[index * size :][:size]
+        batches = np.random.default_rng([seed, epoch, 1]).permutation(steps)
+        pool, place = divmod(int(batches[index]), _POOL)
+        order = shuffled(len(sources), seed, epoch)[: steps * size]
+        pooled = order[pool * _POOL * size : (pool + 1) * _POOL * size]
+        by_length = sorted(pooled, key=lambda row: (len(targets[row]), len(sources[row])))
+        rows = by_length[place * size : (place + 1) * size]
         started = [np.insert(targets[row], 0, gnmt.START) for row in rows]
         return [_padded([sources[row] for row in rows]), _padded(started)]
 
@@ -113,7 +112,7 @@ class Translation(Task):
         states = sum(sum(layer.state_size) for layer in model.layers if isinstance(layer, rc.LSTM))
         for rows in (order[first : first + _GROUP] for first in range(0, len(order), _GROUP)):
             padded = _padded([sources[row] for row in rows])
-            size = sizes.at_once(model, len(words) + 3 * states * padded.shape[1], _GROUP)
+            size = base.examples_at_once(model, len(words) + 3 * states * padded.shape[1], _GROUP)
             parts = (translate(padded[i : i + size]) for i in range(0, len(rows), size))
             for row, ids in zip(rows, itertools.chain.from_iterable(parts), strict=True):
                 found[row] = " ".join(words[i] for i in ids[np.cumsum(ids == gnmt.END) == 0])

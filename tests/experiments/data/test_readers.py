@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from experiments.config import reading
-from experiments.data import parallel, pictures, text, tokens
+from experiments.data import pictures, text, tokens
 from experiments.tasks.language import Language
 from experiments.tasks.translation import Translation
 
@@ -86,7 +86,7 @@ def test_a_corpus_that_may_be_shifted_is_refused(source, target, message, tmp_pa
     (tmp_path / "source").write_text(source)
     (tmp_path / "target").write_text(target)
     with pytest.raises(ValueError, match=message):
-        parallel.read(tmp_path / "source", tmp_path / "target")
+        text.read_parallel(tmp_path / "source", tmp_path / "target")
 
 
 def test_too_large_a_text_is_refused_unread(tmp_path):

@@ -12,7 +12,7 @@ from experiments import Task
 from experiments.config.schema import Training
 from experiments.study.replicas import Replicas
 from experiments.study.trainer import Trainer
-from experiments.tasks import gnmt, language, sizes
+from experiments.tasks import base, gnmt, language
 from experiments.tasks.images import Images
 from experiments.tasks.translation import Translation
 from tests.experiments import runs
@@ -70,7 +70,7 @@ def test_a_language_model_holds_no_more_logits_than_weights(
     rows = np.pad(ids, (0, 1))[np.arange(0, 39, length)[:, None] + np.arange(length + 1)]
     logits = np.float64(model(rows[:, :-1])).reshape(-1, len(task.vocabulary))[:39]
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(39), ids[1:]]
-    monkeypatch.setattr(sizes, "_SMALL", 1)
+    monkeypatch.setattr(base, "_SMALL", 1)
     held = spy(monkeypatch, language, "cross_entropy", lambda _, logits: np.size(logits))
     assert task.evaluate(model, "test") == pytest.approx(np.exp(losses.mean()), rel=1e-5)
     assert max(held) <= model.count_params() < logits.size
@@ -94,7 +94,7 @@ def test_sentences_are_translated_alike_however_few_at_a_time(tmp_path, monkeypa
     model = task.model(hidden=2, layers=1)
     model.set_weights([8 * weight for weight in model.get_weights()])
     together = task.translations(model, "test")
-    monkeypatch.setattr(sizes, "_SMALL", 1)
+    monkeypatch.setattr(base, "_SMALL", 1)
     counts = spy(monkeypatch, gnmt, "_encode", lambda _, source, drop: len(source))
     assert task.translations(model, "test") == together and any(together)
     assert max(counts) < sum(counts) == 4

@@ -13,7 +13,7 @@ import pytest
 from experiments import Task
 from experiments.config.schema import Training
 from experiments.study import checkpoints, folder
-from experiments.study.loop import TrialProgress
+from experiments.study.checkpoints import TrialProgress
 from experiments.study.replicas import Replicas
 from experiments.study.trainer import Trainer
 from tests.experiments import runs
