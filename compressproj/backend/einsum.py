@@ -32,18 +32,19 @@ def reshape_last(x: tf.Tensor, axes: int, sizes: Sequence[int]) -> tf.Tensor:
     return y
 
 
-def dense_product(matrix: tf.Tensor, transposed: bool) -> Product:
-    return lambda x: contract("O,IO->I" if transposed else "I,IO->O", x, matrix)
+def matmul(x: tf.Tensor, matrix: tf.Tensor, transposed: bool = False) -> tf.Tensor:
+    """`x W`, or `x Wᵀ`, on the last axis of `x`."""
+    return contract("O,IO->I" if transposed else "I,IO->O", x, matrix)
 
 
 def computed_product(matrix: tf.Tensor, transposed: bool) -> Product:
-    """`dense_product` for a matrix that ops compute. An export holds it as a batch of one product.
+    """The product with a matrix that ops compute. An export holds it as a batch of one product.
 
     Given a plain product with a matrix that is no constant, TFLite's converter may drop the
     activation that follows, without an error.
     """
     if not tracing.exporting():
-        return dense_product(matrix, transposed)
+        return lambda x: matmul(x, matrix, transposed)
     taken, given = matrix.shape[::-1] if transposed else matrix.shape
 
     def product(x: tf.Tensor) -> tf.Tensor:

@@ -66,13 +66,8 @@ STEP_COUNTER = Variable((), "int64", trainable=False, role="step")
 
 
 def with_role(role: Role, variables: Mapping[str, Variable]) -> list[str]:
-    """The keys of the entries that have `role`. A user's "step" need not declare its own."""
-    undeclared = [Variable((), dtype, trainable=False) for dtype in ("int32", "int64")]
-    return [
-        key
-        for key, variable in variables.items()
-        if variable.role == role or (key == role == "step" and variable in undeclared)
-    ]
+    """The keys of the entries that have `role`."""
+    return [key for key, variable in variables.items() if variable.role == role]
 
 
 @dataclasses.dataclass(frozen=True)

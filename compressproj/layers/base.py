@@ -188,8 +188,7 @@ class StructuredLayer(keras.layers.Layer):
     def tapped(self, theta: Theta, name: str) -> Theta:
         """The part of `theta` that a call multiplies by, for the matrix `name`."""
         structure, shape = self.matrices[name]
-        tap = getattr(structure, "tap", None)  # A user's structure may have one, and no schedule.
-        return tap(part(theta, name), shape) if tap else part(theta, name)
+        return structure.tap(part(theta, name), shape)
 
     def held(self, name: str) -> Held:
         """One matrix, with the layer's variables as its values."""

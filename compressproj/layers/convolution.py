@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.backend import einsum, paths
-from compressproj.backend.einsum import dense_product
 from compressproj.compat import tracing
 from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import Theta, cast
@@ -149,7 +148,7 @@ class Convolution(ProjectionLayer):
 
     def adapted(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         a, b = self.adapter(theta, x.dtype)
-        return dense_product(b, False)(self._convolved(x, a))
+        return einsum.matmul(self._convolved(x, a), b)
 
     def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         """Keras' method. As there, a causal layer's input is padded beforehand."""

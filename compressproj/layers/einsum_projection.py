@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.backend import einsum
-from compressproj.backend.einsum import dense_product
 from compressproj.core.theta import Theta
 from compressproj.layers.base import shared_config
 from compressproj.layers.lora import adapter_config
@@ -38,7 +37,7 @@ class Contraction(NamedTuple):
         return cls(len(summed), tuple(map(kernel.index, summed + made)))
 
     def sizes(self, kernel: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the inputs and of the outputs."""
+        """The sizes of the axes that are summed, and of those that are made."""
         ordered = tuple(kernel[axis] for axis in self.order)
         return ordered[: self.summed], ordered[self.summed :]
 
@@ -115,7 +114,7 @@ class EinsumProjection(ProjectionLayer):
 
     def adapted(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         change = tf.tensordot(*self.adapter(theta, x.dtype), 1)
-        return dense_product(self.as_matrix(change), False)(x)
+        return einsum.matmul(x, self.as_matrix(change))
 
     def multiplied(self, x: tf.Tensor) -> tf.Tensor:
         return einsum.reshape_last(x, len(self.input_sizes), [math.prod(self.input_sizes)])

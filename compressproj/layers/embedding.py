@@ -5,7 +5,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from compressproj.backend.einsum import dense_product
+from compressproj.backend import einsum
 from compressproj.compat import symbolic
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import cast
@@ -97,7 +97,8 @@ class EmbeddingLayer(AdaptableLayer):
 
     def compute_output_spec(self, inputs: tf.Tensor, reverse: bool = False) -> keras.KerasTensor:
         shape = self.compute_output_shape(inputs.shape, reverse)
-        return keras.KerasTensor(shape, self.compute_dtype, ragged=getattr(inputs, "ragged", False))
+        ragged = isinstance(inputs, keras.KerasTensor) and inputs.ragged
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
 
     def compute_output_shape(
         self, input_shape: tuple[int | None, ...], reverse: bool = False
@@ -120,7 +121,7 @@ class EmbeddingLayer(AdaptableLayer):
         rows = Held(*self.matrices["embeddings"], theta).rows(ids, self.compute_path)
         if self.lora_enabled:
             a, b = self.adapter(self.theta, rows.dtype)
-            rows += dense_product(b, False)(tf.gather(a, ids))
+            rows += einsum.matmul(tf.gather(a, ids), b)
         return tf.cast(rows, self.compute_dtype)
 
     def _logits(self, x: tf.Tensor) -> tf.Tensor:
@@ -131,5 +132,5 @@ class EmbeddingLayer(AdaptableLayer):
         logits = structure.input_gradient(theta, x, shape, self.compute_path)
         if self.lora_enabled:
             a, b = self.adapter(self.theta, x.dtype)
-            logits += dense_product(a, True)(dense_product(b, True)(x))
+            logits += einsum.matmul(einsum.matmul(x, b, transposed=True), a, transposed=True)
         return logits

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from compressproj.backend.einsum import dense_product
+from compressproj.backend import einsum
 from compressproj.compat import symbolic
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import TensorLike, Theta, cast
@@ -163,6 +164,7 @@ class ProjectionLayer(AdaptableLayer):
         return self.activation(self.linear(theta, keras.ops.cast(x, self.compute_dtype)))
 
     def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
+        """The output before its activation."""
         structure, shape = self.matrices["kernel"]
         kernel = self.tapped(theta, "kernel")
         if isinstance(x, tf.SparseTensor):
@@ -200,8 +202,8 @@ class ProjectionLayer(AdaptableLayer):
             ValueError: If a shape does not fit, or a bias is given to a layer without one. No
                 weight is then set.
         """
-        if not self.built and len(getattr(kernel, "shape", ())) == 2:
-            self.build((None, kernel.shape[0]))
+        if not self.built and len(np.shape(kernel)) == 2:
+            self.build((None, np.shape(kernel)[0]))
         self.load_arrays({"kernel": kernel, "bias": bias})
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
@@ -221,8 +223,8 @@ class ProjectionLayer(AdaptableLayer):
         """What the LoRA adapter adds to the product."""
         a, b = self.adapter(theta, x.dtype)
         if isinstance(x, tf.SparseTensor):
-            return dense_product(b, False)(_sparse_times(x, lambda ids: tf.gather(a, ids)))
-        return dense_product(b, False)(dense_product(a, False)(x))
+            return einsum.matmul(_sparse_times(x, lambda ids: tf.gather(a, ids)), b)
+        return einsum.matmul(einsum.matmul(x, a), b)
 
 
 def _sparse_times(x: tf.SparseTensor, rows: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:

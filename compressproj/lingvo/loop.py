@@ -19,7 +19,7 @@ from compressproj.backend import paths
 from compressproj.lingvo import reading, slots
 from compressproj.lingvo.reading import CompressedWeight
 from compressproj.structures.stages import DenseStage
-from compressproj.structures.stages.base import Chain, chain_operand, chain_product
+from compressproj.structures.stages.base import Chain, chain_operand, native_product
 from compressproj.structures.stages.cutting import cut
 
 _LAYERS = (rnn_layers.FRNN, lstm_frnn_layer.LstmFRNN)
@@ -88,7 +88,7 @@ def _operand(chain: Chain) -> kernels.Operand | None:
         return None
     if operand := chain_operand(chain):
         return operand
-    return kernels.dense(chain_product(chain, "native", False)(tf.eye(chain[0].sizes[0])))
+    return kernels.dense(native_product(chain)(tf.eye(chain[0].sizes[0])))
 
 
 def _run(
@@ -105,7 +105,7 @@ def _run(
         projected = steps.cut(inputs.proj_inputs)
     else:
         x = steps.cut(tf.concat(list(inputs.act), -1))
-        projected = chain_product(on_x, "native", False)(x)
+        projected = native_product(on_x)(x)
     normalized = isinstance(cell, rnn_cell.LayerNormalizedLSTMCellSimple)
     gates = kernels.Gates(
         "coupled lstm" if p.couple_input_forget_gates else "lstm",

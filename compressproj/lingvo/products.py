@@ -14,7 +14,7 @@ from lingvo.core.py_utils import NestedMap
 from compressproj.backend import paths
 from compressproj.lingvo import loop, slots
 from compressproj.lingvo.reading import CompressedWeight
-from compressproj.structures.stages.base import chain_product
+from compressproj.structures.stages.base import native_product
 
 _Stock: TypeAlias = Callable[..., tf.Tensor]
 _Weight: TypeAlias = tf.Tensor | tf.Variable | CompressedWeight
@@ -61,7 +61,7 @@ def project_inputs(
         return stock(self, theta, inputs)
     x = tf.concat(inputs.act, -1)
     if x.dtype == tf.float32 and paths.resolve(slots.path_of(self), x.dtype) == "native":
-        return chain_product(loop.halves(self, theta.wm)[0], "native", False)(x)
+        return native_product(loop.halves(self, theta.wm)[0])(x)
     return theta.wm.times(tf.pad(x, [[0, 0], [0, 0], [0, self.output_size]]))
 
 

@@ -41,8 +41,7 @@ class CompressedWeight:
 
     def times(self, x: tf.Tensor, transposed: bool = False) -> tf.Tensor:
         structure, shape, theta, _ = self.held()
-        multiply = structure.input_gradient if transposed else structure.apply
-        return multiply(theta, x, shape, self.slot.path())
+        return structure.apply(theta, x, shape, self.slot.path(), transposed)
 
     def rows(self, ids: tf.Tensor) -> tf.Tensor:
         return self.held().rows(ids, self.slot.path())

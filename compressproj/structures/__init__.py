@@ -1,8 +1,6 @@
 """One file a structure; `base.py` is the interface."""
 
-from compressproj.core.shapes import Shape
-from compressproj.core.theta import Draw, Variable
-from compressproj.structures.base import Cost, Structure
+from compressproj.structures.base import Structure
 from compressproj.structures.block_diagonal import BlockDiagonal
 from compressproj.structures.block_sparse import BlockSparse
 from compressproj.structures.clustered import Clustered
@@ -17,16 +15,12 @@ __all__ = [
     "BlockDiagonal",
     "BlockSparse",
     "Clustered",
-    "Cost",
     "Dense",
-    "Draw",
     "HandOver",
     "InputOutput",
     "LowRank",
     "MixedBlock",
     "Monarch",
     "Pruned",
-    "Shape",
     "Structure",
-    "Variable",
 ]

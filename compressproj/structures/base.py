@@ -23,8 +23,9 @@ from compressproj.structures.stages import DenseStage
 from compressproj.structures.stages.base import (
     Chain,
     chain_multiply_adds,
-    chain_product,
     chain_rows,
+    composed,
+    native_product,
 )
 
 # The members that give the matrix, or its products, without calling `to_dense`.
@@ -65,6 +66,7 @@ class Structure(Value, abc.ABC):
         """A subclass with its own `to_dense` gives up the shortcuts that it would inherit."""
 
         def place(name: str) -> int:
+            """Where in the order of bases `name` is defined; a lower number is a newer class."""
             return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
 
         for name in _SHORTCUTS:
@@ -143,7 +145,7 @@ class Structure(Value, abc.ABC):
         return fitting.least_squares(lambda t: self.to_dense(t, shape), start, names, matrix)
 
     def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
-        """The `theta` whose outputs on real inputs are closest. That of `from_dense` is given."""
+        """Improves the `theta` of `from_dense`, so that the outputs on real inputs are closest."""
         names = [name for name, v in self.variables(shape).items() if v.trainable]
         return fitting.whitened(lambda t: self.to_dense(t, shape), theta, names, objective)
 
@@ -166,35 +168,29 @@ class Structure(Value, abc.ABC):
             A function from `[..., inputs]` to `[..., outputs]`, or the other way if `transposed`.
         """
         chain = () if path == "reference" else self.stages(theta, shape)
-        if chain:
-            return chain_product(chain, path, transposed)
-        matrix = self.to_dense(theta, shape)
         if path == "native":
-            return DenseStage(matrix).product(path, transposed)
-        return einsum.computed_product(matrix, transposed)
+            return native_product(chain or (DenseStage(self.to_dense(theta, shape)),), transposed)
+        if chain:
+            return composed([stage.einsum(transposed) for stage in chain], transposed)
+        return einsum.computed_product(self.to_dense(theta, shape), transposed)
 
-    def apply(self, theta: Theta, x: tf.Tensor, shape: Shape, path: str = "auto") -> tf.Tensor:
-        """`x[..., inputs] → y[..., outputs]`, differentiable in `x` and `theta`."""
-        return self._multiplied(theta, _checked(x, shape.inputs), shape, path, transposed=False)
+    def apply(
+        self, theta: Theta, x: tf.Tensor, shape: Shape, path: str = "auto", transposed: bool = False
+    ) -> tf.Tensor:
+        """`x W`, or `x Wᵀ`, on the last axis of `x`. It is differentiable in `x` and `theta`."""
+        x = _checked(x, shape.outputs if transposed else shape.inputs)
+        path = paths.resolve(path, x.dtype)
+        if path == "native":  # It computes in float32, also for inputs of 16 bits.
+            multiply = self.product(tracing.in_float32(theta), shape, path, transposed)
+            return tf.cast(multiply(tf.cast(x, tf.float32)), x.dtype)
+        multiply = self.product(cast(theta, x.dtype), shape, path, transposed)
+        return tf.cast(multiply(x), x.dtype)
 
     def input_gradient(
         self, theta: Theta, dy: tf.Tensor, shape: Shape, path: str = "auto"
     ) -> tf.Tensor:
         """`dy[..., outputs] → dx[..., inputs]`."""
-        return self._multiplied(theta, _checked(dy, shape.outputs), shape, path, transposed=True)
-
-    def _multiplied(
-        self, theta: Theta, x: tf.Tensor, shape: Shape, path: str, transposed: bool
-    ) -> tf.Tensor:
-        """The native path computes in float32, also for inputs of 16 bits."""
-        path = paths.resolve(path, x.dtype)
-        weights = tracing.in_float32(theta) if path == "native" else cast(theta, x.dtype)
-        arguments = (weights, shape, path)
-        # A user's `product` that was never asked for the transpose may have no such argument.
-        product = (
-            self.product(*arguments, transposed=True) if transposed else self.product(*arguments)
-        )
-        return tf.cast(product(tf.cast(x, tf.float32) if path == "native" else x), x.dtype)
+        return self.apply(theta, dy, shape, path, transposed=True)
 
     def weight_gradient(
         self, theta: Theta, x: tf.Tensor, dy: tf.Tensor, shape: Shape, path: str = "auto"
@@ -213,6 +209,10 @@ class Structure(Value, abc.ABC):
         return tf.gather(self.to_dense(theta, shape), ids) if rows is None else rows
 
     # Training and shipping.
+
+    def tap(self, theta: Theta, shape: Shape) -> Theta:
+        """`theta` for one call of a layer: the same matrix, but with gradients for the probes."""
+        return theta
 
     def update(self, theta: Theta, step: int | tf.Tensor, shape: Shape) -> Tensors:
         """The entries of `theta` that may change at `step`, with their new values.
@@ -247,7 +247,7 @@ class Structure(Value, abc.ABC):
         return {key: np.arange(math.prod(own)).reshape(own) for key, own in sizes.items()}
 
     def cost(self, theta: Theta, shape: Shape) -> Cost:
-        """With no stages to count, each weight is taken to be used once."""
+        """What the matrix costs. With no stages to count, each weight is taken to be used once."""
         count = sum(math.prod(v.shape) for v in self.variables(shape).values() if v.trainable)
         stored_bytes = sum(array.nbytes for array in self.encode(theta, shape).values())
         chain = self.stages(theta, shape)
@@ -264,7 +264,7 @@ class Pruning(Structure):
 
     @abc.abstractmethod
     def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray | None:
-        """One flag a weight, or None if this one leaves none out."""
+        """One flag a weight, or None if this matrix leaves none out."""
 
     @abc.abstractmethod
     def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:

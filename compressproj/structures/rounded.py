@@ -11,7 +11,7 @@ from compressproj.core.theta import Arrays, Draw, Theta, Variable, with_role
 from compressproj.structures.base import Cost, Pruning, Structure
 from compressproj.structures.objective import Objective
 from compressproj.structures.stages import DenseStage, PermutationStage, SharedStage
-from compressproj.structures.stages.base import Chain, chain_product
+from compressproj.structures.stages.base import Chain, composed
 from compressproj.structures.stages.rounding import RoundingStage
 
 
@@ -44,7 +44,8 @@ class Rounded(Pruning):
         dtype = next(
             t.dtype for t in map(tf.convert_to_tensor, theta.values()) if t.dtype.is_floating
         )
-        return chain_product(chain, "einsum", False)(tf.eye(shape.inputs, dtype=dtype))
+        multiply = composed([stage.einsum(transposed=False) for stage in chain])
+        return multiply(tf.eye(shape.inputs, dtype=dtype))
 
     def stages(self, theta: Theta, shape: Shape) -> Chain:
         chain: Chain = ()

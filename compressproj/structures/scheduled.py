@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors, Theta, part, prefixed
 from compressproj.structures.base import Structure
 from compressproj.structures.matrices import Held, Matrix
@@ -41,10 +40,6 @@ class Scheduled(Structure):
     def target(self, step: int) -> float | None:
         """The sparsity that the matrix should have at `step`, or None if it has no such target."""
         return None
-
-    def tap(self, theta: Theta, shape: Shape) -> Theta:
-        """`theta` for one call of a layer: the same matrix, but with gradients for the probes."""
-        return theta
 
     @property
     def restarts_weights(self) -> bool:

@@ -9,10 +9,11 @@ import functools
 import tensorflow as tf
 
 from compressproj import kernels
-from compressproj.backend.einsum import Product, dense_product
+from compressproj.backend.einsum import Product
 from compressproj.core.theta import part
 from compressproj.core.values import one_of
 from compressproj.structures.matrices import Held
+from compressproj.structures.stages import DenseStage
 from recurrent.cells.base import Cell, Multiply, Tensors
 from recurrent.drivers.arguments import Settings
 
@@ -91,7 +92,7 @@ def _each_gate(matrix: Held, path: str, transposed: bool) -> list[Product]:
         ]
     if native or path == "reference":
         gates = tf.split(structure.to_dense(matrix.theta, shape), shape.groups, 1)
-        return [dense_product(gate, transposed) for gate in gates]
+        return [DenseStage(gate).einsum(transposed) for gate in gates]
 
     # A factored matrix cannot be cut by its outputs, so each gate takes the whole product.
     whole = structure.product(matrix.theta, shape, path, transposed)

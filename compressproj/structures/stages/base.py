@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Sequence
 from typing import ClassVar
 
 import tensorflow as tf
@@ -34,12 +35,16 @@ class Stage(abc.ABC):
         """The stage as the native kernels read it, or None if they have no layout for it."""
         return None
 
-    def product(self, path: str, transposed: bool) -> Product:
-        """The product on the "native" or the "einsum" path."""
-        operand = self.operand() if path == "native" else None
+    def native(self, transposed: bool) -> Product:
+        """The product in the native ops, or in stock ops for a stage that has no `operand`."""
+        operand = self.operand()
         if operand is None:
             return self.einsum(transposed)
         return functools.partial(kernels.product, operand=operand, transposed=transposed)
+
+    def product(self, path: str, transposed: bool) -> Product:
+        """The product on the "native" or the "einsum" path."""
+        return self.native(transposed) if path == "native" else self.einsum(transposed)
 
     def rows(self, ids: tf.Tensor) -> tf.Tensor | None:
         """The rows `ids` of its matrix, or None if those would take the whole matrix to make."""
@@ -53,13 +58,21 @@ class Stage(abc.ABC):
 Chain = tuple[Stage, ...]
 
 
-def chain_product(chain: Chain, path: str, transposed: bool) -> Product:
-    """`x ↦ x W`, or `x Wᵀ`, for the matrix W that is the product of the stages."""
-    products = [stage.product(path, transposed) for stage in chain]
+def composed(products: Sequence[Product], transposed: bool = False) -> Product:
+    """The product of a chain, from those of its stages. A transpose takes them last first."""
     if len(products) == 1:
         return products[0]
-    ordered = products[::-1] if transposed else products
-    return lambda x: functools.reduce(lambda y, product: product(y), ordered, x)
+
+    def multiply(x: tf.Tensor) -> tf.Tensor:
+        for product in products[::-1] if transposed else products:
+            x = product(x)
+        return x
+
+    return multiply
+
+
+def native_product(chain: Chain, transposed: bool = False) -> Product:
+    return composed([stage.native(transposed) for stage in chain], transposed)
 
 
 def chain_operand(chain: Chain, groups: int = 1) -> kernels.Operand | None:
@@ -73,7 +86,10 @@ def chain_operand(chain: Chain, groups: int = 1) -> kernels.Operand | None:
 def chain_rows(chain: Chain, ids: tf.Tensor) -> tf.Tensor | None:
     """The rows of the first stage, after the other stages; None where that stage gives None."""
     rows = chain[0].rows(ids) if chain else None
-    return None if rows is None else chain_product(chain[1:], "einsum", False)(rows)
+    if rows is None:
+        return None
+    multiply = composed([stage.einsum(transposed=False) for stage in chain[1:]])
+    return multiply(rows)
 
 
 def chain_multiply_adds(chain: Chain) -> int:

@@ -9,8 +9,8 @@ from compressproj.structures.stages.base import (
     Chain,
     Stage,
     chain_multiply_adds,
-    chain_product,
     chain_rows,
+    composed,
 )
 
 
@@ -31,10 +31,14 @@ class BlendStage(Stage):
         return chain_multiply_adds(self.old + self.new)
 
     def einsum(self, transposed: bool) -> Product:
-        return self.product("einsum", transposed)
+        return self._blended("einsum", transposed)
 
-    def product(self, path: str, transposed: bool) -> Product:
-        old, new = (chain_product(chain, path, transposed) for chain in (self.old, self.new))
+    def native(self, transposed: bool) -> Product:
+        return self._blended("native", transposed)
+
+    def _blended(self, path: str, transposed: bool) -> Product:
+        old = composed([stage.product(path, transposed) for stage in self.old], transposed)
+        new = composed([stage.product(path, transposed) for stage in self.new], transposed)
         return lambda x: blend(self.alpha, old(x), new(x))
 
     def rows(self, ids: tf.Tensor) -> tf.Tensor | None:

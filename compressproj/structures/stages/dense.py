@@ -42,7 +42,8 @@ class DenseStage(Stage):
         return math.prod(self.sizes)
 
     def einsum(self, transposed: bool) -> Product:
-        return einsum.dense_product(tf.convert_to_tensor(self.matrix), transposed)
+        matrix, equation = tf.convert_to_tensor(self.matrix), "O,IO->I" if transposed else "I,IO->O"
+        return lambda x: einsum.contract(equation, x, matrix)
 
     def operand(self) -> kernels.Operand:
         return kernels.dense(self.matrix, self.groups)

@@ -95,7 +95,7 @@ def _gathered(stage: BlockStage, transposed: bool, capacity: int) -> Product:
         numbers, blocks = tf.transpose(numbers), tf.transpose(blocks, [0, 2, 1])
     batches = Batches.of(numbers >= 0, tuple(blocks.shape[1:]), capacity)
     packed, fits = batches.pack(blocks, numbers), _fits(stage, numbers, capacity)
-    in_full = None if fits is None else einsum.dense_product(stage.matrix(), transposed)
+    matrix = None if fits is None else stage.matrix()
 
     def by_blocks(x: tf.Tensor) -> tf.Tensor:
         y = batches.product(packed, _padded(x, grid, outputs=transposed))
@@ -109,7 +109,12 @@ def _gathered(stage: BlockStage, transposed: bool, capacity: int) -> Product:
             return own.einsum(not transposed)(dy), _weight_gradient(own, *pair, capacity)
 
         with tracing.unrecorded():
-            y = tf.cond(fits, lambda: by_blocks(x), lambda: in_full(x)) if in_full else by_blocks(x)
+            if fits is None:
+                y = by_blocks(x)
+            else:
+                y = tf.cond(
+                    fits, lambda: by_blocks(x), lambda: einsum.matmul(x, matrix, transposed)
+                )
         return y, gradient
 
     return lambda x: product(x, weights)

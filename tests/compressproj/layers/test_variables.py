@@ -70,7 +70,8 @@ class Fading(cp.Dense):
     """Halves its weights at each step, which it counts in int32."""
 
     def variables(self, shape):
-        return super().variables(shape) | {"step": cp.Variable((), "int32", trainable=False)}
+        step = cp.Variable((), "int32", trainable=False, role="step")
+        return super().variables(shape) | {"step": step}
 
     def init(self, shape, draw):
         return super().init(shape, draw) | {"step": np.int32(0)}

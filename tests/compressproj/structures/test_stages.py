@@ -130,12 +130,11 @@ def test_a_users_chain_trains_saves_exports_and_reports(rng, tmp_path):
 
 
 def test_a_users_structure_that_defines_update_alone_keeps_its_place(rng):
-    """Its entry "step" declares no role."""
-
     @dataclasses.dataclass(frozen=True, repr=False)
     class Counting(cp.Dense):
         def variables(self, shape):
-            return super().variables(shape) | {"step": cp.Variable((), "int32", trainable=False)}
+            step = cp.Variable((), "int32", trainable=False, role="step")
+            return super().variables(shape) | {"step": step}
 
         def init(self, shape, draw):
             return self.from_dense(draw.matrix(shape), shape)
