@@ -10,7 +10,7 @@ from recurrent.drivers.combining import bidirectional, stack, step
 from recurrent.drivers.scan import scan
 from recurrent.drivers.unroll import unroll
 from recurrent.gradient_check import check_gradient
-from recurrent.layers import lowering, node  # noqa: F401  (They register themselves for the exports.)
+from recurrent.layers import node  # noqa: F401  (It registers the layers for the exports.)
 from recurrent.layers.attention import AttentionLSTM
 from recurrent.layers.custom import RNN
 from recurrent.layers.elman import Elman

@@ -158,6 +158,11 @@ def dynamic_update_slice(whole: tf.Tensor, part: tf.Tensor, start: tf.Tensor) ->
     return update(whole, part, start)
 
 
+def needs_session(variable: tf.Variable) -> bool:
+    """Whether `variable` was made in TensorFlow 1's graph mode."""
+    return variable._in_graph_mode
+
+
 def global_seed() -> int | None:
     """What `tf.random.set_seed` was given."""
     if tf.executing_eagerly():

@@ -1,6 +1,8 @@
-"""The sizes of a matrix."""
+"""The sizes of a matrix, and the error for sizes that a structure cannot cut evenly."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from compressproj.core.values import whole_number, within_limit
@@ -64,3 +66,24 @@ class Shape:
     def __str__(self) -> str:
         outputs = self.outputs if self.groups == 1 else f"{self.groups} × {self.units}"
         return f"{self.inputs} → {outputs}"
+
+
+def require_divisible(
+    structure: object, shape: Shape, sizes: Sequence[int], divisor: int, argument: str
+) -> None:
+    """Raises unless `divisor`, which the structure's `argument` sets, divides all `sizes`."""
+    misfit = next((size for size in sizes if size % divisor), None)
+    if misfit is None:
+        return
+    common = math.gcd(*sizes)
+    small = [d for d in range(1, math.isqrt(common) + 1) if common % d == 0]
+    divisors = sorted({*small, *(common // d for d in small)} - {1})
+    nearest = sorted(sorted(divisors, key=lambda d: abs(d - divisor))[:2])
+    below = misfit - misfit % divisor
+    remedies = [f"{argument}={' or '.join(map(str, nearest))}"] if nearest else []
+    neighbours = " or ".join(str(size) for size in (below, below + divisor) if size)
+    remedies.append(f"a size of {neighbours} in place of {misfit}")
+    raise ValueError(
+        f"{structure} needs sizes divisible by {divisor}, got {shape}; "
+        f"use {', or '.join(remedies)}."
+    )

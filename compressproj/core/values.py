@@ -1,61 +1,12 @@
-"""Immutable values that print as the call that builds them, and checks of their arguments."""
+"""Checks of arguments and of limits, whose errors say what to do."""
 
-import contextlib
-import contextvars
-import dataclasses
 import difflib
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-_former = contextvars.ContextVar("former", default=False)
-
-
-def fitted_default(formerly: object) -> Any:
-    """A field whose default follows the other arguments, and so always prints.
-
-    Earlier releases had the fixed default `formerly`, and left it out of the text that they stored.
-    """
-    return dataclasses.field(default=None, metadata={"formerly": formerly})
-
-
-@contextlib.contextmanager
-def former_defaults() -> Iterator[None]:
-    """Values are built and printed as earlier releases did it, to read what those stored."""
-    token = _former.set(True)
-    try:
-        yield
-    finally:
-        _former.reset(token)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Value:
-    """Prints required arguments by position, and the others by name where they were changed."""
-
-    def __repr__(self) -> str:
-        arguments = []
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.default is dataclasses.MISSING and not field.kw_only:
-                arguments.append(repr(value))
-            elif value != _default(field):
-                arguments.append(f"{field.name}={value!r}")
-        return f"{type(self).__name__}({', '.join(arguments)})"
-
-    def _set(self, **fields: object) -> None:
-        """Replaces arguments by their checked forms; for `__post_init__` only."""
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
-
-    def _or_default(self, name: str, fitted: object) -> Any:
-        """The argument of a `fitted_default` field, or `fitted` if it was left out."""
-        field = next(field for field in dataclasses.fields(self) if field.name == name)
-        return next(v for v in (getattr(self, name), _default(field), fitted) if v is not None)
-
-
-def _default(field: dataclasses.Field) -> object:
-    return field.metadata.get("formerly", field.default) if _former.get() else field.default
+MAX_STORED = 2**33  # numbers, in the variables of one matrix
+MAX_BLOCKS = 2**31 - 1  # Blocks are counted in 32 bits.
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -66,9 +17,17 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def within_limit(what: str, value: int, limit: int, remedy: str) -> None:
-    """`docs/limits.md` lists the limits."""
+    """Raises before any memory is taken for too large a size. `docs/limits.md` lists the limits."""
     if value > limit:
         raise ValueError(f"{what}: {value:,} is over the limit of {limit:,}; {remedy}.")
+
+
+def check_stored(count: int, shape: object) -> None:
+    within_limit(f"The numbers in a {shape} matrix", count, MAX_STORED, "give smaller sizes")
+
+
+def check_blocks(which: str, count: int) -> None:
+    within_limit(f"The blocks {which}", count, MAX_BLOCKS, "use larger blocks")
 
 
 def fraction(name: str, value: Any) -> float:

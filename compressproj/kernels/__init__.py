@@ -1,8 +1,6 @@
 """The native path: C++ ops and their loader."""
 
-from compressproj.kernels.convolutions import convolution
 from compressproj.kernels.loader import load
-from compressproj.kernels.lookups import lookup
 from compressproj.kernels.loops import Gates, Norm, loop
 from compressproj.kernels.losses import cross_entropy
 from compressproj.kernels.operands import (
@@ -17,7 +15,7 @@ from compressproj.kernels.operands import (
     shared,
     sparse,
 )
-from compressproj.kernels.products import product
+from compressproj.kernels.products import convolution, lookup, product
 
 __all__ = [
     "Gates",

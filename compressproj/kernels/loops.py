@@ -1,4 +1,4 @@
-"""A cell's whole forward loop as one op, and its whole backward loop as another."""
+"""The native loop: a cell's whole forward loop as one op, and its backward loop as another."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,6 +1,10 @@
-"""The native product, and its gradients: to any order, since each is again one of two ops."""
+"""The native products of a matrix: with inputs, with ids, and with a convolution's patches.
+
+Each has gradients to any order, since a gradient is again one of these ops.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -61,3 +65,77 @@ def _weight_gradient_gradient(op: tf.Operation, values: tf.Tensor) -> list[tf.Te
     x, dy, _, index, starts = op.inputs
     operand = Operand.parsed(op.get_attr("layout"), tf.convert_to_tensor(values), index, starts)
     return [product(dy, operand, transposed=True), product(x, operand), None, None, None]
+
+
+def lookup(ids: tf.Tensor, operand: Operand) -> tf.Tensor:
+    """The rows `ids`, in int32, of a sparse matrix. The op reads no other weights."""
+    rows = loader.ops().compressproj_lookup(ids, *operand.tensors, layout=operand.fields)
+    rows.set_shape(ids.shape.concatenate([operand.layout.outputs]))
+    return rows
+
+
+@tf.RegisterGradient("CompressprojLookup")
+def _lookup_gradient(op: tf.Operation, drows: tf.Tensor) -> list[tf.Tensor | None]:
+    ids, values, index, starts = op.inputs
+    dvalues = loader.ops().compressproj_lookup_gradient(
+        ids, tf.convert_to_tensor(drows), values, index, starts, layout=op.get_attr("layout")
+    )
+    dvalues.set_shape(values.shape)
+    return [None, dvalues, None, None]
+
+
+@tf.RegisterGradient("CompressprojLookupGradient")
+def _lookup_gradient_gradient(op: tf.Operation, values: tf.Tensor) -> list[tf.Tensor | None]:
+    ids, _, _, index, starts = op.inputs
+    operand = Operand.parsed(op.get_attr("layout"), tf.convert_to_tensor(values), index, starts)
+    return [None, lookup(ids, operand), None, None, None]
+
+
+class _Patches(NamedTuple):
+    places: tf.Tensor
+    positions: tf.Tensor
+
+
+def convolution(x: tf.Tensor, operand: Operand, places: tf.Tensor) -> tf.Tensor:
+    """From `x[batch, positions, channels]` to `[batch, patches, outputs]`.
+
+    `places[patches, taps]` holds the position that each tap reads, or -1 where it reads a zero.
+    The matrix's inputs are the channels of one tap after those of another.
+    """
+    y = _convolved(x, operand, _Patches(places, tf.shape(x)[1]), transposed=False)
+    y.set_shape([x.shape[0], places.shape[0], operand.layout.outputs])
+    return y
+
+
+def _convolved(x: tf.Tensor, operand: Operand, patches: _Patches, transposed: bool) -> tf.Tensor:
+    op = loader.ops().compressproj_convolution
+    return op(x, *operand.tensors, *patches, layout=operand.fields, transposed=transposed)
+
+
+def _shaped(gradient: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    gradient.set_shape(like.shape)
+    return gradient
+
+
+@tf.RegisterGradient("CompressprojConvolution")
+def _convolution_gradient(op: tf.Operation, dy: tf.Tensor) -> list[tf.Tensor | None]:
+    x, values, index, starts, *rest = op.inputs
+    operand, patches = Operand.parsed(op.get_attr("layout"), values, index, starts), _Patches(*rest)
+    transposed, needed = bool(op.get_attr("transposed")), wanted(op, ("x", "values"))
+    dy, dx, dvalues = tf.convert_to_tensor(dy), None, None
+    if "x" in needed:
+        dx = _shaped(_convolved(dy, operand, patches, not transposed), x)
+    if "values" in needed:
+        pair = (dy, x) if transposed else (x, dy)
+        summed = loader.ops().compressproj_convolution_gradient
+        dvalues = _shaped(summed(*pair, *operand.tensors, *patches, layout=operand.fields), values)
+    return [dx, dvalues, None, None, None, None]
+
+
+@tf.RegisterGradient("CompressprojConvolutionGradient")
+def _convolution_gradient_gradient(op: tf.Operation, values: tf.Tensor) -> list[tf.Tensor | None]:
+    x, dy, _, index, starts, *rest = op.inputs
+    operand = Operand.parsed(op.get_attr("layout"), tf.convert_to_tensor(values), index, starts)
+    dx = _convolved(dy, operand, _Patches(*rest), transposed=True)
+    ddy = _convolved(x, operand, _Patches(*rest), transposed=False)
+    return [_shaped(dx, x), _shaped(ddy, dy), *[None] * 5]

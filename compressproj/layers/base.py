@@ -1,8 +1,9 @@
-"""What all layers with structured matrices share: variables, loading and saving."""
+"""What all layers with structured matrices share: their variables, and copies of them."""
 
 import functools
+import sys
 import warnings
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -12,6 +13,7 @@ import tensorflow as tf
 from compressproj.backend import paths
 from compressproj.compat import checkpoint_types, probes
 from compressproj.compat.weights import add_checkpointed_weight
+from compressproj.core.parsable import former_defaults
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import (
     Arrays,
@@ -23,15 +25,12 @@ from compressproj.core.theta import (
     prefixed,
     with_role,
 )
-from compressproj.core.values import former_defaults
 from compressproj.layers import initial, int8_weights
 from compressproj.layers.options import AsKerasHolds, Config, OnMatrix, WeightOptions
 from compressproj.structures.base import Structure, checked_variables
 from compressproj.structures.masked import Masked
 from compressproj.structures.matrices import Held, Matrix, Structures, arrange
 from compressproj.structures.parsing import as_structure, spell
-
-WEIGHTS_FORMAT, INT8_WEIGHTS_FORMAT = 1, 2
 
 
 class StructuredLayer(keras.layers.Layer):
@@ -55,6 +54,7 @@ class StructuredLayer(keras.layers.Layer):
 
     @classmethod
     def stands_for(cls, layer: keras.layers.Layer) -> bool:
+        """Whether this class can take the place of that layer of Keras."""
         return False
 
     @classmethod
@@ -84,7 +84,7 @@ class StructuredLayer(keras.layers.Layer):
         return self.as_keras_holds(self.dense_matrix(name))
 
     def __getattr__(self, name: str) -> tf.Tensor:
-        """Code written for Keras' layer may read `kernel`, `embeddings` or `bias`.
+        """Gives `kernel`, `embeddings` and `bias` to code that was written for Keras' layer.
 
         As properties they would be computed whenever Keras looks through a layer to save it.
         """
@@ -102,7 +102,7 @@ class StructuredLayer(keras.layers.Layer):
 
     @property
     def has_matrices(self) -> bool:
-        """It has none until it is built."""
+        """Whether the layer has made its matrices, which it does when it is built."""
         return any("/" in key for key in self._theta)
 
     @property
@@ -155,7 +155,7 @@ class StructuredLayer(keras.layers.Layer):
                 self.supports_jit = False  # XLA cannot reach a variable that is left on the host.
 
         def visible(w: tf.Tensor) -> tf.Tensor:
-            """What stands under a mask must not count towards a norm."""
+            """The weight as Keras holds it. Pruned weights must not count towards a norm."""
             if isinstance(structure, Masked):
                 w = structure.visible(part(self.theta, name) | {weights[0]: w}, shape)
             return self.as_keras_holds(tf.convert_to_tensor(w))
@@ -202,7 +202,7 @@ class StructuredLayer(keras.layers.Layer):
         return [self._theta[f"{name}/{key}"] for key in keys]
 
     def is_trainable(self, name: str) -> bool:
-        """Of one matrix or vector."""
+        """Whether one matrix or vector is trained."""
         return any(v.trainable for key, v in self._theta.items() if key.split("/")[0] == name)
 
     def set_trainable(self, name: str, trainable: bool) -> None:
@@ -256,7 +256,7 @@ class StructuredLayer(keras.layers.Layer):
                 continue
             if name not in matrices and name not in theta:
                 raise ValueError(f"The layer {self.name!r} was built without a {name}; pass None.")
-            given = given.toarray() if hasattr(given, "toarray") else given  # scipy.sparse
+            given = given.toarray() if _is_scipy_sparse(given) else given
             array = np.asarray(given, "float64" if self.variable_dtype == "float64" else "float32")
             if name in matrices:
                 structure, shape = matrices[name]
@@ -274,46 +274,13 @@ class StructuredLayer(keras.layers.Layer):
         for key, value in values.items():
             self._theta[key].assign(value)
 
-    def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
-        """Writes each matrix in its compact form, by name."""
-        if not self._theta:
-            return
-        stored = {key: np.asarray(value) for key, value in self._theta.items() if "/" not in key}
-        in_int8 = int8_weights.are_wanted()
-        for name, matrix in self.matrices.items():
-            own = matrix.structure.encode(part(self._theta, name), matrix.shape)
-            if in_int8:
-                own = int8_weights.quantized(own, matrix, f"{self.name}/{name}")
-            stored |= prefixed(name, own)
-        store["format"] = np.asarray(INT8_WEIGHTS_FORMAT if in_int8 else WEIGHTS_FORMAT, np.int32)
-        for key, value in stored.items():
-            store[key.replace("/", ".")] = value  # HDF5 would read a slash as a folder.
+    def save_own_variables(self, store: int8_weights.Store) -> None:
+        if self._theta:
+            int8_weights.write(store, self.name, self.matrices, self._theta)
 
-    def load_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
-        keys = store.keys()  # A store cannot be iterated.
-        stored: Arrays = {self._key_in_theta(key): np.asarray(store[key]) for key in keys}
-        if not stored and not self._theta:
-            return
-        found = stored.pop("format", None)
-        if found not in (WEIGHTS_FORMAT, INT8_WEIGHTS_FORMAT):
-            cause = "of another kind of layer" if found is None else f"in the newer format {found}"
-            remedy = "use load_dense" if found is None else "upgrade compressproj"
-            raise ValueError(f"The weights for {self.name!r} are {cause}; {remedy}.")
-        theta, values = self.theta, {key: value for key, value in stored.items() if "/" not in key}
-        try:
-            for name, matrix in self.matrices.items():
-                own = part(stored, name)
-                if found == INT8_WEIGHTS_FORMAT:
-                    own = int8_weights.in_floats(own, matrix)
-                values |= prefixed(name, matrix.structure.decode(own, matrix.shape))
-        except KeyError:
-            values = {}
-        if values.keys() != theta.keys():
-            raise ValueError(
-                f"The file holds {sorted(stored)} for {self.name!r}, which has {sorted(theta)}; "
-                "load it into a layer with the same structure and options."
-            )
-        self.assign(values)
+    def load_own_variables(self, store: int8_weights.Store) -> None:
+        if self._theta or list(store.keys()):
+            self.assign(int8_weights.read(store, self.name, self.matrices, self.theta))
 
     def get_config(self) -> Config:
         given = self.structure
@@ -322,7 +289,7 @@ class StructuredLayer(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        """`get_config` spells out each frequency, so text without one is an earlier release's."""
+        """Reads the structure with the defaults of earlier releases, which stored no frequency."""
         with former_defaults():
             read = {"structure": _checked(config["structure"])} if "structure" in config else {}
         return super().from_config({**config, **read})
@@ -330,14 +297,6 @@ class StructuredLayer(keras.layers.Layer):
     def _add_to_theta(self, key: str, **options: Any) -> keras.Variable:
         self._theta[key] = add_checkpointed_weight(self, key, **options)
         return self._theta[key]
-
-    def _key_in_theta(self, stored: str) -> str:
-        """A name may hold dots of its own, so only the one after a matrix's name is a slash."""
-        names = [name for name in self.matrices if stored.startswith(f"{name}.")]
-        if stored in self._theta or not names:
-            return stored
-        name = max(names, key=len)
-        return f"{name}/{stored.removeprefix(f'{name}.')}"
 
     def _without_constraint(self, config: Config, matrix: str) -> Config:
         key = {"recurrent_kernel": "recurrent", "embeddings": "embeddings"}.get(matrix, "kernel")
@@ -356,18 +315,8 @@ class StructuredLayer(keras.layers.Layer):
             )
 
 
-def shared_config(
-    layer: keras.layers.Layer, options: Sequence[str], weights: Sequence[str]
-) -> Config:
-    """The arguments that a counterpart takes over from `layer`."""
-    kinds = ("initializer", "regularizer", "constraint")
-    names = [*options, *(f"{weight}_{kind}" for weight in weights for kind in kinds)]
-    config = {n: getattr(layer, n) for n in [*names, "name", "trainable", "activity_regularizer"]}
-    return config | {"dtype": layer.dtype_policy}
-
-
 def one_or_each(structures: Mapping[str, Structure]) -> Structure | dict[str, Structure]:
-    """One structure, if all of a layer's matrices have it."""
+    """The structure that all of a layer's matrices share, or else that of each by name."""
     distinct = set(structures.values())
     return distinct.pop() if len(distinct) == 1 else dict(structures)
 
@@ -378,6 +327,11 @@ def _checked(structure: Structures) -> Structure | dict[str, Structure]:
     return as_structure(structure)
 
 
+def _is_scipy_sparse(value: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")  # It is slow to import, and whoever has one did that.
+    return sparse is not None and sparse.issparse(value)
+
+
 def _is_one_variable(matrix: Matrix) -> bool:
     """Whether the only weight is the whole matrix, which a constraint can then act on."""
     structure, shape = matrix
@@ -386,7 +340,11 @@ def _is_one_variable(matrix: Matrix) -> bool:
 
 
 def _whole_dtype(variable: Variable) -> str:
-    """The native ops read uint32 in place, but a strategy cannot send it to other workers."""
+    """The dtype of a variable of whole numbers.
+
+    The native ops read an index in place if it is uint32, but a strategy cannot send that type to
+    other workers.
+    """
     narrow = variable.role == "index" and not tf.distribute.has_strategy()
     return "uint32" if narrow else variable.dtype
 

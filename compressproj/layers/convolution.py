@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -13,8 +13,7 @@ from compressproj.backend import einsum, paths
 from compressproj.compat import tracing
 from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import Theta, cast
-from compressproj.layers import patches
-from compressproj.layers.base import shared_config
+from compressproj.layers.counterparts import shared_config
 from compressproj.layers.lora import adapter_config
 from compressproj.layers.options import Config
 from compressproj.layers.projection import ProjectionLayer
@@ -22,7 +21,7 @@ from compressproj.structures.matrices import Held, Matrix, Structures
 from compressproj.structures.stages.gathered import BlockStage
 
 _OPTIONS = ("kernel_size", "strides", "padding", "dilation_rate", "supports_masking")
-_LEAST_CHANNELS, _LEAST_FILTERS = 16, 32  # With fewer, to lay out the patches takes all the gain.
+_LEAST_CHANNELS, _LEAST_FILTERS = 16, 32  # With fewer, laying out the patches takes all the gain.
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -129,7 +128,7 @@ class Convolution(ProjectionLayer):
         axes = zip(
             tf.unstack(spatial), self.kernel_size, self.strides, self.dilation_rate, strict=True
         )
-        places = patches.places([patches.Axis(*axis, self.padding) for axis in axes])
+        places = _places([_Axis(*axis, self.padding) for axis in axes])
         flat = tf.reshape(x, [tf.reduce_prod(leading), tf.reduce_prod(spatial), self.channels])
         by_patch = tf.reshape(places, [-1, math.prod(self.kernel_size)])
         y = kernels.convolution(tf.cast(flat, tf.float32), operand, by_patch)
@@ -165,13 +164,46 @@ class Convolution(ProjectionLayer):
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         leading, spatial = input_shape[: -self.rank - 1], input_shape[-self.rank - 1 : -1]
         axes = zip(spatial, self.kernel_size, self.strides, self.dilation_rate, strict=True)
-        sizes = [
-            size and -(-(size - (self.padding == "valid") * rate * (kernel - 1)) // stride)
-            for size, kernel, stride, rate in axes
-        ]
+        sizes = []
+        for size, taps, stride, rate in axes:
+            lost = rate * (taps - 1) if self.padding == "valid" else 0
+            sizes.append(math.ceil((size - lost) / stride) if size else size)
         return (*leading, *sizes, self.filters)
 
     def get_config(self) -> Config:
         config = super().get_config()
         del config["input_dim"], config["output_dim"]
         return config | {name: getattr(self, name) for name in ("channels", "filters", *_OPTIONS)}
+
+
+class _Axis(NamedTuple):
+    """One spatial axis of a convolution."""
+
+    size: tf.Tensor  # of the input
+    taps: int
+    stride: int
+    rate: int
+    padding: str
+
+    def positions(self) -> tf.Tensor:
+        """What each tap reads, `[outputs, taps]`. The padding lies outside `[0, size)`."""
+        reach = self.rate * (self.taps - 1)
+        starts = self.size - reach if self.padding == "valid" else self.size
+        outputs = tf.maximum((starts + self.stride - 1) // self.stride, 0)
+        needed = tf.maximum((outputs - 1) * self.stride + reach + 1 - self.size, 0)
+        before = {"valid": 0, "same": needed // 2, "causal": reach}[self.padding]
+        return tf.range(outputs)[:, None] * self.stride + tf.range(self.taps) * self.rate - before
+
+
+def _places(axes: Sequence[_Axis]) -> tf.Tensor:
+    """What each tap reads, `[*outputs, taps]`: a position counted row by row, or -1 for padding."""
+    flat, inside = tf.constant(0), tf.constant(True)
+    for number, axis in enumerate(axes):
+        # The outputs of all axes come first, and then their taps.
+        sizes = [1] * (2 * len(axes))
+        sizes[number], sizes[len(axes) + number] = -1, axis.taps
+        own = tf.reshape(axis.positions(), sizes)
+        flat, inside = flat * axis.size + own, inside & (own >= 0) & (own < axis.size)
+    found = tf.where(inside, flat, -1)
+    taps = tf.reduce_prod([axis.taps for axis in axes], keepdims=True)
+    return tf.reshape(found, tf.concat([tf.shape(found)[: len(axes)], taps], 0))

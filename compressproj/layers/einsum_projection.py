@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from compressproj.backend import einsum
 from compressproj.core.theta import Theta
-from compressproj.layers.base import shared_config
+from compressproj.layers.counterparts import shared_config
 from compressproj.layers.lora import adapter_config
 from compressproj.layers.options import AsKerasHolds, Config
 from compressproj.layers.projection import ProjectionLayer

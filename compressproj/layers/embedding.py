@@ -10,7 +10,7 @@ from compressproj.compat import symbolic
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import cast
 from compressproj.layers import watching
-from compressproj.layers.base import shared_config
+from compressproj.layers.counterparts import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import (
     Config,

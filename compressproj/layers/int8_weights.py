@@ -1,24 +1,30 @@
-"""A matrix's stored arrays in 8 bits. `docs/formats.md` describes them."""
+"""A layer's weights as a Keras file holds them: compact, and perhaps in 8 bits.
+
+`docs/formats.md` describes the format.
+"""
 
 import contextlib
 import contextvars
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 
 import numpy as np
 
-from compressproj.core import int8
-from compressproj.core.theta import Arrays
+from compressproj.core.theta import Arrays, Theta, part, prefixed
+from compressproj.program import int8
 from compressproj.structures.matrices import Matrix
 
+Store = MutableMapping[str, np.ndarray]  # what Keras hands to a layer that it saves or loads
+
+_FLOAT_FORMAT, _INT8_FORMAT = 1, 2
 _SCALES = "{}_int8_scales"
 _spared = contextvars.ContextVar[Collection[str] | None]("matrices in floats", default=None)
 
 
 @contextlib.contextmanager
 def stored_so(spared: Collection[str] | None) -> Iterator[None]:
-    """Keras hands a layer no options when it saves, so `cp.save` says here what int8 spares.
+    """Layers that are saved inside store their matrices in int8, but for those `spared`.
 
-    With None, nothing is stored in int8.
+    With None, nothing is stored in int8. Keras itself hands a layer no options when it saves.
     """
     token = _spared.set(spared)
     try:
@@ -27,12 +33,54 @@ def stored_so(spared: Collection[str] | None) -> Iterator[None]:
         _spared.reset(token)
 
 
-def are_wanted() -> bool:
-    return _spared.get() is not None
+def write(store: Store, layer: str, matrices: Mapping[str, Matrix], theta: Theta) -> None:
+    """Writes each vector of `theta`, and each matrix in its compact form, by name."""
+    stored = {key: np.asarray(value) for key, value in theta.items() if "/" not in key}
+    in_int8 = _spared.get() is not None
+    for name, matrix in matrices.items():
+        own = matrix.structure.encode(part(theta, name), matrix.shape)
+        stored |= prefixed(name, _quantized(own, matrix, f"{layer}/{name}") if in_int8 else own)
+    store["format"] = np.asarray(_INT8_FORMAT if in_int8 else _FLOAT_FORMAT, np.int32)
+    for key, value in stored.items():
+        store[key.replace("/", ".")] = value  # HDF5 would read a slash as a folder.
 
 
-def quantized(stored: Arrays, matrix: Matrix, name: str) -> Arrays:
-    """`name` is "layer/matrix". One that is spared stays as it is."""
+def read(store: Store, layer: str, matrices: Mapping[str, Matrix], theta: Theta) -> Arrays:
+    """The values for all entries of `theta`, from what `write` stored."""
+    keys = store.keys()  # A store cannot be iterated.
+    stored = {_key_in_theta(key, matrices, theta): np.asarray(store[key]) for key in keys}
+    found = stored.pop("format", None)
+    if found not in (_FLOAT_FORMAT, _INT8_FORMAT):
+        cause = "of another kind of layer" if found is None else f"in the newer format {found}"
+        remedy = "use load_dense" if found is None else "upgrade compressproj"
+        raise ValueError(f"The weights for {layer!r} are {cause}; {remedy}.")
+    values = {key: value for key, value in stored.items() if "/" not in key}
+    try:
+        for name, matrix in matrices.items():
+            own = part(stored, name)
+            own = _in_floats(own, matrix) if found == _INT8_FORMAT else own
+            values |= prefixed(name, matrix.structure.decode(own, matrix.shape))
+    except KeyError:  # The arrays are those of another structure.
+        values = {}
+    if values.keys() != theta.keys():
+        raise ValueError(
+            f"The file holds {sorted(stored)} for {layer!r}, which has {sorted(theta)}; "
+            "load it into a layer with the same structure and options."
+        )
+    return values
+
+
+def _key_in_theta(stored: str, matrices: Collection[str], theta: Theta) -> str:
+    """A name may hold dots of its own, so only the dot after a matrix's name is a slash."""
+    names = [name for name in matrices if stored.startswith(f"{name}.")]
+    if stored in theta or not names:
+        return stored
+    name = max(names, key=len)
+    return f"{name}/{stored.removeprefix(f'{name}.')}"
+
+
+def _quantized(stored: Arrays, matrix: Matrix, name: str) -> Arrays:
+    """The arrays of the matrix `name`, which is "layer/matrix", in int8 unless it is spared."""
     if name in (_spared.get() or ()):
         return stored
     result = dict(stored)
@@ -46,8 +94,8 @@ def quantized(stored: Arrays, matrix: Matrix, name: str) -> Arrays:
     return result
 
 
-def in_floats(stored: Arrays, matrix: Matrix) -> Arrays:
-    """The inverse of `quantized`, but for the rounding."""
+def _in_floats(stored: Arrays, matrix: Matrix) -> Arrays:
+    """The inverse of `_quantized`, but for the rounding."""
     result = dict(stored)
     for key, owners in matrix.structure.scale_owners(stored, matrix.shape).items():
         if stored[key].dtype != np.int8 and _SCALES.format(key) not in stored:  # It was spared.

@@ -13,7 +13,7 @@ from compressproj.core.shapes import Shape
 from compressproj.core.theta import TensorLike, Theta, cast
 from compressproj.core.values import whole_number
 from compressproj.layers import watching
-from compressproj.layers.base import shared_config
+from compressproj.layers.counterparts import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config
 from compressproj.layers.options import (
     ActivationLike,

@@ -12,7 +12,7 @@ from lingvo.core import layers, lstm_frnn_layer, rnn_cell
 from lingvo.core.py_utils import NestedMap
 
 from compressproj.backend import paths
-from compressproj.lingvo import loop, slots
+from compressproj.lingvo import native_loop, slots
 from compressproj.lingvo.reading import CompressedWeight
 from compressproj.structures.stages.base import native_product
 
@@ -61,7 +61,7 @@ def project_inputs(
         return stock(self, theta, inputs)
     x = tf.concat(inputs.act, -1)
     if x.dtype == tf.float32 and paths.resolve(slots.path_of(self), x.dtype) == "native":
-        return native_product(loop.halves(self, theta.wm)[0])(x)
+        return native_product(native_loop.halves(self, theta.wm)[0])(x)
     return theta.wm.times(tf.pad(x, [[0, 0], [0, 0], [0, self.output_size]]))
 
 

@@ -49,7 +49,7 @@ class Slot:
         return self.structure.tap({**theta, "w": tf.stop_gradient(w), "gradient": w}, self.shape)
 
     def theta(self, theta: py_utils.NestedMap) -> Tensors:
-        """From the layer's theta, or from its vars."""
+        """The structure's `theta`, out of the layer's theta or its vars."""
         return {key: theta[name] for key, name in self.names.items()}
 
     def stacked(self, copies: Sequence[Arrays]) -> Arrays:
@@ -61,7 +61,7 @@ class Slot:
 
 
 def slots(layer: BaseLayer) -> dict[str, Slot]:
-    """By the name of the dense variable that each stands for."""
+    """The compressed weights of `layer`, by the name of the dense variable that each replaces."""
     return vars(layer).get("_compressproj_slots", {})
 
 
@@ -80,7 +80,7 @@ def _is_vectorized(layer: BaseLayer) -> bool:
 
 
 def is_stock(layer: BaseLayer) -> bool:
-    """Whether it is one of Lingvo's own layers, compressed by its hparams."""
+    """Whether `layer` is one of Lingvo's own layers, compressed by its hparams."""
     return "_compressproj_hparams" in vars(layer)
 
 
@@ -159,11 +159,9 @@ def create(
     slot = Slot(structure, shape, names, renamed(name), stack, _is_vectorized(layer))
     vars(layer).setdefault("_compressproj_slots", {})[name] = slot
     values, created = _initial(layer, name, slot, dense), dict(names)
-    if isinstance(structure, Pruned):  # So that a checkpoint explains it.
-        variables["layout"], created["layout"] = (
-            Variable((4,), "int64", False),
-            f"{names['mask']}_layout",
-        )
+    if isinstance(structure, Pruned):  # So that a checkpoint explains its pruning mask.
+        variables["layout"] = Variable((4,), "int64", trainable=False)
+        created["layout"] = f"{names['mask']}_layout"
         block = structure.grid(shape).block
         values["layout"] = np.array([checkpoints.MASK_FORMAT, *block, groups])
     for key, variable in variables.items():
@@ -185,7 +183,7 @@ def _spelling(key: str) -> str:
 
 
 def _initial(layer: BaseLayer, name: str, slot: Slot, dense: Params) -> Tensors:
-    """Each repeat has a draw of its own."""
+    """The initial values of a slot's variables. Each repeat has a draw of its own."""
     seeds = (dense.init.seed, layer.params.random_seed, tracing.global_seed())
     seed = next((s for s in seeds if s is not None), secrets.randbits(31)) % 2**31
     names = [scoped(name), *(f"{scoped(name)}/{i}" for i in range(1, math.prod(slot.stack)))]

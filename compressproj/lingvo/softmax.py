@@ -79,10 +79,8 @@ def losses(
     each = _sampled_loss(
         self, shards, _bias(self, theta)["bias"], class_ids, self._GetInputs(inputs)
     )
-    weights, found = (
-        tf.reshape(tf.cast(class_weights, each.dtype), [-1]),
-        self.Logits(theta, inputs),
-    )
+    weights = tf.reshape(tf.cast(class_weights, each.dtype), [-1])
+    found = self.Logits(theta, inputs)
     total, count = tf.reduce_sum(each * weights), tf.reduce_sum(weights)
     return NestedMap(
         logits=found,
@@ -110,13 +108,13 @@ def tied_lookup(
 
 
 def _shards(self: _Softmax, theta: NestedMap) -> list[CompressedWeight]:
-    """None are returned if a caller has put a matrix of its own in the place of one."""
+    """The compressed shards, or none if a caller has put a matrix of its own in place of one."""
     shards = [theta[name] for name in slots.slots(self)]
     return shards if all(isinstance(shard, CompressedWeight) for shard in shards) else []
 
 
 def _stored(shard: CompressedWeight) -> NestedMap:
-    """Under the layer's names, since a NestedMap refuses some of a structure's own."""
+    """A shard's variables under the layer's names, since a NestedMap refuses some of the others."""
     return NestedMap({shard.slot.names[key]: value for key, value in shard.theta.items()})
 
 

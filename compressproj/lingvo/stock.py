@@ -34,7 +34,7 @@ from lingvo.core import (
 
 from compressproj.compat import checkpoint_types, patching, tracing
 from compressproj.compat.patching import wrap
-from compressproj.lingvo import loop, products, reading, slots, softmax, training
+from compressproj.lingvo import native_loop, products, reading, slots, softmax, training
 from compressproj.structures import BlockDiagonal
 from compressproj.structures.hparams import from_hparams
 
@@ -82,7 +82,7 @@ def install(fast: bool | None = None) -> None:
     """
     _patch()
     if fast is not None:
-        loop.settings.dense_too = bool(fast)
+        native_loop.settings.dense_too = bool(fast)
 
 
 @functools.cache
@@ -124,7 +124,7 @@ def _patch() -> None:
     wrap(base_model.BaseTask, "_FPropResult", training.add_sparsity)
     wrap(learner.Learner, "_ComputeLossesAndGradients", training.note_gradients)
     wrap(layers.SharedSoftmaxLayer, "EmbLookup", softmax.tied_lookup)
-    wrap(recurrent, "Recurrent", loop.recurrent)
+    wrap(recurrent, "Recurrent", native_loop.recurrent)
     exporter = inference_graph_exporter.InferenceGraphExporter
     patching.require(exporter, "Export")
     exporter.Export = classmethod(tracing.exporting_to("lingvo")(exporter.Export.__func__))
@@ -179,14 +179,14 @@ def _if_compressed(replacement: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-def _switched_on(params: hyperparams.Params, names: Sequence[str]) -> list[str]:
+def switched_on(params: hyperparams.Params, names: Sequence[str]) -> list[str]:
     return [name for name in names if name in params and params.Get(name)]
 
 
 def _initialize_other(
     stock: Callable[..., None], self: base_layer.BaseLayer, params: hyperparams.Params
 ) -> None:
-    if _switched_on(params, ("pruning_hparams_dict", *_SWITCHES)):
+    if switched_on(params, ("pruning_hparams_dict", *_SWITCHES)):
         _refuse(params.name)
     stock(self, params)
 
@@ -198,23 +198,20 @@ def _initialize(
     *arguments: Any,
     **named: Any,
 ) -> None:
-    switches = _switched_on(params, _SWITCHES)
+    switches = switched_on(params, _SWITCHES)
     if not params.pruning_hparams_dict and not switches:
         # Lingvo takes an empty dict for on in some places, and for off in others.
-        empty = params.pruning_hparams_dict is not None
-        stock(
-            self,
-            params.Copy().Set(pruning_hparams_dict=None) if empty else params,
-            *arguments,
-            **named,
-        )
+        if params.pruning_hparams_dict is not None:
+            params = params.Copy().Set(pruning_hparams_dict=None)
+        stock(self, params, *arguments, **named)
         return
     hparams = params.pruning_hparams_dict or _hparams_of_the_task(params.name)
     plain = params.Copy().Set(pruning_hparams_dict=None, **dict.fromkeys(switches, False))
     if "no_wm_if_compress" in plain:
         plain.no_wm_if_compress = False
-    refused = _switched_on(params, _REFUSED)
-    refused += ["device_mesh"] * (params.device_mesh is not None)
+    refused = switched_on(params, _REFUSED)
+    if params.device_mesh is not None:
+        refused.append("device_mesh")
     refused += slots.quantized(params)
     if refused:
         raise ValueError(f"{params.name} cannot be compressed with {refused[0]}; turn that off.")
@@ -303,13 +300,12 @@ def _create_variable(
         stock(self, name, dense, **named)
         return
     structure = from_hparams(self._compressproj_hparams, slots.scoped(name))
-    form = (
-        "proj_{}"
-        if name == "w_proj"
-        else f"{{}}_{shard}"
-        if shard.isdigit() and self.params.num_shards > 1
-        else "{}"
-    )
+    if name == "w_proj":
+        form = "proj_{}"
+    elif shard.isdigit() and self.params.num_shards > 1:
+        form = "{}_" + shard
+    else:
+        form = "{}"
     slots.create(self, name, structure, dense, form)
     if name == "wm" and isinstance(self, rnn_cell.LSTMCellSimple):
         # Without this, the cell would look for `vars.wm` to write its summaries.

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from lingvo.core import optimizer as lingvo_optimizers
 from lingvo.core import py_utils
 from lingvo.core.base_layer import BaseLayer
 
+from compressproj.compat.optimizers import initial_accumulator
 from compressproj.core.theta import Tensors, cast
-from compressproj.lingvo import state
-from compressproj.lingvo.slots import Slot, ancestors, descendants, slots
+from compressproj.lingvo.slots import Slot, descendants, slots
 from compressproj.pruning import masks
 from compressproj.structures import Pruned
 from compressproj.structures.masked import Masked
@@ -21,6 +22,7 @@ from compressproj.training.optimizers import OptimizerSlot
 from compressproj.training.updates import slot_after
 
 Assignment = tuple[tf.Variable, tf.Tensor]
+Optimizer = Any  # one of TensorFlow 1's, or of Keras
 
 
 class _Weight(NamedTuple):
@@ -32,7 +34,7 @@ class _Weight(NamedTuple):
     variables: dict[str, tf.Variable]
 
     def matrices(self) -> list[Held]:
-        """In float32 at least, since `list_regex_dtypes` may give each variable another dtype."""
+        """The matrices in float32 or wider, since each variable may have a dtype of its own."""
         wide = any(variable.dtype == tf.float64 for variable in self.variables.values())
         read = cast(self.variables, tf.float64 if wide else tf.float32)
         thetas = [{key: _at(v, i) for key, v in read.items()} for i in np.ndindex(self.slot.stack)]
@@ -96,7 +98,7 @@ def note_gradients(stock: Callable[..., Any], learner: BaseLayer, *arguments: An
     stores that in the probe, and hands on the weight's own.
     """
     losses, gradients, *rest = stock(learner, *arguments)
-    probed = [w for w in _weights([learner, *ancestors(learner)][-1]) if w.slot.is_probed]
+    probed = [w for w in _weights(_root(learner)) if w.slot.is_probed]
     by_variable = {weight.variables["w"].ref(): weight for weight in probed}
 
     def noted(pair: py_utils.VarGrad) -> py_utils.VarGrad:
@@ -134,7 +136,7 @@ def add_sparsity(stock: Callable[..., None], task: BaseLayer, *arguments: Any) -
 
 
 def _weights(layer: BaseLayer) -> list[_Weight]:
-    """Layers that share a weight hold the same variables, and it is listed once."""
+    """The compressed weights under `layer`. One that several layers share is listed once."""
     found: dict[object, _Weight] = {}
     for each in descendants(layer):
         for name, slot in slots(each).items():
@@ -163,15 +165,49 @@ def _of_state(
 def _state(weight: _Weight, variable: tf.Variable) -> list[OptimizerSlot]:
     if not variable.trainable:
         return []
-    found = state.average(weight.layer, variable)
+    found = _average(weight.layer, variable)
     if not restarts_weights(weight.slot.structure):
         return found
-    if not (optimizers := state.optimizers_around(weight.layer)):
+    if not (optimizers := _optimizers_around(weight.layer)):
         raise ValueError(
             f"{weight.layer.path}.{weight.name}: {weight.slot.structure} clears the optimizer's "
             "state for the weights that it restarts; train it by the train op of a task."
         )
-    return found + [slot for each in optimizers for slot in state.slots_of(each, variable)]
+    return found + [slot for each in optimizers for slot in _slots_of(each, variable)]
+
+
+def _optimizers_around(layer: BaseLayer) -> list[Optimizer]:
+    """The optimizers that the model of `layer` has applied so far. Its tasks may share a weight."""
+    found = []
+    for each in descendants(_root(layer)):
+        if isinstance(each, lingvo_optimizers.Base):
+            found.append(each._optimizer)
+        if isinstance(each, lingvo_optimizers.CompositeOptimizer):
+            found += (each._tf_optimizer_map or {}).values()
+    return [optimizer for optimizer in found if optimizer is not None]
+
+
+def _average(layer: BaseLayer, weight: tf.Variable) -> list[OptimizerSlot]:
+    found = layer.ema.average(weight) if layer.ema else None
+    return [] if found is None else [OptimizerSlot(found, slope=1.0)]
+
+
+def _slots_of(optimizer: Optimizer, weight: tf.Variable) -> Iterator[OptimizerSlot]:
+    """The optimizer's slots that have a number for each entry of `weight`."""
+    if not hasattr(optimizer, "get_slot"):
+        raise ValueError(
+            f"The state of {type(optimizer).__name__} cannot be restarted for regrown or rewound "
+            "weights; use one of Lingvo's optimizers, such as Adam, Momentum or Adagrad."
+        )
+    starts = {"rms": 1.0, "accumulator": initial_accumulator(optimizer)}
+    for name in optimizer.get_slot_names():
+        slot = optimizer.get_slot(weight, name)
+        if slot is not None and slot.shape == weight.shape:
+            yield OptimizerSlot(slot, starts.get(name, 0.0))
+
+
+def _root(layer: BaseLayer) -> BaseLayer:
+    return layer if layer.parent is None else _root(layer.parent)
 
 
 def _under_mask(matrix: Held, gradient: tf.Tensor) -> tf.Tensor:

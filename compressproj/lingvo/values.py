@@ -8,7 +8,7 @@ import tensorflow as tf
 from lingvo.core import py_utils
 from lingvo.core.base_layer import BaseLayer
 
-from compressproj.compat import checkpoints
+from compressproj.compat import checkpoints, tracing
 from compressproj.core.theta import Arrays
 from compressproj.core.values import suggestion
 from compressproj.lingvo.slots import descendants, slots
@@ -27,7 +27,7 @@ class Values:
         self._stored = None if checkpoint is None else checkpoints.read(checkpoint)
 
     def own(self, layer: BaseLayer) -> py_utils.NestedMap:
-        """Those of `layer` itself, without its children's."""
+        """The weights of `layer` itself, without its children's."""
         variables = py_utils.NestedMap(layer._private_vars)
         return variables.Transform(lambda variable: self._read(layer, variable))
 
@@ -49,7 +49,7 @@ class Values:
             return self._from_checkpoint(self._stored, variable)
         average = layer.ema.average(variable) if layer.ema else None
         variable = variable if average is None else average
-        if not variable._in_graph_mode:
+        if not tracing.needs_session(variable):
             return variable.numpy()
         if (session := tf.compat.v1.get_default_session()) is None:
             raise ValueError(

@@ -14,6 +14,14 @@ from compressproj.lingvo.slots import descendants, slots
 from compressproj.structures.fitting import relative_error
 
 
+class StandIn(BaseLayer):
+    """A layer that stands in for one of Lingvo's, and stores its weights in another layout."""
+
+    def DenseWeightsFrom(self, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+        """This layer's dense weights by name. `read` gives a variable of the stock layer."""
+        raise NotImplementedError
+
+
 def warm_start(
     task: BaseLayer, checkpoint: str | os.PathLike[str], session: tf.compat.v1.Session | None = None
 ) -> dict[str, float]:
@@ -61,11 +69,9 @@ def warm_start(
         renamed = _renamed(layer, read)
         for name, slot in slots(layer).items():
             structure, shape = slot.structure, slot.shape
-            dense = (
-                renamed[name]
-                if name in renamed
-                else read(slot.dense_name, *slot.stack, shape.inputs, shape.outputs)
-            ).reshape(-1, shape.inputs, shape.outputs)
+            sizes = (shape.inputs, shape.outputs)
+            dense = renamed[name] if name in renamed else read(slot.dense_name, *slot.stack, *sizes)
+            dense = dense.reshape(-1, *sizes)
             with tracing.eagerly():
                 repeats = [structure.from_dense(each.astype(np.float32), shape) for each in dense]
                 fitted = np.array([structure.to_dense(each, shape) for each in repeats])
@@ -73,11 +79,8 @@ def warm_start(
             errors[f"{layer.path}.{name}"] = relative_error(fitted, dense)
             values += [(own.pop(slot.names[key]), value) for key, value in theta.items()]
         for name, variable in own.items():
-            value = (
-                renamed[name]
-                if name in renamed
-                else read(variable.name.removesuffix(":0"), *variable.shape)
-            )
+            stored_as = variable.name.removesuffix(":0")
+            value = renamed[name] if name in renamed else read(stored_as, *variable.shape)
             values.append((variable, value))
     _assign(values, session)  # Only now, so that an error above changes nothing.
     for name, error in errors.items():
@@ -99,8 +102,8 @@ def _assign(
 
 
 def _renamed(layer: BaseLayer, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
-    """The dense weights of a layer that stores them otherwise than the stock one does."""
-    if not hasattr(type(layer), "DenseWeightsFrom"):
+    """The dense weights of a `StandIn`, for all of its repeats."""
+    if not isinstance(layer, StandIn):
         return {}
     slot = next(iter(slots(layer).values()))
     return slot.stacked(

@@ -14,7 +14,7 @@ WHOLE = -1  # As the side of a block, this stands for all the inputs, or all the
 
 
 def block_shape(block: object, whole: bool = False) -> tuple[int, int]:
-    """With `whole`, a side may be `WHOLE`."""
+    """Checks the sides of a block. With `whole`, a side may be `WHOLE`."""
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise ValueError(f"block must be a pair (inputs, outputs) such as (1, 16), got {block!r}.")
     height, width = (
@@ -127,9 +127,7 @@ class Grid:
 
     def diagonal(self) -> np.ndarray:
         """Flags the blocks that hold the diagonal of a group."""
-        flags, units = (
-            np.zeros([self.rows, self.columns // self.groups], bool),
-            np.arange(self.units),
-        )
+        flags = np.zeros([self.rows, self.columns // self.groups], bool)
+        units = np.arange(self.units)
         flags[units // self.block[0], units // self.block[1]] = True
         return np.tile(flags, self.groups)

@@ -1,4 +1,4 @@
-"""Masks of one bit a block, and the exact choice of the blocks to keep.
+"""Pruning masks of one bit a block, and the exact choice of the blocks to keep.
 
 Column c of a row is bit `c % 32` of word `c // 32`. A word is an int32, which a variable holds as
 an int64 of the same value.

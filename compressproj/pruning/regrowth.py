@@ -7,8 +7,9 @@ from typing import ClassVar
 
 import tensorflow as tf
 
+from compressproj.core.parsable import Parsable, fitted_default
 from compressproj.core.theta import Number, Theta
-from compressproj.core.values import Value, fitted_default, fraction, whole_number
+from compressproj.core.values import fraction, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import Grid
@@ -18,7 +19,7 @@ _SWAPS = 10  # by default; new blocks start at zero, and need steps to grow befo
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Regrowth(Value, abc.ABC):
+class Regrowth(Parsable, abc.ABC):
     """Every `frequency` steps before `end_step`, the blocks of lowest score give way to others.
 
     Their share falls from `fraction` to 0 along a cosine. New blocks start at zero.

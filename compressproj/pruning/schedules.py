@@ -14,8 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.compat import tracing
+from compressproj.core.parsable import Parsable, fitted_default
 from compressproj.core.theta import Number
-from compressproj.core.values import Value, fitted_default, fraction, whole_number
+from compressproj.core.values import fraction, whole_number
 
 LAST_STEP = 2**31 - 1
 # By default masks are updated at least this often along a ramp, and at most this many steps apart.
@@ -25,7 +26,7 @@ _TFMOT_SCHEDULES = "tensorflow_model_optimization.python.core.sparsity.keras.pru
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Schedule(Value, abc.ABC):
+class Schedule(Parsable, abc.ABC):
     """A schedule gives `Pruned` its sparsity at each training step. Subclass this to add your own.
 
     A subclass is a frozen dataclass that defines `__call__(step)`, which returns a sparsity in
@@ -285,7 +286,8 @@ class _TfmotCurve:
             return self._ask(self._end)[1]
         for earlier in range(len(self._targets), step + 1):
             due, sparsity = self._ask(earlier)
-            self._targets.append(sparsity if due else self._targets[-1] if earlier else 0.0)
+            before = self._targets[-1] if earlier else 0.0
+            self._targets.append(sparsity if due else before)
         return self._targets[step]
 
     def _ask(self, step: int) -> tuple[bool, float]:
@@ -295,7 +297,7 @@ class _TfmotCurve:
 
 
 def as_schedule(given: object) -> Schedule | None:
-    """From one of ours, one of tfmot's, or a function; None for anything else."""
+    """The schedule for one of ours, one of tfmot's, or a function; None for anything else."""
     if isinstance(given, Schedule):
         return given
     tfmot = sys.modules.get(_TFMOT_SCHEDULES)  # Whoever holds one of its schedules has imported it.
@@ -324,7 +326,7 @@ def frequency_for(ramp: int, updates: int = _UPDATES, most: int = _MOST_STEPS_AP
 
 def _steps_of_rise(curve: Schedule, begin: int, end: int) -> int:
     """How long `curve` takes to reach its value at `end`, as far as that decides a frequency."""
-    begin = max(begin, getattr(curve, "begin_step", 0))
+    begin = max(begin, getattr(curve, "begin_step", 0))  # A user's schedule may have one too.
     steps = range(begin, min(end, begin + _UPDATES * _MOST_STEPS_APART))
     return bisect.bisect_left(steps, curve(end), key=curve)
 
@@ -351,5 +353,5 @@ def select(condition: bool | tf.Tensor, if_true: Number, if_false: Number) -> Nu
 
 
 def as_step(step: Number) -> tf.Tensor:
-    """As an update computes with it."""
+    """The step as updates compute with it: in int32, and no later than `LAST_STEP`."""
     return tf.cast(tf.minimum(tf.cast(step, tf.int64), LAST_STEP), tf.int32)

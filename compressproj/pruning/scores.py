@@ -10,14 +10,15 @@ from typing import ClassVar
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.parsable import Parsable
 from compressproj.core.theta import Arrays, Number, Tensors, Theta, Variable
-from compressproj.core.values import Value, fraction, one_of, whole_number
+from compressproj.core.values import fraction, one_of, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Score(Value, abc.ABC):
+class Score(Parsable, abc.ABC):
     """A score ranks the blocks that `Pruned` may remove. Subclass this to add your own.
 
     A subclass is a frozen dataclass that defines `blocks`. A score that remembers something between

@@ -12,10 +12,10 @@ from compressproj.backend import einsum, paths
 from compressproj.backend.einsum import Product
 from compressproj.compat import tracing
 from compressproj.compat.tracing import arrays
-from compressproj.core.limits import check_stored
+from compressproj.core.parsable import Parsable
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, Theta, Variable, cast
-from compressproj.core.values import Value
+from compressproj.core.values import check_stored
 from compressproj.structures import fitting
 from compressproj.structures.forms import Compact
 from compressproj.structures.objective import Objective
@@ -39,7 +39,7 @@ class Cost(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Structure(Value, abc.ABC):
+class Structure(Parsable, abc.ABC):
     """A structure says how a matrix is stored and multiplied. Subclass this to add your own.
 
     A structure is an immutable value that owns no variables and knows no sizes. Its methods are

@@ -6,14 +6,13 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from compressproj.core.shapes import Shape
+from compressproj.core.shapes import Shape, require_divisible
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import one_of, whole_number
 from compressproj.structures import solving
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.forms import Sparse
 from compressproj.structures.objective import Objective
-from compressproj.structures.sizes import require_divisible
 from compressproj.structures.stages import DiagonalStage
 from compressproj.structures.stages.base import Chain
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.compat.tracing import arrays
-from compressproj.core.shapes import Shape
+from compressproj.core.shapes import Shape, require_divisible
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import whole_number
 from compressproj.pruning.grid import Grid
@@ -19,7 +19,6 @@ from compressproj.structures.dense import Dense
 from compressproj.structures.forms import Compact
 from compressproj.structures.matrices import Held
 from compressproj.structures.objective import Objective
-from compressproj.structures.sizes import require_divisible
 from compressproj.structures.stages.base import Chain
 from compressproj.structures.stages.codebook import CodebookStage
 from compressproj.structures.stages.sparse import SparseStage

@@ -88,5 +88,5 @@ def truncated_svd(matrices: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarr
 
 
 def relative_error(matrix: np.ndarray, original: np.ndarray) -> float:
-    """In the Frobenius norm."""
+    """The Frobenius norm of the difference, over that of `original`."""
     return float(np.linalg.norm(matrix - original) / (np.linalg.norm(original) or 1))

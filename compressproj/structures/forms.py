@@ -38,7 +38,7 @@ class Full(Form):
 
 
 class Compact(Form):
-    """One that holds fewer numbers than the matrix has."""
+    """A form that holds fewer numbers than the matrix has."""
 
     @abc.abstractmethod
     def entries(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ class Compact(Form):
 
     @abc.abstractmethod
     def nonzeros(self, down: np.ndarray, across: np.ndarray) -> np.ndarray:
-        """Counts them by cell. Weight (i, j) lies in the cell (`down[i]`, `across[j]`)."""
+        """Counts nonzeros by cell. Weight (i, j) lies in the cell (`down[i]`, `across[j]`)."""
 
     def inner(self, other: "Compact") -> float | None:
         """`Σ self · other`, or None if this form knows no short way to it."""
@@ -54,7 +54,7 @@ class Compact(Form):
 
 
 class Sparse(Compact):
-    """From an array of `scipy.sparse`."""
+    """The form of an array of `scipy.sparse`."""
 
     def __init__(self, matrix: "sparray") -> None:
         self.matrix = matrix.tocsr()

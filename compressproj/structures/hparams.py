@@ -188,12 +188,8 @@ def _pruned(given: _Reader) -> Pruned:
     if own is not None:  # It scales the curve.
         final, initial = own, initial * own / (final or 1)
     begin, end = given("sparsity_function_begin_step"), given("sparsity_function_end_step")
-    first, last, frequency = (
-        given("begin_pruning_step"),
-        given.end("end_pruning_step"),
-        given("pruning_frequency"),
-    )
-    power = given("sparsity_function_exponent")
+    first, last = given("begin_pruning_step"), given.end("end_pruning_step")
+    frequency, power = given("pruning_frequency"), given("sparsity_function_exponent")
     schedule: Schedule = Polynomial(
         final, begin_step=begin, end_step=end, initial=initial, power=power, frequency=frequency
     )
@@ -299,7 +295,10 @@ def _parse(text: str) -> dict[str, Any]:
         if not found or found[1] in settings:
             cause = f"{found[1]} is set twice" if found else "write 'name=value,name=[a,b]'"
             raise ValueError(f"Cannot read the hparams from {text[position:][:60]!r}; {cause}.")
-        listed = found[2] and [item.strip(" '\"") for item in found[2].split(",")]
-        settings[found[1]] = found[3].strip().strip("'\"") if found[2] is None else listed or []
+        name, listed, single = found.groups()
+        if listed is None:
+            settings[name] = single.strip().strip("'\"")
+        else:
+            settings[name] = [item.strip(" '\"") for item in listed.split(",") if listed]
         position = found.end()
     return settings

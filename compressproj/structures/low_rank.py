@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.compat.tracing import arrays
+from compressproj.core.parsable import Parsable, fitted_default
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
-from compressproj.core.values import Value, fitted_default, whole_number
+from compressproj.core.values import whole_number
 from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, frequency_for, select
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.dense import Dense
@@ -25,7 +26,7 @@ from compressproj.structures.stages.blend import BlendStage, blend
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class HandOver(Value):
+class HandOver(Parsable):
     """A hand-over moves a `LowRank` matrix gradually from dense weights to its two factors.
 
     The matrix is `α w + (1 − α) u v`, for a dense matrix w and the factors u and v. The share α

@@ -1,4 +1,4 @@
-"""A full matrix under a mask: how `Pruned` is stored, multiplied and shipped."""
+"""A full matrix under a pruning mask: how `Pruned` is stored, multiplied and shipped."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""The two bundles in which a structure travels: with its sizes, and with its values too."""
+"""A structure with its sizes (`Matrix`), and with its sizes and its values (`Held`)."""
 
 import math
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class Held(NamedTuple):
 
     @classmethod
     def plain(cls, weight: TensorLike, groups: int = 1, patch: Patch | None = None) -> "Held":
-        """A tensor of rank 2 or more, whose last axis is the outputs."""
+        """The dense matrix of a tensor of rank 2 or more, whose last axis is the outputs."""
         shape = Shape(math.prod(weight.shape[:-1]), weight.shape[-1], groups, patch=patch)
         return cls(Dense(), shape, {"w": np.asarray(weight).reshape(-1, shape.outputs)}, weight)
 
@@ -47,7 +47,7 @@ class Held(NamedTuple):
     def fitted(
         cls, structure: Structure, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None
     ) -> "Held":
-        """The closest to `matrix`. A structure that prunes drops first what is not `unpruned`."""
+        """The best fit to `matrix`. A structure that prunes first drops what is not `unpruned`."""
         if isinstance(structure, Pruning):
             return cls(structure, shape, structure.refit(matrix, shape, unpruned))
         return cls(structure, shape, structure.from_dense(matrix, shape))
@@ -98,7 +98,7 @@ class Held(NamedTuple):
         return stage.blocks.shape[0] if isinstance(stage, DiagonalStage) else 1
 
     def diagonal_blocks(self) -> tf.Tensor:
-        """Those blocks, `[k, inputs / k, outputs / k]`."""
+        """The k blocks on the diagonal, `[k, inputs / k, outputs / k]`."""
         stage = self.only_stage()
         if isinstance(stage, DiagonalStage):
             return tf.convert_to_tensor(stage.blocks)

@@ -6,14 +6,13 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from compressproj.core.shapes import Shape
+from compressproj.core.shapes import Shape, require_divisible
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import whole_number
 from compressproj.structures.base import Structure
 from compressproj.structures.block_diagonal import tiles
 from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
-from compressproj.structures.sizes import require_divisible
 from compressproj.structures.stages import DiagonalStage, SharedStage
 from compressproj.structures.stages.base import Chain
 
@@ -75,11 +74,8 @@ class MixedBlock(Structure):
         k = self.num_blocks
         mixers, blocks = truncated_svd(tiles(matrix, shape, k).reshape(k, k, -1), 1)
         norms = np.linalg.norm(mixers, axis=1, keepdims=True)
-        mixers, blocks = (
-            np.where(norms > 0, mixers, 1) / np.where(norms > 0, norms, 1),
-            blocks * norms,
-        )
-        blocks = blocks.reshape(k, shape.inputs // k, -1).transpose(1, 2, 0)
+        mixers = np.where(norms > 0, mixers, 1) / np.where(norms > 0, norms, 1)
+        blocks = (blocks * norms).reshape(k, shape.inputs // k, -1).transpose(1, 2, 0)
         return {"block_matrices": blocks} | self._over_bases(mixers[:, :, 0].T)
 
     def stages(self, theta: Theta, shape: Shape) -> Chain:

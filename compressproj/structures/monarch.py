@@ -5,14 +5,13 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from compressproj.core.shapes import Shape
+from compressproj.core.shapes import Shape, require_divisible
 from compressproj.core.theta import Arrays, Theta, Variable
 from compressproj.core.values import whole_number
 from compressproj.structures.base import Structure
 from compressproj.structures.block_diagonal import tiles
 from compressproj.structures.factored import Factored
 from compressproj.structures.fitting import truncated_svd
-from compressproj.structures.sizes import require_divisible
 from compressproj.structures.stages import DiagonalStage, PermutationStage
 from compressproj.structures.stages.base import Chain
 

@@ -8,7 +8,8 @@ import warnings
 from typing import Any
 
 from compressproj.core import plugins
-from compressproj.core.values import Value, suggestion, within_limit
+from compressproj.core.parsable import Parsable
+from compressproj.core.values import suggestion, within_limit
 from compressproj.structures.base import Structure
 
 MAX_LENGTH = 10_000_000  # A pattern may be spelt out.
@@ -117,7 +118,7 @@ def _read(node: ast.expr) -> Any:
         raise SyntaxError from None
 
 
-def _call(node: ast.Call) -> Value:
+def _call(node: ast.Call) -> Parsable:
     name, classes = ast.unparse(node.func).removeprefix("cp."), _classes()
     if name not in classes:
         raise ValueError(f"Unknown structure {name!r}; {suggestion(name, sorted(classes))}")
@@ -139,6 +140,6 @@ def _call(node: ast.Call) -> Value:
     return classes[name](*arguments, **keywords)
 
 
-def _classes() -> dict[str, type[Value]]:
-    """The concrete subclasses of `Value` by name. Ours win; of a user's namesakes, the newest."""
-    return {cls.__name__: cls for cls in plugins.subclasses(Value) if cls.__name__[0] != "_"}
+def _classes() -> dict[str, type[Parsable]]:
+    """The classes that text may name. Ours win a clash of names, and otherwise the newest."""
+    return {cls.__name__: cls for cls in plugins.subclasses(Parsable) if cls.__name__[0] != "_"}

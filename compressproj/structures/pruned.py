@@ -8,10 +8,9 @@ import tensorflow as tf
 
 from compressproj.compat import tracing
 from compressproj.compat.tracing import arrays
-from compressproj.core.limits import check_stored
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
-from compressproj.core.values import fraction, one_of, whole_number
+from compressproj.core.values import check_stored, fraction, one_of, whole_number
 from compressproj.pruning import budgets, masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import block_shape
@@ -158,7 +157,7 @@ class Pruned(Masked, Scheduled):
             return theta | arrays({"w": self.visible(theta, shape)})
 
     def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
-        """A score that stands for the error gives way to the error itself. Others still rank."""
+        """Prunes by the error of the outputs, unless the score measures something else."""
         if objective.input_norms is not None:
             theta = theta | self.score.measured(objective.input_norms)
         rule, grid = self, self.grid(shape)
@@ -212,7 +211,7 @@ class Pruned(Masked, Scheduled):
         return tf.constant(False)
 
     def tap(self, theta: Theta, shape: Shape) -> Theta:
-        """On the step before RigL regrows, and only then, the product is dense."""
+        """Sends the gradient of `w` to the probe too. Just before RigL regrows, that is dense."""
         if not self._probed or tracing.exporting():
             return theta
         mask, whole = tf.convert_to_tensor(theta["mask"]), self.probes_all(theta)
@@ -252,7 +251,7 @@ class Pruned(Masked, Scheduled):
         return [words if kept > allowed else None] * len(matrices)
 
     def _check_size(self, shape: Shape) -> None:
-        """Before the diagonal is flagged or a weight is drawn. Gates may be ranked apart."""
+        """Checks the limits before memory is taken. Gates that are ranked apart count apart."""
         check_stored(shape.inputs * shape.outputs, shape)
         grid = self.grid(shape).gate if isinstance(self.sparsity, tuple) else self.grid(shape)
         if any(self.targets(LAST_STEP)):
@@ -364,7 +363,7 @@ class Pruned(Masked, Scheduled):
 
 
 def _read(matrix: Held) -> Held:
-    """With tensors for its variables, and counters in the dtype of a step."""
+    """The matrix with tensors for its variables, and counters in the dtype of a step."""
     read = {key: tf.convert_to_tensor(value) for key, value in matrix.theta.items()}
     return _after(matrix, read | {key: as_step(read[key]) for key in _COUNTERS if key in read})
 

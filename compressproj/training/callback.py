@@ -25,9 +25,10 @@ Logs = dict[str, float] | None
 class PruningCallback(keras.callbacks.Callback):
     """This callback advances a model's schedules after each batch of `fit`.
 
-    Without it, `fit` leaves the masks as they are. The callback warns if `fit` ends before the
-    schedules do. Each layer counts the steps that its optimizer has taken on it since it was built,
-    so a second `fit`, a new optimizer and a reloaded model all go on from where the schedule was.
+    Without it, `fit` leaves the pruning masks as they are. The callback warns if `fit` ends before
+    the schedules do. Each layer counts the steps that its optimizer has taken on it since it was
+    built, so a second `fit`, a new optimizer and a reloaded model all go on from where the schedule
+    was.
 
     After each epoch, the callback logs `"sparsity/<layer>"` for each pruned layer. `History` and
     the callbacks listed after this one receive those values.
@@ -110,8 +111,8 @@ class PruningCallback(keras.callbacks.Callback):
     def _take_places(self) -> None:
         """Makes the order of the callbacks irrelevant.
 
-        The masks must have moved before a batch is saved. And the model must be looked at after
-        every other callback has ended, since one may put earlier weights back.
+        The pruning masks must have moved before a batch is saved. And the model must be looked at
+        after every other callback has ended, since one may put earlier weights back.
         """
         running = callbacks.running_list(self)
         self._advances_early, self._ends_last = False, running is not None

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import Layer
 from keras.optimizers import Optimizer
 
 from compressproj.compat import tracking
@@ -18,7 +19,7 @@ from compressproj.compat.optimizers import (
     slots_by_name,
     trained_variables,
 )
-from compressproj.compat.tracking import Layer
+from compressproj.models import tree
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
 
@@ -44,7 +45,7 @@ def unwrapped(given: object) -> list[Optimizer]:
 
 def held_by(model: Layer) -> list[Optimizer]:
     """The optimizer that `model` was compiled with, and any that its own `train_step` keeps."""
-    return unwrapped([list(vars(layer).values()) for layer in tracking.all_layers(model)])
+    return unwrapped([list(vars(layer).values()) for layer in tree.layers(model)])
 
 
 def trains(optimizer: Optimizer, layer: Layer) -> bool:

@@ -13,7 +13,7 @@ from compressproj.training.optimizers import Optimizer, Optimizers
 
 
 class Progress:
-    """A layer that no known optimizer trains counts the batches."""
+    """Advances each layer by its optimizer's steps, or by the batches if no known one trains it."""
 
     def __init__(self, model: keras.Model, given: Optimizers) -> None:
         self._model, self._given = model, given
@@ -29,7 +29,7 @@ class Progress:
         self._look()
 
     def begin_epoch(self) -> None:
-        """A callback may have frozen layers, or compiled the model again."""
+        """Looks at the model anew, since a callback may have frozen layers or compiled it again."""
         self._next_batch = 0
         self._look()
         self._stale = True
@@ -42,7 +42,7 @@ class Progress:
             updates.start(self._layers)
 
     def end_batch(self, batch: int) -> None:
-        """One call may stand for several steps (`steps_per_execution`), or for none."""
+        """Advances the layers. Under `steps_per_execution`, a call stands for several steps."""
         if self._stale or self._built != [each.built for each in self._optimizers]:
             self._look()  # The first batch builds the layers and the optimizers.
             self._check()

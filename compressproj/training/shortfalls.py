@@ -35,7 +35,7 @@ def shortfalls(model: keras.layers.Layer) -> list[str]:
 def warn_if_unfinished(
     model: keras.layers.Layer, situation: str, causes: Mapping[int, str] | None = None
 ) -> None:
-    """`causes` are by the `id` of a layer, where more is known than the layer itself tells."""
+    """Warns of unfinished schedules. `causes` says why, by a layer's `id`, if the caller knows."""
     by_cause: dict[str, list[str]] = {}
     for layer, sentence, frozen in _find(model):
         cause = FROZEN if frozen else (causes or {}).get(id(layer), NOT_FAR_ENOUGH)

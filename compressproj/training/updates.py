@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from compressproj.compat import tracking
 from compressproj.core.values import whole_number
 from compressproj.layers import StructuredLayer
+from compressproj.models import tree
 from compressproj.pruning.schedules import as_step
 from compressproj.structures.matrices import Held
 from compressproj.structures.scheduled import Restart, Update, restarts_weights, update_all
@@ -23,7 +23,7 @@ def structured_layers(model: keras.layers.Layer) -> list[StructuredLayer]:
             f"Expected a Keras 3 model or layer, got {type(model).__name__}; "
             "for a cell's theta use cell.update(theta, step)."
         )
-    layers = tracking.all_layers(model)
+    layers = tree.layers(model)
     return [layer for layer in layers if isinstance(layer, StructuredLayer) and layer.has_matrices]
 
 
@@ -109,7 +109,7 @@ def _may_move(layer: StructuredLayer, name: str, training: Sequence[Optimizer]) 
 
 
 def _update_slots(matrix: Held, update: Update, training: Sequence[Optimizer]) -> None:
-    """Call it before the weights themselves change."""
+    """Lets the optimizers' state follow an update. Call it before the weights themselves change."""
     for key, variable in matrix.structure.variables(matrix.shape).items():
         if variable.trainable and key in update.values:
             restarts = [restart for restart in update.restarts if restart.weight == key]

@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-# Keras takes an activation as a name, a function or a config, and None for none.
-ActivationLike = str | Callable[[tf.Tensor], tf.Tensor] | dict[str, Any] | None
+from compressproj.layers.options import ActivationLike
 
 # Each gradient is a function of the result y, and of dy.
 _GRADIENTS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {

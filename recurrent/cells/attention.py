@@ -7,9 +7,9 @@ from typing import ClassVar, NamedTuple
 import tensorflow as tf
 
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Theta, cast, part
+from compressproj.core.theta import Tensors, Theta, cast, part
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Step, TensorLike, Tensors, Vector, self_contained
+from recurrent.cells.base import Step, TensorLike, Vector, self_contained
 from recurrent.cells.gated import GatedCell
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, Theta, prefixed
+from compressproj.core.theta import Arrays, Draw, Tensors, Theta, prefixed
 from compressproj.core.values import fraction, whole_number
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
@@ -25,7 +25,6 @@ State = Any  # a named tuple of [batch, size] tensors, whose first field is the 
 Projected = Any  # what `Cell.project` makes of the inputs: a tensor, or a nest of tensors
 
 TensorLike: TypeAlias = tf.types.experimental.TensorLike  # a tensor, an array, a list or a number
-Tensors = dict[str, tf.Tensor]
 Multiply = Callable[[str, tf.Tensor], tf.Tensor]  # the product with the matrix of that name
 CellClass = TypeVar("CellClass", bound="type[Cell]")
 

@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from compressproj.compat import tracing
 from compressproj.core.shapes import Shape
+from compressproj.core.theta import Tensors
 from compressproj.core.values import fraction
-from recurrent.cells.activations import Activation, ActivationLike
-from recurrent.cells.base import Cell, Projected, Step, Tensors, Vector
+from compressproj.layers.options import ActivationLike
+from recurrent.cells.activations import Activation
+from recurrent.cells.base import Cell, Projected, Step, Vector
 
 
 class LSTMState(NamedTuple):

@@ -6,8 +6,10 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.core.shapes import Shape
-from recurrent.cells.activations import Activation, ActivationLike
-from recurrent.cells.base import Cell, NativeStep, Step, Tensors, Vector, self_contained
+from compressproj.core.theta import Tensors
+from compressproj.layers.options import ActivationLike
+from recurrent.cells.activations import Activation
+from recurrent.cells.base import Cell, NativeStep, Step, Vector, self_contained
 from recurrent.cells.elman import HiddenState
 
 

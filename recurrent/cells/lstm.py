@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.core.shapes import Shape
+from compressproj.core.theta import Tensors
 from compressproj.core.values import whole_number
-from recurrent.cells.base import NativeStep, Step, Tensors, Vector, self_contained
+from recurrent.cells.base import NativeStep, Step, Vector, self_contained
 from recurrent.cells.gated import GatedCell, LSTMState
 from recurrent.cells.normalization import EPSILON, Normalization, StepProduct
 

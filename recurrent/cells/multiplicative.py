@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.core.shapes import Shape
+from compressproj.core.theta import Tensors
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Cell, Step, Tensors, Vector, self_contained
+from recurrent.cells.base import Cell, Step, Vector, self_contained
 from recurrent.cells.elman import HiddenState
 from recurrent.cells.gated import GatedCell, LSTMState
 from recurrent.cells.normalization import StepProduct

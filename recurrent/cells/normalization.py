@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from compressproj.backend import einsum
 from compressproj.core.shapes import Shape
-from recurrent.cells.base import Step, Tensors, Vector
+from compressproj.core.theta import Tensors
+from recurrent.cells.base import Step, Vector
 
 EPSILON = 1e-5
 

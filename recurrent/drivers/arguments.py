@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from compressproj.core.theta import Theta, cast
+from compressproj.core.theta import Tensors, Theta, cast
 from compressproj.core.values import one_of, whole_number
-from recurrent.cells.base import Cell, State, TensorLike, Tensors
+from recurrent.cells.base import Cell, State, TensorLike
 
 # An initial state is given as its fields, in their order or by name, or as its only field.
 StateLike = Sequence[TensorLike] | Mapping[str, TensorLike] | TensorLike
@@ -43,7 +43,7 @@ class Settings:
 def inputs(
     cell: Cell, x: TensorLike | None, steps: TensorLike | None, state0: StateLike | None
 ) -> tf.Tensor:
-    """A cell with no input runs over a sequence of no features."""
+    """`x` as a tensor. A cell with no input runs over a sequence of no features."""
     if cell.input_dim and x is not None and steps is None:
         return tf.convert_to_tensor(x)
     if cell.input_dim or x is not None or steps is None or state0 is None:
@@ -87,10 +87,8 @@ def padding(
             f"{lengths.dtype.name} {lengths.shape}."
         )
     lengths, steps = tf.cast(lengths, tf.int64), tf.shape(x, tf.int64)[0]
-    inside, message = (
-        (lengths >= 0) & (lengths <= steps),
-        "lengths must be from 0 to the steps of x",
-    )
+    inside = (lengths >= 0) & (lengths <= steps)
+    message = "lengths must be from 0 to the steps of x"
     if tf.executing_eagerly() and not tf.reduce_all(inside):
         raise ValueError(f"{message}, which are {int(steps)}; got {lengths.numpy().tolist()}.")
     tf.debugging.Assert(tf.reduce_all(inside), [f"{message}, got", lengths])

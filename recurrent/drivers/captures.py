@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from compressproj.compat import tracing
-from recurrent.cells.base import Cell, Projected, State, Step, Tensors
-from recurrent.drivers.loop import Backward, Nest
+from compressproj.core.nests import Nest
+from compressproj.core.theta import Tensors
+from recurrent.cells.base import Cell, Projected, State, Step
+from recurrent.drivers.loop import Backward, filled
 
 
 def guard(
@@ -16,15 +18,11 @@ def guard(
 
     `like` holds tensors or specs like the function's arguments.
     """
-    leaves = tf.nest.flatten(like)
 
     def trace(*tensors: tf.Tensor) -> None:
-        supply = iter(tensors)
-        function(
-            *tf.nest.pack_sequence_as(like, [None if x is None else next(supply) for x in leaves])
-        )
+        function(*filled(like, tensors, wanted=lambda leaf: leaf is not None))
 
-    specs = [tf.TensorSpec(x.shape, x.dtype) for x in leaves if x is not None]
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(like) if x is not None]
     graph = tf.function(trace, autograph=False).get_concrete_function(*specs).graph
     captured = [tensor for tensor in graph.external_captures if tensor.dtype.is_floating]
     if not captured:

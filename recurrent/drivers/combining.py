@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from compressproj.core.theta import Theta
-from recurrent.cells.base import Cell, State, TensorLike, Tensors
+from compressproj.core.theta import Tensors, Theta
+from recurrent.cells.base import Cell, State, TensorLike
 from recurrent.drivers.arguments import StateLike
 from recurrent.drivers.unroll import unroll
 

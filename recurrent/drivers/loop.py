@@ -1,11 +1,12 @@
 """The one loop over time that both drivers are built on, forward and backward."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 import tensorflow as tf
 
-Nest = Any  # tensors in any structure that `tf.nest` knows
+from compressproj.core.nests import Nest
+
 Body = Callable[[Nest, Nest], tuple[Nest, Nest]]  # from a carry and slices to a carry and results
 Backward = Callable[..., Nest]  # the gradient function that a custom gradient returns
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None  # as TensorFlow hands it to a `Backward`
@@ -137,6 +138,23 @@ def result_specs(step: Body, carry: Nest, sequences: Nest) -> Nest:
         [tf.TensorSpec(s.shape[1:], s.dtype) for s in tf.nest.flatten(sequences)],
     )
     return specs[-1]
+
+
+def is_float(leaf: Nest) -> bool:
+    return tf.is_tensor(leaf) and leaf.dtype.is_floating
+
+
+def floats(nest: Nest) -> list[tf.Tensor]:
+    """The leaves that can have a gradient."""
+    return [leaf for leaf in tf.nest.flatten(nest) if is_float(leaf)]
+
+
+def filled(
+    nest: Nest, values: Iterable[tf.Tensor], wanted: Callable[[Nest], bool] = is_float
+) -> Nest:
+    """`nest` with its `wanted` leaves replaced by `values`."""
+    supply = iter(values)
+    return _map(lambda leaf: next(supply) if wanted(leaf) else leaf, nest)
 
 
 def _read(source: tf.Tensor, t: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

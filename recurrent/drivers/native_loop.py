@@ -7,7 +7,8 @@ import tensorflow as tf
 from compressproj import kernels
 from compressproj.backend import paths
 from compressproj.compat import tracing
-from recurrent.cells.base import NativeStep, State, Tensors
+from compressproj.core.theta import Tensors
+from recurrent.cells.base import NativeStep, State
 from recurrent.drivers import products
 from recurrent.drivers.arguments import Settings
 from recurrent.drivers.noise import Drawn

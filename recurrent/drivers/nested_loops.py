@@ -7,8 +7,9 @@ are nested: the innermost fills a buffer of 16 steps, the next a buffer of 16 of
 
 import tensorflow as tf
 
+from compressproj.core.nests import Nest
 from recurrent.drivers.buffers import with_row
-from recurrent.drivers.loop import Body, Nest, StepCount
+from recurrent.drivers.loop import Body, StepCount
 
 _ROWS = 16  # of each buffer but the outermost
 _DEPTH = 4  # of the loops, for an unknown length: the outermost has a row for each 4,096 steps

@@ -4,7 +4,8 @@ from typing import NotRequired, TypedDict
 
 import tensorflow as tf
 
-from recurrent.cells.base import TensorLike, Tensors
+from compressproj.core.theta import Tensors
+from recurrent.cells.base import TensorLike
 from recurrent.drivers.arguments import Settings
 
 _PHILOX = 1  # This algorithm's counter gives four numbers at a time.

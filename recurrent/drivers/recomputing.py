@@ -5,10 +5,12 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from compressproj.compat import tracing
-from recurrent.cells.base import State, Tensors
+from compressproj.core.nests import Nest
+from compressproj.core.theta import Tensors
+from recurrent.cells.base import State
 from recurrent.drivers import buffers, captures
 from recurrent.drivers.arguments import Settings
-from recurrent.drivers.loop import Backward, Nest, loop
+from recurrent.drivers.loop import Backward, loop
 
 # A `Segment` runs some steps. It takes the settings, theta, x, flags, state0 and the first time.
 Segment = Callable[[Settings, Tensors, tf.Tensor, Tensors, State, tf.Tensor], tuple[Tensors, State]]

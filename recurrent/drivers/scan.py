@@ -1,14 +1,15 @@
 """The general driver, with the contract of Lingvo's `Recurrent`."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Mapping
 
 import tensorflow as tf
 
 from compressproj.compat import tracing
+from compressproj.core.nests import Nest
 from compressproj.core.values import one_of
 from recurrent.cells.base import TensorLike
 from recurrent.drivers import captures, second_order
-from recurrent.drivers.loop import Backward, Nest, loop, shaped, shaped_like
+from recurrent.drivers.loop import Backward, filled, floats, is_float, loop, shaped, shaped_like
 
 _map = tf.nest.map_structure
 
@@ -103,8 +104,8 @@ def scan(
     arguments = (theta, state0, inputs)
 
     @tracing.custom_gradient
-    def run(*floats: tf.Tensor) -> tuple[list[tf.Tensor], Backward]:
-        theta, state0, inputs = _fill(arguments, floats)
+    def run(*values: tf.Tensor) -> tuple[list[tf.Tensor], Backward]:
+        theta, state0, inputs = filled(arguments, values)
         states, final, (previous, kept, layout, taken) = forward(theta, state0, inputs, True)
         results.append((states, final))
 
@@ -112,13 +113,11 @@ def scan(
             (dtheta, dcarried), (state, inputs_t, kept, demitted) = carry, now
             supply = iter(demitted)
             emits = [
-                s
-                for s, leaf in zip(stacked, tf.nest.flatten(state), strict=True)
-                if _is_float(leaf)
+                s for s, leaf in zip(stacked, tf.nest.flatten(state), strict=True) if is_float(leaf)
             ]
             dstate1 = [d + next(supply) if s else d for d, s in zip(dcarried, emits, strict=True)]
-            dstate1 = _fill(_map(tf.zeros_like, state), dstate1)
-            extras = _fill(layout, kept, wanted=lambda leaf: leaf is not None)
+            dstate1 = filled(_map(tf.zeros_like, state), dstate1)
+            extras = filled(layout, kept, wanted=lambda leaf: leaf is not None)
             given = cell_grad(theta, state, inputs_t, extras, dstate1)
             dtheta_t, dstate0, dinputs = (
                 _gradients(name, gradient, value)
@@ -132,79 +131,65 @@ def scan(
             *arriving: tf.Tensor, variables: list[tf.Variable] | None = None
         ) -> list[tf.Tensor]:
             captures.refuse_variables(variables, "cell_fn", "theta")
-            given = _gradients("gradient", _fill((states, final), arriving), (states, final))
-            dstates, dfinal = given[: len(_floats(states))], given[len(_floats(states)) :]
-            start = ([tf.zeros_like(t) for t in _floats(theta)], dfinal)
+            given = _gradients("gradient", filled((states, final), arriving), (states, final))
+            dstates, dfinal = given[: len(floats(states))], given[len(floats(states)) :]
+            start = ([tf.zeros_like(t) for t in floats(theta)], dfinal)
             sequences = (previous, inputs, kept, dstates)
             (dtheta, dstate0), dinputs, _ = loop(step, start, sequences, not reverse, last=taken)
-            pairs = zip(dinputs, _floats(inputs), strict=True)
+            pairs = zip(dinputs, floats(inputs), strict=True)
             return [*dtheta, *dstate0, *(shaped(d, tf.shape(x), stopping) for d, x in pairs)]
 
-        return _floats((states, final)), backward
+        return floats((states, final)), backward
 
     def by_hand(*given: Nest) -> tuple[Nest, Nest]:
-        floats = run(*_floats(given))
-        return _fill(results[0], floats)
+        values = run(*floats(given))
+        return filled(results[0], values)
 
     results: list[tuple[Nest, Nest]] = []
-    outputs = _floats(second_order.differentiable_twice(by_hand, by_autodiff, *arguments))
+    outputs = floats(second_order.differentiable_twice(by_hand, by_autodiff, *arguments))
     first = _map(lambda s: tf.TensorSpec(s.shape[1:], s.dtype), inputs)
     outputs = captures.guard(outputs, cell_fn, (theta, state0, first), "cell_fn", "theta")
-    return _fill(results[0], outputs)
+    return filled(results[0], outputs)
 
 
 def _stacked_fields(state: Nest, omit: Collection[str]) -> list[bool]:
     """One flag for each leaf of `state`."""
     if not omit:
         return [True] * len(tf.nest.flatten(state))
-    fields = dict(state.items()) if hasattr(state, "items") else getattr(state, "_asdict", dict)()
-    omit = [
+    if isinstance(state, Mapping):
+        fields = {name: state[name] for name in sorted(state)}  # in the order of `tf.nest`
+    else:
+        is_named_tuple = isinstance(state, tuple) and hasattr(state, "_fields")
+        fields = state._asdict() if is_named_tuple else {}
+    omit = [omit] if isinstance(omit, str) else omit
+    for name in omit:
         one_of("field to omit", name, fields)
-        for name in ([omit] if isinstance(omit, str) else omit)
-    ]
-    names = sorted(fields) if hasattr(state, "items") else fields  # tf.nest sorts a dict's keys.
-    return [name not in omit for name in names for _ in tf.nest.flatten(fields[name])]
+    return [name not in omit for name in fields for _ in tf.nest.flatten(fields[name])]
 
 
 def _tensor(value: TensorLike | None) -> tf.Tensor | None:
     return None if value is None else tf.convert_to_tensor(value)
 
 
-def _is_float(leaf: tf.Tensor | None) -> bool:
-    return leaf is not None and leaf.dtype.is_floating
-
-
-def _floats(nest: Nest) -> list[tf.Tensor]:
-    """The leaves that can have a gradient."""
-    return [leaf for leaf in tf.nest.flatten(nest) if _is_float(leaf)]
-
-
-def _fill(
-    nest: Nest, values: Iterable[tf.Tensor], wanted: Callable[[Nest], bool] = _is_float
-) -> Nest:
-    """`nest` with its `wanted` leaves replaced by `values`."""
-    supply = iter(values)
-    return _map(lambda leaf: next(supply) if wanted(leaf) else leaf, nest)
-
-
 def _gradients(name: str, gradient: Nest, value: Nest) -> list[tf.Tensor]:
     """One dense gradient for each floating leaf of `value`; None, at any depth, is zeros."""
     if gradient is None:
-        return [tf.zeros_like(leaf) for leaf in _floats(value)]
+        return [tf.zeros_like(leaf) for leaf in floats(value)]
     if not tf.nest.is_nested(value):
-        if not _is_float(value):
+        if not is_float(value):
             return []
         gradient = tf.convert_to_tensor(gradient, value.dtype)
         if not gradient.shape.is_compatible_with(value.shape):
             raise ValueError(f"{name} must have the shape {value.shape}, got {gradient.shape}.")
         return [gradient]
-    keyed = hasattr(value, "keys")
-    keys = sorted(value) if keyed else list(range(len(value)))
-    if not tf.nest.is_nested(gradient) or keys != (
-        sorted(gradient) if hasattr(gradient, "keys") else list(range(len(gradient)))
-    ):
+    keys = _keys(value)
+    if not tf.nest.is_nested(gradient) or _keys(gradient) != keys:
         raise ValueError(f"{name} must have the entries {keys}, with None for no gradient.")
     return [g for key in keys for g in _gradients(f"{name}[{key!r}]", gradient[key], value[key])]
+
+
+def _keys(nest: Nest) -> list[str] | list[int]:
+    return sorted(nest) if isinstance(nest, Mapping) else list(range(len(nest)))
 
 
 def _check_lengths(inputs: Nest) -> tf.Tensor:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from compressproj.compat import tracing
-from recurrent.drivers.loop import Backward, Gradient, Nest
+from compressproj.core.nests import Nest
+from recurrent.drivers.loop import Backward, Gradient, filled, floats, is_float
 
 Leaves = list[tf.Tensor]
 
@@ -20,7 +21,7 @@ def differentiable_twice(
 ) -> Nest:
     """`fast(*arguments)`. `plain` computes the same, in ops that autodiff can follow."""
     leaves = tf.nest.flatten(arguments)
-    places = [i for i, leaf in enumerate(leaves) if _is_float(leaf)]
+    places = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
     places = [i for i in places if tracing.may_need_gradient(leaves[i])]
     sources = [leaves[i] for i in places]
     if not sources or tracing.exporting() or not tracing.may_need_second_gradient(sources):
@@ -28,8 +29,8 @@ def differentiable_twice(
 
     def on(function: Callable[..., Nest], values: Leaves) -> Nest:
         given = dict(zip(places, values, strict=True))
-        filled = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
-        return function(*tf.nest.pack_sequence_as(arguments, filled))
+        flat = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return function(*tf.nest.pack_sequence_as(arguments, flat))
 
     # `arriving` holds the gradients of the results, in the backward pass that is under way.
     arriving = Leaves()
@@ -40,7 +41,7 @@ def differentiable_twice(
             if not any(map(tracing.may_need_gradient, [*sources, *arriving])):
                 return list(gradients)
             return [
-                _as_function(gradient, index, lambda v: _floats(on(plain, v)), sources, arriving)
+                _as_function(gradient, index, lambda v: floats(on(plain, v)), sources, arriving)
                 for index, gradient in enumerate(gradients)
             ]
 
@@ -58,8 +59,7 @@ def differentiable_twice(
         return list(values), backward
 
     results = on(fast, enter(*sources))
-    supply = iter(leave(*_floats(results)))
-    return tf.nest.map_structure(lambda leaf: next(supply) if _is_float(leaf) else leaf, results)
+    return filled(results, leave(*floats(results)))
 
 
 def _as_function(
@@ -92,11 +92,3 @@ def _as_function(
     # The gradient of a tf.function is a graph of its own, and the next one can read only from that.
     here = [tf.identity(tensor) for tensor in [*sources, *arriving]]
     return attached(tf.stop_gradient(tf.convert_to_tensor(gradient)), *here)
-
-
-def _is_float(leaf: Nest) -> bool:
-    return tf.is_tensor(leaf) and leaf.dtype.is_floating
-
-
-def _floats(nest: Nest) -> Leaves:
-    return [leaf for leaf in tf.nest.flatten(nest) if _is_float(leaf)]

@@ -6,14 +6,14 @@ import functools
 import tensorflow as tf
 
 from compressproj.compat import tracing
-from compressproj.core.theta import prefixed
-from recurrent.cells.base import Multiply, Projected, State, Step, Tensors
+from compressproj.core.nests import Nest
+from compressproj.core.theta import Tensors, prefixed
+from recurrent.cells.base import Multiply, Projected, State, Step
 from recurrent.drivers import captures, products
 from recurrent.drivers.arguments import Settings
 from recurrent.drivers.loop import (
     Backward,
     Gradient,
-    Nest,
     StepCount,
     loop,
     shaped,
@@ -183,17 +183,15 @@ class StockLoop:
         )
         steps = tf.shape(tf.nest.flatten(sequences)[0])[0]
         leading = [steps, tf.shape(dfinal[0])[0]]
+
+        def joined(stacks: list[tf.Tensor], size: int) -> tf.Tensor:
+            """The sequences of a step's products with one matrix, one after the other in time."""
+            return tf.concat([shaped(s, [*leading, size], settings.stops) for s in stacks], 0)
+
         for name in matrices:
-            shape = settings.cell.shapes[name]
-            uses = [(x, dproducts[name].get(k, dinputs)) for k, x in enumerate(multiplied[name])]
-            x, dy = (
-                tf.concat(
-                    [shaped(stacked, [*leading, size], settings.stops) for stacked in side], 0
-                )
-                for side, size in zip(
-                    zip(*uses, strict=True), (shape.inputs, shape.outputs), strict=True
-                )
-            )
+            shape, inputs = settings.cell.shapes[name], multiplied[name]
+            gradients = [dproducts[name].get(k, dinputs) for k in range(len(inputs))]
+            x, dy = joined(inputs, shape.inputs), joined(gradients, shape.outputs)
             dtheta |= prefixed(name, products.weight_gradient(settings, name, theta, x, dy))
         return (
             dinputs,

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from compressproj.backend import paths
 from compressproj.compat import tracing
-from compressproj.core.theta import Theta, cast
+from compressproj.core.theta import Tensors, Theta, cast
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Cell, State, TensorLike, Tensors, is_self_contained
+from recurrent.cells.base import Cell, State, TensorLike, is_self_contained
 from recurrent.drivers import arguments, captures, native_loop, noise, second_order, stock_loop
 from recurrent.drivers.arguments import Settings, StateLike, Stop
 from recurrent.drivers.recomputing import run_recomputing

@@ -5,13 +5,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from compressproj.core.nests import Nest
 from compressproj.structures import Dense
+from compressproj.structures.matrices import Structures
 from recurrent.cells.attention import AttentionLSTMCell
 from recurrent.drivers.arguments import StateLike
-from recurrent.drivers.loop import Nest
 from recurrent.layers.base import Outputs, Sizes
 from recurrent.layers.gated import GatedLayer
-from recurrent.layers.weights import Structures
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -93,7 +93,10 @@ class AttentionLSTM(GatedLayer):
 
     def compute_mask(self, sequences: Nest, mask: Nest) -> Nest:
         output, *states = tf.nest.flatten(super().compute_mask(sequences, mask))
-        masks = [output, *[tf.nest.flatten(mask)[0]] * 2 * self.return_attention, *states]
+        of_steps = tf.nest.flatten(mask)[0]
+        masks = (
+            [output, of_steps, of_steps, *states] if self.return_attention else [output, *states]
+        )
         return masks if len(masks) > 1 else output
 
     def get_config(self) -> dict[str, Any]:

@@ -7,20 +7,26 @@ import tensorflow as tf
 
 from compressproj.backend import paths
 from compressproj.compat import tracing
-from compressproj.core.theta import cast
+from compressproj.core.nests import Nest
+from compressproj.core.theta import Tensors, cast
 from compressproj.core.values import fraction, whole_number
 from compressproj.layers import watching
 from compressproj.layers.options import WeightOptions
 from compressproj.structures import Dense
-from recurrent.cells.base import Cell, State, Tensors
+from compressproj.structures.matrices import Structures
+from recurrent.cells.base import Cell, State
 from recurrent.drivers import arguments, native_loop, noise
 from recurrent.drivers import unroll as driver
 from recurrent.drivers.arguments import Settings, StateLike
-from recurrent.drivers.loop import Nest
-from recurrent.layers import masks, matrix_inputs
-from recurrent.layers.cell_view import CellView
-from recurrent.layers.state import CarriedState
-from recurrent.layers.weights import CellWeights, Structures
+from recurrent.layers import matrix_inputs
+from recurrent.layers.conventions import (
+    CarriedState,
+    CellView,
+    mask_flags,
+    masked_last,
+    masked_sequence,
+)
+from recurrent.layers.weights import CellWeights
 
 Sizes = tuple[int | None, ...]
 Outputs: TypeAlias = tf.Tensor | tuple[tf.Tensor, ...]  # the output, alone or before the state
@@ -145,7 +151,8 @@ class RecurrentLayer(CellWeights):
         self.state_size = list(cell.state_sizes)
         if self.recurrent_dropout and "recurrent_kernel" not in cell.shapes:
             raise ValueError("recurrent_dropout needs a cell with a recurrent_kernel; remove it.")
-        if self.dropout or self.recurrent_dropout or cell.dropouts or cell.zoneout:
+        self._is_random = any([self.dropout, self.recurrent_dropout, cell.dropouts, cell.zoneout])
+        if self._is_random:
             self.seed_generator = keras.random.SeedGenerator(seed)
         # The initializers draw their seeds after the generator, which a seeded run depends on.
         self._set_weight_options(
@@ -163,7 +170,7 @@ class RecurrentLayer(CellWeights):
     def take_state(self, layer: keras.layers.Layer) -> None:
         for variable, value in zip(self.states or [], layer.states or [], strict=False):
             variable.assign(tf.cast(value, variable.dtype))
-        if hasattr(self, "seed_generator"):
+        if self._is_random:
             self.seed_generator.state.assign(layer.cell.seed_generator.state)
 
     @property
@@ -218,12 +225,13 @@ class RecurrentLayer(CellWeights):
                 f"unroll=True needs a fixed number of steps, got the shape {sequences.shape}; "
                 "give that number to keras.Input."
             )
-        mask, state = masks.as_flags(mask), self.states if initial_state is None else initial_state
+        mask = mask_flags(mask)
+        state = self.states if initial_state is None else initial_state
         outputs, final = self.unrolled(sequences, state, mask, training, constants, more)
         for variable, value in zip(self.states or [], final, strict=False):
             variable.assign(tf.cast(value, self.variable_dtype))
         masking = (mask, self.go_backwards, self.zero_output_for_mask)
-        results = [masks.sequence(outputs[name], *masking) for name in more]
+        results = [masked_sequence(outputs[name], *masking) for name in more]
         results.insert(0, self._output(outputs, final, mask))
         results += final if self.return_state else []
         return tuple(results) if len(results) > 1 else results[0]
@@ -270,7 +278,7 @@ class RecurrentLayer(CellWeights):
 
     def stream(self, chunk: tf.Tensor, state: list[tf.Tensor], mask: Nest) -> tuple[Outputs, State]:
         """What `call` gives for the next part of a sequence begun from zeros, and the state."""
-        mask = masks.as_flags(mask)
+        mask = mask_flags(mask)
         outputs, final = self.unrolled(chunk, state, mask, training=False)
         output = outputs[final._fields[0]] if self.return_sequences else final[0]
         if mask is not None and self.zero_output_for_mask:
@@ -307,20 +315,21 @@ class RecurrentLayer(CellWeights):
     def _output(self, outputs: Tensors, final: State, mask: tf.Tensor | None) -> tf.Tensor:
         masking = (mask, self.go_backwards, self.zero_output_for_mask)
         if self.return_sequences:
-            return masks.sequence(outputs[final._fields[0]], *masking)
-        return masks.last(final[0], *masking)
+            return masked_sequence(outputs[final._fields[0]], *masking)
+        return masked_last(final[0], *masking)
 
     def _settings(self, cell: Cell, more: tuple[str, ...] = (), **noisy: Any) -> Settings:
         """The driver's settings for a call here and now."""
         dtype = tf.as_dtype(self.compute_dtype)
         # An export would stack the outputs even where nothing reads them.
         stacked = self.return_sequences or not tracing.exporting()
+        output = cell.state_sizes._fields[:1] if stacked else ()
         return Settings(
             cell,
             dtype,
             self.compute_path,
             paths.resolve(self.compute_path, dtype),
-            (*cell.state_sizes._fields[:stacked], *more),
+            (*output, *more),
             reverse=self.go_backwards,
             time_major=False,
             written_out=self.unroll,

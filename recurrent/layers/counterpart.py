@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from compressproj.core.theta import Arrays
-from compressproj.layers.base import shared_config
+from compressproj.layers.counterparts import shared_config
 from compressproj.structures import Dense
+from compressproj.structures.matrices import Structures
 from recurrent.layers import foreign
 from recurrent.layers.base import SEQUENCE_OPTIONS, Outputs, RecurrentLayer
-from recurrent.layers.weights import Structures
+from recurrent.layers.weights import cell_options
 
 _KERAS_OPTIONS = ("units", "activation", "use_bias", "dropout", "recurrent_dropout", "seed")
 _ONLY_IN_LINGVO = {"cell_value_cap": None, "zoneout": 0, "output_nonlinearity": True}  # when off
@@ -75,14 +76,16 @@ class Counterpart(RecurrentLayer):
         return "Elman"
 
     def _warn_of_lost_options(self, system: str) -> None:
-        fixed: dict[str, list[object]] = {}
+        options = cell_options(self.CELL)
+        possible: dict[str, list[object]] = {}  # the values that the system has for an option
         if system != "lingvo":
-            fixed = {name: [off] for name, off in _ONLY_IN_LINGVO.items()}
+            possible = {name: [off] for name, off in _ONLY_IN_LINGVO.items()}
         if system != "keras":  # Only an Elman cell has a choice there, and only of these two.
             tanh, relu, sigmoid = map(keras.activations.get, ("tanh", "relu", "sigmoid"))
-            fixed["activation"] = [tanh] if hasattr(self, "recurrent_activation") else [tanh, relu]
-            fixed["recurrent_activation"] = [sigmoid]
-        if names := [name for name, own in fixed.items() if getattr(self, name, own[0]) not in own]:
+            possible["activation"] = [tanh] if "recurrent_activation" in options else [tanh, relu]
+            possible["recurrent_activation"] = [sigmoid]
+        names = [n for n in possible if n in options and getattr(self, n) not in possible[n]]
+        if names:
             warnings.warn(
                 f"The {type(self).__name__} of {system} has no {' or '.join(names)} like that of "
                 f"{self.name!r}, so it will give other outputs; use cp.export to keep them.",

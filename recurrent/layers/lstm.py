@@ -8,16 +8,17 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from compressproj.core.nests import Nest
 from compressproj.core.theta import Arrays
 from compressproj.core.values import whole_number
 from compressproj.structures import Dense
+from compressproj.structures.matrices import Structures
 from recurrent.cells.lstm import InputlessLSTMCell, LSTMCell
-from recurrent.drivers.loop import Nest
 from recurrent.layers import foreign
 from recurrent.layers.base import Outputs, Sizes
 from recurrent.layers.counterpart import GatedCounterpart
 from recurrent.layers.gated import GatedLayer
-from recurrent.layers.weights import IdleOptions, Structures
+from recurrent.layers.weights import IdleOptions
 
 _FOR_SEQUENCES = ("stateful", "dropout", "input_dim", "go_backwards", "zero_output_for_mask")
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from recurrent.cells.base import State, Step, Tensors
+from compressproj.core.theta import Tensors
+from recurrent.cells.base import State, Step
 from recurrent.drivers import products
 from recurrent.drivers.arguments import Settings
 
-Product = tuple[
-    str, tf.Tensor, tf.Tensor | None
-]  # a matrix's name, its input, and the mask of that
+# A matrix's name, its input, and Keras' mask for that input.
+Product = tuple[str, tf.Tensor, tf.Tensor | None]
 
 
 def of_call(
@@ -23,7 +23,7 @@ def of_call(
     outputs: tf.Tensor,
     run: Callable[[Settings], tuple[Tensors, State]],
 ) -> Iterator[Product]:
-    """`outputs` are those of the call. `run` repeats it, to stack other fields of the state."""
+    """The products of a call that gave `outputs`. `run` repeats it, to stack other fields."""
     cell = settings.cell
 
     def before_each_step(first: tf.Tensor, after: tf.Tensor) -> tf.Tensor:

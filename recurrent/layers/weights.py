@@ -1,7 +1,7 @@
 """The half of a recurrent layer that holds a cell's options and weights."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
@@ -12,15 +12,11 @@ from compressproj.core.theta import Theta, prefixed
 from compressproj.core.values import one_of, whole_number
 from compressproj.layers import StructuredLayer
 from compressproj.layers.options import WeightOptions
-from compressproj.structures import Structure
-from compressproj.structures.matrices import Matrix
+from compressproj.structures.matrices import Matrix, Structures
 from recurrent.cells.base import Cell, TensorLike, Vector
 from recurrent.cells.elman import ElmanCell
 from recurrent.cells.gru import GRUCell
 from recurrent.cells.lstm import LSTMCell
-
-# A layer takes one structure for all its matrices, or one for each by name, as values or as text.
-Structures = Structure | str | Mapping[str, Structure | str]
 
 _INITIALIZERS = {
     "kernel": keras.initializers.GlorotUniform,

@@ -70,14 +70,17 @@ def to_keras(
     builder = Builder(values)
     with tracing.eagerly(), initial.skipped():
         inputs = x = keras.Input((None, *example.shape[2:]), dtype=example.dtype.name)
-        outputs = [x := builder.convert(layer, x) for layer in stack]
+        outputs = []
+        for layer in stack:
+            x = builder.convert(layer, x)
+            outputs.append(x)
         for layer, output, wanted in zip(stack, outputs, expected, strict=False):
             _check(layer, np.asarray(keras.Model(inputs, output)(example)), wanted)
         return keras.Model(inputs, x)
 
 
 def _stack_of(source: BaseLayer) -> list[BaseLayer]:
-    """`source` may also be a sequence of layers."""
+    """The layers of `source`, which may also be a sequence of them, in the order of their calls."""
     if isinstance(source, base_model.SingleTaskBase):
         source = source.GetTask()
     if isinstance(source, base_model.BaseTask) and "lm" in source.children:
@@ -102,7 +105,7 @@ def _example(first: BaseLayer) -> np.ndarray:
 
 
 def _features(layer: BaseLayer) -> int:
-    """The size of its input."""
+    """The size of a layer's input."""
     p = layer.params
     if isinstance(layer, rnn_layers.StackedRNNBase):
         return _features(layer.rnn[0])
@@ -123,7 +126,8 @@ def _outputs(stack: Sequence[BaseLayer], values: Values, example: np.ndarray) ->
     evaler.params.job = "evaler"  # In a trainer's job, Lingvo's loop refuses a cell with zoneout.
     with evaler:
         for layer in itertools.takewhile(Builder.knows, stack):
-            outputs.append(x := _call(layer, values.theta(layer), x))
+            x = _call(layer, values.theta(layer), x)
+            outputs.append(x)
     if not tf.executing_eagerly():
         with tf.compat.v1.Session(graph=x.graph) as session:
             outputs = session.run(outputs)
@@ -131,7 +135,7 @@ def _outputs(stack: Sequence[BaseLayer], values: Values, example: np.ndarray) ->
 
 
 def _call(layer: BaseLayer, theta: object, x: tf.Tensor) -> tf.Tensor:
-    """On time-major inputs."""
+    """The output of a Lingvo layer, for a time-major input."""
     if x.dtype.is_integer:
         return layer.EmbLookup(theta, x)
     if isinstance(layer, _SOFTMAXES):

@@ -1,14 +1,15 @@
-"""A Lingvo layer on the fast loop. Users find it as `compressproj.lingvo.LSTM`."""
+"""A Lingvo layer on the native loop. Users find it as `compressproj.lingvo.LSTM`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from lingvo.core import base_layer, hyperparams, py_utils, rnn_cell, rnn_layers
+from lingvo.core import hyperparams, py_utils, rnn_cell, rnn_layers
 
 from compressproj.core.theta import prefixed
 from compressproj.lingvo import slots, stock
+from compressproj.lingvo.warm_start import StandIn
 from compressproj.structures import Dense
 from compressproj.structures.hparams import from_hparams
 from recurrent.cells.lstm import LSTMCell
@@ -30,7 +31,7 @@ def cell_options(p: hyperparams.Params) -> dict[str, Any]:
     }
 
 
-class LSTM(base_layer.BaseLayer):
+class LSTM(StandIn):
     """`LSTM` is a Lingvo layer that stands in for `FRNN` around `LSTMCellSimple`, in any structure.
 
     The layer has the same params and `FProp` as that `FRNN`, and maps `[time, batch, features]` to
@@ -82,17 +83,14 @@ class LSTM(base_layer.BaseLayer):
         super().__init__(params)
         p = self.params
         c = self.CopyBaseParams(p, p.cell)
-        refused = [
-            name
-            for name in ("deterministic", "apply_pruning", "apply_pruning_to_projection")
-            if c.Get(name)
-        ]
-        refused += slots.quantized(c)
-        refused += [c.cls.__name__] * (c.cls is not rnn_cell.LSTMCellSimple)
-        refused += ["variational noise"] * slots.noisy(c)
-        refused += ["both a structure and a pruning_hparams_dict"] * bool(
-            p.structure and c.pruning_hparams_dict
-        )
+        switches = ("deterministic", "apply_pruning", "apply_pruning_to_projection")
+        refused = stock.switched_on(c, switches) + slots.quantized(c)
+        if c.cls is not rnn_cell.LSTMCellSimple:
+            refused.append(c.cls.__name__)
+        if slots.noisy(c):
+            refused.append("variational noise")
+        if p.structure and c.pruning_hparams_dict:
+            refused.append("both a structure and a pruning_hparams_dict")
         if refused:
             raise ValueError(f"{self.path} cannot run with {refused[0]}; remove it, or use FRNN.")
         parent = tf.compat.v1.get_variable_scope().name
@@ -119,9 +117,8 @@ class LSTM(base_layer.BaseLayer):
                 name, py_utils.WeightParams(list(vector.shape), c.bias_init, c.dtype)
             )
         # FRNN puts its cell's variables beside its own scope, not inside it.
-        self._stock_scope = f"{self._parent_variable_scope.name}/{self._cell_name}".removeprefix(
-            "/"
-        )
+        parent = self._parent_variable_scope.name
+        self._stock_scope = f"{parent}/{self._cell_name}".removeprefix("/")
 
     def zero_state(
         self, theta: py_utils.NestedMap, batch_size: tf.Tensor | int
@@ -193,7 +190,6 @@ class LSTM(base_layer.BaseLayer):
         return outputs, py_utils.NestedMap(m=final.h, c=final.c)
 
     def DenseWeightsFrom(self, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
-        """For `warm_start`: this layer's weights, from those of the stock cell."""
         cell = self._lstm
         like = {name: np.empty((s.inputs, s.outputs), bool) for name, s in cell.shapes.items()}
         like |= {name: np.empty(vector.shape, bool) for name, vector in cell.vectors.items()}

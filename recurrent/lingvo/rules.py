@@ -12,10 +12,9 @@ from keras import KerasTensor
 from lingvo.core import activations, layers, lstm_frnn_layer, rnn_cell, rnn_layers
 from lingvo.core.base_layer import BaseLayer
 
-from compressproj import ProjectionLayer
 from compressproj import lingvo as cpl
 from compressproj.core.theta import Arrays, prefixed
-from compressproj.layers import StructuredLayer
+from compressproj.layers import ProjectionLayer, StructuredLayer
 from compressproj.layers.embedding import EmbeddingLayer
 from compressproj.lingvo import slots
 from compressproj.lingvo.values import Values
@@ -111,7 +110,7 @@ def _tied(layer: layers.SharedSoftmaxLayer, builder: Builder, x: KerasTensor) ->
     if keras.backend.is_float_dtype(x.dtype) or not isinstance(softmax, layers.SimpleFullSoftmax):
         return builder.convert(softmax, x)
     by_class = softmax.wm_transposed
-    table = builder.joined(softmax, _shard_names(softmax), 1 - by_class, not by_class)
+    table = builder.joined(softmax, _shard_names(softmax), 0 if by_class else 1, not by_class)
     return _looked_up(layer, builder, x, table)
 
 
@@ -125,7 +124,7 @@ def _looked_up(layer: BaseLayer, builder: Builder, ids: KerasTensor, table: Held
 @_rule.register
 def _softmax(layer: layers.SimpleFullSoftmax, builder: Builder, x: KerasTensor) -> KerasTensor:
     p, own, by_class = layer.params, builder.values.own(layer), layer.wm_transposed
-    matrix = builder.joined(layer, _shard_names(layer), 1 - by_class, by_class)
+    matrix = builder.joined(layer, _shard_names(layer), 0 if by_class else 1, by_class)
     biases = [own[f"bias_{i}"] for i in range(p.num_shards)] if p.use_bias else []
     x = _projected(builder.name(layer), x, matrix, np.concatenate(biases) if biases else None)
     if p.logits_abs_max is not None and not p.is_inference:

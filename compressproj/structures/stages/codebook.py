@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.backend.einsum import Product
-from compressproj.core import int8
 from compressproj.pruning.grid import Grid
+from compressproj.structures.stages import rounding
 from compressproj.structures.stages.base import Stage
 from compressproj.structures.stages.dense import DenseStage
 from compressproj.structures.stages.sparse import SparseStage
@@ -54,4 +54,4 @@ class CodebookStage(Stage):
         return self.looked_up().operand()
 
     def rounded(self) -> "CodebookStage":
-        return dataclasses.replace(self, codebook=int8.rounded_along(self.codebook, None))
+        return dataclasses.replace(self, codebook=rounding.rounded_along(self.codebook, None))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from compressproj import kernels
 from compressproj.backend import einsum
 from compressproj.backend.einsum import Product
-from compressproj.core import int8
+from compressproj.structures.stages import rounding
 from compressproj.structures.stages.base import Stage
 
 _JOINED_SIDE = 64  # The most inputs or outputs that `SharedStage.joined` gives a matrix.
@@ -52,7 +52,7 @@ class DenseStage(Stage):
         return tf.gather(tf.convert_to_tensor(self.matrix), ids)
 
     def rounded(self) -> "DenseStage":
-        return dataclasses.replace(self, matrix=int8.rounded_along(self.matrix, 0))
+        return dataclasses.replace(self, matrix=rounding.rounded_along(self.matrix, 0))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,7 +105,7 @@ class DiagonalStage(Stage):
         return kernels.block_diagonal(tf.convert_to_tensor(self.blocks), self.groups)
 
     def rounded(self) -> "DiagonalStage":
-        return dataclasses.replace(self, blocks=int8.rounded_along(self.blocks, 1))
+        return dataclasses.replace(self, blocks=rounding.rounded_along(self.blocks, 1))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -151,7 +151,7 @@ class SharedStage(Stage):
 
     def rounded(self) -> "SharedStage":
         joined = self.joined()
-        return dataclasses.replace(joined, matrix=int8.rounded_along(joined.matrix, 0))
+        return dataclasses.replace(joined, matrix=rounding.rounded_along(joined.matrix, 0))
 
     def joined(self) -> "SharedStage":
         """Returns the same map as exports hold it, with neighbouring runs joined into one.

@@ -85,7 +85,9 @@ def _capacity(stage: BlockStage) -> int:
     # On the CPU, the density at which the two break even follows the side of a block.
     most = int(grid.rows * grid.columns * min(math.sqrt(area) / 36, 0.35))
     count = stage.known_count
-    return most if count is None else count if count <= most else 0
+    if count is None:
+        return most
+    return count if count <= most else 0
 
 
 def _gathered(stage: BlockStage, transposed: bool, capacity: int) -> Product:
@@ -148,7 +150,7 @@ def _weight_gradient(stage: BlockStage, x: tf.Tensor, dy: tf.Tensor, capacity: i
 
 
 def _fits(stage: BlockStage, numbers: tf.Tensor, capacity: int) -> tf.Tensor | None:
-    """Whether a mask keeps few enough blocks, or None for a stage that is known to."""
+    """Whether a pruning mask keeps few enough blocks, or None for a stage that is known to."""
     if stage.known_count is not None:
         return None
     return tf.reduce_sum(tf.cast(numbers >= 0, tf.int32)) <= capacity

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.compat import tracing
-from compressproj.core import int8
 from compressproj.core.theta import Tensors
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 from compressproj.structures import indices
+from compressproj.structures.stages import rounding
 from compressproj.structures.stages.gathered import BlockStage
 
 
@@ -94,7 +94,9 @@ class SparseStage(BlockStage):
         columns = indices.columns(tf.cast(self.block_rows, tf.int32), self.starts)
         in_block = tf.reduce_max(tf.abs(values), 1, keepdims=True)
         largest = tf.math.unsorted_segment_max(in_block, columns, self.grid.columns)
-        return dataclasses.replace(self, values=int8.rounded(values, tf.gather(largest, columns)))
+        return dataclasses.replace(
+            self, values=rounding.rounded(values, tf.gather(largest, columns))
+        )
 
     def rows(self, ids: tf.Tensor) -> tf.Tensor | None:
         """Builds only the rows of blocks that are asked for, where sizes may depend on the data."""
