@@ -14,7 +14,7 @@ import keras
 
 import compressproj as cp
 from compressproj.core import files
-from compressproj.core.values import former_defaults
+from compressproj.core.parsable import former_defaults
 from compressproj.reporting import report
 from compressproj.structures.parsing import parse_plan
 

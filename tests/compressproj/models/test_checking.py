@@ -115,7 +115,7 @@ def test_the_first_layer_that_differs_is_named(structure, otherwise, cause):
 
 
 def test_padding_is_tried(monkeypatch):
-    monkeypatch.setattr("recurrent.layers.masks.sequence", lambda outputs, *_: outputs + 0)
+    monkeypatch.setattr("recurrent.layers.base.masked_sequence", lambda y, *_: y + 0)
     lstm = layers.LSTM(4, return_sequences=True, zero_output_for_mask=True, name="lstm")
     model = keras.Sequential([keras.Input((9000, 4)), layers.Masking(-1.0), lstm])
     with pytest.raises(ValueError, match="^Cannot compress lstm"):
