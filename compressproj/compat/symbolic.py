@@ -29,6 +29,11 @@ def origin(x: keras.KerasTensor) -> Origin:
     return Origin(operation, (node.arguments.args, node.arguments.kwargs), node.outputs)
 
 
+def call_count(layer: Layer) -> int:
+    """The number of symbolic calls that `layer` has had."""
+    return len(layer._inbound_nodes)
+
+
 def mask_of(x: Tensor) -> Tensor | None:
     return getattr(x, "_keras_mask", None)
 

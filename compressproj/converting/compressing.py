@@ -7,8 +7,7 @@ from typing import Any
 from keras.layers import Layer
 
 from compressproj.converting import plans
-from compressproj.converting.calibration.calibrating import calibrate
-from compressproj.converting.calibration.survey import Survey
+from compressproj.converting.calibration.survey import Survey, calibrate
 from compressproj.converting.calibration.twin import Twin
 from compressproj.converting.conversion import Conversion
 from compressproj.core.nests import Nest
@@ -72,14 +71,12 @@ def compress(
     small = copying.replaced(model, conversion.replacements)
     updates.start([new for new in conversion.replacements.values() if isinstance(new, Layer)])
     batches = None if sample is None else Batches(model, sample)
-    first = batches and batches.first()
+    first = None if batches is None else batches.first()
     if check:
         equivalence.check_copy(model, small, first, "compress", conversion.fitted_values())
     if batches and conversion.lossy:
         _calibrate(model, small, conversion, batches)
-    elif blind := [
-        n for n, s in conversion.lossy.items() if isinstance(s, Pruned) and s.needs_sample
-    ]:
+    elif blind := [name for name, chosen in conversion.lossy.items() if _needs_sample(chosen)]:
         conversion.notes.append(f"- {', '.join(blind)}: the score needs a sample; give one.")
     if notes := [*conversion.notes, *conversion.bad_fits()]:
         warnings.warn("\n".join(["compress:", *notes]), stacklevel=2)
@@ -141,6 +138,10 @@ def transformed(model: Layer, change: Callable[[Held], tuple[Structure, Arrays]]
         for layer in updates.structured_layers(model)
     }
     return copying.replaced(model, replacements)
+
+
+def _needs_sample(structure: Structure) -> bool:
+    return isinstance(structure, Pruned) and structure.needs_sample
 
 
 def _calibrate(model: Layer, small: Layer, conversion: Conversion, batches: Batches) -> None:

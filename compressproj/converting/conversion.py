@@ -64,7 +64,7 @@ class Conversion:
         ]
 
     def everywhere(self, structure: Structure) -> dict[str, Structure]:
-        """All kernels and embeddings of Keras' layers and ours. Others must be asked for."""
+        """The plan that gives `structure` to each kernel and table of Keras' layers and ours."""
         chosen = {}
         for path, layer in self._layers:
             if layer.quantization_mode and not tree.matrices(layer):
@@ -110,7 +110,10 @@ class Conversion:
         self, path: str, layer: Layer, held: dict[str, Held], wanted: dict[str, Structure]
     ) -> None:
         if isinstance(layer, StructuredLayer):
-            fitted = {n: (s, self._fit(f"{path}/{n}", s, held[n])) for n, s in wanted.items()}
+            fitted = {
+                name: (structure, self._fit(f"{path}/{name}", structure, held[name]))
+                for name, structure in wanted.items()
+            }
             self.replacements[id(layer)] = layer.restructured(fitted)
             return
         tied = any(self._holders[id(matrix.source)] > 1 for matrix in held.values())
@@ -160,8 +163,8 @@ class Conversion:
         matrix, kept = held.dense(), held.unpruned()
         fitted = Held.fitted(structure, matrix, held.shape, kept)
         self._refitted |= isinstance(held.source, StructuredLayer) and structure != Dense()
-        keeps = None if kept is None else fitted.unpruned()
-        if kept is not None and keeps is not None and (keeps & ~kept).any():
+        kept_now = None if kept is None else fitted.unpruned()
+        if kept is not None and kept_now is not None and (kept_now & ~kept).any():
             self.notes.append(f"- {name} was pruned; under {structure} some weights can return.")
         if structure != Dense():
             self.lossy[name] = structure
@@ -175,12 +178,12 @@ class Conversion:
 
 def _is_known(layer: Layer, matrix: str) -> bool:
     """Whether a matrix is a kernel or a table of embeddings in one of Keras' own layers."""
-    owner = getattr(layer, "cell", layer)
+    owner = layer.cell if isinstance(layer, keras.layers.RNN) else layer
     depthwise = isinstance(layer, _DEPTHWISE) or matrix == "depthwise_kernel"
     return isinstance(owner, _STOCK) and not depthwise and matrix.endswith(("kernel", "embeddings"))
 
 
 def _looks_trained(model: Layer) -> bool:
-    """Biases start as one or two constants. A model without any may be trained."""
+    """Whether a bias has left the zeros and ones that it starts as, or the model has no bias."""
     biases = [np.asarray(v) for v in model.weights if v.name in ("bias", "beta")]
     return not biases or any(((bias != 0) & (bias != 1)).any() for bias in biases)

@@ -43,7 +43,7 @@ class Batches:
         self._declared = keras.tree.flatten(signatures.declared_inputs(model))[0]
 
     def __iter__(self) -> Iterator[Nest]:
-        fixed = getattr(self._declared, "shape", [None])[0]
+        fixed = None if self._declared is None else self._declared.shape[0]
         stateful = any(map(tree.is_stateful, tree.layers(self._model)))
         for part in self._parts():
             total = count(part)
@@ -58,7 +58,7 @@ class Batches:
                 yield _as_tensors(self._model, rows(part, slice(start, start + size)))
 
     def first(self, *, cut: bool = True) -> Nest:
-        """Without `cut`, this is the batch as the user made it, however large."""
+        """The first batch. Without `cut`, it is as large as the user made it."""
         found = self if cut else (_as_tensors(self._model, part) for part in self._parts())
         batch = next(iter(found), None)
         if batch is None:
@@ -66,10 +66,12 @@ class Batches:
         return batch
 
     def _parts(self) -> Iterator[Nest]:
-        given = [self._sample]
-        parts: Iterable[Nest] = elements(self._sample) if is_dataset(self._sample) else given
-        if parts is not given or (isinstance(self._sample, tuple) and self._declared is not None):
-            parts = (unpacked(self._model, each)[0] for each in parts)
+        """The elements of a dataset, or else the whole sample, without any targets."""
+        parts: Iterable[Nest] = [self._sample]
+        if is_dataset(self._sample):
+            parts = (unpacked(self._model, each)[0] for each in elements(self._sample))
+        elif isinstance(self._sample, tuple) and self._declared is not None:
+            parts = [unpacked(self._model, self._sample)[0]]
         arranged = (_arranged(self._model, part) for part in parts)
         return (part for part in arranged if count(part) != 0)
 

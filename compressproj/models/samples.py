@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import keras
 import numpy as np
+import scipy.sparse
 import tensorflow as tf
 from keras.layers import Layer
 from numpy.typing import ArrayLike
 
+from compressproj.compat import keras2
 from compressproj.core.nests import Nest
+from compressproj.layers import EmbeddingLayer
 
 ROWS = 3  # One row is whole, one is padded at its end, and one at its start.
 # A size that is not fixed gets these. Convolutions and pooling may need the longer ones.
@@ -33,13 +36,12 @@ def as_tensor(x: ArrayLike | None, dtype: str | None = None) -> tf.Tensor | None
     """Without a `dtype`, NumPy's float64 becomes float32, as when a Keras model is called on it."""
     if x is None:
         return None
-    if hasattr(x, "toarray"):  # A matrix of scipy.sparse has this.
+    if scipy.sparse.issparse(x):
         return tf.sparse.from_dense(as_tensor(x.toarray(), dtype))
     tensor: tf.Tensor = x if tf.is_tensor(x) else tf.convert_to_tensor(np.asarray(x))
     if dtype is None:
-        return (
-            tf.cast(tensor, "float32") if tensor is not x and tensor.dtype == "float64" else tensor
-        )
+        is_numpy_float64 = tensor is not x and tensor.dtype == tf.float64
+        return tf.cast(tensor, tf.float32) if is_numpy_float64 else tensor
     if (tensor.dtype == tf.string) != (dtype == "string"):
         raise TypeError(f"{tensor.dtype.name} cannot be cast to {dtype}.")
     return tf.cast(tensor, dtype)
@@ -79,12 +81,16 @@ def _shape(spec: tf.TypeSpec, unknown: int, cut: bool, reads_ids: bool) -> list[
 
 
 class _Maker:
+    """Makes tensors of the ids, words and padding that these `layers` know."""
+
     def __init__(self, layers: Sequence[Layer]) -> None:
         self._rng = np.random.default_rng(0)
-        tables = [layer.input_dim for layer in layers if hasattr(layer, "mask_zero")]
-        self.reads_ids, self._ids = bool(tables), min([*tables, 100] if tables else [2])
-        self._padding = next((lr.mask_value for lr in layers if hasattr(lr, "mask_value")), 0)
-        self._layers = layers
+        tables = [layer for layer in layers if isinstance(layer, EmbeddingLayer)]
+        tables += _stock(layers, "Embedding")
+        self.reads_ids = bool(tables)
+        self._ids = min(100, *(table.input_dim for table in tables)) if tables else 2
+        self._padding = next((layer.mask_value for layer in _stock(layers, "Masking")), 0)
+        self._lookups = _stock(layers, "TextVectorization", "StringLookup")
 
     def tensor(self, spec: tf.TypeSpec, shape: list[int], ids: bool) -> tf.Tensor:
         """With `ids` a float input holds whole numbers too, as `keras.Input`'s default may."""
@@ -106,6 +112,11 @@ class _Maker:
         return dense
 
     def _words(self) -> list[str]:
-        lookups = [layer for layer in self._layers if hasattr(layer, "get_vocabulary")]
-        known = [word for layer in lookups for word in layer.get_vocabulary()[:8]]
+        known = [word for layer in self._lookups for word in layer.get_vocabulary()[:8]]
         return [word for word in known if isinstance(word, str)] or ["a", "b"]
+
+
+def _stock(layers: Sequence[Layer], *names: str) -> list[Layer]:
+    """The instances of the classes that have these names in Keras 3 and in tf_keras."""
+    classes = tuple(getattr(keras.layers, name) for name in names)
+    return [layer for layer in layers if isinstance(layer, classes) or keras2.is_a(layer, *names)]

@@ -1,13 +1,12 @@
 """The layers of a model by path, and the matrices of each, structured or plain."""
 
-import sys
 from collections.abc import Iterator
 
 import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import tracking
+from compressproj.compat import keras2, tracking
 from compressproj.core.shapes import Patch
 from compressproj.core.theta import part
 from compressproj.layers import StructuredLayer, counterparts
@@ -17,8 +16,7 @@ from compressproj.structures.matrices import Held
 
 def check_model(model: object, name: str = "model") -> None:
     if not isinstance(model, Layer):
-        tf_keras = sys.modules.get("tf_keras")  # Its models exist only once it is imported.
-        legacy = tf_keras is not None and isinstance(model, tf_keras.layers.Layer)
+        legacy = keras2.is_a(model, "Layer")
         remedy = "; convert a tf_keras model with cp.from_tfmot" if legacy else ""
         raise ValueError(f"{name} must be a Keras 3 model or layer, got {type(model)}{remedy}.")
     if not model.built and not model.weights:
@@ -79,6 +77,7 @@ def matrices(layer: Layer) -> dict[str, Held]:
 
 
 def structured_matrices(layer: Layer) -> dict[str, Held]:
+    """Those of the layer's own matrices that have a structure."""
     weights = [child for child in _sublayers(layer) if isinstance(child, Weight)]
     return {
         name: Held(*matrix, part(owner.theta, name), owner)
@@ -96,6 +95,7 @@ def vectors(layer: Layer) -> list[keras.Variable]:
 
 
 def variables(layer: Layer) -> list[keras.Variable]:
+    """The layer's own variables, with those of its cell."""
     return [variable for piece in _pieces(layer) for variable in tracking.own_variables(piece)]
 
 
@@ -125,13 +125,24 @@ def _is_matrix(variable: keras.Variable) -> bool:
 
 def as_stored(layer: Layer, variable: keras.Variable) -> Held:
     """A plain weight as a matrix, with its axes in the order in which the layer has them."""
-    units = getattr(_pieces(layer)[-1], "units", None) if len(_pieces(layer)) > 1 else None
-    gates = variable.shape[-1] // units if units and variable.shape[-1] % units == 0 else 1
-    patch = None
-    if variable.ndim > 2 and hasattr(layer, "kernel_size"):
-        layout = "transposed" if hasattr(layer, "output_padding") else "by_position"
-        patch = Patch(tuple(variable.shape[:-2]), layout)
-    return Held.plain(variable, gates, patch)
+    return Held.plain(variable, _gates(layer, variable), _patch(layer, variable))
+
+
+def _gates(layer: Layer, variable: keras.Variable) -> int:
+    """The equal runs of the weight's outputs. Keras does not oblige a cell to state its `units`."""
+    units = getattr(layer.cell, "units", None) if isinstance(layer, keras.layers.RNN) else None
+    return variable.shape[-1] // units if units and variable.shape[-1] % units == 0 else 1
+
+
+def _patch(layer: Layer, variable: keras.Variable) -> Patch | None:
+    """The positions that a convolution's kernel reads.
+
+    Convolutions share no base class, least of all users' own. They share their options' names.
+    """
+    if variable.ndim <= 2 or not hasattr(layer, "kernel_size"):
+        return None
+    layout = "transposed" if hasattr(layer, "output_padding") else "by_position"
+    return Patch(tuple(variable.shape[:-2]), layout)
 
 
 def _plain(layer: Layer, variable: keras.Variable) -> Held:

@@ -1,10 +1,9 @@
 """Rebuilds a tf_keras model from Keras 3 layers. Nothing here imports tf_keras or tfmot.
 
-An "old" object belongs to tf_keras, and a "new" one to Keras 3. `graph` walks the model, `calls`
-repeats each call in it, `layers` makes each layer with the arguments from `options`, `weights`
-pairs the layers' variables, and `checking` compares the two models. `old` and `tensors` have the
-types that these files share.
+An "old" object belongs to tf_keras, and a "new" one to Keras 3. `tfmot` has `from_tfmot`, which
+loads the converter when it is first called. In that, `graph` walks the model, `calls` repeats each
+call in it, `maker` makes each layer with the arguments from `options`, `weights` pairs the layers'
+variables, `pruning` takes over tfmot's masks, and `comparison` checks the result.
 
-The other files hold the layers and functions that Keras 3 lacks, or has with another meaning. Saved
-models name those, so their registered names must stay.
+`layers` holds what a converted model is made of, where the layers of Keras 3 do not serve.
 """

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.importers.tf_keras import adapters, literals, operations, symbols
-from compressproj.importers.tf_keras.old import (
+from compressproj.compat import keras2
+from compressproj.compat.keras2 import (
     OldLayer,
     OldNode,
     is_a,
@@ -19,7 +19,8 @@ from compressproj.importers.tf_keras.old import (
     stock_name,
     unwrapped,
 )
-from compressproj.importers.tf_keras.tensors import Nest, Symbolic
+from compressproj.importers.tf_keras.layers import adapters, literals, operations, symbols
+from compressproj.importers.tf_keras.layers.tensors import Nest, Symbolic
 
 OPERATIONS = ("TFOpLambda", "InstanceProperty", "ClassMethod")
 _TAKE_RAGGED = """
@@ -90,7 +91,7 @@ def stock_layer(
     if is_a(old, "RNN", "Bidirectional") and isinstance(first, list):
         first, *state = first  # tf_keras puts a symbolic state among the inputs.
         named |= {"initial_state": state} if state else {}
-    if getattr(old, "causal", False) and is_a(old, "BaseDenseAttention"):
+    if is_a(old, "BaseDenseAttention") and old.causal:
         named["use_causal_mask"] = True
     rows = None
     if is_a(old, *_TAKE_RAGGED.split()):
@@ -128,7 +129,7 @@ def stock_layer(
 def _recurrent(
     old: OldLayer, new: Layer, x: Symbolic, named: dict[str, Any], name: Name, masked: bool
 ) -> list[Symbolic]:
-    if "constants" in named or old._num_constants:
+    if "constants" in named or keras2.takes_constants(old):
         raise ValueError("the recurrent layers of Keras 3 take no constants")
     time_major = (old.forward_layer if is_a(old, "Bidirectional") else old).time_major
     if time_major:
@@ -138,13 +139,15 @@ def _recurrent(
     if "initial_state" in named:
         if old.stateful:
             raise ValueError("Keras 3 would take initial_state at every call of a stateful layer")
-        if not isinstance(getattr(new, "cell", None), keras.layers.StackedRNNCells):
+        cell = new.cell if isinstance(new, keras.layers.RNN) else None
+        if not isinstance(cell, keras.layers.StackedRNNCells):
             named["initial_state"] = keras.tree.flatten(named["initial_state"])
         if masked and "mask" not in named:
             named["mask"] = adapters.MaskOf(name=name("mask"))(x)
     outputs = keras.tree.flatten(new(x, **named))
     if time_major and old.return_sequences:
-        for index in range(1 if getattr(old, "merge_mode", True) else 2):
+        is_unmerged = is_a(old, "Bidirectional") and not old.merge_mode
+        for index in range(2 if is_unmerged else 1):
             outputs[index] = adapters.SwapTime(name=name("time_major"))(outputs[index])
     return outputs
 
@@ -156,7 +159,7 @@ def _gives_other_dtype(old: OldLayer) -> bool:
     """
     if is_a(old, "Discretization"):
         return old.output_mode == "int"
-    lookup: OldLayer = getattr(old, "_lookup_layer", old)
+    lookup = keras2.lookup_of(old)
     return is_a(lookup, "IndexLookup") and lookup.output_mode not in ("int", "tf_idf")
 
 

@@ -8,23 +8,21 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import context
 
-from compressproj.compat import tracing
-from compressproj.importers.tf_keras import weights
-from compressproj.importers.tf_keras.graph import Migration, input_specs
-from compressproj.importers.tf_keras.old import (
+from compressproj.compat import keras2, tracing
+from compressproj.compat.keras2 import (
     OldLayer,
     OldModel,
-    Refusal,
     all_layers,
-    is_a,
-    is_graph,
-    patched,
     unwrapped,
 )
-from compressproj.importers.tf_keras.tensors import Concrete, Nest
+from compressproj.compat.tracking import patched
+from compressproj.importers.tf_keras import weights
+from compressproj.importers.tf_keras.graph import Migration, input_specs
+from compressproj.importers.tf_keras.layers.tensors import Concrete, Nest
+from compressproj.importers.tf_keras.maker import Refusal
 from compressproj.models import batches, comparing, equivalence, isolation, recording, samples, tree
+from compressproj.models.comparing import Comparison
 
 _REMEDY = (
     "Replace that layer, or pass a Keras 3 class that computes the same in custom_objects; "
@@ -34,8 +32,7 @@ _REMEDY = (
 
 def check(old: OldModel, new: keras.Model, migration: Migration, sample: Any) -> None:
     """Raises `ValueError` if `new`, a copy of `migration.model`, computes something else."""
-    # An op that has a seed counts its draws, under that seed and the global one.
-    with patched(context.context(), "_seed", 0x5EED):
+    with keras2.other_global_seed():
         if (answer := _answer(old, batches.first(new, sample))) is not None:
             _compare(old, new, migration, *answer)
 
@@ -59,8 +56,9 @@ def _compare(
         return  # The old model disagrees with itself, so it draws random numbers.
     unsteady = equivalence.Answer(new, (), inputs, found).deviation(expected) is None
     if not (unsteady and comparing.is_finite(found)):
-        name = _first_difference(old, new, migration, inputs, tolerance)
-        raise _refusal(name, comparing.describe(off))
+        comparisons = _comparisons(old, new, migration, inputs, tolerance)
+        name = comparing.first_difference(comparisons, masks=True)
+        raise _refusal(name or old.name, comparing.describe(off))
 
 
 def _refusal(layer: str, cause: str) -> Refusal:
@@ -83,70 +81,46 @@ def _answer(old: OldModel, batch: Any) -> tuple[Nest[Concrete], Nest[Concrete]] 
 
 
 def _run(old: OldModel, inputs: Nest[Concrete], seed: int = 1) -> Nest[Concrete]:
-    # tf_keras attaches masks to the tensors that it is given, so it is given copies.
-    own = tf.nest.map_structure(tf.identity, inputs)
-    with _without_effect(old, seed):
-        return old(own, training=False)
-
-
-@contextlib.contextmanager
-def _without_effect(model: OldModel, seed: int) -> Iterator[None]:
-    """Seeds the random draws of `model`, and afterwards undoes all that a call has changed.
+    """Calls `old` with its random draws seeded, and undoes all that the call has changed.
 
     Even in inference, tfmot masks the weights, states move on, and dropout may be asked for.
     """
-    layers = all_layers(model)
-    randomness = [lr._random_generator for lr in layers if hasattr(lr, "_random_generator")]
-    generators = [getattr(each, "_generator", None) for each in randomness]
-    variables = [v for v in model.weights if isinstance(v, tf.Variable)]
-    variables += [state for layer in layers for state in weights.states(layer)]
-    variables += [generator.state for generator in generators if generator is not None]
-    values = [variable.read_value() for variable in variables]
-    losses = [list(layer._eager_losses) for layer in layers]
-    # A Sequential without an Input would rebuild its graph for this batch.
-    fixed = [lr for lr in layers if is_a(lr, "Sequential") and is_graph(lr)]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(isolation.preserved())
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+    generators = keras2.generators(old)
+    variables = [v for v in old.weights if isinstance(v, tf.Variable)]
+    variables += [state for layer in all_layers(old) for state in weights.states(layer)]
+    variables += [generator.state for generator in generators]
+    with (
+        isolation.preserved(variables),
+        keras2.attributes_preserved(old),
+        warnings.catch_warnings(action="ignore"),
+    ):
         tracing.reseed_operations(seed)
-        for each in randomness:
-            stack.enter_context(patched(each, "_seed", each._seed))
-        for layer in fixed:
-            stack.enter_context(patched(layer, "_has_explicit_input_shape", True))
-        for cell in (layer for layer in layers if is_a(layer, "DropoutRNNCellMixin")):
-            for name in ("_dropout_mask_cache", "_recurrent_dropout_mask_cache"):
-                cache = getattr(cell, name)  # A ConvLSTM never empties this cache.
-                stack.enter_context(patched(cell, name, type(cache)(cache.default_factory)))
-        for generator in filter(None, generators):
+        for generator in generators:
             generator.reset_from_seed(seed)
-        try:
-            yield
-        finally:
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value)
-            for layer, kept in zip(layers, losses, strict=True):
-                layer._eager_losses = kept
+        # tf_keras attaches masks to the tensors that it is given, so it is given copies.
+        return old(tf.nest.map_structure(tf.identity, inputs), training=False)
 
 
-def _first_difference(
+def _comparisons(
     old: OldModel,
     new: keras.Model,
     migration: Migration,
     inputs: Nest[Concrete],
     tolerance: float,
-) -> str:
-    """Names the first old layer whose result no call of the new layer in its place reproduces."""
-    found: dict[str, list[Nest[Concrete]]] = {}
+) -> Iterator[Comparison[str]]:
+    """Yields each call of an old layer, against the closest call of the new layers in its place."""
+    found: dict[str, list[list[Concrete]]] = {}
     with recording.calls(new) as calls:
         isolation.run(new, inputs)
     for call in calls:
-        found.setdefault(call.layer.name, []).append(call.outputs)
+        found.setdefault(call.layer.name, []).append(tf.nest.flatten(call.outputs))
     results: list[tuple[OldLayer, Nest[Concrete]]] = []
 
     def watch(
         layer: OldLayer, call: Callable[..., Nest[Concrete]], *positional: Any, **named: Any
     ) -> Nest[Concrete]:
-        results.append((layer, outputs := call(*positional, **named)))
+        outputs = call(*positional, **named)
+        results.append((layer, outputs))
         return outputs
 
     with contextlib.ExitStack() as stack:
@@ -155,17 +129,9 @@ def _first_difference(
             stack.enter_context(patched(layer, "call", watcher))
         _run(old, inputs)
     for layer, outputs in results:
-        candidates = [y for name in migration.ends[id(layer)] for y in found.get(name, [])]
-        expected = tf.nest.flatten(outputs)
-        if candidates and not any(_agree(y, expected, tolerance) for y in candidates):
-            return unwrapped(layer).name
-    return old.name
-
-
-def _agree(found: Nest[Concrete], expected: list[Concrete], tolerance: float) -> bool:
-    """Compares as many results as `found` has.
-
-    An adapter that follows a recurrent layer gives only the first of that layer's results.
-    """
-    flat = tf.nest.flatten(found)
-    return comparing.deviation(flat, expected[: len(flat)], masks=True) <= tolerance
+        expected, name = tf.nest.flatten(outputs), unwrapped(layer).name
+        candidates = [y for end in migration.ends[id(layer)] for y in found.get(end, [])]
+        # An adapter that follows a recurrent layer gives only the first of that layer's results.
+        pairs = [Comparison(name, y, expected[: len(y)], tolerance) for y in candidates]
+        if pairs:
+            yield min(pairs, key=lambda c: comparing.deviation(c.found, c.expected, masks=True))

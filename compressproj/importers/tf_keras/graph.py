@@ -1,5 +1,6 @@
 """Rebuilds the graph of a tf_keras model from Keras 3 layers."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -10,13 +11,12 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.importers.tf_keras import adapters, calls, layers, operations, sharing
-from compressproj.importers.tf_keras.old import (
+from compressproj.compat import keras2, symbolic
+from compressproj.compat.keras2 import (
     OldLayer,
     OldModel,
     OldNode,
     OldTensor,
-    Refusal,
     all_layers,
     has_mask,
     is_a,
@@ -28,7 +28,11 @@ from compressproj.importers.tf_keras.old import (
     stock_name,
     unwrapped,
 )
-from compressproj.importers.tf_keras.tensors import Nest, Symbolic
+from compressproj.core import nests
+from compressproj.importers.tf_keras import calls, maker
+from compressproj.importers.tf_keras.layers import adapters, operations, sharing
+from compressproj.importers.tf_keras.layers.tensors import Nest, Symbolic
+from compressproj.importers.tf_keras.maker import Refusal
 
 
 class Migration:
@@ -43,9 +47,9 @@ class Migration:
         self.masked = any(map(_uses_masks, all_layers(old)))
         self.made: dict[int, tuple[OldLayer, Layer]] = {}
         self.ends: dict[int, list[str]] = {}
-        self._maker = layers.Maker(custom_objects, self.masked, self._layer)
+        self._maker = maker.Maker(custom_objects, self.masked, self._layer)
         self.notes: list[str] = []
-        self._top, self._sharing = old, sharing.graphs_that_share(old)
+        self._top, self._sharing = old, _graphs_that_share(old)
         self.model = self._layer(old)
         if not is_graph(old):
             with _refusing(old):
@@ -71,7 +75,7 @@ class Migration:
         return self.made[id(old)][1]
 
     def _graph(self, old: OldModel) -> keras.Model:
-        taken = {layers.valid_name(unwrapped(layer).name) for layer in old.layers}
+        taken = {maker.valid_name(unwrapped(layer).name) for layer in old.layers}
         tensors = {id(x): _input(old, x) for x in old.inputs}
 
         def renewed(nest: Any) -> Any:
@@ -83,14 +87,14 @@ class Migration:
                 losses.append(renewed(node.call_args[0]))
             elif not is_a(node.layer, "AddMetric"):
                 layer = unwrapped(node.layer)
-                name = functools.partial(_unused, taken, layers.valid_name(layer.name))
-                own = name("again") if id(layer) in called else layers.valid_name(layer.name)
+                name = functools.partial(_unused, taken, maker.valid_name(layer.name))
+                own = name("again") if id(layer) in called else maker.valid_name(layer.name)
                 called.add(id(layer))
                 with _refusing(layer):
                     outputs = keras.tree.flatten(self._call(old, node, renewed, name, own))
                     tensors |= zip(map(id, tf.nest.flatten(node.outputs)), outputs, strict=True)
                 self.ends.setdefault(id(node.layer), []).append(_maker_of(outputs[0]).name)
-        if old._callable_losses or any(is_a(layer, "AddMetric") for layer in old.layers):
+        if keras2.has_loss_functions(old) or any(is_a(layer, "AddMetric") for layer in old.layers):
             self.notes.append(
                 f"{old.name!r} was given a metric by add_metric or a function by add_loss, which a "
                 "graph of Keras 3 cannot hold; the result lacks those."
@@ -99,12 +103,12 @@ class Migration:
         if losses:
             adding = adapters.AddLoss(name=_unused(taken, _maker_of(outputs[0]).name, "with_loss"))
             outputs[0] = adding([outputs[0], *losses])
-        title, shares = layers.valid_name(old.name), id(old) in self._sharing
+        title, shares = maker.valid_name(old.name), id(old) in self._sharing
         if is_a(old, "Sequential") and not shares and (chain := _chain(outputs)):
             return keras.Sequential(chain, name=title)
-        outputs = tf.nest.pack_sequence_as(old._nested_outputs, outputs)
+        outputs = tf.nest.pack_sequence_as(old.output, outputs)
         cls = sharing.Functional if shares else keras.Model
-        return cls(renewed(old._nested_inputs), outputs, name=title)
+        return cls(renewed(old.input), outputs, name=title)
 
     def _call(
         self, model: OldModel, node: OldNode, renewed: calls.Renew, name: calls.Name, own: str
@@ -116,7 +120,7 @@ class Migration:
         if is_graph(old) or self.is_custom(old):
             new = self._layer(node.layer)
             # A subclass of Keras' recurrent layer takes its state and mask as its base does.
-            usual = is_a(old, "RNN") and not old.stateful and not old._num_constants
+            usual = is_a(old, "RNN") and not old.stateful and not keras2.takes_constants(old)
             if not (usual and isinstance(new, keras.layers.RNN)):
                 positional, named = renewed((node.call_args, node.call_kwargs))
                 return new(*positional, **named)
@@ -138,7 +142,28 @@ def _refusing(old: OldLayer) -> Iterator[None]:
     except Refusal:
         raise
     except Exception as error:
-        raise layers.refusal(old, error) from error
+        raise maker.refusal(old, error) from error
+
+
+def _graphs_that_share(model: OldModel) -> set[int]:
+    """Returns the `id` of each graph that shares a layer with another.
+
+    If there is any such graph, the `id` of `model` is among them too.
+    """
+    parts = {id(g): set(map(id, _parts(g))) for g in all_layers(model) if is_graph(g)}
+    users = collections.Counter(part for own in parts.values() for part in own)
+    sharing = {graph for graph, own in parts.items() if any(users[part] > 1 for part in own)}
+    return sharing | {id(model)} if sharing else sharing
+
+
+def _parts(graph: OldModel) -> Iterator[OldLayer]:
+    """Yields the layers that `graph` calls and those inside them, but enters no nested graph."""
+    pending = [node.layer for node in nodes(graph)]
+    while pending:
+        layer = pending.pop()
+        yield layer
+        if not is_graph(layer):
+            pending += keras2.sublayers(layer)
 
 
 def _uses_masks(layer: OldLayer) -> bool:
@@ -155,26 +180,19 @@ def _uses_masks(layer: OldLayer) -> bool:
 def input_specs(model: OldModel) -> Nest[tf.TypeSpec]:
     """Returns the inputs that a graph declares, or those of a subclassed model's first call."""
     if is_graph(model):
-        return tf.nest.map_structure(functools.partial(_spec, model), model._nested_inputs)
+        return tf.nest.map_structure(functools.partial(keras2.input_spec, model), model.input)
     if (specs := model.save_spec(dynamic_batch=not model.stateful)) is None:
         raise Refusal(f"Cannot convert {model.name!r}, which was never called; call it once first.")
     return specs[0][0]
 
 
-def _spec(model: OldModel, x: OldTensor) -> tf.TypeSpec:
-    if getattr(model, "_has_explicit_input_shape", True) or model.stateful:
-        return x.type_spec
-    # A Sequential without an Input remembers the size of its first batch, but takes any.
-    return x.type_spec._unbatch()._batch(None)
-
-
 def _input(model: OldModel, x: OldTensor) -> Symbolic:
-    source = x._keras_history.layer
+    source = x.node.layer
     if x.shape.rank is None:
         raise Refusal(f"Cannot convert the input {source.name!r} of unknown rank; give it a shape.")
-    spec = operations.spec_of(_spec(model, x))
+    spec = operations.spec_of(keras2.input_spec(model, x))
     spec |= {"optional": True} if getattr(source, "optional", False) else {}
-    return keras.Input(batch_shape=spec.pop("shape"), name=layers.valid_name(source.name), **spec)
+    return keras.Input(batch_shape=spec.pop("shape"), name=maker.valid_name(source.name), **spec)
 
 
 def _symbolic(spec: tf.TypeSpec) -> Symbolic:
@@ -189,7 +207,7 @@ def _unused(taken: set[str], owner: str, role: str) -> str:
 
 
 def _maker_of(x: Symbolic) -> Layer:
-    return x._keras_history.operation
+    return symbolic.origin(x).operation
 
 
 def _chain(outputs: list[Symbolic]) -> list[Layer] | None:
@@ -199,10 +217,9 @@ def _chain(outputs: list[Symbolic]) -> list[Layer] | None:
     """
     chain: list[Layer] = []
     while len(outputs) == 1 and all(_maker_of(outputs[0]) is not layer for layer in chain):
-        layer, index, _ = outputs[0]._keras_history
+        layer, (positional, named), _ = symbolic.origin(outputs[0])
         chain.insert(0, layer)
-        node = layer._inbound_nodes[index]
-        if node.is_input:
+        if isinstance(layer, keras.layers.InputLayer):
             return chain
-        outputs = [] if node.arguments.kwargs else node.input_tensors
+        outputs = [] if named else nests.leaves(positional, keras.KerasTensor)
     return None

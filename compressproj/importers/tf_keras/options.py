@@ -12,14 +12,15 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.importers.tf_keras import functions
-from compressproj.importers.tf_keras.old import (
+from compressproj.compat import keras2
+from compressproj.compat.keras2 import (
     OldLayer,
     all_layers,
     is_a,
     is_stock,
-    patched,
 )
+from compressproj.compat.tracking import patched
+from compressproj.importers.tf_keras.layers import functions
 
 LayerConfig = dict[str, Any]
 _Change = Callable[[OldLayer, LayerConfig], object]  # A change edits the config in place.
@@ -62,14 +63,13 @@ class Options:
             config["activity_regularizer"] = None  # Most layers leave this out of their config.
         for key in list(config):
             kind, label = key.rpartition("_")[2], f"{old.name}_{key}"
-            held = getattr(old, key, getattr(old, f"_{key}", None))
+            held = keras2.argument(old, key)
             if kind == "activation" and held is not None:
                 is_layer = is_a(held, "Layer")
                 config[key] = _built(held, convert) if is_layer else self.function(held, label)
             elif kind in ("regularizer", "constraint") and held is not None:
-                config[key] = self._same(held, getattr(keras, f"{kind}s")) or self.function(
-                    held, label
-                )
+                module = keras.regularizers if kind == "regularizer" else keras.constraints
+                config[key] = self._same(held, module) or self.function(held, label)
             elif kind == "initializer":
                 # The weights are copied later, so zeros can replace an initializer that Keras 3
                 # lacks, or a whole pretrained matrix, which every file would hold a second time.
@@ -127,7 +127,7 @@ def _built(activation: OldLayer, convert: Callable[[OldLayer], Layer]) -> Layer:
     """Converts a layer that serves as an activation, and builds it, which Keras 3 would not do."""
     new = convert(activation)
     if activation.weights and not new.built:
-        new.build(tuple(activation._build_input_shape))
+        new.build(tuple(activation.get_build_config()["input_shape"]))
     return new
 
 
@@ -143,7 +143,7 @@ def _recurrent(old: OldLayer, config: LayerConfig) -> None:
     config.pop("enable_caching_device", None)
     if config.pop("num_constants", None):
         raise Lacking("the recurrent layers of Keras 3 take no constants")
-    if getattr(old.cell, "reverse_state_order", False):
+    if is_a(old.cell, "StackedRNNCells") and old.cell.reverse_state_order:
         raise Lacking("Keras 3 has no reverse_state_order")
     if is_a(old, "ConvLSTM"):
         for key in ("unroll", "zero_output_for_mask"):
@@ -172,7 +172,7 @@ def _batch_normalization(old: OldLayer, config: LayerConfig) -> None:
 
 def _vocabulary(old: OldLayer, config: LayerConfig) -> None:
     """Puts the words into the config, whether they were adapted, set, or read from a file."""
-    lookup: OldLayer = getattr(old, "_lookup_layer", old)
+    lookup = keras2.lookup_of(old)
     config.pop("vocabulary_size", None)
     config.pop("has_input_vocabulary", None)
     if is_a(old, "StringLookup"):
@@ -185,7 +185,8 @@ def _vocabulary(old: OldLayer, config: LayerConfig) -> None:
 
 def _normalization(old: OldLayer, config: LayerConfig) -> None:
     if old.input_mean is not None:  # Keras 3 wants the mean and the variance in one shape.
-        shape = [old.mean.shape[axis] for axis in old._keep_axis]
+        axes = sorted(axis % old.mean.shape.rank for axis in old.axis)
+        shape = [old.mean.shape[axis] for axis in axes]
         for key in ("mean", "variance"):
             config[key] = getattr(old, key).numpy().reshape(shape).tolist()
 

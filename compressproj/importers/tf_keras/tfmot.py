@@ -6,40 +6,17 @@ process.
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
-import numpy as np
-import tensorflow as tf
 
-from compressproj.converting import compressing
-from compressproj.core.shapes import Shape
-from compressproj.core.theta import Theta
-from compressproj.importers.tf_keras import comparison, graph, weights
-from compressproj.importers.tf_keras.old import (
-    OldLayer,
-    OldModel,
-    all_layers,
-    is_a,
-    is_legacy,
-    is_wrapper,
-)
-from compressproj.layers import counterparts
-from compressproj.models import isolation, tree
-from compressproj.pruning import masks
-from compressproj.pruning.grid import Grid
-from compressproj.pruning.scores import Magnitude
-from compressproj.structures import Dense, Pruned, Structure
-from compressproj.structures.block_sparse import blocks_of, sparsity_of
-
-_STRIPPED = 0.02  # A matrix with a larger share of zeros was pruned.
+import compressproj.importers.tf_keras.layers  # noqa: F401 (This registers them with Keras.)
+from compressproj.compat.keras2 import OldModel, is_a
+from compressproj.models import isolation
 
 
-class _Target(NamedTuple):
-    """What a matrix becomes: a structure, and the entries of `theta` that tell how it is pruned."""
-
-    structure: Structure
-    state: Theta
+def is_legacy(model: object) -> bool:  # TO GO
+    return is_a(model, "Layer")
 
 
 def from_tfmot(
@@ -78,7 +55,10 @@ def from_tfmot(
         >>> cp.from_tfmot(stripped).get_layer("hidden").structure
         Pruned(0.75)
     """
-    if not is_legacy(model):
+    # The converter is loaded here, so that no change in Keras that breaks it breaks anything else.
+    from compressproj.importers.tf_keras import comparison, graph, pruning
+
+    if not is_a(model, "Layer"):
         raise ValueError(f"from_tfmot needs a tf_keras model, got {type(model)}; use cp.compress.")
     if not is_a(model, "Model"):
         raise ValueError(
@@ -89,103 +69,9 @@ def from_tfmot(
     # mask that ends at a layer, where it ended in tf_keras too.
     with isolation.preserved(), warnings.catch_warnings(action="ignore"):
         migration = graph.Migration(model, custom_objects or {})
-        targets, unmasked = _take_weights(model, migration)
-        small, left = _compressed(migration.model, _own_recurrent_layers(migration) | targets)
+        small = pruning.pruned_model(model, migration)
     if check:
         comparison.check(model, small, migration, sample)
-    if lost := unmasked + left:
-        migration.notes.append(f"These keep their zeros, but no mask: {', '.join(lost)}.")
     for note in migration.notes:
         warnings.warn(note, stacklevel=2)
     return small
-
-
-def _take_weights(
-    model: OldModel, migration: graph.Migration
-) -> tuple[dict[str, _Target], list[str]]:
-    """Copies the weights into the new model.
-
-    It returns the target of each pruned matrix, and the paths of any pruned weights that are not
-    matrices.
-    """
-    pairs = weights.paired(migration)
-    wrappers = [layer for layer in all_layers(model) if is_wrapper(layer)]
-    pruned = {id(w): (mask, each) for each in wrappers for w, mask, _ in each.pruning_vars}
-    if wrappers:
-        candidates = {id(p.new): p for p in pairs if id(p.old) in pruned}
-    else:  # Other weights, such as the slopes of a PReLU, have zeros that must be free to change.
-        names = ("kernel", "embeddings")
-        candidates = {id(p.new): p for p in pairs if p.custom or p.new.name.endswith(names)}
-
-    # Each mask is assigned to its variable first, so that reading the matrix arranges it alike.
-    for old, new, _ in candidates.values():
-        new.assign(pruned[id(old)][0].numpy() if wrappers else old.numpy() != 0)
-    targets: dict[str, _Target] = {}
-    for name, matrix in _matrices(migration.model).items():
-        if pair := candidates.pop(id(matrix.source), None):
-            flags = matrix.dense() != 0
-            if wrappers or 0 < flags.mean() < 1 - _STRIPPED:
-                wrapper = pruned[id(pair.old)][1] if wrappers else None
-                targets[name] = _pruned(flags, matrix.shape, wrapper)
-    for old, new, _ in pairs:
-        new.assign(old.numpy() * pruned[id(old)][0].numpy() if id(old) in pruned else old.numpy())
-    weights.finish(migration)
-    return targets, [pair.new.path for pair in candidates.values() if wrappers]
-
-
-def _own_recurrent_layers(migration: graph.Migration) -> dict[str, _Target]:
-    """Returns a dense target for each recurrent layer that must become one of ours.
-
-    Once saved, a recurrent layer of Keras 3 hands no mask on, and `SimpleRNN` has lost its activity
-    regularizer. Our layers keep both.
-    """
-    return {
-        f"{path}/kernel": _Target(Dense(), {})
-        for path, layer in tree.walk(migration.model)
-        if isinstance(layer, keras.layers.RNN)
-        and ((migration.masked and layer.return_sequences) or layer.activity_regularizer)
-        and counterparts.find(layer)
-    }
-
-
-def _compressed(dense: keras.Model, targets: dict[str, _Target]) -> tuple[keras.Model, list[str]]:
-    """Returns a copy with exactly the targets' masks, and the matrices that had to stay dense."""
-    structures = {name: structure for name, (structure, _) in targets.items()}
-    # The weights and masks that `compress` fits are replaced below.
-    small = compressing.compress(dense, structures, check=False)
-    states, originals = (
-        {name: dict(state) for name, (_, state) in targets.items() if state},
-        _matrices(dense),
-    )
-    for path, layer in tree.walk(small):
-        for name, matrix in tree.structured_matrices(layer).items():
-            if (key := f"{path}/{name}") in states:
-                for entry, value in (states.pop(key) | {"w": originals[key].dense()}).items():
-                    matrix.theta[entry].assign(value)
-    return small, list(states)
-
-
-def _matrices(model: keras.Model) -> dict[str, tree.Held]:
-    layers = tree.walk(model)
-    return {f"{path}/{n}": m for path, layer in layers for n, m in tree.matrices(layer).items()}
-
-
-def _pruned(flags: np.ndarray, shape: Shape, wrapper: "OldLayer | None") -> _Target:
-    """Returns the target that keeps the weights in `flags`. A stripped model has no `wrapper`."""
-
-    def blocks(block: tuple[int, int]) -> tf.Tensor | None:
-        grid = Grid(shape.inputs, shape.groups, shape.units, block)
-        pooled = blocks_of(flags, grid)
-        return pooled if np.array_equal(grid.weights(pooled), flags) else None
-
-    # tfmot's blocks may straddle a gate. In that case, and in a stripped model, the largest blocks
-    # that fit the mask are taken.
-    tried = [tuple(wrapper.block_size)] if wrapper else []
-    tried += [(h, w) for w in (16, 8, 4, 2, 1) for h in (16, 8, 4, 2, 1)]
-    block, kept = next((b, found) for b in tried if (found := blocks(b)) is not None)
-    state = {"mask": masks.pack(kept)}
-    if not wrapper or getattr(wrapper, "sparsity_m_by_n", None):
-        return _Target(Pruned(sparsity_of(int(np.sum(kept)), int(np.size(kept))), block), state)
-    score = Magnitude(pooling="max" if wrapper.block_pooling_type == "MAX" else "mean")
-    structure = Pruned(wrapper.pruning_schedule, block, score=score)
-    return _Target(structure, state | {"step": np.int32(max(int(wrapper.pruning_step), 0))})

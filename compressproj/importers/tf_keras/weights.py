@@ -6,9 +6,7 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.importers.tf_keras import layers
-from compressproj.importers.tf_keras.graph import Migration
-from compressproj.importers.tf_keras.old import (
+from compressproj.compat.keras2 import (
     OldLayer,
     all_layers,
     is_a,
@@ -16,8 +14,9 @@ from compressproj.importers.tf_keras.old import (
     is_wrapper,
     unwrapped,
 )
-from compressproj.importers.tf_keras.tensors import Nest
-from compressproj.models import tree
+from compressproj.importers.tf_keras import maker
+from compressproj.importers.tf_keras.graph import Migration
+from compressproj.models import isolation, tree
 
 # These layers have what they have learnt in their configs.
 _WITHOUT_WEIGHTS = ("IndexLookup", "TextVectorization", "Discretization")
@@ -51,7 +50,7 @@ def finish(migration: Migration) -> None:
     for old, new in migration.made.values():
         if isinstance(new, keras.layers.Normalization):
             new.finalize_state()
-        for state, variable in zip(states(old), keras.tree.flatten(_new_states(new)), strict=False):
+        for state, variable in zip(states(old), isolation.carried(new), strict=False):
             variable.assign(tf.cast(state, variable.dtype))
 
 
@@ -59,10 +58,6 @@ def states(old: OldLayer) -> list[tf.Variable]:
     if is_a(old, "Bidirectional"):
         return states(old.forward_layer) + states(old.backward_layer)
     return tf.nest.flatten(old.states) if is_a(old, "RNN") and old.stateful else []
-
-
-def _new_states(new: Layer) -> Nest[keras.Variable]:
-    return getattr(new, "states", None) or []
 
 
 def _freeze_like(old: OldLayer, new: Layer) -> None:
@@ -90,5 +85,5 @@ def _of_layer(old: OldLayer, new: Layer) -> list[tuple[tf.Variable, keras.Variab
     shapes = [[tuple(weight.shape) for weight in weights] for weights in (given, taken)]
     if shapes[0] != shapes[1]:
         cause = f"its weights have the shapes {shapes[0]}, but in Keras 3 {shapes[1]}"
-        raise layers.refusal(old, ValueError(cause))
+        raise maker.refusal(old, ValueError(cause))
     return [*pairs, *zip(given, taken, strict=True)]

@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj.importers.tf_keras import literals, operations
+from compressproj.importers.tf_keras.layers import literals, operations
 from tests.helpers import assert_close, normal, python
 
 needs_tfmot = pytest.mark.skipif(

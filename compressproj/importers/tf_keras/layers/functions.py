@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from compressproj.importers.tf_keras import literals, symbols
+from compressproj.importers.tf_keras.layers import literals, symbols
 
 # Keras takes an activation as its name, as its config, or as a function or a layer.
 Activation = str | dict[str, Any] | Callable[[tf.Tensor], tf.Tensor] | None

@@ -1,44 +1,18 @@
 """Lets a model be loaded that shares a layer with a model inside it. Keras 3 only runs those."""
 
-import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
-from keras.src.models import functional
 
-from compressproj.importers.tf_keras.functions import register
-from compressproj.importers.tf_keras.old import (
-    OldLayer,
-    OldModel,
-    all_layers,
-    is_graph,
-    nodes,
-)
-
-
-def graphs_that_share(model: OldModel) -> set[int]:
-    """Returns the `id` of each graph that shares a layer with another.
-
-    If there is any such graph, the `id` of `model` is among them too.
-    """
-    parts = {id(g): set(map(id, _parts(g))) for g in all_layers(model) if is_graph(g)}
-    users = collections.Counter(part for own in parts.values() for part in own)
-    sharing = {graph for graph, own in parts.items() if any(users[part] > 1 for part in own)}
-    return sharing | {id(model)} if sharing else sharing
-
-
-def _parts(graph: OldModel) -> Iterator[OldLayer]:
-    """Yields the layers that `graph` calls and those inside them, but enters no nested graph."""
-    pending = [node.layer for node in nodes(graph)]
-    while pending:
-        yield (layer := pending.pop())
-        if not is_graph(layer):
-            pending += layer._flatten_layers(recursive=False, include_self=False)
+from compressproj.compat import symbolic
+from compressproj.importers.tf_keras.layers.functions import register
 
 
 @register
-class Functional(functional.Functional):
+class Functional(keras.Model):
+    """A functional model. Keras gives it that base class once it is made from tensors."""
+
     def get_config(self) -> dict[str, Any]:
         """Describes the model twice, so that each shared layer is marked as such.
 
@@ -61,7 +35,7 @@ class Functional(functional.Functional):
             for described in config["layers"]
             if "shared_object_id" in described and described["inbound_nodes"]
         }
-        earlier = {name: len(layer._inbound_nodes) for name, layer in shared.items()}
+        earlier = {name: symbolic.call_count(layer) for name, layer in shared.items()}
         layers = [
             described | {"inbound_nodes": _shifted(described["inbound_nodes"], earlier)}
             for described in config["layers"]

@@ -5,8 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from compressproj.importers.tf_keras.functions import register
-from compressproj.importers.tf_keras.tensors import Mask, Nest, Sizes, Symbolic, Tensor
+from compressproj.compat import symbolic
+from compressproj.importers.tf_keras.layers.functions import register
+from compressproj.importers.tf_keras.layers.tensors import Mask, Nest, Sizes, Symbolic, Tensor
 
 
 class _Adapter(keras.layers.Layer):
@@ -72,7 +73,7 @@ class Pad(_Adapter):
     def call(self, inputs: tf.RaggedTensor) -> tf.Tensor:
         dense = inputs.to_tensor()
         if self.masked:
-            dense._keras_mask = tf.sequence_mask(inputs.row_lengths(), tf.shape(dense)[1])
+            symbolic.with_mask(dense, tf.sequence_mask(inputs.row_lengths(), tf.shape(dense)[1]))
         return dense
 
     def get_config(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from compressproj.importers.tf_keras.tensors import Concrete
+from compressproj.importers.tf_keras.layers.tensors import Concrete
 
 
 class Placeholder(NamedTuple):
@@ -83,6 +83,5 @@ def _encoded_array(array: np.ndarray) -> list[str | list[int] | list[str]]:
 def _decoded_array(dtype: str, shape: list[int], content: Any) -> np.ndarray:
     if dtype == "string":
         return np.array([word.encode("latin-1") for word in content], object).reshape(shape)
-    return np.frombuffer(base64.b64decode(content), tf.as_dtype(dtype).as_numpy_dtype).reshape(
-        shape
-    )
+    flat = np.frombuffer(base64.b64decode(content), tf.as_dtype(dtype).as_numpy_dtype)
+    return flat.reshape(shape)

@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse
 import tensorflow as tf
 
-from compressproj.importers.tf_keras.functions import Activation, register
-from compressproj.importers.tf_keras.tensors import Sizes
+from compressproj.importers.tf_keras.layers.functions import Activation, register
+from compressproj.importers.tf_keras.layers.tensors import Sizes
 from compressproj.layers.options import WeightOptions
 
 _OPTIONS = ("filters", "kernel_size", "strides", "padding", "data_format", "implementation")
@@ -26,13 +26,9 @@ class LocallyConnected(keras.layers.Layer):
 
     def __init__(self, *, activation: Activation, use_bias: bool, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in _OPTIONS}
-        kernel, bias = (
-            [
-                kwargs.pop(f"{weight}_{k}", None)
-                for k in ("initializer", "regularizer", "constraint")
-            ]
-            for weight in ("kernel", "bias")
-        )
+        kinds = ("initializer", "regularizer", "constraint")
+        kernel = [kwargs.pop(f"kernel_{kind}", None) for kind in kinds]
+        bias = [kwargs.pop(f"bias_{kind}", None) for kind in kinds]
         super().__init__(**kwargs)
         for name, value in options.items():
             setattr(self, name, value)
@@ -41,7 +37,8 @@ class LocallyConnected(keras.layers.Layer):
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         first = self.data_format == "channels_first"
-        sizes, channels = (input_shape[2:], input_shape[1]) if first else _split(input_shape)
+        sizes = input_shape[2:] if first else input_shape[1:-1]
+        channels = input_shape[1] if first else input_shape[-1]
         reaches = list(map(self._reach, sizes, self.kernel_size, self.strides))
         places = tuple(len(reach) for reach in reaches)
         self._shape = (self.filters, *places) if first else (*places, self.filters)
@@ -95,7 +92,3 @@ class LocallyConnected(keras.layers.Layer):
         starts = np.arange(0, size - kernel + 1 if valid else size, stride)
         offsets = np.arange(size) - starts[:, None] + (0 if valid else kernel // 2)
         return (offsets >= 0) & (offsets < kernel)
-
-
-def _split(shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
-    return shape[1:-1], shape[-1]

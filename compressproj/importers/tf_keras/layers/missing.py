@@ -5,8 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from compressproj.importers.tf_keras.functions import register
-from compressproj.importers.tf_keras.tensors import Mask, Nest, Sizes, Symbolic, Tensor
+from compressproj.compat import symbolic
+from compressproj.importers.tf_keras.layers.functions import register
+from compressproj.importers.tf_keras.layers.tensors import Mask, Nest, Sizes, Symbolic, Tensor
 
 
 @register
@@ -31,13 +32,12 @@ class TimeDistributed(keras.layers.TimeDistributed):
         steps, mask = keras.ops.shape(tf.nest.flatten(inputs)[0])[:2], tf.nest.flatten(mask)[0]
         merged = tf.nest.map_structure(_merged, inputs)
         if mask is not None:
-            tf.nest.flatten(merged)[0]._keras_mask = _merged(mask)
+            symbolic.with_mask(tf.nest.flatten(merged)[0], _merged(mask))
 
         def split(y: tf.Tensor) -> tf.Tensor:
             output = tf.reshape(y, [*steps, *keras.ops.shape(y)[1:]])
-            if getattr(y, "_keras_mask", None) is not None:
-                output._keras_mask = split(y._keras_mask)
-            return output
+            own = symbolic.mask_of(y)
+            return output if own is None else symbolic.with_mask(output, split(own))
 
         return tf.nest.map_structure(split, self.layer(merged, training=training))
 

@@ -10,8 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from compressproj.importers.tf_keras.functions import register
-from compressproj.importers.tf_keras.tensors import Mask, Nest, Tensor
+from compressproj.compat import attention, symbolic
+from compressproj.importers.tf_keras.layers.functions import register
+from compressproj.importers.tf_keras.layers.tensors import Mask, Nest, Tensor
 
 
 class _Merge:
@@ -91,19 +92,15 @@ class Softmax(keras.layers.Softmax):
         return super().get_config() | {"robust_masking": self.robust_masking}
 
 
-class _Attention:
+class _Attention(attention.ScoreMasking):
     """Lets a query for which every key is masked attend to all keys alike."""
 
-    def _apply_scores(
-        self, scores: tf.Tensor, value: tf.Tensor, scores_mask: Mask = None, training: bool = False
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        if scores_mask is not None and len(scores_mask.shape) < len(scores.shape):
-            scores_mask = tf.expand_dims(scores_mask, -2)
-        return super()._apply_scores(_lowered(scores, scores_mask), value, None, training)  # type: ignore[misc]
+    def masked_scores(self, scores: tf.Tensor, mask: Mask) -> tf.Tensor:
+        return _lowered(scores, mask)
 
 
 @register
-class MultiHeadAttention(keras.layers.MultiHeadAttention):
+class MultiHeadAttention(attention.MultiHeadScoreMasking):
     """Lets a query for which every key is masked attend to all keys alike.
 
     The layer also leaves the masks on its inputs, for the other layers that read those inputs.
@@ -131,32 +128,21 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
     ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
         query, value = _without_mask(query), _without_mask(value)
         masks = {"query_mask": query_mask, "value_mask": value_mask, "key_mask": key_mask}
-        mask = self._compute_attention_mask(
+        mask = self.joint_mask(
             query, value, **masks, attention_mask=attention_mask, use_causal_mask=use_causal_mask
         )
-        # Keras uses `_masked_softmax` when it is asked for the scores.
         outputs = super().call(
             query,
             value,
             None if key is None else _without_mask(key),
             attention_mask=mask,
-            return_attention_scores=True,
+            return_attention_scores=True,  # Otherwise Keras would not use `masked_scores`.
             training=training,
         )
         return outputs if return_attention_scores else outputs[0]
 
-    def _masked_softmax(
-        self, attention_scores: tf.Tensor, attention_mask: Mask = None
-    ) -> tf.Tensor:
-        while attention_mask is not None and len(attention_mask.shape) < len(
-            attention_scores.shape
-        ):
-            attention_mask = tf.expand_dims(attention_mask, -2 * len(self._attention_axes) - 1)
-        scores = _lowered(attention_scores, attention_mask, self.softmax_robust_masking)
-        shares = super()._masked_softmax(scores)
-        if attention_mask is not None:
-            shares._keras_mask = attention_mask
-        return shares
+    def masked_scores(self, scores: tf.Tensor, mask: Mask) -> tf.Tensor:
+        return _lowered(scores, mask, self.softmax_robust_masking)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
@@ -194,4 +180,4 @@ def _lowered(scores: tf.Tensor, mask: Mask, robust: bool = False) -> tf.Tensor:
 
 
 def _without_mask(x: tf.Tensor) -> tf.Tensor:
-    return x if getattr(x, "_keras_mask", None) is None else tf.identity(x)
+    return x if symbolic.mask_of(x) is None else tf.identity(x)

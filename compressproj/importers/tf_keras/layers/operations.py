@@ -7,9 +7,16 @@ from typing import Any, Generic, Self, TypeVar
 import keras
 import tensorflow as tf
 
-from compressproj.importers.tf_keras import literals, symbols
-from compressproj.importers.tf_keras.functions import register
-from compressproj.importers.tf_keras.tensors import Concrete, Mask, Nest, Sizes, Symbolic, Tensor
+from compressproj.importers.tf_keras.layers import literals, symbols
+from compressproj.importers.tf_keras.layers.functions import register
+from compressproj.importers.tf_keras.layers.tensors import (
+    Concrete,
+    Mask,
+    Nest,
+    Sizes,
+    Symbolic,
+    Tensor,
+)
 
 Spec = dict[str, Any]  # A spec holds the arguments of a `KerasTensor`, as a config stores them.
 _Held = TypeVar("_Held")

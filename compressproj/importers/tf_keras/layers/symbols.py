@@ -4,12 +4,14 @@ They compute tensors from tensors. None reads or writes a file, prints, or chang
 their arguments are plain data, so a file cannot run code through them.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.util import tf_export
+
+from compressproj.compat import keras2
 
 _WHOLE_MODULES = {
     *("__operators__", "bitwise", "dtypes", "image", "linalg", "losses", "math", "math.special"),
@@ -60,24 +62,24 @@ def function_of(symbol: str) -> Callable[..., Any]:
 
 def symbol_of(function: object) -> str | None:
     """Returns the symbol for which `function_of` gives `function`, if there is one."""
-    symbol = _canonical(function) if inspect.isfunction(function) else None
+    symbol = keras2.symbol_name(function) if inspect.isfunction(function) else None
     return symbol if symbol and _allowed(symbol) else None
 
 
 def _allowed(symbol: str) -> Callable[..., Any] | None:
     module, _, name = symbol.removeprefix("compat.v1.").rpartition(".")
     if module == "member" and name in _MEMBERS.split():
-        return lambda x, *more, **named: (
-            member(*more, **named) if callable(member := getattr(x, name)) else member
-        )
+        return functools.partial(_member, name)
     if module == "RaggedTensor" and name in _CONSTRUCTORS.split():
         return getattr(tf.RaggedTensor, name)
     if module not in _WHOLE_MODULES and name not in _OF_OTHER_MODULES.get(module, "").split():
         return None
-    found = tf_export.get_symbol_from_name(symbol)
+    found = keras2.symbol_named(symbol)
     # Only a function's first name counts: `nn` also has second names for ops that read files.
-    return found if inspect.isfunction(found) and _canonical(found) == symbol else None
+    return found if inspect.isfunction(found) and keras2.symbol_name(found) == symbol else None
 
 
-def _canonical(function: Callable[..., Any]) -> str | None:
-    return tf_export.get_canonical_name_for_symbol(function, add_prefix_to_v1_names=True)
+def _member(name: str, x: object, /, *positional: Any, **named: Any) -> Any:
+    """Reads a property of `x`, or calls a method."""
+    member = getattr(x, name)
+    return member(*positional, **named) if callable(member) else member

@@ -8,16 +8,16 @@ from typing import Any
 import keras
 from keras.layers import Layer
 
-from compressproj.importers.tf_keras import locally_connected, masking, missing, operations, options
-from compressproj.importers.tf_keras.old import (
+from compressproj.compat.keras2 import (
     OldLayer,
-    Refusal,
     is_a,
     is_stock,
     is_wrapper,
     stock_name,
     unwrapped,
 )
+from compressproj.importers.tf_keras import options
+from compressproj.importers.tf_keras.layers import locally_connected, masking, missing, operations
 from compressproj.importers.tf_keras.options import LayerConfig
 from compressproj.layers import counterparts
 
@@ -43,6 +43,10 @@ _ADVICE = {
 }
 
 
+class Refusal(ValueError):
+    """A layer cannot be converted. The message names that layer."""
+
+
 class Maker:
     """Makes new layers. With `masked`, they treat masks as the layers of tf_keras do.
 
@@ -61,10 +65,9 @@ class Maker:
         Keras defines the keys of `custom_objects` as class names, so the name decides here.
         """
         name = type(old).__name__
-        nothing_new = stock_name(old) and self._custom.get(name) is getattr(
-            keras.layers, name, None
-        )
-        return name in self._custom and not nothing_new
+        if name not in self._custom:
+            return False
+        return not stock_name(old) or self._custom[name] is not getattr(keras.layers, name, None)
 
     def make(self, given: OldLayer, **more: Any) -> Layer:
         """Returns the new layer for `given`. A layer in tfmot's wrapper hands no mask on."""
@@ -101,7 +104,9 @@ class Maker:
             return masking.CLASSES[name]
         if name == "Conv3D" and old.groups > 1:
             return missing.GroupedConv3D
-        if name == "Conv2DTranspose" and (old._channels_first or max(old.dilation_rate) > 1):
+        if name == "Conv2DTranspose" and (
+            old.data_format == "channels_first" or max(old.dilation_rate) > 1
+        ):
             return missing.Conv2DTranspose
         if name == "MultiHeadAttention" and old.activity_regularizer is not None:
             return masking.MultiHeadAttention
@@ -112,7 +117,7 @@ class Maker:
 
     def _users(self, old: OldLayer, cls: type[Layer], common: LayerConfig) -> Layer:
         """Makes the new layer from the class that the user gave in `custom_objects`."""
-        if Layer not in getattr(cls, "__mro__", ()):
+        if not (inspect.isclass(cls) and issubclass(cls, Layer)):
             raise ValueError(f"custom_objects gives {cls!r}, which is no layer class of Keras 3")
         config = self._options.of(old, cls, self._convert)
         # Only their names tell that the two classes derive from counterparts, such as both `LSTM`s.
@@ -150,7 +155,7 @@ class Maker:
             return new
         if is_a(old, "SpectralNormalization"):
             return cls(self._convert(old.layer), old.power_iterations, **common)
-        if getattr(old.layer, "stateful", False):
+        if old.layer.stateful:
             raise ValueError("Keras 3 cannot distribute a stateful layer over time")
         return cls(self._convert(old.layer), **common)
 
