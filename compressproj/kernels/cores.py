@@ -1,4 +1,4 @@
-"""Counts the cores that this process may use. `build.py` runs it: the standard library only."""
+"""Counts the cores that this process may use. `setup.py` runs it: the standard library only."""
 
 import functools
 import math

@@ -91,10 +91,7 @@ def ops() -> ModuleType:
 
 @functools.cache
 def _open() -> Library:
-    remedy = (
-        "Install a C++17 compiler (g++ or clang++), then reinstall compressproj or run "
-        f"`python {_FOLDER / 'build.py'}`."
-    )
+    remedy = "Install a C++17 compiler (g++ or clang++), then reinstall compressproj."
     file = _find()
     if file is None:
         return Library(f"the kernel library is not built for these sources. {remedy}")

@@ -1,5 +1,4 @@
 # Each file tests/*_test.c or .cc is a program. It is given the folder of the stored model files.
-compressproj_objects(compressproj_engine FOLDERS engine EACH_INSTRUCTION_SET engine/engine.cc)
 add_library(compressproj_all STATIC ${runtime_objects} ${compressproj_engine_OBJECTS})
 set_target_properties(compressproj_all PROPERTIES LINKER_LANGUAGE CXX)
 target_include_directories(compressproj_all INTERFACE src include)
