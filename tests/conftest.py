@@ -1,6 +1,5 @@
 import importlib
 import os
-import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
@@ -15,26 +14,6 @@ from compressproj import kernels  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--sample", type=int, help="the most cases of each sweep; 0 for all")
-    parser.addoption("--sample-seed", default="0", help="the seed that chooses those cases")
-
-
-def pytest_collection_modifyitems(config, items):
-    """A sweep runs only when `-m` names it."""
-    sweeps, left_out = {}, []
-    for item in items:
-        if item.get_closest_marker("sweep"):
-            sweeps.setdefault(item.nodeid.partition("[")[0], []).append(item)
-    for name, cases in sweeps.items():
-        random.Random(f"{config.option.sample_seed} {name}").shuffle(cases)
-        taken = config.option.sample or len(cases)
-        left_out += cases[taken if "sweep" in config.option.markexpr else 0 :]
-    config.hook.pytest_deselected(items=left_out)
-    left_out = set(left_out)
-    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ TRACED = [
     *(f"compressproj/core/{name}" for name in ("limits", "shapes", "theta", "values")),
     *(f"compressproj/kernels/{name}" for name in ("loops", "losses", "operands", "products")),
     *(f"compressproj/training/{name}" for name in ("optimizers", "updates")),
-    "compressproj/models/internals",
+    "compressproj/compat/tracking",
     *(f"recurrent/{folder}/*" for folder in ("cells", "drivers", "layers")),
 ]
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import runpy
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from experiments.study import models
 from tests import tutorials
 from tests.experiments import runs
-from tests.helpers import ROOT, examples, python
+from tests.helpers import ROOT, examples
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -19,12 +20,12 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
     "page", [p for p in PAGES if examples(p) and p.stem != "lingvo"], ids=lambda page: page.stem
 )
 @pytest.mark.slow
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, monkeypatch):
     if page.stem == "tfmot" and not importlib.util.find_spec("tensorflow_model_optimization"):
         pytest.skip("it needs the extra 'tfmot'")
     (tmp_path / "example.py").write_text(examples(page), "utf-8")
-    result = python("example.py", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr[-3000:]
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path("example.py", run_name="__main__")
 
 
 @pytest.mark.slow

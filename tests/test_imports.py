@@ -8,6 +8,7 @@ import pytest
 from tests.helpers import ROOT
 
 ORDER = [
+    "compressproj.program",
     "compressproj.core",
     "compressproj.compat",
     "compressproj.kernels",
@@ -19,7 +20,6 @@ ORDER = [
     "compressproj.training",
     "compressproj.converting",
     "compressproj.importers",
-    "compressproj.program",
     "compressproj.export",
     "compressproj.reporting",
     "compressproj.searching",
