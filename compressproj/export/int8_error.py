@@ -74,8 +74,8 @@ def error(
 ) -> float:
     """The largest error among the outputs, as a share. `docs/int8.md` defines it.
 
-    Without `centred` it is a share of the outputs' size. That is for inputs that are made up, whose
-    outputs may hardly vary.
+    Without `centred`, the error is a share of the outputs' size. That suits made-up inputs, for
+    which the outputs may hardly vary.
     """
     outputs: dict[int, _Output] = collections.defaultdict(_Output)
     for quietness, inputs in pieces:
@@ -142,7 +142,7 @@ def _windows(sample: Batches, longest: int, sequences: Sequence[bool]) -> Iterat
 
 
 def _drawn(parts: Iterable[Arrays]) -> list[Arrays]:
-    """Each example gets a random key, and those with the largest keys are kept."""
+    """A seeded draw of examples: each gets a random key, and the largest keys are kept."""
     rng, seen, most = np.random.default_rng(0), 0, 0
     kept: list[tuple[float, int, Arrays]] = []
     for arrays in parts:
@@ -157,7 +157,7 @@ def _drawn(parts: Iterable[Arrays]) -> list[Arrays]:
 
 
 def _quietness(examples: Sequence[Arrays]) -> list[int]:
-    """Each example's class, by its quietest input. Silence has nothing to lose, and is in 0."""
+    """Each example's class, by its quietest input. Silence has nothing to lose, so gets 0."""
     levels = np.array([list(map(_level, example)) for example in examples], np.float64)
     usual = np.sqrt(np.mean(levels**2, 0))
     ratios = np.divide(usual, levels, out=np.ones_like(levels), where=levels > 0).max(1)

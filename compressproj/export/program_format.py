@@ -33,13 +33,11 @@ class ProgramFormat(Format):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         signatures.accept_any_length(request.frozen)
-        *hopeful, last = self._specs_to_try()
-        for specs in hopeful:
+        for specs in self._specs_of_any_length():
             with contextlib.suppress(ValueError):
                 self._lower(specs)
-                break
-        else:
-            self._lower(last)
+                return
+        self._lower(request.specs)
 
     @abc.abstractmethod
     def content(self, program: Program) -> bytes:
@@ -107,11 +105,11 @@ class ProgramFormat(Format):
                 raise self.refusal(node.path if node else model.name, comparing.describe(off))
         return content
 
-    def _specs_to_try(self) -> Iterator[Nest]:
-        """The declared specs, with fewer and fewer of their sequences freed to have any length.
+    def _specs_of_any_length(self) -> Iterator[Nest]:
+        """The declared specs with the lengths of their sequences left free, where that is a change.
 
-        First all are free, then all but those of one step, such as a speaker's id, and last none.
-        An input of two axes is a sequence if it holds ids or flags.
+        First all are free, and then all but those of one step, such as a speaker's id. An input
+        of two axes is a sequence if it holds ids or flags.
         """
         specs = self.request.specs
         flat = keras.tree.flatten(specs)
@@ -129,7 +127,6 @@ class ProgramFormat(Format):
             if freed not in seen:
                 seen.append(freed)
                 yield keras.tree.pack_sequence_as(specs, freed)
-        yield specs
 
     def _lower(self, specs: Nest) -> None:
         self.graph, self._builder = self.traced(specs), Builder()

@@ -73,6 +73,10 @@ class Tensor:
     def rank(self) -> int:
         return 1 + self.timed + len(self.features)
 
+    def feature_axis(self, axis: int) -> int:
+        """The place in `features` of one of Keras' positive axes. It is negative for the steps."""
+        return axis - 2 if self.timed else axis - 1
+
     def changed(self, operation: Operation, features: Sequence[int], *others: "Tensor") -> "Tensor":
         """The result of an operation that makes one row of `features` from each row."""
         sequence = any(tensor.value.sequence for tensor in (self, *others))
@@ -137,6 +141,7 @@ class Tensor:
         return self if self.features else self.as_row()
 
     def map(self, name: str, a: float = 0.0, b: float = 0.0) -> "Tensor":
+        """The program's function `name` of each number. `a` and `b` are its parameters."""
         return self.changed(op.Unary(Function(name, float(a), float(b))), self.features)
 
     def __add__(self, other: Operand) -> "Tensor":
@@ -174,7 +179,8 @@ def combine(function: str, left: Operand, right: Operand) -> Tensor:
     tensor, other = (left, right) if isinstance(left, Tensor) else (right, left)
     assert isinstance(tensor, Tensor)
     if not isinstance(other, Tensor) and np.size(other) == 1 and np.ndim(other) <= tensor.rank:
-        number, sign = float(np.asarray(other).item()), 1 if tensor is left else -1
+        number = float(np.asarray(other).item())
+        sign = 1 if tensor is left else -1
         affine = {
             "add": (1, number),
             "subtract": (sign, -sign * number),
@@ -183,7 +189,7 @@ def combine(function: str, left: Operand, right: Operand) -> Tensor:
         if function in affine:
             return tensor.map("affine", *affine[function])
     sides = [_as_tensor(side, tensor) for side in (left, right)]
-    timed = [side for side in sides if side.timed]
+    timed = any(side.timed for side in sides)
     if timed:
         sides = [_by_step(side) for side in sides]
     features = np.broadcast_shapes(*(side.features for side in sides))
@@ -191,10 +197,8 @@ def combine(function: str, left: Operand, right: Operand) -> Tensor:
         side if side.value.width == 1 else side.gathered(np.broadcast_to(side.numbered(), features))
         for side in sides
     )
-    lengths = [side.steps for side in (first, second) if side.timed and side.steps != 1] or [1]
-    steps = next(filter(None, lengths), None) if timed else None
     result = first.changed(op.Binary(function), features, second)
-    return dataclasses.replace(result, timed=bool(timed), steps=steps)
+    return dataclasses.replace(result, timed=timed, steps=_common_steps(sides) if timed else None)
 
 
 def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
@@ -234,3 +238,9 @@ def _by_step(side: Tensor) -> Tensor:
     if not side.timed and side.features[0] == 1:
         return side.shaped(*side.features[1:])
     return side.as_sequence()
+
+
+def _common_steps(sides: Sequence[Tensor]) -> int | None:
+    """The fixed length of the result, if a side has one. A single step broadcasts."""
+    lengths = [side.steps for side in sides if side.timed and side.steps != 1]
+    return next(filter(None, lengths), None) if lengths else 1

@@ -21,8 +21,8 @@ def ranges(program: Program) -> dict[Value, Range]:
     constants = {each.results[0] for each in program.operations if isinstance(each, op.Constant)}
     for operation in program.operations:
         given = [found[value] for value in operation.inputs]
-        own = _range(operation, given, operation.inputs[-1] in constants if given else False)
-        found.update(dict.fromkeys(operation.results, own))
+        by_constant = not constants.isdisjoint(operation.inputs[-1:])
+        found.update(dict.fromkeys(operation.results, _range(operation, given, by_constant)))
         if isinstance(operation, op.Recurrent):  # An LSTM's c is a sum over time.
             found.update(dict.fromkeys(operation.results[2:], Range.OPEN))
     return found

@@ -14,7 +14,8 @@ _LARGEST = float(np.finfo(np.float32).max)  # An infinity less this is still one
 
 
 def positive_axes(x: Tensor, axes: Axes) -> list[int]:
-    listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    """The axes in order, counted from the batch, which must not be among them. None is all."""
+    listed = range(x.rank) if axes is None else np.ravel(axes).tolist()
     found = sorted(axis % x.rank for axis in listed)
     if 0 in found:
         raise Unsupported("it works across the batch")
@@ -27,14 +28,14 @@ def reduced(x: Tensor, form: str, axes: Axes, keepdims: bool = False) -> Tensor:
     if form == "argmax" and x.timed and 1 in axes:
         x = x.as_row()
     over_time = x.timed and 1 in axes
-    own = [axis - 1 - x.timed for axis in axes[over_time:]]
+    own = [x.feature_axis(axis) for axis in axes if x.feature_axis(axis) >= 0]
     kept = [1 if axis in own else size for axis, size in enumerate(x.features)]
     left = [size for axis, size in enumerate(x.features) if axis not in own]
     if own:
         x = _reduced_features(x, form, own, left)
     if over_time:
-        x = x.summarised(op.Pool(form))
-    return x.shaped(*[1] * over_time, *kept) if keepdims else x
+        x, kept = x.summarised(op.Pool(form)), [1, *kept]
+    return x.shaped(*kept) if keepdims else x
 
 
 def variance(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -91,7 +92,7 @@ def along(x: Tensor, axes: Axes, weight: np.ndarray) -> np.ndarray:
 
 def _on_runs(x: Tensor, axes: Axes, operation: Callable[[int], op.Operation]) -> Tensor | None:
     """Applies an operation to the axes of features as a whole. None if the axes include time."""
-    own = [axis - 1 - x.timed for axis in positive_axes(x, axes)]
+    own = [x.feature_axis(axis) for axis in positive_axes(x, axes)]
     if own[0] < 0:
         return None
     order = np.moveaxis(x.numbered(), own, range(-len(own), 0))

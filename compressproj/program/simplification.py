@@ -86,9 +86,10 @@ def _after_product(
 
 
 def _folded_table(lookup: op.Lookup, product: op.Multiply, only_reader: bool) -> op.Lookup | None:
-    """The new table must be no larger than what it replaces."""
+    """The table times the product's matrix, if that is no larger than what it replaces."""
     table, stages = lookup.table, product.stages
-    replaced = only_reader * table.bytes + sum(matrix.bytes for matrix in stages.matrices)
+    gone = [table, *stages.matrices] if only_reader else stages.matrices
+    replaced = sum(matrix.bytes for matrix in gone)
     fits = table.outputs == stages.inputs and product.function == LINEAR
     if not fits or 4 * table.inputs * stages.outputs > replaced:
         return None

@@ -1,4 +1,4 @@
-"""A recurrent layer as operations of a program, from which the runtime's file and ONNX are made."""
+"""The rule that lowers a recurrent layer to a program. Only an export imports this file."""
 
 import keras
 import numpy as np

@@ -61,7 +61,7 @@ def _relu(f: keras.Operation, x: Tensor) -> Tensor:
 def _glu(f: keras.Operation, x: Tensor) -> Tensor:
     (axis,) = reductions.positive_axes(x, f.axis)
     x = x.as_row() if axis == 1 else x
-    value, gate = map(x.gathered, np.split(x.numbered(), 2, axis - 1 - x.timed))
+    value, gate = map(x.gathered, np.split(x.numbered(), 2, x.feature_axis(axis)))
     return value * gate.map("sigmoid")
 
 

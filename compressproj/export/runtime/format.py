@@ -35,8 +35,9 @@ class Runtime(ProgramFormat):
         return [x.name for x in keras.tree.flatten(declared)]
 
     def content(self, program: Program) -> bytes:
-        own = program.outputs is self.program.outputs
-        outputs = self.graph.outputs if own else [0] * len(program.outputs)
+        # The search for a wrong node gives the program other outputs, which form a plain list.
+        has_own_outputs = program.outputs is self.program.outputs
+        outputs = self.graph.outputs if has_own_outputs else [0] * len(program.outputs)
         return file.content(program, _numbered(self.graph.inputs), _numbered(outputs))
 
     def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:

@@ -18,7 +18,7 @@ import compressproj as cp
 import recurrent as rc
 
 print(*sys.modules)
-cp.export(keras.Sequential([keras.Input((None, 2)), rc.GRU(2, "relu")]), "others.cprt")
+cp.export(keras.Sequential([keras.Input((None, 2)), rc.GRU(2)]), "others.cprt")
 
 nn.Gelu = gelu  # The rules have been loaded, and Keras itself needs the class.
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, "gelu", name="needs_it")])
