@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import inspect
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +14,6 @@ from keras.layers import Layer
 from compressproj.compat import patching
 from compressproj.core.nests import Nest
 
-MOVING_AVERAGE = "_model_variables_moving_average"  # It holds an optimizer's slots under use_ema.
 _KERAS_CLASSES = [
     cls
     for cls in (keras.Model, keras.Sequential, *vars(keras.layers).values())
@@ -66,32 +64,6 @@ def is_from_keras(cls: type[Layer], method: str) -> bool:
     return any(getattr(cls, method) is getattr(stock, method) for stock in _KERAS_CLASSES)
 
 
-def trained_variables(optimizer: keras.Optimizer) -> list[tf.Variable]:
-    """They are TensorFlow's variables, since an optimizer takes those as well as Keras' own."""
-    return [v.value if isinstance(v, keras.Variable) else v for v in optimizer._trainable_variables]
-
-
-def optimizer_slots(
-    optimizer: keras.Optimizer, variable: keras.Variable
-) -> dict[str, keras.Variable]:
-    """The slots of the shape of `variable`, by the attribute that lists them for all weights."""
-    trained = trained_variables(optimizer)
-    index = next((i for i, each in enumerate(trained) if each is variable.value), None)
-    own = {id(slot) for slot in optimizer.variables}
-    lists = {k: v for k, v in vars(optimizer).items() if isinstance(v, list) and k != "_variables"}
-    slots = {k: v[index] for k, v in lists.items() if index is not None and len(v) == len(trained)}
-    return {
-        k: slot for k, slot in slots.items() if id(slot) in own and slot.shape == variable.shape
-    }
-
-
-def config_without_rate(optimizer: keras.Optimizer) -> dict[str, Any]:
-    """A function or a schedule that gives the learning rate need not have a config."""
-    plain = object.__new__(type(optimizer))
-    vars(plain).update(vars(optimizer), _learning_rate=1.0)
-    return plain.get_config() | {"learning_rate": 1.0}
-
-
 def running_callbacks(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
     """The list that is calling `callback` just now. Keras gives a callback no other way to it."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
@@ -103,15 +75,6 @@ def running_callbacks(callback: keras.callbacks.Callback) -> keras.callbacks.Cal
 
 def seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
     return list(layer._seed_generators)
-
-
-def tensorflow_resources(model: Layer) -> list[tf.__internal__.tracking.Trackable]:  # TO GO
-    """The lookup tables, modules and plain variables that the layers keep beside Keras' own."""
-    kinds = (tf.saved_model.experimental.TrackableResource, tf.Variable, tf.Module)
-    held = [value for layer in all_layers(model) for value in vars(layer).values()]
-    containers = [unwrapped(value) for value in held if isinstance(value, list | tuple | dict)]
-    held += [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
-    return [value for value in held if isinstance(value, kinds)]
 
 
 def is_unknown_name(error: BaseException) -> bool:
@@ -160,12 +123,6 @@ def as_built_for_any_length(layers: Sequence[Layer]) -> Iterator[None]:
         for model in functional_models(layers):
             stack.enter_context(overriding(model, "_assert_input_compatibility", lambda _: None))
         yield
-
-
-def accept_any_length(model: Layer) -> None:  # TO GO
-    """From now on, no functional model in `model` insists on the length that it was built for."""
-    for functional in functional_models(all_layers(model)):
-        functional.input_spec = []
 
 
 def own_variables(layer: Layer) -> list[keras.Variable]:
@@ -240,32 +197,6 @@ def copy_variable(old: keras.Variable) -> keras.Variable:
     new.regularizer, new.constraint = old.regularizer, old.constraint
     new.overwrite_with_gradient = old.overwrite_with_gradient
     return new
-
-
-def place_in_graph(layer: Layer) -> dict[str, object]:
-    """The attributes by which a functional model knows the calls of `layer`."""
-    return {name: vars(layer)[name] for name in ("_inbound_nodes", "_outbound_nodes")}
-
-
-def become(layer: Layer, kind: type, attributes: dict[str, object]) -> None:
-    object.__setattr__(layer, "__class__", kind)
-    object.__setattr__(layer, "__dict__", attributes)
-
-
-def front(model: Layer) -> Layer:
-    """Another object with the same layers, to which `compile` and `predict` add what they cache."""
-    own = {id(v): copy.copy(v) for v in vars(model).values() if type(v) in (list, dict, set)}
-    for name, record in vars(model).items():
-        if name.startswith("_self_unconditional_"):  # TensorFlow notes each new attribute there.
-            own[id(record)] = dict(record) if isinstance(record, dict) else list(record)
-    tracker = own[id(model._tracker)] = copy.copy(model._tracker)
-    tracker.config = {
-        k: (test, own.get(id(held), held)) for k, (test, held) in tracker.config.items()
-    }
-    tracker.stored_ids = {name: set(ids) for name, ids in tracker.stored_ids.items()}
-    other: Layer = object.__new__(type(model))
-    vars(other).update({name: own.get(id(value), value) for name, value in vars(model).items()})
-    return other
 
 
 def build_like(new: Layer, old: Layer) -> None:

@@ -64,7 +64,7 @@ class Assembler:
         return outputs
 
     def _output(self, x: tf.Tensor, masks: dict[int, GraphTensor]) -> GraphTensor:
-        """A mask that the node was given, or that it has made before, keeps its value."""
+        """The graph's tensor for the output `x`. `masks` has the node's known masks, by `id`."""
         mask = symbolic.mask_of(x)
         if mask is not None and id(mask) not in masks:
             masks[id(mask)] = self._new(mask)

@@ -171,7 +171,10 @@ def _arranged(model: Layer, given: Nest) -> Nest:
 
 
 def _in_order(given: Nest, declared: Nest) -> list[Nest]:
-    """A dict goes by the model's own keys or its inputs' names. As in Keras, it may hold more."""
+    """The given arrays, in the order of the declared inputs.
+
+    A dict is read by the model's own keys or by its inputs' names. As in Keras, it may hold more.
+    """
     if not isinstance(given, Mapping):
         lists = isinstance(given, list | tuple) and isinstance(declared, list | tuple)
         if not lists or len(given) != len(declared):
@@ -199,7 +202,7 @@ def _as_tensors(model: Layer, arranged: Nest) -> Nest:
 
 
 def _as_input(given: Nest, declared: keras.KerasTensor) -> Nest:
-    """As in Keras, a last axis of size 1 may be missing or spare."""
+    """The tensor for one input. As in Keras, a last axis of size 1 may be missing or spare."""
     if given is None:  # The input is optional.
         return None
     try:

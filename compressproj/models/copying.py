@@ -95,7 +95,7 @@ class _Copier:
             return old
         if isinstance(old, StructuredLayer):
             return self._copies.setdefault(id(old), old.restructured({}))
-        cls: Any = subclass(type(old)) if changes else type(old)
+        cls: Any = _subclass(type(old)) if changes else type(old)
         new = self._copies[id(old)] = cls.__new__(cls)
         tracking.initialize(new, old, self.copy)
         for name, value in tracking.attributes(old, new).items():
@@ -207,7 +207,7 @@ class Converted:
     stock: Any = None
 
     def get_config(self) -> dict[str, Any]:
-        raise NotImplementedError  # Each class of `subclass` has its own.
+        raise NotImplementedError  # Each class of `_subclass` has its own.
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Layer:
@@ -248,7 +248,7 @@ class Converted:
 
 
 @functools.cache
-def subclass(stock: type[Layer]) -> type[Layer]:
+def _subclass(stock: type[Layer]) -> type[Layer]:
     """The class for a `stock` layer with replaced parts: itself, if its config holds its layers."""
     wrappers = (keras.layers.Bidirectional, keras.layers.TimeDistributed)
     if stock in wrappers or tracking.is_plain_model(stock) or issubclass(stock, Converted):

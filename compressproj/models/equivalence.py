@@ -41,7 +41,7 @@ class Answer:
     def of(
         cls, model: Layer, sample: Nest = None, assignments: Assignments = (), specs: Nest = None
     ) -> "Answer | None":
-        """On `sample`, or else on seeded inputs. None if the model takes none of those.
+        """The answer to `sample`, or else to seeded inputs. None if the model takes neither.
 
         With `specs` the batch has just their shapes. Without them, a long sequence is cut short.
         """
@@ -56,7 +56,7 @@ class Answer:
         assignments: Assignments = (),
         declared: Nest = None,
     ) -> list["Answer"]:
-        """On the sample, and on seeded inputs: of any `declared` specs, and of other lengths."""
+        """The answers to `sample`, and to seeded inputs of `declared` and of other lengths."""
         answers = cls._each(model, assignments, _batches(model, sample, specs, declared))
         return list(itertools.islice(answers, _LENGTHS_CHECKED + (sample is not None)))
 
@@ -64,8 +64,12 @@ class Answer:
     def _each(
         cls, model: Layer, assignments: Assignments, tried: Iterator[Nest]
     ) -> Iterator["Answer"]:
-        """One for each shape of an example. Steps that a layer uses up entirely are too few."""
-        seen, hollow = [], []
+        """One answer for each shape of an example among the batches `tried`.
+
+        A batch is too short if it leaves a layer with an empty tensor, as a wide convolution may.
+        Such a batch serves only if the model has an empty tensor at every length.
+        """
+        seen, too_short = [], []
         for inputs in tried:
             shapes = [tuple(x.shape[1:]) for x in keras.tree.flatten(inputs) if x is not None]
             if shapes in seen:
@@ -76,14 +80,17 @@ class Answer:
             except CallError:  # Any fault here is the batch's.
                 continue
             tensors = nests.leaves([(c.arguments, c.outputs) for c in made], tf.Tensor)
-            is_hollow = any(0 in x.shape for x in tensors)
-            del made, tensors
-            if comparing.is_finite(outputs) and is_hollow:
-                hollow = [cls(model, assignments, inputs, outputs)]
-            elif comparing.is_finite(outputs):
+            has_empty = any(0 in x.shape for x in tensors)
+            del made, tensors  # They would stay in memory while the caller uses the answer.
+            if not comparing.is_finite(outputs):
+                continue
+            if has_empty:
+                too_short = [cls(model, assignments, inputs, outputs)]
+            else:
                 seen.append(shapes)
                 yield cls(model, assignments, inputs, outputs)
-        yield from () if seen else hollow  # The model has an empty tensor at every length.
+        if not seen:
+            yield from too_short
 
     def deviation(self, found: Nest, masks: bool = True) -> float | None:
         """How far `found` is from the outputs, or None if rounding and chance explain that."""
@@ -169,7 +176,7 @@ def _run_or_refuse(copy: Layer, inputs: Nest, doing: str, training: bool = False
 
 
 def _check_training(original: Layer, copy: Layer, inputs: Nest, doing: str) -> None:
-    """A layer's own code reads a compressed weight as a tensor, to which it cannot assign."""
+    """Refuses a layer that assigns to a compressed weight, which it now reads as a tensor."""
     try:
         isolation.run(original, inputs, training=True)
     except Exception:  # The original trains on other inputs than these.
@@ -178,6 +185,7 @@ def _check_training(original: Layer, copy: Layer, inputs: Nest, doing: str) -> N
 
 
 def _batches(model: Layer, sample: Nest, specs: Nest, declared: Nest = None) -> Iterator[Nest]:
+    """The batches to try, in turn: those of the sample, and then seeded ones."""
     if not tf.executing_eagerly():
         return
     if (first := batches.first(model, sample)) is not None:
@@ -193,7 +201,7 @@ def _batches(model: Layer, sample: Nest, specs: Nest, declared: Nest = None) -> 
 
 
 def _runnable(model: Layer, batch: Nest) -> Nest:
-    """A batch may have other sizes than those declared, if the model runs on it."""
+    """Returns `batch`. It may have other sizes than those declared, if the model runs on it."""
     declared = signatures.declared_specs(model)
     pairs = zip(keras.tree.flatten(declared), keras.tree.flatten(batch), strict=False)
     if all(s is None or x is None or s.shape[1:].is_compatible_with(x.shape[1:]) for s, x in pairs):

@@ -23,9 +23,9 @@ from compressproj.models.tracer import Tracer
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """`model` at inference. `inputs` and `outputs` are nested as its own, with values for tensors.
+    """`model` at inference. `inputs` and `outputs` are nested as the model's own.
 
-    The nodes call the model's own layers, so they follow its weights.
+    They hold `GraphTensor`s. The nodes call the model's own layers, so they follow its weights.
     """
 
     model: Layer

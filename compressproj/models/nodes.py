@@ -17,14 +17,11 @@ from compressproj.layers.weight import Weight
 
 @dataclasses.dataclass(frozen=True)
 class GraphTensor:
-    """A tensor of the graph. `mask` is the value that Keras hangs on it as its mask."""
+    """A tensor of the graph. `mask` is the one that Keras hangs on it as its mask."""
 
     index: int
     spec: tf.TypeSpec
     mask: "GraphTensor | None" = None
-
-
-Value = GraphTensor  # TO GO
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +80,7 @@ class LayerNode(Node):
 
     @property
     def own_state_sizes(self) -> tuple[int, ...]:
-        """The same without the inner calls. A kind that has any defines `stream`."""
+        """The `state_sizes` without those of inner calls. A kind that has any defines `stream`."""
         return ()
 
     @property
@@ -136,7 +133,7 @@ def register(*classes: type[Layer]) -> Callable[[Kind], Kind]:
 
 
 def kind_of(layer: Layer) -> type[LayerNode] | None:
-    """None for a model, and for a layer that runs a user's code: their `call` is traced."""
+    """The kind of node for `layer`. None for a model or a user's layer, whose `call` is traced."""
     plugins.load()  # Plugins register their own kinds.
     for cls in type(layer).__mro__:
         if cls in _KINDS:

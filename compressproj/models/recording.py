@@ -91,9 +91,3 @@ def calls(model: Layer) -> Iterator[list[Call]]:
 
     with watching(model, watch):
         yield made
-
-
-def record(model: Layer, run: Callable[[], object]) -> list[Call]:  # TO GO
-    with calls(model) as made:
-        run()
-    return made

@@ -43,7 +43,7 @@ def declared_inputs(model: Layer) -> Nest:
 
 
 def declared_specs(model: Layer) -> Nest:
-    """None for a model that declares no inputs."""
+    """The specs of the model's `keras.Input`s, or None if it declares none."""
     declared = declared_inputs(model)
     return None if declared is None else _map(_spec, declared)
 
@@ -75,6 +75,7 @@ def guessed_specs(model: Layer) -> list[Nest]:
 
 
 def fit(inputs: Nest, specs: Nest) -> bool:
+    """Whether each of `inputs` has the shape and the dtype of its spec."""
     given, wanted = keras.tree.flatten(inputs), keras.tree.flatten(specs)
     pairs = zip(wanted, given, strict=False)
     return len(given) == len(wanted) and all(spec.is_compatible_with(x) for spec, x in pairs)

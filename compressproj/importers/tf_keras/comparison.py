@@ -10,13 +10,7 @@ import keras
 import tensorflow as tf
 
 from compressproj.compat import keras2, tracing
-from compressproj.compat.keras2 import (
-    OldLayer,
-    OldModel,
-    all_layers,
-    unwrapped,
-)
-from compressproj.compat.tracking import patched
+from compressproj.compat.keras2 import OldLayer, OldModel, all_layers, unwrapped
 from compressproj.importers.tf_keras import weights
 from compressproj.importers.tf_keras.graph import Migration, input_specs
 from compressproj.importers.tf_keras.layers.tensors import Concrete, Nest
@@ -123,10 +117,8 @@ def _comparisons(
         results.append((layer, outputs))
         return outputs
 
-    with contextlib.ExitStack() as stack:
-        for layer in (each for each in all_layers(old) if id(each) in migration.ends):
-            watcher = functools.wraps(layer.call)(functools.partial(watch, layer, layer.call))
-            stack.enter_context(patched(layer, "call", watcher))
+    watched = [layer for layer in all_layers(old) if id(layer) in migration.ends]
+    with recording.replacing_calls(old, {id(lr): functools.partial(watch, lr) for lr in watched}):
         _run(old, inputs)
     for layer, outputs in results:
         expected, name = tf.nest.flatten(outputs), unwrapped(layer).name

@@ -8,14 +8,7 @@ from typing import Any
 import keras
 from keras.layers import Layer
 
-from compressproj.compat.keras2 import (
-    OldLayer,
-    is_a,
-    is_stock,
-    is_wrapper,
-    stock_name,
-    unwrapped,
-)
+from compressproj.compat.keras2 import OldLayer, is_a, is_stock, is_wrapper, stock_name, unwrapped
 from compressproj.importers.tf_keras import options
 from compressproj.importers.tf_keras.layers import locally_connected, masking, missing, operations
 from compressproj.importers.tf_keras.options import LayerConfig

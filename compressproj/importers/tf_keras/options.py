@@ -13,12 +13,7 @@ import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.compat import keras2
-from compressproj.compat.keras2 import (
-    OldLayer,
-    all_layers,
-    is_a,
-    is_stock,
-)
+from compressproj.compat.keras2 import OldLayer, all_layers, is_a, is_stock
 from compressproj.compat.tracking import patched
 from compressproj.importers.tf_keras.layers import functions
 

@@ -6,12 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.compat.keras2 import (
-    OldLayer,
-    OldModel,
-    all_layers,
-    is_wrapper,
-)
+from compressproj.compat.keras2 import OldLayer, OldModel, all_layers, is_wrapper
 from compressproj.converting import compressing
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Theta

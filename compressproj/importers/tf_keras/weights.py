@@ -6,14 +6,7 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat.keras2 import (
-    OldLayer,
-    all_layers,
-    is_a,
-    is_graph,
-    is_wrapper,
-    unwrapped,
-)
+from compressproj.compat.keras2 import OldLayer, all_layers, is_a, is_graph, is_wrapper, unwrapped
 from compressproj.importers.tf_keras import maker
 from compressproj.importers.tf_keras.graph import Migration
 from compressproj.models import isolation, tree
