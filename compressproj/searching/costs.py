@@ -69,12 +69,12 @@ class Costs:
 
     def __init__(self, units: Units, survey: Survey, examples: int, use: Use) -> None:
         self._use, self._parts = use, dict[str, _Part]()
-        readers = {reader.name: reader for reader in units.readers}
-        makers = {own.path: own.makes.root for own in units.uses.values() if own.makes}
+        readers = units.readers
+        makers = {own.path: own.makes.root for own in units.dependents.values() if own.makes}
         for name, moments in survey.moments.items():
             layer, matrix = survey.twin.places[name]
             reader = readers.get(name)
-            reads = [(group.root, reader.taps) for group in reader.layout] if reader else []
+            reads = [(group.root, reader.taps) for group in reader.reads] if reader else []
             shape, makes = layer.matrices[matrix].shape, makers.get(name.rpartition("/")[0])
             self._parts[name] = _Part(name, shape, moments.count / examples, reads, makes)
         for part in self._parts.values():

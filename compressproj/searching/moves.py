@@ -10,7 +10,7 @@ from keras.layers import Layer
 from compressproj.converting import compressing
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, places
-from compressproj.converting.narrowing.narrower import Narrower
+from compressproj.converting.narrowing.narrow_copy import Narrower
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core import deadline
 from compressproj.core.nests import Nest

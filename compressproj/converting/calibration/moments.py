@@ -1,7 +1,7 @@
-"""Sums over the rows that a matrix multiplies. Their size does not depend on the count of rows.
+"""The mean and covariance of the rows that a matrix multiplies, gathered batch by batch.
 
-They are taken about the rows' mean, and in float64: a reading of 1000 ± 0.3, or a saturated unit,
-varies by less than float32 can show of its square.
+The sums are taken about the rows' mean, and in float64: a reading of 1000 ± 0.3, or a saturated
+unit, varies by less than float32 can show of its square.
 """
 
 import copy
@@ -21,7 +21,7 @@ _REFINEMENTS = 3
 
 
 class Moments:
-    """Of the rows X of a changed model, and the rows Y that the original has in their place."""
+    """The moments of a matrix's input rows X, and of the rows Y that it gets in the original."""
 
     def __init__(self, inputs: int) -> None:
         self.inputs, self.count = inputs, 0
@@ -31,14 +31,14 @@ class Moments:
 
     @classmethod
     def assumed(cls, mean: np.ndarray, variances: np.ndarray) -> "Moments":
-        """Of a great many rows, whose inputs are uncorrelated."""
+        """The moments that a great many rows of uncorrelated inputs would have."""
         moments = cls(len(mean))
         moments.count, moments.mean, moments.original_mean = 2**40, mean, mean
         moments._own = variances * float(moments.count)
         return moments
 
     def add(self, x: tf.Tensor, y: tf.Tensor | None = None) -> None:
-        """Takes `y` in every call or in none. Whole numbers are an embedding's ids."""
+        """Adds rows of X, and of Y in every call or in none. Integers are an embedding's ids."""
         if not len(x):
             return
         before, self.count = self.count, self.count + len(x)
@@ -46,9 +46,10 @@ class Moments:
             self._own = self._own + np.bincount(x.numpy().ravel() % self.inputs, None, self.inputs)
             return
         rows, self.mean = _centred(x, self.mean, before)
-        others, self.original_mean = (
-            (rows, self.mean) if y is None else _centred(y, self.original_mean, before)
-        )
+        if y is None:
+            others, self.original_mean = rows, self.mean
+        else:
+            others, self.original_mean = _centred(y, self.original_mean, before)
         if max(self.inputs, others.shape[1]) > MOST_CORRELATED:
             self._own = self._own + np.sum(rows * rows, 0)
             return
@@ -57,7 +58,7 @@ class Moments:
             self._cross = rows.T @ others + (0 if self._cross is None else self._cross)
 
     def of_part(self, kept: np.ndarray) -> "Moments":
-        """The moments if these rows are the original's, and X has only their features `kept`."""
+        """The moments after narrowing: Y is these rows, and X is their columns `kept`."""
         part = copy.copy(self)
         part.inputs, part.mean, part._own = len(kept), self.mean[kept], self._own[kept]
         if self._own.ndim == 2:
@@ -71,9 +72,10 @@ class Moments:
         return np.sqrt(own / self.count + self.mean**2)
 
     def gram(self, matrix: np.ndarray, centred: bool) -> Gram:
-        """Damped, the more the fewer rows there are. `centred` leaves out the inputs' means.
+        """XᵀX over the count of rows, damped more where the rows are few.
 
-        The weights of `matrix` tell the scale of each input, and so which ones hardly vary.
+        `centred` leaves out the inputs' means. The weights of `matrix` tell the scale of each
+        input, and so which ones hardly vary.
         """
         own = self._own / self.count
         if own.ndim == 1:  # An input that the sample lacks counts as seen once.

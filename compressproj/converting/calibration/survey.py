@@ -24,7 +24,7 @@ _LEAST_IMPORTANCE = 0.02  # of the mean over a matrix's outputs
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """Holds the matrices that the sample reaches, in the order in which it does.
+    """Has an entry for each matrix that the sample reaches, in the order in which it does.
 
     An error e in output j of a matrix moves the model's outputs by about `importance[j] · e² / 2`,
     as `distances.distance` measures that. So errors of different matrices can be compared.
@@ -43,16 +43,16 @@ class Survey:
         names: Collection[str] | None = None,
         kinds: Sequence[distances.Kind] | None = None,
     ) -> "Survey":
-        """`kinds` are those of the model's outputs, if the model itself cannot tell them."""
+        """Surveys the matrices in `names`, or all. `kinds` says what the model's outputs are."""
         moments = twin.moments(batches, twin.places if names is None else names)
         grams = {n: each.gram(twin.places[n].dense(), False) for n, each in moments.items()}
         return cls(twin, moments, _importance(twin, batches, grams, kinds))
 
     def objective(self, name: str, moments: Moments | None = None) -> Objective:
-        """It is centred if the matrix has a bias, which `fit` then moves.
+        """One matrix's least-squares problem. Its inputs are centred if it has a bias.
 
-        `moments` are of the inputs that a changed model gives the matrix. The target is then what
-        makes the original's outputs of those.
+        `moments` are of the inputs that a changed model gives the matrix. The target is then the
+        matrix that best turns those inputs into the original's outputs.
         """
         if moments is None:
             if name not in self._objectives:
@@ -73,7 +73,7 @@ class Survey:
     ) -> float:
         """Fits that matrix of a compressed copy, and its bias. Returns the relative error.
 
-        A search can end in a poor local minimum, and then the matrix stays as it was.
+        If the fit ends in a local minimum that is worse than its start, the matrix stays as it was.
         """
         objective = dataclasses.replace(self.objective(name, moments), allowed=allowed)
         (layer, matrix), original = place, self.twin.places[name]
@@ -95,7 +95,7 @@ def calibrate(
     names: Collection[str],
     unpruned: Mapping[str, np.ndarray | None] | None = None,
 ) -> dict[str, float]:
-    """Changes those matrices of `small`, a compressed copy of the model that was surveyed.
+    """Refits those matrices of `small`, a compressed copy of the surveyed model, layer by layer.
 
     Each is given the inputs that the layers before it make once they are compressed, and is asked
     for the outputs that it had in the original. So it makes up for some of their error too. It
@@ -122,9 +122,10 @@ def _importance(
     grams: Mapping[str, Gram],
     kinds: Sequence[distances.Kind] | None,
 ) -> dict[str, np.ndarray]:
-    """Takes the curvature to be XᵀX times a factor for each output, as K-FAC does.
+    """How much an error in each output of each matrix moves the model's outputs.
 
-    A random probe's gradient, once whitened, then has that factor as its variance in each column.
+    As in K-FAC, the curvature is taken to be XᵀX times a factor for each output. A random probe's
+    gradient, once whitened, then has that factor as its variance in each column.
     """
     layers = {name: twin.places[name] for name in grams}
     weights = {name: layer.theta[f"{own}/w"].value for name, (layer, own) in layers.items()}
@@ -152,7 +153,7 @@ def _importance(
 
 
 def _smoothed(importance: np.ndarray) -> np.ndarray:
-    """Where the gradient says nothing, as behind an argmax, all outputs count alike."""
+    """Gives each output a floor. With no gradient, as before an argmax, all outputs count alike."""
     if not np.isfinite(importance).all() or not importance.any():
         return np.ones(len(importance))
     return importance + _LEAST_IMPORTANCE * importance.mean()

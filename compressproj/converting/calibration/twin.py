@@ -1,6 +1,7 @@
 """A private copy of a model in dense stand-ins, which shows what its matrices multiply."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.compat import symbolic
-from compressproj.converting.calibration import stacks
+from compressproj.converting.calibration import stacked_cells
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.conversion import Conversion
 from compressproj.core import deadline
@@ -25,7 +26,7 @@ _MOST_PASSES = 12  # A model of more layers is gone through several layers at a 
 
 
 class Place(NamedTuple):
-    """One matrix of a layer of ours."""
+    """Where a matrix is: its structured layer, and its name there."""
 
     layer: StructuredLayer
     matrix: str
@@ -42,14 +43,14 @@ class Place(NamedTuple):
 
 
 def shifted(bias: np.ndarray, matrix: str, shift: np.ndarray) -> np.ndarray:
-    """The bias, moved where it meets that matrix's product. A GRU may have a row for each."""
+    """The bias, with `shift` added to that matrix's part of it. A GRU may have a row for each."""
     bias = np.array(bias)
     np.atleast_2d(bias)[0 if matrix == "kernel" else -1] += shift
     return bias
 
 
 def places(model: Layer) -> dict[str, Place]:
-    """The matrices whose inputs can be watched, by "layer/matrix". Those names must not repeat."""
+    """The matrices whose inputs can be watched, by "layer/matrix". A repeated name is left out."""
     found = [
         (f"{path}/{name}", Place(layer, name))
         for path, layer in tree.walk(model)
@@ -61,6 +62,8 @@ def places(model: Layer) -> dict[str, Place]:
 
 
 class Twin:
+    """`model` computes what `original` does, by dense layers of ours that show their inputs."""
+
     def __init__(self, model: Layer) -> None:
         conversion = Conversion(model)
         conversion.apply(
@@ -79,13 +82,14 @@ class Twin:
             if type(layer) is keras.layers.TimeDistributed
         }
         for path, layer in tree.walk(self.model):
-            if own := {cell.name: stacks.stand_in(layer, cell) for cell in stacks.cells(layer)}:
+            if cells := stacked_cells.cells(layer):
+                stand_ins = [stacked_cells.stand_in(layer, cell) for cell in cells]
                 self._wrappers[id(layer)] = functools.partial(
-                    stacks.in_turn, layer, [*own.values()]
+                    stacked_cells.in_turn, layer, stand_ins
                 )
                 prefix = "" if layer is self.model else f"{path}/"
-                for name, new in own.items():
-                    self.places |= {f"{prefix}{name}/{m}": Place(new, m) for m in new.matrices}
+                for cell, new in zip(cells, stand_ins, strict=True):
+                    self.places |= {f"{prefix}{cell.name}/{m}": Place(new, m) for m in new.matrices}
 
     def run(self, batch: Nest) -> Nest:
         deadline.check()
@@ -113,7 +117,10 @@ class Twin:
     def moments(
         self, batches: Iterable[Nest], names: Collection[str], original: "Twin | None" = None
     ) -> dict[str, Moments]:
-        """Of those matrices that the batches reach, with any `original` run beside this model."""
+        """The moments of the inputs of those matrices, as far as the batches reach them.
+
+        With `original`, each row is paired with the one that this matrix gets in that model.
+        """
         found: dict[str, Moments] = {}
         for batch in batches:
             others = original.inputs(batch, names) if original else {}
@@ -133,7 +140,7 @@ class Twin:
         return {name: moments for name, moments in found.items() if moments.count > 1}
 
     def passes(self, names: Iterable[str]) -> Iterator[list[str]]:
-        """The names in runs of whole layers, each of which takes one pass over a sample."""
+        """Splits the matrices into runs of whole layers. Each run takes one pass over a sample."""
         layers = [list(run) for _, run in itertools.groupby(names, lambda n: self.places[n].layer)]
         size = -(-len(layers) // _MOST_PASSES) or 1
         for first in range(0, len(layers), size):
@@ -153,8 +160,9 @@ def _all_steps_at_once(
     training: bool | None = None,
     mask: tf.Tensor | None = None,
 ) -> Nest:
-    """Keras would trace the inner layer in a graph, where nothing can be watched."""
-    if wrapper.layer._call_has_mask_arg and not isinstance(wrapper.layer, keras.Model):
+    """Replaces `TimeDistributed.call`, which traces its layer in a graph that cannot be watched."""
+    takes_mask = "mask" in inspect.signature(wrapper.layer.call).parameters
+    if takes_mask and not isinstance(wrapper.layer, keras.Model):
         return call(inputs, training=training, mask=mask)
     steps = tf.reshape(inputs, [-1, *inputs.shape[2:]])
     if mask is not None and mask.shape.rank == 2 and isinstance(wrapper.layer, StructuredLayer):

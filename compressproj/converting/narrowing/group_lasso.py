@@ -11,7 +11,7 @@ from keras.layers import Layer
 
 from compressproj.compat import tracking
 from compressproj.converting.narrowing.groups import Group
-from compressproj.converting.narrowing.narrow import by_group, rounded
+from compressproj.converting.narrowing.narrow import remaining_width, shares_by_group
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core.values import whole_number
 from compressproj.layers import StructuredLayer
@@ -71,7 +71,7 @@ def group_lasso(model: Layer, *, sample: Any = None) -> Callable[[], tf.Tensor]:
         6.0
     """
     units = Units(model, sample)
-    groups = [_outgoing(units, group) for group in by_group(model, units, 0.0)]
+    groups = [_outgoing(units, group) for group in shares_by_group(model, units, 0.0)]
     return lambda: tf.add_n([tf.reduce_sum(_norms(readers)) for readers in groups])
 
 
@@ -128,7 +128,7 @@ class NarrowingCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         units = Units(self.model, self.sample)
-        shares = by_group(self.model, units, self.share)
+        shares = shares_by_group(self.model, units, self.share)
         self._schedules = {group: as_schedule(share) for group, share in shares.items()}
         for group, path in units.normalised.items():
             if self._final_count(group):
@@ -161,7 +161,7 @@ class NarrowingCallback(keras.callbacks.Callback):
         """How many units `narrow` removes at the schedule's final share."""
         schedule = self._schedules.get(group)
         final = schedule.target(LAST_STEP) if schedule else 0
-        return group.width - rounded(group.width, final, self.multiple) if final else 0
+        return group.width - remaining_width(group.width, final, self.multiple) if final else 0
 
     def _warn_if_unfinished(self, logs: Any = None) -> None:
         short = [
@@ -206,8 +206,9 @@ def _norms(readers: list[_Outgoing]) -> tf.Tensor:
 
 
 def _outgoing(units: Units, group: Group) -> list[_Outgoing]:
-    layers, found = {use.path: use.layer for use in units.uses.values()}, []
-    for reader in units.readers:
+    layers = {dependent.path: dependent.layer for dependent in units.dependents.values()}
+    found = []
+    for reader in units.readers.values():
         if not (rows := reader.rows_of(group)).size:
             continue
         path, _, name = reader.name.rpartition("/")

@@ -1,4 +1,4 @@
-"""Which units must be removed together, and which matrices read them."""
+"""The records of narrowing: which units must be removed together, and what reads them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from keras.layers import Layer
 
 @dataclasses.dataclass(eq=False)
 class Group:
-    """The units of a layer. A sum or a handed state joins two groups: their units then pair up.
+    """The units of a layer. A sum or a passed state joins two groups, whose units then pair up.
 
-    Only the fields of a `root` count. With an `obstacle`, no unit of the group can be removed.
+    Joined groups form a union-find tree, and only the fields of its `root` count.
     """
 
     width: int
-    owners: list[str] = dataclasses.field(default_factory=list)  # the layers' paths
-    obstacle: str | None = None
+    owners: list[str] = dataclasses.field(default_factory=list)  # the paths of the units' layers
+    obstacle: str | None = None  # why no unit can be removed
     _joined: "Group | None" = None
 
     @property
@@ -34,59 +34,61 @@ class Group:
             other._joined = own
 
 
-Layout = tuple[Group, ...]  # the last axis of a tensor, as groups side by side
-Kept = dict[Group, np.ndarray]  # For a root, the rising numbers of the units that stay.
+Features = tuple[Group, ...]  # the last axis of a tensor, as groups side by side
+Kept = dict[Group, np.ndarray]  # for each root that is narrowed, the indices of its kept units
 
 
-def hold(layout: Layout, obstacle: str) -> None:
-    for group in layout:
+def keep_whole(features: Features, obstacle: str) -> None:
+    for group in features:
         group.root.obstacle = group.root.obstacle or obstacle
 
 
-def align(layouts: Sequence[Layout], where: str) -> Layout:
-    """Joins the groups at the same place, in tensors whose units meet one by one."""
-    first, *others = layouts
+def pair_up(tensors: Sequence[Features], where: str) -> Features:
+    """Joins the groups of tensors whose units meet one by one, as in a sum."""
+    first, *others = tensors
     for other in others:
         if [group.width for group in first] == [group.width for group in other]:
             for pair in zip(first, other, strict=True):
                 Group.join(*pair)
         else:
-            hold(first + other, f"{where} pairs its units with those of several layers")
+            keep_whole(first + other, f"{where} pairs its units with those of several layers")
     return first
 
 
-def features(layout: Layout, kept: Kept) -> np.ndarray:
-    """The places of the last axis that stay."""
-    starts = np.cumsum([0, *(group.width for group in layout)])
-    own = [kept.get(group.root, np.arange(group.width)) for group in layout]
+def kept_indices(features: Features, kept: Kept) -> np.ndarray:
+    """The indices on a tensor's last axis that stay."""
+    starts = np.cumsum([0, *(group.width for group in features)])
+    own = [kept.get(group.root, np.arange(group.width)) for group in features]
     return np.concatenate([start + units for start, units in zip(starts, own, strict=False)])
 
 
-class Use(NamedTuple):
-    """A layer whose weights follow the units: those that it `reads`, and any that it `makes`."""
+class Dependent(NamedTuple):
+    """A layer whose weights depend on the units that it `reads`, and on any that it `makes`."""
 
     path: str
     layer: Layer
     input_shape: tuple[int | None, ...]
-    reads: Layout
-    makes: Group | None
+    reads: Features
+    makes: Group | None  # None for a layer that keeps its input's units, such as a normalisation
+
+    @property
+    def groups(self) -> Features:
+        return (*self.reads, self.makes) if self.makes else self.reads
 
 
 class Reader(NamedTuple):
-    """A matrix with `taps` neighbouring rows for each feature of a layout."""
+    """A matrix that multiplies some units. It has `taps` neighbouring rows for each of them."""
 
-    name: str
-    layout: Layout
+    name: str  # "layer/matrix"
+    reads: Features
     taps: int
 
-    def rows_of(self, group: Group) -> np.ndarray:
-        """`[units, rows of each]`, with no rows if the matrix does not read that root."""
-        starts = np.cumsum([0, *(each.width for each in self.layout)])
-        own = np.array(
-            [s for s, g in zip(starts, self.layout, strict=False) if g.root is group], int
-        )
-        first = (np.arange(group.width)[:, None] + own) * self.taps
-        return (first[:, :, None] + np.arange(self.taps)).reshape(group.width, -1)
+    def rows_of(self, root: Group) -> np.ndarray:
+        """`[units, rows of each]`, with no rows if the matrix does not read that group."""
+        starts = np.cumsum([0, *(group.width for group in self.reads)])
+        own = [start for start, g in zip(starts, self.reads, strict=False) if g.root is root]
+        first = (np.arange(root.width)[:, None] + np.array(own, int)) * self.taps
+        return (first[:, :, None] + np.arange(self.taps)).reshape(root.width, -1)
 
     def rows_kept(self, kept: Kept) -> np.ndarray:
-        return (features(self.layout, kept)[:, None] * self.taps + np.arange(self.taps)).ravel()
+        return (kept_indices(self.reads, kept)[:, None] * self.taps + np.arange(self.taps)).ravel()

@@ -1,23 +1,24 @@
 """`narrow`: a copy of a model with fewer units."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 from keras.layers import Layer
 
 from compressproj.converting import plans
-from compressproj.converting.calibration.survey import Survey, calibrate
-from compressproj.converting.calibration.twin import Twin, places
-from compressproj.converting.narrowing import constants, resizing, slicing
+from compressproj.converting.calibration.moments import Moments
+from compressproj.converting.calibration.survey import Survey
+from compressproj.converting.calibration.twin import Twin
+from compressproj.converting.narrowing import resized_layers, structure_slices
 from compressproj.converting.narrowing.groups import Group
-from compressproj.converting.narrowing.narrower import Narrower
+from compressproj.converting.narrowing.narrow_copy import Narrower
 from compressproj.converting.narrowing.unit_dependencies import Units
-from compressproj.core.theta import Arrays
 from compressproj.core.values import fraction, whole_number
-from compressproj.models import copying, equivalence, tree
+from compressproj.models import equivalence, tree
 from compressproj.models.batches import Batches
-from compressproj.structures import Dense, Structure
+from compressproj.structures import Dense
 
 Share = TypeVar("Share")
 
@@ -71,12 +72,14 @@ def narrow(
     batches = None if sample is None else Batches(model, sample)
     first = batches and batches.first()
     units = Units(model, first)
-    shares = by_group(model, units, share)
-    widths = {g: rounded(g.width, own, multiple) for g, own in shares.items() if own}
+    shares = shares_by_group(model, units, share)
+    widths = {g: remaining_width(g.width, own, multiple) for g, own in shares.items() if own}
     widths = {group: width for group, width in widths.items() if width < group.width}
-    survey = (
-        Survey.of(Twin(model), batches) if batches and widths else constants.survey(units, widths)
-    )
+    survey: Survey | None
+    if batches and widths:
+        survey = Survey.of(Twin(model), batches)
+    else:
+        survey = _survey_of_constant_units(units, widths)
     narrower = Narrower(units, survey, batches or ())
     for group, path in units.normalised.items():
         if not batches and group in widths and not narrower.ranking(group).errors[1]:
@@ -87,56 +90,56 @@ def narrow(
             )
     narrowed = narrower.narrowed(widths)
     equivalence.check_runs(model, narrowed, first, "narrow")
-    return _compressed_as_before(narrowed, narrower, widths, batches)
+    return structure_slices.compressed_as_before(narrowed, narrower, widths, batches)
 
 
-def _compressed_as_before(
-    narrowed: Layer, narrower: Narrower, widths: Mapping[Group, int], batches: Batches | None
-) -> Layer:
-    """Narrowing leaves dense the matrices that it changes. This gives back their structures."""
-    dense, unpruned, notes = places(narrowed), {}, []
-    changes: dict[Layer, dict[str, tuple[Structure, Arrays]]] = {}
-    for name, held, (rows, columns) in narrower.slices(widths):
-        if held.structure == Dense():
-            continue
-        (layer, matrix), old = dense[name], held.frozen()
-        new = slicing.sliced(old, rows, columns, layer.matrices[matrix].shape)
-        changes.setdefault(layer, {})[matrix] = new.structure, dict(new.theta)
-        unpruned[name] = new.dense() != 0
-        if type(new.structure) is not type(old.structure):
-            notes.append(
-                f"- {name} becomes {new.structure}, since {old.structure} cannot hold what is left "
-                "of it; narrow first, and compress afterwards."
-            )
-    if not changes:
-        return narrowed
-    if notes:
-        warnings.warn("\n".join(["narrow:", *notes]), stacklevel=3)
-    small = copying.replaced(
-        narrowed, {id(lr): lr.restructured(own) for lr, own in changes.items()}
-    )
-    if batches:
-        calibrate(small, Survey.of(Twin(narrowed), batches, unpruned), batches, unpruned, unpruned)
-    return small
+def _survey_of_constant_units(units: Units, groups: Iterable[Group]) -> Survey | None:
+    """Without a sample, finds the units that read nothing, as pruning leaves them, or gives None.
+
+    Their values do not depend on the model's inputs, so any made-up batch shows them. The survey
+    takes all other inputs of a matrix to vary alike.
+    """
+    constant = {g: _reads_nothing(units, g) for g in groups if g not in units.normalised}
+    if not any(flags.any() for flags in constant.values()):
+        return None
+    if (answer := equivalence.Answer.of(units.graph.model)) is None:
+        return None
+    twin, readers = Twin(units.graph.model), units.readers
+    moments = twin.moments([answer.inputs], [name for name in readers if name in twin.places])
+    for name, seen in moments.items():
+        varies = np.ones(seen.inputs, bool)
+        for group, flags in constant.items():
+            varies[readers[name].rows_of(group)[flags]] = False
+        moments[name] = Moments.assumed(seen.mean * ~varies, varies)
+    return Survey(twin, moments, {n: np.ones(twin.places[n].dense().shape[1]) for n in moments})
 
 
-def rounded(width: int, share: float, multiple: int | None = None) -> int:
-    """The width that is left. Rounding never gives back all the units that were to go."""
+def _reads_nothing(units: Units, group: Group) -> np.ndarray:
+    """For each unit of the group, whether all its incoming weights are zero."""
+    makers = [d.layer for d in units.dependents.values() if d.makes and d.makes.root is group]
+    held = [matrix for layer in makers for matrix in tree.matrices(layer).values()]
+    return ~np.any([each.dense().reshape(-1, group.width).any(0) for each in held], 0)
+
+
+def remaining_width(width: int, share: float, multiple: int | None = None) -> int:
+    """The rounded width once `share` of the units is removed. Rounding never keeps them all."""
     wanted = width * (1 - share)
     step = multiple or (16 if wanted >= 64 else 8 if wanted >= 16 else 1)
     steps = min(int(wanted / step + 0.5), (width - 1) // step)
     return min(max(steps, 1) * step, width)
 
 
-def by_group(model: Layer, units: Units, share: Share | Mapping[str, Share]) -> dict[Group, Share]:
+def shares_by_group(
+    model: Layer, units: Units, share: Share | Mapping[str, Share]
+) -> dict[Group, Share]:
     """The share of each group that can lose units. Warns of those that cannot, or raises."""
-    tables = {path for path, layer in tree.walk(model) if resizing.is_table(layer)}
+    embeddings = {path for path, layer in tree.walk(model) if resized_layers.is_embedding(layer)}
     hidden = units.hidden
     if isinstance(share, Mapping):
         asked = _by_layer(model, share)
     else:
-        asked = {p: share for group in units.groups for p in group.owners if p not in tables}
-        asked |= {p: share for p in hidden if p not in tables}
+        paths = [path for group in units.groups for path in group.owners] + hidden
+        asked = {path: share for path in paths if path not in embeddings}
     owned = {path: group for group in units.groups for path in group.owners}
     shares: dict[Group, Share] = {}
     refused = {}

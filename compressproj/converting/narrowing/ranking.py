@@ -21,9 +21,10 @@ class Ranking(NamedTuple):
 
 
 def ranked(width: int, readers: Sequence[tuple[Objective, np.ndarray]]) -> Ranking:
-    """Removes the cheapest unit again and again. Each reader has its `[unit, rows]`.
+    """Ranks a group's units by removing the cheapest one again and again.
 
-    A unit is cheap if little depends on it, or if the units left can stand in for it.
+    A unit is cheap if little depends on it, or if the units left can stand in for it. For each
+    matrix that reads the group, `readers` has its objective, and its rows as `[unit, rows]`.
     """
     surgeons = [_Surgeon(objective, rows) for objective, rows in readers]
     left, order, errors = np.arange(width), list[int](), [0.0]

@@ -3,11 +3,20 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+from keras.layers import Layer
 
+from compressproj.converting.calibration.survey import Survey, calibrate
+from compressproj.converting.calibration.twin import Twin, places
+from compressproj.converting.narrowing.groups import Group
+from compressproj.converting.narrowing.narrow_copy import Narrower
 from compressproj.core.shapes import Shape
+from compressproj.core.theta import Arrays
+from compressproj.models import copying
+from compressproj.models.batches import Batches
 from compressproj.pruning.grid import Grid
 from compressproj.structures import BlockSparse, Clustered, Dense, LowRank, Structure
 from compressproj.structures.block_sparse import blocks_of
@@ -18,14 +27,45 @@ from compressproj.structures.rounded import Rounded
 _EXACT = 1e-5  # a relative error
 
 
-def sliced(old: Held, rows: np.ndarray, columns: np.ndarray, shape: Shape) -> Held:
+def compressed_as_before(
+    narrowed: Layer, narrower: Narrower, widths: Mapping[Group, int], batches: Batches | None
+) -> Layer:
+    """A copy of `narrowed`, in which the matrices that became dense have their structures again."""
+    dense, unpruned, notes = places(narrowed), {}, []
+    changes: dict[Layer, dict[str, tuple[Structure, Arrays]]] = {}
+    for name, held, (rows, columns) in narrower.slices(widths):
+        if held.structure == Dense():
+            continue
+        (layer, matrix), old = dense[name], held.frozen()
+        new = _sliced(old, rows, columns, layer.matrices[matrix].shape)
+        changes.setdefault(layer, {})[matrix] = new.structure, dict(new.theta)
+        unpruned[name] = new.dense() != 0
+        if type(new.structure) is not type(old.structure):
+            notes.append(
+                f"- {name} becomes {new.structure}, since {old.structure} cannot hold what is left "
+                "of it; narrow first, and compress afterwards."
+            )
+    if not changes:
+        return narrowed
+    if notes:
+        warnings.warn("\n".join(["narrow:", *notes]), stacklevel=3)
+    small = copying.replaced(
+        narrowed, {id(lr): lr.restructured(own) for lr, own in changes.items()}
+    )
+    if batches:
+        calibrate(small, Survey.of(Twin(narrowed), batches, unpruned), batches, unpruned, unpruned)
+    return small
+
+
+def _sliced(old: Held, rows: np.ndarray, columns: np.ndarray, shape: Shape) -> Held:
     """Exactly those rows and columns of a frozen matrix, in the most similar structure that can."""
     if isinstance(old.structure, Rounded):
-        new = sliced(old._replace(structure=old.structure.structure), rows, columns, shape)
+        new = _sliced(old._replace(structure=old.structure.structure), rows, columns, shape)
         return new._replace(structure=dataclasses.replace(old.structure, structure=new.structure))
     whole, flags = old.dense(), old.unpruned()
-    matrix, flags = whole[np.ix_(rows, columns)], whole != 0 if flags is None else flags
-    unpruned = flags[np.ix_(rows, columns)]
+    if flags is None:
+        flags = whole != 0
+    matrix, unpruned = whole[np.ix_(rows, columns)], flags[np.ix_(rows, columns)]
     for structure in _candidates(old, shape, unpruned, flags.sum()):
         with contextlib.suppress(ValueError):  # The structure does not fit the new sizes.
             new = Held.fitted(structure, matrix, shape, unpruned)
@@ -35,7 +75,7 @@ def sliced(old: Held, rows: np.ndarray, columns: np.ndarray, shape: Shape) -> He
 
 
 def _candidates(old: Held, shape: Shape, unpruned: np.ndarray, before: int) -> Iterator[Structure]:
-    """`before` is the count of weights that `old` keeps."""
+    """The structures to try, from the most similar down. `before` counts the weights of `old`."""
 
     def covering(height: int, width: int) -> tuple[BlockSparse, int]:
         """The blocks in which a weight is left, and how many weights those store."""
@@ -48,7 +88,8 @@ def _candidates(old: Held, shape: Shape, unpruned: np.ndarray, before: int) -> I
     if isinstance(own, BlockSparse):
         # What is left of the old blocks straddles the new ones, which may then store too much.
         height, width = own.block
-        for structure, stored in map(covering, (height, 1, height), (width, width, 1)):
+        for block in (height, width), (1, width), (height, 1):
+            structure, stored = covering(*block)
             if stored < before:
                 yield structure
     elif isinstance(own, LowRank):

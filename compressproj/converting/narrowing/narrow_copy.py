@@ -9,16 +9,16 @@ from keras.layers import Layer
 from keras.tree import flatten
 
 from compressproj.compat import tracking
-from compressproj.converting.calibration import stacks
+from compressproj.converting.calibration import stacked_cells
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, shifted
-from compressproj.converting.narrowing import ranking, resizing
-from compressproj.converting.narrowing.groups import Group, Kept, Use, features
+from compressproj.converting.narrowing import ranking, resized_layers
+from compressproj.converting.narrowing.groups import Dependent, Group, Kept, kept_indices
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core import nests
 from compressproj.core.nests import Nest
-from compressproj.models import converted, copying, tree
+from compressproj.models import copying, tree
 from compressproj.models.nodes import GraphTensor, LayerNode
 from compressproj.structures.matrices import Held
 from compressproj.structures.objective import Gram, Objective
@@ -27,36 +27,43 @@ Slice = tuple[np.ndarray, np.ndarray]  # the rows and the columns of a matrix th
 
 
 class Narrower:
-    """Without a `survey` of the model on `batches`, units go by their weights, with no refit."""
+    """Ranks the units of each group, and builds copies of the model without the least useful.
+
+    `survey` is of the model on `batches`. Without one, units are ranked by the size of their
+    outgoing weights, and nothing is refitted.
+    """
 
     def __init__(
         self, units: Units, survey: Survey | None = None, batches: Iterable[Nest] = ()
     ) -> None:
         self.units, self._survey, self._batches = units, survey, batches
-        self._readers = {reader.name: reader for reader in units.readers}
-        self._uses = {use.path: use for use in units.uses.values()}
+        self._readers = units.readers
+        self._dependents = {each.path: each for each in units.dependents.values()}
         self.ranking = functools.cache(self._ranked)
 
     def narrowed(self, widths: Mapping[Group, int]) -> Layer:
-        """The matrices of the layers that change are dense in the copy."""
+        """A copy with those widths, in which the layers that change have dense matrices."""
         kept = self._kept(widths)
         replacements: dict[int, Layer | keras.KerasTensor] = {}
         refits = {}
-        for use in self._touched(kept):
-            if use.makes:
-                refits[use.path] = _Refit(use, self._slices(use, kept), kept)
-                replacements[id(use.layer)] = refits[use.path].layer
+        for dependent in self._touched(kept):
+            if dependent.makes:
+                refits[dependent.path] = _Refit(dependent, self._slices(dependent, kept), kept)
+                replacements[id(dependent.layer)] = refits[dependent.path].layer
             else:
-                replacements[id(use.layer)] = resizing.following(use, features(use.reads, kept))
+                replacements[id(dependent.layer)] = resized_layers.sliced(
+                    dependent, kept_indices(dependent.reads, kept)
+                )
         replacements |= self._stacks(replacements)
-        for use in [*self.units.uses.values(), *self.units.stacks.values()]:
-            if id(use.layer) in replacements and tree.is_stateful(use.layer):
-                self._carry_state(use.layer, replacements[id(use.layer)], kept)
+        for dependent in [*self.units.dependents.values(), *self.units.stacks.values()]:
+            if id(dependent.layer) in replacements and tree.is_stateful(dependent.layer):
+                self._carry_state(dependent.layer, replacements[id(dependent.layer)], kept)
         paths = {name: name.rpartition("/")[0] for name in self._readers}
         owners = {name: refits[path] for name, path in paths.items() if path in refits}
-        for name, moments in self._survey.moments.items() if self._survey else ():
-            if name in owners:
-                owners[name].fit(name, moments.of_part(self._readers[name].rows_kept(kept)))
+        for name, refit in owners.items():
+            if self._survey and name in self._survey.moments:
+                rows = self._readers[name].rows_kept(kept)
+                refit.fit(name, self._survey.moments[name].of_part(rows))
         narrow = self._assembled(replacements, kept)
         if self._survey and self._batches and (normalised := self._behind_normalisation(kept)):
             self._fit_in_turn(self._survey, narrow, {name: owners[name] for name in normalised})
@@ -65,47 +72,52 @@ class Narrower:
     def slices(self, widths: Mapping[Group, int]) -> Iterator[tuple[str, Held, Slice]]:
         """Each matrix of the layers that change, by "layer/matrix", with the part that stays."""
         kept = self._kept(widths)
-        for use in self._touched(kept):
-            for name, own in self._slices(use, kept).items() if use.makes else ():
-                yield f"{use.path}/{name}", tree.matrices(use.layer)[name], own
+        for dependent in self._touched(kept):
+            if dependent.makes:
+                for name, own in self._slices(dependent, kept).items():
+                    yield f"{dependent.path}/{name}", tree.matrices(dependent.layer)[name], own
 
     def _kept(self, widths: Mapping[Group, int]) -> Kept:
         return {g: self.ranking(g).kept(width) for g, width in widths.items() if width < g.width}
 
-    def _slices(self, use: Use, kept: Kept) -> dict[str, Slice]:
-        assert use.makes
+    def _slices(self, dependent: Dependent, kept: Kept) -> dict[str, Slice]:
+        assert dependent.makes
         found = {}
-        for name, (_, shape, *_) in tree.matrices(use.layer).items():
-            reader = self._readers.get(f"{use.path}/{name}")
+        for name, (_, shape, *_) in tree.matrices(dependent.layer).items():
+            reader = self._readers.get(f"{dependent.path}/{name}")
             rows = reader.rows_kept(kept) if reader else np.arange(shape.inputs)
-            found[name] = rows, features((use.makes,) * (shape.outputs // use.makes.width), kept)
+            gates = shape.outputs // dependent.makes.width
+            found[name] = rows, kept_indices((dependent.makes,) * gates, kept)
         return found
 
-    def _touched(self, groups: Iterable[Group]) -> list[Use]:
+    def _touched(self, groups: Iterable[Group]) -> list[Dependent]:
         """The layers that change if those groups lose units."""
         roots = set(groups)
         return [
-            use
-            for use in self.units.uses.values()
-            if any(group and group.root in roots for group in (*use.reads, use.makes))
+            dependent
+            for dependent in self.units.dependents.values()
+            if any(group.root in roots for group in dependent.groups)
         ]
 
     def _stacks(self, replacements: Mapping[int, Layer]) -> dict[int, Layer]:
         """A new layer for each stack in which a cell is replaced."""
         found = {}
-        for key, use in self.units.stacks.items():
-            cells = stacks.cells(use.layer)
+        for key, dependent in self.units.stacks.items():
+            cells = stacked_cells.cells(dependent.layer)
             if any(id(cell) in replacements for cell in cells):
                 own = [replacements.get(id(c)) or copying.replaced(c, {}) for c in cells]
-                found[key] = resizing.restacked(use, own)
+                found[key] = resized_layers.restacked(dependent, own)
         return found
 
     def _carry_state(self, old: Layer, new: Layer, kept: Kept) -> None:
-        parts = stacks.cells(old) or [old]
-        makers = [self.units.uses[id(p)].makes for p in parts for _ in flatten(p.state_size)]
-        for group, a, b in zip(makers, flatten(old.states), flatten(new.states), strict=True):
+        """Gives a stateful layer's replacement the state of the units that stay."""
+        groups = []
+        for part in stacked_cells.cells(old) or [old]:
+            groups += [self.units.dependents[id(part)].makes] * resized_layers.state_count(part)
+        states = zip(groups, flatten(old.states), flatten(new.states), strict=True)
+        for group, whole, narrow in states:
             assert group
-            b.assign(a.numpy()[:, features((group,), kept)])
+            narrow.assign(whole.numpy()[:, kept_indices((group,), kept)])
 
     def _ranked(self, group: Group) -> ranking.Ranking:
         rows = {name: reader.rows_of(group) for name, reader in self._readers.items()}
@@ -114,18 +126,20 @@ class Narrower:
 
     def _objective(self, name: str) -> Objective:
         path, _, matrix = name.rpartition("/")
-        layer, survey = self._uses[path].layer, self._survey
+        layer, survey = self._dependents[path].layer, self._survey
         if survey and name in survey.moments:
             return survey.objective(name)
         w = tree.matrices(layer)[matrix].dense()
         return Objective(w, Gram(np.ones(len(w))), np.ones(w.shape[1]))
 
     def _assembled(self, replacements: dict[int, Layer | keras.KerasTensor], kept: Kept) -> Layer:
+        """Copies the model, and tells each layer in the copy the new widths of its inputs."""
         graph = self.units.graph
 
-        def widths(values: list[GraphTensor]) -> list[tuple[int, int]]:
-            layouts = map(self.units.layout, values)
-            return [(len(features(own, {})), len(features(own, kept))) for own in layouts]
+        def widths(tensors: list[GraphTensor]) -> list[tuple[int, int]]:
+            """The old and the new width of each tensor."""
+            features = map(self.units.features, tensors)
+            return [(len(kept_indices(own, {})), len(kept_indices(own, kept))) for own in features]
 
         inner = {
             id(layer): widths(nests.leaves(given, GraphTensor)) for layer, given in graph.inlined
@@ -141,20 +155,18 @@ class Narrower:
         for (_, old), (_, new) in zip(tree.walk(graph.model), tree.walk(narrow), strict=True):
             is_plain = id(old) in narrower and tracking.is_plain_model(type(old))
             if is_plain:
-                converted.mark_resized(new)
+                copying.mark_resized(new)
             if id(old) not in replacements and (is_plain or id(old) in called):
                 tracking.change_built_widths(new, (inner | called)[id(old)])
         return narrow
 
     def _behind_normalisation(self, kept: Kept) -> list[str]:
         """The kernels whose inputs may change in size, as fewer units are normalised together."""
-        uses = self._touched(kept)
-        roots = {g.root for use in uses if resizing.mixes_units(use.layer) for g in use.reads}
-        return [
-            f"{use.path}/kernel"
-            for use in uses
-            if f"{use.path}/kernel" in self._readers and any(g.root in roots for g in use.reads)
-        ]
+        touched = self._touched(kept)
+        mixing = [each for each in touched if resized_layers.mixes_units(each.layer)]
+        roots = {group.root for each in mixing for group in each.reads}
+        behind = [each for each in touched if any(group.root in roots for group in each.reads)]
+        return [f"{each.path}/kernel" for each in behind if f"{each.path}/kernel" in self._readers]
 
     def _fit_in_turn(self, survey: Survey, narrow: Layer, owners: Mapping[str, "_Refit"]) -> None:
         """Fits those matrices again, to the inputs that the narrow layers before them give."""
@@ -162,29 +174,33 @@ class Narrower:
         for some in survey.twin.passes(name for name in survey.moments if name in owners):
             for name, moments in working.moments(self._batches, some, survey.twin).items():
                 owners[name].fit(name, moments)
-                resizing.set_weights(working.places[name].layer, owners[name].weights())
+                resized_layers.set_weights(working.places[name].layer, owners[name].weights())
 
 
 class _Refit:
-    """One layer with matrices, as it is narrowed. `layer` always has the latest fit."""
+    """Holds the narrow replacement of a layer with matrices. `layer` always has the latest fit."""
 
-    def __init__(self, use: Use, slices: Mapping[str, Slice], kept: Kept) -> None:
-        assert use.makes
-        held, units = tree.matrices(use.layer), features((use.makes,), kept)
+    def __init__(self, dependent: Dependent, slices: Mapping[str, Slice], kept: Kept) -> None:
+        assert dependent.makes
+        held, units = tree.matrices(dependent.layer), kept_indices((dependent.makes,), kept)
         _, columns = next(iter(slices.values()))
         self._whole = {name: matrix.dense()[:, columns] for name, matrix in held.items()}
         self._matrices = {name: self._whole[name][rows] for name, (rows, _) in slices.items()}
-        self._bias = next((np.asarray(v)[..., columns] for v in tree.vectors(use.layer)), None)
+        self._bias = next(
+            (np.asarray(v)[..., columns] for v in tree.vectors(dependent.layer)), None
+        )
         self._shifts: dict[str, np.ndarray] = {}
-        self.layer = resizing.blank(use, len(features(use.reads, kept)), len(units))
-        resizing.set_weights(self.layer, self.weights())
+        self.layer = resized_layers.blank(
+            dependent, len(kept_indices(dependent.reads, kept)), len(units)
+        )
+        resized_layers.set_weights(self.layer, self.weights())
 
     def fit(self, name: str, moments: Moments) -> None:
         own = name.rpartition("/")[2]
         whole, centred = self._whole[own], self._bias is not None
         self._matrices[own] = moments.regression(whole, self._matrices[own], centred)
         self._shifts[own] = moments.shift(whole, self._matrices[own])
-        resizing.set_weights(self.layer, self.weights())
+        resized_layers.set_weights(self.layer, self.weights())
 
     def weights(self) -> dict[str, np.ndarray]:
         if self._bias is None:
