@@ -20,6 +20,10 @@ class RecurrentNode(nodes.LayerNode):
     def own_state_sizes(self) -> tuple[int, ...]:
         return tuple(self.operation.state_size)
 
+    @property
+    def runs_backwards(self) -> bool:
+        return bool(self.operation.go_backwards)
+
     def unroll(self) -> None:
         self.operation.unroll = True
 

@@ -11,7 +11,7 @@ from keras import layers
 from compressproj.core.nests import Nest
 from compressproj.export.lowering.rearranging import joined, sliced_in_time
 from compressproj.export.lowering.rules import lower_call, lower_traced, rule_for
-from compressproj.models.scratch import FromWeights
+from compressproj.models.nodes import FromWeights
 from compressproj.program import reductions
 from compressproj.program.builder import Tensor, Unsupported, combine, where
 
