@@ -231,7 +231,7 @@ def _with_gains(files: list[Row]) -> list[Row]:
 
 
 def _brief(call: Callable[[], object]) -> float:
-    return timing.interleaved({"": call}, 3, 0.01)[""].median
+    return timing.median_ms(call, 3, 0.01)
 
 
 def compressed_matrices(model: Layer) -> dict[str, Dense]:

@@ -1,16 +1,15 @@
 """Times functions side by side, so that a machine's drift falls on all of them alike."""
 
+import functools
 import gc
-import time
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from compressproj_timing import Key, take_rounds, take_turn
 
 from compressproj.reporting.rows import Row
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 class Timing(NamedTuple):
@@ -39,29 +38,20 @@ def interleaved(
     for function in functions.values():
         function()
         function()
-    seconds: dict[Key, list[float]] = {key: [] for key in functions}
+    turns = {key: functools.partial(take_turn, call, turn) for key, call in functions.items()}
     collecting = gc.isenabled()
     gc.disable()
     try:
-        for _ in range(rounds):
-            for key, function in functions.items():
-                seconds[key] += take_turn(function, turn)
+        seconds = take_rounds(turns, rounds)
     finally:
         if collecting:
             gc.enable()
     return {key: Timing.of(times) for key, times in seconds.items()}
 
 
-def take_turn(function: Callable[[], object], turn: float) -> list[float]:
-    """The seconds of each call. The first, which meets another's caches, counts only if alone."""
-    seconds: list[float] = []
-    start = before = time.perf_counter()
-    while not seconds or before - start < turn:
-        function()
-        now = time.perf_counter()
-        seconds.append(now - before)
-        before = now
-    return seconds[1:] or seconds
+def median_ms(function: Callable[[], object], rounds: int = 7, turn: float = 0.05) -> float:
+    """Times one function on its own."""
+    return interleaved({"only": function}, rounds, turn)["only"].median
 
 
 class Traced:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import gc
 import importlib.metadata
 import importlib.util
@@ -11,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from compressproj_timing import take_rounds
 
 from compressproj.core.values import suggestion
 from compressproj.reporting import machine, timing
@@ -21,7 +23,7 @@ from .results import MeasuredCase, MeasuredSuite
 from .worker import Local, Remote
 
 FORMAT = 1
-_SQUARE = 2048  # A square matmul of this size gives the machine's rate.
+_YARDSTICK, _SQUARE = "square matmul", 2048  # A product of this size gives the machine's rate.
 _PAUSE = 0.02  # In these seconds between turns, the last contender's threads stop spinning.
 
 
@@ -36,7 +38,7 @@ def run(
     for glob in globs:
         if not fnmatch.filter(cases, glob):
             raise ValueError(f"--case {glob!r} matches no case; {suggestion(glob, cases)}")
-    chosen = [c for n, c in cases.items() if any(fnmatch.fnmatch(n, g) for g in globs or "*")]
+    chosen = [c for n, c in cases.items() if any(fnmatch.fnmatch(n, g) for g in globs or ["*"])]
     facts = machine.describe()
     if importlib.util.find_spec("torch"):
         facts["torch"] = importlib.metadata.version("torch")
@@ -66,22 +68,20 @@ def measure(case: Case, rounds: int) -> MeasuredCase:
                     "so its time would mean nothing; please report this."
                 )
         squares = (tf.constant(normal(seed, _SQUARE, _SQUARE)) for seed in (0, 1))
-        matmul, yardstick = timing.Traced(tf.matmul, *squares), []
+        matmul = timing.Traced(tf.matmul, *squares)
+        turns = {_YARDSTICK: functools.partial(timing.take_turn, matmul, 0.15)}
+        for contender, player in zip(present, players, strict=True):
+            turns[contender.name] = functools.partial(_paused_turn, player, case.turn)
         gc.collect()
-        seconds: list[list[float]] = [[] for _ in players]
-        for _ in range(rounds):
-            yardstick += timing.take_turn(matmul, 0.15)
-            for times, player in zip(seconds, players, strict=True):
-                time.sleep(_PAUSE)
-                times += player.take_turn(case.turn)
-    gflops = 2 * _SQUARE**3 / timing.Timing.of(yardstick).median / 1e6
-    for row, times in zip(rows, seconds, strict=True):
-        measured = timing.Timing.of(times)
+        seconds = take_rounds(turns, rounds)
+    gflops = 2 * _SQUARE**3 / timing.Timing.of(seconds[_YARDSTICK]).median / 1e6
+    for row in rows:
+        measured = timing.Timing.of(seconds[row["name"]])
         row |= measured.entries("call") | {"p99_ms": measured.p99, "calls": measured.calls}
         row["matmul_share"] = 2 * row["multiply_adds"] / measured.median / 1e6 / gflops
     best = min((row for row in rows if row["baseline"]), key=lambda r: r["call_ms"], default=None)
     for row in rows:
-        row["speedup"] = best and best["call_ms"] / row["call_ms"]
+        row["speedup"] = best["call_ms"] / row["call_ms"] if best else None
     return {
         "name": case.name,
         "title": case.title,
@@ -90,6 +90,11 @@ def measure(case: Case, rounds: int) -> MeasuredCase:
         "contenders": rows,
         "absent": absent,
     }
+
+
+def _paused_turn(player: Local | Remote, turn: float) -> list[float]:
+    time.sleep(_PAUSE)
+    return player.take_turn(turn)
 
 
 def _absence(contender: Contender) -> str | None:

@@ -11,8 +11,10 @@ import functools
 import multiprocessing
 import statistics
 import time
-import timeit
 from collections.abc import Callable
+from multiprocessing.pool import Pool
+
+from compressproj_timing import take_rounds, take_turn
 
 STEPS, BATCH, UNITS = 35, 32, 1024
 ROUNDS, CALLS = 15, 3
@@ -50,24 +52,27 @@ def our_step(structure: str) -> Callable[[], object]:
 @functools.cache
 def warm_step(contender: str) -> Callable[[], object]:
     step = torch_step() if contender == "PyTorch" else our_step(contender)
-    timeit.timeit(step, number=3)  # These calls trace the step, and take its memory.
+    take_turn(step, 0, fewest=3)  # These calls trace the step, and take its memory.
     return step
 
 
-def take_turn(contender: str) -> list[float]:
-    """The seconds of some calls. The first is left out, since it meets another's caches."""
-    return timeit.repeat(warm_step(contender), number=1, repeat=1 + CALLS)[1:]
+def timed_calls(contender: str) -> list[float]:
+    return take_turn(warm_step(contender), 0, fewest=1 + CALLS)  # The first call does not count.
+
+
+def turn_in(process: Pool, contender: str) -> list[float]:
+    time.sleep(PAUSE)
+    return process.apply(timed_calls, [contender])
 
 
 def main() -> None:
-    times: dict[str, list[float]] = {name: [] for name in ("PyTorch", *STRUCTURES)}
+    spawning = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
-        spawning = multiprocessing.get_context("spawn")
-        processes = {name: stack.enter_context(spawning.Pool(1)) for name in times}
-        for _ in range(ROUNDS):
-            for name, process in processes.items():
-                time.sleep(PAUSE)
-                times[name] += process.apply(take_turn, [name])
+        turns = {
+            name: functools.partial(turn_in, stack.enter_context(spawning.Pool(1)), name)
+            for name in ("PyTorch", *STRUCTURES)
+        }
+        times = take_rounds(turns, ROUNDS)
     medians = {name: statistics.median(own) for name, own in times.items()}
     for name, median in medians.items():
         print(f"{name:28}{1000 * median:7.1f} ms{medians['PyTorch'] / median:6.2f}×")

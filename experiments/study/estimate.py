@@ -44,9 +44,9 @@ def _row(study: Study, arm: Arm, seeds: int) -> dict[str, Any]:
     model, steps = models.untrained(study.task, arm), int(arm.training.steps)
     trainer = Trainer(study.task, model, arm.training, 0, Replicas())
     step = functools.partial(trainer.step, trainer.batch(0))
-    start = timing.interleaved({0: step}, 1, 0.1)[0].median
+    start = timing.median_ms(step, 1, 0.1)
     trainer.skip_to_end()
-    end = timing.interleaved({0: step}, 1, 0.1)[0].median
+    end = timing.median_ms(step, 1, 0.1)
     targets = np.array([models.target(model, round(t)) or 0 for t in np.linspace(0, steps, 50)])
     done = targets.mean() / targets[-1] if targets[-1] else 0.5
     seconds = seeds * steps * (start + (end - start) * done) / 1000

@@ -2,14 +2,12 @@
 
 import argparse
 import json
-import time
 from pathlib import Path
 
 import numpy as np
 
 from compressproj_runtime import Model, Port, load, profile
-
-_SECONDS, _FEWEST_RUNS = 0.5, 5
+from compressproj_runtime._profile import median_seconds
 
 
 def main() -> None:
@@ -35,7 +33,7 @@ def main() -> None:
     steps = {port.name: given.steps or port.declared_steps or 1 for port in model.inputs}
     try:
         inputs = {port.name: _made_up(port, given.batch, steps[port.name]) for port in model.inputs}
-        microseconds = 1e6 * _median_seconds(model, inputs, given.threads)
+        microseconds = 1e6 * median_seconds(model, inputs, turn=0.5, threads=given.threads)
     except (ValueError, MemoryError) as error:
         parser.exit(1, f"{error} Choose other sizes with --steps and --batch.\n")
     print(
@@ -63,14 +61,6 @@ def _made_up(port: Port, batch: int, steps: int) -> np.ndarray:
     """Numbers from 1 to 2. As ids they are all 1, which no mask takes for padding."""
     shape = (batch, *[steps] * port.is_sequence, *port.shape)
     return np.random.default_rng(0).uniform(1, 1.99, shape).astype(port.dtype)
-
-
-def _median_seconds(model: Model, inputs: dict[str, np.ndarray], threads: int) -> np.ndarray:
-    runs: list[np.ndarray] = []
-    end = time.perf_counter() + _SECONDS
-    while len(runs) < _FEWEST_RUNS or time.perf_counter() < end:
-        runs.append(model.seconds(inputs, threads=threads))
-    return np.median(runs, axis=0)
 
 
 def _table(model: Model, microseconds: np.ndarray) -> str:

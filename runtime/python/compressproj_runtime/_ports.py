@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Nest = (
-    Any  # An array, or lists, tuples and dicts of them. A *pattern* has numbers of ports instead.
-)
+# An array, or lists, tuples and dicts of them. A *pattern* has the numbers of ports instead.
+Nest = Any
 
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 

@@ -1,25 +1,28 @@
 """Times the int8 kernels on this machine, so that `cp.shrink` can search for it elsewhere."""
 
+import functools
 import platform
-import time
 from typing import Any
 
 import numpy as np
+from compressproj_timing import take_rounds, take_turn
 
 from compressproj_runtime import _probes
 from compressproj_runtime._model import Model
+from compressproj_runtime._ports import Nest
 
 FORMAT = 1
 
 _SIZES = (32, 64, 128, 256, 512, 1024)  # the inputs of a matrix, which has twice as many outputs
 _MANY_ROWS, _UNITS = 32, 128
+_ROWS = (1, _MANY_ROWS)
 _DENSITIES = {
     "dense": [1.0],
     "blocks": [0.03, 0.1, 0.25, 0.5, 0.75],
     "runs": [0.125, 0.25, 0.5],
     "single": [0.03, 0.1, 0.25],
 }
-_ROUNDS, _SECONDS, _FEWEST_RUNS = 8, 0.0005, 5
+_ROUNDS, _TURN = 8, 0.0005  # A turn is in seconds.
 
 
 def profile() -> dict[str, Any]:
@@ -50,7 +53,7 @@ def profile() -> dict[str, Any]:
         "format": FORMAT,
         "machine": f"{platform.system()} {platform.machine()}, {plain.int8_instruction_set}",
         "weights": [2 * size**2 for size in _SIZES],
-        "rows": [1, _MANY_ROWS],
+        "rows": list(_ROWS),
         "products": {
             pattern: {
                 "densities": densities,
@@ -71,10 +74,8 @@ def _product(pattern: str, density: float, size: int) -> Model:
         ranks = rng.random((size // 32, 32, 2 * size)).argsort(1)
         kept = ranks.reshape(size, -1) < 32 * density
     elif pattern != "dense":
-        kept = (
-            rng.random((size // 4, size // 8) if pattern == "blocks" else (size, 2 * size))
-            < density
-        )
+        grid = (size // 4, size // 8) if pattern == "blocks" else (size, 2 * size)
+        kept = rng.random(grid) < density
     return Model(_probes.product(_probes.matrix(size, 2 * size, kept), size, 2 * size))
 
 
@@ -88,17 +89,20 @@ def _cell(cell: str) -> Model:
 
 def _least_seconds(models: list[Model]) -> dict[Model, list[float]]:
     """For one row, and for many. Other work only ever adds time, and so the best round counts."""
-    rounds = [
-        [[_seconds(model, 1), _seconds(model, _MANY_ROWS)] for model in models]
-        for _ in range(_ROUNDS)
-    ]
-    return dict(zip(models, np.min(rounds, 0).tolist(), strict=True))
+    turns = {
+        (model, rows): functools.partial(_probe, model, rows) for model in models for rows in _ROWS
+    }
+    seconds = take_rounds(turns, _ROUNDS)
+    return {model: [min(seconds[model, rows]) for rows in _ROWS] for model in models}
 
 
-def _seconds(model: Model, steps: int) -> float:
-    x = np.random.default_rng(0).standard_normal((1, steps, *model.inputs[0].shape), np.float32)
-    runs: list[float] = []
-    end = time.perf_counter() + _SECONDS
-    while len(runs) < _FEWEST_RUNS or time.perf_counter() < end:
-        runs.append(model.seconds(x)[0])
-    return float(np.median(runs))
+def _probe(model: Model, rows: int) -> list[float]:
+    x = np.random.default_rng(0).standard_normal((1, rows, *model.inputs[0].shape), np.float32)
+    return [float(median_seconds(model, x, _TURN)[0])]
+
+
+def median_seconds(model: Model, inputs: Nest, turn: float, threads: int = 1) -> np.ndarray:
+    """Each operation's median over `turn` seconds, by the runtime's clock, which omits Python."""
+    runs: list[np.ndarray] = []
+    take_turn(lambda: runs.append(model.seconds(inputs, threads=threads)), turn, fewest=5)
+    return np.median(runs, axis=0)

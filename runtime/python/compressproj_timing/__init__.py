@@ -19,7 +19,7 @@ def take_turn(function: Callable[[], object], turn: float, fewest: int = 1) -> l
     """
     seconds: list[float] = []
     start = before = time.perf_counter()
-    while len(seconds) < fewest or before - start < turn:
+    while before - start < turn or len(seconds) < fewest:
         function()
         now = time.perf_counter()
         seconds.append(now - before)
