@@ -1,8 +1,10 @@
 import json
 import os
 import re
+import signal
 
 import pytest
+import tensorflow as tf
 
 from experiments import cli
 from experiments.data import text
@@ -152,3 +154,17 @@ def test_info_names_the_path_or_the_reason(library, capsys, tmp_path):
     )
     result = python("-m", "experiments", "info", COMPRESSPROJ_LIBRARY=str(tmp_path / "none.so"))
     assert re.match("path +einsum, because the kernel library .* does not load", result.stdout)
+
+
+def test_commands_in_one_process_leave_its_settings_alone(capsys):
+    def settings():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        return handlers, dict(os.environ), tf.get_logger().level, os.fstat(2).st_ino
+
+    before = settings()
+    for arguments in ([], ["help"], ["bench", "--help"], ["info"]):
+        cli.main(arguments)
+    for arguments in (["rnu"], ["report"], ["info", "more"], ["bench", "--rounds=0"]):
+        with pytest.raises(SystemExit, match="^compressproj: [^\n]*$"):
+            cli.main(arguments)
+    assert settings() == before and "--rounds" in capsys.readouterr().out

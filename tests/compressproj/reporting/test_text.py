@@ -98,6 +98,11 @@ def test_columns_line_up_under_wide_and_joining_characters():
     ]
 
 
+def test_text_that_looks_like_a_number_stays_text():
+    table = tables.Table(["name", "n"], [["007", "1e3"], [" 1.50", "nan"]])
+    assert table.text().splitlines()[2:] == ["007    1e3", " 1.50  nan"]
+
+
 @with_known_names
 def test_csv(name):
     written = tables.spreadsheet([{"a": name, "b": 1}], ["a", "b"])
