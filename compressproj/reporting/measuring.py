@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import tracing
+from compressproj.compat import keras2, tracing
 from compressproj.converting import compressing
 from compressproj.core.nests import Nest
-from compressproj.importers.tf_keras.tfmot import from_tfmot, is_legacy
+from compressproj.importers.tf_keras.tfmot import from_tfmot
 from compressproj.layers import StructuredLayer
 from compressproj.models import isolation, recording, tree
 from compressproj.models.batches import Batches
@@ -87,7 +87,7 @@ def report(
         )
     models: dict[str, Layer] = compared if baseline is None else {"baseline": baseline} | compared
     for name, each in models.items():
-        models[name] = from_tfmot(each) if is_legacy(each) else each
+        models[name] = from_tfmot(each) if keras2.is_a(each, "Layer") else each
         tree.check_model(models[name], name)
     first = next(iter(models.values()))
     contents = {name: inventory.contents(each) for name, each in models.items()}
