@@ -95,7 +95,8 @@ class _Copier:
             return old
         if isinstance(old, StructuredLayer):
             return self._copies.setdefault(id(old), old.restructured({}))
-        cls: Any = _subclass(type(old)) if changes else type(old)
+        stock: Any = type(old)
+        cls: Any = _subclass(stock) if changes else stock
         new = self._copies[id(old)] = cls.__new__(cls)
         tracking.initialize(new, old, self.copy)
         for name, value in tracking.attributes(old, new).items():

@@ -145,8 +145,8 @@ def check_copy(
     if assignments is None:
         return
     if (off := answer.deviation(found)) is not None:
-        path = comparing.first_difference(_comparisons(answer, copy), masks=True)
-        raise _refusal(doing, path or copy.name, comparing.describe(off))
+        first = comparing.first_difference(_comparisons(answer, copy), masks=True)
+        raise _refusal(doing, first or copy.name, comparing.describe(off))
 
 
 def check_runs(original: Layer, copy: Layer, sample: Nest, doing: str) -> None:

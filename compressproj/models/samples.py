@@ -36,7 +36,7 @@ def as_tensor(x: ArrayLike | None, dtype: str | None = None) -> tf.Tensor | None
     """Without a `dtype`, NumPy's float64 becomes float32, as when a Keras model is called on it."""
     if x is None:
         return None
-    if scipy.sparse.issparse(x):
+    if isinstance(x, scipy.sparse.spmatrix | scipy.sparse.sparray):
         return tf.sparse.from_dense(as_tensor(x.toarray(), dtype))
     tensor: tf.Tensor = x if tf.is_tensor(x) else tf.convert_to_tensor(np.asarray(x))
     if dtype is None:

@@ -110,7 +110,7 @@ class Maker:
 
     def _users(self, old: OldLayer, cls: type[Layer], common: LayerConfig) -> Layer:
         """Makes the new layer from the class that the user gave in `custom_objects`."""
-        if not (inspect.isclass(cls) and issubclass(cls, Layer)):
+        if not isinstance(cls, type) or Layer not in inspect.getmro(cls):
             raise ValueError(f"custom_objects gives {cls!r}, which is no layer class of Keras 3")
         config = self._options.of(old, cls, self._convert)
         # Only their names tell that the two classes derive from counterparts, such as both `LSTM`s.
