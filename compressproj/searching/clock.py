@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from compressproj.core import deadline
 from compressproj.core.deadline import OutOfTime
 
-_SPARE = 0.03  # of the time, for what is never measured
+_SPARE = 0.03  # This share of the time is kept for work that is never measured.
 
-# What is left to do once a candidate is made, with the times its duration that are set aside.
+# The work that time is set aside for, each with a factor on how long it last took.
 _FOR_A_CANDIDATE = {"check": 1.5, "compare": 2}
 _AT_THE_END = {"save": 1, "test": 1.5}
 
@@ -29,26 +29,26 @@ class Clock:
         return time.monotonic() - self._start
 
     def took(self, work: str) -> float:
-        """The last time. Work that was never done is taken to last as long as two checks."""
+        """How long that work last took. New work is taken to last as long as two checks."""
         guess = 2 * self._took.get("check", 0)
         if work == "trace":  # It cannot be broken off, and takes seconds for the smallest model.
             guess += self._took.get("survey", 0)
         return self._took.get(work, guess)
 
     def left(self) -> float:
-        """For making and training a candidate, which must then be checked."""
+        """The seconds left to make and train a candidate, before it must be checked."""
         return self._until_the_end() - self._set_aside(_FOR_A_CANDIDATE)
 
     @contextlib.contextmanager
     def timing(self, work: str) -> Iterator[None]:
-        """For work that is done however late it is."""
+        """Times work that must be done however late it is."""
         start = time.monotonic()
         yield
         self._took[work] = time.monotonic() - start
 
     @contextlib.contextmanager
     def doing(self, work: str) -> Iterator[None]:
-        """Raises `OutOfTime` before or during work that would not end in time."""
+        """Times work, and raises `OutOfTime` before or during it if it would not end in time."""
         seconds = self._until_the_end() if work == "check" else self.left()
         if seconds <= self.took(work):
             raise OutOfTime

@@ -9,11 +9,11 @@ from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core.shapes import Shape
-from compressproj.searching import prices
-from compressproj.searching.candidates import Form
-from compressproj.searching.prices import Profile
+from compressproj.program.quantizing import LEAST_SAVING
+from compressproj.searching.machine_profile import Profile
+from compressproj.searching.matrix_forms import BLOCK, Form
 
-_SPARE = 1.4  # With just as many units as ids, the refit is badly conditioned.
+_SPARE = 1.4  # units for each id of an embedding. With just one, the refit is badly conditioned.
 _TRAINING = 0.02  # A matrix that the export folds away still slows training, so it counts a little.
 
 
@@ -33,8 +33,8 @@ class Layout:
         return Layout({**self.widths, name: value}, self.forms)
 
 
-class Use(NamedTuple):
-    """How the application calls the model. Without a `profile`, bytes count and not time."""
+class Workload(NamedTuple):
+    """How the application calls the model. Without a `profile`, the cost is the file's size."""
 
     profile: Profile | None
     batch: int
@@ -42,19 +42,21 @@ class Use(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Part:
+class _Matrix:
     name: str
     shape: Shape
-    rows: float  # what it multiplies for one example
-    reads: list[tuple[Group, int]]  # each with its count of rows for one unit
+    rows: float  # the count of input rows that one example gives the matrix
+    reads: list[tuple[Group, int]]  # each group, with the matrix's count of rows for one unit
     makes: Group | None
-    table: "_Part | None" = None  # the embedding that gives all its inputs
+    table: "_Matrix | None" = None  # the embedding that gives all its inputs
 
     @property
     def is_table(self) -> bool:
         return self.name.endswith("/embeddings")
 
     def sizes(self, layout: Layout) -> tuple[int, int]:
+        """The matrix's counts of inputs and outputs in that layout."""
+
         def gone(group: Group | None) -> int:
             if group is None or not group.owners:
                 return 0
@@ -65,76 +67,110 @@ class _Part:
 
 
 class Costs:
-    """Only the matrices and gates count: the rest of a model costs the same in every layout."""
+    """Predicts the cost of the matrices and gates. The rest is the same in every layout."""
 
-    def __init__(self, units: Units, survey: Survey, examples: int, use: Use) -> None:
-        self._use, self._parts = use, dict[str, _Part]()
+    def __init__(self, units: Units, survey: Survey, examples: int, workload: Workload) -> None:
+        self._workload, self._matrices = workload, dict[str, _Matrix]()
         readers = units.readers
         makers = {own.path: own.makes.root for own in units.dependents.values() if own.makes}
         for name, moments in survey.moments.items():
-            layer, matrix = survey.twin.places[name]
+            layer, key = survey.twin.places[name]
             reader = readers.get(name)
             reads = [(group.root, reader.taps) for group in reader.reads] if reader else []
-            shape, makes = layer.matrices[matrix].shape, makers.get(name.rpartition("/")[0])
-            self._parts[name] = _Part(name, shape, moments.count / examples, reads, makes)
-        for part in self._parts.values():
-            if len(part.reads) == 1 and part.reads[0][1] == 1 and part.reads[0][0].owners:
-                first, *others = part.reads[0][0].owners
-                part.table = None if others else self._parts.get(f"{first}/embeddings")
+            shape, makes = layer.matrices[key].shape, makers.get(name.rpartition("/")[0])
+            self._matrices[name] = _Matrix(name, shape, moments.count / examples, reads, makes)
+        for matrix in self._matrices.values():
+            if len(matrix.reads) == 1:
+                ((group, taps),) = matrix.reads
+                if taps == 1 and len(group.owners) == 1:
+                    matrix.table = self._matrices.get(f"{group.owners[0]}/embeddings")
 
     def shapes(self) -> dict[str, Shape]:
-        return {name: part.shape for name, part in self._parts.items()}
+        return {name: matrix.shape for name, matrix in self._matrices.items()}
 
     def total(self, layout: Layout) -> float:
-        """In seconds for a batch of whole examples, or in bytes."""
-        return sum(self.of(name, layout) for name in self._parts)
+        """The seconds for a batch of whole examples, or the bytes."""
+        return sum(self.of(name, layout) for name in self._matrices)
 
     def of(self, name: str, layout: Layout) -> float:
-        part = self._parts[name]
-        form, (inputs, outputs) = layout.form(name), part.sizes(layout)
-        table = part.table if _is_folded(part, layout) else None
-        if self._use.profile:
-            return self._seconds(self._use.profile, part, layout) * (_TRAINING if table else 1)
-        own = prices.file_bytes(form, *((outputs, inputs) if part.is_table else (inputs, outputs)))
+        """The cost of one matrix. If an embedding is folded into it, their product is stored."""
+        matrix = self._matrices[name]
+        form, (inputs, outputs) = layout.form(name), matrix.sizes(layout)
+        table = matrix.table if _is_folded(matrix, layout) else None
+        if self._workload.profile:
+            return self._seconds(self._workload.profile, matrix, layout) * (
+                _TRAINING if table else 1
+            )
+        own = _file_bytes(form, *((outputs, inputs) if matrix.is_table else (inputs, outputs)))
         if table:
             gone = self.of(table.name, layout)
             return table.shape.inputs * (outputs + 4) + _TRAINING * own - gone
-        return own + (0 if part.is_table else 4 * outputs)
+        return own + (0 if matrix.is_table else 4 * outputs)
 
     def free_width(self, path: str, layout: Layout) -> float:
-        """A folded embedding has no more independent units than ids, so it narrows at no loss."""
-        table = self._parts.get(f"{path}/embeddings")
-        is_folded = any(p.table is table and _is_folded(p, layout) for p in self._parts.values())
+        """The width down to which a layer can be narrowed at no loss, or else infinity.
+
+        Only a folded embedding has one, since it has no more independent units than ids.
+        """
+        table = self._matrices.get(f"{path}/embeddings")
+        is_folded = any(m.table is table and _is_folded(m, layout) for m in self._matrices.values())
         return _SPARE * table.shape.inputs if table and is_folded else math.inf
 
     def is_folded(self, name: str, layout: Layout) -> bool:
-        return _is_folded(self._parts[name], layout)
+        return _is_folded(self._matrices[name], layout)
 
-    def _seconds(self, profile: Profile, part: _Part, layout: Layout) -> float:
-        (inputs, outputs), batch = part.sizes(layout), self._use.batch
-        if part.is_table:
+    def _seconds(self, profile: Profile, matrix: _Matrix, layout: Layout) -> float:
+        (inputs, outputs), batch = matrix.sizes(layout), self._workload.batch
+        if matrix.is_table:
             return 0.0
-        if part.name.endswith("/recurrent_kernel"):
-            calls, after = part.rows, profile.cell(part.shape.groups, outputs // part.shape.groups)
+        if matrix.name.endswith("/recurrent_kernel"):
+            calls, after = (
+                matrix.rows,
+                profile.cell(matrix.shape.groups, outputs // matrix.shape.groups),
+            )
         else:
-            calls = part.rows if self._use.streams else 1
-            after = profile.outputs(outputs) if part.shape.groups == 1 else 0
+            calls = matrix.rows if self._workload.streams else 1
+            after = profile.activation(outputs) if matrix.shape.groups == 1 else 0
         product = profile.product(
-            layout.form(part.name), inputs, outputs, batch * part.rows / calls
+            layout.form(matrix.name), inputs, outputs, batch * matrix.rows / calls
         )
-        return calls * product + after * batch * part.rows
+        return calls * product + after * batch * matrix.rows
 
 
-def _is_folded(part: _Part, layout: Layout) -> bool:
-    """The export multiplies an embedding into its reader, if their floats get no larger by it."""
-    if part.table is None:
+def _is_folded(matrix: _Matrix, layout: Layout) -> bool:
+    """Whether the export multiplies an embedding into this matrix. It does if that is no larger."""
+    if matrix.table is None:
         return False
 
-    def floats(own: _Part) -> float:
+    def floats(own: _Matrix) -> float:
         (pattern, level), (inputs, outputs) = layout.form(own.name), own.sizes(layout)
         shares = {"rank": level * (inputs + outputs) / (inputs * outputs), "codes": 0.25}
         return inputs * outputs * shares.get(pattern, level)
 
-    is_plain = layout.form(part.table.name).pattern != "rank"
-    folded = part.table.shape.inputs * part.sizes(layout)[1]
-    return is_plain and folded <= floats(part.table) + floats(part)
+    is_plain = layout.form(matrix.table.name).pattern != "rank"
+    folded = matrix.table.shape.inputs * matrix.sizes(layout)[1]
+    return is_plain and folded <= floats(matrix.table) + floats(matrix)
+
+
+def _file_bytes(form: Form, inputs: int, outputs: int) -> float:
+    """The bytes of a matrix in an int8 file, with its scales.
+
+    A sparse matrix stores the gaps between its blocks, each in as many bits as the longest needs.
+    """
+    weights = inputs * outputs
+    if form.pattern == "dense":
+        return _weight_bytes(weights, outputs)
+    if form.pattern == "rank":
+        rank = int(form.level)
+        return _weight_bytes(inputs * rank, rank) + _weight_bytes(rank * outputs, outputs)
+    if form.pattern == "codes":
+        return weights * form.level / 8 + 2**form.level
+    height, width = BLOCK if form.pattern == "blocks" else (1, 1)
+    gap = math.log2(min(inputs / height, 32 / form.level) + 1) / 8
+    kept = weights * form.level
+    return _weight_bytes(kept, outputs) + kept * gap / (height * width) + outputs / width
+
+
+def _weight_bytes(count: float, outputs: int) -> float:
+    in_int8, in_floats = count + 4 * outputs, 4 * count
+    return in_int8 if in_floats - in_int8 >= LEAST_SAVING else in_floats

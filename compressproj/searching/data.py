@@ -18,7 +18,7 @@ from compressproj.models import batches, samples, signatures
 _TRAINED_POSITIONS, _FEWEST_EXAMPLES, _MOST_EXAMPLES = 1024, 4, 128  # in a batch cut from arrays
 _MOST_SAMPLED = 2048  # examples
 _MOST_JOINED, _MOST_FIXED = 256, 8  # batches. Each that cannot be joined takes an eager call.
-_REPLAYED_BYTES = 2**30  # So much of a generator is kept, to be used again once it ends.
+_REPLAYED_BYTES = 2**30  # This much of a generator is kept, to be used again once it ends.
 
 
 class Batch(NamedTuple):
@@ -46,7 +46,7 @@ class Data:
         count = -(-max(examples, 1) // (batches.count(first.inputs) or 1))
         self._in_sample = min(count, _MOST_JOINED)
         others = itertools.islice(self._stream, min(count, _MOST_FIXED) - 1)
-        self.fixed = [first, *others]  # These compare models.
+        self.fixed = [first, *others]  # Models are compared on these batches.
         self.has_targets = first.targets is not None
 
     def __next__(self) -> Batch:
@@ -58,7 +58,7 @@ class Data:
             raise
 
     def sample(self, times: int = 1) -> list[Nest]:
-        """New inputs, of `times` some thousand steps. Batches of one shape are joined."""
+        """New inputs, of some thousand steps `times` over. Batches of one shape are joined."""
         found = []
         for _ in range(times):
             alike = collections.defaultdict(list)
@@ -71,7 +71,7 @@ class Data:
         return found
 
     def for_exports(self) -> Nest:
-        """One batch. Few examples are not repeated, which would hide how they vary."""
+        """One batch to calibrate int8 on. It repeats no example, which would hide how they vary."""
         return batches.rows(self.sample()[0], slice(self._fixed_size() or self._count))
 
     def examples(self, count: int) -> Nest:
@@ -81,12 +81,13 @@ class Data:
         return batches.rows(inputs, np.arange(count) % (batches.count(inputs) or 1))
 
     def _fixed_size(self) -> int | None:
-        specs = keras.tree.flatten(signatures.declared_specs(self._model))
-        return getattr(specs[0], "shape", [None])[0]
+        """The batch size that the model declares, if it does."""
+        first = keras.tree.flatten(signatures.declared_specs(self._model))[0]
+        return None if first is None else first.shape[0]
 
     def _shuffled(self, arrays: Batch) -> Iterator[Batch]:
         if not (count := batches.count(tuple(arrays))):
-            shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), tuple(arrays))
+            shapes = keras.tree.map_structure(lambda x: x if x is None else x.shape, tuple(arrays))
             raise ValueError(
                 f"The data's arrays must have the same count of examples, above 0, got {shapes}."
             )
@@ -98,6 +99,7 @@ class Data:
                 yield self._as_tensors(batches.rows(tuple(arrays), order[first : first + size]))
 
     def _repeated(self, dataset: Nest) -> Iterator[Batch]:
+        """The dataset's batches without end. A generator cannot start again, so it is replayed."""
         kept, size = self._kept, 0
         while True:
             batch = None

@@ -21,8 +21,8 @@ def damaged(model: Layer) -> Iterator[Layer]:
     merely knows nothing can score better than a poor one, as it does when one class is rare.
     """
     copy = copying.replaced(model, {})
-    for last in [layer for _, layer in tree.walk(copy) if tree.matrices(layer)][-1:]:
-        for weight in last.weights:
+    if with_matrices := [layer for _, layer in tree.walk(copy) if tree.matrices(layer)]:
+        for weight in with_matrices[-1].weights:
             if "float" in weight.dtype:
                 weight.assign(_REVERSAL * weight.numpy())
     yield copy
@@ -39,19 +39,20 @@ def damaged(model: Layer) -> Iterator[Layer]:
 def found(
     scores: Iterable[float], given: float, is_noise: Callable[[float], bool], stated: bool | None
 ) -> tuple[bool | None, float]:
-    """Whether higher is better, or None if nothing tells. And the worst of the scores looked at.
+    """Returns whether higher is better (None if nothing tells), and the worst score looked at.
 
     `scores` are those of damaged models, and `given` is the original's. Scores are taken until two
     agree, of which the `stated` direction counts as one. If they contradict that, this raises.
     """
-    votes, seen = 0, [given]
+    votes, seen = 0, [given]  # A vote is +1 for higher is better, and -1 for lower.
+    stated_vote = {True: 1, False: -1, None: 0}[stated]
     for score in scores:
         if math.isnan(score):
             continue
         seen.append(score)
         if abs(score - given) > _ROUNDING * abs(given) and not is_noise(abs(score - given)):
             votes += 1 if score < given else -1
-        if abs(votes + {True: 1, False: -1, None: 0}[stated]) >= 2:
+        if abs(votes + stated_vote) >= 2:
             break
     is_higher = votes > 0 if votes else stated
     worst = (min if is_higher else max)(seen) if seen[1:] else math.nan
@@ -65,15 +66,17 @@ def found(
 
 
 def noise_test(given: float, near: float, again: Callable[[], float]) -> Callable[[float], bool]:
-    """Tells a change that chance explains. `near` is the score of a model much like the original.
+    """Returns a function that says whether chance explains a change of the score.
 
-    Only if a change is small beside that one's is the original scored `again`.
+    The first estimate of the noise is the distance from `given` to `near`, the score of a model
+    much like the original. If a change is small beside that, the original is scored `again`, once.
     """
-    spreads = [abs(near - given)]
+    noise, is_measured = abs(near - given), False
 
     def is_noise(change: float) -> bool:
-        if not change > _NOISE_MARGIN * spreads[-1] and not spreads[1:]:
-            spreads.append(abs(again() - given))
-        return change <= _NOISE_MARGIN * spreads[-1]
+        nonlocal noise, is_measured
+        if not is_measured and not change > _NOISE_MARGIN * noise:
+            noise, is_measured = abs(again() - given), True
+        return change <= _NOISE_MARGIN * noise
 
     return is_noise

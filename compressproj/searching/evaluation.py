@@ -19,14 +19,14 @@ from compressproj.reporting.rows import Row
 PRECISIONS = (math.inf, 0.02, 0.005, 0.001, 0.0)
 
 
-class Verdict(NamedTuple):
+class ScoredFile(NamedTuple):
     file: RuntimeFile
     quality: float
     lost: float  # against the given model; infinite for NaN
 
 
 class Scorer:
-    """One of the user's functions, which is called `name`."""
+    """Calls the user's `evaluate` or `test`. Errors refer to the function by `name`."""
 
     def __init__(self, function: Evaluate, name: str, given: Layer) -> None:
         self.function, self.name, self._given = function, name, given
@@ -46,16 +46,16 @@ class Scorer:
         shipped = Shipped(file.model, file.loaded, self._given)
         try:
             quality = measuring.quality(self.function, shipped)["valid"]
-        except tf.errors.OpError as error:
-            if "KeyboardInterrupt" in error.message:  # It came while a graph ran the file.
+        except tf.errors.OpError:
+            if shipped.was_interrupted:  # Ctrl-C came while a graph ran the file.
                 raise KeyboardInterrupt from None
             raise
         if not shipped.has_run:
             raise ValueError(f"{self.name} never ran the model that it was handed")
         return quality
 
-    def insisting(self, file: RuntimeFile) -> float:
-        """For a score without which there is no search. One failure may be chance."""
+    def with_retry(self, file: RuntimeFile) -> float:
+        """Scores a file that the search cannot do without. One failure may be chance."""
         try:
             return self(file)
         except Exception as error:
@@ -71,9 +71,11 @@ class Scorer:
         return quality
 
 
-class Judge(NamedTuple):
-    given: Layer
-    dense: Layer  # the same with plain matrices
+class Evaluator(NamedTuple):
+    """What it takes to export a candidate and to score its file."""
+
+    given: Layer  # the user's model
+    dense: Layer  # the same model with dense matrices
     sample: Nest
     score: Scorer
 

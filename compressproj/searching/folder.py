@@ -1,4 +1,4 @@
-"""The file from which a search is resumed. It holds no code."""
+"""The file from which a search is resumed. It holds JSON and arrays, and no code."""
 
 import contextlib
 import hashlib
@@ -17,9 +17,9 @@ from compressproj.export.runtime.running import RuntimeFile
 from compressproj.models import tree
 from compressproj.reporting.rows import Row
 from compressproj.searching import moves
-from compressproj.searching.candidates import Form
 from compressproj.searching.costs import Layout
-from compressproj.searching.evaluation import Judge, Verdict
+from compressproj.searching.evaluation import Evaluator, ScoredFile
+from compressproj.searching.matrix_forms import Form
 from compressproj.searching.moves import Move, Step, Version
 from compressproj.searching.search import MARGIN, State
 
@@ -32,7 +32,10 @@ _REMEDY = "remove it to start again, or choose another folder"
 
 
 class Folder:
-    """Belongs to one given model and its `settings`. A `higher_is_better` of None suits any."""
+    """Writes and reads the state of a search of one given model, with one set of `settings`.
+
+    A setting of None, as `higher_is_better` may be, matches any that the folder holds.
+    """
 
     def __init__(self, path: Path, given: Layer, settings: Row) -> None:
         digest = hashlib.sha256()
@@ -63,9 +66,9 @@ class Folder:
         with files.replacing(self._file) as draft:
             np.savez(draft, record=np.frombuffer(json.dumps(record).encode(), np.uint8), **arrays)
 
-    def read(self, judge: Judge) -> State | None:
-        """Call it before `write`. Without a file there is nothing to resume."""
-        self._paths = [path for path, _ in tree.walk(judge.dense)]
+    def read(self, evaluator: Evaluator) -> State | None:
+        """The stored state, or None if there is no file yet. Call this before `write`."""
+        self._paths = [path for path, _ in tree.walk(evaluator.dense)]
         if not self._file.exists():
             return None
         with self._reading(), self._file.open("rb") as stream, np.load(stream) as archive:
@@ -76,26 +79,29 @@ class Folder:
         with self._reading():
             differing = self._differing(record)
             if not differing:
-                return _state(record, stored, judge, self._renaming(record))
+                return _state(record, stored, evaluator, self._renaming(record))
         raise ValueError(
             f"{self._file} is of a search with another {' and '.join(differing)}; give the same "
             f"again, {_REMEDY}."
         )
 
     def _differing(self, record: Row) -> list[str]:
+        """What the stored search differs in from this one, in words."""
         theirs, own = record["settings"], self._settings
         keys = [
             key for key in own if theirs[key] != own[key] and None not in (theirs[key], own[key])
         ]
-        if keys or "layers" in record:
-            return keys or ["model"] * (len(record["layers"]) != len(self._paths))
-        layouts = record["layouts"].values()  # Without "layers", only the same names can be told.
+        if keys:
+            return keys
+        if "layers" in record:
+            return [] if len(record["layers"]) == len(self._paths) else ["model"]
+        layouts = record["layouts"].values()  # An older file can be matched by its names alone.
         names = {name for layout in layouts for name in layout["widths"]}
         names |= {name.rpartition("/")[0] for layout in layouts for name in layout["forms"]}
         return [] if names <= {*self._paths} else [f"naming of the layers ({', '.join(names)})"]
 
     def _renaming(self, record: Row) -> Callable[[str], str]:
-        """A model that is built again has its layers in the same order, under new names."""
+        """Maps stored paths to present ones. A model that is built again has new layer names."""
         paths = dict(zip(record.get("layers", self._paths), self._paths, strict=True))
 
         def renamed(name: str) -> str:
@@ -112,7 +118,7 @@ class Folder:
             raise ValueError(f"{self._file} is damaged, or of no search; {_REMEDY}.") from error
 
 
-def _state(record: Row, stored: Row, judge: Judge, renamed: Callable[[str], str]) -> State:
+def _state(record: Row, stored: Row, evaluator: Evaluator, renamed: Callable[[str], str]) -> State:
     def move(name: str, value: int | list) -> Move:
         return Move(renamed(name), value if isinstance(value, int) else Form(*value))
 
@@ -121,7 +127,7 @@ def _state(record: Row, stored: Row, judge: Judge, renamed: Callable[[str], str]
         layout = Layout()
         for pair in (own["widths"] | own["forms"]).items():
             layout = layout.changed(*move(*pair))
-        model = moves.rebuilt(judge.dense, judge.sample, layout)
+        model = moves.rebuilt(evaluator.dense, evaluator.sample, layout)
         model.set_weights([stored[f"{key}/{index}"] for index in range(len(model.weights))])
         versions[key] = Version(model, layout)
     step = record["step"]
@@ -132,15 +138,15 @@ def _state(record: Row, stored: Row, judge: Judge, renamed: Callable[[str], str]
         banned=[move(*pair) for pair in record["banned"]],
         higher_is_better=record["settings"]["higher_is_better"],
     )
-    model = compressing.freeze(state.best.model, check=False) if state.best else judge.given
+    model = compressing.freeze(state.best.model, check=False) if state.best else evaluator.given
     if "winner" in record:
         quality, lost, is_int8 = record["winner"]
         file = RuntimeFile(model, stored["winner"].tobytes(), is_int8)
-        state.metric, state.winner = record["metric"], Verdict(file, quality, lost)
-    elif state.best:  # Without "winner", the history has the scores, but not the metric's name.
+        state.metric, state.winner = record["metric"], ScoredFile(file, quality, lost)
+    elif state.best:  # An older file has the scores in its history, but not the metric's name.
         limit = MARGIN * record["settings"]["max_loss"]
         quality, lost = [(r["quality"], r["lost"]) for r in state.history if r["lost"] <= limit][-1]
         given = quality + (lost if state.higher_is_better else -lost)
         state.metric = {"name": None, "valid": given, "test": None}
-        state.winner = Verdict(judge.exported(model, record["tolerance"]), quality, lost)
+        state.winner = ScoredFile(evaluator.exported(model, record["tolerance"]), quality, lost)
     return state

@@ -15,9 +15,9 @@ from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core import deadline
 from compressproj.core.nests import Nest
 from compressproj.models import batches, tree
-from compressproj.searching import candidates
-from compressproj.searching.candidates import Estimator, Form
-from compressproj.searching.costs import Costs, Layout, Use
+from compressproj.searching import matrix_forms
+from compressproj.searching.costs import Costs, Layout, Workload
+from compressproj.searching.matrix_forms import Estimator, Form
 from compressproj.structures import Structure
 from compressproj.training.distances import Kind
 
@@ -50,7 +50,7 @@ class Move(NamedTuple):
         return (self.name, self.kind) == (other.name, other.kind) and self.level <= other.level
 
     def mildest(self) -> "Move":
-        """A ban on that move is one on all of this name and kind."""
+        """The mildest move of this name and kind. To ban that one is to ban them all."""
         value = Form(self.kind, math.inf) if isinstance(self.value, Form) else sys.maxsize
         return Move(self.name, value)
 
@@ -70,7 +70,7 @@ class Step(NamedTuple):
 class Stepper:
     """Surveys one version on a sample, and can then plan and take any number of steps from it.
 
-    Moves that cannot be estimated are left out, and `on_error` is told.
+    A move whose error cannot be estimated is left out, and the exception goes to `on_error`.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Stepper:
         start: Version,
         sample: Sequence[Nest],
         kinds: Sequence[Kind],
-        use: Use,
+        workload: Workload,
         on_error: Callable[[str, Exception], None],
     ) -> None:
         self.start, self._sample, self._kinds = start, sample, kinds
@@ -86,7 +86,9 @@ class Stepper:
         self._survey = Survey.of(Twin(start.model), sample, kinds=kinds)
         self._narrower = Narrower(units, self._survey, sample)
         self._groups = {group.owners[0]: group for group in units.groups if not group.obstacle}
-        self.costs = Costs(units, self._survey, sum(batches.count(x) or 1 for x in sample), use)
+        self.costs = Costs(
+            units, self._survey, sum(batches.count(x) or 1 for x in sample), workload
+        )
         self._errors: dict[Move, float] = {}
         for name, moves in [
             *((name, self._width_moves(name)) for name in self._groups),
@@ -100,9 +102,11 @@ class Stepper:
     def plan(
         self, share: float, banned: Collection[Move], doubts: Mapping[str, float]
     ) -> Step | None:
-        """Takes again and again the move of least error for what it saves of the rest needed.
+        """Chooses moves that together save `share` of the cost. None if no move saves anything.
 
-        `doubts` are factors on the estimated errors, by the kind of move.
+        The choice is greedy: the next move is the one with the least error for its saving, and a
+        saving counts only as far as it is still needed. `doubts` are factors on the estimated
+        errors, by the kind of move.
         """
         errors = {
             move: error * doubts.get(move.kind, 1)
@@ -116,11 +120,13 @@ class Stepper:
             saved = cost - self.costs.total(layout.changed(*move))
             added = errors[move] - (errors[taken[move.name]] if move.name in taken else 0)
             useful = min(saved, cost - whole * (1 - share))
-            return (added / useful if saved > _LEAST_SAVING * whole else math.inf), -saved
+            ratio = added / useful if saved > _LEAST_SAVING * whole else math.inf
+            return ratio, -saved  # Of equal ratios, the larger saving wins.
 
         while errors and cost > whole * (1 - share):
             deadline.check()
-            if price(move := min(errors, key=price))[0] == math.inf:
+            move = min(errors, key=price)
+            if price(move)[0] == math.inf:
                 break
             taken[move.name], layout = move, layout.changed(*move)
             cost = self.costs.total(layout)
@@ -129,7 +135,7 @@ class Stepper:
         return Step(moves, 1 - cost / whole, is_single) if moves else None
 
     def take(self, step: Step) -> Version:
-        """A new model, refitted on the sample."""
+        """Makes the step's moves in a new model, and refits that on the sample."""
         layout, model, survey = self.start.layout, self.start.model, self._survey
         for move in step.moves:
             layout = layout.changed(*move)
@@ -151,18 +157,22 @@ class Stepper:
     def _width_moves(self, name: str) -> Iterator[tuple[Move, float]]:
         deadline.check()
         group = self._groups[name]
-        errors, widths = self._narrower.ranking(group).errors, candidates.widths_below(group.width)
+        errors, widths = (
+            self._narrower.ranking(group).errors,
+            matrix_forms.widths_below(group.width),
+        )
         free = self.costs.free_width(name, self.start.layout)
         for width in widths[:: len(widths) // 32 + 1]:
-            yield Move(name, width), float(errors[group.width - width]) * (width < free)
+            yield Move(name, width), float(errors[group.width - width]) if width < free else 0.0
 
     def _form_moves(self, name: str) -> Iterator[tuple[Move, float]]:
         layout = self.start.layout
         chosen, now = [], self.costs.of(name, layout)
-        for ladder in candidates.ladders(self.costs.shapes()[name]):
-            costs = {form: self.costs.of(name, layout.changed(name, form)) for form in ladder}
+        for forms in matrix_forms.by_pattern(self.costs.shapes()[name]):
+            costs = {form: self.costs.of(name, layout.changed(name, form)) for form in forms}
             chosen += [next((f for f in costs if costs[f] < cut * now), None) for cut in _CUTS]
-        chosen += [Form()] if name in layout.forms else []
+        if name in layout.forms:
+            chosen.append(Form())  # A matrix may go back to being dense.
         estimator = Estimator(self._survey.objective(name))
         for form in dict.fromkeys(filter(None, chosen)):
             deadline.check()

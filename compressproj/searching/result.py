@@ -14,7 +14,7 @@ from compressproj.reporting import inventory, measuring, peers, shipped
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
 from compressproj.searching import evaluation
-from compressproj.searching.evaluation import Scorer, Verdict
+from compressproj.searching.evaluation import ScoredFile, Scorer
 from compressproj.searching.search import Search
 
 
@@ -46,17 +46,19 @@ class Result:
         (64, 4)
     """
 
-    def __init__(self, search: Search, verdict: Verdict, reason: str, test: Scorer | None) -> None:
-        judge, state = search.judge, search.state
-        self._judge, model = judge, verdict.file.model
-        self._is_given = model is judge.given
+    def __init__(
+        self, search: Search, scored: ScoredFile, reason: str, test: Scorer | None
+    ) -> None:
+        evaluator, state = search.evaluator, search.state
+        self._evaluator, model = evaluator, scored.file.model
+        self._is_given = model is evaluator.given
         self.model: Layer = copying.replaced(model, {}) if self._is_given else model
-        self.reason, self.lost = reason, verdict.lost
-        self._file, self._history = verdict.file, state.history
-        self._precision = "int8" if verdict.file.is_int8 else "float32"
-        self._example = search.data.examples(search.use.batch)
+        self.reason, self.lost = reason, scored.lost
+        self._file, self._history = scored.file, state.history
+        self._precision = "int8" if scored.file.is_int8 else "float32"
+        self._example = search.data.examples(search.workload.batch)
         metric = state.metric | {"name": state.metric["name"] or "quality"}
-        self._metrics = [metric, metric | {"valid": verdict.quality}]
+        self._metrics = [metric, metric | {"valid": scored.quality}]
         self.test_lost: float | None = None
         if test and test.metric and (after := self._tested(test)) is not None:
             before = test.metric["valid"]
@@ -82,7 +84,7 @@ class Result:
     @functools.cached_property
     def report(self) -> Report:
         """The report is made on first use, which times and scores the dense and narrow files."""
-        given = inventory.contents(self._judge.given)
+        given = inventory.contents(self._evaluator.given)
         arms = [
             measuring.describe("given", given),
             measuring.describe("shrunk", inventory.contents(self.model)),
@@ -99,9 +101,9 @@ class Result:
         return f"{self._losses()} {size} {self.reason}"
 
     def _tested(self, test: Scorer) -> float | None:
-        """The search's work is not lost over its last figure."""
+        """The winner's test score. If `test` fails here, the user still gets the result."""
         try:
-            return test.insisting(self._file)
+            return test.with_retry(self._file)
         except KeyboardInterrupt:
             self.reason += " The test was interrupted."
             return None
@@ -119,12 +121,14 @@ class Result:
         return f"On what the search saw, {before['name']} goes {seen}.{tested}"
 
     def _shipped(self) -> Row:
-        given = self._judge.given
-        comparison = shipped.Comparison(given, self._judge.sample, self._example)
+        given = self._evaluator.given
+        comparison = shipped.Comparison(given, self._evaluator.sample, self._example)
         for interpreter in peers.installed():
             comparison.add_peers(interpreter)
         comparison.add_dense_int8()
         role = "dense" if self._is_given else shipped.role_of(self.model, given)
         comparison.add(f"shrunk, {self._precision}", role, self._file)
         comparison.add_narrow()
-        return comparison.measured(functools.partial(measuring.quality, self._judge.score.function))
+        return comparison.measured(
+            functools.partial(measuring.quality, self._evaluator.score.function)
+        )

@@ -17,25 +17,25 @@ from compressproj.reporting import shipped, timing
 from compressproj.reporting.rows import Row
 from compressproj.searching import evaluation
 from compressproj.searching.clock import Clock
-from compressproj.searching.costs import Use
+from compressproj.searching.costs import Workload
 from compressproj.searching.data import Data
-from compressproj.searching.evaluation import Judge, Verdict
+from compressproj.searching.evaluation import Evaluator, ScoredFile
+from compressproj.searching.fine_tuning import Tuner
 from compressproj.searching.moves import Move, Step, Stepper, Version
-from compressproj.searching.tuning import Tuner
 from compressproj.training.teacher import Teacher
 
 # Of many trained models, one passes by luck. So they must stay within this share of `max_loss`.
 MARGIN = 0.8
 
 _FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.2, 0.015, 0.5  # of the cost, which one step saves
-_LARGE_STEP = 0.08
-_DOUBT = 1.6
-_HOPELESS = 1.5  # A step that starts so many times worse than one that failed is not trained.
-_SLOWER = 1.03  # A step whose file measures so much dearer was predicted wrongly.
+_LARGE_STEP = 0.08  # a share of the cost
+_DOUBT = 1.6  # After a failed step, the errors of its worst kind of move count this much more.
+_HOPELESS = 1.5  # A step that starts this many times worse than a failed one is not trained.
+_SLOWER = 1.03  # A step whose file measures this much more costly was predicted wrongly.
 _LEAST_RATE = 3e-4
-_CHECKS = 60  # The first spell of training after a step lasts this part of the time.
+_CHECKS = 60  # The first round of training after a step lasts the whole time over this.
 _TIMED = 0.002  # Timing a slow file takes about this share of the time.
-_MOST_FAILURES = 10  # So many errors in a row end the search.
+_MOST_FAILURES = 10  # This many errors in a row end the search.
 
 
 @dataclasses.dataclass
@@ -44,22 +44,22 @@ class State:
 
     base: Version  # the last model that was good enough, from which the next step starts
     best: Version | None = None  # the cheapest of those; None stands for the given model
-    winner: Verdict | None = None  # the file of `best`, or None if no file was good enough
+    winner: ScoredFile | None = None  # the file of `best`, or None if no file was good enough
     pending: Version | None = None  # the model that `step` led to, which is being trained
     step: Step | None = None
     metric: Row = dataclasses.field(default_factory=dict)  # what the given model scores
     higher_is_better: bool | None = None
-    tolerance: float | None = None
-    share: float = _FIRST_SHARE
-    rate: float | None = None
+    tolerance: float | None = None  # the exports' precision, one of `evaluation.PRECISIONS`
+    share: float = _FIRST_SHARE  # of the cost, which the next step is to save
+    rate: float | None = None  # the learning rate, once one has been chosen
     banned: list[Move] = dataclasses.field(default_factory=list)
     doubts: dict[str, float] = dataclasses.field(default_factory=dict)
     history: list[Row] = dataclasses.field(default_factory=list)
 
     def learn_from_failure(self, step: Step) -> None:
-        """The next step is smaller, and trusts less in moves like this one's largest.
+        """Makes the next step smaller, and less likely to have a move like this step's worst.
 
-        A move that was too much even as a step of its own is never made again.
+        A move that was too much even as a step of its own is banned.
         """
         worst = step.moves[-1]
         self.doubts[worst.kind] = _DOUBT * self.doubts.get(worst.kind, 1)
@@ -70,14 +70,14 @@ class State:
 
 @dataclasses.dataclass
 class Search:
-    """`run` may be broken off at any point: the state's `winner` is then the best so far."""
+    """Takes one step after another. Wherever `run` stops, `state.winner` is the best so far."""
 
     state: State
-    judge: Judge
+    evaluator: Evaluator
     data: Data
     teacher: Teacher
     learns_targets: bool
-    use: Use
+    workload: Workload
     is_local: bool  # whether the profile is of this machine, so that files can be timed
     max_loss: float
     clock: Clock
@@ -92,7 +92,7 @@ class Search:
     _failed_from: float = math.inf  # the least loss before training, of the base's failed steps
 
     def run(self) -> str:
-        """Returns why there is no further step, unless it raises `OutOfTime` before that."""
+        """Returns why there is no further step, or raises `OutOfTime`."""
         state, in_a_row = self.state, 0
         with self.clock.limited():
             while in_a_row < _MOST_FAILURES:
@@ -104,29 +104,31 @@ class Search:
                 except Exception as error:
                     in_a_row += 1
                     self.failed(f"the step {state.step}" if state.step else "a survey", error)
-                    self._avoided += state.step.moves[-1:] if state.step else []
+                    if state.step:
+                        self._avoided.append(state.step.moves[-1])
                     state.share = max(state.share / 2, _LEAST_SHARE)
                 state.pending = state.step = None
                 self.save()
         return f"The search gave up after {in_a_row} errors in a row."
 
     def starts_from(self, file: RuntimeFile) -> None:
-        """`file` is the given model's. That is no measure for the first step if it is sparse."""
-        if not shipped.compressed_matrices(self.judge.given):
+        """The first step must beat the given model's `file`, unless that model is compressed."""
+        if not shipped.compressed_matrices(self.evaluator.given):
             self._base_file = file
 
-    def verdict(self, file: RuntimeFile, quality: float) -> Verdict:
+    def scored(self, file: RuntimeFile, quality: float) -> ScoredFile:
         given, is_higher = self.state.metric["valid"], bool(self.state.higher_is_better)
-        return Verdict(file, quality, evaluation.lost(quality, given, is_higher))
+        return ScoredFile(file, quality, evaluation.lost(quality, given, is_higher))
 
-    def note(self, change: str, verdict: Verdict) -> None:
-        call = verdict.file.timed(self.data.examples(self.use.batch))
+    def note(self, change: str, scored: ScoredFile) -> None:
+        """Times a scored file, and adds it to the history."""
+        call = scored.file.timed(self.data.examples(self.workload.batch))
         row = {
             "seconds": self.clock.passed,
             "change": change,
-            "quality": verdict.quality,
-            "lost": verdict.lost,
-            "shipped_bytes": len(verdict.file.content),
+            "quality": scored.quality,
+            "lost": scored.lost,
+            "shipped_bytes": len(scored.file.content),
             "shipped_ms": timing.interleaved({"": call}, 3, 0.01)[""].median,
         }
         self.state.history.append(row)
@@ -149,7 +151,7 @@ class Search:
         if self._stepper is None or self._stepper.start is not state.base:
             with self.clock.doing("survey"):
                 sample, kinds = self.data.sample(2), self.teacher.kinds
-                self._stepper = Stepper(state.base, sample, kinds, self.use, self.failed)
+                self._stepper = Stepper(state.base, sample, kinds, self.workload, self.failed)
         banned = [*state.banned, *self._avoided, *self._broken]
         if not (step := self._stepper.plan(state.share, banned, state.doubts)):
             return False
@@ -165,8 +167,9 @@ class Search:
         try:
             yield
         except Exception:
-            for move in step.moves if self._stepper else ():
-                assert self._stepper
+            if self._stepper is None:  # The step comes from the folder.
+                raise
+            for move in step.moves:
                 try:
                     self._exported(self._stepper.take(Step([move], 0)).model)
                 except Exception:
@@ -177,46 +180,46 @@ class Search:
         """Makes the pending model good enough or gives it up, and sizes the next step by that."""
         state = self.state
         assert state.pending and state.step
-        spells = self._recover(state.pending, state.step)
-        if spells is None:
+        rounds = self._recover(state.pending, state.step)
+        if rounds is None:
             state.learn_from_failure(state.step)
         else:
-            factor = {0: 1.5, 1: 1.2, 2: 0.9}.get(spells, 0.6)
+            factor = {0: 1.5, 1: 1.2, 2: 0.9}.get(rounds, 0.6)
             state.share = min(max(state.share * factor, _LEAST_SHARE), _MOST_SHARE)
 
     def _recover(self, version: Version, step: Step) -> int | None:
-        """Returns how many spells of training it took to be good enough, or None on giving up."""
-        verdict = self._check(version.model, step, str(step))
-        if self._base_file and (self._ratio(verdict.file, self._base_file) or 0) > _SLOWER:
+        """Returns how many rounds of training it took to be good enough, or None on giving up."""
+        scored = self._check(version.model, step, str(step))
+        if self._base_file and (self._cost_ratio(scored.file, self._base_file) or 0) > _SLOWER:
             return None
-        if self._passes(version, verdict):
+        if self._accept(version, scored):
             return 0
-        if (start := verdict.lost) > _HOPELESS * self._failed_from:
+        if (start := scored.lost) > _HOPELESS * self._failed_from:
             return None
         with self.clock.doing("trace"):
             teacher = None if self.learns_targets else self.teacher
-            tuner = Tuner(version.model, self.data, self.judge.given, teacher)
+            tuner = Tuner(version.model, self.data, self.evaluator.given, teacher)
         first = max(self.clock.seconds / _CHECKS, 3 * self.clock.took("check"))
         seconds, curve = 0.0, list[tuple[float, float]]()
         while self._has_hope(curve, step):
             seconds += self._train(tuner, max(first, seconds / 2))
             self.state.pending = version = version._replace(model=tuner.tuned())
-            verdict = self._check(version.model, step, f"trained for {seconds:.0f} s")
-            curve.append((seconds, verdict.lost))
-            if self._passes(version, verdict):
+            scored = self._check(version.model, step, f"trained for {seconds:.0f} s")
+            curve.append((seconds, scored.lost))
+            if self._accept(version, scored):
                 return len(curve)
             self.save()
         self._failed_from = min(self._failed_from, start)
         return None
 
     def _train(self, tuner: Tuner, seconds: float) -> float:
-        """The first spell of all is a race between rates. Returns the seconds that count."""
+        """Trains for one round, and returns its seconds. The very first one chooses the rate."""
         state, clock = self.state, self.clock
         with clock.doing("loss"):
             before = tuner.loss()
-        spells = 3 if state.rate is None else 1
-        # Each spell ends with a loss. Copying the result takes about as long as one more.
-        spare = (clock.left() - (spells + 1) * clock.took("loss")) / spells
+        rounds = 3 if state.rate is None else 1
+        # Each round ends with a loss. Copying the result takes about as long as one more.
+        spare = (clock.left() - (rounds + 1) * clock.took("loss")) / rounds
         if spare <= 0:
             raise OutOfTime
         if state.rate is None:
@@ -229,9 +232,10 @@ class Search:
         return seconds
 
     def _has_hope(self, curve: list[tuple[float, float]], step: Step) -> bool:
-        """Whether the loss, falling with the logarithm of the time, would get there in time.
+        """Whether the loss would fall far enough in the time left, if it goes with log(time).
 
-        A large step may use only half of the time left, since a smaller one could follow.
+        `curve` has the seconds of training and the quality lost, after each round so far. A large
+        step may use only half of the time left, since a smaller one could follow.
         """
         if curve and not math.isfinite(curve[-1][1]):
             return False
@@ -242,35 +246,36 @@ class Search:
         more = max(self.clock.left(), 0) / (2 if step.saving > _LARGE_STEP else 1)
         return bool(lost[-1] + slope * math.log(1 + more / seconds[-1]) <= MARGIN * self.max_loss)
 
-    def _check(self, model: Layer, step: Step, change: str) -> Verdict:
+    def _check(self, model: Layer, step: Step, change: str) -> ScoredFile:
         with self.clock.doing("check"):
             with self._blaming(step):
                 file = self._exported(model)
-            verdict = self.verdict(file, self.judge.score(file))
-            self.note(change, verdict)
-        return verdict
+            scored = self.scored(file, self.evaluator.score(file))
+            self.note(change, scored)
+        return scored
 
     def _exported(self, model: Layer) -> RuntimeFile:
         assert self.state.tolerance is not None
-        return self.judge.exported(compressing.freeze(model, check=False), self.state.tolerance)
+        return self.evaluator.exported(compressing.freeze(model, check=False), self.state.tolerance)
 
-    def _passes(self, version: Version, verdict: Verdict) -> bool:
+    def _accept(self, version: Version, scored: ScoredFile) -> bool:
+        """Makes a model the next base if it is good enough, and the best if it is also cheapest."""
         state = self.state
-        if verdict.lost > MARGIN * self.max_loss:
+        if scored.lost > MARGIN * self.max_loss:
             return False
-        if state.winner is None or (self._ratio(verdict.file, state.winner.file) or 0) < 1:
-            state.winner, state.best = verdict, version
-        state.base, self._base_file, self._failed_from = version, verdict.file, math.inf
+        if state.winner is None or (self._cost_ratio(scored.file, state.winner.file) or 0) < 1:
+            state.winner, state.best = scored, version
+        state.base, self._base_file, self._failed_from = version, scored.file, math.inf
         self._avoided.clear()
         return True
 
-    def _ratio(self, new: RuntimeFile, old: RuntimeFile) -> float | None:
-        """Of the measured costs. For another machine there is only the prediction, which falls."""
-        if self.use.profile is None:
+    def _cost_ratio(self, new: RuntimeFile, old: RuntimeFile) -> float | None:
+        """The ratio of two files' measured sizes or times. None if those are another machine's."""
+        if self.workload.profile is None:
             return len(new.content) / len(old.content)
         if not self.is_local:
             return None
-        example = self.data.examples(self.use.batch)
+        example = self.data.examples(self.workload.batch)
         call = self.state.history[-1]["shipped_ms"] / 1000
         rounds = int(np.clip(self.clock.seconds * _TIMED / call, 3, 60))
         with self.clock.timing("compare"):

@@ -20,14 +20,14 @@ from compressproj.models import isolation, tree
 from compressproj.reporting import shipped, text
 from compressproj.reporting.measuring import Evaluate
 from compressproj.reporting.rows import Row
+from compressproj.searching.baseline import Baseline
 from compressproj.searching.clock import Clock
-from compressproj.searching.costs import Layout, Use
+from compressproj.searching.costs import Layout, Workload
 from compressproj.searching.data import Data
-from compressproj.searching.evaluation import Judge, Scorer, Verdict
+from compressproj.searching.evaluation import Evaluator, ScoredFile, Scorer
 from compressproj.searching.folder import Folder
+from compressproj.searching.machine_profile import Profile
 from compressproj.searching.moves import Version
-from compressproj.searching.opening import Opening
-from compressproj.searching.prices import Profile
 from compressproj.searching.result import Result
 from compressproj.searching.search import Search, State
 from compressproj.training import distances
@@ -114,29 +114,33 @@ def shrink(
     _check_arguments(model, evaluate, test, max_loss, minutes, higher_is_better)
     stated = None if higher_is_better is None else bool(higher_is_better)
     clock = Clock(60 * minutes)
-    use = Use(_profile(one_of("goal", goal, ["speed", "size"]), profile), _batch(batch), False)
+    workload = Workload(
+        _profile(one_of("goal", goal, ["speed", "size"]), profile), _batch(batch), False
+    )
     batches = Data(model, data, whole_number("seed", seed, minimum=0))
     has_loss = _has_loss(model)
     if batches.has_targets and not has_loss:
         warnings.warn(_UNCOMPILED, stacklevel=2)
     settings = {"goal": goal, "max_loss": float(max_loss), "batch": int(batch)}
-    settings |= {"higher_is_better": stated}
+    settings["higher_is_better"] = stated
     kept = None if folder is None else Folder(Path(folder), model, settings)
     with isolation.preserved(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(compress|narrow):")  # The checks show a poor fit.
         warnings.filterwarnings("ignore", "Layer .* with a mask")  # Each copy would repeat it.
         fast = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
         dense = shipped.made_dense(fast)
-        judge = Judge(model, dense, batches.for_exports(), Scorer(evaluate, "evaluate", model))
-        state = kept and kept.read(judge)
+        evaluator = Evaluator(
+            model, dense, batches.for_exports(), Scorer(evaluate, "evaluate", model)
+        )
+        state = kept and kept.read(evaluator)
         kinds = distances.kinds(model, isolation.run(fast, batches.fixed[0].inputs))
         search = Search(
             state=state or State(Version(dense, Layout())),
-            judge=judge,
+            evaluator=evaluator,
             data=batches,
             teacher=Teacher(fast, kinds, hidden=0.0),
             learns_targets=batches.has_targets and has_loss,
-            use=use,
+            workload=workload,
             is_local=profile is None,
             max_loss=max_loss,
             clock=clock,
@@ -152,9 +156,13 @@ def shrink(
 
 
 def _run(search: Search, test: Scorer | None, higher_is_better: bool | None) -> Result:
-    state, judge, opening = search.state, search.judge, Opening(search, test, higher_is_better)
+    state, evaluator, baseline = (
+        search.state,
+        search.evaluator,
+        Baseline(search, test, higher_is_better),
+    )
     try:
-        opening.run()
+        baseline.run()
         reason = search.run()
     except OutOfTime:
         reason = "The time ran out."
@@ -167,11 +175,11 @@ def _run(search: Search, test: Scorer | None, higher_is_better: bool | None) -> 
     if not state.best:
         found = "nothing cheaper" if state.winner else "no exported file"
         reason = f"The model is as given, since {found} was found within max_loss. {reason}"
-    verdict = state.winner or opening.in_floats
-    if verdict is None:  # Ctrl-C came before a score, so the export's own check must do.
-        file = RuntimeFile.of(judge.given, sample=judge.sample)
-        verdict = Verdict(file, state.metric["valid"], 0.0)
-    return Result(search, verdict, reason, test)
+    scored = state.winner or baseline.in_floats
+    if scored is None:  # Ctrl-C came before a score, so the export's own check must do.
+        file = RuntimeFile.of(evaluator.given, sample=evaluator.sample)
+        scored = ScoredFile(file, state.metric["valid"], 0.0)
+    return Result(search, scored, reason, test)
 
 
 def _show(row: Row) -> None:
@@ -190,10 +198,8 @@ def _check_arguments(
     higher_is_better: bool | None,
 ) -> None:
     tree.check_model(model)
-    for name, function in {
-        "evaluate": evaluate,
-        "test": evaluate if test is None else test,
-    }.items():
+    functions = {"evaluate": evaluate} | ({} if test is None else {"test": test})
+    for name, function in functions.items():
         if not callable(function):
             raise ValueError(
                 f"{name} must be a function from a model to a number, got a "
@@ -234,6 +240,6 @@ def _profile(goal: str, given: Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def _has_loss(model: Layer) -> bool:
-    own = getattr(type(model), "compute_loss", keras.Model.compute_loss)
-    has_own = own is not keras.Model.compute_loss
-    return getattr(model, "compiled", False) and (model.loss is not None or has_own)
+    if not isinstance(model, keras.Model) or not model.compiled:
+        return False
+    return model.loss is not None or type(model).compute_loss is not keras.Model.compute_loss

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import symbolic
+from compressproj.compat import logits, symbolic
 from compressproj.core.nests import Nest
 
 # The last axis holds rival classes, or under "binary" a yes or no of its own in each place.
@@ -20,6 +20,7 @@ _ROUNDING = 0.02  # of a probability in 16 bits
 
 
 def floats(outputs: Nest) -> list[tf.Tensor]:
+    """The outputs that are compared: the tensors of floats, in Keras' flat order."""
     return [y for y in keras.tree.flatten(outputs) if _is_float(y)]
 
 
@@ -27,16 +28,25 @@ def for_each(model: Layer, outputs: Nest, given: Nest) -> list[Nest]:
     """A loss or a sample weight for each of the `floats`, from one for all or one for each."""
     flat = keras.tree.flatten(outputs)
     if isinstance(given, Mapping):
-        names = sorted(outputs) if isinstance(outputs, Mapping) else None
-        given = [given.get(name) for name in names or getattr(model, "output_names", sorted(given))]
+        if isinstance(outputs, Mapping):
+            names = sorted(outputs)
+        else:  # A functional model names its outputs, and a user may name those of a subclass.
+            names = getattr(model, "output_names", sorted(given))
+        given = [given.get(name) for name in names]
     each = keras.tree.flatten(given)
-    each = each if len(each) == len(flat) else (each or [None])[:1] * len(flat)
+    if len(each) != len(flat):
+        each = [each[0] if each else None] * len(flat)
     return [own for own, y in zip(each, flat, strict=True) if _is_float(y)]
 
 
+def compiled_losses(model: Layer, outputs: Nest) -> list[Nest]:
+    """The loss that the model was compiled with for each of the `floats`, or None."""
+    return for_each(model, outputs, model.loss if isinstance(model, keras.Model) else None)
+
+
 def kinds(model: Layer, outputs: Nest) -> list[Kind]:
-    """For each of the `floats` of some `outputs`. Only a compiled loss can tell raw logits."""
-    losses = for_each(model, outputs, getattr(model, "loss", None))
+    """The kind of each of the `floats`, by its values. Only a compiled loss can tell raw logits."""
+    losses = compiled_losses(model, outputs)
 
     def kind(y: np.ndarray, loss: object) -> Kind:
         if are_shares(y):
@@ -49,6 +59,7 @@ def kinds(model: Layer, outputs: Nest) -> list[Kind]:
 
 
 def are_shares(y: np.ndarray, axis: int = -1) -> bool:
+    """Whether `y` holds the probabilities of classes along that axis."""
     has_classes = y.ndim > 1 and y.shape[axis] > 1 and bool((y >= 0).all())
     return has_classes and np.allclose(y.sum(axis), 1, atol=1e-2)
 
@@ -78,7 +89,7 @@ def importance(
 
 
 def relative_error(x: tf.Tensor, y: tf.Tensor, shares: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """It grows in proportion to the weights, as Keras' losses do."""
+    """The squared error over the square of `y`. Like Keras' losses, it scales with the weights."""
     error, size = (tf.reduce_sum(shares * tf.where(shares != 0, z, 0.0) ** 2) for z in (x - y, y))
     return tf.math.divide_no_nan(error, size) * tf.math.divide_no_nan(tf.reduce_sum(shares), count)
 
@@ -113,7 +124,7 @@ def _along(weights: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 
 def _logarithms(kind: Kind, y: tf.Tensor) -> tf.Tensor:
-    """Of the probabilities, as `[..., 1, classes]`, or for a binary kind as `[..., width, 2]`."""
+    """The log-probabilities, as `[..., 1, classes]`, or for a binary kind `[..., width, 2]`."""
     is_binary = kind.startswith("binary")
 
     def of_logits(z: tf.Tensor) -> tf.Tensor:
@@ -134,8 +145,12 @@ def _logarithms(kind: Kind, y: tf.Tensor) -> tf.Tensor:
 def _exactly(
     logs: tf.Tensor, shares: tf.Tensor, y: tf.Tensor, of_logits: Callable[[tf.Tensor], tf.Tensor]
 ) -> tf.Tensor:
-    """A probability that has rounded to 0 has no gradient, but the logits that Keras keeps do."""
-    if (logits := getattr(y, "_keras_logits", None)) is None:
+    """Takes the logarithms from the logits behind `y`, if Keras kept them and they agree with it.
+
+    A probability that has rounded to 0 has no gradient, but its logit does.
+    """
+    z = logits.behind(y)
+    if z is None:
         return logs
-    exact = of_logits(logits)
+    exact = of_logits(z)
     return tf.where(tf.reduce_all(tf.abs(tf.exp(exact) - shares) < _ROUNDING), exact, logs)

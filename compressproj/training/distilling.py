@@ -64,8 +64,8 @@ class Distillation(keras.Model):
         tree.check_model(student, "student")
         tree.check_model(teacher, "teacher")
         super().__init__(name="distillation")
-        self._teacher = Teacher(teacher, [], hidden)  # Keras does not track what that holds.
-        self._given = lambda: student  # Nor this, which may hold layers of the teacher.
+        self._teacher = Teacher(teacher, [], hidden)  # Keras does not track the model in it.
+        self._given = lambda: student  # A function hides layers of the teacher from Keras too.
         self.student, self.built = _apart(student, teacher), True
         self.supports_jit = all(layer.supports_jit for layer in tree.layers(teacher))
         self._pair_heads(equivalence.Answer.of(teacher) or equivalence.Answer.of(student))
@@ -135,12 +135,15 @@ class Distillation(keras.Model):
 
 
 def _keeping_weights(method: Callable[..., Any], *positional: Any, **named: Any) -> Any:
-    """Keras drops sample weights that come without targets, so they travel as the targets."""
+    """Calls `fit` or `evaluate`, with any sample weights that lack targets given as the targets.
+
+    Keras would drop such weights. `_weighted` takes them out again.
+    """
 
     def packed(x: Nest, y: Nest, weights: Nest) -> tuple[Nest, Nest, Nest]:
-        return (
-            (x, {_WEIGHTS: weights}, None) if y is None and weights is not None else (x, y, weights)
-        )
+        if y is None and weights is not None:
+            return x, {_WEIGHTS: weights}, None
+        return x, y, weights
 
     bound, names = inspect.signature(method).bind(*positional, **named), ("x", "y", "sample_weight")
     given = bound.arguments
@@ -151,7 +154,7 @@ def _keeping_weights(method: Callable[..., Any], *positional: Any, **named: Any)
 
 
 def _weighted(step: Callable[[Nest], Nest], data: Nest) -> Nest:
-    """Keras hands the sample weights to `compute_loss`, but not to `call`."""
+    """Runs a step so that `call` can read the sample weights, which Keras does not hand it."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     if isinstance(y, dict) and _WEIGHTS in y:
         weights, y = y[_WEIGHTS], None
@@ -163,7 +166,7 @@ def _weighted(step: Callable[[Nest], Nest], data: Nest) -> Nest:
 
 
 def _apart(student: Layer, teacher: Layer) -> Layer:
-    """The student, or a model of its own layers and of frozen copies of what is the teacher's."""
+    """The student as it is trained: what it shares with the teacher is a frozen copy instead."""
     theirs = {id(part) for part in (*tree.layers(teacher), *teacher.variables)}
     copies: dict[int, Layer | keras.Variable] = {
         id(layer): copying.replaced(layer, {})

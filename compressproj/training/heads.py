@@ -1,5 +1,6 @@
 """What a model's outputs stand for, and so how a student's are compared with its teacher's."""
 
+import inspect
 import itertools
 from typing import Literal, NamedTuple
 
@@ -17,7 +18,10 @@ _REGRESSIONS = ("error", "huber", "cosh", "mse", "mae")  # in the names of such 
 
 
 class Head(NamedTuple):
-    """Nothing tells whether "raw" numbers are logits. "bounded" ones, as from tanh, are none."""
+    """What one output of a model stands for, and the size of its last axis.
+
+    "raw" numbers may or may not be logits. "bounded" ones, as from a tanh, cannot be.
+    """
 
     kind: Kind | Literal["raw", "bounded"]
     width: int
@@ -28,19 +32,20 @@ class Head(NamedTuple):
 
 
 def of(model: Layer, inputs: Nest) -> list[Head]:
-    """For each of the `distances.floats`.
+    """The head of each of the model's `distances.floats`.
 
-    A head shows in the range that its outputs keep whatever the weights are, however it is written.
+    The model is run with extreme weights too. The range that an output keeps then shows its
+    activation, however the model's code spells that.
     """
     outputs = isolation.run(model, inputs)
     runs = [outputs, *(isolation.run(model, inputs, values) for values in _extremes(model))]
     each = zip(*map(distances.floats, runs), strict=True)
-    losses = distances.for_each(model, outputs, getattr(model, "loss", None))
+    losses = distances.compiled_losses(model, outputs)
     return [_head(ys, loss) for ys, loss in zip(each, losses, strict=True)]
 
 
 def paired(student: Head, teacher: Head) -> tuple[Kind, Kind]:
-    """Raw numbers are taken for the logits of the other model's probabilities."""
+    """The kinds as which two heads are compared. Beside probabilities, raw numbers are logits."""
     plain = ("raw", "bounded", "values")
     both = {student.kind, teacher.kind}
     if "values" in both or both <= {*plain}:
@@ -57,9 +62,10 @@ def paired(student: Head, teacher: Head) -> tuple[Kind, Kind]:
 
 
 def _beside(own: Head, other: Head) -> Kind:
+    """The kind of `own`, if `other` gives probabilities or logits."""
     if own.kind != "raw" and own.kind != "bounded":
         return own.kind
-    # Of another width they can only be one yes or no, where the other has two classes.
+    # If the widths differ, one model has a single yes or no where the other has two classes.
     is_binary = other.kind.startswith("binary") == (own.width == other.width)
     return "binary logits" if is_binary else "logits"
 
@@ -70,6 +76,7 @@ def _choices(kind: Kind, width: int) -> tuple[int, int]:
 
 
 def _extremes(model: Layer) -> list[isolation.Assignments]:
+    """Weights that drive the outputs to both ends of their range."""
     rng = np.random.default_rng(0)
     weights = [weight for weight in model.weights if "float" in weight.dtype]
     biases = [(w, _FAR * rng.normal(size=w.shape)) for w in weights if w.name in ("bias", "beta")]
@@ -84,7 +91,7 @@ def _head(runs: tuple[Nest, ...], loss: object) -> Head:
     arrays = [np.asarray(y, np.float32) for y in runs]
     y = np.concatenate([np.atleast_1d(arrays[0]), *(y for y in arrays[1:] if np.isfinite(y).all())])
     width, low, high = y.shape[-1] if y.ndim > 1 else 1, y.min(), y.max()
-    name = (loss if isinstance(loss, str) else getattr(loss, "__name__", str(type(loss)))).lower()
+    name = _name_of(loss).lower()
     if distances.are_shares(y):
         return Head("probabilities", width)
     if isinstance(loss, keras.Loss) and loss.get_config().get("from_logits"):
@@ -98,3 +105,9 @@ def _head(runs: tuple[Nest, ...], loss: object) -> Head:
         return Head("values", width)
     is_bounded = low >= 0 or high <= 0 or 0.99 < max(-low, high) <= 1
     return Head("bounded" if is_bounded and low < high else "raw", width)
+
+
+def _name_of(loss: object) -> str:
+    if isinstance(loss, str):
+        return loss
+    return loss.__name__ if inspect.isroutine(loss) else str(type(loss))

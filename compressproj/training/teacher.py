@@ -16,7 +16,7 @@ from compressproj.training import distances
 from compressproj.training.distances import Kind
 
 HIDDEN = 0.1  # the weight of the hidden states, against 1 for the outputs
-_MOST_ROWS = 1024  # So many of a batch's hidden states are compared.
+_MOST_ROWS = 1024  # At most this many rows of a batch's hidden states are compared.
 
 
 @dataclasses.dataclass
@@ -49,13 +49,13 @@ class Teacher:
     def of(
         cls, model: Layer, sample: Nest = None, *, hidden: float = HIDDEN, logits: bool = False
     ) -> "Teacher":
-        """With `logits`, the outputs are taken for those unless they are probabilities."""
+        """Finds the outputs' kinds by a run. With `logits`, plain values count as logits."""
         answer = equivalence.Answer.of(model) or equivalence.Answer.of(model, sample)
         kinds = distances.kinds(model, answer.outputs) if answer else []
         return cls(model, ["logits" if logits and k == "values" else k for k in kinds], hidden)
 
     def restart_if(self, is_due: tf.Tensor) -> None:
-        """Clears the state that is carried for a stateful teacher, in place of its own."""
+        """Clears the copy of a stateful teacher's state, on which the teacher runs."""
         for _, carried in self._carried:
             carried.assign(tf.where(is_due, tf.zeros_like(carried), carried))
 
@@ -77,12 +77,16 @@ class Teacher:
             yield seen
 
     def loss(self, inputs: Nest, student: Seen, sample_weight: Nest = None) -> tf.Tensor:
-        """For what a student gave on those `inputs`."""
+        """The distance between what a student gave on those `inputs` and what the teacher does."""
         own = self._run(inputs)
         found, expected = distances.floats(student.outputs), distances.floats(own.outputs)
         values: list[Kind] = ["values"] * len(expected)
         kinds = list(zip(self.student_kinds or values, self.kinds or values, strict=True))
-        if not found or len(found) != len(expected) or not all(map(_fit, kinds, found, expected)):
+        if (
+            not found
+            or len(found) != len(expected)
+            or not all(map(_shapes_agree, kinds, found, expected))
+        ):
             raise ValueError(
                 f"The student's outputs {[y.shape for y in found]} are not the teacher's "
                 f"{[y.shape for y in expected]}; give two models for the same task."
@@ -98,7 +102,7 @@ class Teacher:
         return total + self._hidden * tf.add_n(errors) / len(errors) if errors else total
 
     def _run(self, inputs: Nest) -> Seen:
-        """Whatever the model assigns, to a state, a seed or a statistic, stays in the scope."""
+        """Runs the teacher in a stateless scope, so that no state, seed or statistic changes."""
         with self.watching(self.model) as seen, keras.StatelessScope(self._carried) as scope:
             seen.outputs = self.model(inputs, training=False)
         for own, carried in self._carried:
@@ -106,10 +110,11 @@ class Teacher:
         return seen
 
 
-def _fit(kinds: tuple[Kind, Kind], found: tf.Tensor, expected: tf.Tensor) -> bool:
-    """One yes or no may stand against two classes."""
-    axes = slice(None, None if len({kind.startswith("binary") for kind in kinds}) == 1 else -1)
-    return bool(found.shape[axes].is_compatible_with(expected.shape[axes]))
+def _shapes_agree(kinds: tuple[Kind, Kind], found: tf.Tensor, expected: tf.Tensor) -> bool:
+    ours, theirs = found.shape, expected.shape
+    if kinds[0].startswith("binary") != kinds[1].startswith("binary"):
+        ours, theirs = ours[:-1], theirs[:-1]  # One yes or no stands against two classes.
+    return bool(ours.is_compatible_with(theirs))
 
 
 def _unexplained(found: tf.Tensor, expected: tf.Tensor, weights: list[tf.Tensor]) -> tf.Tensor:
@@ -117,9 +122,9 @@ def _unexplained(found: tf.Tensor, expected: tf.Tensor, weights: list[tf.Tensor]
 
     The two may have other widths. The map is fitted anew to each batch, and so is no variable.
     """
-    stretched = (
-        sum(_stretched(each, expected) for each in weights) / len(weights) if weights else None
-    )
+    stretched = None
+    if weights:
+        stretched = sum(_stretched(each, expected) for each in weights) / len(weights)
     shares, _ = distances.importance(expected[..., :1], symbolic.mask_of(expected), stretched)
     real, _ = distances.importance(expected[..., :1], symbolic.mask_of(expected), None)
     stride = tf.size(real) // _MOST_ROWS + 1

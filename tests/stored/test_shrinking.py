@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import compressproj as cp
-from compressproj.searching.candidates import Form
-from compressproj.searching.prices import Profile
+from compressproj.searching.machine_profile import Profile
+from compressproj.searching.matrix_forms import Form
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close
 from tests.stored import make_shrinking

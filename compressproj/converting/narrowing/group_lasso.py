@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import tracking
+from compressproj.compat import callbacks
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.narrow import remaining_width, shares_by_group
 from compressproj.converting.narrowing.unit_dependencies import Units
@@ -144,7 +144,7 @@ class NarrowingCallback(keras.callbacks.Callback):
         }
         self._shrink = tf.function(self._shrink_all, autograph=False)
         # Other callbacks must find the units emptied, and may put earlier weights back at the end.
-        if running := tracking.running_callbacks(self):
+        if running := callbacks.running_list(self):
             others = [other for other in running.callbacks if other is not self]
             last = keras.callbacks.LambdaCallback(on_train_end=self._warn_if_unfinished)
             running.callbacks = [self, *others, last]

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from compressproj.core import deadline
-from compressproj.searching import clock, tuning
+from compressproj.searching import clock, fine_tuning
 from tests.helpers import normal
 
 WEIGHTS = [2 * size**2 for size in (4, 32, 1024)]
@@ -47,7 +47,7 @@ def tick(monkeypatch, seconds=0.1):
     fake = types.SimpleNamespace(now=0.0, monotonic=monotonic)
     monkeypatch.setattr(deadline, "time", types.SimpleNamespace(monotonic=lambda: fake.now))
     monkeypatch.setattr(clock, "time", fake)
-    monkeypatch.setattr(tuning, "time", fake)
+    monkeypatch.setattr(fine_tuning, "time", fake)
     return fake
 
 

@@ -12,9 +12,9 @@ from keras import layers
 import compressproj as cp
 from compressproj.core import deadline
 from compressproj.searching import direction, moves, search
-from compressproj.searching.candidates import Estimator
 from compressproj.searching.clock import Clock
 from compressproj.searching.data import Data
+from compressproj.searching.matrix_forms import Estimator
 from compressproj.structures import solving
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close, normal

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj.export.runtime.running import RuntimeFile
-from compressproj.searching.candidates import Estimator, Form
-from compressproj.searching.costs import Layout, Use
+from compressproj.searching.costs import Layout, Workload
 from compressproj.searching.data import Data
+from compressproj.searching.fine_tuning import Tuner
+from compressproj.searching.machine_profile import Profile
+from compressproj.searching.matrix_forms import Estimator, Form
 from compressproj.searching.moves import Move, Step, Stepper, Version
-from compressproj.searching.prices import Profile
 from compressproj.searching.search import State
-from compressproj.searching.tuning import Tuner
 from compressproj.structures.objective import Gram, Objective
 from compressproj.training.teacher import Teacher
 from tests.compressproj.searching import made_up
@@ -27,8 +27,8 @@ FORMS += [Form("codes", 3)]
 
 
 def stepper(model, x, profile=None, batch=1):
-    use = Use(profile and Profile(profile), batch, False)
-    return Stepper(Version(model, Layout()), [tf.constant(x)], ["values"], use, lambda: None)
+    workload = Workload(profile and Profile(profile), batch, False)
+    return Stepper(Version(model, Layout()), [tf.constant(x)], ["values"], workload, lambda: None)
 
 
 @pytest.fixture(scope="module")

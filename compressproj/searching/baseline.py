@@ -1,6 +1,6 @@
-"""What comes before the first step: the user's functions are tried, and a first file is found.
+"""The start of a search: tries the user's functions, and finds a first file that is good enough.
 
-What no result can be trusted without is done however short the time is.
+No result can be trusted without those checks, so they run however short the time is.
 """
 
 import math
@@ -12,20 +12,20 @@ from compressproj.core.deadline import OutOfTime
 from compressproj.export.runtime.running import RuntimeFile
 from compressproj.reporting.rows import Row
 from compressproj.searching import direction, evaluation
-from compressproj.searching.evaluation import PRECISIONS, Scorer, Verdict
+from compressproj.searching.evaluation import PRECISIONS, ScoredFile, Scorer
 from compressproj.searching.search import Search
 
 
-class Opening:
-    """`stated` is the user's `higher_is_better`."""
+class Baseline:
+    """Prepares a search's state for its first step. `stated` is the user's `higher_is_better`."""
 
     def __init__(self, search: Search, test: Scorer | None, stated: bool | None) -> None:
         self._search, self._test, self._stated = search, test, stated
-        self._state, self._judge, self._clock = search.state, search.judge, search.clock
-        self.in_floats: Verdict | None = None  # the given model's file, if no other will do
+        self._state, self._evaluator, self._clock = search.state, search.evaluator, search.clock
+        self.in_floats: ScoredFile | None = None  # the given model's file, if no other will do
 
     def run(self) -> None:
-        metric = self._judge.score.of_given()
+        metric = self._evaluator.score.of_given()
         if self._test:
             with self._clock.timing("test"):
                 self._test.of_given()
@@ -36,43 +36,43 @@ class Opening:
             self._choose_precision()
         self._search.save()
 
-    def _resume(self, held: Verdict, metric: Row) -> None:
+    def _resume(self, held: ScoredFile, metric: Row) -> None:
         """The folder's winner stays the winner, unless `evaluate` is no longer what it was."""
-        state, score, max_loss = self._state, self._judge.score, self._search.max_loss
+        state, score, max_loss = self._state, self._evaluator.score, self._search.max_loss
         with self._clock.timing("check"):
-            quality = score.insisting(held.file)
+            quality = score.with_retry(held.file)
         self._try_out(held.file)
         is_same_metric = metric["name"] == state.metric["name"] and _same(quality, held.quality)
         if not is_same_metric or not _same(metric["valid"], state.metric["valid"]):
-            self._orient(quality, may_wait=False)
+            self._find_direction(quality, is_optional=False)
         lost = evaluation.lost(quality, metric["valid"], bool(state.higher_is_better))
         if lost <= max_loss:
-            state.metric, state.winner = metric, Verdict(held.file, quality, lost)
-        elif _same(score.insisting(held.file), quality):  # A noisy score overrules nothing.
+            state.metric, state.winner = metric, ScoredFile(held.file, quality, lost)
+        elif _same(score.with_retry(held.file), quality):  # A noisy score overrules nothing.
             raise ValueError(
                 f"The folder's best model lost {held.lost:.3g} when it was found, and now loses "
                 f"{lost:.3g}, which is over max_loss; give the same evaluate again, or choose "
                 "another folder."
             )
-        self._search.note("resumed", Verdict(held.file, quality, lost))
+        self._search.note("resumed", ScoredFile(held.file, quality, lost))
 
     def _choose_precision(self) -> None:
-        """The fastest that leaves half of `max_loss` to compression. Floats are the last resort."""
-        state, judge, search = self._state, self._judge, self._search
+        """Takes the fastest precision that leaves half of `max_loss` to compression."""
+        state, evaluator, search = self._state, self._evaluator, self._search
         with self._clock.timing("check"):
             tolerance, file = self._first_file()
-            quality = judge.score.insisting(file)
+            quality = evaluator.score.with_retry(file)
         self._try_out(file)
         if (moved := abs(quality - state.metric["valid"])) <= search.max_loss:
-            state.winner = Verdict(file, quality, moved)  # That holds whichever way is better.
-        self._orient(quality, may_wait=bool(state.winner) and self._stated is None)
+            state.winner = ScoredFile(file, quality, moved)  # That holds whichever way is better.
+        self._find_direction(quality, is_optional=bool(state.winner) and self._stated is None)
         state.winner = None
-        verdict = self._taken(tolerance, search.verdict(file, quality))
+        scored = self._recorded(tolerance, search.scored(file, quality))
         for finer in [each for each in PRECISIONS if each < tolerance]:
-            if verdict.lost <= search.max_loss / 2:
+            if scored.lost <= search.max_loss / 2:
                 break
             try:
-                verdict, tolerance = self._finer(finer, verdict), finer
+                scored, tolerance = self._finer(finer, scored), finer
             except OutOfTime:
                 if state.winner:
                     raise
@@ -80,51 +80,58 @@ class Opening:
                 if not finer and not state.winner:
                     raise
                 search.failed(f"the export {_words(finer)}", error)
-        if not state.winner and not math.isfinite(verdict.quality):
+        if not state.winner and not math.isfinite(scored.quality):
             raise ValueError(
-                f"evaluate gives {verdict.quality} for the model's exported file, also in float32, "
+                f"evaluate gives {scored.quality} for the model's exported file, also in float32, "
                 f"but {state.metric['valid']:.5g} for the model. It must treat both alike."
             )
-        state.tolerance, self.in_floats = tolerance, verdict
-        search.starts_from(verdict.file)
+        state.tolerance, self.in_floats = tolerance, scored
+        search.starts_from(scored.file)
 
     def _first_file(self) -> tuple[float, RuntimeFile]:
-        judge = self._judge
+        """The given model's file in int8, or in floats if that fails, and its tolerance."""
+        evaluator = self._evaluator
         try:
-            return PRECISIONS[0], judge.exported(judge.given, PRECISIONS[0])
+            return PRECISIONS[0], evaluator.exported(evaluator.given, PRECISIONS[0])
         except Exception as error:
             failure = error
-        file = judge.exported(judge.given, 0.0)  # This raises if the model is at fault.
+        file = evaluator.exported(evaluator.given, 0.0)  # This raises if the model is at fault.
         self._search.failed("the export in int8", failure)
         return 0.0, file
 
-    def _finer(self, tolerance: float, last: Verdict) -> Verdict:
-        judge, is_needed = self._judge, not tolerance and not self._state.winner
-        with (self._clock.timing if is_needed else self._clock.doing)("check"):
-            file = judge.exported(judge.given, tolerance)
+    def _finer(self, tolerance: float, last: ScoredFile) -> ScoredFile:
+        """Exports and scores the given model in the next precision."""
+        evaluator, clock = self._evaluator, self._clock
+        is_last_resort = not tolerance and not self._state.winner
+        with clock.timing("check") if is_last_resort else clock.doing("check"):
+            file = evaluator.exported(evaluator.given, tolerance)
             if file.content == last.file.content:
                 return last._replace(file=file)
-            quality = judge.score.insisting(file)
-        return self._taken(tolerance, self._search.verdict(file, quality))
+            quality = evaluator.score.with_retry(file)
+        return self._recorded(tolerance, self._search.scored(file, quality))
 
-    def _taken(self, tolerance: float, verdict: Verdict) -> Verdict:
-        if verdict.lost <= self._search.max_loss and not self._state.winner:
-            self._state.winner = verdict
-        self._search.note(f"as given, {_words(tolerance)}", verdict)
-        return verdict
+    def _recorded(self, tolerance: float, scored: ScoredFile) -> ScoredFile:
+        if scored.lost <= self._search.max_loss and not self._state.winner:
+            self._state.winner = scored
+        self._search.note(f"as given, {_words(tolerance)}", scored)
+        return scored
 
     def _try_out(self, file: RuntimeFile) -> None:
-        self._search.use = self._search.use._replace(streams=file.streams)
+        """Learns whether the model streams, and lets a mistake in `test` show at once."""
+        self._search.workload = self._search.workload._replace(streams=file.streams)
         if self._test:
             with self._clock.timing("test"):
-                self._test.insisting(file)
+                self._test.with_retry(file)
 
-    def _orient(self, near: float, may_wait: bool) -> None:
-        """Finds which way `evaluate` runs. `near` is the score of a file that should be good."""
-        state, score, max_loss = self._state, self._judge.score, self._search.max_loss
+    def _find_direction(self, near: float, is_optional: bool) -> None:
+        """Finds which way `evaluate` runs. `near` is the score of a file that should be good.
+
+        With `is_optional`, a result can be given without the answer, so the time limit applies.
+        """
+        state, score, max_loss = self._state, self._evaluator.score, self._search.max_loss
         given = score.metric["valid"]
         is_noise = direction.noise_test(given, near, lambda: score.of_given()["valid"])
-        scores = self._damaged_scores(self._clock.doing if may_wait else self._clock.timing)
+        scores = self._damaged_scores(self._clock.doing if is_optional else self._clock.timing)
         found, worst = direction.found(scores, given, is_noise, self._stated)
         seen = f"evaluate gives {given:.5g} for the model and {worst:.5g} for a damaged copy"
         if found is None:
@@ -146,11 +153,11 @@ class Opening:
         state.higher_is_better = found
 
     def _damaged_scores(self, work: Callable[[str], AbstractContextManager]) -> Iterator[float]:
-        judge = self._judge
-        for model in direction.damaged(judge.dense):
+        evaluator = self._evaluator
+        for model in direction.damaged(evaluator.dense):
             try:
                 with work("damage"):
-                    quality = judge.score(judge.exported(model, 0.0))
+                    quality = evaluator.score(evaluator.exported(model, 0.0))
             except Exception as error:  # A metric need not be able to read nonsense.
                 self._search.failed("scoring a deliberately damaged copy", error)
             else:

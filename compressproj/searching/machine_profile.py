@@ -1,4 +1,4 @@
-"""What one matrix costs in the runtime's int8 file: in bytes, or in time by a machine's profile."""
+"""Reads the times of the runtime's int8 kernels on one machine, and interpolates between them."""
 
 import functools
 import json
@@ -12,40 +12,18 @@ import numpy as np
 
 from compressproj.core import files
 from compressproj.core.values import within_limit
-from compressproj.program.quantizing import LEAST_SAVING
-from compressproj.searching.candidates import BLOCK, Form
+from compressproj.searching.matrix_forms import BLOCK, Form
 
 PROFILE_FORMAT = 1
 MAX_PROFILE_BYTES = 1_000_000
 
 _PATTERNS = ("dense", "blocks", "runs", "single")
-_PROBED_NUMBERS = 32 * 512  # The profile's function is timed on so many.
+_PROBED_NUMBERS = 32 * 512  # The profile times an activation on this many numbers.
 _REMEDY = "write one with python -m compressproj_runtime --profile FILE"
 
 
-def file_bytes(form: Form, inputs: int, outputs: int) -> float:
-    """With the scales. A sparse matrix's gaps all take the bits of the longest."""
-    weights = inputs * outputs
-    if form.pattern == "dense":
-        return _weight_bytes(weights, outputs)
-    if form.pattern == "rank":
-        rank = int(form.level)
-        return _weight_bytes(inputs * rank, rank) + _weight_bytes(rank * outputs, outputs)
-    if form.pattern == "codes":
-        return weights * form.level / 8 + 2**form.level
-    height, width = BLOCK if form.pattern == "blocks" else (1, 1)
-    gap = math.log2(min(inputs / height, 32 / form.level) + 1) / 8
-    kept = weights * form.level
-    return _weight_bytes(kept, outputs) + kept * gap / (height * width) + outputs / width
-
-
-def _weight_bytes(count: float, outputs: int) -> float:
-    in_int8, in_floats = count + 4 * outputs, 4 * count
-    return in_int8 if in_floats - in_int8 >= LEAST_SAVING else in_floats
-
-
 class Profile:
-    """The times that `compressproj_runtime.profile` measured, and those in between."""
+    """Predicts times from what `compressproj_runtime.profile` measured, as a dict or as a file."""
 
     def __init__(self, given: Mapping[str, Any] | str | os.PathLike[str]) -> None:
         name = "The profile" if isinstance(given, Mapping) else str(given)
@@ -64,8 +42,8 @@ class Profile:
         files.check_format(Path(name), found, PROFILE_FORMAT)
         self.product = functools.cache(self._product)
 
-    def outputs(self, count: int) -> float:
-        """The seconds of the function after a product, for one row."""
+    def activation(self, count: int) -> float:
+        """The seconds of the activation after a product, for one row of `count` outputs."""
         return self._function * count
 
     def cell(self, gates: int, units: int) -> float:
@@ -104,7 +82,11 @@ class Profile:
 
 
 def _between(weights: int, sizes: np.ndarray, seconds: np.ndarray) -> float:
-    """Above the largest size the time is in proportion. Below the smallest, half of it is."""
+    """Interpolates the time of a matrix of `weights` between the measured `sizes`.
+
+    Above the largest size, the time grows in proportion to the size. Below the smallest, half of
+    the time is taken to be fixed, and the other half shrinks in proportion.
+    """
     found = math.exp(np.interp(math.log(weights), np.log(sizes), np.log(seconds)))
     return found * max(weights / sizes[-1], 1) * min((1 + weights / sizes[0]) / 2, 1)
 

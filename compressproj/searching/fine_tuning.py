@@ -28,10 +28,11 @@ _RECENCY = 5  # The mean of the weights is over about the last fifth of the step
 
 
 class Tuner:
-    """Trains against the `teacher`, or else on the loss of `compiled`.
+    """Trains a copy of `model` against the `teacher`, or else on the loss of `compiled`.
 
-    The rate need not fall, since `tuned` has the mean of the recent weights. A clustered matrix
-    trains as a dense one that is rounded to its codebook at each step, so its codes can change.
+    The learning rate need not decay, since `tuned` has the mean of the recent weights. A clustered
+    matrix trains as a dense one that is rounded to its codebook at each step, so its codes can
+    change.
     """
 
     def __init__(self, model: Layer, data: Data, compiled: Layer, teacher: Teacher | None) -> None:
@@ -66,17 +67,19 @@ class Tuner:
             return losses[rate]
 
         lowest, low, high, highest = _RATES
-        run(lowest if run(low) <= run(high) else highest)
-        ends[best := min(losses, key=losses.__getitem__)]()
+        is_lower_better = run(low) <= run(high)
+        run(lowest if is_lower_better else highest)
+        best = min(losses, key=losses.__getitem__)
+        ends[best]()
         return best
 
     def tuned(self) -> Layer:
-        """A new model, in the structures that were given."""
+        """A new model with the mean weights, in the structures that were given."""
         with self._averaged():
             return compressing.transformed(self._model, self._clustered)
 
     def loss(self) -> float:
-        """Of the mean weights, on batches that are the same for all models. NaN is the worst."""
+        """The loss of the mean weights, on the data's fixed batches. NaN becomes infinity."""
         with self._averaged(), self._rounded():
             found = float(np.mean([self._loss(batch, False) for batch in self._data.fixed]))
         return found if np.isfinite(found) else np.inf

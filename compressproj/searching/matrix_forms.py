@@ -14,11 +14,14 @@ from compressproj.structures.objective import Objective
 BLOCK, RUN = (4, 16), 32  # what the runtime's int8 kernels are made for
 
 _DENSITIES = [round(0.75 * 0.87**step, 3) for step in range(24)]
-_MOST_COLUMNS, _ROUNDS = 256, 12  # An error is estimated on so many outputs, by a short solve.
+_MOST_COLUMNS, _ROUNDS = 256, 12  # An estimate uses this many outputs, and rounds of the solver.
 
 
 class Form(NamedTuple):
-    """`level` is the share of the weights kept, or for "rank" the rank, or for "codes" the bits."""
+    """A way to store a matrix that the runtime has kernels for, whatever the matrix's size.
+
+    `level` is the share of the weights kept, or for "rank" the rank, or for "codes" the bits.
+    """
 
     pattern: str = "dense"
     level: float = 1.0
@@ -49,12 +52,12 @@ class Form(NamedTuple):
 
 
 def widths_below(width: int) -> list[int]:
-    """The sizes that the kernels like, from the largest down."""
+    """The smaller widths that fill the kernels' vectors, from the largest down."""
     sizes = [*range(2, 16, 2), *range(16, 64, 8), *range(64, width, 16)]
     return [size for size in reversed(sizes) if size < width]
 
 
-def ladders(shape: Shape) -> list[list[Form]]:
+def by_pattern(shape: Shape) -> list[list[Form]]:
     """For each pattern that suits the shape, its forms from the mildest down."""
     levels: dict[str, Sequence[float]] = {
         "dense": [1.0],
@@ -68,7 +71,7 @@ def ladders(shape: Shape) -> list[list[Form]]:
 
 
 class Estimator:
-    """The error that an objective would have under each form, after a calibrated fit."""
+    """Estimates the error of one matrix in each form after a calibrated fit, from some columns."""
 
     def __init__(self, objective: Objective) -> None:
         self._whole, self._spectrum = objective, np.zeros(0)
@@ -106,6 +109,7 @@ class Estimator:
 
 
 def _kept(scores: np.ndarray, form: Form) -> np.ndarray:
+    """The pruning mask that keeps the highest scores, in the form's pattern."""
     height, width = {"blocks": BLOCK, "runs": (RUN, 1), "single": (1, 1)}[form.pattern]
     rows, columns = scores.shape
     padded = np.pad(scores, [(0, -rows % height), (0, -columns % width)])
@@ -120,7 +124,7 @@ def _kept(scores: np.ndarray, form: Form) -> np.ndarray:
 
 
 def _rounding(matrix: np.ndarray, bits: int) -> Callable[[np.ndarray], np.ndarray]:
-    """To a codebook from a few of Lloyd's steps."""
+    """A function that rounds to a codebook, which a few of Lloyd's steps fit to `matrix`."""
     values = np.sort(matrix, None)
     sums = np.concatenate([[0], np.cumsum(values, dtype=np.float64)])
     low, high = np.quantile(values, [0.002, 0.998])
