@@ -53,19 +53,19 @@ class Score(Parsable, abc.ABC):
         """
 
     def variables(self, grid: Grid, final: float) -> dict[str, Variable]:
-        """Its entries of `theta`. Raises `ValueError` for a grid or sparsity that is unfit."""
+        """The score's entries of `theta`. Raises `ValueError` for an unfit grid or sparsity."""
         return {}
 
     def start(self, matrix: np.ndarray) -> Arrays:
-        """Those of its entries that do not start as zeros."""
+        """The first values of those entries that do not start as zeros."""
         return {}
 
     def measured(self, input_norms: np.ndarray) -> Arrays:
-        """Those of its entries that follow from the root mean square of each input, on a sample."""
+        """The entries that follow from the root mean square of each input, on a sample."""
         return {}
 
     def observe(self, theta: Theta, step: tf.Tensor) -> Tensors:
-        """Its entries after a training step."""
+        """The score's entries after a training step."""
         return {}
 
     def kept(self, theta: Theta, grid: Grid, sparsity: Number) -> Number:
@@ -345,7 +345,7 @@ class NofM(Score):
         return tf.maximum(asked, fewest) if tf.is_tensor(asked) else max(asked, fewest)
 
     def _along_columns(self, grid: Grid) -> bool:
-        """A transposed convolution has its input channels there."""
+        """Whether the runs lie along the columns, as a transposed convolution's inputs do."""
         return _transposed(grid) and grid.columns % self.m == 0
 
     def _lines(self, grid: Grid) -> tuple[int, int]:
