@@ -23,7 +23,7 @@ from compressproj.converting import compressing
 from compressproj.core import files, plugins
 from compressproj.core.values import one_of, within_limit
 from compressproj.export import raw_readers
-from compressproj.layers import StructuredLayer, initial, int8_weights
+from compressproj.layers import StructuredLayer, initial, stored_weights
 from compressproj.models import copying, signatures, tree
 from compressproj.models.graph import Graph
 from compressproj.models.recording import CallError
@@ -73,7 +73,7 @@ def save(model: Layer, path: str | os.PathLike[str], *, quantize: str | None = N
     if any(isinstance(layer, keras.Model) and layer.compiled for _, layer in tree.walk(model)):
         model = copying.replaced(model, {})
     spared = _left_in_floats(model) if quantize else None
-    with files.replacing(path) as draft, int8_weights.stored_so(spared):
+    with files.replacing(path) as draft, stored_weights.in_int8(spared):
         keras.saving.save_model(model, draft)
         with zipfile.ZipFile(draft, "a") as archive:
             archive.writestr(_STAMP, json.dumps({"format": FORMAT}))

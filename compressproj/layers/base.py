@@ -4,7 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import keras
 import numpy as np
@@ -25,12 +25,15 @@ from compressproj.core.theta import (
     prefixed,
     with_role,
 )
-from compressproj.layers import initial, int8_weights
+from compressproj.layers import initial, stored_weights
 from compressproj.layers.options import AsKerasHolds, Config, OnMatrix, WeightOptions
 from compressproj.structures.base import Structure, checked_variables
 from compressproj.structures.masked import Masked
 from compressproj.structures.matrices import Held, Matrix, Structures, arrange
 from compressproj.structures.parsing import as_structure, spell
+
+if TYPE_CHECKING:  # SciPy is slow to import.
+    from scipy.sparse import sparray
 
 
 class StructuredLayer(keras.layers.Layer):
@@ -274,13 +277,13 @@ class StructuredLayer(keras.layers.Layer):
         for key, value in values.items():
             self._theta[key].assign(value)
 
-    def save_own_variables(self, store: int8_weights.Store) -> None:
+    def save_own_variables(self, store: stored_weights.Store) -> None:
         if self._theta:
-            int8_weights.write(store, self.name, self.matrices, self._theta)
+            stored_weights.write(store, self.name, self.matrices, self._theta)
 
-    def load_own_variables(self, store: int8_weights.Store) -> None:
+    def load_own_variables(self, store: stored_weights.Store) -> None:
         if self._theta or list(store.keys()):
-            self.assign(int8_weights.read(store, self.name, self.matrices, self.theta))
+            self.assign(stored_weights.read(store, self.name, self.matrices, self.theta))
 
     def get_config(self) -> Config:
         given = self.structure
@@ -327,8 +330,8 @@ def _checked(structure: Structures) -> Structure | dict[str, Structure]:
     return as_structure(structure)
 
 
-def _is_scipy_sparse(value: object) -> bool:
-    sparse = sys.modules.get("scipy.sparse")  # It is slow to import, and whoever has one did that.
+def _is_scipy_sparse(value: object) -> TypeGuard["sparray"]:
+    sparse = sys.modules.get("scipy.sparse")  # Whoever holds one of its arrays has imported it.
     return sparse is not None and sparse.issparse(value)
 
 

@@ -106,9 +106,8 @@ def _renamed(layer: BaseLayer, read: Callable[[str], np.ndarray]) -> dict[str, n
     if not isinstance(layer, StandIn):
         return {}
     slot = next(iter(slots(layer).values()))
-    return slot.stacked(
-        [
-            layer.DenseWeightsFrom(lambda name, index=index: read(name)[index])
-            for index in np.ndindex(slot.stack)
-        ]
-    )
+
+    def of_repeat(index: tuple[int, ...]) -> dict[str, np.ndarray]:
+        return layer.DenseWeightsFrom(lambda name: read(name)[index])
+
+    return slot.stacked([of_repeat(index) for index in np.ndindex(slot.stack)])

@@ -9,8 +9,8 @@ import numpy as np
 from compressproj.compat.tracing import arrays
 from compressproj.core.theta import cast
 from compressproj.reporting.rows import Row
-from compressproj.structures import forms
-from compressproj.structures.forms import Compact, Form, Full
+from compressproj.structures import compact
+from compressproj.structures.compact import Compact, Form, Full
 from compressproj.structures.matrices import Held
 
 _PICTURE = (64, 192)  # pixels
@@ -25,7 +25,7 @@ _WHOLE, _IN_BANDS = 4, 8
 def form_of(held: Held) -> Form:
     structure, shape = held.structure, held.shape
     stored = sum(math.prod(np.shape(value)) for value in held.theta.values())
-    large = shape.inputs * shape.outputs > max(_WHOLE * stored, forms.BAND)
+    large = shape.inputs * shape.outputs > max(_WHOLE * stored, compact.BAND)
     if large:
         return structure.compact(arrays(cast(held.theta, "float64")), shape) or Full(held.dense())
     return Full(held.dense())
@@ -66,7 +66,7 @@ def _squared_distance(a: Form, b: Form, squared_norm_of_b: float) -> float:
         for first, second in [(a, b), (b, a)]:
             if (inner := first.inner(second)) is not None:
                 return max(a.squared_norm() + squared_norm_of_b - 2 * inner, 0)
-    return sum(forms.sum_of_squares(a.rows(band) - b.rows(band)) for band in a.bands())
+    return sum(compact.sum_of_squares(a.rows(band) - b.rows(band)) for band in a.bands())
 
 
 def _pixels(weights: int, most: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, Theta, Variable, cast
 from compressproj.core.values import check_stored
 from compressproj.structures import fitting
-from compressproj.structures.forms import Compact
+from compressproj.structures.compact import Compact
 from compressproj.structures.objective import Objective
 from compressproj.structures.stages import DenseStage
 from compressproj.structures.stages.base import (

@@ -11,7 +11,7 @@ from compressproj.core.theta import Arrays, Draw, Theta, Variable
 from compressproj.core.values import one_of, whole_number
 from compressproj.structures import solving
 from compressproj.structures.base import Cost, Structure
-from compressproj.structures.forms import Sparse
+from compressproj.structures.compact import Sparse
 from compressproj.structures.objective import Objective
 from compressproj.structures.stages import DiagonalStage
 from compressproj.structures.stages.base import Chain

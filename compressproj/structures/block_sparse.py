@@ -17,7 +17,7 @@ from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid, block_shape
 from compressproj.structures import indices, patterns, solving
 from compressproj.structures.base import Cost, Pruning
-from compressproj.structures.forms import Sparse
+from compressproj.structures.compact import Sparse
 from compressproj.structures.objective import Objective
 from compressproj.structures.stages.base import Chain
 from compressproj.structures.stages.sparse import SparseStage

@@ -15,8 +15,8 @@ from compressproj.pruning.grid import Grid
 from compressproj.structures import solving
 from compressproj.structures.base import Cost, Pruning, Structure
 from compressproj.structures.block_sparse import BlockSparse
+from compressproj.structures.compact import Compact
 from compressproj.structures.dense import Dense
-from compressproj.structures.forms import Compact
 from compressproj.structures.matrices import Held
 from compressproj.structures.objective import Objective
 from compressproj.structures.stages.base import Chain

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from compressproj.structures import forms
+from compressproj.structures import compact
 
 _ANY_SIZE = ("optimal", 2**62)  # Under its own limit NumPy may take a far slower order.
 
 
-class Factored(forms.Compact):
+class Factored(compact.Compact):
     """An einsum, such as `Factored("ar,ru->a,u", u, v)` for `u v`.
 
     The result names the digits of a row's number, one or two, and then those of a column's.
@@ -57,7 +57,7 @@ class Factored(forms.Compact):
             for factor, term, own in zip(self._factors, self._terms, outer, strict=True)
         ]
         found = np.empty(len(rows))
-        for run in forms.runs(len(rows), max(math.prod(self._of(each)) for each in summed)):
+        for run in compact.runs(len(rows), max(math.prod(self._of(each)) for each in summed)):
             places = [tuple(digits[letter][run] for letter in own) for own in outer]
             found[run] = np.einsum(equation, *map(operator.getitem, ordered, places), optimize=True)
         return found
@@ -88,7 +88,7 @@ class Factored(forms.Compact):
             cells += (rows[band].T @ sparse.csr_array(small.rows(band) != 0) @ columns).toarray()
         return cells
 
-    def inner(self, other: forms.Compact) -> float | None:
+    def inner(self, other: compact.Compact) -> float | None:
         """One einsum over the factors of both, if it has an order whose steps all stay small."""
         if not isinstance(other, Factored):
             return None
@@ -100,7 +100,7 @@ class Factored(forms.Compact):
             return None  # No digits serve for both.
         axes: dict[object, int] = {}
         operands = [*self._recut(cuts, "own", axes), *other._recut(cuts, "other", axes), []]
-        room = max(4 * (self.stored + other.stored), forms.BAND)
+        room = max(4 * (self.stored + other.stored), compact.BAND)
         order, _ = np.einsum_path(*operands, optimize=("optimal", room))
         if any(len(step) > 2 for step in order[1:]):
             return None

@@ -16,7 +16,7 @@ import compressproj as cp
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Draw, Variable, cast
 from compressproj.reporting import figures, sources, timing
-from compressproj.structures import forms
+from compressproj.structures import compact
 from compressproj.structures.factored import Factored
 from compressproj.structures.matrices import Held
 from tests.helpers import STRUCTURES
@@ -40,7 +40,7 @@ SMALL = [
 @pytest.fixture
 def short_cuts(monkeypatch):
     """Small matrices take the ways of large ones, in several bands."""
-    monkeypatch.setattr(forms, "BAND", 7000)
+    monkeypatch.setattr(compact, "BAND", 7000)
     monkeypatch.setattr(figures, "_WHOLE", 0)
     monkeypatch.setattr(figures, "_IN_BANDS", 0)
 
@@ -154,7 +154,7 @@ def computed(monkeypatch):
 
     for kind in {type(structure) for structure in LARGE}:
         monkeypatch.setattr(kind, "to_dense", counting(kind.to_dense))
-    for kind in forms.Sparse, Factored:
+    for kind in compact.Sparse, Factored:
         monkeypatch.setattr(kind, "rows", counting(kind.rows))
     return sizes
 

@@ -21,7 +21,7 @@ _spared = contextvars.ContextVar[Collection[str] | None]("matrices in floats", d
 
 
 @contextlib.contextmanager
-def stored_so(spared: Collection[str] | None) -> Iterator[None]:
+def in_int8(spared: Collection[str] | None) -> Iterator[None]:
     """Layers that are saved inside store their matrices in int8, but for those `spared`.
 
     With None, nothing is stored in int8. Keras itself hands a layer no options when it saves.
@@ -36,11 +36,11 @@ def stored_so(spared: Collection[str] | None) -> Iterator[None]:
 def write(store: Store, layer: str, matrices: Mapping[str, Matrix], theta: Theta) -> None:
     """Writes each vector of `theta`, and each matrix in its compact form, by name."""
     stored = {key: np.asarray(value) for key, value in theta.items() if "/" not in key}
-    in_int8 = _spared.get() is not None
+    rounds = _spared.get() is not None
     for name, matrix in matrices.items():
         own = matrix.structure.encode(part(theta, name), matrix.shape)
-        stored |= prefixed(name, _quantized(own, matrix, f"{layer}/{name}") if in_int8 else own)
-    store["format"] = np.asarray(_INT8_FORMAT if in_int8 else _FLOAT_FORMAT, np.int32)
+        stored |= prefixed(name, _quantized(own, matrix, f"{layer}/{name}") if rounds else own)
+    store["format"] = np.asarray(_INT8_FORMAT if rounds else _FLOAT_FORMAT, np.int32)
     for key, value in stored.items():
         store[key.replace("/", ".")] = value  # HDF5 would read a slash as a folder.
 
