@@ -128,8 +128,8 @@ def sensitivity(
         )
 
     garbage = 0.0
-    for part, structure in itertools.product(_parts(contents, by), candidates):
-        run_trial(*part, structure)
+    for (label, path, old), structure in itertools.product(_parts(contents, by), candidates):
+        run_trial(label, path, old, structure)
         garbage += total["bytes"]
         if garbage > _MOST_GARBAGE:
             gc.collect()
