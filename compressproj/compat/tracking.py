@@ -41,10 +41,6 @@ def sublayers(layer: Layer) -> list[Layer]:
     return [child for child in held if not isinstance(child, keras.layers.InputLayer)]
 
 
-def all_layers(layer: Layer) -> list[Layer]:  # TO GO
-    return layer._flatten_layers()
-
-
 def functional_models(layers: Iterable[Layer]) -> list[keras.Function]:
     """Those among `layers`, and the one that each built Sequential model runs."""
     models = [lr._functional if isinstance(lr, keras.Sequential) else lr for lr in layers]

@@ -86,8 +86,9 @@ class LayerNode(Node):
     @property
     def runs_backwards(self) -> bool:
         layer = self.operation
-        both_ways = isinstance(layer, keras.layers.Bidirectional)
-        return both_ways or bool(getattr(layer, "go_backwards", False))
+        if isinstance(layer, keras.layers.RNN):
+            return bool(layer.go_backwards)
+        return isinstance(layer, keras.layers.Bidirectional)
 
     def unroll(self) -> None:
         """Makes a layer that loops over time write out its steps, in all later traces."""

@@ -15,10 +15,6 @@ from compressproj.compat.keras2 import OldModel, is_a
 from compressproj.models import isolation
 
 
-def is_legacy(model: object) -> bool:  # TO GO
-    return is_a(model, "Layer")
-
-
 def from_tfmot(
     model: OldModel,
     custom_objects: Mapping[str, Any] | None = None,
