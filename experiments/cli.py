@@ -88,11 +88,15 @@ def _dispatch(arguments: list[str]) -> None:
         options, unknown = parser.parse_known_args(arguments)
     except SystemExit:  # The parser has printed the help, which is no failure.
         return
+    name = options.command
+    if unknown:  # They may be further paths, after a flag.
+        arguments.remove(name)
+        options, unknown = subparsers.choices[name].parse_known_intermixed_args(arguments)
     if unknown:
-        flags = [name.replace("_", "-") for name in vars(options)]
+        flags = [key.replace("_", "-") for key in vars(options)]
         nearest = difflib.get_close_matches(unknown[0].lstrip("-").partition("=")[0], flags, n=1)
-        remedy = f"See compressproj {options.command} --help."
+        remedy = f"See compressproj {name} --help."
         if nearest and unknown[0].startswith("-"):
             remedy = f"Did you mean: {nearest[0]}?"
         raise ValueError(f"Unknown argument {unknown[0]!r}. {remedy}")
-    COMMANDS[options.command].execute(options)
+    COMMANDS[name].execute(options)

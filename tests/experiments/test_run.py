@@ -168,3 +168,10 @@ def test_commands_in_one_process_leave_its_settings_alone(capsys):
         with pytest.raises(SystemExit, match="^compressproj: [^\n]*$"):
             cli.main(arguments)
     assert settings() == before and "--rounds" in capsys.readouterr().out
+
+
+def test_the_runs_of_a_merge_may_stand_on_both_sides_of_a_flag(monkeypatch):
+    given = []
+    monkeypatch.setattr(cli.COMMANDS["report"], "execute", given.append)
+    cli.main(["report", "a", "--out", "to", "b"])
+    assert [str(path) for path in given[0].paths] == ["a", "b"] and given[0].out == "to"
