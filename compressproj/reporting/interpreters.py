@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -88,8 +89,8 @@ def onnx_session(content: bytes) -> "onnxruntime.InferenceSession":
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
-def quantize_onnx(file: Path) -> None:
-    """Applies ONNX Runtime's own int8 in place, as its makers advise, for a fair comparison.
+def quantized_onnx(content: bytes) -> bytes:
+    """An ONNX file in ONNX Runtime's own int8, as its makers advise, for a fair comparison.
 
     The weights take 7 bits where 8 would saturate, which costs no time.
     """
@@ -98,7 +99,11 @@ def quantize_onnx(file: Path) -> None:
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)  # It advises a step that our graphs do not need.
     try:
-        quantization.quantize_dynamic(file, file, reduce_range=_saturates())
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "model.onnx")
+            file.write_bytes(content)
+            quantization.quantize_dynamic(file, file, reduce_range=_saturates())
+            return file.read_bytes()
     finally:
         logging.disable(level)
 

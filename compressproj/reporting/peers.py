@@ -3,25 +3,20 @@
 import functools
 import importlib.util
 import math
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import keras
 import numpy as np
-from keras.layers import Layer
 
 from compressproj.core.nests import Nest
 from compressproj.export.onnx import unguarded
 from compressproj.export.runtime import running
 from compressproj.export.runtime.running import RuntimeFile
-from compressproj.models import recording
 from compressproj.reporting import interpreters
 
 
 class Peer(NamedTuple):
-    interpreter: str
     precision: str
     size: int
     timed: Callable[[], object]
@@ -35,33 +30,22 @@ def installed() -> list[str]:
 
 
 def of(dense: RuntimeFile, sample: Nest, interpreter: str) -> list[Peer]:
-    """In float32 and in int8, on one thread. Raises `ValueError` if there is no such export."""
-    try:
-        if interpreter == "TFLite":
-            return _in_tflite(dense, sample)
-        return _in_onnx_runtime(dense, sample)
-    except Exception as error:  # Each interpreter has errors of its own.
-        raise ValueError(recording.one_line(error)) from None
+    """The dense model in float32 and in int8, on one thread of an `installed` interpreter."""
+    export = _in_tflite if interpreter == "TFLite" else _in_onnx_runtime
+    return list(export(dense, sample))
 
 
-def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> list[Peer]:
+def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> Iterator[Peer]:
     with unguarded():
-        content = running.content_of(
+        floats = running.content_of(
             dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
         )
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "model.onnx")
-        file.write_bytes(content)
-        interpreters.quantize_onnx(file)
-        contents = {"float32": content, "int8": file.read_bytes()}
-    return [_onnx_peer(dense, sample, *each) for each in contents.items()]
-
-
-def _onnx_peer(dense: RuntimeFile, sample: Nest, precision: str, content: bytes) -> Peer:
-    file = _OnnxFile(dense, content, like=dense.loaded(dense.one_call(sample)))
-    timed = functools.partial(file.session.run, None, file.feed(dense.one_call(sample)))
-    timed()
-    return Peer("ONNX Runtime", precision, len(content), timed, file)
+    inputs = dense.one_call(sample)
+    for precision, content in [("float32", floats), ("int8", interpreters.quantized_onnx(floats))]:
+        file = _OnnxFile(dense, content, like=dense.loaded(inputs))
+        timed = functools.partial(file.session.run, None, file.feed(inputs))
+        timed()
+        yield Peer(precision, len(content), timed, file)
 
 
 class _OnnxFile:
@@ -95,22 +79,20 @@ class _OnnxFile:
         return {own.name: x for own, x in zip(given, arrays, strict=True)}
 
 
-def _in_tflite(dense: RuntimeFile, sample: Nest) -> list[Peer]:
+def _in_tflite(dense: RuntimeFile, sample: Nest) -> Iterator[Peer]:
     """A frame is exported without a loop. Only `invoke` is timed, which favours TFLite."""
-    options = {"streaming": True, "steps": 1} if dense.streams else {}
+    frame = {"streaming": True, "steps": 1} if dense.streams else {}
     arrays = keras.tree.flatten(dense.one_call(sample))
-    return [_tflite_peer(dense.model, sample, arrays, q, options) for q in (None, "int8")]
+    roundings = {"float32": {}, "int8": {"quantize": "int8", "tolerance": math.inf}}
+    for precision, rounding in roundings.items():
+        content = running.content_of(
+            dense.model, "tflite", sample=sample, check=False, **rounding, **frame
+        )
+        yield Peer(precision, len(content), _tflite_call(content, arrays), None)
 
 
-def _tflite_peer(
-    model: Layer,
-    sample: Nest,
-    arrays: list[np.ndarray],
-    quantize: str | None,
-    options: dict[str, int],
-) -> Peer:
-    rounding = {"quantize": quantize, "tolerance": math.inf} if quantize else {}
-    content = running.content_of(model, "tflite", sample=sample, check=False, **rounding, **options)
+def _tflite_call(content: bytes, arrays: list[np.ndarray]) -> Callable[[], object]:
+    """Runs the file once on `arrays`, and returns the call that repeats that."""
     interpreter = interpreters.tflite_interpreter(model_content=content, num_threads=1)
     name = next(n for n in interpreter.get_signature_list() if "initial" not in n)
     signature = interpreter.get_signature_runner(name)
@@ -121,4 +103,4 @@ def _tflite_peer(
         given["state"] = np.zeros((len(arrays[0]), details["state"]["shape"][1]))
     signature(**{name: x.astype(details[name]["dtype"]) for name, x in given.items()})
     del signature  # The interpreter refuses to run while one is alive.
-    return Peer("TFLite", quantize or "float32", len(content), interpreter.invoke, None)
+    return interpreter.invoke

@@ -82,10 +82,11 @@ class Comparison:
     def add_peers(self, interpreter: str) -> None:
         try:
             found = peers.of(self._dense, self._timed, interpreter)
-        except ValueError as error:
-            self.notes.append(f"There is no file in {interpreter} to compare with ({error}).")
+        except Exception as error:  # Each interpreter has errors of its own.
+            cause = recording.one_line(error)
+            self.notes.append(f"There is no file in {interpreter} to compare with ({cause}).")
             return
-        for _, precision, size, timed, run in reversed(found):
+        for precision, size, timed, run in reversed(found):
             scored = Shipped(self._dense.model, run, self._baseline) if run else None
             name = f"dense in {interpreter}, {precision}"
             self.entries.insert(

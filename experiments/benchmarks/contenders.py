@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from compressproj.compat import tracing
+from compressproj.reporting import timing
 
 # The results of a call are arrays or tensors, of NumPy, TensorFlow or PyTorch.
 Outputs = Sequence[ArrayLike]
@@ -28,6 +29,14 @@ class Job(NamedTuple):
         given = [np.asarray(array) for array in self.call()[: len(expected)]]
         pairs = zip(given, expected, strict=True)
         return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
+
+    def prepare(self) -> dict[str, float]:
+        """Warms up, and checks the result."""
+        self.call()
+        return {"error": self.error(), "multiply_adds": self.multiply_adds}
+
+    def take_turn(self, turn: float) -> list[float]:
+        return timing.take_turn(self.call, turn)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,6 @@ import io
 import math
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -20,6 +19,7 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
+from compressproj.export.runtime.running import RuntimeFile, content_of
 from compressproj.export.traced import tflite
 from compressproj.reporting import interpreters
 
@@ -78,27 +78,19 @@ class Calls:
 def ours(
     calls: Calls, structure: cp.Structure, quantize: str | None = None, trained: bool = False
 ) -> Job:
-    import compressproj_runtime
-
     layer = calls.layer(structure, trained)
     model = keras.Sequential([keras.Input((None, calls.units)), layer])
-    with tempfile.TemporaryDirectory() as folder:
-        path, sample = Path(folder, "model.cprt"), normal(3, 16, 32, calls.units)
-        cp.export(model, path, "runtime", quantize=quantize, sample=sample, check=False)
-        stream = compressproj_runtime.load(path).stream(calls.batch)
-    x = calls.x
+    sample = normal(3, 16, 32, calls.units)
+    file = RuntimeFile.of(model, quantize=quantize, sample=sample, check=False)
+    stream, x = file.loaded.stream(calls.batch), calls.x
     return calls.job(lambda: [stream(x)], layer)
 
 
 def in_onnx_runtime(calls: Calls, int8: bool) -> Job:
     """The graph is the fused operator alone, with the steps first, as that operator wants them."""
     layer = calls.layer(cp.Dense())
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        path.write_bytes(_fused_lstm(layer))
-        if int8:
-            interpreters.quantize_onnx(path)
-        run = interpreters.onnx_session(path.read_bytes()).run
+    content = _fused_lstm(layer)
+    run = interpreters.onnx_session(interpreters.quantized_onnx(content) if int8 else content).run
     zeros = np.zeros((1, calls.batch, calls.units), np.float32)
     given = {"x": np.ascontiguousarray(calls.x.swapaxes(0, 1)), "h0": zeros, "c0": zeros}
 
@@ -147,18 +139,13 @@ def empty_call(in_our_runtime: bool) -> Job:
     """A model that negates one number, so that the time is that of the call itself."""
     x = keras.Input((None, 1))
     model, given = keras.Model(x, -x), np.ones((1, 1, 1), np.float32)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model")
-        cp.export(model, path, "runtime" if in_our_runtime else "onnx")
-        if in_our_runtime:
-            import compressproj_runtime
+    if in_our_runtime:
+        stream = RuntimeFile.of(model).loaded.stream()
+        return Job(lambda: [stream(given)], lambda: [-given], 1)
+    import onnxruntime
 
-            stream = compressproj_runtime.load(path).stream()
-            return Job(lambda: [stream(given)], lambda: [-given], 1)
-        import onnxruntime
-
-        run = functools.partial(onnxruntime.InferenceSession(path).run, None, {"input": given})
-        return Job(run, lambda: [-given], 1)
+    run = onnxruntime.InferenceSession(content_of(model, "onnx")).run
+    return Job(functools.partial(run, None, {"input": given}), lambda: [-given], 1)
 
 
 def _fused_lstm(layer: rc.LSTM) -> bytes:

@@ -8,7 +8,7 @@ import pytest
 
 import compressproj as cp
 from compressproj.reporting import timing
-from experiments.benchmarks import cases, frames, results, sequences, shipped, suite
+from experiments.benchmarks import cases, frames, results, sequences, shipped, suite, tflite
 from experiments.benchmarks.contenders import Case, Contender, Job
 from experiments.benchmarks.sequences import Workload as Task
 
@@ -49,6 +49,12 @@ def test_shipped_models_agree_with_float64(make, tolerance, rt):
     assert make().error() < tolerance
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [tflite.exported, tflite.gathered])
+def test_both_forms_of_a_sparse_matrix_in_tflite_agree_with_float64(make):
+    assert make(1, cp.BlockSparse(0.9, (16, 16))).error() < 1e-5
+
+
 def contender(name, seconds, value=1.0, **options):
     def call():
         return [np.array([value])]
@@ -85,4 +91,4 @@ def test_a_contender_in_a_process_of_its_own():
 
 def test_a_misspelt_case_is_named():
     with pytest.raises(ValueError, match="did you mean 'stream'"):
-        suite.run(["straem"], 1, print)
+        suite.run(["straem"], 1, None)
