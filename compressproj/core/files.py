@@ -1,4 +1,4 @@
-"""Writes files whole or not at all, and checks the versions of those that are read.
+"""Writes files whole or not at all, and checks those that are read.
 
 A draft is written in a hidden folder beside its target. Its writer holds a lock for as long as that
 folder exists. The system frees the lock of a killed process, which tells its draft from a live one.
@@ -8,14 +8,24 @@ SavedModel is a folder, so this module builds on `filelock` and the standard lib
 """
 
 import contextlib
+import lzma
 import os
 import re
 import shutil
+import tokenize
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+
+# The readers of JSON, zip archives and arrays raise these for bytes that they cannot follow.
+READ_ERRORS = (
+    *(ValueError, LookupError, TypeError, EOFError, RuntimeError, SyntaxError, OSError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
+)
 
 _SCRATCH = re.compile(r"\.writing-[0-9a-f]{32}")
 _CANNOT_LOCK = (OSError, NotImplementedError)
@@ -55,6 +65,12 @@ def write_text(path: Path, text: str) -> None:
 def check_format(file: Path, found: object, known: int) -> None:
     if found != known:
         raise ValueError(f"{file} has the format {found!r}, not {known}; upgrade compressproj.")
+
+
+def unpacked_bytes(file: Path, suffix: str = "") -> int:
+    """The size that a zip archive states for its members whose names end in `suffix`."""
+    with zipfile.ZipFile(file) as archive:
+        return sum(each.file_size for each in archive.infolist() if each.filename.endswith(suffix))
 
 
 def remove_stale_drafts(beside: Path) -> None:

@@ -79,20 +79,16 @@ def _summary(matrices: Sequence[Row]) -> Row:
 
 def _matrix(name: str, held: Held, baseline: Held | None) -> Row:
     form, size = figures.form_of(held), held.shape.inputs * held.shape.outputs
+    trained = next(key for key, v in held.structure.variables(held.shape).items() if v.trainable)
     row = held.structure.cost(held.theta, held.shape)._asdict() | {
         "name": name,
         "structure": repr(held.structure),
         "shape": list(form.shape),
         "dense_parameters": size,
-        "dense_bytes": size * _itemsize(held),
+        "dense_bytes": size * np.asarray(held.theta[trained]).itemsize,
         "error": None,
         "baseline_norm": None,
     }
     if baseline:
         row |= figures.comparison(form, figures.form_of(baseline))
     return row | figures.pattern(form)
-
-
-def _itemsize(held: Held) -> int:
-    name = next(key for key, v in held.structure.variables(held.shape).items() if v.trainable)
-    return np.asarray(held.theta[name]).itemsize

@@ -72,14 +72,12 @@ def report(
         [('baseline', 16640), ('model', 2304)]
     """
     if (found := stored.named_contents(model)) is not None:
-        name, weights = found
-        only_counted = _baseline_weights(name, baseline) | {"model": weights}
         if sample is not None or evaluate:
             raise ValueError(
                 "A checkpoint or a Lingvo layer is only counted, with no sample or evaluate; "
                 "to time it, report on compressproj.lingvo.to_keras of it."
             )
-        return of_weights(name, only_counted)
+        return _of_weights(*found, baseline)
     compared: dict[str, Layer] = dict(model) if isinstance(model, Mapping) else {"model": model}
     if not compared or (baseline is not None and "baseline" in compared):
         raise ValueError(
@@ -123,27 +121,20 @@ def report(
     return Report.of(title, summary, list(arms.values()), notes, **more)
 
 
-def of_weights(name: str, contents: Mapping[str, Contents]) -> Report:
-    """`contents` has a "model", and perhaps a "baseline" before it."""
-    with tracing.eagerly():  # A Lingvo program may be in graph mode.
-        arms = [
-            describe(key, found, contents.get("baseline") if key == "model" else None)
-            for key, found in contents.items()
-        ]
-    summary = "The weights alone, under their masks, without an optimizer's."
-    return Report.of(f"Compression report: {name}", summary, arms)
-
-
-def _baseline_weights(name: str, baseline: object) -> dict[str, Contents]:
-    """The baseline of the checkpoint or Lingvo layer `name`, as `of_weights` takes it."""
-    if baseline is None:
-        return {}
-    if (found := stored.named_contents(baseline)) is None:
+def _of_weights(name: str, weights: Contents, baseline: object) -> Report:
+    """The report on the checkpoint or Lingvo layer `name`."""
+    found = stored.named_contents(baseline)
+    if baseline is not None and not found:
         raise ValueError(
             f"The baseline of {name} must be a checkpoint or a Lingvo layer too, got "
             f"{type(baseline).__name__}."
         )
-    return {"baseline": found[1]}
+    original = found[1] if found else None
+    with tracing.eagerly():  # A Lingvo program may be in graph mode.
+        arms = [] if original is None else [describe("baseline", original)]
+        arms.append(describe("model", weights, original))
+    summary = "The weights alone, under their masks, without an optimizer's."
+    return Report.of(f"Compression report: {name}", summary, arms)
 
 
 def describe(

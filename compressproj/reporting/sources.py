@@ -1,7 +1,6 @@
 """Reports on what is on disk: a run, a model, an export or a checkpoint."""
 
 import json
-import tokenize
 import warnings
 import zipfile
 from pathlib import Path
@@ -11,16 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.compat import checkpoints
+from compressproj.core import files
 from compressproj.core.aliases import plainly_named
 from compressproj.core.nests import Nest
 from compressproj.export import saving
 from compressproj.importers.tf_keras.tfmot import from_tfmot
 from compressproj.models import signatures
-from compressproj.reporting import interpreters, inventory, measuring, stored, timing
+from compressproj.reporting import interpreters, inventory, measuring, timing
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
-
-_DAMAGED_ARRAY = (ValueError, EOFError, SyntaxError, zipfile.BadZipFile, tokenize.TokenError)
 
 
 def report_on(source: Path, baseline: Path | None = None, sample: Path | None = None) -> Report:
@@ -33,10 +31,9 @@ def report_on(source: Path, baseline: Path | None = None, sample: Path | None = 
         raise ValueError(f"A {kind} takes no {'--sample' if sample else '--baseline'}; remove it.")
     if kind == "run":
         return Report.read(source)
-    paths = ({"baseline": baseline} if baseline else {}) | {"model": source}
     if kind == "checkpoint":
-        contents = {name: stored.contents(checkpoints.read(path)) for name, path in paths.items()}
-        return measuring.of_weights(source.name, contents)
+        return measuring.report(source, baseline)
+    paths = ({"baseline": baseline} if baseline else {}) | {"model": source}
     arrays = _read_sample(sample) if sample else None
     return _models(paths, arrays) if kind == "model" else _exports(paths, arrays)
 
@@ -64,7 +61,7 @@ def _read_sample(path: Path) -> dict[str, np.ndarray]:
     try:
         loaded = np.load(path, "r")  # A mapped file of a false size allocates nothing.
         return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, *_DAMAGED_ARRAY) as error:
+    except files.READ_ERRORS as error:
         cause = "it is not a whole array of numbers"
         if isinstance(error, OSError) and error.strerror:
             cause = error.strerror
@@ -138,7 +135,8 @@ def _is_legacy(path: Path) -> bool:
     """Whether Keras 2 wrote the file. Raises if it has a Lambda layer, which would run code."""
     try:
         if zipfile.is_zipfile(path):
-            if _is_too_large(path):
+            described, unpacked = files.unpacked_bytes(path, ".json"), files.unpacked_bytes(path)
+            if described > saving.MAX_CONFIG_BYTES or unpacked > saving.MAX_BYTES:
                 return False  # cp.load names the limit.
             with zipfile.ZipFile(path) as archive:
                 version = json.loads(archive.read("metadata.json"))["keras_version"]
@@ -148,7 +146,7 @@ def _is_legacy(path: Path) -> bool:
 
             with h5py.File(path) as file:
                 version, config = "2", file.attrs["model_config"]
-    except (OSError, LookupError, ValueError, TypeError, RuntimeError, zipfile.BadZipFile):
+    except files.READ_ERRORS:
         return False  # cp.load says what is wrong with it.
     if not version.startswith("2"):
         return False
@@ -157,14 +155,6 @@ def _is_legacy(path: Path) -> bool:
             f"{path} has a Lambda layer, whose code would run; load it and call cp.report."
         )
     return True
-
-
-def _is_too_large(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    described = sum(member.file_size for member in members if member.filename.endswith(".json"))
-    unpacked = sum(member.file_size for member in members)
-    return described > saving.MAX_CONFIG_BYTES or unpacked > saving.MAX_BYTES
 
 
 def _exports(paths: dict[str, Path], sample: dict[str, np.ndarray] | None) -> Report:

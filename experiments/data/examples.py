@@ -2,9 +2,6 @@
 
 import contextlib
 import re
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from compressproj.core import files
 from compressproj.core.values import suggestion, within_limit
 from compressproj.models import signatures
 
@@ -74,8 +72,8 @@ def users_scores(file: Path) -> dict[str, Score]:
 
 
 def _arrays(file: Path) -> dict[str, np.ndarray]:
-    with _reading(file), zipfile.ZipFile(file) as archive:
-        size = sum(member.file_size for member in archive.infolist())
+    with _reading(file):
+        size = files.unpacked_bytes(file)
     remedy = "take fewer examples, or give cp.shrink a dataset"
     within_limit(f"The unpacked bytes of {file}", size, limits.EXAMPLE_BYTES, remedy)
     with _reading(file), np.load(file) as stored:
@@ -84,10 +82,9 @@ def _arrays(file: Path) -> dict[str, np.ndarray]:
 
 @contextlib.contextmanager
 def _reading(file: Path) -> Iterator[None]:
-    faults = (OSError, EOFError, SyntaxError, RuntimeError, MemoryError, tokenize.TokenError)
     try:
         yield
-    except (*faults, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except (*files.READ_ERRORS, MemoryError) as error:
         cause = "it is not a whole archive of arrays of numbers"
         if isinstance(error, OSError) and error.strerror:
             cause = error.strerror

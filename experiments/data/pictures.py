@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from compressproj.core.files import unpacked_bytes
 from compressproj.core.values import within_limit
 
 from .. import limits
@@ -66,8 +67,7 @@ def _checked(x: np.ndarray, y: np.ndarray, what: str) -> Labelled:
 
 
 def _npz(file: Path) -> dict[str, Labelled]:
-    with zipfile.ZipFile(file) as archive:
-        size = sum(member.file_size for member in archive.infolist())
+    size = unpacked_bytes(file)
     within_limit(f"The bytes in {file}", size, limits.IMAGE_BYTES, "give a part of it")
     with np.load(file) as arrays:
         splits = [s for s in ("train", "valid", "test") if {f"x_{s}", f"y_{s}"} <= set(arrays)]

@@ -2,10 +2,7 @@
 
 import contextlib
 import json
-import lzma
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,12 +19,6 @@ FORMAT = 1
 
 # A point of a trial's curves has the keys of `_PointSchema`.
 Point = dict[str, float | None]
-
-# The readers of JSON, zip archives and arrays raise these for bytes that they cannot follow.
-_FAULTS = (
-    *(ValueError, LookupError, TypeError, EOFError, RuntimeError, SyntaxError, OSError),
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
-)
 
 
 class _Schema(pydantic.BaseModel):
@@ -166,6 +157,6 @@ def reading(file: Path, remedy: str) -> Iterator[None]:
         raise ValueError(f"{file} is missing; restore it, or {remedy}.") from None
     except PermissionError:
         raise
-    except _FAULTS as error:
+    except files.READ_ERRORS as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
         raise ValueError(f"{file} is damaged ({cause}); restore it, or {remedy}.") from None
