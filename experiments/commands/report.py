@@ -5,13 +5,9 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .. import outputs, startup, stopping
 from . import path
-
-if TYPE_CHECKING:
-    from compressproj.reporting.report import Report
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +22,23 @@ def execute(options: argparse.Namespace) -> None:
     folder = outputs.folder(options)
     startup.start_tensorflow()
     from compressproj.core import files
+    from compressproj.reporting import sources
     from compressproj.reporting.report import FILES
+
+    from ..study import merging
 
     if folder:
         outputs.check_free(folder, "report", FILES, options.overwrite)
-    report = _report(options.paths, [options.baseline, options.sample])
+    source, *others = options.paths
+    if others:
+        if options.baseline or options.sample:
+            raise ValueError("A merge of runs takes no --baseline or --sample; remove it.")
+        report = merging.merged(options.paths)
+    else:
+        report = sources.report_on(source, options.baseline, options.sample)
+        if outputs.unfinished(source, "run").exists():
+            stale = f"The last run in {source} has not finished, so this report may be out of date."
+            print(stale, file=sys.stderr)
     with _blaming_stored(options.paths):
         if folder:
             has_curves = any(arm.get("history") for arm in report.to_dict()["arms"])
@@ -58,20 +66,3 @@ def _blaming_stored(paths: list[Path]) -> Iterator[None]:
         raise ValueError(
             f"{file} is damaged ({error!r}); restore it, or repeat the command that wrote it."
         ) from None
-
-
-def _report(paths: list[Path], others: list[Path | None]) -> "Report":
-    from compressproj.reporting import sources
-
-    from ..study import merging
-
-    if len(paths) > 1:
-        if any(others):
-            raise ValueError("A merge of runs takes no --baseline or --sample; remove it.")
-        return merging.merged(paths)
-    (source,) = paths
-    report = sources.report_on(source, *others)
-    if outputs.unfinished(source, "run").exists():
-        warning = f"The last run in {source} has not finished, so this report may be out of date."
-        print(warning, file=sys.stderr)
-    return report

@@ -57,11 +57,7 @@ def execute(options: argparse.Namespace) -> None:
         return
     with startup.quiet():
         replicas = Replicas.start(options.mirrored)
-
-    def show(report: object) -> None:
-        print(f"{report}\n\nThe full report is {out / 'report.html'}", flush=True)
-
-    running.run(study, out.absolute(), options.overwrite, replicas, options.ray, show)
+    running.run(study, out, options.overwrite, replicas, options.ray)
 
 
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:

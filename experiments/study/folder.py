@@ -95,6 +95,11 @@ def result(folder: Path, arm: str, seed: int) -> dict[str, Any] | None:
     return found
 
 
+def has_begun(place: Path) -> bool:
+    """Says whether the folder of a trial holds any of its training."""
+    return bool(outputs.present(place, [RESULT, CHECKPOINT]))
+
+
 def check_model(file: Path, needed: bool) -> None:
     """Names a model that is missing or damaged. That is an error if the command needs it."""
     try:
@@ -122,14 +127,13 @@ def claimed(
     block has ended.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
-        lock.acquire()
+        lock = filelock.FileLock(folder / ".lock", timeout=0).acquire()
     except filelock.Timeout:
         raise ValueError(
             f"Another run is writing to {folder}; wait for it, or choose another --out."
         ) from None
-    try:
+    with lock:
         _spare_users_files(folder)
         if overwrite and not interrupted(folder, new):
             _clear(folder, new)
@@ -143,8 +147,6 @@ def claimed(
         files.write_text(outputs.unfinished(folder, "run"), _identity(new))
         yield
         outputs.unfinished(folder, "run").unlink(missing_ok=True)
-    finally:
-        lock.release()
 
 
 def _trials(folder: Path) -> list[Path]:
@@ -156,10 +158,6 @@ def _listed(folder: Path, run: Mapping[str, Any]) -> set[Path]:
     return {trial(folder, name, seed) for name in run["arms"] for seed in run["seeds"]}
 
 
-def _begun(folder: Path) -> list[Path]:
-    return [place for place in _trials(folder) if outputs.present(place, [RESULT, CHECKPOINT])]
-
-
 def _spare_users_files(folder: Path) -> None:
     if not record_if_whole(folder) and not _trials(folder):
         foreign = [*outputs.foreign_curves(folder), *outputs.foreign_plots(folder)]
@@ -168,7 +166,7 @@ def _spare_users_files(folder: Path) -> None:
 
 def _earlier_code(folder: Path, new: Mapping[str, Any]) -> list[str]:
     """Returns the digests of the task's file under which the folder has been trained before."""
-    if not _listed(folder, new).intersection(_begun(folder)):
+    if not any(map(has_begun, _listed(folder, new))):
         return []
     old = record(folder)
     before = old.get(_CODE)
@@ -213,7 +211,7 @@ def _clear(folder: Path, new: Mapping[str, Any]) -> None:
 
 
 def _check_same_run(folder: Path, new: Mapping[str, Any]) -> None:
-    begun = set(_begun(folder))
+    begun = set(filter(has_begun, _trials(folder)))
     if not begun and not (folder / RECORD).exists():
         if found := outputs.present(folder, report.FILES):
             raise outputs.taken(folder, ", ".join(found))

@@ -45,14 +45,10 @@ class Loop:
     def lead(self, label: str, checkpoint_seconds: float) -> bool:
         """Returns whether the loss stayed finite. The last whole step is saved, on an error too."""
         try:
-            whole = self._lead(label, checkpoint_seconds)
-        except BaseException:  # A signal, the data, the validation or the terminal may raise.
+            return self._lead(label, checkpoint_seconds)
+        finally:  # A signal, the data, the validation or the terminal may raise.
             if self._unsaved:
                 self._save()
-            raise
-        if self._unsaved:
-            self._save()
-        return whole
 
     def _lead(self, label: str, checkpoint_seconds: float) -> bool:
         progress, interval = self.progress, 0.1 if sys.stderr.isatty() else 10

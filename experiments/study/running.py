@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from compressproj.core import files
-from compressproj.reporting.report import Report
 
 from .. import stopping
 from ..data import text
@@ -17,18 +16,9 @@ from .study import Study
 from .trial import Trial
 
 
-def run(
-    study: Study,
-    out: Path,
-    overwrite: bool,
-    replicas: Replicas,
-    ray: str | None,
-    show: Callable[[Report], None] | None = None,
-) -> Report | None:
-    """Trains and reports. Only the chief writes and returns a report.
-
-    The call of `show` is the last part of the run, which counts as interrupted until then.
-    """
+def run(study: Study, out: Path, overwrite: bool, replicas: Replicas, ray: str | None) -> None:
+    """Trains, and the chief then reports. The run counts as interrupted until that is printed."""
+    page, out = out / "report.html", out.absolute()
     study = _on_the_same_manual(study, out)
     models.check(study.task, study.arms)
     for arm in study.arms:
@@ -48,14 +38,11 @@ def run(
                 f"This worker cannot see the run in {out}; give --out a shared folder."
             )
         _train(study, out, trials, replicas, ray)
-        if not replicas.chief:
-            return None
-        report = summary.of_run(study, out)
-        report.write(out)
-        stopping.let_finish()
-        if show:
-            show(report)
-        return report
+        if replicas.chief:
+            report = summary.of_run(study, out)
+            report.write(out)
+            stopping.let_finish()
+            print(f"{report}\n\nThe full report is {page}", flush=True)
 
 
 def _on_the_same_manual(study: Study, out: Path) -> Study:

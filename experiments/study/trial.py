@@ -14,7 +14,7 @@ import compressproj as cp
 from compressproj.reporting import machine
 from compressproj.training.shortfalls import shortfalls
 
-from .. import outputs, stopping
+from .. import stopping
 from ..config.arms import Arm
 from ..tasks.base import Task
 from . import folder, models, stored
@@ -36,16 +36,9 @@ class Trial:
         return folder.trial(self.run, self.arm.name, self.seed)
 
     @property
-    def parent(self) -> "Trial | None":
-        return dataclasses.replace(self, arm=self.arm.branch) if self.arm.branch else None
-
-    @property
-    def teacher(self) -> "Trial | None":
-        return dataclasses.replace(self, arm=self.arm.teacher) if self.arm.teacher else None
-
-    @property
     def needs(self) -> list["Trial"]:
-        return [trial for trial in (self.parent, self.teacher) if trial]
+        """The trials of the same seed that this one branches or learns from."""
+        return [dataclasses.replace(self, arm=arm) for arm in self.arm.needs]
 
     @property
     def finished(self) -> bool:
@@ -70,27 +63,21 @@ class Trial:
         if self.finished and not self.diverged:
             for file in self._models():
                 folder.check_model(file, needed)
-        if self.place.exists() and not outputs.present(
-            self.place, [folder.RESULT, folder.CHECKPOINT]
-        ):
+        if self.place.exists() and not folder.has_begun(self.place):
             print(
                 f"{self.place} has no {folder.RESULT} and no {folder.CHECKPOINT}, "
                 "so it is trained from its start.",
                 file=sys.stderr,
             )
 
+    @models.released()
     def train(self, task: Task, replicas: Replicas, label: str) -> None:
         """Trains the trial to its end. Only the chief evaluates and writes."""
-        with models.released():
-            self._train(task, replicas, label)
-
-    def _train(self, task: Task, replicas: Replicas, label: str) -> None:
         with replicas.strategy.scope():
             keras.utils.set_random_seed(self.seed)  # Dropout draws its seed as a model loads.
-            start = self.parent.trained_model() if self.parent else None
-            teacher = self.teacher.trained_model() if self.teacher else None
+            start, teacher = self._model_of(self.arm.branch), self._model_of(self.arm.teacher)
             if any(trial.diverged for trial in self.needs):
-                purpose = "branch" if self.parent and start is None else "learn"
+                purpose = "branch" if self.arm.branch and start is None else "learn"
                 if replicas.chief:
                     self._record(
                         None, [f"has no trained model to {purpose} from."], TrialProgress()
@@ -115,6 +102,9 @@ class Trial:
                     raise KeyboardInterrupt from None
                 saved = f"{self.arm.name} is saved at step {loop.saved_step}"
                 raise KeyboardInterrupt(f"{saved}; the same command resumes.") from None
+
+    def _model_of(self, arm: Arm | None) -> keras.Model | None:
+        return dataclasses.replace(self, arm=arm).trained_model() if arm else None
 
     def _finish(self, trainer: Trainer, progress: TrialProgress, whole: bool) -> None:
         model, metric, notes = trainer.model, None, [f"diverged at step {progress.step}."]
@@ -154,5 +144,5 @@ class Trial:
 
     def _models(self) -> list[Path]:
         """Returns the file of the frozen model, then that with masks if the arm can have any."""
-        masks = self.arm.structure != cp.Dense() or self.parent
+        masks = self.arm.structure != cp.Dense() or self.arm.branch
         return [self.place / folder.MODEL, *([self.place / folder.TRAINABLE] if masks else [])]

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 import keras
 import numpy as np
@@ -19,7 +19,6 @@ from compressproj.core.values import within_limit
 from .. import limits
 
 SPLITS = ("train", "valid", "test")
-_BUILT_IN: set[type["Task"]] = set()
 
 
 class Task(abc.ABC):
@@ -83,7 +82,7 @@ class Task(abc.ABC):
 
         Our models need no AutoGraph, which is slow, and are known to save.
         """
-        return type(self) in _BUILT_IN
+        return type(self).__module__.startswith(f"{__package__}.")
 
     def steps_in_epoch(self, batch: int) -> int:
         """Counts the training steps in one pass over the training split.
@@ -188,15 +187,6 @@ class Task(abc.ABC):
     def describe(self) -> tuple[str, str]:
         """The subject of a report's title, and what its reader should know of the data."""
         return type(self).__name__, f"There are {len(self.splits['train'][0]):,} training examples."
-
-
-_Ours = TypeVar("_Ours", bound=Task)
-
-
-def built_in(cls: type[_Ours]) -> type[_Ours]:
-    """Registers a task as one of ours."""
-    _BUILT_IN.add(cls)
-    return cls
 
 
 GRADUAL = "Polynomial(0.9, begin_step=10%, end_step=60%, frequency=1.6667%)"

@@ -12,12 +12,11 @@ import compressproj as cp
 from ..config.schema import Share
 from ..data import pictures
 from . import base
-from .base import Task, accuracy, built_in
+from .base import Task, accuracy
 
 HELD_OUT = 12  # A missing split takes one training picture in this many.
 
 
-@built_in
 class Images(Task):
     REDRAW = True
 

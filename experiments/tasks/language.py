@@ -22,13 +22,12 @@ from ..config.schema import Count, Positive, Share
 from ..data import text as texts
 from ..data import tokens
 from . import base
-from .base import GRADUAL, SPLITS, Task, built_in, cross_entropy
+from .base import GRADUAL, SPLITS, Task, cross_entropy
 
 HELD_OUT = 20  # Validation and testing each take one part in this many, from the end.
 _ROWS, _ROW_LENGTH, _CHUNK = 32, 512, 64  # `evaluate` cuts a split by these sizes.
 
 
-@built_in
 class Language(Task):
     """Predicts the next token. Each split is one array of indices into `vocabulary`."""
 

@@ -18,7 +18,7 @@ from .. import limits
 from ..config.schema import Count, Share
 from ..data import text, tokens
 from . import base, gnmt
-from .base import SPLITS, Task, built_in, cross_entropy, shuffled
+from .base import SPLITS, Task, cross_entropy, shuffled
 
 _SPECIAL = ("<pad>", "<bos>", tokens.END)
 _POOL = 50  # The sentences of this many batches are sorted by length together, to spare padding.
@@ -26,7 +26,6 @@ _POOL = 50  # The sentences of this many batches are sorted by length together, 
 _GROUP = 128
 
 
-@built_in
 class Translation(Task):
     """Each split holds its sources and its targets, as lists of arrays of indices."""
 

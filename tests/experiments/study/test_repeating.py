@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 from compressproj.core import files
-from compressproj.reporting import machine, plots
+from compressproj.reporting import machine, plots, sources
 from experiments import cli, outputs
 from experiments.benchmarks import results, suite
 from experiments.config import arms
@@ -58,7 +58,7 @@ def interrupt(out, record):
 
 def test_overwrite_resumes_after_the_disk_filled_during_the_report(run, monkeypatch):
     out, command = run
-    report, before = cli.report._report([out], [None, None]), runs.contents(out / "arms")
+    report, before = sources.report_on(out), runs.contents(out / "arms")
     monkeypatch.setattr(summary, "of_run", lambda *_: report)
     runs.forbid_training(monkeypatch)
     fails(monkeypatch, "report.md", "run", *command)
