@@ -18,6 +18,7 @@ from compressproj.layers.lora import adapter_config
 from compressproj.layers.options import Config
 from compressproj.layers.projection import ProjectionLayer
 from compressproj.structures.matrices import Held, Matrix, Structures
+from compressproj.structures.stages import DiagonalStage
 from compressproj.structures.stages.gathered import BlockStage
 
 _OPTIONS = ("kernel_size", "strides", "padding", "dilation_rate", "supports_masking")
@@ -56,8 +57,8 @@ class Convolution(ProjectionLayer):
         self.build((None, channels * math.prod(kernel_size)))
         self.supports_masking = supports_masking
         self.input_spec = keras.InputSpec(min_ndim=self.rank + 2, axes={-1: channels})
-        structure = self.matrices["kernel"].structure
-        groups = self.held("kernel").diagonal_count()
+        structure, stage = self.matrices["kernel"].structure, self.held("kernel").only_stage()
+        groups = stage.blocks.shape[0] if isinstance(stage, DiagonalStage) else 1
         if channels % groups:
             raise ValueError(f"{structure} needs channels divisible by {groups}, got {channels}.")
 
@@ -107,7 +108,12 @@ class Convolution(ProjectionLayer):
         return y + keras.ops.cast(theta["bias"], y.dtype) if self.use_bias else y
 
     def _by_dense_kernel(self, x: tf.Tensor, theta: Theta) -> tf.Tensor:
-        blocks = Held(*self.matrices["kernel"], cast(theta, x.dtype)).diagonal_blocks()
+        held = Held(*self.matrices["kernel"], cast(theta, x.dtype))
+        stage = held.only_stage()
+        if isinstance(stage, DiagonalStage):  # Each block is the kernel of one group.
+            blocks = stage.blocks
+        else:
+            blocks = held.structure.to_dense(held.theta, held.shape)[None]
         return self._convolved(x, self.as_keras_holds(tf.transpose(blocks, [1, 0, 2])))
 
     def _sparse_operand(self, theta: Theta, dtype: tf.DType) -> kernels.Operand | None:

@@ -17,7 +17,7 @@ from compressproj.pruning import masks
 from compressproj.structures import Pruned
 from compressproj.structures.masked import Masked
 from compressproj.structures.matrices import Held
-from compressproj.structures.scheduled import Update, restarts_weights, update_all
+from compressproj.structures.scheduled import Update, update_all
 from compressproj.training.optimizers import OptimizerSlot
 from compressproj.training.updates import slot_after
 
@@ -166,7 +166,7 @@ def _state(weight: _Weight, variable: tf.Variable) -> list[OptimizerSlot]:
     if not variable.trainable:
         return []
     found = _average(weight.layer, variable)
-    if not restarts_weights(weight.slot.structure):
+    if not weight.slot.structure.restarts_weights:
         return found
     if not (optimizers := _optimizers_around(weight.layer)):
         raise ValueError(

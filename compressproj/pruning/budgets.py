@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.core.theta import Number
+from compressproj.core.values import check_blocks
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 
@@ -64,7 +65,7 @@ def total_kept(grids: Sequence[Grid], sparsity: Number) -> Number:
 def globally(members: Sequence[Member], sparsity: Number) -> list[tf.Tensor]:
     """Ranks the blocks of all matrices together."""
     grids = [member.grid for member in members]
-    masks.check_ranked(sum(grid.rows * grid.columns for grid in grids))
+    check_blocks("that are ranked together", sum(grid.rows * grid.columns for grid in grids))
     kept = total_kept(grids, sparsity)
 
     def prune() -> list[tf.Tensor]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from compressproj.backend import einsum
 from compressproj.compat import tracing
 from compressproj.core.theta import Number
-from compressproj.core.values import within_limit
+from compressproj.core.values import check_blocks
 
 _BITS = (np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.int32)
 
@@ -51,17 +51,13 @@ def count(mask: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(bits, tf.int64))
 
 
-def check_ranked(blocks: int) -> None:
-    within_limit("The blocks that are ranked together", blocks, 2**31 - 1, "use larger blocks")
-
-
 def keep_largest(scores: tf.Tensor, kept: Number, allowed: tf.Tensor | None = None) -> tf.Tensor:
     """Flags exactly `kept` of the `scores`, those not `allowed` last.
 
     Ties go to the lower row, then the lower column. NaN ranks highest, so that pruning cannot
     hide a run that has diverged.
     """
-    check_ranked(scores.shape.num_elements())
+    check_blocks("that are ranked together", scores.shape.num_elements())
     scores = tf.where(tf.math.is_nan(scores), tf.constant(np.inf, scores.dtype), scores)
     if allowed is not None:
         lowest = tf.constant(-np.inf, scores.dtype)

@@ -221,6 +221,16 @@ class Structure(Parsable, abc.ABC):
         """
         return {}
 
+    @property
+    def restarts_weights(self) -> bool:
+        """Whether an update may hold a `Restart`, which takes an optimizer to carry out."""
+        return False
+
+    @property
+    def observes_every_step(self) -> bool:
+        """Whether the structure loses something when a training step passes with no update."""
+        return False
+
     def freeze(self, theta: Theta, shape: Shape) -> tuple["Structure", Arrays]:
         """The structure and `theta` to ship: the same matrix, with no training state."""
         return self, arrays(theta)

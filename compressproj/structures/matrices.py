@@ -16,7 +16,6 @@ from compressproj.core.values import one_of
 from compressproj.structures.base import Pruning, Structure
 from compressproj.structures.dense import Dense
 from compressproj.structures.parsing import as_structure
-from compressproj.structures.stages import DiagonalStage
 from compressproj.structures.stages.base import Chain, Stage, chain_operand
 from compressproj.structures.stages.sparse import SparseStage
 
@@ -91,18 +90,6 @@ class Held(NamedTuple):
             if isinstance(stage, SparseStage) and paths.resolve(path, dtype) == "native":
                 return kernels.lookup(ids, stage.operand())
         return structure.lookup(self.theta, ids, self.shape)
-
-    def diagonal_count(self) -> int:
-        """The number k of blocks outside which the matrix is zero: a convolution's groups."""
-        stage = self.only_stage()
-        return stage.blocks.shape[0] if isinstance(stage, DiagonalStage) else 1
-
-    def diagonal_blocks(self) -> tf.Tensor:
-        """The k blocks on the diagonal, `[k, inputs / k, outputs / k]`."""
-        stage = self.only_stage()
-        if isinstance(stage, DiagonalStage):
-            return tf.convert_to_tensor(stage.blocks)
-        return self.structure.to_dense(self.theta, self.shape)[None]
 
     def unpruned(self) -> np.ndarray | None:
         """One flag a weight, or None for a structure that does not prune."""

@@ -10,7 +10,7 @@ from compressproj.compat import tracing
 from compressproj.compat.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
-from compressproj.core.values import check_stored, fraction, one_of, whole_number
+from compressproj.core.values import check_blocks, check_stored, fraction, one_of, whole_number
 from compressproj.pruning import budgets, masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import block_shape
@@ -255,7 +255,7 @@ class Pruned(Masked, Scheduled):
         check_stored(shape.inputs * shape.outputs, shape)
         grid = self.grid(shape).gate if isinstance(self.sparsity, tuple) else self.grid(shape)
         if any(self.targets(LAST_STEP)):
-            masks.check_ranked(grid.rows * grid.columns)
+            check_blocks("that are ranked together", grid.rows * grid.columns)
 
     @property
     def _probed(self) -> bool:

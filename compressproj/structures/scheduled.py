@@ -41,20 +41,6 @@ class Scheduled(Structure):
         """The sparsity that the matrix should have at `step`, or None if it has no such target."""
         return None
 
-    @property
-    def restarts_weights(self) -> bool:
-        """Whether an update may hold a `Restart`, which takes an optimizer to carry out."""
-        return False
-
-    @property
-    def observes_every_step(self) -> bool:
-        """Whether the structure loses something when a training step passes with no update."""
-        return False
-
-
-def restarts_weights(structure: Structure) -> bool:
-    return isinstance(structure, Scheduled) and structure.restarts_weights
-
 
 def update_all(matrices: Sequence[Held], steps: Sequence[tf.Tensor]) -> list[Update]:
     """Matrices of equal structure are updated together, so that they can share a budget."""

@@ -1,13 +1,12 @@
 """Counts the steps of one `fit`, for each layer by the optimizer that trains it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
 from compressproj.layers import StructuredLayer
-from compressproj.structures.scheduled import Scheduled
 from compressproj.training import optimizers, updates
 from compressproj.training.optimizers import Optimizer, Optimizers
 
@@ -97,7 +96,9 @@ class Progress:
         if not any(self._built):
             updates.require_no_optimizer(self._layers, "pass PruningCallback(optimizer=...)")
         together = self._model.steps_per_execution
-        if together > 1 and not self._batches and (watching := _watch_every_step(self._layers)):
+        structures = [s for layer in self._layers for s, _ in layer.matrices.values()]
+        watching = [structure for structure in structures if structure.observes_every_step]
+        if together > 1 and not self._batches and watching:
             warnings.warn(
                 f"With steps_per_execution={together}, the score of {watching[0]} sees only one "
                 f"step in {together}; compile with steps_per_execution=1.",
@@ -109,8 +110,3 @@ class Progress:
         due = [updates.steps_taken(layer) + taken for layer, taken in pairs]
         updates.advance(self._layers, due, self._optimizers)
         return tf.stack([updates.steps_taken(layer) for layer in self._layers])
-
-
-def _watch_every_step(layers: Sequence[StructuredLayer]) -> list[Scheduled]:
-    structures = [structure for layer in layers for structure, _ in layer.matrices.values()]
-    return [s for s in structures if isinstance(s, Scheduled) and s.observes_every_step]

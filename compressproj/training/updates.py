@@ -11,7 +11,7 @@ from compressproj.layers import StructuredLayer
 from compressproj.models import tree
 from compressproj.pruning.schedules import as_step
 from compressproj.structures.matrices import Held
-from compressproj.structures.scheduled import Restart, Update, restarts_weights, update_all
+from compressproj.structures.scheduled import Restart, Update, update_all
 from compressproj.training import optimizers
 from compressproj.training.optimizers import Optimizer, Optimizers, OptimizerSlot
 
@@ -66,7 +66,7 @@ def update(
 def require_no_optimizer(layers: Sequence[StructuredLayer], remedy: str) -> None:
     for layer in layers:
         for structure, _ in layer.matrices.values():
-            if restarts_weights(structure):
+            if structure.restarts_weights:
                 raise ValueError(
                     f"{structure} clears the optimizer's state for the weights that it restarts; "
                     f"{remedy}, with the Keras optimizer that trains {layer.name!r}."
@@ -104,7 +104,7 @@ def steps_taken(layer: StructuredLayer) -> tf.Tensor:
 
 def _may_move(layer: StructuredLayer, name: str, training: Sequence[Optimizer]) -> bool:
     """Weights that restart in a frozen matrix, as under LoRA, could never be trained again."""
-    restarts = restarts_weights(layer.matrices[name].structure)
+    restarts = layer.matrices[name].structure.restarts_weights
     return layer.is_trainable(name) or not (training and restarts)
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors, Theta, cast, part
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Step, TensorLike, Vector, self_contained
+from recurrent.cells.base import Step, TensorLike, Vector
 from recurrent.cells.gated import GatedCell
 
 
@@ -19,7 +19,6 @@ class AttentionState(NamedTuple):
     context: tf.Tensor
 
 
-@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionLSTMCell(GatedCell):
     """An `AttentionLSTMCell` is an LSTM step whose new output attends over a memory.

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -26,7 +26,6 @@ Projected = Any  # what `Cell.project` makes of the inputs: a tensor, or a nest 
 
 TensorLike: TypeAlias = tf.types.experimental.TensorLike  # a tensor, an array, a list or a number
 Multiply = Callable[[str, tf.Tensor], tf.Tensor]  # the product with the matrix of that name
-CellClass = TypeVar("CellClass", bound="type[Cell]")
 
 
 class NativeStep(NamedTuple):
@@ -35,9 +34,6 @@ class NativeStep(NamedTuple):
     gates: kernels.Gates
     bias: tf.Tensor
     norm: kernels.Norm | None = None
-
-
-_SELF_CONTAINED: set[type] = set()
 
 
 class Vector(NamedTuple):
@@ -257,16 +253,3 @@ class Cell(abc.ABC):
             if any(variable.probe for variable in structure.variables(shape).values()):
                 raise ValueError(f"{structure} needs a layer to keep its gradient; use cp.update.")
         return dict(theta) | update_theta(self.matrices, theta, tf.convert_to_tensor(step))
-
-
-def self_contained(kind: CellClass) -> CellClass:
-    """Promises that a class's steps read no tensor but those that the driver gives them.
-
-    The driver then skips its search for captured tensors. A subclass does not inherit the promise.
-    """
-    _SELF_CONTAINED.add(kind)
-    return kind
-
-
-def is_self_contained(cell: Cell) -> bool:
-    return type(cell) in _SELF_CONTAINED

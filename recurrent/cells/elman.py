@@ -10,14 +10,13 @@ from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors
 from compressproj.layers.options import ActivationLike
 from recurrent.cells.activations import Activation
-from recurrent.cells.base import Cell, NativeStep, Step, self_contained
+from recurrent.cells.base import Cell, NativeStep, Step
 
 
 class HiddenState(NamedTuple):
     h: tf.Tensor
 
 
-@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ElmanCell(Cell):
     """An `ElmanCell` is the plain recurrent step: two products and an activation.

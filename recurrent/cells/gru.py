@@ -9,11 +9,10 @@ from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors
 from compressproj.layers.options import ActivationLike
 from recurrent.cells.activations import Activation
-from recurrent.cells.base import Cell, NativeStep, Step, Vector, self_contained
+from recurrent.cells.base import Cell, NativeStep, Step, Vector
 from recurrent.cells.elman import HiddenState
 
 
-@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRUCell(Cell):
     """A `GRUCell` is one step of the gated recurrent unit, in either of Keras' two forms.

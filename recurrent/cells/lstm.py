@@ -9,12 +9,11 @@ from compressproj import kernels
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors
 from compressproj.core.values import whole_number
-from recurrent.cells.base import NativeStep, Step, Vector, self_contained
+from recurrent.cells.base import NativeStep, Step, Vector
 from recurrent.cells.gated import GatedCell, LSTMState
 from recurrent.cells.normalization import EPSILON, Normalization, StepProduct
 
 
-@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LSTMCell(GatedCell):
     """An `LSTMCell` is one step of a long short-term memory, with Keras' and Lingvo's options.
@@ -155,7 +154,6 @@ class LSTMCell(GatedCell):
         return Normalization("gate", self.to_gates(1), self.layer_norm_epsilon)
 
 
-@self_contained
 @dataclasses.dataclass(frozen=True)
 class InputlessLSTMCell(LSTMCell):
     """An `InputlessLSTMCell` is an LSTM step that reads no input, and so runs on from a state.

@@ -9,7 +9,7 @@ import tensorflow as tf
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Cell, Step, Vector, self_contained
+from recurrent.cells.base import Cell, Step, Vector
 from recurrent.cells.elman import HiddenState
 from recurrent.cells.gated import GatedCell, LSTMState
 from recurrent.cells.normalization import StepProduct
@@ -95,7 +95,6 @@ class InternalSteps(Cell):
         ]
 
 
-@self_contained
 @dataclasses.dataclass(frozen=True)
 class MultiplicativeRNNCell(InternalSteps):
     """A `MultiplicativeRNNCell` is a recurrent step in which the input scales the state's product.
@@ -169,7 +168,6 @@ class MultiplicativeRNNCell(InternalSteps):
         return HiddenState(dh0), dterms, dconstants
 
 
-@self_contained
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiplicativeLSTMCell(InternalSteps, GatedCell):
     """A `MultiplicativeLSTMCell` is an LSTM step whose gates read h through a multiplicative step.

@@ -10,7 +10,7 @@ from compressproj.backend import paths
 from compressproj.compat import tracing
 from compressproj.core.theta import Tensors, Theta, cast
 from compressproj.core.values import whole_number
-from recurrent.cells.base import Cell, State, TensorLike, is_self_contained
+from recurrent.cells.base import Cell, State, TensorLike
 from recurrent.drivers import arguments, captures, native_loop, noise, second_order, stock_loop
 from recurrent.drivers.arguments import Settings, StateLike, Stop
 from recurrent.drivers.recomputing import run_recomputing
@@ -147,8 +147,8 @@ def run(
     if settings.path == "reference" and not recompute:
         return plain(theta, x, state0)
     results = second_order.differentiable_twice(fast, plain, theta, x, state0)
-    if is_self_contained(settings.cell):
-        return results
+    if type(settings.cell).__module__.startswith("recurrent.cells."):
+        return results  # This package's cells read no tensor but those that the driver gives them.
     return captures.guard_cell(settings.cell, results, theta, x, state0, bool(recompute))
 
 

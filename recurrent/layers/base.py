@@ -185,10 +185,6 @@ class RecurrentLayer(CellWeights):
         """The state that a stateful layer carries to its next call."""
         return None if self._state is None else self._state.variables
 
-    @property
-    def waits_for_batch_size(self) -> bool:
-        return self.stateful
-
     def build(self, sequences_shape: Sizes, initial_state_shape: Nest = None) -> None:
         if len(sequences_shape) != 3 or sequences_shape[-1] is None:
             raise ValueError(f"The input must be [batch, time, features], got {sequences_shape}.")

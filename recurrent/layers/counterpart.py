@@ -42,6 +42,10 @@ class Counterpart(RecurrentLayer):
     def export_weights(self, system: str) -> Arrays:
         """Returns the dense weights under the names, and in the gate order, of another system.
 
+        Lingvo's LSTM must be given the same options as this layer. The other systems lack those
+        options, so `forget_gate_bias` is added to their bias, and a warning names any option that
+        the weights cannot express.
+
         Args:
             system: `"keras"` or `"pytorch"`. An LSTM also takes `"lingvo"`, `"quagga"` or
                 `"caffe2"`.
@@ -51,15 +55,21 @@ class Counterpart(RecurrentLayer):
 
         Raises:
             ValueError: If the layer has no weights yet, the system is unknown, or the system lacks
-                this form of the cell, as PyTorch lacks a GRU with `reset_after=False`.
+                this form of the cell, as PyTorch lacks a GRU with `reset_after=False`. No system
+                has an LSTM with `layer_norm`.
         """
+        kind, weights = self.foreign_kind(system), self._by_name()
+        offsets = self.bias_offsets(system)
+        if offsets is not None:
+            weights["bias"] = weights.get("bias", 0) + offsets
         self._warn_of_lost_options(system)
-        return foreign.export(self.foreign_kind(system), system, self._by_name())
+        return foreign.export(kind, system, weights)
 
     def import_weights(self, system: str, weights: Mapping[str, ArrayLike]) -> None:
         """Loads the weights of another system, and fits them to the layer's structures.
 
-        This method is the inverse of `export_weights`. The layer must be built.
+        This method is the inverse of `export_weights`. The layer must be built. For a system other
+        than Lingvo, an LSTM's `forget_gate_bias` is subtracted from the bias.
 
         Args:
             system: The system that the weights come from, as for `export_weights`.
@@ -70,7 +80,15 @@ class Counterpart(RecurrentLayer):
             ValueError: If the names or shapes are not those expected, or `export_weights` would
                 refuse the system.
         """
-        self.load_arrays(foreign.read(self.foreign_kind(system), system, weights, self._by_name()))
+        own = foreign.read(self.foreign_kind(system), system, weights, self._by_name())
+        offsets = self.bias_offsets(system)
+        if offsets is not None and "bias" in own:
+            own["bias"] = own["bias"] - offsets
+        self.load_arrays(own)
+
+    def bias_offsets(self, system: str) -> np.ndarray | None:
+        """What this layer's options add to its bias, where `system` has no such options."""
+        return None
 
     def foreign_kind(self, system: str) -> str:
         return "Elman"

@@ -1,20 +1,17 @@
 """The compressed counterpart of `keras.layers.LSTM`, and the LSTM that has no input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import ArrayLike
 
 from compressproj.core.nests import Nest
-from compressproj.core.theta import Arrays
 from compressproj.core.values import whole_number
 from compressproj.structures import Dense
 from compressproj.structures.matrices import Structures
 from recurrent.cells.lstm import InputlessLSTMCell, LSTMCell
-from recurrent.layers import foreign
 from recurrent.layers.base import Outputs, Sizes
 from recurrent.layers.counterpart import GatedCounterpart
 from recurrent.layers.gated import GatedLayer
@@ -61,53 +58,11 @@ class LSTM(GatedLayer, GatedCounterpart):
     STOCK = (keras.layers.LSTM, keras.layers.LSTMCell)
     KERAS_OPTIONS = ("recurrent_activation", "unit_forget_bias", "implementation")
 
-    def export_weights(self, system: str) -> Arrays:
-        """Returns the dense weights under the names, and in the gate order, of another system.
-
-        Lingvo's cell must be given the same options as this layer. The other systems lack those
-        options, so `forget_gate_bias` is added to their bias, and a warning names any option that
-        the weights cannot express.
-
-        Args:
-            system: `"keras"`, `"pytorch"`, `"lingvo"`, `"quagga"` or `"caffe2"`.
-
-        Returns:
-            A dict of NumPy arrays, in that system's layout.
-
-        Raises:
-            ValueError: If the layer has no weights yet or has `layer_norm`, the system is unknown,
-                or the system lacks the layer's coupled gates or projection.
-        """
-        kind, weights = self.foreign_kind(system), self._by_name()
-        if system != "lingvo" and self.forget_gate_bias:
-            weights["bias"] = weights.get("bias", 0) + self._forget_offsets()
-        self._warn_of_lost_options(system)
-        return foreign.export(kind, system, weights)
-
-    def import_weights(self, system: str, weights: Mapping[str, ArrayLike]) -> None:
-        """Loads the weights of another system, and fits them to the layer's structures.
-
-        This method is the inverse of `export_weights`. The layer must be built. For a system other
-        than Lingvo, `forget_gate_bias` is subtracted from the bias.
-
-        Args:
-            system: The system that the weights come from, as for `export_weights`.
-            weights: The arrays by that system's names, with the shapes that `export_weights` gives.
-                PyTorch's may be those of a cell, or of any one layer and direction.
-
-        Raises:
-            ValueError: If the names or shapes are not those expected, or `export_weights` would
-                refuse the system.
-        """
-        own = foreign.read(self.foreign_kind(system), system, weights, self._by_name())
-        if system != "lingvo" and "bias" in own:
-            own["bias"] = own["bias"] - self._forget_offsets()
-        self.load_arrays(own)
-
-    def _forget_offsets(self) -> np.ndarray:
-        cell = self.make_cell()
-        assert isinstance(cell, LSTMCell)
-        offsets = [self.forget_gate_bias * (gate == "f") for gate in cell.gate_names]
+    def bias_offsets(self, system: str) -> np.ndarray | None:
+        if system == "lingvo" or not self.forget_gate_bias:
+            return None
+        gates = "fgo" if self.coupled_gates else "ifgo"
+        offsets = [self.forget_gate_bias * (gate == "f") for gate in gates]
         return np.repeat(np.array(offsets, np.float32), self.units)
 
     def foreign_kind(self, system: str) -> str:

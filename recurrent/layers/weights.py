@@ -38,6 +38,7 @@ class CellWeights(StructuredLayer):
 
     CELL: ClassVar[type[Cell]]
     DEFAULTS: ClassVar[dict[str, object]] = {}  # where they are not the cell's
+    stateful: bool
 
     def __init__(self, units: int, structure: Structures, **kwargs: Any) -> None:
         defaults = cell_options(self.CELL) | self.DEFAULTS
@@ -85,11 +86,6 @@ class CellWeights(StructuredLayer):
     def matrices(self) -> dict[str, Matrix]:
         return {} if self.input_dim is None else self.make_cell().matrices
 
-    @property
-    def waits_for_batch_size(self) -> bool:
-        """Whether the layer needs more than its weights to count as built."""
-        return False
-
     def add_weights(self, input_dim: int | None) -> None:
         """Creates `theta`, once."""
         if self._theta or input_dim is None:
@@ -102,7 +98,7 @@ class CellWeights(StructuredLayer):
             self.add_vector(
                 name, vector.shape, self.bias_options() if name == cell.BIAS else _plain(vector)
             )
-        self.built = not self.waits_for_batch_size
+        self.built = not self.stateful  # A carried state has to wait for the batch size.
 
     def resized_options(self, inputs: int, units: int) -> dict[str, Any] | None:
         """Only these cells are known to treat each unit alone, unless they have further weights."""
