@@ -1,6 +1,6 @@
 """Lets a subclass of Keras' attention layers choose how a mask acts on the scores.
 
-Keras applies the mask in private methods. These classes override them, and call public ones.
+Keras applies the mask in private methods. This mixin overrides them, and calls a public one.
 """
 
 from typing import Any
@@ -11,11 +11,12 @@ import tensorflow as tf
 from compressproj.compat import patching
 
 
-class ScoreMasking:
-    """A mixin for `Attention` and `AdditiveAttention`. A subclass defines `masked_scores`."""
+class ScoreMasking(keras.layers.Layer):
+    """A subclass defines `masked_scores`. Multi-head attention uses it if asked for the scores."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         patching.require(keras.layers.Attention, "_apply_scores")
+        patching.require(keras.layers.MultiHeadAttention, "_masked_softmax")
         super().__init__(*positional, **named)
 
     def masked_scores(self, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -31,21 +32,10 @@ class ScoreMasking:
         if scores_mask is not None and len(scores_mask.shape) < len(scores.shape):
             scores_mask = tf.expand_dims(scores_mask, -2)
         scores = self.masked_scores(scores, scores_mask)
-        return super()._apply_scores(scores, value, None, training)  # type: ignore[misc]
-
-
-class MultiHeadScoreMasking(keras.layers.MultiHeadAttention):
-    """A subclass defines `masked_scores`. Keras uses it only when it is asked for the scores."""
-
-    def __init__(self, *positional: Any, **named: Any) -> None:
-        patching.require(keras.layers.MultiHeadAttention, "_masked_softmax")
-        super().__init__(*positional, **named)
-
-    def masked_scores(self, scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        raise NotImplementedError
+        return super()._apply_scores(scores, value, None, training)
 
     def joint_mask(self, query: tf.Tensor, value: tf.Tensor, **masks: Any) -> tf.Tensor | None:
-        """One mask for the scores, from the masks among the arguments of `call`."""
+        """One mask for the scores, from the masks among a multi-head layer's arguments."""
         return self._compute_attention_mask(query, value, **masks)
 
     def _masked_softmax(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import tensorflow as tf
 
 from compressproj.compat import patching, symbolic
-from compressproj.compat.tracking import overriding
+from compressproj.compat.tracking import patched
 from compressproj.core.nests import Nest
 
 if TYPE_CHECKING:
@@ -104,11 +104,6 @@ def all_layers(layer: OldLayer) -> list[OldLayer]:
     return list(layer._flatten_layers())
 
 
-def sublayers(layer: OldLayer) -> list[OldLayer]:
-    """Returns the layers that `layer` holds directly."""
-    return list(layer._flatten_layers(recursive=False, include_self=False))
-
-
 def nodes(model: OldModel) -> Iterator[OldNode]:
     """Yields the calls that a graph makes, in the order in which tf_keras makes them."""
     for depth in sorted(model._nodes_by_depth, reverse=True):
@@ -179,7 +174,7 @@ def other_global_seed() -> contextlib.AbstractContextManager[None]:
 
     Draws inside this block therefore leave the counts of the user's ops as they are.
     """
-    return overriding(patching.find("tensorflow.python.eager.context:context")(), "_seed", 0x5EED)
+    return patched(patching.find("tensorflow.python.eager.context:context")(), "_seed", 0x5EED)
 
 
 @contextlib.contextmanager
@@ -187,16 +182,16 @@ def attributes_preserved(model: OldModel) -> Iterator[None]:
     """Undoes what a call of `model` changes outside its variables: seeds, caches and losses."""
     with contextlib.ExitStack() as stack:
         for randomness in _randomness(model):
-            stack.enter_context(overriding(randomness, "_seed", randomness._seed))
+            stack.enter_context(patched(randomness, "_seed", randomness._seed))
         for layer in all_layers(model):
             stack.callback(setattr, layer, "_eager_losses", list(layer._eager_losses))
             if is_a(layer, "Sequential") and is_graph(layer):
                 # Without an Input, it would rebuild its graph for this batch.
-                stack.enter_context(overriding(layer, "_has_explicit_input_shape", True))
+                stack.enter_context(patched(layer, "_has_explicit_input_shape", True))
             if is_a(layer, "DropoutRNNCellMixin"):
                 for name in ("_dropout_mask_cache", "_recurrent_dropout_mask_cache"):
                     cache = getattr(layer, name)  # A ConvLSTM never empties this cache.
-                    stack.enter_context(overriding(layer, name, type(cache)(cache.default_factory)))
+                    stack.enter_context(patched(layer, name, type(cache)(cache.default_factory)))
         yield
 
 

@@ -84,7 +84,7 @@ def intercepting(layers: Sequence[Layer], handler: Callable[..., Nest]) -> Itera
         with contextlib.ExitStack() as stack:
             for layer in layers:
                 handle = functools.partial(handler, layer)
-                stack.enter_context(tracking.overriding(layer, "symbolic_call", handle))
+                stack.enter_context(tracking.patched(layer, "symbolic_call", handle))
             yield
     finally:
         for record, length in zip(records, lengths, strict=True):

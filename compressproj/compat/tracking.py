@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import inspect
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -60,15 +59,6 @@ def is_from_keras(cls: type[Layer], method: str) -> bool:
     return any(getattr(cls, method) is getattr(stock, method) for stock in _KERAS_CLASSES)
 
 
-def running_callbacks(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
-    """The list that is calling `callback` just now. Keras gives a callback no other way to it."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is keras.callbacks.CallbackList.on_train_begin.__code__:
-            caller = frame.f_locals["self"]
-            return caller if callback in caller.callbacks else None
-    return None
-
-
 def seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
     return list(layer._seed_generators)
 
@@ -88,7 +78,8 @@ def built_shapes(layer: Layer) -> dict[str, Nest]:
 
 @contextlib.contextmanager
 def patched(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute for a while. It avoids `setattr`, where Keras would track the value."""
+    """Replaces an attribute for a while. It avoids `setattr`, where Keras would track the value."""
+    patching.require(owner, name)
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -97,12 +88,6 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
-
-
-def overriding(owner: object, name: str, value: object) -> contextlib.AbstractContextManager[None]:
-    """`patched` for a private name, which raises if a new version of its library has dropped it."""
-    patching.require(owner, name)
-    return patched(owner, name, value)
 
 
 @contextlib.contextmanager
@@ -115,9 +100,9 @@ def as_built_for_any_length(layers: Sequence[Layer]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in layers:
             if not layer.built:
-                stack.enter_context(overriding(layer, "_maybe_build", refuse))
+                stack.enter_context(patched(layer, "_maybe_build", refuse))
         for model in functional_models(layers):
-            stack.enter_context(overriding(model, "_assert_input_compatibility", lambda _: None))
+            stack.enter_context(patched(model, "_assert_input_compatibility", lambda _: None))
         yield
 
 

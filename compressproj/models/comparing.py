@@ -48,14 +48,14 @@ def deviation(found: Nest, expected: Nest, *, masks: bool = False) -> float:
     It is infinite where the two nests differ in length, in a shape, or in anything but floats.
     With `masks`, those that Keras has hung on the tensors count too.
     """
-    ours, theirs = _all_arrays(found, masks), _all_arrays(expected, masks)
+    ours, theirs = _arrays(found, masks), _arrays(expected, masks)
     if len(ours) != len(theirs):
         return np.inf
     return max(map(_deviation, ours, theirs), default=0.0)
 
 
 def is_finite(outputs: Nest) -> bool:
-    return all(np.isfinite(a).all() for a in _all_arrays(outputs, False) if a.dtype.kind == "f")
+    return all(np.isfinite(a).all() for a in _arrays(outputs, False) if a.dtype.kind == "f")
 
 
 def describe(deviation: float) -> str:
@@ -65,16 +65,12 @@ def describe(deviation: float) -> str:
     return "its outputs, or the masks on them, are others"
 
 
-def _all_arrays(nest: Nest, masks: bool) -> list[np.ndarray]:
+def _arrays(nest: Nest, masks: bool) -> list[np.ndarray]:
+    """A sparse or ragged tensor gives several arrays, and a leaf such as None gives none."""
     leaves = keras.tree.flatten(nest)
     leaves += [symbolic.mask_of(leaf) for leaf in leaves if masks]
-    return [array for leaf in leaves for array in _arrays(leaf)]
-
-
-def _arrays(leaf: object) -> list[np.ndarray]:
-    """A sparse or ragged tensor has several arrays, and a leaf such as None has none."""
-    parts = tf.nest.flatten(leaf, expand_composites=True) if tf.is_tensor(leaf) else [leaf]
-    arrays = [np.asarray(p) for p in parts if tf.is_tensor(p) or isinstance(p, np.ndarray)]
+    tensors = [leaf for leaf in leaves if tf.is_tensor(leaf) or isinstance(leaf, np.ndarray)]
+    arrays = map(np.asarray, tf.nest.flatten(tensors, expand_composites=True))
     return [a.astype(np.float64) if "float" in a.dtype.name else a for a in arrays]
 
 

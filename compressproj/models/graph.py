@@ -15,10 +15,9 @@ from keras.layers import Layer
 from compressproj.compat import symbolic, tracking
 from compressproj.core.nests import Nest
 from compressproj.models import equivalence, isolation, nodes, recording, tree
-from compressproj.models.assembling import Tensors, fetch
 from compressproj.models.nodes import GraphTensor, Node
 from compressproj.models.recording import Call, CallError
-from compressproj.models.tracer import Tracer
+from compressproj.models.tracer import Tensors, Tracer, fetch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,18 +71,18 @@ class Graph:
     @property
     def layers(self) -> list[tuple[str, Layer]]:
         """The layers of the nodes and all layers inside those, each with its path."""
+        paths = self.paths
         return [
-            (node.path if layer is node.operation else self._below(node, path), layer)
+            (paths.get(id(layer), node.path), layer)
             for node in self.nodes
             if isinstance(node, nodes.LayerNode)
-            for path, layer in tree.walk(node.operation)
+            for _, layer in tree.walk(node.operation)
         ]
 
     @property
     def paths(self) -> dict[int, str]:
         """The path of each layer and function, by its `id`."""
-        own = {id(node.operation): node.path for node in self.nodes}
-        return {id(layer): path for path, layer in self.layers} | own
+        return tree.paths(self.model) | {id(node.operation): node.path for node in self.nodes}
 
     @property
     def state_sizes(self) -> list[int]:
@@ -114,9 +113,6 @@ class Graph:
             lambda leaf: fetch(leaf, tensors) if isinstance(leaf, GraphTensor) else leaf,
             self.outputs,
         )
-
-    def _below(self, node: Node, path: str) -> str:
-        return path if node.operation is self.model else f"{node.path}/{path}"
 
     def _gives(self, answers: list[equivalence.Answer]) -> bool:
         try:

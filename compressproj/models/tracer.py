@@ -1,8 +1,14 @@
-"""Calls a model on Keras' symbolic tensors, and makes a node of each call that it leads to."""
+"""Calls a model on Keras' symbolic tensors, and makes a node of each call that it leads to.
+
+`Tracer` finds the calls. `_Assembler` repeats each on TensorFlow's placeholders, in a graph that is
+never run. So the shapes, dtypes and masks of its outputs are those that an export will meet,
+whatever the layer declares.
+"""
 
 import dataclasses
 import functools
 import inspect
+import itertools
 import traceback
 from collections.abc import Callable, Collection
 
@@ -16,10 +22,95 @@ from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.layers.weight import Weight
 from compressproj.models import nodes, recording, tree
-from compressproj.models.assembling import Assembler
-from compressproj.models.nodes import GraphTensor, Node, Opaque
+from compressproj.models.nodes import GraphTensor, LayerNode, Node, Opaque
 
+Tensors = dict[int, tf.Tensor]  # The key is the index of the tensor's value.
+
+_UNCONFIRMED = "no test batch shows that its trace computes what it does"
 _map = keras.tree.map_structure
+
+
+def fetch(value: GraphTensor, tensors: Tensors) -> tf.Tensor:
+    """The tensor of `value`, with its mask on it."""
+    mask = None if value.mask is None else tensors[value.mask.index]
+    return symbolic.with_mask(tensors[value.index], mask)
+
+
+class _Assembler:
+    """With `streaming`, a layer that carries state is called as a stream would call it."""
+
+    def __init__(self, model: Layer, streaming: bool) -> None:
+        self.nodes: list[Node] = []
+        self.paths = tree.paths(model)
+        self._streaming, self._indices = streaming, itertools.count()
+        self._scratch = symbolic.scratch_graph()
+        self._tensors: Tensors = {}
+
+    def add_input(self, spec: tf.TensorSpec) -> GraphTensor:
+        with self._scratch.as_default():
+            return self._new(tf.compat.v1.placeholder(spec.dtype, spec.shape))
+
+    def add(self, node: Node) -> Nest:
+        """Appends `node`, whose outputs and inner calls are still to be found. Gives the outputs.
+
+        A function that gives back its input, such as a cast to the same dtype, is left out.
+        """
+        inputs = [fetch(value, self._tensors) for value in node.inputs]
+        with self._scratch.as_default():
+            if isinstance(node, LayerNode):
+                results, node = self._watched(node, inputs)
+            else:
+                results = node.run(inputs)
+                for value, x in zip(node.inputs, inputs, strict=True):
+                    if results is x:
+                        return value
+        given = [value for each in node.inputs for value in (each, each.mask) if value]
+        masks = {id(self._tensors[value.index]): value for value in given}
+        outputs = _map(lambda x: self._output(x, masks) if tf.is_tensor(x) else x, results)
+        self.nodes.append(dataclasses.replace(node, outputs=outputs))
+        return outputs
+
+    def _output(self, x: tf.Tensor, masks: dict[int, GraphTensor]) -> GraphTensor:
+        """The graph's tensor for the output `x`. `masks` has the node's known masks, by `id`."""
+        mask = symbolic.mask_of(x)
+        if mask is not None and id(mask) not in masks:
+            masks[id(mask)] = self._new(mask)
+        return dataclasses.replace(self._new(x), mask=None if mask is None else masks[id(mask)])
+
+    def _new(self, x: tf.Tensor) -> GraphTensor:
+        value = GraphTensor(next(self._indices), tf.type_spec_from_value(x))
+        self._tensors[value.index] = x
+        return value
+
+    def _watched(self, node: LayerNode, inputs: list[tf.Tensor]) -> tuple[Nest, LayerNode]:
+        """Runs the node. Gives its results, and the node with the calls that it has made."""
+        calls: list[LayerNode] = []
+
+        def watch(
+            layer: Layer, call: Callable[..., Nest], *positional: Nest, **named: Nest
+        ) -> Nest:
+            kind, path = nodes.kind_of(layer) or LayerNode, self.paths.get(id(layer), node.path)
+            made = kind(path, layer, self._values((positional, named)), None)
+            if self._streaming and made.own_state_sizes:
+                results, _ = made.stream(call, _zero_state(made, positional), *positional, **named)
+            else:
+                results = call(*positional, **named)
+            calls.append(dataclasses.replace(made, outputs=self._values(results)))
+            return results
+
+        with recording.watching(node.operation, watch):
+            results = node.run(inputs)
+        inner = tuple(call for call in calls if call.operation is not node.operation)
+        return results, dataclasses.replace(node, inner=inner)
+
+    def _values(self, nest: Nest) -> Nest:
+        return _map(lambda x: self._new(x) if tf.is_tensor(x) else x, nest)
+
+
+def _zero_state(node: LayerNode, arguments: Nest) -> list[tf.Tensor]:
+    """The state before the first step, for the batch in the `arguments` of a call."""
+    batch = tf.shape(nests.leaves(arguments, tf.Tensor)[0])[0]
+    return [tf.zeros([batch, size]) for size in node.own_state_sizes]
 
 
 class _Frame:
@@ -54,7 +145,7 @@ class Tracer:
 
     def __init__(self, model: Layer, streaming: bool, distrusted: Collection[type] = ()) -> None:
         self._model, self._distrusted = model, distrusted
-        self._assembler = Assembler(model, streaming)
+        self._assembler = _Assembler(model, streaming)
         self._frames: list[_Frame] = []
         self._inlined: list[tuple[Layer, Nest]] = []
         # The symbolic tensor is kept beside its value, so that no other object takes its id.
@@ -74,7 +165,7 @@ class Tracer:
     def _trace_model(self, inputs: Nest) -> Nest:
         model = self._model
         if type(model) in self._distrusted:
-            raise _TraceDiffers
+            raise ValueError(_UNCONFIRMED)
         layers = tree.layers(model)
         weights = [layer for layer in layers if isinstance(layer, Weight)]
         readers = {id(weight): functools.partial(self._read, weight) for weight in weights}
@@ -104,7 +195,7 @@ class Tracer:
 
     def _inline(self, layer: Layer, positional: tuple[Nest, ...], named: dict[str, Nest]) -> Nest:
         if type(layer) in self._distrusted:
-            raise _TraceDiffers
+            raise ValueError(_UNCONFIRMED)
         reads_weights = tree.variables(layer) or tree.structured_matrices(layer)
         if reads_weights and layer.compute_dtype != layer.variable_dtype:
             raise ValueError("Keras casts its weights as it reads them")
@@ -201,11 +292,6 @@ class Tracer:
     def _opaque(self, layer: Layer, arguments: Nest, error: Exception) -> Opaque:
         source, reason = _source(layer, error), recording.one_line(error)
         return Opaque(self._path(layer), layer, arguments, None, source=source, reason=reason)
-
-
-class _TraceDiffers(ValueError):
-    def __init__(self) -> None:
-        super().__init__("no test batch shows that its trace computes what it does")
 
 
 def _source(layer: Layer, error: Exception) -> str:

@@ -2,8 +2,8 @@
 
 An "old" object belongs to tf_keras, and a "new" one to Keras 3. `tfmot` has `from_tfmot`, which
 loads the converter when it is first called. In that, `graph` walks the model, `calls` repeats each
-call in it, `maker` makes each layer with the arguments from `options`, `weights` pairs the layers'
-variables, `pruning` takes over tfmot's masks, and `comparison` checks the result.
+call in it, `maker` makes each layer with the arguments from `options`, `weights` takes over the
+weights and tfmot's masks, and `comparison` checks the result.
 
 `layers` holds what a converted model is made of, where the layers of Keras 3 do not serve.
 """

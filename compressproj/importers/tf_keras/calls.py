@@ -10,15 +10,7 @@ import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.compat import keras2
-from compressproj.compat.keras2 import (
-    OldLayer,
-    OldNode,
-    is_a,
-    is_ragged,
-    is_symbolic,
-    stock_name,
-    unwrapped,
-)
+from compressproj.compat.keras2 import OldLayer, OldNode, is_a
 from compressproj.importers.tf_keras.layers import adapters, literals, operations, symbols
 from compressproj.importers.tf_keras.layers.tensors import Nest, Symbolic
 
@@ -50,7 +42,7 @@ def operation(node: OldNode, renewed: Renew, name: str) -> Nest[Symbolic]:
     inputs: list[Symbolic] = []
 
     def placeholder(x: object) -> object:
-        if not is_symbolic(x):
+        if not keras2.is_symbolic(x):
             return x
         inputs.append(renewed(x))
         return literals.Placeholder(len(inputs) - 1)
@@ -85,7 +77,7 @@ def stock_layer(
 
     `masked` says whether the inputs may carry a mask.
     """
-    old = unwrapped(node.layer)
+    old = keras2.unwrapped(node.layer)
     named = arguments(node)
     first = named.pop(next(iter(named)))
     if is_a(old, "RNN", "Bidirectional") and isinstance(first, list):
@@ -95,11 +87,13 @@ def stock_layer(
         named["use_causal_mask"] = True
     rows = None
     if is_a(old, *_TAKE_RAGGED.split()):
-        rows = renewed(first) if is_ragged(first) else None
+        rows = renewed(first) if keras2.is_ragged(first) else None
         # In tf_keras, MultiHeadAttention attends to the padding of a ragged input too.
         mask = not is_a(old, "MultiHeadAttention")
         first, named = tf.nest.map_structure(
-            lambda x: adapters.Pad(mask, name=name("pad"))(renewed(x)) if is_ragged(x) else x,
+            lambda x: (
+                adapters.Pad(mask, name=name("pad"))(renewed(x)) if keras2.is_ragged(x) else x
+            ),
             (first, named),
         )
     first, named = tf.nest.map_structure(_as_tensor, renewed((first, named)))
@@ -116,11 +110,11 @@ def stock_layer(
         given = literals.encoded(((literals.Placeholder(0), node.outputs.dtype), {}))
         outputs = [operations.TFOp("cast", given, specs(node), name=name("cast"))(outputs[0])]
     for index, y in enumerate(tf.nest.flatten(node.outputs)):
-        if rows is not None and is_ragged(y):
+        if rows is not None and keras2.is_ragged(y):
             unpad = adapters.Unpad(is_a(old, "RNN") and old.go_backwards, name=name("ragged"))
             outputs[index] = unpad([outputs[index], rows])
     # The three classes named here leave or put a mask on their result, even in tfmot's wrapper.
-    keeps = node.layer.supports_masking or stock_name(old) in ("Masking", "Lambda", "Layer")
+    keeps = node.layer.supports_masking or keras2.stock_name(old) in ("Masking", "Lambda", "Layer")
     if masked and new.supports_masking and not keeps and rows is None:
         outputs[0] = adapters.DropMask(name=name("unmasked"))(outputs[0])
     return outputs

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from compressproj.compat import keras2, tracing
-from compressproj.compat.keras2 import OldLayer, OldModel, all_layers, unwrapped
+from compressproj.compat.keras2 import OldLayer, OldModel
 from compressproj.importers.tf_keras import weights
 from compressproj.importers.tf_keras.graph import Migration, input_specs
 from compressproj.importers.tf_keras.layers.tensors import Concrete, Nest
@@ -18,45 +18,35 @@ from compressproj.importers.tf_keras.maker import Refusal
 from compressproj.models import batches, comparing, equivalence, isolation, recording, samples, tree
 from compressproj.models.comparing import Comparison
 
-_REMEDY = (
-    "Replace that layer, or pass a Keras 3 class that computes the same in custom_objects; "
-    "check=False skips this test."
-)
-
 
 def check(old: OldModel, new: keras.Model, migration: Migration, sample: Any) -> None:
     """Raises `ValueError` if `new`, a copy of `migration.model`, computes something else."""
     with keras2.other_global_seed():
-        if (answer := _answer(old, batches.first(new, sample))) is not None:
-            _compare(old, new, migration, *answer)
-
-
-def _compare(
-    old: OldModel,
-    new: keras.Model,
-    migration: Migration,
-    inputs: Nest[Concrete],
-    expected: Nest[Concrete],
-) -> None:
-    try:
-        with recording.watching(new):
-            found = isolation.run(new, inputs)
-    except recording.CallError as error:
-        raise _refusal(*equivalence.first_failure(new, error)) from None
-    tolerance = comparing.tolerance(tree.layers(new))
-    if (off := comparing.deviation(found, expected, masks=True)) <= tolerance:
-        return
-    if comparing.deviation(_run(old, inputs, seed=2), expected, masks=True) > tolerance:
-        return  # The old model disagrees with itself, so it draws random numbers.
-    unsteady = equivalence.Answer(new, (), inputs, found).deviation(expected) is None
-    if not (unsteady and comparing.is_finite(found)):
-        comparisons = _comparisons(old, new, migration, inputs, tolerance)
-        name = comparing.first_difference(comparisons, masks=True)
-        raise _refusal(name or old.name, comparing.describe(off))
+        if (answer := _answer(old, batches.first(new, sample))) is None:
+            return
+        inputs, expected = answer
+        try:
+            with recording.watching(new):
+                found = isolation.run(new, inputs)
+        except recording.CallError as error:
+            raise _refusal(*equivalence.first_failure(new, error)) from None
+        tolerance = comparing.tolerance(tree.layers(new))
+        if (off := comparing.deviation(found, expected, masks=True)) <= tolerance:
+            return
+        if comparing.deviation(_run(old, inputs, seed=2), expected, masks=True) > tolerance:
+            return  # The old model disagrees with itself, so it draws random numbers.
+        unsteady = equivalence.Answer(new, (), inputs, found).deviation(expected) is None
+        if not (unsteady and comparing.is_finite(found)):
+            comparisons = _comparisons(old, new, migration, inputs, tolerance)
+            name = comparing.first_difference(comparisons, masks=True)
+            raise _refusal(name or old.name, comparing.describe(off))
 
 
 def _refusal(layer: str, cause: str) -> Refusal:
-    return Refusal(f"Cannot convert the layer {layer!r}: once converted, {cause}. {_REMEDY}")
+    return Refusal(
+        f"Cannot convert the layer {layer!r}: once converted, {cause}. Replace that layer, or pass "
+        "a Keras 3 class that computes the same in custom_objects; check=False skips this test."
+    )
 
 
 def _answer(old: OldModel, batch: Any) -> tuple[Nest[Concrete], Nest[Concrete]] | None:
@@ -65,7 +55,7 @@ def _answer(old: OldModel, batch: Any) -> tuple[Nest[Concrete], Nest[Concrete]] 
         return None
     specs = input_specs(old)
     given = () if batch is None else samples.few_then_all(batch)
-    for tried in (given, samples.seeded(specs, all_layers(old))):
+    for tried in (given, samples.seeded(specs, keras2.all_layers(old))):
         for inputs in tried:
             with contextlib.suppress(Exception):  # An error means that the batch does not fit.
                 outputs = _run(old, inputs)
@@ -81,7 +71,7 @@ def _run(old: OldModel, inputs: Nest[Concrete], seed: int = 1) -> Nest[Concrete]
     """
     generators = keras2.generators(old)
     variables = [v for v in old.weights if isinstance(v, tf.Variable)]
-    variables += [state for layer in all_layers(old) for state in weights.states(layer)]
+    variables += [state for layer in keras2.all_layers(old) for state in weights.states(layer)]
     variables += [generator.state for generator in generators]
     with (
         isolation.preserved(variables),
@@ -96,11 +86,7 @@ def _run(old: OldModel, inputs: Nest[Concrete], seed: int = 1) -> Nest[Concrete]
 
 
 def _comparisons(
-    old: OldModel,
-    new: keras.Model,
-    migration: Migration,
-    inputs: Nest[Concrete],
-    tolerance: float,
+    old: OldModel, new: keras.Model, migration: Migration, inputs: Nest[Concrete], tolerance: float
 ) -> Iterator[Comparison[str]]:
     """Yields each call of an old layer, against the closest call of the new layers in its place."""
     found: dict[str, list[list[Concrete]]] = {}
@@ -117,11 +103,11 @@ def _comparisons(
         results.append((layer, outputs))
         return outputs
 
-    watched = [layer for layer in all_layers(old) if id(layer) in migration.ends]
+    watched = [layer for layer in keras2.all_layers(old) if id(layer) in migration.ends]
     with recording.replacing_calls(old, {id(lr): functools.partial(watch, lr) for lr in watched}):
         _run(old, inputs)
     for layer, outputs in results:
-        expected, name = tf.nest.flatten(outputs), unwrapped(layer).name
+        expected, name = tf.nest.flatten(outputs), keras2.unwrapped(layer).name
         candidates = [y for end in migration.ends[id(layer)] for y in found.get(end, [])]
         # An adapter that follows a recurrent layer gives only the first of that layer's results.
         pairs = [Comparison(name, y, expected[: len(y)], tolerance) for y in candidates]

@@ -11,26 +11,11 @@ import keras
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import keras2, symbolic
-from compressproj.compat.keras2 import (
-    OldLayer,
-    OldModel,
-    OldNode,
-    OldTensor,
-    all_layers,
-    has_mask,
-    is_a,
-    is_graph,
-    is_ragged,
-    is_symbolic,
-    is_wrapper,
-    nodes,
-    stock_name,
-    unwrapped,
-)
+from compressproj.compat import keras2, symbolic, tracking
+from compressproj.compat.keras2 import OldLayer, OldModel, OldNode, OldTensor, is_a
 from compressproj.core import nests
 from compressproj.importers.tf_keras import calls, maker
-from compressproj.importers.tf_keras.layers import adapters, operations, sharing
+from compressproj.importers.tf_keras.layers import adapters, missing, operations
 from compressproj.importers.tf_keras.layers.tensors import Nest, Symbolic
 from compressproj.importers.tf_keras.maker import Refusal
 
@@ -44,49 +29,48 @@ class Migration:
     """
 
     def __init__(self, old: OldModel, custom_objects: Mapping[str, Any]) -> None:
-        self.masked = any(map(_uses_masks, all_layers(old)))
+        self.masked = any(map(_uses_masks, keras2.all_layers(old)))
         self.made: dict[int, tuple[OldLayer, Layer]] = {}
         self.ends: dict[int, list[str]] = {}
-        self._maker = maker.Maker(custom_objects, self.masked, self._layer)
+        self.maker = maker.Maker(custom_objects, self.masked, self._layer)
         self.notes: list[str] = []
         self._top, self._sharing = old, _graphs_that_share(old)
         self.model = self._layer(old)
-        if not is_graph(old):
+        if not keras2.is_graph(old):
             with _refusing(old):
                 self.model(tf.nest.map_structure(_symbolic, input_specs(old)))
 
-    def is_custom(self, old: OldLayer) -> bool:
-        return self._maker.is_custom(old)
-
     def _layer(self, given: OldLayer) -> Layer:
-        old = unwrapped(given)
+        old = keras2.unwrapped(given)
         if id(old) not in self.made:
-            if is_graph(old):
+            if keras2.is_graph(old):
                 new = self._graph(old)
-            elif is_a(old, "Sequential") and not self.is_custom(old):
+            elif is_a(old, "Sequential") and not self.maker.is_custom(old):
                 raise Refusal(
                     f"Cannot convert {old.name!r}, which does not know the shape of its input; "
                     "begin it with an Input, or call its build."
                 )
             else:
                 with _refusing(old):
-                    new = self._maker.make(given)
+                    new = self.maker.make(given)
             self.made[id(old)] = old, new
         return self.made[id(old)][1]
 
     def _graph(self, old: OldModel) -> keras.Model:
-        taken = {maker.valid_name(unwrapped(layer).name) for layer in old.layers}
+        taken = {maker.valid_name(keras2.unwrapped(layer).name) for layer in old.layers}
         tensors = {id(x): _input(old, x) for x in old.inputs}
 
         def renewed(nest: Any) -> Any:
-            return tf.nest.map_structure(lambda x: tensors[id(x)] if is_symbolic(x) else x, nest)
+            return tf.nest.map_structure(
+                lambda x: tensors[id(x)] if keras2.is_symbolic(x) else x, nest
+            )
 
         losses, called = [], set[int]()
-        for node in nodes(old):
+        for node in keras2.nodes(old):
             if is_a(node.layer, "AddLoss"):
                 losses.append(renewed(node.call_args[0]))
             elif not is_a(node.layer, "AddMetric"):
-                layer = unwrapped(node.layer)
+                layer = keras2.unwrapped(node.layer)
                 name = functools.partial(_unused, taken, maker.valid_name(layer.name))
                 own = name("again") if id(layer) in called else maker.valid_name(layer.name)
                 called.add(id(layer))
@@ -107,31 +91,33 @@ class Migration:
         if is_a(old, "Sequential") and not shares and (chain := _chain(outputs)):
             return keras.Sequential(chain, name=title)
         outputs = tf.nest.pack_sequence_as(old.output, outputs)
-        cls = sharing.Functional if shares else keras.Model
+        cls = missing.Functional if shares else keras.Model
         return cls(renewed(old.input), outputs, name=title)
 
     def _call(
         self, model: OldModel, node: OldNode, renewed: calls.Renew, name: calls.Name, own: str
     ) -> Nest[Symbolic]:
         """Repeats the call `node`. If a layer is made for this call alone, it is named `own`."""
-        old = unwrapped(node.layer)
+        old = keras2.unwrapped(node.layer)
         if is_a(old, *calls.OPERATIONS):
             return calls.operation(node, renewed, own)
-        if is_graph(old) or self.is_custom(old):
+        if keras2.is_graph(old) or self.maker.is_custom(old):
             new = self._layer(node.layer)
             # A subclass of Keras' recurrent layer takes its state and mask as its base does.
             usual = is_a(old, "RNN") and not old.stateful and not keras2.takes_constants(old)
             if not (usual and isinstance(new, keras.layers.RNN)):
                 positional, named = renewed((node.call_args, node.call_kwargs))
                 return new(*positional, **named)
-        elif stock_name(old) == "Lambda":
-            unmasked = {"mask": None} if is_wrapper(node.layer) else {}
-            new = self._maker.make(old, name=own, specs=calls.specs(node), **unmasked)
+        elif keras2.stock_name(old) == "Lambda":
+            unmasked = {"mask": None} if keras2.is_wrapper(node.layer) else {}
+            new = self.maker.make(old, name=own, specs=calls.specs(node), **unmasked)
         else:
             new = self._layer(node.layer)
         # A nested model was built on inputs without the masks that it is later given.
         nested = self.masked and model is not self._top
-        return calls.stock_layer(node, new, renewed, name, nested or has_mask(node.keras_inputs))
+        return calls.stock_layer(
+            node, new, renewed, name, nested or keras2.has_mask(node.keras_inputs)
+        )
 
 
 @contextlib.contextmanager
@@ -150,7 +136,7 @@ def _graphs_that_share(model: OldModel) -> set[int]:
 
     If there is any such graph, the `id` of `model` is among them too.
     """
-    parts = {id(g): set(map(id, _parts(g))) for g in all_layers(model) if is_graph(g)}
+    parts = {id(g): set(map(id, _parts(g))) for g in keras2.all_layers(model) if keras2.is_graph(g)}
     users = collections.Counter(part for own in parts.values() for part in own)
     sharing = {graph for graph, own in parts.items() if any(users[part] > 1 for part in own)}
     return sharing | {id(model)} if sharing else sharing
@@ -158,28 +144,28 @@ def _graphs_that_share(model: OldModel) -> set[int]:
 
 def _parts(graph: OldModel) -> Iterator[OldLayer]:
     """Yields the layers that `graph` calls and those inside them, but enters no nested graph."""
-    pending = [node.layer for node in nodes(graph)]
+    pending = [node.layer for node in keras2.nodes(graph)]
     while pending:
         layer = pending.pop()
         yield layer
-        if not is_graph(layer):
-            pending += keras2.sublayers(layer)
+        if not keras2.is_graph(layer):
+            pending += tracking.sublayers(layer)
 
 
 def _uses_masks(layer: OldLayer) -> bool:
-    if not is_graph(layer):
+    if not keras2.is_graph(layer):
         return bool(getattr(layer, "mask_zero", False))
     return any(
-        has_mask(node.outputs)
-        or any(map(is_ragged, node.keras_inputs))
+        keras2.has_mask(node.outputs)
+        or any(map(keras2.is_ragged, node.keras_inputs))
         or any("mask" in key for key, v in calls.arguments(node).items() if not isinstance(v, bool))
-        for node in nodes(layer)
+        for node in keras2.nodes(layer)
     )
 
 
 def input_specs(model: OldModel) -> Nest[tf.TypeSpec]:
     """Returns the inputs that a graph declares, or those of a subclassed model's first call."""
-    if is_graph(model):
+    if keras2.is_graph(model):
         return tf.nest.map_structure(functools.partial(keras2.input_spec, model), model.input)
     if (specs := model.save_spec(dynamic_batch=not model.stateful)) is None:
         raise Refusal(f"Cannot convert {model.name!r}, which was never called; call it once first.")

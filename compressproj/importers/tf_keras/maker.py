@@ -8,9 +8,10 @@ from typing import Any
 import keras
 from keras.layers import Layer
 
-from compressproj.compat.keras2 import OldLayer, is_a, is_stock, is_wrapper, stock_name, unwrapped
+from compressproj.compat import keras2
+from compressproj.compat.keras2 import OldLayer, is_a
 from compressproj.importers.tf_keras import options
-from compressproj.importers.tf_keras.layers import locally_connected, masking, missing, operations
+from compressproj.importers.tf_keras.layers import masking, missing, operations
 from compressproj.importers.tf_keras.options import LayerConfig
 from compressproj.layers import counterparts
 
@@ -18,8 +19,8 @@ from compressproj.layers import counterparts
 _OTHER_CLASS: dict[str, type[Layer]] = {
     "Lambda": operations.Lambda,
     "Layer": keras.layers.Identity,
-    "LocallyConnected1D": locally_connected.LocallyConnected,
-    "LocallyConnected2D": locally_connected.LocallyConnected,
+    "LocallyConnected1D": missing.LocallyConnected,
+    "LocallyConnected2D": missing.LocallyConnected,
     "RandomCrop": missing.RandomCrop,
     "RandomHeight": missing.RandomStretch,
     "RandomWidth": missing.RandomStretch,
@@ -60,11 +61,13 @@ class Maker:
         name = type(old).__name__
         if name not in self._custom:
             return False
-        return not stock_name(old) or self._custom[name] is not getattr(keras.layers, name, None)
+        return not keras2.stock_name(old) or self._custom[name] is not getattr(
+            keras.layers, name, None
+        )
 
     def make(self, given: OldLayer, **more: Any) -> Layer:
         """Returns the new layer for `given`. A layer in tfmot's wrapper hands no mask on."""
-        old = unwrapped(given)
+        old = keras2.unwrapped(given)
         cls = self._class_for(old)
         common = {"name": valid_name(old.name)}
         if self.is_custom(old):
@@ -76,23 +79,23 @@ class Maker:
         options.adjust(old, config)
         if "cell" in config:
             config["cell"] = self._convert(old.cell)
-        if is_wrapper(given) and is_a(old, "Embedding"):
+        if keras2.is_wrapper(given) and is_a(old, "Embedding"):
             config["mask_zero"] = False
         if cls not in masking.CLASSES.values():
             config = {k: v for k, v in config.items() if not k.endswith("robust_masking")}
         new = cls(**config)
         if is_a(old, "RNN"):
-            hands_on = self._masked and not is_wrapper(given)
+            hands_on = self._masked and not keras2.is_wrapper(given)
             if (hands_on or old.stateful) and not counterparts.find(new):
                 new = masking.CLASSES[cls.__name__](**config)
             new.activity_regularizer = config.get("activity_regularizer")  # SimpleRNN drops it.
-            new.supports_masking = not is_wrapper(given)
+            new.supports_masking = not keras2.is_wrapper(given)
         return new
 
     def _class_for(self, old: OldLayer) -> type[Layer]:
         if self.is_custom(old):
             return self._custom[type(old).__name__]
-        name = stock_name(old) or ""
+        name = keras2.stock_name(old) or ""
         if self._masked and name in masking.CLASSES and not is_a(old, "RNN"):
             return masking.CLASSES[name]
         if name == "Conv3D" and old.groups > 1:
@@ -114,7 +117,7 @@ class Maker:
             raise ValueError(f"custom_objects gives {cls!r}, which is no layer class of Keras 3")
         config = self._options.of(old, cls, self._convert)
         # Only their names tell that the two classes derive from counterparts, such as both `LSTM`s.
-        old_bases = {base.__name__ for base in type(old).__mro__ if is_stock(base)}
+        old_bases = {base.__name__ for base in type(old).__mro__ if keras2.is_stock(base)}
         if any(base.__name__ in old_bases for base in cls.__mro__[: cls.__mro__.index(Layer)]):
             with contextlib.suppress(options.Lacking):  # The user's class may fill that gap.
                 options.adjust(old, config)
@@ -158,7 +161,7 @@ def valid_name(name: str) -> str:
 
 
 def refusal(old: OldLayer, error: Exception) -> Refusal:
-    old = unwrapped(old)
+    old = keras2.unwrapped(old)
     kind = type(old).__name__
     cause = " ".join(str(error).split())[:240].rstrip(".")
     remedy = f"write a Keras 3 layer class for it, and pass custom_objects={{{kind!r}: that class}}"

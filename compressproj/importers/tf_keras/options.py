@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.compat import keras2
-from compressproj.compat.keras2 import OldLayer, all_layers, is_a, is_stock
+from compressproj.compat.keras2 import OldLayer, is_a
 from compressproj.compat.tracking import patched
 from compressproj.importers.tf_keras.layers import functions
 
@@ -52,7 +52,7 @@ class Options:
         config = {k: v for k, v in _config(old).items() if k in taken or k not in _DROPPED}
         policy = old.dtype_policy.name
         config["dtype"] = None if policy == "_infer" else policy
-        if not is_stock(type(old).get_config):
+        if not keras2.is_stock(type(old).get_config):
             return config  # The user's old class wrote this config, and the new one reads it.
         if old.activity_regularizer is not None and not is_a(old, "ActivityRegularization"):
             config["activity_regularizer"] = None  # Most layers leave this out of their config.
@@ -98,8 +98,10 @@ class Options:
         3. Only the name ties the classes of the two libraries together.
         """
         name = type(given).__name__
-        cls = self._custom.get(name) or (is_stock(type(given)) and getattr(module, name, None))
-        from_tf_keras = any(map(is_stock, type(given).__mro__))
+        cls = self._custom.get(name) or (
+            keras2.is_stock(type(given)) and getattr(module, name, None)
+        )
+        from_tf_keras = any(map(keras2.is_stock, type(given).__mro__))
         return cls.from_config(given.get_config()) if cls and from_tf_keras else None
 
 
@@ -110,7 +112,7 @@ def _config(old: OldLayer) -> LayerConfig:
     replaces the stand-in.
     """
     with contextlib.ExitStack() as stack:
-        for part in all_layers(old) if is_stock(type(old).get_config) else ():
+        for part in keras2.all_layers(old) if keras2.is_stock(type(old).get_config) else ():
             for key, held in list(vars(part).items()):
                 described = hasattr(held, "__name__") or hasattr(held, "get_config")
                 if key.endswith(_FUNCTIONS) and callable(held) and not described:

@@ -52,7 +52,7 @@ def from_tfmot(
         Pruned(0.75)
     """
     # The converter is loaded here, so that no change in Keras that breaks it breaks anything else.
-    from compressproj.importers.tf_keras import comparison, graph, pruning
+    from compressproj.importers.tf_keras import comparison, graph, weights
 
     if not is_a(model, "Layer"):
         raise ValueError(f"from_tfmot needs a tf_keras model, got {type(model)}; use cp.compress.")
@@ -65,7 +65,7 @@ def from_tfmot(
     # mask that ends at a layer, where it ended in tf_keras too.
     with isolation.preserved(), warnings.catch_warnings(action="ignore"):
         migration = graph.Migration(model, custom_objects or {})
-        small = pruning.pruned_model(model, migration)
+        small = weights.pruned_model(model, migration)
     if check:
         comparison.check(model, small, migration, sample)
     for note in migration.notes:

@@ -94,10 +94,11 @@ def test_a_tracked_container_is_unwrapped(plain):
         assert type(tracking.unwrapped(holder.held)) is type(plain)
 
 
-def test_a_name_that_is_gone_is_not_overridden():
+def test_a_name_that_is_gone_is_not_patched():
     layer = keras.layers.Identity()
-    with pytest.raises(RuntimeError, match="needs Identity._gone"):
-        tracking.overriding(layer, "_gone", None)
-    with tracking.overriding(layer, "_maybe_build", None):
+    gone = tracking.patched(layer, "_gone", None)
+    with pytest.raises(RuntimeError, match="needs Identity._gone"), gone:
+        pass
+    with tracking.patched(layer, "_maybe_build", None):
         assert layer._maybe_build is None
     assert "_maybe_build" not in vars(layer)

@@ -10,7 +10,9 @@ from compressproj.importers.tf_keras.layers.functions import register
 from compressproj.importers.tf_keras.layers.tensors import Mask, Nest, Sizes, Symbolic, Tensor
 
 
-class _Adapter(keras.layers.Layer):
+class Adapter(keras.layers.Layer):
+    """Takes its inputs in their own dtypes, and hands no mask on."""
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"autocast": False})
 
@@ -25,7 +27,7 @@ class _Adapter(keras.layers.Layer):
 
 
 @register
-class DropMask(_Adapter):
+class DropMask(Adapter):
     """Ends the mask after a layer that hands it on in Keras 3, but did not in tf_keras."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -33,7 +35,7 @@ class DropMask(_Adapter):
 
 
 @register
-class MaskOf(_Adapter):
+class MaskOf(Adapter):
     """Gives the mask of its input as a tensor.
 
     When a recurrent layer of Keras 3 is called with a state, it obeys only a mask that is among the
@@ -48,7 +50,7 @@ class MaskOf(_Adapter):
 
 
 @register
-class SwapTime(_Adapter):
+class SwapTime(Adapter):
     """Swaps the first two axes, the mask's too, around a recurrent layer that was time-major."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -63,7 +65,7 @@ class SwapTime(_Adapter):
 
 
 @register
-class Pad(_Adapter):
+class Pad(Adapter):
     """Turns a ragged tensor into a dense one. With `masked`, a mask marks the padding."""
 
     def __init__(self, masked: bool = True, **kwargs: Any) -> None:
@@ -76,12 +78,9 @@ class Pad(_Adapter):
             symbolic.with_mask(dense, tf.sequence_mask(inputs.row_lengths(), tf.shape(dense)[1]))
         return dense
 
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"masked": self.masked}
-
 
 @register
-class Unpad(_Adapter):
+class Unpad(Adapter):
     """Takes `[dense, ragged]`, and cuts the rows of `dense` to the lengths of those of `ragged`.
 
     With `backwards`, the padding is at the start of each row of `dense`.
@@ -102,12 +101,9 @@ class Unpad(_Adapter):
     def compute_output_spec(self, inputs: list[Symbolic]) -> Symbolic:
         return keras.KerasTensor(inputs[0].shape, inputs[0].dtype, ragged=True)
 
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"backwards": self.backwards}
-
 
 @register
-class AddLoss(_Adapter):
+class AddLoss(Adapter):
     """Takes `[output, *losses]`, adds the losses to the model's, and returns `output`.
 
     The losses must pass through a layer on the way to an output, since a graph of Keras 3 runs

@@ -100,7 +100,7 @@ class _Attention(attention.ScoreMasking):
 
 
 @register
-class MultiHeadAttention(attention.MultiHeadScoreMasking):
+class MultiHeadAttention(attention.ScoreMasking, keras.layers.MultiHeadAttention):
     """Lets a query for which every key is masked attend to all keys alike.
 
     The layer also leaves the masks on its inputs, for the other layers that read those inputs.

@@ -1,13 +1,14 @@
 """The layers that run a tf op or a Python function between a model's other layers."""
 
 import contextlib
+import types
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
-from compressproj.importers.tf_keras.layers import literals, symbols
+from compressproj.importers.tf_keras.layers import adapters, literals, symbols
 from compressproj.importers.tf_keras.layers.functions import register
 from compressproj.importers.tf_keras.layers.tensors import (
     Concrete,
@@ -19,7 +20,8 @@ from compressproj.importers.tf_keras.layers.tensors import (
 )
 
 Spec = dict[str, Any]  # A spec holds the arguments of a `KerasTensor`, as a config stores them.
-_Held = TypeVar("_Held")
+# Keras does not look into a namespace, and so leaves the lists and dicts of a config as they are.
+_Untracked = types.SimpleNamespace
 
 
 def spec_of(spec: tf.TypeSpec) -> Spec:
@@ -35,7 +37,7 @@ def spec_of(spec: tf.TypeSpec) -> Spec:
 
 
 @register
-class TFOp(keras.layers.Layer):
+class TFOp(adapters.Adapter):
     """Calls the function `symbol` of TensorFlow, and hands no mask on.
 
     `arguments` are the positional and the named ones as `literals.encoded` gives them, with
@@ -46,26 +48,19 @@ class TFOp(keras.layers.Layer):
     def __init__(
         self, symbol: str, arguments: dict[str, Any], specs: list[Spec], **kwargs: Any
     ) -> None:
-        super().__init__(**kwargs | {"autocast": False})
+        super().__init__(**kwargs)
         symbols.function_of(symbol)
-        config: dict[str, Any] = {"arguments": arguments, "specs": specs}
-        self.symbol, self._config = symbol, _Untracked(config)
-
-    def build(self, inputs_shape: Nest[Sizes]) -> None:
-        """Builds nothing. Without this method Keras would run the layer on floats to build it."""
+        self.symbol, self._config = symbol, _Untracked(arguments=arguments, specs=specs)
 
     def call(self, inputs: Nest[Concrete]) -> Nest[Concrete]:
-        positional, named = literals.decoded(self._config.value["arguments"], _flat(inputs))
+        positional, named = literals.decoded(self._config.arguments, tf.nest.flatten(inputs))
         return _one_or_list(symbols.function_of(self.symbol)(*positional, **named))
 
-    def compute_mask(self, inputs: Nest[Tensor], mask: Nest[Mask] = None) -> None:
-        return None
-
     def compute_output_spec(self, inputs: Nest[Symbolic]) -> Nest[Symbolic]:
-        return _outputs(self, self._config.value["specs"], inputs)
+        return _outputs(self, self._config.specs, inputs)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"symbol": self.symbol} | self._config.value
+        return super().get_config() | {"symbol": self.symbol} | vars(self._config)
 
 
 @register
@@ -82,7 +77,7 @@ class Lambda(keras.layers.Lambda):
         **kwargs: Any,
     ) -> None:
         super().__init__(function, **kwargs)
-        self._specs, self.supports_masking = _Untracked(specs), True
+        self._config, self.supports_masking = _Untracked(specs=specs), True
 
     def build(self, inputs_shape: Nest[Sizes]) -> None:
         """Builds nothing. Without this method Keras would run the layer on floats to build it."""
@@ -90,37 +85,26 @@ class Lambda(keras.layers.Lambda):
     def call(
         self, inputs: Nest[Concrete], mask: Nest[Mask] = None, training: bool | None = None
     ) -> Nest[Concrete]:
-        if all(each is None for each in _flat(mask)):
-            mask = None  # For several inputs, Keras 3 gives a list of None.
-        outputs = super().call(inputs, mask, training)
-        return outputs if self._specs.value is None else _one_or_list(outputs)
+        outputs = super().call(inputs, _any_mask(mask), training)
+        return outputs if self._config.specs is None else _one_or_list(outputs)
 
     def compute_mask(self, inputs: Nest[Tensor], mask: Nest[Mask] = None) -> Nest[Mask]:
-        if any(map(keras.backend.is_keras_tensor, _flat(inputs))):
+        if any(map(keras.backend.is_keras_tensor, tf.nest.flatten(inputs))):
             return None  # The function may use tf ops, which take no symbolic tensors of Keras 3.
-        return super().compute_mask(
-            inputs, mask if any(m is not None for m in _flat(mask)) else None
-        )
+        return super().compute_mask(inputs, _any_mask(mask))
 
     def compute_output_spec(self, inputs: Nest[Symbolic], **named: Any) -> Nest[Symbolic]:
-        if self._specs.value is None:
+        if self._config.specs is None:
             return keras.Operation.compute_output_spec(self, inputs, **named)
-        return _outputs(self, self._specs.value, inputs, **named)
+        return _outputs(self, self._config.specs, inputs, **named)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"specs": self._specs.value}
+        return super().get_config() | {"specs": self._config.specs}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], *more: Any, **named: Any) -> Self:
         mask = keras.saving.deserialize_keras_object(config.get("mask"))
         return super().from_config(config | {"mask": mask}, *more, **named)
-
-
-class _Untracked(Generic[_Held]):
-    """Keeps Keras from turning the lists and dicts of a config into its own containers."""
-
-    def __init__(self, value: _Held) -> None:
-        self.value = value
 
 
 def _outputs(
@@ -132,7 +116,7 @@ def _outputs(
     """
     shapes = [spec["shape"] for spec in specs]
     with contextlib.suppress(Exception):  # Keras cannot trace ragged tensors or unknown ranks.
-        traced = _flat(keras.Operation.compute_output_spec(layer, inputs, **named))
+        traced = tf.nest.flatten(keras.Operation.compute_output_spec(layer, inputs, **named))
         shapes = [
             [known if size is None else size for size, known in zip(x.shape, shape, strict=True)]
             for x, shape in zip(traced, shapes, strict=True)
@@ -141,10 +125,11 @@ def _outputs(
     return _one_or_list([keras.KerasTensor(**spec | {"shape": shape}) for spec, shape in pairs])
 
 
-def _flat(nest: Nest[Tensor | None]) -> list[Tensor]:
-    return tf.nest.flatten(nest)
+def _any_mask(mask: Nest[Mask]) -> Nest[Mask]:
+    """For several inputs without masks, Keras 3 gives a list of None, where tf_keras gave None."""
+    return None if all(each is None for each in tf.nest.flatten(mask)) else mask
 
 
 def _one_or_list(nest: Nest[Tensor]) -> Tensor | list[Tensor]:
-    leaves = _flat(nest)
+    leaves = tf.nest.flatten(nest)
     return leaves[0] if len(leaves) == 1 else leaves
