@@ -9,7 +9,7 @@ from keras.layers import Layer
 from compressproj.converting import plans
 from compressproj.converting.calibration.survey import Survey, calibrate
 from compressproj.converting.calibration.twin import Twin
-from compressproj.converting.conversion import Conversion
+from compressproj.converting.conversion import Conversion, FitWarning
 from compressproj.core.nests import Nest
 from compressproj.core.theta import Arrays
 from compressproj.layers import counterparts
@@ -79,7 +79,8 @@ def compress(
     elif blind := [name for name, chosen in conversion.lossy.items() if _needs_sample(chosen)]:
         conversion.notes.append(f"- {', '.join(blind)}: the score needs a sample; give one.")
     if notes := [*conversion.notes, *conversion.bad_fits()]:
-        warnings.warn("\n".join(["compress:", *notes]), stacklevel=2)
+        category = FitWarning if conversion.is_complete else UserWarning
+        warnings.warn("\n".join(["compress:", *notes]), category, stacklevel=2)
     return small
 
 

@@ -29,12 +29,17 @@ _STOCK = tuple(
 _QUANTIZED = "it is quantized; compress the float model, and export that with quantize='int8'."
 
 
+class FitWarning(UserWarning):
+    """Every chosen matrix was converted, but some need training before they serve well."""
+
+
 class Conversion:
     """Gathers the `replacements` for a copy of a model, and `notes` on what stays as it is."""
 
     def __init__(self, model: Layer) -> None:
         self.replacements: dict[int, Layer | keras.Variable] = {}
         self.notes: list[str] = []
+        self.is_complete = True  # whether every chosen matrix was converted
         self.lossy: dict[str, Structure] = {}  # by "layer/matrix"
         self.errors: dict[str, float] = {}  # those matrices' relative errors, if they were trained
         self._layers = list(tree.walk(model))
@@ -173,6 +178,7 @@ class Conversion:
         return dict(fitted.theta)
 
     def _stays(self, name: str, reason: str) -> None:
+        self.is_complete = False
         self.notes.append(f"- {name} stays as it is: {reason}")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import compressproj as cp
 from compressproj.compat import tracing, tracking
 from compressproj.converting import plans
+from compressproj.converting.conversion import FitWarning
 from compressproj.layers import counterparts, initial
 from compressproj.models import copying, tree
 from compressproj.structures.base import checked_variables
@@ -31,9 +32,7 @@ def build(task: Task, arm: Arm, seed: int, trained: keras.Model | None = None) -
     if trained is None and task.REDRAW:
         return _redrawn(model, plan, seed)
     with warnings.catch_warnings():
-        # A poor fit does not matter, since the model trains on. The warnings of `compress` all have
-        # one category, so only their text tells them apart.
-        warnings.filterwarnings("ignore", "(?s)compress:(?!.*stays as it is)")
+        warnings.simplefilter("ignore", FitWarning)  # The model trains on.
         return cp.compress(model, plan) if plan else model
 
 
