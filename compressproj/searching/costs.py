@@ -98,9 +98,8 @@ class Costs:
         form, (inputs, outputs) = layout.form(name), matrix.sizes(layout)
         table = matrix.table if _is_folded(matrix, layout) else None
         if self._workload.profile:
-            return self._seconds(self._workload.profile, matrix, layout) * (
-                _TRAINING if table else 1
-            )
+            seconds = self._seconds(self._workload.profile, matrix, layout)
+            return _TRAINING * seconds if table else seconds
         own = _file_bytes(form, *((outputs, inputs) if matrix.is_table else (inputs, outputs)))
         if table:
             gone = self.of(table.name, layout)
@@ -120,21 +119,17 @@ class Costs:
         return _is_folded(self._matrices[name], layout)
 
     def _seconds(self, profile: Profile, matrix: _Matrix, layout: Layout) -> float:
-        (inputs, outputs), batch = matrix.sizes(layout), self._workload.batch
         if matrix.is_table:
             return 0.0
+        (inputs, outputs), gates = matrix.sizes(layout), matrix.shape.groups
         if matrix.name.endswith("/recurrent_kernel"):
-            calls, after = (
-                matrix.rows,
-                profile.cell(matrix.shape.groups, outputs // matrix.shape.groups),
-            )
+            calls, after = matrix.rows, profile.cell(gates, outputs // gates)
         else:
             calls = matrix.rows if self._workload.streams else 1
-            after = profile.activation(outputs) if matrix.shape.groups == 1 else 0
-        product = profile.product(
-            layout.form(matrix.name), inputs, outputs, batch * matrix.rows / calls
-        )
-        return calls * product + after * batch * matrix.rows
+            after = profile.activation(outputs) if gates == 1 else 0
+        rows = self._workload.batch * matrix.rows
+        product = profile.product(layout.form(matrix.name), inputs, outputs, rows / calls)
+        return calls * product + after * rows
 
 
 def _is_folded(matrix: _Matrix, layout: Layout) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.core import deadline
+from compressproj.core import deadline, nests
 from compressproj.core.nests import Nest
 from compressproj.models import batches, samples, signatures
 
@@ -37,9 +37,10 @@ class Data:
         if batches.is_dataset(data):
             self._begin = functools.partial(self._repeated, data)
         else:
-            arrays = _as_arrays(Batch(*batches.unpacked(model, data)))
+            parts = batches.unpacked(model, data)
+            arrays = keras.tree.map_structure(lambda x: x if x is None else np.asarray(x), parts)
             self._begin = functools.partial(self._shuffled, arrays)
-            self._count = batches.count(tuple(arrays))
+            self._count = batches.count(arrays)
         self._stream = self._begin()
         first = next(self._stream)
         examples = min(batches.POSITIONS // batches.positions(first.inputs), _MOST_SAMPLED)
@@ -85,18 +86,18 @@ class Data:
         first = keras.tree.flatten(signatures.declared_specs(self._model))[0]
         return None if first is None else first.shape[0]
 
-    def _shuffled(self, arrays: Batch) -> Iterator[Batch]:
-        if not (count := batches.count(tuple(arrays))):
-            shapes = keras.tree.map_structure(lambda x: x if x is None else x.shape, tuple(arrays))
+    def _shuffled(self, arrays: tuple[Nest, Nest, Nest]) -> Iterator[Batch]:
+        if not (count := batches.count(arrays)):
+            shapes = keras.tree.map_structure(lambda x: x if x is None else x.shape, arrays)
             raise ValueError(
                 f"The data's arrays must have the same count of examples, above 0, got {shapes}."
             )
-        size = _TRAINED_POSITIONS // batches.positions(arrays.inputs)
+        size = _TRAINED_POSITIONS // batches.positions(arrays[0])
         size = self._fixed_size() or min(max(size, _FEWEST_EXAMPLES), _MOST_EXAMPLES, count)
         while True:
             order = np.resize(self._rng.permutation(count), max(count, size))
             for first in range(0, len(order) - size + 1, size):
-                yield self._as_tensors(batches.rows(tuple(arrays), order[first : first + size]))
+                yield self._as_tensors(batches.rows(arrays, order[first : first + size]))
 
     def _repeated(self, dataset: Nest) -> Iterator[Batch]:
         """The dataset's batches without end. A generator cannot start again, so it is replayed."""
@@ -107,7 +108,9 @@ class Data:
                 batch = self._as_tensors(batches.unpacked(self._model, element))
                 if isinstance(dataset, Iterator) and size < _REPLAYED_BYTES:
                     kept.append(batch)
-                    size += sum(4 * x.shape.num_elements() for x in _tensors(batch))
+                    size += sum(
+                        4 * x.shape.num_elements() for x in nests.leaves(tuple(batch), tf.Tensor)
+                    )
                 yield batch
             if batch is None and not kept:
                 raise ValueError("The dataset is empty; give one with at least one batch.")
@@ -116,13 +119,3 @@ class Data:
     def _as_tensors(self, parts: tuple[Nest, Nest, Nest]) -> Batch:
         others = keras.tree.map_structure(samples.as_tensor, parts[1:])
         return Batch(batches.as_inputs(self._model, parts[0]), *others)
-
-
-def _tensors(batch: Batch) -> list[tf.Tensor]:
-    return [x for x in keras.tree.flatten(tuple(batch)) if x is not None]
-
-
-def _as_arrays(given: Batch) -> Batch:
-    return Batch(
-        *keras.tree.map_structure(lambda x: x if x is None else np.asarray(x), tuple(given))
-    )

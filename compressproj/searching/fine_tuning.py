@@ -17,13 +17,12 @@ from compressproj.core import deadline
 from compressproj.core.theta import Arrays
 from compressproj.models import isolation
 from compressproj.searching.data import Batch, Data
-from compressproj.searching.soap import Soap
 from compressproj.structures import Clustered, Dense, Structure
 from compressproj.structures.matrices import Held
 from compressproj.training.teacher import Teacher
 
 _WARM_UP_STEPS = 20
-_RATES = (0.001, 0.003, 0.01, 0.03)
+_RATES = (0.0003, 0.001, 0.003, 0.01)
 _RECENCY = 5  # The mean of the weights is over about the last fifth of the steps.
 
 
@@ -36,7 +35,7 @@ class Tuner:
     """
 
     def __init__(self, model: Layer, data: Data, compiled: Layer, teacher: Teacher | None) -> None:
-        self._data, self._teacher, self._steps = data, teacher, 0
+        self._data, self._teacher = data, teacher
         self._model = compressing.transformed(model, _unclustered)
         self._codebooks = {}  # by the `id` of the dense variable
         for name, (layer, matrix) in places(model).items():
@@ -47,7 +46,8 @@ class Tuner:
             tracking.compile_like(self._model, compiled, metrics=False)
         self._variables = self._model.trainable_variables
         self._means = [tf.Variable(variable.numpy()) for variable in self._variables]
-        self._optimizer = Soap(self._variables)
+        self._optimizer = keras.optimizers.Adam(beta_2=0.99)
+        self._optimizer.build(self._variables)
         self._step = tf.function(self._one_step, reduce_retracing=True, autograph=False)
         self._train_once(0.0)  # The tracing is not to count as training.
 
@@ -86,32 +86,26 @@ class Tuner:
 
     def snapshot(self) -> Callable[[], None]:
         """A function that takes the training back to where it is now."""
-        values = isolation.Snapshot([*self._model.variables, *self._means, *self._optimizer.state])
-        steps = self._steps
-
-        def restore() -> None:
-            self._steps = steps
-            values.restore()
-
-        return restore
+        state = [*self._model.variables, *self._means, *self._optimizer.variables]
+        return isolation.Snapshot(state).restore
 
     def _train_once(self, rate: float) -> None:
         deadline.check()
         if self._variables:
-            self._steps += 1
-            rate *= min(self._steps / _WARM_UP_STEPS, 1)
-            share = min(_RECENCY / self._steps, 1)
-            self._step(tuple(next(self._data)), tf.constant([rate, share], tf.float32))
-            self._optimizer.turn_if_due()
+            self._step(tuple(next(self._data)), tf.constant(rate, tf.float32))
 
-    def _one_step(self, batch: Batch, rates: tf.Tensor) -> None:
+    def _one_step(self, batch: Batch, rate: tf.Tensor) -> None:
         with self._rounded():
             with tf.GradientTape() as tape:
                 loss = self._loss(batch, True)
             gradients = tape.gradient(loss, self._variables, unconnected_gradients="zero")
-        self._optimizer.apply(gradients, rates[0])
+        deadline.check()  # Tracing takes long for a model of many layers.
+        step = tf.cast(self._optimizer.iterations, tf.float32) + 1
+        self._optimizer.learning_rate.assign(rate * tf.minimum(step / _WARM_UP_STEPS, 1))
+        self._optimizer.apply(_clipped(gradients), self._variables)
+        share = tf.minimum(_RECENCY / step, 1)
         for mean, variable in zip(self._means, self._variables, strict=True):
-            mean.assign_add((variable.value - mean) * tf.cast(rates[1], mean.dtype))
+            mean.assign_add((variable.value - mean) * tf.cast(share, mean.dtype))
 
     def _loss(self, batch: Batch, training: bool) -> tf.Tensor:
         deadline.check()
@@ -142,6 +136,13 @@ def _unclustered(held: Held) -> tuple[Structure, Arrays]:
     if isinstance(held.structure, Clustered):
         return Dense(), {"w": held.dense()}
     return held.structure, arrays(held.theta)
+
+
+def _clipped(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+    """The gradients with a norm of at most 1, or zeros for a batch that makes any not finite."""
+    in_floats = [tf.cast(tf.convert_to_tensor(gradient), tf.float32) for gradient in gradients]
+    clipped, norm = tf.clip_by_global_norm(in_floats, 1.0)
+    return [tf.where(tf.math.is_finite(norm), gradient, 0.0) for gradient in clipped]
 
 
 def _codes(w: keras.Variable, entries: np.ndarray) -> tf.Tensor:

@@ -51,6 +51,7 @@ class Folder:
         versions = {key: own for key in _VERSIONS if (own := getattr(state, key))}
         record = {key: getattr(state, key) for key in (*_NUMBERS, "step", "banned", "metric")} | {
             "format": FORMAT,
+            "optimizer": "adam",
             "settings": self._settings | {"higher_is_better": state.higher_is_better},
             "layers": self._paths,
             "layouts": {key: vars(own.layout) for key, own in versions.items()},
@@ -138,6 +139,8 @@ def _state(record: Row, stored: Row, evaluator: Evaluator, renamed: Callable[[st
         banned=[move(*pair) for pair in record["banned"]],
         higher_is_better=record["settings"]["higher_is_better"],
     )
+    if "optimizer" not in record:  # An older file's learning rate is of another optimizer.
+        state.rate = None
     model = compressing.freeze(state.best.model, check=False) if state.best else evaluator.given
     if "winner" in record:
         quality, lost, is_int8 = record["winner"]

@@ -51,7 +51,6 @@ class Profile:
         return self._units.get(gates, self._units[4]) * units
 
     def _read(self, data: Mapping[str, Any]) -> None:
-        self.machine = str(data["machine"])
         self._weights, self._many = _positive(data["weights"]), float(_positive(data["rows"])[1])
         self._units = {n: float(_positive(data["unit_seconds"][str(n)])) for n in (1, 3, 4)}
         self._function = float(_positive(data["function_seconds"])) / _PROBED_NUMBERS

@@ -129,6 +129,5 @@ class Result:
         role = "dense" if self._is_given else shipped.role_of(self.model, given)
         comparison.add(f"shrunk, {self._precision}", role, self._file)
         comparison.add_narrow()
-        return comparison.measured(
-            functools.partial(measuring.quality, self._evaluator.score.function)
-        )
+        evaluate = self._evaluator.score.function
+        return comparison.measured(functools.partial(measuring.quality, evaluate))

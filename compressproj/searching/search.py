@@ -32,8 +32,8 @@ _LARGE_STEP = 0.08  # a share of the cost
 _DOUBT = 1.6  # After a failed step, the errors of its worst kind of move count this much more.
 _HOPELESS = 1.5  # A step that starts this many times worse than a failed one is not trained.
 _SLOWER = 1.03  # A step whose file measures this much more costly was predicted wrongly.
-_LEAST_RATE = 3e-4
-_CHECKS = 60  # The first round of training after a step lasts the whole time over this.
+_LEAST_RATE = 3e-5
+_CHECKS = 60  # The first round of training after a step lasts 1 / _CHECKS of the search's time.
 _TIMED = 0.002  # Timing a slow file takes about this share of the time.
 _MOST_FAILURES = 10  # This many errors in a row end the search.
 
@@ -190,7 +190,7 @@ class Search:
     def _recover(self, version: Version, step: Step) -> int | None:
         """Returns how many rounds of training it took to be good enough, or None on giving up."""
         scored = self._check(version.model, step, str(step))
-        if self._base_file and (self._cost_ratio(scored.file, self._base_file) or 0) > _SLOWER:
+        if self._base_file and self._cost_ratio(scored.file, self._base_file) > _SLOWER:
             return None
         if self._accept(version, scored):
             return 0
@@ -223,7 +223,8 @@ class Search:
         if spare <= 0:
             raise OutOfTime
         if state.rate is None:
-            state.rate = tuner.race(seconds := min(seconds / 2, spare))
+            seconds = min(seconds / 2, spare)
+            state.rate = tuner.race(seconds)
             return seconds
         seconds = min(seconds, spare)
         tuner.train(seconds, state.rate)
@@ -263,23 +264,22 @@ class Search:
         state = self.state
         if scored.lost > MARGIN * self.max_loss:
             return False
-        if state.winner is None or (self._cost_ratio(scored.file, state.winner.file) or 0) < 1:
+        if state.winner is None or self._cost_ratio(scored.file, state.winner.file) < 1:
             state.winner, state.best = scored, version
         state.base, self._base_file, self._failed_from = version, scored.file, math.inf
         self._avoided.clear()
         return True
 
-    def _cost_ratio(self, new: RuntimeFile, old: RuntimeFile) -> float | None:
-        """The ratio of two files' measured sizes or times. None if those are another machine's."""
+    def _cost_ratio(self, new: RuntimeFile, old: RuntimeFile) -> float:
+        """The ratio of two files' measured sizes or times."""
         if self.workload.profile is None:
             return len(new.content) / len(old.content)
         if not self.is_local:
-            return None
+            return 0.0  # For another machine there is only the prediction, which each step lowers.
         example = self.data.examples(self.workload.batch)
         call = self.state.history[-1]["shipped_ms"] / 1000
         rounds = int(np.clip(self.clock.seconds * _TIMED / call, 3, 60))
         with self.clock.timing("compare"):
-            times = timing.interleaved(
-                {0: new.timed(example), 1: old.timed(example)}, rounds, 0.002
-            )
-        return times[0].low / times[1].low
+            calls = {"new": new.timed(example), "old": old.timed(example)}
+            times = timing.interleaved(calls, rounds, 0.002)
+        return times["new"].low / times["old"].low

@@ -30,7 +30,7 @@ from compressproj.searching.machine_profile import Profile
 from compressproj.searching.moves import Version
 from compressproj.searching.result import Result
 from compressproj.searching.search import Search, State
-from compressproj.training import distances
+from compressproj.training import heads
 from compressproj.training.teacher import Teacher
 
 _UNCOMPILED = (
@@ -114,9 +114,9 @@ def shrink(
     _check_arguments(model, evaluate, test, max_loss, minutes, higher_is_better)
     stated = None if higher_is_better is None else bool(higher_is_better)
     clock = Clock(60 * minutes)
-    workload = Workload(
-        _profile(one_of("goal", goal, ["speed", "size"]), profile), _batch(batch), False
-    )
+    if whole_number("batch", batch) > 65_536:
+        raise ValueError(f"batch is what one call takes, and at most 65,536, got {batch:,}.")
+    workload = Workload(_profile(goal, profile), int(batch), streams=False)
     batches = Data(model, data, whole_number("seed", seed, minimum=0))
     has_loss = _has_loss(model)
     if batches.has_targets and not has_loss:
@@ -129,11 +129,10 @@ def shrink(
         warnings.filterwarnings("ignore", "Layer .* with a mask")  # Each copy would repeat it.
         fast = compressing.with_stand_ins(model, keras.layers.RNN, check=False)
         dense = shipped.made_dense(fast)
-        evaluator = Evaluator(
-            model, dense, batches.for_exports(), Scorer(evaluate, "evaluate", model)
-        )
+        score = Scorer(evaluate, "evaluate", model)
+        evaluator = Evaluator(model, dense, batches.for_exports(), score)
         state = kept and kept.read(evaluator)
-        kinds = distances.kinds(model, isolation.run(fast, batches.fixed[0].inputs))
+        kinds = heads.kinds(model, isolation.run(fast, batches.fixed[0].inputs))
         search = Search(
             state=state or State(Version(dense, Layout())),
             evaluator=evaluator,
@@ -156,11 +155,7 @@ def shrink(
 
 
 def _run(search: Search, test: Scorer | None, higher_is_better: bool | None) -> Result:
-    state, evaluator, baseline = (
-        search.state,
-        search.evaluator,
-        Baseline(search, test, higher_is_better),
-    )
+    state, baseline = search.state, Baseline(search, test, higher_is_better)
     try:
         baseline.run()
         reason = search.run()
@@ -177,7 +172,7 @@ def _run(search: Search, test: Scorer | None, higher_is_better: bool | None) -> 
         reason = f"The model is as given, since {found} was found within max_loss. {reason}"
     scored = state.winner or baseline.in_floats
     if scored is None:  # Ctrl-C came before a score, so the export's own check must do.
-        file = RuntimeFile.of(evaluator.given, sample=evaluator.sample)
+        file = RuntimeFile.of(search.evaluator.given, sample=search.evaluator.sample)
         scored = ScoredFile(file, state.metric["valid"], 0.0)
     return Result(search, scored, reason, test)
 
@@ -201,10 +196,8 @@ def _check_arguments(
     functions = {"evaluate": evaluate} | ({} if test is None else {"test": test})
     for name, function in functions.items():
         if not callable(function):
-            raise ValueError(
-                f"{name} must be a function from a model to a number, got a "
-                f"{type(function).__name__}."
-            )
+            kind = type(function).__name__
+            raise ValueError(f"{name} must be a function from a model to a number, got a {kind}.")
     if not _is_number(max_loss) or max_loss < 0:
         raise ValueError(f"max_loss must be a number from 0 up, got {max_loss!r}.")
     if not _is_number(minutes) or minutes <= 0:
@@ -223,20 +216,14 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _batch(batch: int) -> int:
-    if whole_number("batch", batch) > 65_536:
-        raise ValueError(f"batch is what one call takes, and at most 65,536, got {batch:,}.")
-    return int(batch)
-
-
 def _profile(goal: str, given: Mapping[str, Any] | str | os.PathLike[str] | None) -> Profile | None:
     import compressproj_runtime
 
-    if goal == "size" and given is not None:
+    if one_of("goal", goal, ["speed", "size"]) == "speed":
+        return Profile(compressproj_runtime.profile() if given is None else given)
+    if given is not None:
         raise ValueError("A profile has no bearing on goal='size'; leave it out.")
-    if goal == "size":
-        return None
-    return Profile(compressproj_runtime.profile() if given is None else given)
+    return None
 
 
 def _has_loss(model: Layer) -> bool:

@@ -15,7 +15,6 @@ from compressproj.core.nests import Nest
 # The last axis holds rival classes, or under "binary" a yes or no of its own in each place.
 Kind = Literal["logits", "probabilities", "binary logits", "binary probabilities", "values"]
 
-_CATEGORICAL = (keras.losses.CategoricalCrossentropy, keras.losses.SparseCategoricalCrossentropy)
 _ROUNDING = 0.02  # of a probability in 16 bits
 
 
@@ -37,31 +36,6 @@ def for_each(model: Layer, outputs: Nest, given: Nest) -> list[Nest]:
     if len(each) != len(flat):
         each = [each[0] if each else None] * len(flat)
     return [own for own, y in zip(each, flat, strict=True) if _is_float(y)]
-
-
-def compiled_losses(model: Layer, outputs: Nest) -> list[Nest]:
-    """The loss that the model was compiled with for each of the `floats`, or None."""
-    return for_each(model, outputs, model.loss if isinstance(model, keras.Model) else None)
-
-
-def kinds(model: Layer, outputs: Nest) -> list[Kind]:
-    """The kind of each of the `floats`, by its values. Only a compiled loss can tell raw logits."""
-    losses = compiled_losses(model, outputs)
-
-    def kind(y: np.ndarray, loss: object) -> Kind:
-        if are_shares(y):
-            return "probabilities"
-        declared = isinstance(loss, _CATEGORICAL) and loss.get_config().get("from_logits")
-        return "logits" if declared or ((y <= 0).all() and are_shares(np.exp(y))) else "values"
-
-    pairs = zip(floats(outputs), losses, strict=True)
-    return [kind(np.asarray(y, np.float32), loss) for y, loss in pairs]
-
-
-def are_shares(y: np.ndarray, axis: int = -1) -> bool:
-    """Whether `y` holds the probabilities of classes along that axis."""
-    has_classes = y.ndim > 1 and y.shape[axis] > 1 and bool((y >= 0).all())
-    return has_classes and np.allclose(y.sum(axis), 1, atol=1e-2)
 
 
 def distance(

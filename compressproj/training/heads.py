@@ -1,6 +1,5 @@
 """What a model's outputs stand for, and so how a student's are compared with its teacher's."""
 
-import inspect
 import itertools
 from typing import Literal, NamedTuple
 
@@ -37,11 +36,13 @@ def of(model: Layer, inputs: Nest) -> list[Head]:
     The model is run with extreme weights too. The range that an output keeps then shows its
     activation, however the model's code spells that.
     """
-    outputs = isolation.run(model, inputs)
-    runs = [outputs, *(isolation.run(model, inputs, values) for values in _extremes(model))]
-    each = zip(*map(distances.floats, runs), strict=True)
-    losses = distances.compiled_losses(model, outputs)
-    return [_head(ys, loss) for ys, loss in zip(each, losses, strict=True)]
+    return _heads(model, [isolation.run(model, inputs, each) for each in [(), *_extremes(model)]])
+
+
+def kinds(model: Layer, outputs: Nest) -> list[Kind]:
+    """How to compare some `outputs` of a model with those of a copy: as classes, or as values."""
+    found = [head.kind for head in _heads(model, [outputs])]
+    return [kind if kind == "probabilities" or kind == "logits" else "values" for kind in found]
 
 
 def paired(student: Head, teacher: Head) -> tuple[Kind, Kind]:
@@ -87,18 +88,25 @@ def _extremes(model: Layer) -> list[isolation.Assignments]:
     ]
 
 
+def _heads(model: Layer, runs: list[Nest]) -> list[Head]:
+    loss = model.loss if isinstance(model, keras.Model) else None
+    each = zip(*map(distances.floats, runs), strict=True)
+    return list(map(_head, each, distances.for_each(model, runs[0], loss)))
+
+
 def _head(runs: tuple[Nest, ...], loss: object) -> Head:
     arrays = [np.asarray(y, np.float32) for y in runs]
     y = np.concatenate([np.atleast_1d(arrays[0]), *(y for y in arrays[1:] if np.isfinite(y).all())])
-    width, low, high = y.shape[-1] if y.ndim > 1 else 1, y.min(), y.max()
-    name = _name_of(loss).lower()
-    if distances.are_shares(y):
+    width = y.shape[-1] if y.ndim > 1 else 1
+    low, high = y.min(initial=np.inf), y.max(initial=-np.inf)
+    name = (loss if isinstance(loss, str) else getattr(loss, "__name__", str(type(loss)))).lower()
+    if _are_shares(y):
         return Head("probabilities", width)
     if isinstance(loss, keras.Loss) and loss.get_config().get("from_logits"):
         return Head("binary logits" if "binary" in name else "logits", width)
-    if high <= 0 and distances.are_shares(np.exp(y)):
+    if high <= 0 and _are_shares(np.exp(y)):
         return Head("logits", width)
-    is_other_softmax = any(distances.are_shares(y, axis) for axis in range(1, y.ndim - 1))
+    is_other_softmax = any(_are_shares(y, axis) for axis in range(1, y.ndim - 1))
     if 0 <= low < high <= 1 and not is_other_softmax:
         return Head("binary probabilities", width)
     if any(part in name for part in _REGRESSIONS):
@@ -107,7 +115,7 @@ def _head(runs: tuple[Nest, ...], loss: object) -> Head:
     return Head("bounded" if is_bounded and low < high else "raw", width)
 
 
-def _name_of(loss: object) -> str:
-    if isinstance(loss, str):
-        return loss
-    return loss.__name__ if inspect.isroutine(loss) else str(type(loss))
+def _are_shares(y: np.ndarray, axis: int = -1) -> bool:
+    """Whether `y` holds the probabilities of classes along that axis."""
+    has_classes = y.ndim > 1 and y.shape[axis] > 1 and bool((y >= 0).all())
+    return has_classes and np.allclose(y.sum(axis), 1, atol=1e-2)

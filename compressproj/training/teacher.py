@@ -12,7 +12,7 @@ from keras.layers import Layer
 from compressproj.compat import symbolic
 from compressproj.core.nests import Nest
 from compressproj.models import equivalence, isolation, recording, tree
-from compressproj.training import distances
+from compressproj.training import distances, heads
 from compressproj.training.distances import Kind
 
 HIDDEN = 0.1  # the weight of the hidden states, against 1 for the outputs
@@ -51,7 +51,7 @@ class Teacher:
     ) -> "Teacher":
         """Finds the outputs' kinds by a run. With `logits`, plain values count as logits."""
         answer = equivalence.Answer.of(model) or equivalence.Answer.of(model, sample)
-        kinds = distances.kinds(model, answer.outputs) if answer else []
+        kinds = heads.kinds(model, answer.outputs) if answer else []
         return cls(model, ["logits" if logits and k == "values" else k for k in kinds], hidden)
 
     def restart_if(self, is_due: tf.Tensor) -> None:

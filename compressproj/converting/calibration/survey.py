@@ -16,7 +16,7 @@ from compressproj.core.nests import Nest
 from compressproj.core.theta import prefixed
 from compressproj.structures import Pruned
 from compressproj.structures.objective import Gram, Objective
-from compressproj.training import distances
+from compressproj.training import distances, heads
 
 _PROBES = 8
 _LEAST_IMPORTANCE = 0.02  # of the mean over a matrix's outputs
@@ -137,7 +137,7 @@ def _importance(
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)
                 outputs = twin.run(batch)
-                kinds = kinds or distances.kinds(twin.original, outputs)
+                kinds = kinds or heads.kinds(twin.original, outputs)
                 pairs = zip(kinds, distances.floats(outputs), strict=True)
                 total = sum((distances.probe(kind, y, rng) for kind, y in pairs), tf.zeros([]))
             deadline.check()

@@ -45,28 +45,28 @@ class Narrower:
         """A copy with those widths, in which the layers that change have dense matrices."""
         kept = self._kept(widths)
         replacements: dict[int, Layer | keras.KerasTensor] = {}
-        refits = {}
+        refits = {}  # by "layer/matrix"
         for dependent in self._touched(kept):
-            if dependent.makes:
-                refits[dependent.path] = _Refit(dependent, self._slices(dependent, kept), kept)
-                replacements[id(dependent.layer)] = refits[dependent.path].layer
-            else:
-                replacements[id(dependent.layer)] = resized_layers.sliced(
-                    dependent, kept_indices(dependent.reads, kept)
-                )
+            if not dependent.makes:
+                inputs = kept_indices(dependent.reads, kept)
+                replacements[id(dependent.layer)] = resized_layers.sliced(dependent, inputs)
+                continue
+            slices = self._slices(dependent, kept)
+            refit = _Refit(dependent, slices, kept)
+            replacements[id(dependent.layer)] = refit.layer
+            for matrix, (rows, _) in slices.items():
+                name = f"{dependent.path}/{matrix}"
+                if self._survey and name in self._survey.moments and name in self._readers:
+                    refit.fit(name, self._survey.moments[name].of_part(rows))
+                    refits[name] = refit
         replacements |= self._stacks(replacements)
         for dependent in [*self.units.dependents.values(), *self.units.stacks.values()]:
             if id(dependent.layer) in replacements and tree.is_stateful(dependent.layer):
                 self._carry_state(dependent.layer, replacements[id(dependent.layer)], kept)
-        paths = {name: name.rpartition("/")[0] for name in self._readers}
-        owners = {name: refits[path] for name, path in paths.items() if path in refits}
-        for name, refit in owners.items():
-            if self._survey and name in self._survey.moments:
-                rows = self._readers[name].rows_kept(kept)
-                refit.fit(name, self._survey.moments[name].of_part(rows))
         narrow = self._assembled(replacements, kept)
-        if self._survey and self._batches and (normalised := self._behind_normalisation(kept)):
-            self._fit_in_turn(self._survey, narrow, {name: owners[name] for name in normalised})
+        again = {name: refits[name] for name in self._behind_normalisation(kept) if name in refits}
+        if self._survey and self._batches and again:
+            self._fit_in_turn(self._survey, narrow, again)
         return narrow
 
     def slices(self, widths: Mapping[Group, int]) -> Iterator[tuple[str, Held, Slice]]:
@@ -93,11 +93,8 @@ class Narrower:
     def _touched(self, groups: Iterable[Group]) -> list[Dependent]:
         """The layers that change if those groups lose units."""
         roots = set(groups)
-        return [
-            dependent
-            for dependent in self.units.dependents.values()
-            if any(group.root in roots for group in dependent.groups)
-        ]
+        dependents = self.units.dependents.values()
+        return [each for each in dependents if any(group.root in roots for group in each.groups)]
 
     def _stacks(self, replacements: Mapping[int, Layer]) -> dict[int, Layer]:
         """A new layer for each stack in which a cell is replaced."""
@@ -166,15 +163,15 @@ class Narrower:
         mixing = [each for each in touched if resized_layers.mixes_units(each.layer)]
         roots = {group.root for each in mixing for group in each.reads}
         behind = [each for each in touched if any(group.root in roots for group in each.reads)]
-        return [f"{each.path}/kernel" for each in behind if f"{each.path}/kernel" in self._readers]
+        return [f"{each.path}/kernel" for each in behind if each.makes]
 
-    def _fit_in_turn(self, survey: Survey, narrow: Layer, owners: Mapping[str, "_Refit"]) -> None:
+    def _fit_in_turn(self, survey: Survey, narrow: Layer, refits: Mapping[str, "_Refit"]) -> None:
         """Fits those matrices again, to the inputs that the narrow layers before them give."""
         working = Twin(narrow)
-        for some in survey.twin.passes(name for name in survey.moments if name in owners):
+        for some in survey.twin.passes(name for name in survey.moments if name in refits):
             for name, moments in working.moments(self._batches, some, survey.twin).items():
-                owners[name].fit(name, moments)
-                resized_layers.set_weights(working.places[name].layer, owners[name].weights())
+                refits[name].fit(name, moments)
+                resized_layers.set_weights(working.places[name].layer, refits[name].weights())
 
 
 class _Refit:
@@ -182,17 +179,15 @@ class _Refit:
 
     def __init__(self, dependent: Dependent, slices: Mapping[str, Slice], kept: Kept) -> None:
         assert dependent.makes
-        held, units = tree.matrices(dependent.layer), kept_indices((dependent.makes,), kept)
+        inputs, units = kept_indices(dependent.reads, kept), kept_indices((dependent.makes,), kept)
+        held = tree.matrices(dependent.layer)
         _, columns = next(iter(slices.values()))
         self._whole = {name: matrix.dense()[:, columns] for name, matrix in held.items()}
         self._matrices = {name: self._whole[name][rows] for name, (rows, _) in slices.items()}
-        self._bias = next(
-            (np.asarray(v)[..., columns] for v in tree.vectors(dependent.layer)), None
-        )
+        biases = tree.vectors(dependent.layer)
+        self._bias = np.asarray(biases[0])[..., columns] if biases else None
         self._shifts: dict[str, np.ndarray] = {}
-        self.layer = resized_layers.blank(
-            dependent, len(kept_indices(dependent.reads, kept)), len(units)
-        )
+        self.layer = resized_layers.blank(dependent, len(inputs), len(units))
         resized_layers.set_weights(self.layer, self.weights())
 
     def fit(self, name: str, moments: Moments) -> None:
