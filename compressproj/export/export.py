@@ -12,7 +12,7 @@ from keras.layers import Layer
 from compressproj.converting import compressing, rounding
 from compressproj.core.nests import Nest
 from compressproj.core.values import one_of, whole_number
-from compressproj.export.formats import Format, Request
+from compressproj.export.formats import Format
 from compressproj.layers import StructuredLayer
 from compressproj.models import equivalence, signatures, tree
 from compressproj.models.batches import Batches
@@ -86,23 +86,24 @@ def export(
         True
     """
     tree.check_model(model)
-    kind: type[Format] = pkgutil.resolve_name(_FORMATS[_chosen(format, Path(path))])
+    format = _chosen(format, Path(path))
+    kind: type[Format] = pkgutil.resolve_name(_FORMATS[format])
     if quantize is not None:
         one_of("quantize", quantize, ["int8"])
-    if quantize and not kind.QUANTIZES:
+    if quantize and format not in ("tflite", "runtime"):
         raise ValueError("quantize='int8' needs format='tflite' or 'runtime'.")
     if tolerance is not None:
         _check_tolerance(tolerance, bool(quantize))
     if steps is not None:
         whole_number("steps", steps)
-    if steps and not (streaming and kind.UNROLLS):
+    if steps and not (streaming and format in ("tflite", "saved_model")):
         raise ValueError(
             f"steps={steps} needs streaming=True, and format='tflite' or 'saved_model'. The other "
             "formats are as fast with chunks of any length."
         )
     if not kind.may_replace(Path(path)):
         raise ValueError(
-            f"{Path(path)} holds something other than a {kind.NAME} export; choose another path."
+            f"{Path(path)} holds something other than a {format} export; choose another path."
         )
     batches = None if sample is None else Batches(model, sample)
     first = batches and batches.first()
@@ -117,7 +118,8 @@ def export(
     frozen = _frozen(ours, kind)
     if check:
         equivalence.check_copy(model, frozen, first, "export")
-    request = Request(
+    kind(
+        name=format,
         model=ours,
         frozen=frozen,
         specs=specs,
@@ -128,8 +130,7 @@ def export(
         tolerance=_TOLERANCE if tolerance is None else tolerance,
         rounded=rounded,
         check=check,
-    )
-    kind(request).write(Path(path))
+    ).write(Path(path))
 
 
 def _chosen(format: str | None, path: Path) -> str:

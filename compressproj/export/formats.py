@@ -23,16 +23,16 @@ from compressproj.structures.matrices import Held
 RULE_MODULES: list[str] = []
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
-    """One call of `export`. `frozen` is a private copy of `model`, which the format may change.
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Format(abc.ABC):
+    """One call of `export`. Each format is a subclass."""
 
-    `specs` are those that the model declares, or else those of the `sample`.
-    """
+    REMEDY: ClassVar[str] = "Replace that layer"  # It ends the error for a layer that is refused.
 
+    name: str  # The format's, as a user gives it.
     model: Layer
-    frozen: Layer
-    specs: Nest
+    frozen: Layer  # A private copy of `model`, which the format may change.
+    specs: Nest  # Those that the model declares, or else those of the `sample`.
     sample: Batches | None
     streaming: bool
     steps: int | None
@@ -41,29 +41,9 @@ class Request:
     rounded: dict[str, bool]  # For each layer that rounds its weights: are its inputs rounded?
     check: bool
 
-    def answers(self, specs: Nest) -> list[equivalence.Answer]:
-        """What the export must give for inputs of `specs` at some lengths, unless the check is off.
-
-        An export begins from zeros, whatever a stateful layer is carrying.
-        """
-        if not self.check:
-            return []
-        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in isolation.carried(self.model)]
-        return equivalence.Answer.at_several_lengths(
-            self.model, self.sample, specs, zeros, self.specs
-        )
-
-
-class Format(abc.ABC):
-    """One export. The constructor refuses a model that the format cannot hold."""
-
-    NAME: ClassVar[str]
-    REMEDY: ClassVar[str] = "Replace that layer"  # It ends the error for a layer that is refused.
-    QUANTIZES: ClassVar[bool] = False  # Whether the format takes `quantize`.
-    UNROLLS: ClassVar[bool] = False  # Whether it takes `steps`, and then writes no loops.
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    @abc.abstractmethod
+    def __post_init__(self) -> None:
+        """Traces the model, and refuses one that the format cannot hold."""
 
     @staticmethod
     def may_replace(path: Path) -> bool:
@@ -79,21 +59,32 @@ class Format(abc.ABC):
     def write(self, path: Path) -> None:
         """Raises `ValueError`, and leaves `path` alone, unless the export gives the answer."""
 
+    def answers(self, specs: Nest) -> list[equivalence.Answer]:
+        """What the export must give for inputs of `specs` at some lengths, unless the check is off.
+
+        An export begins from zeros, whatever a stateful layer is carrying.
+        """
+        if not self.check:
+            return []
+        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in isolation.carried(self.model)]
+        return equivalence.Answer.at_several_lengths(
+            self.model, self.sample, specs, zeros, self.specs
+        )
+
     def remedy(self, operation: keras.Operation) -> str:
         """What a user can do about an `operation` that this format cannot hold."""
         return self.REMEDY
 
     def refusal(self, path: str, fault: str, remedy: str | None = None) -> ValueError:
-        return ValueError(f"Cannot export {path} as {self.NAME}: {fault}. {remedy or self.REMEDY}.")
+        return ValueError(f"Cannot export {path} as {self.name}: {fault}. {remedy or self.REMEDY}.")
 
     def traced(self, specs: Nest, in_chunks: bool = False) -> Graph:
         """The frozen model's graph for inputs of `specs`, which may be chunks of a sequence."""
-        model = self.request.frozen
         try:
-            with tracing.exporting_to(self.NAME):  # A user's tf.function keeps its first trace.
-                return Graph.of(model, specs, self.request.sample, streaming=in_chunks)
+            with tracing.exporting_to(self.name):  # A user's tf.function keeps its first trace.
+                return Graph.of(self.frozen, specs, self.sample, streaming=in_chunks)
         except CallError as error:
-            path = tree.paths(model)[id(error.layer)]
+            path = tree.paths(self.frozen)[id(error.layer)]
             if in_chunks:
                 raise cannot_stream(path, error.cause) from None
             fault = f"it cannot be traced ({recording.one_line(error.cause)})"

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from compressproj.core import files, nests
 from compressproj.core.nests import Nest
-from compressproj.export.formats import Format, Request, by_name, cannot_stream, first_stateful
+from compressproj.export.formats import Format, by_name, cannot_stream, first_stateful
 from compressproj.export.lowering.rules import Lowering, input_tensor
 from compressproj.layers import EmbeddingLayer
 from compressproj.models import comparing, equivalence, isolation, signatures, tree
@@ -30,14 +30,13 @@ class ProgramFormat(Format):
     REMEDY = "Replace that layer, or use format='tflite' or 'saved_model'"
     FOLDS_TABLES: ClassVar[bool]  # Whether a small embedding absorbs the product after it.
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        signatures.accept_any_length(request.frozen)
+    def __post_init__(self) -> None:
+        signatures.accept_any_length(self.frozen)
         for specs in self._specs_of_any_length():
             with contextlib.suppress(ValueError):
                 self._lower(specs)
                 return
-        self._lower(request.specs)
+        self._lower(self.specs)
 
     @abc.abstractmethod
     def content(self, program: Program) -> bytes:
@@ -59,26 +58,22 @@ class ProgramFormat(Format):
         try:
             yield
         except Unsupported as fault:
-            path = fault.path or self.request.frozen.name
-            raise self.refusal(path, fault.reason, fault.remedy) from None
+            raise self.refusal(fault.path or self.frozen.name, fault.reason, fault.remedy) from None
 
     def write(self, path: Path) -> None:
-        request = self.request
-        try:
-            content = self._checked_content()
-        except ValueError:
-            if self.graph.specs == request.specs or request.streaming or first_stateful(self.graph):
-                raise
-            self._lower(request.specs)  # It may be right at the declared length alone.
-            content = self._checked_content()
-        if request.int8:
-            content = self.in_int8()
+        content = self.finished_content()
         with files.replacing(path) as draft:
             draft.write_bytes(content)
 
-    def in_int8(self) -> bytes:
-        """The quantized file, if the format `QUANTIZES`. The file in floats has been checked."""
-        raise NotImplementedError
+    def finished_content(self) -> bytes:
+        """The file, once it has passed the check."""
+        try:
+            return self._checked_content()
+        except ValueError:
+            if self.graph.specs == self.specs or self.streaming or first_stateful(self.graph):
+                raise
+            self._lower(self.specs)  # It may be right at the declared length alone.
+            return self._checked_content()
 
     def require_stream(self) -> None:
         if obstacle := self.program.first_obstacle():
@@ -87,22 +82,21 @@ class ProgramFormat(Format):
 
     def _checked_content(self) -> bytes:
         """The file must run the longest batch that the model declares. It may refuse others."""
-        content, answers = self.content(self.program), self.request.answers(self.graph.specs)
+        content, answers = self.content(self.program), self.answers(self.graph.specs)
         batches = [[np.asarray(x) for x in keras.tree.flatten(each.inputs)] for each in answers]
-        specs = keras.tree.flatten(self.request.specs)
+        specs = keras.tree.flatten(self.specs)
         fitting = [x for x in batches if signatures.fit(x, specs)] or batches
         needed = max(fitting, key=lambda batch: sum(x[:1].size for x in batch), default=None)
-        model = self.graph.model
         for answer, inputs in zip(answers, batches, strict=True):
             try:
                 found = self.results(content, inputs)
             except ValueError as error:
                 if inputs is not needed:
                     continue
-                raise self.refusal(model.name, f"it does not run ({error})") from None
+                raise self.refusal(self.frozen.name, f"it does not run ({error})") from None
             if found is not None and (off := answer.deviation(found, masks=False)) is not None:
                 node = comparing.first_difference(self._comparisons(answer, inputs))
-                raise self.refusal(node.path if node else model.name, comparing.describe(off))
+                raise self.refusal(node.path if node else self.frozen.name, comparing.describe(off))
         return content
 
     def _specs_of_any_length(self) -> Iterator[Nest]:
@@ -111,11 +105,10 @@ class ProgramFormat(Format):
         First all are free, and then all but those of one step, such as a speaker's id. An input
         of two axes is a sequence if it holds ids or flags.
         """
-        specs = self.request.specs
-        flat = keras.tree.flatten(specs)
+        flat = keras.tree.flatten(self.specs)
         timed = [s.shape.rank > 2 or (s.shape.rank == 2 and not s.dtype.is_floating) for s in flat]
         if any(s.shape.rank == 2 and s.shape[1] and s.dtype.is_floating for s in flat):
-            timed = [a or b for a, b in zip(timed, _hold_ids(self.traced(specs)), strict=True)]
+            timed = [a or b for a, b in zip(timed, _hold_ids(self.traced(self.specs)), strict=True)]
         seen = [flat]
         for shortest in (1, 2):
             freed = [
@@ -126,7 +119,7 @@ class ProgramFormat(Format):
             ]
             if freed not in seen:
                 seen.append(freed)
-                yield keras.tree.pack_sequence_as(specs, freed)
+                yield keras.tree.pack_sequence_as(self.specs, freed)
 
     def _lower(self, specs: Nest) -> None:
         self.graph, self._builder = self.traced(specs), Builder()
@@ -138,7 +131,7 @@ class ProgramFormat(Format):
         self.program = self._program(by_name(self.graph.outputs, "output"))
 
     def _program(self, outputs: dict[str, GraphTensor]) -> Program:
-        declared = keras.tree.flatten(self.request.specs)
+        declared = keras.tree.flatten(self.specs)
         given = zip(self.input_names(), declared, self._inputs, strict=True)
         made = [(name, v.spec, self._lowering.tensors(v)) for name, v in outputs.items()]
         program = Program(
@@ -152,8 +145,8 @@ class ProgramFormat(Format):
         self, answer: equivalence.Answer, inputs: Sequence[np.ndarray]
     ) -> Iterator[Comparison[Node]]:
         """Exports the model again, with the outputs of one node after another as its own."""
-        tolerance = comparing.tolerance(tree.layers(self.graph.model))
-        with isolation.isolated(self.graph.model):
+        tolerance = comparing.tolerance(tree.layers(self.frozen))
+        with isolation.isolated(self.frozen):
             recorded = self.graph.record(answer.inputs)
         for node in self.graph.nodes:
             values = nests.leaves(node.outputs, GraphTensor)

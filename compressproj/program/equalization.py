@@ -6,8 +6,6 @@ The factors split each input's effect evenly between that input and its weights,
 more in the rounding. SmoothQuant (Xiao et al. 2023) does the same with its strength at 1/2.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 # An input is centred only if it stays this many standard deviations clear of 0. Any other may
@@ -18,14 +16,9 @@ _WORTH = 2  # Equalization takes time on each call, so it must divide the error 
 _UNLIKE = 4  # Raw inputs whose factors are so far apart are in different units.
 
 
-class Equalization(NamedTuple):
-    centre: np.ndarray
-    factor: np.ndarray
-
-
 def equalization(
     mean: np.ndarray, deviation: np.ndarray, weight: np.ndarray, raw: bool, may_scale: bool
-) -> Equalization | None:
+) -> tuple[np.ndarray, np.ndarray] | None:
     """The centre and the factor of each input, or None if they are not worth their time.
 
     `weight` has, for each input, the largest magnitude among its weights. Raw inputs of unlike
@@ -43,7 +36,7 @@ def equalization(
     after = _error(level * factor, weight[used] / factor[used])
     unlike = centre.any() or factor.max() > _UNLIKE * factor[used].min()
     if before > _WORTH * after or (raw and unlike):
-        return Equalization(centre, factor.astype(np.float32))
+        return centre, factor.astype(np.float32)
     return None
 
 

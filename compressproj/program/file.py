@@ -31,20 +31,13 @@ def content(program: Program, input_numbers: object, output_numbers: object) -> 
     `input_numbers` and `output_numbers` are nested as the model's inputs and outputs are, in lists,
     tuples and dicts, with the number of a port for each leaf.
     """
-    nesting = {"inputs": _described(input_numbers), "outputs": _described(output_numbers)}
-    writer = _Writer(program)
+    described = {"inputs": _described(input_numbers), "outputs": _described(output_numbers)}
+    nesting, writer = _text(json.dumps(described)), _Writer(program)
     operations = _list([writer.operation(operation) for operation in program.operations])
-    return with_header(
-        b"".join(
-            [
-                _text(json.dumps(nesting)),
-                _list([_port(port) for port in program.inputs]),
-                _list(list(writer.matrices)),
-                operations,
-                _list([_port(p) + _number(writer.values[p.value]) for p in program.outputs]),
-            ]
-        )
-    )
+    inputs = _list([_port(port) for port in program.inputs])
+    outputs = _list([_port(port) + _number(writer.values[port.value]) for port in program.outputs])
+    matrices = _list(list(writer.matrices))
+    return with_header(b"".join([nesting, inputs, matrices, operations, outputs]))
 
 
 def with_header(body: bytes) -> bytes:

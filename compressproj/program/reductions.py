@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compressproj.program import operations as op
 from compressproj.program.builder import Tensor, Unsupported, combine
@@ -71,8 +72,8 @@ def normalized(
     axes: Axes,
     epsilon: float,
     centred: bool,
-    gain: np.ndarray | None,
-    bias: np.ndarray | None,
+    gain: ArrayLike | None,
+    bias: ArrayLike | None,
 ) -> Tensor:
     """Layer normalisation, or without `centred` RMS. The gain and bias have the sizes of `axes`."""
     flat = [op.NO_FLOATS if v is None else np.ravel(v).astype(np.float32) for v in (gain, bias)]
@@ -84,7 +85,7 @@ def normalized(
     return x if bias is None else x + along(x, axes, bias)
 
 
-def along(x: Tensor, axes: Axes, weight: np.ndarray) -> np.ndarray:
+def along(x: Tensor, axes: Axes, weight: ArrayLike) -> np.ndarray:
     """A weight that has the sizes of some axes of `x`, in a shape that broadcasts to `x`."""
     own = positive_axes(x, axes)
     return np.expand_dims(weight, [axis for axis in range(x.rank) if axis not in own])

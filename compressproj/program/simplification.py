@@ -67,9 +67,8 @@ def _after_product(
         return dataclasses.replace(product, function=after.function)
     elif isinstance(after, op.Binary) and isinstance(second_source, op.Constant):
         row = second_source.row
-        if len(row) != outputs or after.results[0].width != product.results[0].width:
-            return None
-        if after.function not in ("add", "multiply"):
+        fits = len(row) == outputs and after.results[0].width == product.results[0].width
+        if not fits or after.function not in ("add", "multiply"):
             return None
         scale, shift = (1.0, row) if after.function == "add" else (row, 0.0)
     else:

@@ -12,7 +12,6 @@ from compressproj.export.lowering.rules import rule_for
 from compressproj.export.lowering.stages import stages_of
 from compressproj.program import operations as op
 from compressproj.program.builder import Builder, Tensor, Unsupported
-from recurrent.cells.base import Tensors
 from recurrent.cells.elman import ElmanCell
 from recurrent.cells.gru import GRUCell
 from recurrent.cells.lstm import LSTMCell
@@ -85,14 +84,9 @@ def _operation(layer: RecurrentLayer, masked: bool) -> op.Recurrent:
         operation.cap = cell.cell_value_cap or 0
         operation.second = stages_of(layer.held("projection")) if cell.projection else None
     elif isinstance(cell, GRUCell):
-        _make_gru(operation, cell, theta)
+        operation.cell = "gru" if cell.reset_after else "reset_first_gru"
+        operation.bias = np.asarray(cell.joined_bias(theta))
+        if not cell.reset_after:
+            operation.recurrent = recurrent.outputs_between(0, 2 * units)
+            operation.second = recurrent.outputs_between(2 * units, 3 * units)
     return operation
-
-
-def _make_gru(operation: op.Recurrent, cell: GRUCell, theta: Tensors) -> None:
-    operation.cell = "gru" if cell.reset_after else "reset_first_gru"
-    operation.bias = np.asarray(cell.joined_bias(theta))
-    if not cell.reset_after:
-        whole, units = operation.recurrent, cell.hidden_dim
-        operation.recurrent = whole.outputs_between(0, 2 * units)
-        operation.second = whole.outputs_between(2 * units, 3 * units)

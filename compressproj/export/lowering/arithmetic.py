@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compressproj.export.lowering.rearranging import resized
 from compressproj.export.lowering.rules import add_rules, rule_for
 from compressproj.program import operations as op
 from compressproj.program import reductions
 from compressproj.program.builder import Operand, Tensor, Unsupported, combine, where
+
+Weight = ArrayLike | None
 
 _LONGEST_TRANSFORM = 2**16
 
@@ -102,9 +105,7 @@ def _zeros_like(x: Tensor) -> Tensor:
     return combine("keep", x, 0.0) if x.value.sequence else x.builder.constant(np.zeros(x.features))
 
 
-def _layer_norm(
-    f: keras.Operation, x: Tensor, gamma: np.ndarray | None = None, beta: np.ndarray | None = None
-) -> Tensor:
+def _layer_norm(f: keras.Operation, x: Tensor, gamma: Weight = None, beta: Weight = None) -> Tensor:
     epsilon = keras.config.epsilon() if f.epsilon is None else f.epsilon
     if not f.rms_scaling:
         return reductions.normalized(x, f.axis, epsilon, True, gamma, beta)
@@ -112,23 +113,17 @@ def _layer_norm(
     return scaled if gamma is None else scaled * reductions.along(x, f.axis, gamma)
 
 
-def _rms_norm(f: keras.Operation, x: Tensor, scale: np.ndarray | None = None) -> Tensor:
+def _rms_norm(f: keras.Operation, x: Tensor, scale: Weight = None) -> Tensor:
     epsilon = keras.config.epsilon() if f.epsilon is None else f.epsilon
     return reductions.normalized(x, f.axis, epsilon, False, scale, None)
-
-
-def _array(weight: keras.Variable | None) -> np.ndarray | None:
-    return None if weight is None else np.asarray(weight)
 
 
 _FORMULAS: dict[type | str, Callable[..., object]] = {
     "ops.core.Cast": _cast,
     "ops.core.ConvertToTensor": lambda f, x: x if f.dtype is None else _cast(f, x),
     "ops.core.StopGradient": lambda _, x: x,
-    keras.layers.LayerNormalization: lambda f, x: _layer_norm(
-        f, x, _array(f.gamma), _array(f.beta)
-    ),
-    keras.layers.RMSNormalization: lambda f, x: _rms_norm(f, x, _array(f.scale)),
+    keras.layers.LayerNormalization: lambda f, x: _layer_norm(f, x, f.gamma, f.beta),
+    keras.layers.RMSNormalization: lambda f, x: _rms_norm(f, x, f.scale),
     "ops.nn.LayerNorm": _layer_norm,
     "ops.nn.Moments": lambda f, x: (
         reductions.reduced(x, "mean", f.axes, f.keepdims),

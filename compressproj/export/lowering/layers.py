@@ -44,9 +44,8 @@ def _from_weights(operation: FromWeights, *batches: Tensor) -> Tensor | np.ndarr
 
 @rule_for(layers.Masking)
 def _masking(layer: layers.Masking, x: Tensor) -> Tensor:
-    kept = reductions.reduced(
-        combine("not_equal", x, np.asarray(layer.mask_value)), "max", -1, True
-    )
+    differs = combine("not_equal", x, np.asarray(layer.mask_value))
+    kept = reductions.reduced(differs, "max", -1, True)
     return where(kept, x, 0.0).masked(kept.shaped(*kept.features[:-1]))
 
 

@@ -40,7 +40,8 @@ def guarded(node: Node, arguments: Nest, results: Nest, made: Sequence[op.Operat
     (dtype,) = dtypes
     if any(map(_may_grow, made)):
         return _tested(results, max(dtype.min, 1 - MOST_WIDTH), min(dtype.max, MOST_WIDTH - 1))
-    if dtype == tf.int64 and _is_cast_of_floats(given, made):
+    casts_floats = given[0].is_floating and any(isinstance(each, op.Unary) for each in made)
+    if dtype == tf.int64 and casts_floats:
         return _tested(results, -(2**31), 2**31 - 128)  # The runtime gives int32.
     return results
 
@@ -70,10 +71,6 @@ def _may_grow(operation: op.Operation) -> bool:
     if isinstance(operation, op.Reduce | op.Pool):
         return operation.form in _GROWING
     return isinstance(operation, op.Multiply)
-
-
-def _is_cast_of_floats(given: Sequence[tf.DType], made: Sequence[op.Operation]) -> bool:
-    return given[0].is_floating and any(isinstance(each, op.Unary) for each in made)
 
 
 def _tested(x: Tensor, least: int, most: int) -> Tensor:

@@ -120,9 +120,8 @@ def _rows(ids: Tensor, stages: Stages) -> Tensor:
     first, *others = stages.items
     if isinstance(first, Selection):  # The ids are renumbered.
         numbers = StoredMatrix.dense(np.argsort(first.features)[:, None])
-        return _rows(
-            ids.changed(op.Lookup(numbers), ids.features), Stages(stages.inputs, (*others,))
-        )
+        renumbered = ids.changed(op.Lookup(numbers), ids.features)
+        return _rows(renumbered, Stages(stages.inputs, (*others,)))
     table = first.matrix
     if (runs := stages.inputs // table.inputs) > 1:  # It stands on a diagonal, once for each run.
         repeated = Codebook(table.in_full(), np.arange(stages.inputs) % table.inputs)

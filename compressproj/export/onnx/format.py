@@ -6,37 +6,36 @@ from typing import Any
 
 import numpy as np
 
-from compressproj.export.formats import Request, by_name, chunk_specs, require_stateless
+from compressproj.export.formats import by_name, chunk_specs, require_stateless
 from compressproj.export.program_format import ProgramFormat
 from compressproj.models import recording
 from compressproj.program.operations import Program
 
 
 class Onnx(ProgramFormat):
-    NAME = "onnx"
     FOLDS_TABLES = False  # The fused operators take the input kernel themselves.
 
-    def __init__(self, request: Request) -> None:
+    def __post_init__(self) -> None:
         if importlib.util.find_spec("onnx") is None:
             raise ImportError(
                 "format='onnx' needs the package onnx; install compressproj with the extra 'onnx'."
             )
-        if request.streaming:
-            chunk_specs(request.specs)  # It refuses inputs that have no steps.
-        super().__init__(request)
-        if request.streaming:
+        if self.streaming:
+            chunk_specs(self.specs)  # It refuses inputs that have no steps.
+        super().__post_init__()
+        if self.streaming:
             self.require_stream()
         else:
             require_stateless(self.graph)
 
     def input_names(self) -> list[str]:
-        return list(by_name(self.graph.inputs, "chunk" if self.request.streaming else "input"))
+        return list(by_name(self.graph.inputs, "chunk" if self.streaming else "input"))
 
     def content(self, program: Program) -> bytes:
         from compressproj.export.onnx import writer
 
         with self.refusing_unsupported():
-            return writer.content(program, self.request.streaming and program is self.program)
+            return writer.content(program, self.streaming and program is self.program)
 
     def results(self, content: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         try:

@@ -1,4 +1,4 @@
-"""The functions, products and normalisations, which cells use as well as plain operations."""
+"""The functions, products and statistics, which cells use as well as plain operations."""
 
 import math
 from collections.abc import Callable
@@ -90,6 +90,13 @@ def applied(n: Nodes, function: Function, x: Name) -> Name:
 def extreme(n: Nodes, kind: str, x: Name, axis: int) -> Name:
     """`kind` is "Max" or "Min". ONNX Runtime's reductions skip NaN, and Keras' hand it on."""
     return n("Where", n("IsNaN", n("ReduceL1", x, [axis])), math.nan, n(f"Reduce{kind}", x, [axis]))
+
+
+def real_steps(n: Nodes, x: Name, mask: Name | None = None) -> Name:
+    """For each example, how many steps of `x` the mask keeps, in float64."""
+    if mask:
+        return n("ReduceSum", n.doubles(n.flags(mask)), [1])
+    return n("Add", n.doubles(n.zeros(x, 1)), n.doubles(n.size(x, 1)))
 
 
 def multiplied(n: Nodes, x: Name, width: int, stages: Stages) -> Name:

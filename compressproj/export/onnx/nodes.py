@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -9,6 +10,9 @@ from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 Name = str  # The name of a tensor in the graph.
+State = dict[str, Name]  # A tensor for each field of `Operation.state`. Empty outside a stream.
+
+FAR = 2**62  # As the end of a slice, it lies beyond any axis.
 
 
 class Nodes:
@@ -16,24 +20,19 @@ class Nodes:
 
     def __init__(self, outer: "Nodes | None" = None) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self.constants: dict[tuple[object, ...], onnx.TensorProto] = (
-            outer.constants if outer else {}
-        )
+        self.constants: dict[tuple, onnx.TensorProto] = outer.constants if outer else {}
         self._numbers: itertools.count[int] = outer._numbers if outer else itertools.count()
 
-    def __call__(self, kind: str, *inputs: Name | ArrayLike, **attributes: object) -> Name:
+    def __call__(self, kind: str, *inputs: Name | ArrayLike, **attributes: Any) -> Name:
         """Adds a node of one output. An input that is no name becomes a constant."""
         return self.several(1, kind, *inputs, **attributes)[0]
 
     def several(
-        self, count: int, kind: str, *inputs: Name | ArrayLike, **attributes: object
+        self, count: int, kind: str, *inputs: Name | ArrayLike, **attributes: Any
     ) -> list[Name]:
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         outputs = [self.new_name(kind) for _ in range(count)]
-        node = helper.make_node(kind, names, outputs, outputs[0])
-        given = sorted((key, value) for key, value in attributes.items() if value is not None)
-        node.attribute.extend(helper.make_attribute(key, value) for key, value in given)
-        self.nodes.append(node)
+        self.nodes.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
         return outputs
 
     def new_name(self, stem: str) -> Name:
@@ -64,6 +63,9 @@ class Nodes:
 
     def floats(self, x: Name) -> Name:
         return self("Cast", x, to=onnx.TensorProto.FLOAT)
+
+    def doubles(self, x: Name | ArrayLike) -> Name:
+        return self("Cast", x, to=onnx.TensorProto.DOUBLE)
 
     def flags(self, x: Name) -> Name:
         return self("Cast", x, to=onnx.TensorProto.BOOL)

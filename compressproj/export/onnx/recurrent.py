@@ -1,15 +1,14 @@
 """A recurrent operation: ONNX's fused operator where that fits, and else a Scan over its steps."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from compressproj.export.onnx import GUARDED, formulas
-from compressproj.export.onnx.nodes import Name, Nodes
-from compressproj.export.onnx.operations import FAR, State, real_steps, written_with_state
+from compressproj.export.onnx.nodes import FAR, Name, Nodes, State
 from compressproj.program.matrices import Stages
 from compressproj.program.operations import LINEAR, Multiply, Operation, Program, Recurrent
 
@@ -55,14 +54,15 @@ def _fits_fused(cell: Recurrent) -> bool:
     return cell.cell in _FUSED and plain and not extras and not projects
 
 
-@written_with_state.register
-def _(cell: Recurrent, n: Nodes, inputs: Sequence[Name], state: State) -> tuple[list[Name], State]:
+def written(
+    cell: Recurrent, n: Nodes, inputs: Sequence[Name], state: State
+) -> tuple[list[Name], State]:
     sequences, initial = inputs[: 1 + cell.masked], inputs[1 + cell.masked :]
     start = _resumed(n, cell, initial, state) if "seen" in state else initial or [*state.values()]
     outputs, *final = _never_empty(n, cell, sequences, start)
     next_state = dict(zip(state, final, strict=False))
     if "seen" in state:
-        steps = n.floats(real_steps(n, *sequences))
+        steps = n.floats(formulas.real_steps(n, *sequences))
         next_state["seen"] = n("Max", state["seen"], n("Min", steps, 1.0))
     return [outputs, *final], next_state
 
@@ -83,18 +83,16 @@ def _never_empty(
     ONNX Runtime's loops end the process on an empty batch or sequence. So such an input is padded
     to one example or step, and what the loop makes of the padding is dropped.
     """
+    loop: Callable[..., list[Name]] = _fused if isinstance(cell, _FusedCell) else _scanned
     if not GUARDED.get():
-        return _loop(n, cell, sequences, state)
+        return loop(n, cell, sequences, state)
     shape = n("Shape", sequences[0], end=2)
     empty = n("Equal", shape, 0)
     # These are for all axes, since ONNX Runtime misreads a Pad with `axes` behind a Transpose.
     pads = n.joined([[0, 0, 0], n("Cast", empty, to=onnx.TensorProto.INT64), [0]], 0)
-    outputs, *final = _loop(
-        n,
-        cell,
-        [n("Pad", x, pads) for x in sequences],
-        [n("Pad", field, n("Mul", pads, [0, 0, 0, 1, 0, 0])) for field in state],
-    )
+    padded = [n("Pad", x, pads) for x in sequences]
+    padded_state = [n("Pad", field, n("Mul", pads, [0, 0, 0, 1, 0, 0])) for field in state]
+    outputs, *final = loop(n, cell, padded, padded_state)
     first = _with_zeros(n, state, list(cell.state.values()), sequences[0])
     no_steps = n.part(empty, 1, 2)
     # An empty batch broadcasts with the one example of padding to an empty batch.
@@ -109,16 +107,10 @@ def _with_zeros(
     return [*state, *(n.zeros(batch_like, width) for width in widths[len(state) :])]
 
 
-def _loop(
-    n: Nodes, cell: Recurrent, sequences: Sequence[Name], state: Sequence[Name]
+def _fused(
+    n: Nodes, cell: _FusedCell, sequences: Sequence[Name], state: Sequence[Name]
 ) -> list[Name]:
-    if isinstance(cell, _FusedCell):
-        return _fused(n, cell, sequences[0], state)
-    return _scanned(n, cell, sequences, state)
-
-
-def _fused(n: Nodes, cell: _FusedCell, x: Name, state: Sequence[Name]) -> list[Name]:
-    (kind, order), units = _FUSED[cell.cell], cell.units
+    (x,), (kind, order), units = sequences, _FUSED[cell.cell], cell.units
     recurrent, bias = cell.recurrent.in_full(), np.zeros((2, len(order) * units))
     if cell.second:
         recurrent = np.hstack([recurrent[:, : 2 * units], cell.second.in_full()[:, -units:]])

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from compressproj.core.nests import Nest
-from compressproj.export.formats import Request, first_stateful
+from compressproj.export.formats import first_stateful
 from compressproj.export.program_format import ProgramFormat
 from compressproj.export.runtime import int8_choice
 from compressproj.models import signatures
@@ -18,18 +18,17 @@ _MADE_UP_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 
 
 class Runtime(ProgramFormat):
-    NAME = "runtime"
-    FOLDS_TABLES = QUANTIZES = True
+    FOLDS_TABLES = True
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        if request.streaming or first_stateful(self.graph):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.streaming or first_stateful(self.graph):
             self.require_stream()
 
     def input_names(self) -> list[str]:
         """The names that the user gave the model's inputs, if there are any."""
-        declared = signatures.declared_inputs(self.request.model)
-        is_sequential = isinstance(self.request.model, keras.Sequential)
+        declared = signatures.declared_inputs(self.model)
+        is_sequential = isinstance(self.model, keras.Sequential)
         if declared is None or (is_sequential and _MADE_UP_NAME.fullmatch(declared.name)):
             return super().input_names()
         return [x.name for x in keras.tree.flatten(declared)]
@@ -48,8 +47,10 @@ class Runtime(ProgramFormat):
         model = compressproj_runtime.load(content)
         return keras.tree.flatten(model(keras.tree.pack_sequence_as(self.graph.inputs, inputs)))
 
-    def in_int8(self) -> bytes:
-        return self.content(int8_choice.quantized(self.program, self.request))
+    def finished_content(self) -> bytes:
+        """Only a file that has passed the check in floats is quantized."""
+        in_floats = super().finished_content()
+        return self.content(int8_choice.quantized(self.program, self)) if self.int8 else in_floats
 
 
 def _numbered(nest: Nest) -> Nest:

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 
 from compressproj.export import int8_error
-from compressproj.export.formats import Request
+from compressproj.export.formats import Format
 from compressproj.export.int8_error import Arrays, Examples, Run, Spread
 from compressproj.models import comparing, signatures
 from compressproj.program import file, quantizing
 from compressproj.program import operations as op
-from compressproj.program.matrices import Multiplication, Stages
+from compressproj.program.matrices import Stages
 from compressproj.program.operations import Program
 from compressproj.program.quantizing import Candidate, Quantizer
 from compressproj.program.ranges import Range
@@ -23,35 +23,35 @@ from compressproj.program.ranges import Range
 Candidates = tuple[Candidate, ...]
 
 
-def quantized(program: Program, request: Request) -> Program:
+def quantized(program: Program, export: Format) -> Program:
     """The program with each matrix in int8 that gains by it, and is safe so.
 
     One warning names the others, but for those that are too small to matter.
     """
-    quantizer, tolerance = Quantizer(program), request.tolerance
+    quantizer, tolerance = Quantizer(program), export.tolerance
     held = [each for each in quantizer.candidates if each.in_int8]
     unfit = f"it has more than {quantizing.MOST_INPUTS:,} inputs or holds NaN or an infinity."
     reasons = {each: unfit for each in quantizer.candidates if not each.in_int8}
     for each in held:
-        if each.name in request.rounded:
+        if each.name in export.rounded:
             each.keep_rounded()
     # Where the model itself rounds weights and inputs, int8 is what it computes.
-    trained = tuple(each for each in held if request.rounded.get(each.name))
+    trained = tuple(each for each in held if export.rounded.get(each.name))
     free = [each for each in held if each not in trained and each.saves]
 
     can_run = _can_run()
-    examples = _examples(program, request) if can_run else None
+    examples = _examples(program, export) if can_run else None
     spreads = _spreads(program, free, examples) if examples else {}
     for each in free:
         if (spread := spreads.get(each)) and spread.squares.any():
             each.equalize(spread.mean, np.sqrt(spread.variance))
         elif each.range != Range.BOUNDED and tolerance < math.inf:
-            reasons[each] = _unbounded(request, can_run)
+            reasons[each] = _unbounded(export, can_run)
     chosen = tuple(each for each in free if each.saves and each not in reasons)
 
     if can_run and chosen and tolerance < math.inf:
         exact = _opened(quantizer.program(trained))
-        pieces = examples or _made_up(request, exact)
+        pieces = examples or _made_up(export, exact)
 
         @functools.cache
         def error(some: Candidates) -> float:
@@ -64,7 +64,7 @@ def quantized(program: Program, request: Request) -> Program:
             for each, off in _too_lossy_in_all(chosen, error, tolerance).items()
         }
     chosen = trained + tuple(each for each in chosen if each not in reasons)
-    if can_run and request.check:
+    if can_run and export.check:
         _check_products(chosen)
     _warn(reasons)
     return quantizer.program(chosen)
@@ -78,12 +78,12 @@ def _can_run() -> bool:
     return True
 
 
-def _unbounded(request: Request, can_run: bool) -> str:
+def _unbounded(export: Format, can_run: bool) -> str:
     """Why a matrix whose inputs were not measured stays in floats."""
     start = "nothing in the model bounds its inputs"
     if not can_run:
         return f"{start}, and no sample can be measured until compressproj_runtime is compiled."
-    if request.sample is None:
+    if export.sample is None:
         return f"{start}. A sample of real inputs may let it in."
     return f"{start}, and they do not vary in the sample. More examples may let it in."
 
@@ -110,17 +110,17 @@ def _opened(program: Program) -> Run:
     return compressproj_runtime.load(content)
 
 
-def _examples(program: Program, request: Request) -> Examples | None:
-    if request.sample is None:
+def _examples(program: Program, export: Format) -> Examples | None:
+    if export.sample is None:
         return None
     width = sum(value.width for each in program.operations for value in each.results)
     cut = not program.first_obstacle() and not any(p.declared_steps for p in program.inputs)
-    return Examples(request.sample, width + 1, [cut and p.value.sequence for p in program.inputs])
+    return Examples(export.sample, width + 1, [cut and p.value.sequence for p in program.inputs])
 
 
-def _made_up(request: Request, exact: Run) -> list[tuple[int, Arrays]]:
+def _made_up(export: Format, exact: Run) -> list[tuple[int, Arrays]]:
     """Inputs that stand in for a sample, if the model takes them."""
-    made = signatures.made_up(request.specs, batch=4)
+    made = signatures.made_up(export.specs, batch=4)
     inputs = [np.asarray(x) for x in keras.tree.flatten(made)]
     try:
         exact(inputs)
@@ -133,23 +133,22 @@ def _spreads(
     program: Program, candidates: Iterable[Candidate], examples: Examples
 ) -> dict[Candidate, Spread]:
     """The spread of each matrix's inputs, from a copy of the program that outputs those inputs."""
-    operations, readers = list(program.operations), []
-    ports: list[op.Port] = []
+    operations, values, readers = list(program.operations), [], []
     for candidate in candidates:
-        for _, rows, before in candidate.uses:
-            if rows and before.items:
-                source, width = rows, rows.width // before.inputs * before.outputs
-                rows = op.Value(width, source.sequence)
-                operations.append(
-                    op.Multiply(before, op.NO_FLOATS, inputs=[source], results=[rows])
-                )
-            if rows:
-                ports.append(op.Port(f"rows {len(ports)}", "float32", 0, (rows.width,), rows))
-                readers.append(candidate)
-    if not ports:
+        for _, source, before in candidate.uses:
+            if source is None:
+                continue
+            rows = source
+            if before.items:
+                rows = op.Value(source.width // before.inputs * before.outputs, source.sequence)
+                product = op.Multiply(before, op.NO_FLOATS, inputs=[source], results=[rows])
+                operations.append(product)
+            values.append(rows)
+            readers.append(candidate)
+    if not values:
         return {}
     spreads = {candidate: Spread() for candidate in readers}
-    run = _opened(Program(program.inputs, operations, ports))
+    run = _opened(Program(program.inputs, operations, _ports(values)))
     for _, inputs in examples:
         for candidate, found in zip(readers, run(inputs), strict=True):
             spreads[candidate].add(found.reshape(-1, candidate.in_floats.sizes[0]))
@@ -190,7 +189,9 @@ def _check_products(chosen: Sequence[Candidate]) -> None:
         assert candidate.in_int8
         item = candidate.in_int8._replace(after=None)  # Large means would hide a wrong product.
         row = np.random.default_rng(0).standard_normal(item.sizes[0], np.float32)
-        (found,) = _opened(_product_alone(item))([row[None]])
+        x, y = (op.Value(size, False) for size in item.sizes)
+        product = op.Multiply(Stages(x.width, (item,)), op.NO_FLOATS, inputs=[x], results=[y])
+        (found,) = _opened(Program(_ports([x]), [product], _ports([y])))([row[None]])
         if comparing.deviation(found[0], quantizing.twin_product(item, row)) > 1e-5:
             raise ValueError(
                 f"Cannot export {candidate.name} as runtime: its int8 product differs from the "
@@ -198,8 +199,5 @@ def _check_products(chosen: Sequence[Candidate]) -> None:
             )
 
 
-def _product_alone(item: Multiplication) -> Program:
-    x, y = (op.Value(size, False) for size in item.sizes)
-    ports = [[op.Port("row", "float32", 0, (value.width,), value)] for value in (x, y)]
-    product = op.Multiply(Stages(x.width, (item,)), op.NO_FLOATS, inputs=[x], results=[y])
-    return Program(ports[0], [product], ports[1])
+def _ports(values: Sequence[op.Value]) -> list[op.Port]:
+    return [op.Port(f"rows {i}", "float32", 0, (v.width,), v) for i, v in enumerate(values)]

@@ -96,7 +96,7 @@ class Shipped(keras.Model):
         self.has_run, self.was_interrupted, self._offset = False, False, 0.0
         self.built, self.supports_jit, self.supports_masking = True, False, True
         if isinstance(compiled, keras.Model) and compiled.compiled:
-            # Keras matches losses to outputs by this attribute, where a model has it.
+            # Keras matches losses to outputs by this attribute, which any model may have or lack.
             self.output_names = getattr(compiled, "output_names", None)
             tracking.compile_like(self, compiled, metrics=True)
             # Keras' loss includes the penalties on weights. All files get those of `compiled`.

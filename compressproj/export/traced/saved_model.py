@@ -10,8 +10,7 @@ import tensorflow as tf
 from compressproj.compat import tracing
 from compressproj.core import files
 from compressproj.core.theta import Arrays
-from compressproj.export.traced.format import ServedFormat
-from compressproj.export.traced.serving import Signature
+from compressproj.export.traced.format import ServedFormat, Signature
 from compressproj.structures import Clustered, Structure
 from compressproj.structures.matrices import Held
 
@@ -19,8 +18,6 @@ _MAIN_FILE = "saved_model.pb"
 
 
 class SavedModel(ServedFormat):
-    NAME = "saved_model"
-
     @staticmethod
     def stored(matrix: Held) -> tuple[Structure, Arrays]:
         """A SavedModel stores variables as they are, so codes get a narrower type."""

@@ -35,9 +35,7 @@ _FEWEST_ROUNDED = 1024  # The converter leaves a tensor of fewer weights in floa
 
 
 class TFLite(ServedFormat):
-    NAME = "tflite"
     REMEDY = "Replace that layer, or use format='saved_model'"
-    QUANTIZES = True
 
     @staticmethod
     def stored(matrix: Held) -> tuple[Structure, Arrays]:
@@ -58,7 +56,7 @@ class TFLite(ServedFormat):
                 sparse.sparsity, sparse.block, matrix=np.asarray(stage.matrix())
             )
             return constant, tracing.arrays(stage.theta())
-        return matrix.structure, tracing.arrays(matrix.theta)
+        return ServedFormat.stored(matrix)
 
     def write(self, path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -91,13 +89,13 @@ class TFLite(ServedFormat):
             file = content(int8, sparse)
             if not int8:
                 return self.fault(lambda: runners(file))
-            allowed = 2 * self.request.tolerance
+            allowed = 2 * self.tolerance
             found = self.fault(lambda: runners(file), allowed)
             if found or allowed == math.inf:
                 return found
             return self._harm(content(False, False), file, allowed)
 
-        int8 = self.request.int8
+        int8 = self.int8
         if int8 and (harm := fault(int8, sparse=False)):
             int8 = False
             if found := fault(int8, sparse=False):
@@ -128,9 +126,8 @@ class TFLite(ServedFormat):
 
     def _harm(self, in_floats: bytes, in_int8: bytes, allowed: float) -> str | None:
         """How int8 harms the outputs on the sample, or without one may harm them, if it does."""
-        request = self.request
-        if request.sample is not None:
-            pieces = self._pieces(request.sample)
+        if self.sample is not None:
+            pieces = self._pieces(self.sample)
             with contextlib.suppress(ValueError, RuntimeError):  # Its steps may not fill a chunk.
                 off = int8_error.error(pieces, self._rows(in_floats), self._rows(in_int8))
                 return f"its outputs have an error of {off:.0%}" if off > allowed else None
@@ -140,7 +137,7 @@ class TFLite(ServedFormat):
         return None
 
     def _pieces(self, sample: Batches) -> Iterable[tuple[int, int8_error.Arrays]]:
-        if keras.tree.flatten(self.request.specs)[0].shape[0]:  # The batch is fixed.
+        if keras.tree.flatten(self.specs)[0].shape[0]:  # The batch is fixed.
             return [(0, keras.tree.flatten(sample.first()))]
         values = nests.leaves([node.outputs for node in self.graph.nodes], GraphTensor)
         width = sum(v.spec.shape[-1] or 1 for v in values if v.spec.shape.rank)
