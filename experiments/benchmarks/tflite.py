@@ -25,7 +25,7 @@ def gathered(batch: int, structure: cp.BlockSparse) -> Job:
     """Each column of blocks gathers its inputs, and one batched product does the rest."""
     layer, (height, width) = layer_of(structure), structure.block
     values = layer.theta["kernel/values"].numpy()
-    rows, starts = (np.int32(layer.theta[f"kernel/{name}"]) for name in ("rows", "starts"))
+    rows, starts = (np.asarray(layer.theta[f"kernel/{k}"], np.int32) for k in ("rows", "starts"))
     places = starts[:-1, None] + np.arange(np.diff(starts).max())
     real, places = places < starts[1:, None], np.minimum(places, len(rows) - 1)
     weights = (
