@@ -7,8 +7,20 @@ import tensorflow as tf
 from compressproj.compat import tracing
 from compressproj.core.nests import Nest
 from compressproj.core.theta import Tensors
+from recurrent.cells import attention, elman, gru, lstm, multiplicative
 from recurrent.cells.base import Cell, Projected, State, Step
 from recurrent.drivers.loop import Backward, filled
+
+# These cells read no tensor but those that the driver gives them. A subclass of one might.
+SELF_CONTAINED = (
+    attention.AttentionLSTMCell,
+    elman.ElmanCell,
+    gru.GRUCell,
+    lstm.InputlessLSTMCell,
+    lstm.LSTMCell,
+    multiplicative.MultiplicativeLSTMCell,
+    multiplicative.MultiplicativeRNNCell,
+)
 
 
 def guard(

@@ -147,8 +147,8 @@ def run(
     if settings.path == "reference" and not recompute:
         return plain(theta, x, state0)
     results = second_order.differentiable_twice(fast, plain, theta, x, state0)
-    if type(settings.cell).__module__.startswith("recurrent.cells."):
-        return results  # This package's cells read no tensor but those that the driver gives them.
+    if type(settings.cell) in captures.SELF_CONTAINED:
+        return results
     return captures.guard_cell(settings.cell, results, theta, x, state0, bool(recompute))
 
 
