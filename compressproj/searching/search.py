@@ -129,7 +129,7 @@ class Search:
             "quality": scored.quality,
             "lost": scored.lost,
             "shipped_bytes": len(scored.file.content),
-            "shipped_ms": timing.interleaved({"": call}, 3, 0.01)[""].median,
+            "shipped_ms": timing.median_ms(call, 3, 0.01),
         }
         self.state.history.append(row)
         self.on_check(row)

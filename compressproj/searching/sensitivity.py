@@ -104,7 +104,7 @@ def sensitivity(
     if sample is not None:
         sample = Batches(model, sample).first(cut=False)
         with isolation.preserved(isolation.state_of(model)):
-            total["ms"] = timing.interleaved({"": timing.Traced(model, sample)})[""].median
+            total["ms"] = timing.median_ms(timing.Traced(model, sample))
             calls = measuring.layer_calls(model, sample)
     rows, misfits = list[Finding](), list[str]()
 
