@@ -44,7 +44,7 @@ from compressproj.structures import (
 from compressproj.structures.hparams import from_hparams
 from compressproj.structures.parsing import parse
 from compressproj.training.callback import PruningCallback
-from compressproj.training.distilling import Distillation
+from compressproj.training.distillation import Distillation
 from compressproj.training.kept import kept_only
 from compressproj.training.updates import update
 

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.compat.tracing import arrays
+from compressproj.core.checks import one_of
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, cast
-from compressproj.core.values import one_of
 from compressproj.structures import Structure, parsing
 
 __all__ = ["check_structure"]

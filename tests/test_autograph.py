@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 # What may run while a user's function is traced.
 TRACED = [
     *(f"compressproj/{folder}/*" for folder in ("backend", "pruning", "structures", "layers")),
-    *(f"compressproj/core/{name}" for name in ("parsable", "shapes", "theta", "values")),
+    *(f"compressproj/core/{name}" for name in ("parsable", "shapes", "theta", "checks")),
     *(f"compressproj/kernels/{name}" for name in ("loops", "losses", "operands", "products")),
     *(f"compressproj/training/{name}" for name in ("optimizers", "updates")),
     "compressproj/compat/tracking",

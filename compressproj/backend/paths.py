@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.compat import tracing
-from compressproj.core.values import one_of
+from compressproj.core.checks import one_of
 
 PATHS = ("auto", "native", "einsum", "reference")
 NATIVE_DTYPES = (tf.float32, tf.bfloat16, tf.float16)  # The last two are widened for the ops.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from keras.layers import Layer
 
-from compressproj.core.values import suggestion
+from compressproj.core.checks import suggestion
 from compressproj.models import tree
 from compressproj.structures import Structure
 from compressproj.structures.parsing import as_structure

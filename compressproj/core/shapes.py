@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compressproj.core.values import whole_number, within_limit
+from compressproj.core.checks import whole_number, within_limit
 
 
 class Patch(NamedTuple):

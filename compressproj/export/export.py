@@ -10,8 +10,8 @@ import keras
 from keras.layers import Layer
 
 from compressproj.converting import compressing, rounding
+from compressproj.core.checks import one_of, whole_number
 from compressproj.core.nests import Nest
-from compressproj.core.values import one_of, whole_number
 from compressproj.export.formats import Format
 from compressproj.layers import StructuredLayer
 from compressproj.models import equivalence, signatures, tree

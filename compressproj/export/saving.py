@@ -21,7 +21,7 @@ from keras.layers import Layer
 from compressproj.compat import formats, tracking
 from compressproj.converting import compressing
 from compressproj.core import files, plugins
-from compressproj.core.values import one_of, within_limit
+from compressproj.core.checks import one_of, within_limit
 from compressproj.export import raw_readers
 from compressproj.layers import StructuredLayer, initial, stored_weights
 from compressproj.models import copying, signatures, tree

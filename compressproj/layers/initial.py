@@ -9,9 +9,9 @@ import keras
 import numpy as np
 
 from compressproj.compat import tracing
+from compressproj.core.checks import check_stored
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw
-from compressproj.core.values import check_stored
 from compressproj.structures.matrices import Matrix
 
 _skipping = contextvars.ContextVar("skipping", default=False)

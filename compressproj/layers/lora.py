@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from compressproj.compat.weights import unlocked
+from compressproj.core.checks import whole_number
 from compressproj.core.theta import Theta
-from compressproj.core.values import whole_number
 from compressproj.layers.base import StructuredLayer
 from compressproj.layers.options import Config, InitializerLike, WeightOptions
 from compressproj.structures.matrices import Structures

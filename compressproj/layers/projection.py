@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from compressproj.backend import einsum
 from compressproj.compat import symbolic
+from compressproj.core.checks import whole_number
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import TensorLike, Theta, cast
-from compressproj.core.values import whole_number
 from compressproj.layers import watching
 from compressproj.layers.counterparts import shared_config
 from compressproj.layers.lora import AdaptableLayer, adapter_config

@@ -9,10 +9,10 @@ from lingvo.core import py_utils
 from lingvo.core.base_layer import BaseLayer
 
 from compressproj.compat import checkpoints, tracing
+from compressproj.core.checks import suggestion
 from compressproj.core.theta import Arrays
-from compressproj.core.values import suggestion
 from compressproj.lingvo.slots import descendants, slots
-from compressproj.reporting import stored
+from compressproj.reporting import checkpoint_weights
 from compressproj.reporting.inventory import Contents
 from compressproj.structures.matrices import Held
 
@@ -72,7 +72,7 @@ class Values:
         return arrays.get(f"{name}/ExponentialMovingAverage", arrays[name])
 
 
-@stored.named_contents.register
+@checkpoint_weights.named_contents.register
 def contents(root: BaseLayer) -> tuple[str, Contents]:
     """The weights of each layer under `root`, for a report. A shared one is listed once."""
     found: Contents = {}

@@ -9,7 +9,7 @@ import tensorflow as tf
 from lingvo.core.base_layer import BaseLayer
 
 from compressproj.compat import checkpoints, tracing
-from compressproj.core.values import suggestion
+from compressproj.core.checks import suggestion
 from compressproj.lingvo.slots import descendants, slots
 from compressproj.structures.fitting import relative_error
 

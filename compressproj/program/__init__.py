@@ -2,5 +2,5 @@
 
 Nothing here imports TensorFlow, Keras or another folder of compressproj. `operations.py` and
 `matrices.py` hold the data. `builder.py` and `reductions.py` make a program, `simplification.py`
-shortens it, `quantizing.py` rounds it to 8 bits, and `file.py` encodes it for the runtime.
+shortens it, `quantization.py` rounds it to 8 bits, and `file.py` encodes it for the runtime.
 """

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.checks import check_blocks
 from compressproj.core.theta import Number
-from compressproj.core.values import check_blocks
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 

@@ -6,9 +6,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.checks import whole_number, within_limit
 from compressproj.core.shapes import Patch
 from compressproj.core.theta import Number
-from compressproj.core.values import whole_number, within_limit
 
 WHOLE = -1  # As the side of a block, this stands for all the inputs, or all the units of a group.
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from compressproj.backend import einsum
 from compressproj.compat import tracing
+from compressproj.core.checks import check_blocks
 from compressproj.core.theta import Number
-from compressproj.core.values import check_blocks
 
 _BITS = (np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.int32)
 

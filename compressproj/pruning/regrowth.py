@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import tensorflow as tf
 
+from compressproj.core.checks import fraction, whole_number
 from compressproj.core.parsable import Parsable, fitted_default
 from compressproj.core.theta import Number, Theta
-from compressproj.core.values import fraction, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import Grid

@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.compat import tracing
+from compressproj.core.checks import fraction, whole_number
 from compressproj.core.parsable import Parsable, fitted_default
 from compressproj.core.theta import Number
-from compressproj.core.values import fraction, whole_number
 
 LAST_STEP = 2**31 - 1
 # By default masks are updated at least this often along a ramp, and at most this many steps apart.

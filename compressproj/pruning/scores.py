@@ -10,9 +10,9 @@ from typing import ClassVar
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.checks import fraction, one_of, whole_number
 from compressproj.core.parsable import Parsable
 from compressproj.core.theta import Arrays, Number, Tensors, Theta, Variable
-from compressproj.core.values import fraction, one_of, whole_number
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid
 

@@ -19,7 +19,7 @@ from compressproj.layers import StructuredLayer
 from compressproj.models import isolation, recording, tree
 from compressproj.models.batches import Batches
 from compressproj.models.recording import Call
-from compressproj.reporting import inventory, sentences, stored, timing
+from compressproj.reporting import checkpoint_weights, inventory, sentences, timing
 from compressproj.reporting import shipped as as_shipped
 from compressproj.reporting.inventory import Contents
 from compressproj.reporting.report import Report
@@ -71,7 +71,7 @@ def report(
         >>> [(arm["name"], arm["stored_bytes"]) for arm in report.to_dict()["arms"]]
         [('baseline', 16640), ('model', 2304)]
     """
-    if (found := stored.named_contents(model)) is not None:
+    if (found := checkpoint_weights.named_contents(model)) is not None:
         if sample is not None or evaluate:
             raise ValueError(
                 "A checkpoint or a Lingvo layer is only counted, with no sample or evaluate; "
@@ -123,7 +123,7 @@ def report(
 
 def _of_weights(name: str, weights: Contents, baseline: object) -> Report:
     """The report on the checkpoint or Lingvo layer `name`."""
-    found = stored.named_contents(baseline)
+    found = checkpoint_weights.named_contents(baseline)
     if baseline is not None and not found:
         raise ValueError(
             f"The baseline of {name} must be a checkpoint or a Lingvo layer too, got "

@@ -11,8 +11,8 @@ import numpy as np
 
 from compressproj.core.nests import Nest
 from compressproj.export.onnx import unguarded
-from compressproj.export.runtime import running
-from compressproj.export.runtime.running import RuntimeFile
+from compressproj.export.runtime import loaded
+from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.reporting import interpreters
 
 
@@ -20,7 +20,7 @@ class Peer(NamedTuple):
     precision: str
     size: int
     timed: Callable[[], object]
-    opened: running.Runs | None  # None if it cannot take whole sequences
+    opened: loaded.Runs | None  # None if it cannot take whole sequences
 
 
 def installed() -> list[str]:
@@ -37,7 +37,7 @@ def of(dense: RuntimeFile, sample: Nest, interpreter: str) -> list[Peer]:
 
 def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> Iterator[Peer]:
     with unguarded():
-        floats = running.content_of(
+        floats = loaded.content_of(
             dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
         )
     inputs = dense.one_call(sample)
@@ -85,7 +85,7 @@ def _in_tflite(dense: RuntimeFile, sample: Nest) -> Iterator[Peer]:
     arrays = keras.tree.flatten(dense.one_call(sample))
     roundings = {"float32": {}, "int8": {"quantize": "int8", "tolerance": math.inf}}
     for precision, rounding in roundings.items():
-        content = running.content_of(
+        content = loaded.content_of(
             dense.model, "tflite", sample=sample, check=False, **rounding, **frame
         )
         yield Peer(precision, len(content), _tflite_call(content, arrays), None)

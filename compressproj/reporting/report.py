@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compressproj.core import files
-from compressproj.core.values import within_limit
+from compressproj.core.checks import within_limit
 from compressproj.reporting import machine, pareto, sentences, tables, text
 from compressproj.reporting.rows import Arm, Row
 

@@ -13,7 +13,7 @@ from keras.layers import Layer
 from compressproj.converting import compressing
 from compressproj.converting.narrowing.narrow import narrow
 from compressproj.core.nests import Nest
-from compressproj.export.runtime.running import RuntimeFile, Shipped
+from compressproj.export.runtime.loaded import RuntimeFile, Shipped
 from compressproj.models import batches, copying, recording, tree
 from compressproj.models.batches import Batches
 from compressproj.reporting import peers, timing

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from compressproj.core.deadline import OutOfTime
-from compressproj.export.runtime.running import RuntimeFile
+from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.reporting.rows import Row
 from compressproj.searching import direction, evaluation
 from compressproj.searching.evaluation import PRECISIONS, ScoredFile, Scorer

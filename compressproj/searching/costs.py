@@ -9,7 +9,7 @@ from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core.shapes import Shape
-from compressproj.program.quantizing import LEAST_SAVING
+from compressproj.program.quantization import LEAST_SAVING
 from compressproj.searching.machine_profile import Profile
 from compressproj.searching.matrix_forms import BLOCK, Form
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras.layers import Layer
 
 from compressproj.core.nests import Nest
-from compressproj.export.runtime.running import RuntimeFile, Shipped
+from compressproj.export.runtime.loaded import RuntimeFile, Shipped
 from compressproj.models import recording
 from compressproj.reporting import measuring
 from compressproj.reporting.measuring import Evaluate

@@ -13,7 +13,7 @@ from keras.layers import Layer
 
 from compressproj.converting import compressing
 from compressproj.core import files
-from compressproj.export.runtime.running import RuntimeFile
+from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.models import tree
 from compressproj.reporting.rows import Row
 from compressproj.searching import moves

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from compressproj.core import files
-from compressproj.core.values import within_limit
+from compressproj.core.checks import within_limit
 from compressproj.searching.matrix_forms import BLOCK, Form
 
 PROFILE_FORMAT = 1

@@ -11,7 +11,7 @@ from keras.layers import Layer
 
 from compressproj.converting import compressing
 from compressproj.core.deadline import OutOfTime
-from compressproj.export.runtime.running import RuntimeFile
+from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.models import recording
 from compressproj.reporting import shipped, timing
 from compressproj.reporting.rows import Row

@@ -14,8 +14,8 @@ from keras.layers import Layer
 
 from compressproj.converting.compressing import freeze
 from compressproj.converting.conversion import Conversion
+from compressproj.core.checks import one_of
 from compressproj.core.nests import Nest
-from compressproj.core.values import one_of
 from compressproj.models import copying, isolation, tree
 from compressproj.models.batches import Batches
 from compressproj.models.recording import Call

@@ -13,9 +13,9 @@ import numpy as np
 from keras.layers import Layer
 
 from compressproj.converting import compressing
+from compressproj.core.checks import one_of, whole_number
 from compressproj.core.deadline import OutOfTime
-from compressproj.core.values import one_of, whole_number
-from compressproj.export.runtime.running import RuntimeFile
+from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.models import isolation, tree
 from compressproj.reporting import shipped, text
 from compressproj.reporting.measuring import Evaluate

@@ -12,10 +12,10 @@ from compressproj.backend import einsum, paths
 from compressproj.backend.einsum import Product
 from compressproj.compat import tracing
 from compressproj.compat.tracing import arrays
+from compressproj.core.checks import check_stored
 from compressproj.core.parsable import Parsable
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, Theta, Variable, cast
-from compressproj.core.values import check_stored
 from compressproj.structures import fitting
 from compressproj.structures.compact import Compact
 from compressproj.structures.objective import Objective

@@ -6,9 +6,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.checks import one_of, whole_number
 from compressproj.core.shapes import Shape, require_divisible
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
-from compressproj.core.values import one_of, whole_number
 from compressproj.structures import solving
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.compact import Sparse

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from compressproj.compat import tracing
 from compressproj.compat.tracing import arrays
+from compressproj.core.checks import check_blocks, fraction
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
-from compressproj.core.values import check_blocks, fraction
 from compressproj.pruning import masks
 from compressproj.pruning.grid import Grid, block_shape
 from compressproj.structures import indices, patterns, solving

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.compat.tracing import arrays
+from compressproj.core.checks import whole_number
 from compressproj.core.shapes import Shape, require_divisible
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
-from compressproj.core.values import whole_number
 from compressproj.pruning.grid import Grid
 from compressproj.structures import solving
 from compressproj.structures.base import Cost, Pruning, Structure

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from compressproj.core.values import one_of, whole_number, within_limit
+from compressproj.core.checks import one_of, whole_number, within_limit
 from compressproj.pruning.schedules import LAST_STEP, Polynomial, Schedule, Window
 from compressproj.pruning.scores import FirstOrder, Magnitude, SecondOrder
 from compressproj.structures import (

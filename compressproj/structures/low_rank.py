@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.compat.tracing import arrays
+from compressproj.core.checks import whole_number
 from compressproj.core.parsable import Parsable, fitted_default
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
-from compressproj.core.values import whole_number
 from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, frequency_for, select
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.dense import Dense

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.backend import paths
+from compressproj.core.checks import one_of
 from compressproj.core.shapes import Patch, Shape
 from compressproj.core.theta import TensorLike, Theta, cast
-from compressproj.core.values import one_of
 from compressproj.structures.base import Pruning, Structure
 from compressproj.structures.dense import Dense
 from compressproj.structures.parsing import as_structure

@@ -6,9 +6,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.checks import whole_number
 from compressproj.core.shapes import Shape, require_divisible
 from compressproj.core.theta import Arrays, Draw, Theta, Variable
-from compressproj.core.values import whole_number
 from compressproj.structures.base import Structure
 from compressproj.structures.block_diagonal import tiles
 from compressproj.structures.factored import Factored

@@ -8,8 +8,8 @@ import warnings
 from typing import Any
 
 from compressproj.core import plugins
+from compressproj.core.checks import suggestion, within_limit
 from compressproj.core.parsable import Parsable
-from compressproj.core.values import suggestion, within_limit
 from compressproj.structures.base import Structure
 
 MAX_LENGTH = 10_000_000  # A pattern may be spelt out.

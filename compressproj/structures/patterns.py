@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from compressproj.core.values import one_of
+from compressproj.core.checks import one_of
 from compressproj.pruning.grid import Grid
 
 Pattern = str | tuple[str, ...]

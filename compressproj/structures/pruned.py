@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from compressproj.compat import tracing
 from compressproj.compat.tracing import arrays
+from compressproj.core.checks import check_blocks, check_stored, fraction, one_of, whole_number
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
-from compressproj.core.values import check_blocks, check_stored, fraction, one_of, whole_number
 from compressproj.pruning import budgets, masks
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import block_shape

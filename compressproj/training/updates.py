@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from compressproj.core.values import whole_number
+from compressproj.core.checks import whole_number
 from compressproj.layers import StructuredLayer
 from compressproj.models import tree
 from compressproj.pruning.schedules import as_step

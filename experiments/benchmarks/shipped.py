@@ -19,7 +19,7 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.export.runtime.running import RuntimeFile, content_of
+from compressproj.export.runtime.loaded import RuntimeFile, content_of
 from compressproj.export.traced import tflite
 from compressproj.reporting import interpreters
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from compressproj_timing import take_rounds
 
 from compressproj.core import files
-from compressproj.core.values import suggestion
+from compressproj.core.checks import suggestion
 from compressproj.reporting import machine, timing
 from compressproj.reporting.rows import Row
 

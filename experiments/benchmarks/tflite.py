@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj.export.runtime.running import content_of
+from compressproj.export.runtime.loaded import content_of
 from compressproj.export.traced.tflite import converted
 from compressproj.reporting.interpreters import tflite_interpreter
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import compressproj as cp
+from compressproj.core.checks import suggestion, within_limit
 from compressproj.core.parsable import former_defaults
-from compressproj.core.values import suggestion, within_limit
 from compressproj.structures.parsing import parse_plan
 
 from .. import limits

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 import pydantic
 
-from compressproj.core.values import within_limit
+from compressproj.core.checks import within_limit
 
 from .. import limits
 

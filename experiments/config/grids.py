@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from compressproj.core.values import suggestion, within_limit
+from compressproj.core.checks import suggestion, within_limit
 
 from .. import limits
 

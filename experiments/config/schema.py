@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import Field
 
-from compressproj.core.values import suggestion
+from compressproj.core.checks import suggestion
 
 from .. import limits
 from .durations import Duration

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from compressproj.core import files
-from compressproj.core.values import suggestion, within_limit
+from compressproj.core.checks import suggestion, within_limit
 from compressproj.models import signatures
 
 from .. import limits

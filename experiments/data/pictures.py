@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from compressproj.core.checks import within_limit
 from compressproj.core.files import unpacked_bytes
-from compressproj.core.values import within_limit
 
 from .. import limits
 

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from compressproj.core.values import within_limit
+from compressproj.core.checks import within_limit
 
 from .. import limits
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj.core import files
-from compressproj.export.runtime.running import Shipped
+from compressproj.export.runtime.loaded import Shipped
 from compressproj.reporting import shipped, timing
 from compressproj.reporting.report import Report
 

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from compressproj import kernels
 from compressproj.backend import paths
-from compressproj.core.values import within_limit
+from compressproj.core.checks import within_limit
 
 from .. import limits
 

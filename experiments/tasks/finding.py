@@ -7,7 +7,7 @@ from pathlib import Path
 
 import keras
 
-from compressproj.core.values import suggestion
+from compressproj.core.checks import suggestion
 
 from .. import startup
 from ..config.schema import Config, arguments

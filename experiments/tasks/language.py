@@ -14,8 +14,8 @@ from pydantic import Field
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.core.values import within_limit
-from compressproj.export.runtime.running import Shipped
+from compressproj.core.checks import within_limit
+from compressproj.export.runtime.loaded import Shipped
 
 from .. import limits
 from ..config.schema import Count, Positive, Share

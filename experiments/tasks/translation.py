@@ -12,7 +12,7 @@ import sacrebleu
 import tensorflow as tf
 
 import recurrent as rc
-from compressproj.core.values import within_limit
+from compressproj.core.checks import within_limit
 
 from .. import limits
 from ..config.schema import Count, Share

@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple
 
 import tensorflow as tf
 
+from compressproj.core.checks import whole_number
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors, Theta, cast, part
-from compressproj.core.values import whole_number
 from recurrent.cells.base import Step, TensorLike, Vector
 from recurrent.cells.gated import GatedCell
 

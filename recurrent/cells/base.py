@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj import kernels
+from compressproj.core.checks import fraction, whole_number
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Draw, Tensors, Theta, prefixed
-from compressproj.core.values import fraction, whole_number
 from compressproj.structures import Dense, Structure
 from compressproj.structures.base import checked_variables
 from compressproj.structures.matrices import Matrix, arrange

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.compat import tracing
+from compressproj.core.checks import fraction
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors
-from compressproj.core.values import fraction
 from compressproj.layers.options import ActivationLike
 from recurrent.cells.activations import Activation
 from recurrent.cells.base import Cell, Projected, Step, Vector

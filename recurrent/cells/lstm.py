@@ -6,9 +6,9 @@ from typing import ClassVar, Literal
 import tensorflow as tf
 
 from compressproj import kernels
+from compressproj.core.checks import whole_number
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors
-from compressproj.core.values import whole_number
 from recurrent.cells.base import NativeStep, Step, Vector
 from recurrent.cells.gated import GatedCell, LSTMState
 from recurrent.cells.normalization import EPSILON, Normalization, StepProduct

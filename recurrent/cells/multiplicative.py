@@ -6,9 +6,9 @@ from typing import ClassVar
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.checks import whole_number
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Tensors
-from compressproj.core.values import whole_number
 from recurrent.cells.base import Cell, Step, Vector
 from recurrent.cells.elman import HiddenState
 from recurrent.cells.gated import GatedCell, LSTMState

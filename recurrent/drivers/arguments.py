@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
+from compressproj.core.checks import one_of, whole_number
 from compressproj.core.theta import Tensors, Theta, cast
-from compressproj.core.values import one_of, whole_number
 from recurrent.cells.base import Cell, State, TensorLike
 
 # An initial state is given as its fields, in their order or by name, or as its only field.

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from compressproj import kernels
 from compressproj.backend.einsum import Product
+from compressproj.core.checks import one_of
 from compressproj.core.theta import Tensors, part
-from compressproj.core.values import one_of
 from compressproj.structures.matrices import Held
 from compressproj.structures.stages import DenseStage
 from recurrent.cells.base import Cell, Multiply

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 import tensorflow as tf
 
 from compressproj.compat import tracing
+from compressproj.core.checks import one_of
 from compressproj.core.nests import Nest
-from compressproj.core.values import one_of
 from recurrent.cells.base import TensorLike
 from recurrent.drivers import captures, second_order
 from recurrent.drivers.loop import Backward, filled, floats, is_float, loop, shaped, shaped_like

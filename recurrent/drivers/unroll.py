@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from compressproj.backend import paths
 from compressproj.compat import tracing
+from compressproj.core.checks import whole_number
 from compressproj.core.theta import Tensors, Theta, cast
-from compressproj.core.values import whole_number
 from recurrent.cells.base import Cell, State, TensorLike
 from recurrent.drivers import arguments, captures, native_loop, noise, second_order, stock_loop
 from recurrent.drivers.arguments import Settings, StateLike, Stop

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from compressproj.backend import paths
 from compressproj.compat import tracing
+from compressproj.core.checks import fraction, whole_number
 from compressproj.core.nests import Nest
 from compressproj.core.theta import Tensors, cast
-from compressproj.core.values import fraction, whole_number
 from compressproj.layers import watching
 from compressproj.layers.options import WeightOptions
 from compressproj.structures import Dense

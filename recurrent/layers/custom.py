@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from compressproj.core import plugins
-from compressproj.core.values import one_of
+from compressproj.core.checks import one_of
 from recurrent.cells.attention import AttentionLSTMCell
 from recurrent.cells.base import Cell
 from recurrent.layers.base import RecurrentLayer

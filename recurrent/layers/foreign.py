@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from compressproj.core.checks import one_of
 from compressproj.core.theta import Arrays
-from compressproj.core.values import one_of
 
 # The order of the gates along the last axis, in Keras' letters.
 _ORDERS = {

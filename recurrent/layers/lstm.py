@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.checks import whole_number
 from compressproj.core.nests import Nest
-from compressproj.core.values import whole_number
 from compressproj.structures import Dense
 from compressproj.structures.matrices import Structures
 from recurrent.cells.lstm import InputlessLSTMCell, LSTMCell

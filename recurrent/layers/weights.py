@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.core.checks import one_of, whole_number
 from compressproj.core.theta import Theta, prefixed
-from compressproj.core.values import one_of, whole_number
 from compressproj.layers import StructuredLayer
 from compressproj.layers.options import WeightOptions
 from compressproj.structures.matrices import Matrix, Structures

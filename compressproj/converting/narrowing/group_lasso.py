@@ -13,7 +13,7 @@ from compressproj.compat import callbacks
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.narrow import remaining_width, shares_by_group
 from compressproj.converting.narrowing.unit_dependencies import Units
-from compressproj.core.values import whole_number
+from compressproj.core.checks import whole_number
 from compressproj.layers import StructuredLayer
 from compressproj.models import tree
 from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule

@@ -15,7 +15,7 @@ from compressproj.converting.narrowing import resized_layers, structure_slices
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.narrow_copy import Narrower
 from compressproj.converting.narrowing.unit_dependencies import Units
-from compressproj.core.values import fraction, whole_number
+from compressproj.core.checks import fraction, whole_number
 from compressproj.models import equivalence, tree
 from compressproj.models.batches import Batches
 from compressproj.structures import Dense

@@ -13,11 +13,11 @@ from compressproj.export import int8_error
 from compressproj.export.formats import Format
 from compressproj.export.int8_error import Arrays, Examples, Run, Spread
 from compressproj.models import comparing, signatures
-from compressproj.program import file, quantizing
+from compressproj.program import file, quantization
 from compressproj.program import operations as op
 from compressproj.program.matrices import Stages
 from compressproj.program.operations import Program
-from compressproj.program.quantizing import Candidate, Quantizer
+from compressproj.program.quantization import Candidate, Quantizer
 from compressproj.program.ranges import Range
 
 Candidates = tuple[Candidate, ...]
@@ -30,7 +30,7 @@ def quantized(program: Program, export: Format) -> Program:
     """
     quantizer, tolerance = Quantizer(program), export.tolerance
     held = [each for each in quantizer.candidates if each.in_int8]
-    unfit = f"it has more than {quantizing.MOST_INPUTS:,} inputs or holds NaN or an infinity."
+    unfit = f"it has more than {quantization.MOST_INPUTS:,} inputs or holds NaN or an infinity."
     reasons = {each: unfit for each in quantizer.candidates if not each.in_int8}
     for each in held:
         if each.name in export.rounded:
@@ -192,7 +192,7 @@ def _check_products(chosen: Sequence[Candidate]) -> None:
         x, y = (op.Value(size, False) for size in item.sizes)
         product = op.Multiply(Stages(x.width, (item,)), op.NO_FLOATS, inputs=[x], results=[y])
         (found,) = _opened(Program(_ports([x]), [product], _ports([y])))([row[None]])
-        if comparing.deviation(found[0], quantizing.twin_product(item, row)) > 1e-5:
+        if comparing.deviation(found[0], quantization.twin_product(item, row)) > 1e-5:
             raise ValueError(
                 f"Cannot export {candidate.name} as runtime: its int8 product differs from the "
                 "same in NumPy. Please report this, and meanwhile do not quantize."

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.export.runtime.running import RuntimeFile, Shipped
+from compressproj.export.runtime.loaded import RuntimeFile, Shipped
 from compressproj.reporting import peers, shipped, timing
 from compressproj.reporting.report import Report
 from tests.helpers import assert_close, normal

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj.export.runtime.running import RuntimeFile
+from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.searching import folder
 from tests import zoo
 from tests.compressproj.searching import made_up

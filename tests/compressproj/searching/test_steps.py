@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import compressproj as cp
-from compressproj.export.runtime.running import RuntimeFile
+from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.searching.costs import Layout, Workload
 from compressproj.searching.data import Data
 from compressproj.searching.fine_tuning import Tuner

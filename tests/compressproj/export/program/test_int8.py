@@ -10,7 +10,7 @@ from scipy.special import expit
 
 import compressproj as cp
 import recurrent as rc
-from compressproj.program import quantizing
+from compressproj.program import quantization
 from tests.compressproj.export.program import models
 from tests.compressproj.export.program.test_like_keras import CUTS, in_chunks, with_every_use
 from tests.helpers import assert_close, every_structure, normal
@@ -92,7 +92,7 @@ def test_an_lstm_keeps_its_gates_and_state_in_floats(exported, rng):
 @pytest.mark.filterwarnings("ignore:compress:", "ignore:.*before its schedules")
 @pytest.mark.slow
 def test_every_structure_in_every_use(structure, exported, rng, monkeypatch):
-    monkeypatch.setattr(quantizing.Candidate, "saves", True)  # The matrices are tiny.
+    monkeypatch.setattr(quantization.Candidate, "saves", True)  # The matrices are tiny.
     model, ids = with_every_use(structure), rng.integers(24, size=(3, CUTS[-1]), dtype="int32")
     loaded = exported(model, **ALL_ROUNDED)
     whole = loaded(ids)
@@ -151,8 +151,8 @@ def test_no_error_builds_up_in_a_long_stream(exported, rng):
 
 
 def test_the_check_notices_a_wrong_int8_product(exported, monkeypatch, tmp_path):
-    right = quantizing.twin_product
-    monkeypatch.setattr(quantizing, "twin_product", lambda *given: 1.01 * right(*given))
+    right = quantization.twin_product
+    monkeypatch.setattr(quantization, "twin_product", lambda *given: 1.01 * right(*given))
     with pytest.raises(ValueError, match="its int8 product differs from the same in NumPy"):
         exported(projection(cp.Dense())[0], **ALL_ROUNDED, check=True)
     assert not os.listdir(tmp_path)
