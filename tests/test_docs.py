@@ -72,3 +72,11 @@ def test_the_config_of_the_manual_gives_its_arms(tmp_path):
     plan = runs.plan(tmp_path, config.replace("book.txt", "text.txt"))
     models.check(plan.task, plan.arms)
     assert len(plan.trials(tmp_path)) == 3 * (1 + 4 + 1)
+
+
+def test_the_architecture_names_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    named = set(re.findall(r"`([\w/]+\.(?:py|h))`", page))
+    folders = ["compressproj", "recurrent", "experiments", "runtime/src", "tests"]
+    files = [ROOT / "setup.py", *(f for folder in folders for f in (ROOT / folder).rglob("*.*"))]
+    assert len(named) > 40 and not {n for n in named if not any(f.match(n) for f in files)}
