@@ -19,7 +19,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if examples(p) and p.stem != "lingvo"], ids=lambda page: page.stem
 )
-@pytest.mark.slow
+@pytest.mark.medium
 def test_examples_run(page, tmp_path, monkeypatch):
     if page.stem == "tfmot" and not importlib.util.find_spec("tensorflow_model_optimization"):
         pytest.skip("it needs the extra 'tfmot'")

@@ -140,6 +140,7 @@ def private_uses(source, in_lingvo=False):
     return [f"{line}: {name}" for line, name in sorted(found)]
 
 
+@pytest.mark.medium
 def test_private_names_of_the_frameworks_stay_in_compat_and_the_lowering_rules():
     found = [
         f"{file.relative_to(ROOT)}:{use}"

@@ -46,7 +46,7 @@ def test_each_argument_is_described(name):
     assert docstring(name) and not wanted - described
 
 
-@pytest.mark.slow
+@pytest.mark.medium
 @pytest.mark.parametrize("name", public.NAMES | public.RETURNED)
 def test_each_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

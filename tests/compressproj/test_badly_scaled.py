@@ -60,6 +60,7 @@ def shrunk(model, x, structure):
     return small, np.array([error(each(others), model(others)) for each in (narrow, small)])
 
 
+@pytest.mark.medium
 @settings(
     max_examples=5,
     phases=[Phase.generate],  # Shrinking a failure would take minutes.

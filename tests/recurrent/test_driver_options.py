@@ -173,6 +173,7 @@ def test_decoding_step_by_step_gives_the_alignments_of_the_whole(rng):
         assert_close(found["alignments"], oracles.alignments(np, w, state.h.numpy()))
 
 
+@pytest.mark.medium
 def test_a_huge_sparse_cell_never_holds_a_dense_matrix(library):
     layer = rc.MultiplicativeLSTM(8192, cp.BlockSparse(0.97, (32, 32)), input_dim=256)
 

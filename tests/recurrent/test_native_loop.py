@@ -52,6 +52,7 @@ def test_each_thread_takes_its_own_rows_of_a_small_matrix(
     check_cell(cell, "native", steps=5, batch=batch, resets=True)
 
 
+@pytest.mark.medium
 def test_one_row_of_a_matrix_larger_than_the_cache(library):
     for steps in 12, 40:  # The weights are read where they lie, and then packed.
         check_cell(rc.LSTMCell(3, 520), "native", steps=steps, batch=1, padded=False)

@@ -77,6 +77,7 @@ def test_its_layer_saves_and_loads(rng, tmp_path):
     assert_close(loaded(x), model(x))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 @pytest.mark.parametrize("recompute", [None, 2])
 def test_a_captured_tensor_is_never_a_silent_zero(wrap, recompute):

@@ -44,6 +44,7 @@ def test_the_files_of_version_1_give_what_keras_gave(name, rt):
     np.testing.assert_allclose(np.concatenate(outputs, None), expected, 1e-4, 1e-4)
 
 
+@pytest.mark.medium
 def test_a_path_or_bytes_and_any_array_that_holds_the_values(decoder, rt):
     (model, path), ids = decoder, np.int32([[1, 2, 3], [4, 5, 6]])
     content = path.read_bytes()
@@ -166,6 +167,7 @@ def test_a_small_file_cannot_ask_for_much_memory(rt):
         rt.load(file.content(op.Program(ports[0], lookups, ports[1]), 0, 0))
 
 
+@pytest.mark.medium
 @hypothesis.settings(max_examples=300)
 @hypothesis.given(data=st.data())
 def test_any_change_under_a_valid_checksum_loads_or_is_refused(data, rt):
@@ -181,6 +183,7 @@ def test_any_change_under_a_valid_checksum_loads_or_is_refused(data, rt):
         assert str(error).startswith("The model file")
 
 
+@pytest.mark.medium
 def test_the_command_lists_the_operations_without_tensorflow(decoder, rt):
     program = (
         "import json, runpy, sys; runpy.run_module('compressproj_runtime', run_name='__main__');"

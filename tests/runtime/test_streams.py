@@ -58,6 +58,7 @@ RESETS = [assign_a_row, assign_an_edited_state, subtract_a_row]
 RESETS += [lambda s: s.reset(1), lambda s: s.reset(row=-2), lambda s: s.state[1].fill(0)]
 
 
+@pytest.mark.medium
 def test_a_row_that_is_reset_starts_anew_and_the_others_go_on(carrier, rt, rng):
     (model, path), first, second = carrier, drawn(rng, 4), drawn(rng, 3)
     anew, going_on = model(second), model([np.hstack([first[0], second[0]]), first[1]])
@@ -121,6 +122,7 @@ def test_a_state_that_has_come_to_zero_does_not_start_anew(exported):
     assert [stream([[[[step]]], [[5]]]).item() for step in (1, -9, 2)] == [6, 0, 2]
 
 
+@pytest.mark.medium
 def test_sums_do_not_drift_where_a_float_stops_counting(exported, rng):
     x = keras.Input((None, 1))
     masked = layers.GlobalAveragePooling1D()(layers.Masking()(x))

@@ -53,6 +53,7 @@ def test_a_new_file_spells_out_the_frequency(frequency, tmp_path):
     assert cp.load(tmp_path / "model.keras").layers[0].structure == structure
 
 
+@pytest.mark.medium
 def test_stored_weights_and_checkpoints_fill_a_model_that_is_built_today(tmp_path):
     weights = zipfile.ZipFile(STORED / "model.keras").extract("model.weights.h5", tmp_path)
     one, other = make_schedules.build(), make_schedules.build()
@@ -69,6 +70,7 @@ def test_a_checkpoint_of_another_dtype_is_still_refused(tmp_path):
         tf.train.Checkpoint(count=tf.Variable(0, dtype=tf.int64)).read(prefix)
 
 
+@pytest.mark.medium
 def test_a_stored_run_resumes_on_its_schedule_and_a_new_one_is_gradual(tmp_path, monkeypatch):
     runs.hurry(monkeypatch)
     out = shutil.copytree(STORED / "run", tmp_path / "out")

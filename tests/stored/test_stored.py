@@ -23,6 +23,7 @@ every_version = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.medium
 @every_version
 def test_a_stored_model_gives_the_same_outputs(folder):
     stored = np.load(folder / "model.npz")
@@ -47,6 +48,7 @@ def test_a_stored_report_is_written_again(folder, tmp_path):
     assert "| Pruned(0.5) | 40 | 50.0% |" in (tmp_path / "report.md").read_text("utf-8")
 
 
+@pytest.mark.medium
 @every_version
 def test_a_stored_run_is_reported_and_merged(folder):
     stored = sources.report_on(folder / "run").to_dict()["arms"]
@@ -55,6 +57,7 @@ def test_a_stored_run_is_reported_and_merged(folder):
         assert [arm[key] for arm in merged] == [arm[key] for arm in stored]
 
 
+@pytest.mark.medium
 @every_version
 def test_a_stored_checkpoint_resumes_to_the_stored_model(folder, tmp_path):
     plan = runs.plan(tmp_path, (folder / "run/config.toml").read_text())

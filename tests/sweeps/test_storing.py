@@ -126,6 +126,7 @@ def test_a_stored_model_comes_back(name, structure, way, tmp_path):
     assert counters[0] == counters[1]
 
 
+@pytest.mark.medium
 def test_a_compressed_subclassed_model_can_be_pickled():
     model, x = compressed("Subclassed", cp.Pruned(0.5))
     assert_close(pickle.loads(pickle.dumps(model))(x), model(x))
@@ -217,6 +218,7 @@ def test_an_export_by_keras_runs_without_our_ops(name, structure, format, tmp_pa
     check_keras_export(model, x, format, tmp_path)
 
 
+@pytest.mark.medium
 def test_any_trace_under_keras_export_holds_no_native_op(library, monkeypatch, tmp_path):
     """The ONNX and OpenVINO exports trace the model outside TensorFlow's own saving."""
     (model, x), seen = compressed("sequential", "frozen"), []
@@ -313,6 +315,7 @@ def test_tflite_is_right_for_every_structure(structure, route, rng, tmp_path):
     check_tflite(cp.compress(model, structure, check=False), normal(rng, 16, 64), route, tmp_path)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "kind, size, structure, route",
     [

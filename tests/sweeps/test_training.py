@@ -193,6 +193,7 @@ def test_fit_trains_and_prunes_as_the_oracle_does(method, name, built):
     compare_with_the_oracle(method, name, built)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "method, name",
     [("rigl", "ema"), ("rewinding", "loss scaling"), ("accumulated", "accumulation")],
@@ -284,6 +285,7 @@ def test_a_restored_backup_goes_on_to_the_same_weights(method, save_freq, ours_f
     assert_close(resumed.to_dense(), layer.to_dense())
 
 
+@pytest.mark.medium
 @either_order
 def test_restoring_the_best_weights_is_named_as_the_cause(ours_first):
     stopping = callbacks.EarlyStopping("loss", min_delta=99, patience=9, restore_best_weights=True)
@@ -335,6 +337,7 @@ class Pair(keras.Model):
         return {"loss": loss}
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("hidden", [False, True])
 def test_each_layer_follows_the_optimizer_that_a_train_step_has_for_it(hidden):
     own = [optimizers.Adam(0.02), optimizers.Adam(0.02, gradient_accumulation_steps=2)]
@@ -355,6 +358,7 @@ def test_each_layer_follows_the_optimizer_that_a_train_step_has_for_it(hidden):
             pair.fit(X[:4], Y[:4], verbose=0, callbacks=[cp.PruningCallback()])
 
 
+@pytest.mark.medium
 def test_a_callback_that_has_run_can_be_pickled_and_used_again():
     callback = cp.PruningCallback()
     expected = fit("gradual", [callback]).to_dense()

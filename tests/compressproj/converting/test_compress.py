@@ -136,6 +136,7 @@ def test_one_warning_names_what_stayed_dense_and_what_fits_badly():
         cp.compress(zoo.build("own_layers")[0], cp.Pruned(0.5))
 
 
+@pytest.mark.medium
 def test_compressing_again_brings_no_weight_back():
     small = cp.compress(zoo.build("sequential")[0], cp.Pruned(0.75))
     for source in (small, cp.freeze(small)):
@@ -180,6 +181,7 @@ def test_options_of_the_stock_layers_are_kept(rng):
     assert len(small.trainable_weights) == 3 and small.layers[0].recurrent_dropout == 0.25
 
 
+@pytest.mark.medium
 def test_a_frozen_model_has_no_training_state_and_can_be_fine_tuned():
     model, x = zoo.build("sequential")
     frozen = cp.freeze(cp.compress(model, cp.Pruned(0.75, (1, 4))))

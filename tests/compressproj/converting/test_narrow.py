@@ -95,6 +95,7 @@ def empty_half(model, x, share=None):
     model.fit(x, model(x), callbacks=[callback], batch_size=len(x), verbose=0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", NAMES)
 def test_units_that_nothing_reads_go_at_no_loss(name, rng, tmp_path, exported):
     model, x = built(name, rng)
@@ -125,6 +126,7 @@ def test_stock_layers_stay_stock_and_need_no_sample(rng, tmp_path):
     assert_close(small(x), model(x))
 
 
+@pytest.mark.medium
 def test_a_stateful_model_goes_on_from_its_state(rng):
     stack = layers.RNN([layers.LSTMCell(8), layers.GRUCell(4)], stateful=True)
     hidden = [rc.GRU(8, stateful=True, return_sequences=True), stack, layers.Dense(3)]
@@ -185,6 +187,7 @@ def test_a_unit_of_a_stacked_cell_stands_in_for_its_twin(rng):
     assert_close(small(x), model(x), 1e-3)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("sampled", [False, True])
 def test_a_pruned_model_is_not_pruned_again(sampled, rng):
     model, x = built("lstm", rng)

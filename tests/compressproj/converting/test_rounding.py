@@ -53,6 +53,7 @@ def test_a_recurrent_layer_rounds_its_state_and_has_autodiffs_gradients(make, ex
     assert relative_error(exported(tuned, quantize="int8")(x), y) < 1e-3
 
 
+@pytest.mark.medium
 def test_fine_tuning_wins_back_what_rounding_lost(exported, rng):
     """The first input's large weights leave the others few levels, though it is always 0."""
     model = keras.Sequential([keras.Input((8,)), layers.Dense(64), layers.Dense(4)])

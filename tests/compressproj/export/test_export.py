@@ -164,6 +164,7 @@ def test_a_layer_that_looks_ahead_is_refused_by_name(make, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_report_times_an_export(format, rng, tmp_path):
     cp.export(streamable(rng)[1][0], tmp_path / "export", format, streaming=True)

@@ -39,6 +39,7 @@ def fresh_process(tmp_path_factory):
     return modules.split(), error, [file.name for file in folder.iterdir()]
 
 
+@pytest.mark.medium
 def test_importing_the_packages_loads_no_rule_and_no_format(fresh_process):
     modules, _, _ = fresh_process
     parts = ("lowering", "onnx.format", "onnx.writer", "runtime.format", "traced.format")
@@ -47,6 +48,7 @@ def test_importing_the_packages_loads_no_rule_and_no_format(fresh_process):
     assert not lazy.intersection(modules)
 
 
+@pytest.mark.medium
 def test_a_renamed_class_of_keras_breaks_only_the_models_that_use_it(fresh_process):
     _, error, files = fresh_process
     assert error.startswith("Cannot export needs_it as runtime: this format has no Gelu.")

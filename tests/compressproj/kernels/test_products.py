@@ -63,6 +63,7 @@ def test_single_weights_with_many_rows(isa, structure, inputs, units, groups, ro
     check(structure, Shape(inputs, groups * units, groups), rows)
 
 
+@pytest.mark.medium
 @reusing_fixtures
 @hypothesis.given(
     blocks=st.integers(1, 5),

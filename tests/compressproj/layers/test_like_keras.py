@@ -54,6 +54,7 @@ def test_fit_learns_and_reaches_an_exact_sparsity(dtype, jit_compile):
     assert {v.dtype for v in model.weights} == {"float32", "int64"}
 
 
+@pytest.mark.medium
 def test_sparsity_is_logged_for_each_layer(tmp_path):
     history = fit(language_model(), cp.PruningCallback(tmp_path))
     file = max(tmp_path.iterdir())
@@ -112,6 +113,7 @@ def test_a_regularizer_acts_on_the_matrix_and_on_no_mask():
         assert_close(layer.losses, [0.1 * np.sum(np.square(layer.to_dense()))])
 
 
+@pytest.mark.medium
 def test_a_frozen_layer_keeps_its_weights_and_mask_and_costs_no_gradient(library):
     model = language_model()
     model.layers[1].trainable = False

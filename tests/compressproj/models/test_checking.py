@@ -169,6 +169,7 @@ def test_a_model_that_disagrees_with_itself_is_taken_and_no_seed_moves(noise, rn
     assert_close(draws(True), draws(False), 0)
 
 
+@pytest.mark.medium
 def test_a_quantized_layer_stays_and_the_advice_works(tmp_path):
     model = keras.Sequential([keras.Input((64,)), layers.Dense(64, name="dense")])
     small = cp.compress(model, cp.LowRank(32))

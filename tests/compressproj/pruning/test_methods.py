@@ -187,6 +187,7 @@ def test_a_sparsity_for_each_gate_and_a_kept_diagonal(rng):
     assert_close(layer.to_dense()[1], np.hstack(gates), 0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "schedule, expected",
     [
@@ -204,6 +205,7 @@ def test_schedules(schedule, expected, rng):
     assert found == expected
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("kind", [cp.RigL, cp.SET])
 def test_prune_and_regrow_in_a_custom_loop(kind, path, rng):
     structure = cp.Pruned(0.75, regrow=kind(end_step=6, frequency=2, fraction=0.5))
@@ -239,6 +241,7 @@ def test_prune_and_regrow_in_a_custom_loop(kind, path, rng):
             assert grown.sum() == moved and (kept(layer) >= left).all()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "options", [{}, {"steps_per_execution": 3}, {"jit_compile": True}], ids=str
 )
@@ -252,6 +255,7 @@ def test_rigl_under_fit_finds_the_weights_that_matter(options, rng):
     assert kept(layer).mean() == 0.25 and kept(layer).diagonal().all()
 
 
+@pytest.mark.medium
 def test_rigl_in_a_recurrent_layer(rng):
     layer = rc.LSTM(8, cp.Pruned(0.75, regrow=cp.RigL(end_step=100, frequency=2)), input_dim=4)
     model, before = keras.Sequential([keras.Input((3, 4)), layer]), layer.to_dense()[1] != 0

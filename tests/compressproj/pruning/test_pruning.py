@@ -66,6 +66,7 @@ def test_equal_weights_get_exactly_the_sparsity_asked_for(value, sparsity_or_sch
     assert sparsity(layer.to_dense()) == 0.9
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_one_call_a_step_inside_tf_function(jit_compile, rng):
     model = keras.Sequential([keras.Input((4, 20)), rc.LSTM(20, cp.Pruned(SCHEDULE)), pruned()])
@@ -129,6 +130,7 @@ def test_sizes_that_blocks_do_not_divide(inputs, outputs, block, rng):
     assert_close(layer(x), x @ matrix)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("steps_per_execution", [1, 4])
 def test_the_callback_counts_the_layers_own_steps(steps_per_execution, rng):
     layer = pruned()

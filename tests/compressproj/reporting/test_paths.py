@@ -60,6 +60,7 @@ def written(tmp_path_factory):
     return folder
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "name", [NAMES[0], *(pytest.param(n, marks=pytest.mark.slow) for n in NAMES[1:])], ids=ascii
 )

@@ -69,6 +69,7 @@ def test_times_are_measured_and_a_slower_layer_is_named(monkeypatch, library, rn
     assert "Slower than in the baseline: first (0.33×)" in str(report)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["sequential", "nested_and_shared", "Subclassed", "tied"])
 def test_timing_reaches_every_layer_and_changes_no_model(name, monkeypatch):
     monkeypatch.setattr(timing, "take_turn", lambda function, turn: [0.001])
@@ -133,6 +134,7 @@ def test_zeros_are_counted_in_a_checkpoint(tmp_path):
         assert (arm["parameters"], arm["sparsity"]) == (20, 0.75)
 
 
+@pytest.mark.medium
 def test_a_model_file_is_timed_on_a_sample(rng, tmp_path):
     model = two_layers()
     model.save(tmp_path / "dense.keras")

@@ -59,6 +59,7 @@ def test_files_are_scored_and_timed_beside_the_controls(rng, monkeypatch, export
     assert page.index("Quality against shipped time") < page.index("Quality against size")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("structure", [cp.Pruned(0.8), cp.BlockDiagonal(4)], ids=repr)
 def test_the_dense_control_of_a_compressed_baseline_is_timed_without_zeros(
     rng, monkeypatch, structure
@@ -103,6 +104,7 @@ def test_a_file_is_called_as_the_model_is_with_its_masks_and_its_metrics(rng):
     assert file.evaluate(x, y, verbose=0) == pytest.approx(expected[1], rel=1e-5)
 
 
+@pytest.mark.medium
 def test_a_file_s_loss_has_the_given_model_s_penalties_and_names_of_outputs(rng):
     x = keras.Input((8,))
     hidden = keras.layers.Dense(8, kernel_regularizer="l2", activity_regularizer="l1")(x)

@@ -63,6 +63,7 @@ def assert_same_page_but_for_the_name(page, name, written):
     assert read_html(page(report_of(name))) == expected
 
 
+@pytest.mark.medium
 @hypothesis.settings(max_examples=100)
 @with_known_names
 def test_markdown(name):

@@ -75,6 +75,7 @@ def test_max_loss_must_be_given_and_one_that_allows_ruin_is_named(task):
         cp.shrink(*task, max_loss=1, higher_is_better=True, minutes=1e-6, **QUIET)
 
 
+@pytest.mark.medium
 def test_an_accuracy_is_kept_without_higher_is_better(task, rt, tmp_path):
     model, x, accuracy = task
     result = cp.shrink(model, x, until(6, accuracy, {6: 0.5}), max_loss=0.05, **QUIET)
@@ -134,6 +135,7 @@ def test_a_metric_that_says_nothing_of_files_is_refused(task, for_files, stated,
         cp.shrink(model, x, evaluate, max_loss=0.1, higher_is_better=stated, **QUIET)
 
 
+@pytest.mark.medium
 def test_a_test_is_tried_first_and_its_later_failure_loses_no_result(task):
     model, x, accuracy = task
     options = {"max_loss": 0.05, "higher_is_better": True} | QUIET

@@ -35,6 +35,7 @@ def size(model):
     return cp.report(model).to_dict()["arms"][0]["stored_bytes"]
 
 
+@pytest.mark.medium
 def test_each_row_is_one_layer_compressed_alone(study):
     model, evaluate, table = study
     assert len(table.rows) == 8 and "BlockDiagonal(4) leaves c as it is" in str(table)
@@ -46,6 +47,7 @@ def test_each_row_is_one_layer_compressed_alone(study):
         )
 
 
+@pytest.mark.medium
 def test_a_plan_meets_its_budget_and_loses_least(study):
     model, _, table = study
     budget, options = (
@@ -231,6 +233,7 @@ def test_by_matrix_each_row_is_one_matrix_compressed_alone(rng):
     assert [row["layer"] for row in table.rows] == ["gru/kernel", "gru/recurrent_kernel"]
 
 
+@pytest.mark.medium
 def test_a_plan_saves_most_within_max_loss(study):
     model, evaluate, timed = study
     table = cp.sensitivity(model, STRUCTURES, evaluate)

@@ -32,6 +32,7 @@ def int8_size(model, x):
     return len(RuntimeFile.of(model, quantize="int8", sample=x, tolerance=np.inf).content)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "recurrent, options",
     [
@@ -58,6 +59,7 @@ def test_the_file_is_cheaper_and_within_max_loss(recurrent, options, rng, rt, cl
     assert_close(model.get_weights(), before, 0)
 
 
+@pytest.mark.medium
 def test_if_even_int8_loses_too_much_the_answer_is_the_given_model(task, tmp_path, rt):
     model, x, _ = task
 

@@ -101,6 +101,7 @@ def test_an_estimate_from_some_columns_is_near_the_error_of_the_real_fit(form, r
     assert Estimator(objective).error(form) == pytest.approx(real, rel=0.3)
 
 
+@pytest.mark.medium
 def test_training_keeps_masks_moves_codes_and_can_be_taken_back(rng, monkeypatch):
     made_up.tick(monkeypatch, 1)
     model, x, evaluate = made_up.task(rng)

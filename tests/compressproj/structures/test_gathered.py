@@ -58,6 +58,7 @@ def test_derivatives_of_two_orders(structure, rng):
     assert is_gathered(structure, theta)
 
 
+@pytest.mark.medium
 def test_one_trace_serves_any_mask_up_to_the_last_block_that_fits(rng):
     structure = cp.Pruned(0.9, block=(4, 4))
     grid, w, x = structure.grid(SHAPE), normal(rng, 75, 222), normal(rng, 5, 75)

@@ -131,6 +131,7 @@ VALUES = st.sampled_from(
 )
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore")
 @hypothesis.settings(max_examples=500)
 @hypothesis.given(

@@ -51,6 +51,7 @@ def calls(draw, depth=1):
     return f"{name}({', '.join(map(''.join, arguments))})"
 
 
+@pytest.mark.medium
 @hypothesis.settings(max_examples=500)
 @hypothesis.given(calls() | st.text())
 def test_any_text_is_a_structure_or_a_value_error(text):

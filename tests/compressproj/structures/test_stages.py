@@ -103,6 +103,7 @@ def test_a_users_chain_conforms_and_never_forms_its_matrix(library, monkeypatch)
     assert "CompressprojProduct" in op_types(layer, tf.ones([2, 16]))
 
 
+@pytest.mark.medium
 def test_a_users_chain_trains_saves_exports_and_reports(rng, tmp_path):
     x = normal(rng, 64, 3, 8)
     y = x[:, -1] @ np.kron(normal(rng, 2, 2), normal(rng, 4, 4)) / 8

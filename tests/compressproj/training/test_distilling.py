@@ -199,6 +199,7 @@ class Counting(layers.Layer):
         return x
 
 
+@pytest.mark.medium
 def test_a_teacher_keeps_its_weights_statistics_seeds_and_flags_though_it_shares_them(rng):
     shared = [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.1)]
     teacher = keras.Sequential([keras.Input((3,)), *shared, Counting(), layers.Dense(2)])
@@ -230,6 +231,7 @@ def test_a_stateful_teacher_keeps_its_state_and_yet_goes_along_with_the_student(
     assert not np.any(teacher.layers[0].states[0].numpy())
 
 
+@pytest.mark.medium
 def test_a_masked_model_has_the_same_loss_under_xla(rng):
     parts = [layers.Embedding(9, 4, mask_zero=True), layers.Dense(8, name="hidden")]
     parts += [layers.Dense(5, "softmax")]
@@ -243,6 +245,7 @@ def test_a_masked_model_has_the_same_loss_under_xla(rng):
     assert distillation.train_on_batch(x, sample_weight=weights) == pytest.approx(wanted, rel=1e-3)
 
 
+@pytest.mark.medium
 def test_checkpoints_hold_the_student_and_weights_alone_also_the_optimizer(rng, tmp_path):
     teacher = keras.Sequential([keras.Input((3,)), layers.Dense(8, "relu"), layers.Dense(2)])
     x, whole, weights = normal(rng, 16, 3), tmp_path / "a.keras", tmp_path / "a.weights.h5"

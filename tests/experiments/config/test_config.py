@@ -156,6 +156,7 @@ def base(tmp_path_factory):
     return runs.plan(tmp_path_factory.mktemp("base"), HEAD)
 
 
+@pytest.mark.medium
 @hypothesis.settings(max_examples=300)
 @hypothesis.given(
     st.lists(st.dictionaries(st.sampled_from(KEYS[2:]), values, max_size=3), max_size=2)

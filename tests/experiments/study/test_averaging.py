@@ -26,6 +26,7 @@ structure = "Pruned(0.5)"
 """
 
 
+@pytest.mark.medium
 def test_the_model_left_is_the_mean_of_the_last_steps(tmp_path):
     plan = runs.plan(tmp_path, CONFIG)
     (trial,) = plan.trials(tmp_path)

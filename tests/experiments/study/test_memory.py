@@ -24,6 +24,7 @@ arm = [{train = false}, {structure = "Pruned(0.5, regrow=RigL(end_step=3, freque
 """
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "config",
     [REGROWN, pytest.param(runs.STATEFUL, marks=pytest.mark.slow)],

@@ -59,6 +59,7 @@ def test_a_closed_terminal_stops_a_command_unless_it_is_under_nohup(handler, sto
     assert stopped == stops
 
 
+@pytest.mark.medium
 def test_a_signal_in_the_final_evaluation_leaves_the_last_step(tmp_path, monkeypatch):
     runs.pictures(tmp_path / "a.npz")
     config = "task = 'images'\ndata.images = 'a.npz'\nmodel.hidden = 3\ntraining.steps = 3"

@@ -32,7 +32,7 @@ learning_rate = 1e-9
 structure = "Pruned(OneShot(0.5, 50%))"
 """
 
-pytestmark = pytest.mark.xdist_group("study")
+pytestmark = [pytest.mark.medium, pytest.mark.xdist_group("study")]
 
 
 @pytest.fixture(scope="module")

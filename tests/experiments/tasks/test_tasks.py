@@ -112,6 +112,7 @@ def test_an_epoch_of_translation_has_each_pair_once(corpus):
     assert sorted(seen) == sorted((s.tolist(), t.tolist()) for s, t in pairs)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("layers", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_decoding_step_by_step_agrees_with_the_model_whatever_the_padding(corpus, layers):
     model = corpus.model(hidden=8, layers=layers)

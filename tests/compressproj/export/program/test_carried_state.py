@@ -66,6 +66,7 @@ def learned(batch=None, both_ways=False):
     return models.shaken(keras.Model(x, outputs))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("batch", [None, 3])
 def test_a_learned_initial_state_in_the_runtime(batch, exported, rng):
     model, x = learned(batch), models.padded(rng, CUTS[-1])
@@ -76,6 +77,7 @@ def test_a_learned_initial_state_in_the_runtime(batch, exported, rng):
     assert_close([y[1] for y in stream(x)], [y[1] for y in expected])
 
 
+@pytest.mark.medium
 def test_a_learned_initial_state_in_onnx_has_the_runtimes_state(exported, rng, tmp_path):
     model, x = learned(), models.padded(rng, CUTS[-1])
     session, expected = session_of(model, tmp_path / "m.onnx", streaming=True), model(x)
@@ -107,6 +109,7 @@ def test_an_empty_chunk_repeats_the_last_output_of_a_masked_layer(rng, tmp_path)
     assert_close([run(x), run(x[:, :0])], [[model(x)]] * 2, 1e-4)
 
 
+@pytest.mark.medium
 def test_a_learned_initial_state_in_both_directions(exported, rng, tmp_path):
     model, x = learned(both_ways=True), models.padded(rng, 8)
     in_onnx = session_of(model, tmp_path / "m.onnx").run(None, {"input": x})
@@ -121,6 +124,7 @@ def test_an_initial_state_that_depends_on_the_row_is_refused(batch, tmp_path):
         cp.export(model, tmp_path / "model.cprt", "runtime", check=False)
 
 
+@pytest.mark.medium
 def test_sums_do_not_drift_in_onnx(exported, rng, tmp_path):
     x = keras.Input((None, 2))
     model = keras.Model(x, [ops.sum(x, 1), layers.GlobalAveragePooling1D()(layers.Masking()(x))])

@@ -25,6 +25,7 @@ def session_of(model, path, **options):
     return onnxruntime.InferenceSession(path)
 
 
+@pytest.mark.medium
 def test_an_empty_chunk_leaves_the_state_as_it_is(rng, tmp_path):
     given, x = keras.Input((None, 4)), normal(rng, 2, 5, 4)
     model = models.shaken(keras.Model(given, loops(given)))
@@ -39,6 +40,7 @@ def test_an_empty_chunk_leaves_the_state_as_it_is(rng, tmp_path):
             np.testing.assert_array_equal(y, wanted, strict=True)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("rows, steps", [(2, 0), (0, 8), (2, 3)])
 def test_a_whole_sequence_may_be_empty_or_become_so(rows, steps, rng, tmp_path):
     given = keras.Input((None, 4))

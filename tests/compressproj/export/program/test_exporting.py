@@ -70,6 +70,7 @@ class Subclassed(keras.Model):
         }
 
 
+@pytest.mark.medium
 def test_a_sample_does_not_fix_the_length_and_nests_are_kept(exported, rng):
     model = Subclassed()
     model(sample := {"ids": np.ones((2, 3), "int64"), "gain": normal(rng, 2, 4)})
@@ -79,6 +80,7 @@ def test_a_sample_does_not_fix_the_length_and_nests_are_kept(exported, rng):
     assert_close(loaded(given), model(given))
 
 
+@pytest.mark.medium
 def test_a_declared_length_is_kept_only_where_the_model_needs_it(exported, rng):
     def make(*last):
         return keras.Sequential(
@@ -95,6 +97,7 @@ def test_a_declared_length_is_kept_only_where_the_model_needs_it(exported, rng):
         loaded(ids)
 
 
+@pytest.mark.medium
 def test_an_id_beside_a_sequence_leaves_the_sequence_free(exported, rng):
     x, speaker = keras.Input((5, 3), name="x"), keras.Input((1,), dtype="int32", name="speaker")
     start = layers.Flatten()(layers.Embedding(4, 6)(speaker))

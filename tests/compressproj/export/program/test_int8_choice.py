@@ -111,6 +111,7 @@ def test_the_means_of_its_inputs_do_no_structure_harm(structure, exported, rng):
     assert error(loaded(x[100:]), expected) < 0.03
 
 
+@pytest.mark.medium
 def test_a_cells_own_state_is_evened_out_and_streams(exported, rng):
     """Most units are stuck at 1, which leaves few levels for the small rest."""
     gru = layers.GRU(48, return_sequences=True, name="gru")
@@ -155,6 +156,7 @@ def test_a_quiet_signal_beside_a_knob_keeps_its_accuracy_though_the_sample_is_lo
     assert error(loaded(quiet), model(quiet)) < 0.03 and is_rounded(loaded, "it", 16 * 128)
 
 
+@pytest.mark.medium
 def test_a_few_quiet_examples_at_the_end_of_a_sample_keep_a_matrix_in_floats(exported, rng):
     """The hidden layer's bias drowns a quiet signal, and does not stand out in a loud one."""
     hidden = layers.Dense(64, "tanh", bias_initializer=keras.initializers.RandomNormal(0, 0.3))

@@ -74,6 +74,7 @@ def test_every_layer_and_function_in_onnx(name, rng, tmp_path):
         assert_close(session_of(model, path).run(None, {"input": x}), model(x), 1e-4)
 
 
+@pytest.mark.medium
 def test_onnx_has_the_fused_operators_where_they_fit(rng, tmp_path):
     model, x = models.build("stock cells"), models.padded(rng, 8)
     session = session_of(model, tmp_path / "model.onnx")
