@@ -1,26 +1,38 @@
 """The dense model as a user would ship it without compressproj: in ONNX Runtime, or in TFLite."""
 
+import abc
+import dataclasses
 import functools
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
 
 from compressproj.core.nests import Nest
+from compressproj.export import stored_matrices
+from compressproj.export.formats import by_name
 from compressproj.export.onnx import unguarded
 from compressproj.export.runtime import loaded
 from compressproj.export.runtime.loaded import RuntimeFile
+from compressproj.export.stored_matrices import Matrix
+from compressproj.models import signatures
 from compressproj.reporting import interpreters
 
+Arrays = list[np.ndarray]
 
-class Peer(NamedTuple):
-    precision: str
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    precision: str  # What the file holds: "int8", "partly int8" or "float32".
     size: int
     timed: Callable[[], object]
-    opened: loaded.Runs | None  # None if it cannot take whole sequences
+    opened: loaded.Runs
+    remark: str = ""  # A sentence on what the interpreter could not round.
+
+    def __iter__(self) -> Iterator:
+        return iter((self.precision, self.size, self.timed, self.opened))
 
 
 def installed() -> list[str]:
@@ -29,78 +41,159 @@ def installed() -> list[str]:
     return ["ONNX Runtime", "TFLite"] if has_onnx else ["TFLite"]
 
 
-def of(dense: RuntimeFile, sample: Nest, interpreter: str) -> list[Peer]:
-    """The dense model in float32 and in int8, on one thread of an `installed` interpreter."""
-    export = _in_tflite if interpreter == "TFLite" else _in_onnx_runtime
-    return list(export(dense, sample))
+def of(
+    dense: RuntimeFile, sample: Nest, interpreter: str, *, precision: str | None = None
+) -> list[Peer]:
+    """The dense model in float32 and rounded, on one thread of an `installed` interpreter.
+
+    A rounded file in which nothing was rounded is left out. With the `precision` of one of these
+    peers, only that one is made. A timed call has the batch of `sample`.
+    """
+    kind = _TFLiteFile if interpreter == "TFLite" else _OnnxFile
+    roundings = [False, True] if precision is None else [precision != "float32"]
+    peers: list[Peer] = []
+    for rounded, content in zip(roundings, kind.contents(dense, sample, roundings), strict=True):
+        matrices = kind.matrices(content)
+        found = stored_matrices.precision(matrices)
+        remark = _remark(interpreter, matrices) if rounded and found != "int8" else ""
+        if peers and found == "float32":
+            return [dataclasses.replace(peers[0], remark=remark)]
+        file = kind(dense, sample, content)
+        peers.append(Peer(found, len(content), file.timed(), file, remark))
+    return peers
 
 
-def _in_onnx_runtime(dense: RuntimeFile, sample: Nest) -> Iterator[Peer]:
-    with unguarded():
-        floats = loaded.content_of(
-            dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
-        )
-    inputs = dense.one_call(sample)
-    for precision, content in [("float32", floats), ("int8", interpreters.quantized_onnx(floats))]:
-        file = _OnnxFile(dense, content, like=dense.loaded(inputs))
-        timed = functools.partial(file.session.run, None, file.feed(inputs))
-        timed()
-        yield Peer(precision, len(content), timed, file)
+def _remark(interpreter: str, matrices: Sequence[Matrix]) -> str:
+    readers = dict.fromkeys(matrix.reader for matrix in matrices if matrix.is_left_in_floats)
+    return f"{interpreter} leaves {' and '.join(readers) or 'small matrices'} in float32."
 
 
-class _OnnxFile:
-    """Takes and gives what the runtime's file `dense` does, with outputs nested `like` these."""
+class _File(abc.ABC):
+    """An opened file, which takes and gives what the runtime's file `dense` does."""
 
-    def __init__(self, dense: RuntimeFile, content: bytes, like: Nest) -> None:
-        self.session = interpreters.onnx_session(content)
-        self._dense, self._like = dense, like
+    def __init__(self, dense: RuntimeFile, sample: Nest) -> None:
+        self._dense, self._one_call = dense, dense.one_call(sample)
+        self._like = dense.loaded(self._one_call)
+
+    @staticmethod
+    @abc.abstractmethod
+    def contents(dense: RuntimeFile, sample: Nest, roundings: Sequence[bool]) -> Iterator[bytes]:
+        """A file for each of `roundings`, which says whether to ask for int8."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def matrices(content: bytes) -> list[Matrix]: ...
+
+    @abc.abstractmethod
+    def timed(self) -> Callable[[], object]:
+        """One call of an application. It has run once."""
+
+    @abc.abstractmethod
+    def _run(self, inputs: Arrays, state: np.ndarray | None) -> tuple[Arrays, np.ndarray | None]:
+        """The outputs and the next state. A `state` of None stands for zeros."""
 
     def __call__(self, inputs: Nest) -> Nest:
         return self.stream(0)(inputs)
 
     def stream(self, batch: int) -> Callable[[Nest], Nest]:
-        carried: dict[str, np.ndarray] = {}
+        state = None
 
         def run(inputs: Nest) -> Nest:
-            outputs = self.session.run(None, self.feed(inputs) | carried)
-            if self._dense.streams:
-                carried["state"] = outputs.pop()
+            nonlocal state
+            outputs, state = self._run(list(map(np.asarray, keras.tree.flatten(inputs))), state)
             return keras.tree.pack_sequence_as(self._like, outputs)
 
         return run
 
-    def feed(self, inputs: Nest) -> dict[str, np.ndarray]:
-        """With a state of zeros."""
-        given = self.session.get_inputs()
-        pairs = zip(keras.tree.flatten(inputs), self._dense.loaded.inputs, strict=True)
-        arrays = [np.asarray(x, port.dtype) for x, port in pairs]
+
+class _OnnxFile(_File):
+    matrices = staticmethod(stored_matrices.of_onnx)
+
+    def __init__(self, dense: RuntimeFile, sample: Nest, content: bytes) -> None:
+        super().__init__(dense, sample)
+        self._session = interpreters.onnx_session(content)
+
+    @staticmethod
+    def contents(dense: RuntimeFile, sample: Nest, roundings: Sequence[bool]) -> Iterator[bytes]:
+        with unguarded():
+            floats = loaded.content_of(
+                dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
+            )
+        return (interpreters.quantized_onnx(floats) if int8 else floats for int8 in roundings)
+
+    def timed(self) -> Callable[[], object]:
+        feed = self._feed(keras.tree.flatten(self._one_call), None)
+        self._session.run(None, feed)
+        return functools.partial(self._session.run, None, feed)
+
+    def _run(self, inputs: Arrays, state: np.ndarray | None) -> tuple[Arrays, np.ndarray | None]:
+        outputs = self._session.run(None, self._feed(inputs, state))
+        return (outputs[:-1], outputs[-1]) if self._dense.streams else (outputs, None)
+
+    def _feed(self, inputs: Arrays, state: np.ndarray | None) -> dict[str, np.ndarray]:
+        ports = self._session.get_inputs()
         if self._dense.streams:
-            arrays.append(np.zeros((len(arrays[0]), given[-1].shape[1]), np.float32))
-        return {own.name: x for own, x in zip(given, arrays, strict=True)}
+            zeros = np.zeros((len(inputs[0]), ports[-1].shape[1]), np.float32)
+            inputs = [*inputs, zeros if state is None else state]
+        pairs = zip(ports, inputs, strict=True)
+        return {port.name: np.asarray(x, _numpy_type(port.type)) for port, x in pairs}
 
 
-def _in_tflite(dense: RuntimeFile, sample: Nest) -> Iterator[Peer]:
-    """A frame is exported without a loop. Only `invoke` is timed, which favours TFLite."""
-    frame = {"streaming": True, "steps": 1} if dense.streams else {}
-    arrays = keras.tree.flatten(dense.one_call(sample))
-    roundings = {"float32": {}, "int8": {"quantize": "int8", "tolerance": math.inf}}
-    for precision, rounding in roundings.items():
-        content = loaded.content_of(
-            dense.model, "tflite", sample=sample, check=False, **rounding, **frame
+def _numpy_type(onnx_type: str) -> str:
+    """ONNX Runtime names a type as in "tensor(int64)"."""
+    name = onnx_type.removeprefix("tensor(").removesuffix(")")
+    return "float32" if name == "float" else name
+
+
+class _TFLiteFile(_File):
+    """A file that streams takes one frame, so that it has no loop."""
+
+    matrices = staticmethod(stored_matrices.of_tflite)
+
+    def __init__(self, dense: RuntimeFile, sample: Nest, content: bytes) -> None:
+        super().__init__(dense, sample)
+        self._open = functools.partial(
+            interpreters.tflite_interpreter, model_content=content, num_threads=1
         )
-        yield Peer(precision, len(content), _tflite_call(content, arrays), None)
+        self._signature = self._open().get_signature_runner()
+        specs = signatures.input_specs(dense.model, sample)
+        self._names = list(by_name(specs, "chunk" if dense.streams else "input"))
+        self._details = self._signature.get_input_details()
 
+    @staticmethod
+    def contents(dense: RuntimeFile, sample: Nest, roundings: Sequence[bool]) -> Iterator[bytes]:
+        frame = {"streaming": True, "steps": 1} if dense.streams else {}
+        for int8 in roundings:
+            rounding = {"quantize": "int8", "tolerance": math.inf} if int8 else {}
+            yield loaded.content_of(
+                dense.model, "tflite", sample=sample, check=False, **rounding, **frame
+            )
 
-def _tflite_call(content: bytes, arrays: list[np.ndarray]) -> Callable[[], object]:
-    """Runs the file once on `arrays`, and returns the call that repeats that."""
-    interpreter = interpreters.tflite_interpreter(model_content=content, num_threads=1)
-    name = next(n for n in interpreter.get_signature_list() if "initial" not in n)
-    signature = interpreter.get_signature_runner(name)
-    details = signature.get_input_details()
-    names = sorted(details.keys() - {"state"}, key=lambda name: (len(name), name))  # 2 before 10
-    given = dict(zip(names, arrays, strict=True))
-    if "state" in details:
-        given["state"] = np.zeros((len(arrays[0]), details["state"]["shape"][1]))
-    signature(**{name: x.astype(details[name]["dtype"]) for name, x in given.items()})
-    del signature  # The interpreter refuses to run while one is alive.
-    return interpreter.invoke
+    def timed(self) -> Callable[[], object]:
+        """Only `invoke` is timed, which favours TFLite. Scoring has another interpreter."""
+        interpreter = self._open()
+        interpreter.get_signature_runner()(**self._feed(keras.tree.flatten(self._one_call), None))
+        return interpreter.invoke
+
+    def _run(self, inputs: Arrays, state: np.ndarray | None) -> tuple[Arrays, np.ndarray | None]:
+        ports, frames = self._dense.loaded.outputs, []
+        if not self._dense.streams:
+            outputs = self._signature(**self._feed(inputs, None))
+            return [outputs[port.name] for port in ports], None
+        for step in range(inputs[0].shape[1]):
+            frame = [x[:, step : step + 1] for x in inputs]
+            frames.append(self._signature(**self._feed(frame, state)))
+            state = frames[-1]["state"]
+        return [
+            np.concatenate([own[port.name] for own in frames], 1)
+            if port.is_sequence
+            else frames[-1][port.name]
+            for port in ports
+        ], state
+
+    def _feed(self, inputs: Arrays, state: np.ndarray | None) -> dict[str, np.ndarray]:
+        given = dict(zip(self._names, inputs, strict=True))
+        if self._dense.streams:
+            size = (len(inputs[0]), self._details["state"]["shape"][1])
+            given["state"] = np.zeros(size) if state is None else state
+        return {k: np.ascontiguousarray(x, self._details[k]["dtype"]) for k, x in given.items()}

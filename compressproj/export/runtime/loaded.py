@@ -16,6 +16,7 @@ from keras.layers import Layer
 
 from compressproj.compat import symbolic, tracking
 from compressproj.core.nests import Nest
+from compressproj.export import stored_matrices
 from compressproj.export.export import export
 from compressproj.models import samples
 
@@ -38,7 +39,10 @@ def content_of(model: Layer, format: str, **options: Any) -> bytes:
 
 
 class RuntimeFile:
-    """The bytes that were exported from `model`, and the same `loaded` in the runtime."""
+    """The bytes that were exported from `model`, and the same `loaded` in the runtime.
+
+    `is_int8` says that int8 was asked for, and `precision` what came of that.
+    """
 
     def __init__(self, model: Layer, content: bytes, is_int8: bool) -> None:
         import compressproj_runtime
@@ -49,6 +53,10 @@ class RuntimeFile:
     @classmethod
     def of(cls, model: Layer, **options: Any) -> "RuntimeFile":
         return cls(model, content_of(model, "runtime", **options), "quantize" in options)
+
+    @functools.cached_property
+    def precision(self) -> str:
+        return stored_matrices.precision(stored_matrices.of_runtime(self.content))
 
     @functools.cached_property
     def streams(self) -> bool:
