@@ -103,6 +103,10 @@ class StructuredLayer(keras.layers.Layer):
         """The structure and sizes of each matrix of the built layer, by name."""
         raise NotImplementedError
 
+    def gate_titles(self) -> tuple[str, ...]:
+        """What a report calls the gates of a recurrent layer, in the order of the outputs."""
+        return ()
+
     @property
     def has_matrices(self) -> bool:
         """Whether the layer has made its matrices, which it does when it is built."""

@@ -283,6 +283,10 @@ class Pruning(Structure):
     def from_dense(self, matrix: np.ndarray, shape: Shape, step: int = 0) -> Arrays:
         return self.refit(matrix, shape, None)
 
+    def emptied_on_purpose(self, shape: Shape) -> list[int]:
+        """The gates that a report does not flag if they have no weights: the user chose that."""
+        return []
+
 
 def checked_variables(structure: Structure, shape: Shape) -> dict[str, Variable]:
     """Raises, before anything is allocated, if the matrix does not fit or is too large."""

@@ -189,6 +189,9 @@ class BlockSparse(Pruning):
         with tracing.eagerly():
             return self._stage(stored | {"values": ones}, shape).matrix().numpy() != 0
 
+    def emptied_on_purpose(self, shape: Shape) -> list[int]:
+        return list(range(shape.groups)) if isinstance(self.pattern, tuple) else []
+
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         stored = arrays(theta)
         packed = indices.encode(stored["rows"], stored["starts"], self.grid(shape))

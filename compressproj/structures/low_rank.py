@@ -12,6 +12,7 @@ from compressproj.core.checks import whole_number
 from compressproj.core.parsable import Parsable, fitted_default
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
+from compressproj.pruning.misses import HAND_OVER_CUT_SHORT, HAND_OVER_STOPS, Miss
 from compressproj.pruning.schedules import LAST_STEP, as_float, as_step, frequency_for, select
 from compressproj.structures.base import Cost, Structure
 from compressproj.structures.dense import Dense
@@ -185,6 +186,13 @@ class LowRank(Scheduled):
 
     def shortfalls(self, matrices: Sequence[Held]) -> list[str | None]:
         return [self._shortfall(matrix.theta) for matrix in matrices]
+
+    def misses(self, matrices: Sequence[Held]) -> list[Miss | None]:
+        if not self.hand_over:
+            return [None] * len(matrices)
+        wording = HAND_OVER_STOPS if self.hand_over(LAST_STEP) else HAND_OVER_CUT_SHORT
+        places = [(float(matrix.theta["alpha"]), int(matrix.theta["step"])) for matrix in matrices]
+        return [Miss(wording, 1 - alpha, 1, step) if alpha else None for alpha, step in places]
 
     def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
         values = arrays(theta)

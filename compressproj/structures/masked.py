@@ -9,7 +9,7 @@ from compressproj.compat import tracing
 from compressproj.compat.tracing import arrays
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Theta
-from compressproj.pruning import masks
+from compressproj.pruning import masks, misses
 from compressproj.pruning.grid import WHOLE, Grid
 from compressproj.pruning.schedules import Sparsity
 from compressproj.structures import indices
@@ -47,6 +47,16 @@ class Masked(Pruning):
     def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray:
         with tracing.eagerly():
             return kept_weights(np.asarray(theta["mask"]), self.grid(shape)).numpy()
+
+    @property
+    def sparsities(self) -> tuple[Sparsity, ...]:
+        """One sparsity or schedule, or one a gate."""
+        return self.sparsity if isinstance(self.sparsity, tuple) else (self.sparsity,)
+
+    def emptied_on_purpose(self, shape: Shape) -> list[int]:
+        """A sparsity is below 1, so one asks for an empty gate by giving that gate nearly 1."""
+        aims = [misses.aim(sparsity) for sparsity in self.sparsities]
+        return [gate for gate, aim in enumerate(aims) if aim >= 0.99 and aim > min(aims)]
 
     def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
         grid, values = self.grid(shape), arrays({key: theta[key] for key in ("w", "mask")})

@@ -11,12 +11,13 @@ from compressproj.compat.tracing import arrays
 from compressproj.core.checks import check_blocks, check_stored, fraction, one_of, whole_number
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import STEP_COUNTER, Arrays, Draw, Number, Tensors, Theta, Variable
-from compressproj.pruning import budgets, masks
+from compressproj.pruning import budgets, masks, misses
 from compressproj.pruning.budgets import Member
 from compressproj.pruning.grid import block_shape
+from compressproj.pruning.misses import Miss
 from compressproj.pruning.regrowth import Regrowth
 from compressproj.pruning.schedules import LAST_STEP, Schedule, as_schedule, as_step
-from compressproj.pruning.scores import Magnitude, Score
+from compressproj.pruning.scores import AccumulatedGradient, Magnitude, Score
 from compressproj.structures import solving
 from compressproj.structures.block_sparse import blocks_of, sparsity_of
 from compressproj.structures.masked import Masked
@@ -100,8 +101,7 @@ class Pruned(Masked, Scheduled):
 
     def targets(self, step: Number) -> list[Number]:
         """The sparsity that the mask has at `step`: one, or one a gate."""
-        given = self.sparsity if isinstance(self.sparsity, tuple) else [self.sparsity]
-        return [each.target(step) if isinstance(each, Schedule) else each for each in given]
+        return [s.target(step) if isinstance(s, Schedule) else s for s in self.sparsities]
 
     def target(self, step: int) -> float:
         return float(np.mean(self.targets(step)))
@@ -235,20 +235,37 @@ class Pruned(Masked, Scheduled):
     def shortfalls(self, matrices: Sequence[Held]) -> list[str | None]:
         if self.budget == "uniform" and len(matrices) > 1:
             return [self.shortfalls([matrix])[0] for matrix in matrices]
-        grids, finals = [self.grid(matrix.shape) for matrix in matrices], self.targets(LAST_STEP)
-        theta, grid = {k: tf.convert_to_tensor(v) for k, v in matrices[0].theta.items()}, grids[0]
+        kept, allowed, blocks = self._counts(matrices, self.targets(LAST_STEP))
+        step, target = int(matrices[0].theta["step"]), self.target(LAST_STEP)
+        words = f"{1 - kept / blocks:.1%} sparse at step {step}, short of its target {target:.1%}"
+        return [words if kept > allowed else None] * len(matrices)
+
+    def misses(self, matrices: Sequence[Held]) -> list[Miss | None]:
+        if self.budget == "uniform" and len(matrices) > 1:
+            return [self.misses([matrix])[0] for matrix in matrices]
+        kept, allowed, blocks = self._counts(matrices, list(map(misses.aim, self.sparsities)))
+        if 0 < allowed - kept < len(matrices):  # Each matrix's share of a budget is rounded.
+            allowed = kept
+        step = max(int(matrix.theta["step"]) for matrix in matrices)
+        miss = misses.of_mask(self.sparsities, step, kept, allowed, blocks)
+        if step and not miss:
+            if isinstance(self.score, AccumulatedGradient) and kept == blocks:
+                miss = Miss(misses.NOTHING_PRUNED, 0, 0, step)
+            elif self.regrow and not any(int(matrix.theta["regrown"]) for matrix in matrices):
+                miss = Miss(misses.NOTHING_REGROWN, 0, 0, step)
+        return [miss] * len(matrices)
+
+    def _counts(self, matrices: Sequence[Held], finals: list[float]) -> tuple[int, int, int]:
+        """The blocks that matrices of one budget keep, that `finals` allow, and that there are."""
+        grids = [self.grid(matrix.shape) for matrix in matrices]
         kept = sum(int(masks.count(tf.convert_to_tensor(m.theta["mask"]))) for m in matrices)
         if self.budget != "uniform":
             allowed = budgets.total_kept(grids, finals[0])
         elif len(finals) > 1:
-            allowed = sum(map(grid.gate.kept, finals))
+            allowed = sum(map(grids[0].gate.kept, finals))
         else:
-            allowed = int(self.score.kept(theta, grid, finals[0]))
-        reached, target = 1 - kept / budgets.total_kept(grids, 0), self.target(LAST_STEP)
-        words = (
-            f"{reached:.1%} sparse at step {int(theta['step'])}, short of its target {target:.1%}"
-        )
-        return [words if kept > allowed else None] * len(matrices)
+            allowed = int(self.score.kept(_read(matrices[0]).theta, grids[0], finals[0]))
+        return kept, allowed, budgets.total_kept(grids, 0)
 
     def _check_size(self, shape: Shape) -> None:
         """Checks the limits before memory is taken. Gates that are ranked apart count apart."""

@@ -67,6 +67,10 @@ class Rounded(Pruning):
         inner = self.structure
         return inner.unpruned(theta, shape) if isinstance(inner, Pruning) else None
 
+    def emptied_on_purpose(self, shape: Shape) -> list[int]:
+        inner = self.structure
+        return inner.emptied_on_purpose(shape) if isinstance(inner, Pruning) else []
+
     def refit(self, matrix: np.ndarray, shape: Shape, unpruned: np.ndarray | None) -> Arrays:
         if isinstance(self.structure, Pruning):
             return self.structure.refit(matrix, shape, unpruned)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from compressproj.core.theta import Tensors, Theta, part, prefixed
+from compressproj.pruning.misses import Miss
 from compressproj.structures.base import Structure
 from compressproj.structures.matrices import Held, Matrix
 
@@ -36,6 +37,10 @@ class Scheduled(Structure):
     @abc.abstractmethod
     def shortfalls(self, matrices: Sequence[Held]) -> list[str | None]:
         """For each of those matrices, how far its schedule has come; None if it has finished."""
+
+    @abc.abstractmethod
+    def misses(self, matrices: Sequence[Held]) -> list[Miss | None]:
+        """For each of those matrices, how training missed what was meant; None if it did not."""
 
     def target(self, step: int) -> float | None:
         """The sparsity that the matrix should have at `step`, or None if it has no such target."""

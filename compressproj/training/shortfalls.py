@@ -45,7 +45,8 @@ def warn_if_unfinished(
         warnings.warn(" ".join([situation, *parts]), stacklevel=3)
 
 
-def _find(model: keras.layers.Layer) -> list[Shortfall]:
+def scheduled(model: keras.layers.Layer) -> dict[Scheduled, list[tuple[str, Held]]]:
+    """The matrices that may follow a schedule, with their paths, by structure."""
     groups: dict[Scheduled, list[tuple[str, Held]]] = {}
     seen = set()
     for path, layer in tree.walk(model):
@@ -53,13 +54,22 @@ def _find(model: keras.layers.Layer) -> list[Shortfall]:
             if isinstance(held.structure, Scheduled) and (id(held.source), name) not in seen:
                 seen.add((id(held.source), name))
                 groups.setdefault(held.structure, []).append((f"{path}/{name}", held))
+    return groups
+
+
+def is_frozen(held: Held) -> bool:
+    """Whether updates pass the matrix by, because it is not trained."""
+    trained = any(variable.trainable for variable in held.theta.values())
+    return not held.source.trainable or (held.structure.restarts_weights and not trained)
+
+
+def _find(model: keras.layers.Layer) -> list[Shortfall]:
     found = []
-    for structure, members in groups.items():
+    for structure, members in scheduled(model).items():
         said = structure.shortfalls([held for _, held in members])
         for (name, held), words in zip(members, said, strict=True):
-            trained = any(variable.trainable for variable in held.theta.values())
-            frozen = not held.source.trainable or (structure.restarts_weights and not trained)
-            found += [Shortfall(held.source, f"{name} is {words}.", frozen)] if words else []
+            if words:
+                found.append(Shortfall(held.source, f"{name} is {words}.", is_frozen(held)))
     return found
 
 

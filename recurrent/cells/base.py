@@ -148,6 +148,11 @@ class Cell(abc.ABC):
         """The sizes of each matrix, by name."""
 
     @property
+    def gate_titles(self) -> tuple[str, ...]:
+        """What a report calls the gates, in the order of the outputs. By default it counts them."""
+        return ()
+
+    @property
     @abc.abstractmethod
     def state_sizes(self) -> State:
         """The state's named tuple, holding the size of each field."""

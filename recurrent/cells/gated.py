@@ -60,6 +60,11 @@ class GatedCell(Cell):
     def gate_names(self) -> str:
         return "fgo" if self.coupled_gates else "ifgo"
 
+    @property
+    def gate_titles(self) -> tuple[str, ...]:
+        titles = {"i": "input", "f": "forget", "g": "candidate", "o": "output"}
+        return tuple(titles[name] for name in self.gate_names)
+
     def to_gates(self, inputs: int) -> Shape:
         gates = len(self.gate_names)
         return Shape(inputs, gates * self.hidden_dim, gates)

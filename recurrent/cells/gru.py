@@ -65,6 +65,10 @@ class GRUCell(Cell):
         return {name: Shape(inputs, 3 * self.hidden_dim, 3) for name, inputs in sizes.items()}
 
     @property
+    def gate_titles(self) -> tuple[str, ...]:
+        return "update", "reset", "candidate"
+
+    @property
     def vectors(self) -> dict[str, Vector]:
         rows = (2,) if self.reset_after else ()
         return {"bias": Vector((*rows, 3 * self.hidden_dim))} if self.use_bias else {}

@@ -86,6 +86,9 @@ class CellWeights(StructuredLayer):
     def matrices(self) -> dict[str, Matrix]:
         return {} if self.input_dim is None else self.make_cell().matrices
 
+    def gate_titles(self) -> tuple[str, ...]:
+        return self.make_cell().gate_titles
+
     def add_weights(self, input_dim: int | None) -> None:
         """Creates `theta`, once."""
         if self._theta or input_dim is None:
