@@ -117,17 +117,21 @@ def _with_subgraphs(graph: "onnx.GraphProto") -> Iterator["onnx.GraphProto"]:
 
 def of_tflite(content: bytes) -> list[Matrix]:
     schema = formats.tflite_schema()
-    model = schema.ModelT.InitFromPackedBuf(content)
-    readers = {getattr(schema.BuiltinOperator, k): word for k, word in _TFLITE_OPERATORS.items()}
+    model, kinds = schema.ModelT.InitFromPackedBuf(content), schema.BuiltinOperator
+    readers = {getattr(kinds, name): word for name, word in _TFLITE_OPERATORS.items()}
     types = {schema.TensorType.FLOAT32: False, schema.TensorType.INT8: True}
     found = {}
     for graph in model.subgraphs:
         for operator in graph.operators or ():
-            reader = readers.get(model.operatorCodes[operator.opcodeIndex].builtinCode)
-            for tensor in (graph.tensors[index] for index in operator.inputs[:2] if reader):
-                is_constant = model.buffers[tensor.buffer].data is not None
-                if is_constant and tensor.type in types and len(tensor.shape) > 1:
-                    size, outputs = math.prod(map(int, tensor.shape)), int(tensor.shape[0])
-                    side = min(outputs, size // outputs)
-                    found[tensor.buffer] = Matrix(size, side, types[tensor.type], reader)
+            code = model.operatorCodes[operator.opcodeIndex].builtinCode
+            if code not in readers:
+                continue
+            tensor = graph.tensors[operator.inputs[0 if code == kinds.GATHER else 1]]
+            # A layer's product counts also if its weights are computed, as by a DEQUANTIZE.
+            is_constant = model.buffers[tensor.buffer].data is not None
+            is_weights = is_constant or code == kinds.FULLY_CONNECTED
+            if is_weights and tensor.type in types and len(tensor.shape) > 1:
+                rows, columns = int(tensor.shape[0]), int(math.prod(tensor.shape[1:]))
+                in_int8, side = types[tensor.type], min(rows, columns)
+                found[tensor.buffer] = Matrix(rows * columns, side, in_int8, readers[code])
     return list(found.values())

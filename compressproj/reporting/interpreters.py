@@ -102,7 +102,10 @@ def quantized_onnx(content: bytes) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "model.onnx")
             file.write_bytes(content)
-            quantization.quantize_dynamic(file, file, reduce_range=_saturates())
+            loops = {"EnableSubgraph": True}  # Or else a cell with a mask would stay in floats.
+            quantization.quantize_dynamic(
+                file, file, reduce_range=_saturates(), extra_options=loops
+            )
             return file.read_bytes()
     finally:
         logging.disable(level)

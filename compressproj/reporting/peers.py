@@ -17,6 +17,7 @@ from compressproj.export.onnx import unguarded
 from compressproj.export.runtime import loaded
 from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.export.stored_matrices import Matrix
+from compressproj.export.traced import tflite
 from compressproj.models import signatures
 from compressproj.reporting import interpreters
 
@@ -158,6 +159,7 @@ class _TFLiteFile(_File):
         self._signature = self._open().get_signature_runner()
         specs = signatures.input_specs(dense.model, sample)
         self._names = list(by_name(specs, "chunk" if dense.streams else "input"))
+        self._batch = keras.tree.flatten(specs)[0].shape[0]
         self._details = self._signature.get_input_details()
 
     @staticmethod
@@ -171,25 +173,41 @@ class _TFLiteFile(_File):
 
     def timed(self) -> Callable[[], object]:
         """Only `invoke` is timed, which favours TFLite. Scoring has another interpreter."""
-        interpreter = self._open()
-        interpreter.get_signature_runner()(**self._feed(keras.tree.flatten(self._one_call), None))
+        inputs, interpreter = keras.tree.flatten(self._one_call), self._open()
+        if self._batch not in (None, len(inputs[0])):
+            raise ValueError(
+                f"The model fixes its batch at {self._batch}, and the timed call has a batch of "
+                f"{len(inputs[0])}; time a batch of {self._batch}."
+            )
+        with tflite.quiet():
+            interpreter.get_signature_runner()(**self._feed(inputs, None))
         return interpreter.invoke
 
     def _run(self, inputs: Arrays, state: np.ndarray | None) -> tuple[Arrays, np.ndarray | None]:
-        ports, frames = self._dense.loaded.outputs, []
+        ports = self._dense.loaded
         if not self._dense.streams:
-            outputs = self._signature(**self._feed(inputs, None))
-            return [outputs[port.name] for port in ports], None
-        for step in range(inputs[0].shape[1]):
-            frame = [x[:, step : step + 1] for x in inputs]
-            frames.append(self._signature(**self._feed(frame, state)))
+            outputs = self._outputs(self._feed(inputs, None))
+            return [outputs[port.name] for port in ports.outputs], None
+        pairs, frames = list(zip(inputs, ports.inputs, strict=True)), []
+        for step in range(max(x.shape[1] for x, port in pairs if port.is_sequence)):
+            frame = [x[:, step : step + 1] if port.is_sequence else x for x, port in pairs]
+            frames.append(self._outputs(self._feed(frame, state)))
             state = frames[-1]["state"]
         return [
             np.concatenate([own[port.name] for own in frames], 1)
             if port.is_sequence
             else frames[-1][port.name]
-            for port in ports
+            for port in ports.outputs
         ], state
+
+    def _outputs(self, feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """If the model fixes its batch, the examples go through in batches of that size."""
+        if self._batch is None:
+            return self._signature(**feed)
+        count = len(feed[self._names[0]])
+        batches = np.resize(np.arange(count), (math.ceil(count / self._batch), self._batch))
+        parts = [self._signature(**{k: x[rows] for k, x in feed.items()}) for rows in batches]
+        return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}
 
     def _feed(self, inputs: Arrays, state: np.ndarray | None) -> dict[str, np.ndarray]:
         given = dict(zip(self._names, inputs, strict=True))

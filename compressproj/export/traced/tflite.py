@@ -212,13 +212,13 @@ def converted(folder: str, *, int8: bool = False, sparse: bool = False) -> bytes
     if int8 and sparse:
         # TensorFlow's interpreter reads only one scale of a sparse matrix, and says nothing.
         formats.use_one_scale_for_each_matrix(converter)
-    with _quiet():
+    with quiet():
         return converter.convert()
 
 
 def _has_int8_without_blocks(content: bytes) -> bool:
     """The converter writes such sparse tensors, and the interpreter then refuses the file."""
-    with _quiet():
+    with quiet():
         tensors = tf.lite.Interpreter(model_content=content).get_tensor_details()
     sparse = (t["sparsity_parameters"] for t in tensors if t["dtype"] == np.int8)
     return any(layout and not len(layout.get("block_map", ())) for layout in sparse)
@@ -243,18 +243,18 @@ class Runner:
     """The file's signature, from inputs by name to outputs by name."""
 
     def __init__(self, interpreter: type, content: bytes) -> None:
-        with _quiet():
+        with quiet():
             self._signature = interpreter(model_content=content).get_signature_runner()
 
     def __call__(self, **inputs: tf.Tensor | np.ndarray) -> Mapping[str, np.ndarray]:
         arrays = {name: np.asarray(x) for name, x in inputs.items()}
         arrays = {k: a.astype(bytes) if a.dtype == object else a for k, a in arrays.items()}
-        with _quiet():
+        with quiet():
             return self._signature(**arrays)
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """TFLite's C++ prints pages of MLIR to the standard error. Its exceptions say the same."""
     sys.stderr.flush()
     kept = os.dup(2)
