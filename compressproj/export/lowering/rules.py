@@ -142,7 +142,7 @@ class Lowering:
 
     def _lowered(self, node: Node) -> Nest:
         if isinstance(node, Opaque):
-            raise Unsupported(f"its call cannot be traced at {node.source}, since {node.reason}")
+            raise Unsupported(f"its call cannot be traced at {node.source} ({node.reason})")
         if isinstance(node, WeightNode):
             held = node.operation.held(node.operation.name)
             weight = held.dense().reshape(node.operation.shape).view(StructuredArray)
