@@ -1,5 +1,6 @@
 """Reads the variables of a TensorFlow or Lingvo checkpoint by name."""
 
+import collections
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,13 @@ from compressproj.core.aliases import plainly_named
 
 MASK_FORMAT = 1  # A Lingvo layer keeps [format, block height, block width, groups] beside a mask.
 _GRAPH, _VALUE = "_CHECKPOINTABLE_OBJECT_GRAPH", "/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+def spelling(key: str) -> str:
+    """A Lingvo layer's name for an entry of a structure's `theta`."""
+    if key in ("b_matrix", "c_matrix", "d_matrix", "c_mask"):
+        return f"{key}_tfvar"
+    return {"step": "pruning_step", "values": "kept_values"}.get(key, key)
 
 
 def prefix_of(path: str | os.PathLike[str]) -> str | None:
@@ -58,5 +66,8 @@ def _variables(reader: Any, graph_type: Any) -> dict[str, np.ndarray]:
     if _GRAPH in keys:
         nodes = graph_type.FromString(reader.get_tensor(_GRAPH)).nodes
         own = {a.checkpoint_key: a.full_name for n in nodes for a in n.attributes if a.full_name}
-        names |= own if len(set(own.values())) == len(own) else {}
+        uses = collections.Counter(own.values())
+        # Lingvo's variables keep their names even if those of two optimizers' slots are the same.
+        lingvo = {k: name for k, name in own.items() if uses[name] == 1 and "/var/" in f"{name}/"}
+        names |= own if len(uses) == len(own) else lingvo
     return {name: np.asarray(reader.get_tensor(key)) for key, name in names.items()}

@@ -153,7 +153,7 @@ def create(
             raise ValueError(f"{structure} needs a Keras optimizer; use a method that does not.")
     except ValueError as error:
         raise ValueError(f"{layer.path}.{name}: {error}") from None
-    names = {key: name if key == "w" else form.format(_spelling(key)) for key in variables}
+    names = {k: name if k == "w" else form.format(checkpoints.spelling(k)) for k in variables}
     claim(layer, name, (structure, *map(renamed, names.values())))
     stack = tuple(py_utils.GetVariableShapePrefixes())
     slot = Slot(structure, shape, names, renamed(name), stack, _is_vectorized(layer))
@@ -174,12 +174,6 @@ def create(
         )
         with contextlib.nullcontext() if floating else _without_dtype_rules():
             BaseLayer.CreateVariable(layer, created[key], params, trainable=variable.trainable)
-
-
-def _spelling(key: str) -> str:
-    if key in ("b_matrix", "c_matrix", "d_matrix", "c_mask"):
-        return f"{key}_tfvar"
-    return {"step": "pruning_step", "values": "kept_values"}.get(key, key)
 
 
 def _initial(layer: BaseLayer, name: str, slot: Slot, dense: Params) -> Tensors:

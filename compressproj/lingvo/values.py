@@ -1,6 +1,7 @@
 """The weights of Lingvo layers as arrays: from the variables, a session or a checkpoint."""
 
 import os
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -78,19 +79,35 @@ def contents(root: BaseLayer) -> tuple[str, Contents]:
     found: Contents = {}
     seen, values = set(), Values()
     for layer in descendants(root):
-        variables = py_utils.NestedMap(layer._private_vars)
-        new = {key for key, v in variables.FlattenItems() if v.trainable and v.ref() not in seen}
-        seen |= {variable.ref() for variable in variables.Flatten()}
-        own, matrices = dict(values.own(layer).FlattenItems()) if new else {}, {}
+        variables = dict(py_utils.NestedMap(layer._private_vars).FlattenItems())
+        new = {key for key, v in variables.items() if _is_weight(v) and v.ref() not in seen}
+        seen |= {variable.ref() for variable in variables.values()}
+        if not new:
+            continue
+        own, matrices = dict(values.own(layer).FlattenItems()), {}
+        stack = _stack(layer, variables)
         for name, slot in slots(layer).items():
-            for index in np.ndindex(slot.stack) if new & set(slot.names.values()) else ():
+            for index in np.ndindex(stack) if new & set(slot.names.values()) else ():
                 theta = {key: value[index] for key, value in slot.theta(own).items()}
                 matrices["/".join([name, *map(str, index)])] = Held(
                     slot.structure, slot.shape, theta
                 )
             new -= set(slot.names.values())
-        matrices |= {key: Held.plain(own[key]) for key in sorted(new) if own[key].ndim > 1}
-        vectors = [own[key] for key in sorted(new) if own[key].ndim < 2]
-        if matrices or vectors:
-            found[layer.path.removeprefix(f"{root.path}.")] = matrices, vectors
+        plain, vectors = checkpoint_weights.sort_out({key: own[key] for key in sorted(new)}, stack)
+        if matrices or plain or vectors:
+            found[layer.path.removeprefix(f"{root.path}.")] = matrices | plain, vectors
     return root.params.name, found
+
+
+def _is_weight(variable: tf.Variable) -> bool:
+    """Moving statistics count, as they do in Keras. Counters and a schedule's numbers do not."""
+    return variable.dtype.is_floating and (variable.trainable or variable.shape.rank > 0)
+
+
+def _stack(layer: BaseLayer, variables: Mapping[str, tf.Variable]) -> tuple[int, ...]:
+    """The axes that repeating layers put in front of the shapes that `layer` asked for."""
+    for name, asked in layer._var_symbolic_shape_map.items():
+        if name in variables:
+            shape = tuple(variables[name].shape)
+            return shape[: len(shape) - len(asked)]
+    return ()

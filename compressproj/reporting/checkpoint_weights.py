@@ -9,18 +9,28 @@ from pathlib import Path
 import numpy as np
 
 from compressproj.compat import checkpoints
-from compressproj.compat.checkpoints import MASK_FORMAT
-from compressproj.core.shapes import Shape
-from compressproj.reporting.inventory import Contents
-from compressproj.structures import Pruned
+from compressproj.core.theta import Arrays
+from compressproj.reporting import stored_structures
+from compressproj.reporting.inventory import Contents, Vectors
 from compressproj.structures.matrices import Held
 
-_TRAINING_STATE = re.compile(
-    r"(^|/)(optimizer|\.OPTIMIZER_SLOT|Adam|adam|Adagrad|Adadelta|Momentum|RMSProp|SGD|ExponentialMovingAverage"
-    r"|(proj_)?(mask|threshold)|c_mask_tfvar|pruning_vars/\d+/[12]|beta[12]_power)(_\w+)?(/|$)"
+# Lingvo calls a variable "layer/name/var". A slot or an average of it has a longer name.
+_OF_LINGVO = re.compile(r"(?:(.*)/)?([^/]+)/var")
+_OPTIMIZER_STATE = re.compile(
+    r"/var/|(^|/)(optimizer|\.OPTIMIZER_SLOT|Adam|adam|Adagrad|Adadelta|Momentum|RMSProp|SGD"
+    r"|ExponentialMovingAverage|beta[12]_power)(_\w+)?(/|$)"
 )
-# What a method of pruning remembers, in a Lingvo layer that has a mask of ours.
-_PRUNING_STATE = re.compile(r"[/_](gradient|early|movement|previous|earlier|sum)(_\d+)?/var$")
+# Where model_pruning and tfmot keep their state outside Lingvo.
+_PRUNING_STATE = re.compile(
+    r"(^|/)((proj_)?(mask|threshold)|(old_)+weight|c_mask_tfvar|pruning_vars/\d+/[12])(_\w+)?(/|$)"
+)
+_OF_MODEL_PRUNING = re.compile(r"_tfvar$|alpha|block_matrices|linear_mixer")
+# Lingvo's names for what is added or scales, and for moving statistics. Heads, tasks and repeats
+# give these further axes.
+_VECTOR = re.compile(
+    r"(.*_)?(bias|scale|beta|gamma)(_\d+|_var)?|(bias|ln_scale|moving|ema|shaped_attn)_.*"
+    r"|b|b[io]|b_[nur]|b_proj|.*_b|g|w[io]_s|wrb|hidden_var|sum_weight|.*_vector_cell"
+)
 
 
 @functools.singledispatch
@@ -35,50 +45,71 @@ def _of_checkpoint(source: str | os.PathLike) -> tuple[str, Contents]:
 
 
 def contents(variables: Mapping[str, np.ndarray]) -> Contents:
+    """One entry for each Lingvo layer, and one for each variable of another framework."""
     found: Contents = {}
-    pruned = {_scope(name) for name in variables if name.endswith("_layout/var")}
+    layers: dict[str, Arrays] = {}
     for name, value in variables.items():
-        if value.dtype.kind not in "fV" or not value.ndim or not value.size:
+        if _OPTIMIZER_STATE.search(name):
             continue
-        if _TRAINING_STATE.search(name) or (_PRUNING_STATE.search(name) and _scope(name) in pruned):
-            continue
-        if value.dtype.kind == "V":  # NumPy knows bfloat16 only as plain bytes.
-            value = value.astype(np.float32)
-        if value.ndim > 1 and "bias" not in name:
-            found[name.removesuffix("/var")] = {"matrix": _masked(name, value, variables)}, []
-        else:
-            found[name.removesuffix("/var")] = {}, [value]
+        if match := _OF_LINGVO.fullmatch(name):
+            layers.setdefault(match[1] or match[2], {})[match[2]] = value
+        elif _is_floating(value) and value.ndim and not _PRUNING_STATE.search(name):
+            is_matrix = value.ndim > 1 and "bias" not in name
+            found[name] = ({"matrix": _masked(name, variables)}, []) if is_matrix else ({}, [value])
+    for scope, own in sorted(_rejoined(layers).items()):
+        matrices = stored_structures.take_matrices(scope, own)
+        plain, vectors = sort_out(
+            {k: v for k, v in own.items() if _is_floating(v) and (v.ndim or _VECTOR.fullmatch(k))}
+        )
+        for name, held in plain.items():
+            shared = stored_structures.matrix_name(name)
+            matrices[name if shared in matrices else shared] = held
+        if matrices or vectors:
+            found[scope] = stored_structures.with_gates(matrices), vectors
     return found
 
 
-def _scope(name: str) -> str:
-    return name.removesuffix("/var").rpartition("/")[0]
+def sort_out(own: Arrays, stack: tuple[int, ...] = ()) -> tuple[dict[str, Held], Vectors]:
+    """The matrices and the vectors among the uncompressed weights of one Lingvo layer.
+
+    `stack` holds the axes that repeating layers put in front, if they are known.
+    """
+    matrices, vectors = {}, []
+    # Transformer-XL's attention has two biases for each head.
+    per_head = ("u", "v") if "u" in own and own["u"].shape == np.shape(own.get("v")) else ()
+    for name, value in own.items():
+        sizes = value.shape[len(stack) :]
+        wide = sum(size > 1 for size in sizes) > 1 or name.startswith("w") or "kernel" in name
+        if len(sizes) < 2 or not wide or _VECTOR.fullmatch(name) or name in per_head:
+            vectors.append(value)
+            continue
+        for index in np.ndindex(stack) if value.size else ():
+            matrices["/".join([name, *map(str, index)])] = Held.plain(value[index])
+    return matrices, vectors
 
 
-def _masked(name: str, w: np.ndarray, variables: Mapping[str, np.ndarray]) -> Held:
-    """Looks for a mask where Lingvo's layers, model_pruning and tfmot keep theirs."""
-    scope, own, suffix = re.findall(r"^(.*?)([^/]*)(/var|)$", name)[0]
+def _rejoined(layers: dict[str, Arrays]) -> dict[str, Arrays]:
+    """model_pruning makes a structure's variables in a scope that repeats the layer's name."""
+    joined = dict(layers)
+    for scope, own in layers.items():
+        inner = f"{scope}/{scope.rpartition('/')[2]}"
+        has_dense = own.keys() & set(stored_structures.STOCK_NAMES)
+        if has_dense and inner in layers and all(map(_OF_MODEL_PRUNING.search, layers[inner])):
+            joined[scope] = own | joined.pop(inner)
+    return joined
+
+
+def _is_floating(value: np.ndarray) -> bool:
+    """By the name, since NumPy does not count bfloat16 among its floats."""
+    return "float" in value.dtype.name and value.size > 0
+
+
+def _masked(name: str, variables: Mapping[str, np.ndarray]) -> Held:
+    """Looks for a mask where model_pruning and tfmot keep theirs."""
+    w, (scope, slash, own) = variables[name], name.rpartition("/")
     usual = {"w_proj": "proj_mask", "c_matrix_tfvar": "c_mask_tfvar"}.get(own, "mask")
     for stem in (f"{own}_mask", own.replace("weight_", "mask_"), usual):
-        mask = variables.get(f"{scope}{stem}{suffix}")
-        if mask is None or stem == own:
-            continue
-        if (layout := variables.get(f"{scope}{stem}_layout{suffix}")) is not None:
-            return _under_bits(name, w, mask, layout)
-        if mask.shape == w.shape:
-            return Held.plain(w * (mask != 0))
+        mask = variables.get(f"{scope}{slash}{stem}")
+        if mask is not None and stem != own and mask.shape == w.shape:
+            return Held.plain(np.where(mask != 0, w, np.zeros_like(w)))
     return Held.plain(w)
-
-
-def _under_bits(name: str, w: np.ndarray, mask: np.ndarray, layout: np.ndarray) -> Held:
-    """`w` under a mask of bits. Under a repeating layer, all three arrays lead with the repeats."""
-    if layout.ndim > 1:
-        repeats = zip(w, mask, layout, strict=True)
-        return Held.plain(np.concatenate([_under_bits(name, *each).dense() for each in repeats]))
-    if layout[0] != MASK_FORMAT:
-        raise ValueError(
-            f"{name} has a mask of the newer format {layout[0]}; upgrade compressproj."
-        )
-    shape = Shape(w.shape[0], w.shape[1], int(layout[3]))
-    structure, theta = Pruned(0, tuple(layout[1:3])).freeze({"w": w, "mask": mask}, shape)
-    return Held(structure, shape, theta)
