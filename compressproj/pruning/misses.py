@@ -2,15 +2,17 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from compressproj.pruning.schedules import (
     LAST_STEP,
     OneShot,
     Polynomial,
     Schedule,
+    Sparsity,
     Stepwise,
     Window,
+    as_schedule,
 )
 
 _REACHED = "Pruning reached {reached} sparsity, not {asked}, in {matrices}"
@@ -21,7 +23,10 @@ ENDS_LATER = (
 )
 BETWEEN_UPDATES = _ENDED + ", before the next update of the masks; lower the frequency."
 WINDOW_CLOSED = _REACHED + ": the Window ends before its curve does; raise its end_step."
-NO_STEP = _REACHED + ": the schedule is still at step 0; train with cp.PruningCallback()."
+NO_STEP = _REACHED + (
+    ": the schedule is still at step 0; train the model (in fit, with cp.PruningCallback()), or "
+    "give a number for the sparsity."
+)
 FROZEN = "The schedule stands still in {matrices}, which training leaves out; set trainable=True."
 TOO_SPARSE = (
     _REACHED + ": weights that were pruned earlier do not return; start from a denser model."
@@ -31,6 +36,7 @@ NOTHING_PRUNED = (
     "lower its frequency."
 )
 NOTHING_REGROWN = "Regrowth swapped no weights in {matrices} by step {step}; lower its frequency."
+REWOUND_LAST = "No training followed the rewinding of {matrices}; end the schedule sooner."
 
 _HANDED = "The hand-over to low rank got {reached} of the way in {matrices}, which saves nothing"
 HAND_OVER_CUT_SHORT = (
@@ -51,15 +57,16 @@ class Miss(NamedTuple):
     end: int = 0
 
 
-def aim(sparsity: float | Schedule) -> float:
+def aim(sparsity: Sparsity) -> float:
     """The sparsity that was asked for in the end. A `Window` may close before its curve has it."""
     if isinstance(sparsity, Window) and _has_an_end(sparsity):
         return aim(sparsity.curve)
-    return sparsity.target(LAST_STEP) if isinstance(sparsity, Schedule) else sparsity
+    schedule = as_schedule(sparsity)
+    return schedule.target(LAST_STEP) if schedule else cast(float, sparsity)
 
 
 def of_mask(
-    sparsities: Sequence[float | Schedule], step: int, kept: int, allowed: int, blocks: int
+    sparsities: Sequence[Sparsity], step: int, kept: int, allowed: int, blocks: int
 ) -> Miss | None:
     """Judges masks that keep `kept` of their `blocks`, where the aim of `sparsities` is `allowed`.
 

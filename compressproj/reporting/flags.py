@@ -20,8 +20,8 @@ from compressproj.training import shortfalls
 _EMPTY = "Pruning left no weights in {}; give each a lower sparsity of its own, or smaller blocks."
 _ZEROS = "All the weights are zero in {}; prune less, or weaken the regularizer or constraint."
 _GATES = (
-    "A whole gate has no weights left in {}; give each gate its own sparsity, with a tuple such "
-    "as Pruned(({})), or use smaller blocks."
+    "A whole gate has no weights left in {}; give each gate its own sparsity (Pruned takes a "
+    "tuple), or use smaller blocks."
 )
 _KERAS_GATES = {
     keras.layers.LSTMCell: ("input", "forget", "candidate", "output"),
@@ -56,7 +56,7 @@ def _missed_schedules(model: Layer) -> Iterator[str]:
 
 def _lost_weights(model: Layer) -> Iterator[str]:
     """The matrices that are zero throughout, and then those that are zero throughout a gate."""
-    empty, zeros, partly, gates_of_first = [], [], [], 0
+    empty, zeros, partly = [], [], []
     for name, layer, held in _matrices(model):
         structure, shape = held.structure, held.shape
         gates = _gate_names(layer, held)
@@ -70,10 +70,9 @@ def _lost_weights(model: Layer) -> Iterator[str]:
                 zeros.append(name)
         elif lost:
             partly.append(f"{name} ({', '.join(gates[gate] for gate in sorted(lost))})")
-            gates_of_first = gates_of_first or len(gates)
     for wording, names in [(_EMPTY, empty), (_ZEROS, zeros), (_GATES, partly)]:
         if names:
-            yield wording.format(_few(names), ", ".join("s" * gates_of_first))
+            yield wording.format(_few(names))
 
 
 def _matrices(model: Layer) -> Iterator[tuple[str, Layer, Held]]:

@@ -253,6 +253,8 @@ class Pruned(Masked, Scheduled):
                 miss = Miss(misses.NOTHING_PRUNED, 0, 0, step)
             elif self.regrow and not any(int(matrix.theta["regrown"]) for matrix in matrices):
                 miss = Miss(misses.NOTHING_REGROWN, 0, 0, step)
+            elif self.rewind_to is not None and self.target(step - 1) < self.target(LAST_STEP):
+                miss = Miss(misses.REWOUND_LAST, 0, 0, step)
         return [miss] * len(matrices)
 
     def _counts(self, matrices: Sequence[Held], finals: list[float]) -> tuple[int, int, int]:
@@ -265,7 +267,7 @@ class Pruned(Masked, Scheduled):
             allowed = sum(map(grids[0].gate.kept, finals))
         else:
             allowed = int(self.score.kept(_read(matrices[0]).theta, grids[0], finals[0]))
-        return kept, allowed, budgets.total_kept(grids, 0)
+        return kept, int(allowed), int(budgets.total_kept(grids, 0))
 
     def _check_size(self, shape: Shape) -> None:
         """Checks the limits before memory is taken. Gates that are ranked apart count apart."""

@@ -38,7 +38,7 @@ def only(model):
         ),
         ("Pruned(Polynomial(0.8, begin_step=50, end_step=60))", 20, "0% sparsity.* step 60;"),
         ("Pruned(Stepwise([(5, 0.99), (30, 0.995)]))", 20, "99% sparsity, not 99.5%.* step 30;"),
-        ("Pruned(OneShot(0.5, 5))", 0, "still at step 0; train with cp.PruningCallback"),
+        ("Pruned(OneShot(0.5, 5))", 0, "still at step 0; train .* cp.PruningCallback"),
         (cp.Pruned(lambda step: min(step / 100, 0.5)), 20, "20% sparsity, not 50%.* schedule did"),
         ("Pruned(Window(OneShot(0.5, 5), frequency=50))", 20, "0% sparsity.* lower the frequency"),
         (
@@ -47,6 +47,7 @@ def only(model):
             "40% sparsity, not 80%.* raise its end_step",
         ),
         ("Pruned(0.5, regrow=SET(end_step=99, frequency=50))", 20, "swapped no weights.* 20;"),
+        ("Pruned(OneShot(0.5, 20), rewind_to=2)", 20, "No training followed the rewinding"),
         ("Pruned(0.5, score=AccumulatedGradient())", 20, "pruned nothing in a/kernel"),
         ("LowRank(2, hand_over=HandOver(decrement=0.1))", 20, "got 30% of the way.* for longer"),
         (
@@ -84,6 +85,7 @@ def test_a_lower_sparsity_cannot_undo_a_higher_one():
         "Pruned(0.3, block=(8, 16))",
         "Pruned(0.4, block=(32, 32))",  # One block, which stays.
         "Pruned(Polynomial(0.9, end_step=21, frequency=1))",  # All but finished.
+        "Pruned(OneShot(0.5, 10), rewind_to=2)",
         "Pruned(0.75, score=NofM(2, 8))",
         "Pruned(0.33, score=Units())",
         "Pruned(OneShot(0.77, 5), budget='global')",
