@@ -93,7 +93,8 @@ class SparseStage(BlockStage):
         values = tf.convert_to_tensor(self.values)
         columns = indices.columns(tf.cast(self.block_rows, tf.int32), self.starts)
         in_block = tf.reduce_max(tf.abs(values), 1, keepdims=True)
-        largest = tf.math.unsorted_segment_max(in_block, columns, self.grid.columns)
+        # Until a layer is loaded its `starts` are zeros, which put all blocks past the last column.
+        largest = tf.math.unsorted_segment_max(in_block, columns, self.grid.columns + 1)
         return dataclasses.replace(
             self, values=rounding.rounded(values, tf.gather(largest, columns))
         )

@@ -133,3 +133,10 @@ def test_saving_in_int8_names_what_it_cannot_round(tmp_path):
     assert cp.load(tmp_path / "model.keras").layers[0].name == "deep"
     with pytest.raises(ValueError, match="'int4'"):
         cp.save(own, tmp_path / "model.keras", quantize="int4")
+
+
+def test_a_pruned_convolution_can_be_rounded():
+    model = keras.Sequential([keras.Input((6, 4)), layers.Conv1D(8, 3)])
+    frozen = cp.freeze(cp.compress(model, cp.Pruned(0.5)))
+    exact, rounded = (np.asarray(m.layers[0].kernel) for m in (frozen, cp.with_rounding(frozen)))
+    assert 0 < np.abs(rounded - exact).max() <= np.abs(exact).max() / 254 * 1.001  # half a step
