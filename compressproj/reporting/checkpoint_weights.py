@@ -76,7 +76,7 @@ def sort_out(own: Arrays, stack: tuple[int, ...] = ()) -> tuple[dict[str, Held],
     """
     matrices, vectors = {}, []
     # Transformer-XL's attention has two biases for each head.
-    per_head = ("u", "v") if "u" in own and own["u"].shape == np.shape(own.get("v")) else ()
+    per_head = ("u", "v") if "u" in own and "v" in own and own["u"].shape == own["v"].shape else ()
     for name, value in own.items():
         sizes = value.shape[len(stack) :]
         wide = sum(size > 1 for size in sizes) > 1 or name.startswith("w") or "kernel" in name

@@ -112,7 +112,7 @@ def _fits(held: Held) -> bool:
         variables = held.structure.variables(held.shape)
     except ValueError:
         return False
-    return all(np.shape(held.theta.get(key)) == v.shape for key, v in variables.items())
+    return all(k in held.theta and held.theta[k].shape == v.shape for k, v in variables.items())
 
 
 def _pruned(theta: Arrays) -> Held:
@@ -167,7 +167,8 @@ def _original_low_rank(theta: Arrays) -> Held:
 
 
 def _input_output(theta: Arrays) -> Held:
-    (inputs, outputs), sides = theta["c_matrix"].shape, {}
+    inputs, outputs = theta["c_matrix"].shape
+    sides: dict[str, int] = {}
     if "b_matrix" in theta:
         block, narrow = theta["b_matrix"].shape
         sides |= {"input_block": block, "input_factor": block // narrow}
