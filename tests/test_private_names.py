@@ -28,7 +28,8 @@ OF_PYTHON = {"_asdict", "_exit", "_fields", "_field_defaults", "_make", "_replac
 # Lingvo's layers are extended through such names, so its adapter may use them.
 OF_LINGVO = re.compile(
     r"_[A-Z][a-z]\w*|_private_vars|_params|_parent_variable_scope|_optimizer|_tf_optimizer_map"
-    r"|_LAYER_STACK|_LIST_REGEX_DTYPE|_compressproj_\w+"  # The last are what the adapter adds.
+    r"|_LAYER_STACK|_LIST_REGEX_DTYPE|_var_symbolic_shape_map"
+    r"|_compressproj_\w+"  # These are what the adapter adds.
 )
 BY_STRING = {"getattr", "hasattr", "setattr", "delattr", "get", "pop", "setdefault"}
 
