@@ -71,7 +71,7 @@ def test_the_config_of_the_manual_gives_its_arms(tmp_path):
     )
     plan = runs.plan(tmp_path, config.replace("book.txt", "text.txt"))
     models.check(plan.task, plan.arms)
-    assert len(plan.trials(tmp_path)) == 3 * (1 + 4 + 1)
+    assert len(plan.trials(tmp_path)) == 3 * (1 + 4 + 1 + 1)
 
 
 def test_the_architecture_names_files_that_exist():

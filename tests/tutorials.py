@@ -43,5 +43,5 @@ def follow(name, folder, python=sys.executable):
 
 
 def _forms(text):
-    """The lines of `text`, without their numbers and the spaces or rules that align them."""
-    return {re.sub(r"\d[\d.,]*|[ -]", "", line) for line in text.splitlines()}
+    """The lines of `text`, without their numbers, marks for noise, and spaces or rules."""
+    return {re.sub(r"\d[\d.,]*|[ ≈-]|\(noisy\)", "", line) for line in text.splitlines()}

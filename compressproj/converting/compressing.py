@@ -1,7 +1,7 @@
 """`compress` and `freeze`: a copy of a model with its matrices in other structures."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from keras.layers import Layer
@@ -120,14 +120,23 @@ def freeze(model: Layer, *, warn: bool = True, sample: Any = None, check: bool =
 
 
 def with_stand_ins(
-    model: Layer, kind: type[Layer] = Layer, *, sample: Nest = None, check: bool = True
+    model: Layer,
+    kind: type[Layer] = Layer,
+    *,
+    only: Container[str] | None = None,
+    sample: Nest = None,
+    check: bool = True,
 ) -> Layer:
-    """The model with a dense layer of ours in place of each stock one of that `kind`, if any."""
+    """The model with a dense layer of ours in place of each stock one of that `kind`, if any.
+
+    `only` limits that to the layers of some matrices, each named as "layer/matrix".
+    """
     stock = {
         f"{path}/{name}": Dense()
         for path, layer in tree.walk(model)
         if isinstance(layer, kind) and counterparts.find(layer)
         for name in tree.matrices(layer)
+        if only is None or f"{path}/{name}" in only
     }
     return compress(model, stock, sample=sample, check=check) if stock else model
 

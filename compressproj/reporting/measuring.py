@@ -19,13 +19,12 @@ from compressproj.layers import StructuredLayer
 from compressproj.models import isolation, recording, tree
 from compressproj.models.batches import Batches
 from compressproj.models.recording import Call
-from compressproj.reporting import checkpoint_weights, inventory, sentences, timing
+from compressproj.reporting import checkpoint_weights, flags, inventory, sentences, timing
 from compressproj.reporting import shipped as as_shipped
 from compressproj.reporting.inventory import Contents
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Arm, Row
 from compressproj.reporting.timing import Traced
-from compressproj.training.shortfalls import shortfalls
 
 Evaluate = Callable[[Layer], float | Mapping[str, float]]  # a model's quality, named or not
 
@@ -106,19 +105,20 @@ def report(
     if evaluate:
         for name, each in models.items():
             arms[name]["metric"] = quality(evaluate, each)
-    notes = [
-        f"{name}: {note}" if len(compared) > 1 else note
-        for name in compared
-        for note in [*shortfalls(models[name]), *sentences.dense_and_slower_layers(arms[name])]
-    ]
+    notes: list[str] = []
+    flagged: list[str] = []
+    for name in compared:
+        prefix = f"{name}: " if len(compared) > 1 else ""
+        flagged += [prefix + flag for flag in flags.of(models[name])]
+        layers = sentences.dense_and_slower_layers(arms[name], arms.get("baseline"))
+        notes += [prefix + note for note in layers]
     title = f"Compression report: {models[next(iter(compared))].name}"
     more = {}
     if shipped and sample is not None:
         score = functools.partial(quality, evaluate) if evaluate else None
-        own = {name: models[name] for name in compared}
         with isolation.preserved():
-            more["shipped"] = as_shipped.measure(own, first, sample, score)
-    return Report.of(title, summary, list(arms.values()), notes, **more)
+            more["shipped"] = as_shipped.measure(models, sample, score)
+    return Report.of(title, summary, list(arms.values()), notes, flagged, **more)
 
 
 def _of_weights(name: str, weights: Contents, baseline: object) -> Report:
@@ -196,11 +196,9 @@ def _time_models(
     for (name, phase), measured in timings.items():
         arms[name] |= measured.entries(phase)
         if ours and phase == "inference" and name != "baseline":
-            kernels = timings["baseline", phase].median / ours.median
-            arms[name]["inference_gains"] = {
-                "kernels": kernels,
-                "compression": ours.median / measured.median,
-            }
+            compression = timing.gain(arms[name], ours.entries(phase), phase) or 1
+            kernels = timings["baseline", phase].median / measured.median / compression
+            arms[name]["inference_gains"] = {"kernels": kernels, "compression": compression}
 
 
 def _time_layers(models: dict[str, Layer], arms: dict[str, Arm], sample: Nest) -> None:

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
+from compressproj.reporting import timing
 from compressproj.reporting.rows import Arm
-
-COSTS = {"stored_bytes": "size", "inference_ms": "latency"}
 
 
 def split(arm: Arm) -> str:
-    """The split of the data whose quality is shown."""
-    return "valid" if (arm["metric"] or {}).get("test") is None else "test"
+    """The split of the data that ranks an arm. Version 0.2 scored a run's files by test alone."""
+    return "test" if (arm["metric"] or {}).get("valid") is None else "valid"
 
 
 def quality(arm: Arm) -> float | None:
@@ -26,5 +25,16 @@ def front(arms: Sequence[Arm], cost: str) -> list[Arm]:
     kept: list[tuple[float, float, int]] = []
     for point in sorted(points):
         if not kept or point[1] < kept[-1][1] or point[:2] == kept[-1][:2]:  # A tie stays too.
+            while (
+                kept
+                and kept[-1][1] > point[1]
+                and _as_fast(arms[kept[-1][2]], arms[point[2]], cost)
+            ):
+                kept.pop()
             kept.append(point)
     return [arms[index] for _, _, index in kept]
+
+
+def _as_fast(one: Arm, other: Arm, cost: str) -> bool:
+    """Whether `cost` is a time, in which the two arms differ by noise alone."""
+    return cost.endswith("_ms") and timing.gain(one, other, cost.removesuffix("_ms")) == 1

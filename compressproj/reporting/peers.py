@@ -32,9 +32,6 @@ class Peer:
     opened: loaded.Runs
     remark: str = ""  # A sentence on what the interpreter could not round.
 
-    def __iter__(self) -> Iterator:
-        return iter((self.precision, self.size, self.timed, self.opened))
-
 
 def installed() -> list[str]:
     """The interpreters, with the one that is quicker to export for first."""

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
-from compressproj.reporting import pareto, text
+from compressproj.reporting import page, pareto, standings, text
 from compressproj.reporting.rows import Arm, Row
 
 FORMATS = ("svg", "pdf")
@@ -40,7 +40,7 @@ _STYLE: dict[Any, Any] = {
 
 
 def drawn(arms: Sequence[Arm], formats: Sequence[str]) -> dict[str, dict[str, bytes]]:
-    """The plots that the arms, or the shipped files, have figures for, by title and format."""
+    """The plots that the rows of the standings have figures for, by title and format."""
     plots: dict[str, dict[str, bytes]] = {}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables show the name.
@@ -79,57 +79,73 @@ def _saved(figure: Figure, format: str) -> bytes:
     return file.getvalue()
 
 
-def _colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+def _looks(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """A colour, a marker and a label for each row. A control is the hollow twin of its arm."""
+    links = {each["name"]: (row, each["by"]) for row in rows for each in row.get("controls", [])}
+    places = [row["name"] for row in rows if row["name"] not in links]
+    looks = []
+    for row in rows:
+        arm, by = links.get(row["name"], (row, None))
+        name, index = str(row["name"]), places.index(arm["name"])
+        looks.append(
+            {
+                "color": _COLOURS[index % len(_COLOURS)],
+                "marker": _MARKERS[index % len(_MARKERS)],
+                "fillstyle": {None: "full", "time": "none", "size": "bottom"}[by],
+                "linewidth": 0.7 if by else 1.5,
+                "label": _SHOWN
+                + text.line(name if len(name) <= 40 else f"{name[:20]}…{name[-19:]}"),
+            }
+        )
+    return looks
 
 
-def _look(index: int, arm: Arm) -> dict[str, Any]:
-    name = str(arm["name"])
-    name = name if len(name) <= 40 else f"{name[:20]}…{name[-19:]}"
-    return {"color": _colour(index), "label": _SHOWN + text.line(name)}
-
-
-def _quality(axes: Axes, arms: Sequence[Arm], cost: str, scale: float, label: str) -> None:
+def _quality(axes: Axes, rows: Sequence[Row], cost: str, scale: float, label: str) -> None:
     """Draws quality against `cost`. The bars are one standard deviation over the seeds."""
-    for index, arm in enumerate(arms):
-        if arm.get(cost) is not None and (y := pareto.quality(arm)) is not None:
-            x, split = arm[cost] * scale, pareto.split(arm)
-            axes.plot(x, y, _MARKERS[index % len(_MARKERS)], markersize=7, **_look(index, arm))
-            if spread := arm["metric"].get(f"{split}_spread"):
-                axes.vlines(x, y - spread, y + spread, _colour(index), linewidth=1)
-            axes.set(xlabel=label, ylabel=f"{split} {text.line(arm['metric']['name'])}")
-    if len(front := pareto.front(arms, cost)) > 1:
-        xs, ys = [arm[cost] * scale for arm in front], [pareto.quality(arm) for arm in front]
-        axes.step(xs, np.array(ys), where="post", color="#999999", zorder=1, label="Pareto front")
+    for row, look in zip(rows, _looks(rows), strict=True):
+        if row.get(cost) is not None and (y := pareto.quality(row)) is not None:
+            x, split, metric = row[cost] * scale, pareto.split(row), row["metric"]
+            axes.plot(x, y, linestyle="", markersize=7, **look)
+            if spread := metric.get(f"{split}_spread"):
+                axes.vlines(x, y - spread, y + spread, look["color"], linewidth=1)
+            better = {None: "", True: " (higher is better)", False: " (lower is better)"}
+            ylabel = f"{split} {text.line(metric['name'])}{better[metric.get('higher_is_better')]}"
+            axes.set(xlabel=label, ylabel=ylabel)
+    if len(front := pareto.front(rows, cost)) > 1:
+        xs, ys = [row[cost] * scale for row in front], [pareto.quality(row) for row in front]
+        label = "the best for its cost (Pareto front)"
+        axes.step(xs, np.array(ys), where="post", color="#999999", zorder=1, label=label)
     axes.margins(0.1)
     axes.set_xlim(left=0)
 
 
-def _shipped(axes: Axes, files: Sequence[Row]) -> None:
+def _shipped(axes: Axes, rows: Sequence[Row]) -> None:
     """Shipped times differ by factors of ten and more. A file with no quality is a line."""
-    files = sorted((file for file in files if "shipped_ms" in file), key=_place_among_arms)
-    _quality(axes, files, "shipped_ms", 1000, "shipped, µs a call")
+    rows = standings.as_shipped(rows)
+    _quality(axes, rows, "shipped_ms", 1000, "shipped file, µs a call")
     if not axes.lines:
         return
-    for index, file in enumerate(files):
-        if pareto.quality(file) is None:
-            axes.axvline(1000 * file["shipped_ms"], linestyle=":", **_look(index, file))
-    times = [1000 * file["shipped_ms"] for file in files]
+    for row, look in zip(rows, _looks(rows), strict=True):
+        if "shipped_ms" in row and pareto.quality(row) is None:
+            axes.axvline(1000 * row["shipped_ms"], ls=":", c=look["color"], label=look["label"])
+    times = [1000 * row["shipped_ms"] for row in rows if "shipped_ms" in row]
     axes.set(xlim=(min(times) / 1.3, max(times) * 1.3), xscale="log")
-    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    is_wide = max(times) > 4 * min(times)
+    axes.xaxis.set_major_locator(
+        ticker.LogLocator(subs=(1, 2, 3, 5)) if is_wide else ticker.AutoLocator()
+    )
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
 
 
-def _place_among_arms(file: Row) -> int:
-    """In this order, the file of each arm gets the colour that the arm has in the other plots."""
-    if file["role"] == "dense" and file["precision"] == "int8":
-        return 0
-    return 2 if file["role"] in ("stock", "dense") else 1
+def _size(axes: Axes, rows: Sequence[Row]) -> None:
+    """The size is that of the first table."""
+    cost, _ = standings.costs(rows[0])
+    _quality(axes, standings.as_shipped(rows), cost, 1e-6, "MB")
 
 
 def _lines(axes: Axes, arms: Sequence[Arm], key: str, **style: Any) -> None:
-    for index, arm in enumerate(arms):
+    for index, (arm, look) in enumerate(zip(arms, _looks(arms), strict=True)):
         if points := [
             (p["step"], p[key])
             for p in arm.get("history", [])
@@ -137,8 +153,8 @@ def _lines(axes: Axes, arms: Sequence[Arm], key: str, **style: Any) -> None:
             if p.get(key) is not None and (p["step"] or key != "valid")
         ]:
             # Curves often coincide, and dashes let each show.
-            dashes: dict[str, Any] = {"linestyle": ["-", "--", "-."][index % 3]}
-            axes.plot(*zip(*points, strict=True), **_look(index, arm) | dashes | style)
+            dashes: dict[str, Any] = {"linestyle": ["-", "--", "-."][index % 3], "marker": ""}
+            axes.plot(*zip(*points, strict=True), **look | dashes | style)
 
 
 def _as_sparsity(axes: Axes, label: str) -> None:
@@ -165,12 +181,10 @@ def _learning(axes: Axes, arms: Sequence[Arm], key: str) -> None:
 
 
 PLOTS: dict[str, Callable[[Axes, Sequence[Arm]], None]] = {
-    "Quality against shipped time": _shipped,
-    "Quality against size": functools.partial(
-        _quality, cost="stored_bytes", scale=1e-6, label="MB"
-    ),
-    "Quality against speed": functools.partial(
-        _quality, cost="inference_ms", scale=1, label="inference, ms a batch"
+    page.SHIPPED_TIME: _shipped,
+    page.SIZE: _size,
+    page.SPEED: functools.partial(
+        _quality, cost="inference_ms", scale=1, label="inference in TensorFlow, ms a batch"
     ),
     "Sparsity over the steps": _sparsity,
     "Training loss": functools.partial(_learning, key="loss"),

@@ -12,16 +12,20 @@ from typing import Any
 
 from compressproj.core import files
 from compressproj.core.checks import within_limit
-from compressproj.reporting import machine, pareto, sentences, tables, text
+from compressproj.reporting import machine, page, sentences, standings, tables, text, verdicts
 from compressproj.reporting.rows import Arm, Row
 
 FORMAT = 1
 MAX_BYTES = 2_000_000_000
 FILES = ("report.json", "report.md", "report.html", "report.csv")
 
+_QUALITY = ("valid", "valid_spread", "test", "test_spread")
 _CSV = (
     *("arm", "name", "structure", "parameters", "dense_parameters", "sparsity", "stored_bytes"),
     *("compression_ratio", "multiply_adds", "error", "inference_ms", "inference_speedup"),
+    *("train_step_ms", "metric", *_QUALITY, *(f"shipped_{key}" for key in _QUALITY)),
+    *("shipped_bytes", "shipped_ms", "shipped_speedup", "control", "by", "cost_ratio"),
+    *("difference", "interval_low", "interval_high", "conclusion"),
 )
 _CURVES = ("arm", "seed", "step", "metric", "value", "target_sparsity", "actual_sparsity")
 _RATIOS = {
@@ -29,21 +33,14 @@ _RATIOS = {
     "train_speedup": "train_step_ms",
     "inference_speedup": "inference_ms",
 }
-_METHOD = (
-    "Ratios are against the first arm; a layer's size is against that layer stored dense. Sizes "
-    "are of the frozen model, indices included. Multiply-adds are for one input vector a matrix. "
-    "The error is that of a layer's matrices against the baseline's, in the Frobenius norm.",
-    "Times are measured with the arms taking turns, after a warm-up: the median, ± half the "
-    "distance between the quartiles.",
-)
 
 
 class Report:
     """A report holds the measured sizes, times and quality of the models that were compared.
 
-    `cp.report` returns one. Print it to see its tables, show it in a notebook to see its plots too,
-    or `write` it to files. A report has no public attributes: `to_dict` gives all its figures. Each
-    model compared is called an arm, and ratios are against the first arm.
+    `cp.report` returns one. Print it to see its verdict and tables, show it in a notebook to see
+    its plots too, or `write` it to files. A report has no public attributes: `to_dict` gives all
+    its figures. Each model compared is called an arm, and ratios are against the first arm.
 
     Examples:
         >>> layer = cp.ProjectionLayer(16, cp.Pruned(0.75), input_dim=16, use_bias=False)
@@ -62,20 +59,25 @@ class Report:
         summary: str,
         arms: Sequence[Arm],
         notes: Sequence[str] = (),
+        flags: Sequence[str] = (),
         **more: Any,
     ) -> "Report":
-        """Adds each arm's ratios to the first, and names what became slower."""
+        """Adds each arm's ratios to the first, the verdicts and the Pareto fronts.
+
+        `flags` are the notes on what went wrong, which stand beside the verdict.
+        """
         blank = dict.fromkeys(["path", "metric", *_RATIOS.values()])
         filled: list[Arm] = [blank | dict(arm) for arm in arms]
         for arm in filled:
             for ratio, key in _RATIOS.items():
                 arm[ratio] = filled[0][key] / arm[key] if filled[0][key] and arm[key] else None
-        fronts = {c: [arm["name"] for arm in pareto.front(filled, c)] for c in pareto.COSTS}
-        if any(fronts.values()):
+        rows = standings.of(_plain({**more, "arms": filled}))
+        if any((fronts := standings.fronts(rows)).values()):
             more["pareto"] = fronts
         head = {"format": FORMAT, "title": title, "summary": summary, "machine": machine.describe()}
-        notes = [*notes, *sentences.findings(filled, fronts)]
-        return cls({**head, **more, "notes": notes, "arms": filled})
+        judged = {"verdicts": verdicts.of(rows), "flags": flags}
+        notes = [*flags, *notes, *sentences.in_tensorflow(filled)]
+        return cls({**head, **judged, **more, "notes": notes, "arms": filled})
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Report":
@@ -101,8 +103,8 @@ class Report:
 
         Returns:
             A copy of what `report.json` holds. Its keys include `title`, `summary`, `machine`,
-                `notes` and `arms`, which lists the models with their totals and their `layers`.
-                A figure that was not measured is None or absent.
+                `verdicts`, `notes` and `arms`, which lists the models with their totals and their
+                `layers`. A figure that was not measured is None or absent.
         """
         return copy.deepcopy(self._data)
 
@@ -120,8 +122,7 @@ class Report:
         """
         from compressproj.reporting import plots  # Matplotlib is slow to import.
 
-        arms = self._data["arms"]
-        rows = [{**row, "arm": arm["name"]} for arm in arms for row in tables.layer_rows(arm)]
+        arms, rows = self._data["arms"], list(_spreadsheet_rows(self._data))
         data, pictures = json.dumps(self._data, indent=1) + "\n", self._plots(plots.FORMATS)
         texts = data, self.markdown(), self._html(True, pictures), tables.spreadsheet(rows, _CSV)
         replaces_one = Path(folder, FILES[0]).is_file()
@@ -137,34 +138,13 @@ class Report:
                 file.unlink()
 
     def markdown(self) -> str:
-        data, escaped = self._data, text.markdown
-        parts = [f"# {escaped(data['title'])}", escaped(data["summary"])]
-        parts += [tables.arms(data["arms"]).markdown()]
-        parts += [_bullets(data["notes"])]
-        if shipped := data.get("shipped"):
-            parts += ["## As shipped", escaped(sentences.shipped_call(shipped))]
-            parts += [tables.shipped(shipped["files"]).markdown()] if shipped["files"] else []
-            parts += [_bullets(sentences.shipped_gains(shipped))]
-        parts += ["## Layers"]
-        for arm in data["arms"]:
-            parts += [f"### {escaped(arm['name'])}", tables.layers(arm).markdown()]
-            parts += [_bullets(sentences.loops(arm))]
-        parts += ["## Method", *map(escaped, self._method())]
+        parts = [f"# {text.markdown(self._data['title'])}"]
+        for section in page.sections(self._data):
+            parts += [f"## {section.title}", *(block.markdown() for block in section.blocks)]
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def __repr__(self) -> str:
-        data = self._data
-        notes = [*sentences.loops_of_all(data["arms"]), *data["notes"]]
-        parts = [tables.arms(data["arms"]).text(), "\n".join(map(text.line, notes))]
-        if "run" not in data:
-            parts.insert(0, tables.layers(data["arms"][-1]).text())
-        if shipped := data.get("shipped"):
-            parts += [tables.shipped(shipped["files"]).text()] if shipped["files"] else []
-            lines = filter(
-                None, [sentences.shipped_call(shipped), *sentences.shipped_gains(shipped)]
-            )
-            parts += ["\n".join(map(text.line, lines))]
-        return "\n\n".join(filter(None, parts))
+        return "\n\n".join(filter(None, (block.text() for block in page.printed(self._data))))
 
     def _repr_html_(self) -> str:
         return self._html(False, self._plots(["svg"]))
@@ -172,34 +152,34 @@ class Report:
     def _plots(self, formats: Sequence[str]) -> dict[str, dict[str, bytes]]:
         from compressproj.reporting import plots
 
-        shipped = self._data.get("shipped", {}).get("files")
-        of_shipped = plots.drawn(shipped, formats) if shipped else {}
-        return of_shipped | plots.drawn(self._data["arms"], formats)
+        return plots.drawn(standings.of(self._data), formats)
 
     def _html(self, whole: bool, pictures: Mapping[str, Mapping[str, bytes]]) -> str:
         import jinja2
 
         source = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
-        data, as_shipped = self._data, None
-        if shipped := data.get("shipped"):
-            table = tables.shipped(shipped["files"])
-            as_shipped = sentences.shipped_call(shipped), table, sentences.shipped_gains(shipped)
         return jinja2.Template(source, autoescape=True, finalize=text.for_html).render(
-            {key: data[key] for key in ("title", "summary", "notes")},
+            title=self._data["title"],
             whole=whole,
-            arms=tables.arms(data["arms"]),
-            shipped=as_shipped,
-            layers=[(arm, tables.layers(arm), sentences.loops(arm)) for arm in data["arms"]],
+            sections=page.sections(self._data, pictures.keys()),
             plots={k: base64.b64encode(v["svg"]).decode() for k, v in pictures.items()},
-            method=self._method(),
         )
 
-    def _method(self) -> list[str]:
-        return [*_METHOD, machine.sentence(self._data["machine"])]
 
-
-def _bullets(lines: Sequence[str]) -> str:
-    return "\n".join(f"- {text.markdown(line)}" for line in lines)
+def _spreadsheet_rows(data: Mapping[str, Any]) -> Iterator[Row]:
+    """Each arm's layers, and then its total, which has its quality, its file and its verdict."""
+    rows = standings.of(data)
+    judged = {verdict["arm"]: verdict for verdict in reversed(verdicts.of(rows))}
+    for arm in (row for row in rows if "role" not in row):
+        *layers, total = tables.layer_rows(arm)
+        total |= {"compression_ratio": arm["compression_ratio"]} if data["arms"][1:] else {}
+        total |= {f"shipped_{key}": value for key, value in (arm["shipped_metric"] or {}).items()}
+        total |= {key: (arm["metric"] or {}).get(key) for key in _QUALITY}
+        total["metric"] = (arm["metric"] or {}).get("name")
+        if verdict := judged.get(arm["name"]):
+            low, high = verdict["interval"] or (None, None)
+            total |= verdict | {"interval_low": low, "interval_high": high}
+        yield from (row | {"arm": arm["name"]} for row in [*layers, total])
 
 
 def _write_curves(file: Path, curves: Sequence[Row]) -> None:

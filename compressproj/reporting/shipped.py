@@ -1,8 +1,9 @@
 """Times and scores models as they would ship, beside the controls for their gains."""
 
 import math
+import statistics
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,34 +17,47 @@ from compressproj.core.nests import Nest
 from compressproj.export.runtime.loaded import RuntimeFile, Shipped
 from compressproj.models import batches, copying, recording, tree
 from compressproj.models.batches import Batches
-from compressproj.reporting import peers, timing
+from compressproj.reporting import peers, standings, timing, widths
 from compressproj.reporting.rows import Row
 from compressproj.structures import Dense
 
 Score = Callable[[Shipped], Row]  # gives a row's "metric"
+Trained = Callable[[str], Iterable[Layer]]  # gives the model of each seed of an arm
 
-DENSE, INT8, NARROW = "dense, float32", "dense, int8", "narrow dense, int8"
+DENSE, NARROW = "dense", "narrow dense"  # A file's name is such a stem, and its precision.
 
+# The options of an export that is only timed. Its weights cannot show which are safe in int8.
+ALL_IN_INT8: Row = {"quantize": "int8", "tolerance": math.inf, "check": False}
+
+_PARTS = 128  # A narrow control keeps a whole number of so many parts of each layer.
 _MOST_MADE_DENSE = 2**24
+_SHOWN = {"TFLite": "LiteRT (TFLite)"}
+_STORED = ("name", "arm", "role", "interpreter", "precision", "shipped_bytes", "remark")
 
 
 class Entry(NamedTuple):
-    """One file of the table. Its `role` is "stock", "dense", "narrow" or "model"."""
+    """One file of the table. Its `role` is "stock", "dense", "narrow" or "model".
+
+    It is made from the model of `arm`, if any, and `remake` makes the same file of another seed.
+    """
 
     name: str
+    arm: str | None
     role: str
     interpreter: str
     precision: str
-    size: int
+    shipped_bytes: int
+    remark: str
     timed: Callable[[], object]
-    scored: Shipped | None
+    scored: Shipped
+    remake: Callable[[Layer], Shipped]
 
 
 class Comparison:
     """Gathers files, and then measures them all. What cannot be measured becomes a note."""
 
-    def __init__(self, baseline: Layer, sample: Nest, timed: Nest = None) -> None:
-        """Raises `ValueError` or `ImportError` if the runtime cannot run `baseline`.
+    def __init__(self, name: str, baseline: Layer, sample: Nest, timed: Nest = None) -> None:
+        """Raises `ValueError` or `ImportError` if the runtime cannot run the arm `baseline`.
 
         Controls are fitted on the `sample`. Its first batch is timed, unless another is given.
         """
@@ -52,8 +66,9 @@ class Comparison:
         self._baseline, self._sample = baseline, sample
         given = Batches(baseline, sample)
         self._timed = given.first(cut=False) if timed is None else timed
-        self._dense = RuntimeFile.of(made_dense(baseline), sample=sample, check=False)
-        self.add(DENSE, "dense", self._dense)
+        self._dense = self._in_floats(made_dense(baseline))
+        self._dense_arm = name if self._dense.model is baseline else None
+        self.add(DENSE, self._dense_arm, "dense", self._dense)
         self._tolerance = None
         self._scoring_failed = False
         if [(batches.count(x), batches.positions(x)) for x in islice(given, 2)] == [(1, 1)]:
@@ -63,59 +78,67 @@ class Comparison:
                 "here. An export needs a larger sample for that."
             )
 
-    def add(self, name: str, role: str, file: RuntimeFile) -> None:
-        scored = Shipped(file.model, file.loaded, self._baseline)
-        timed, precision = file.timed(self._timed), "int8" if file.is_int8 else "float32"
-        self.entries.append(
-            Entry(name, role, "runtime", precision, len(file.content), timed, scored)
-        )
+    def add(self, stem: str, arm: str | None, role: str, file: RuntimeFile) -> None:
+        def remake(model: Layer) -> Shipped:
+            other = self._in_int8(model) if file.is_int8 else self._in_floats(model)
+            return Shipped(model, other.loaded, self._baseline)
 
-    def add_model(self, name: str, role: str, model: Layer) -> None:
+        facts = role, "runtime", file.precision, len(file.content), ""
+        timed, scored = file.timed(self._timed), Shipped(file.model, file.loaded, self._baseline)
+        self.entries.append(Entry(f"{stem}, {file.precision}", arm, *facts, timed, scored, remake))
+
+    def add_model(self, name: str, model: Layer) -> None:
         try:
-            self.add(name, role, self._in_int8(model))
+            self.add(name, name, role_of(model, self._baseline), self._in_int8(model))
         except ValueError as error:
-            self.notes.append(f"{name} has no shipped time. {error}")
+            self.notes.append(f"{name} has no shipped file. {error}")
 
     def add_dense_int8(self) -> None:
-        self._add_control(INT8, "dense", self._dense.model)
-
-    def add_peers(self, interpreter: str) -> None:
+        """There is no such file if int8 would round none of the baseline's matrices."""
         try:
-            found = peers.of(self._dense, self._timed, interpreter)
-        except Exception as error:  # Each interpreter has errors of its own.
-            cause = recording.one_line(error)
-            self.notes.append(f"There is no file in {interpreter} to compare with ({cause}).")
-            return
-        for precision, size, timed, run in reversed(found):
-            scored = Shipped(self._dense.model, run, self._baseline) if run else None
-            name = f"dense in {interpreter}, {precision}"
-            self.entries.insert(
-                0, Entry(name, "stock", interpreter, precision, size, timed, scored)
-            )
+            if (file := self._in_int8(self._dense.model)).precision != "float32":
+                self._add_control(DENSE, self._dense_arm, "dense", file)
+        except ValueError as error:
+            self.notes.append(f"There is no dense file in int8. {error}")
+
+    def add_peers(self) -> None:
+        """The dense model in each installed interpreter, before our own files."""
+        found = []
+        for interpreter in peers.installed():
+            try:
+                made = peers.of(self._dense, self._timed, interpreter)
+            except Exception as error:  # Each interpreter has errors of its own.
+                cause = recording.one_line(error)
+                self.notes.append(f"There is no file in {interpreter} to compare with ({cause}).")
+            else:
+                found += [self._of_peer(peer, interpreter) for peer in made]
+        self.entries[:0] = found
 
     def add_narrow(self) -> None:
         """The baseline, narrowed to about the time of the fastest model, unless one is narrow."""
         others = [entry.timed for entry in self.entries if entry.role == "model"]
-        dense = [entry.timed for entry in self.entries if entry.name == INT8]
-        if not others or not dense or any(entry.role == "narrow" for entry in self.entries):
+        dense = [entry.timed for entry in self.entries if entry.role == "dense"]
+        if not others or any(entry.role == "narrow" for entry in self.entries):
             return
-        whole, wanted = _brief(dense[0]), min(map(_brief, others))
-        if wanted > 0.9 * whole:
+        fastest = min(others, key=lambda call: timing.median_ms(call, 3, 0.01))
+        if (whole := timing.ratio(dense[-1], fastest)) < 1.1:
             self.notes.append(
                 "There is no narrow control, since no model is faster than dense int8."
             )
             return
+
+        def ratio_of(kept: int) -> float:
+            if kept == _PARTS:
+                return whole
+            trial = _without_zeros(narrow(self._dense.model, 1 - kept / _PARTS))
+            file = RuntimeFile.of(trial, sample=self._sample, **ALL_IN_INT8)
+            return timing.ratio(file.timed(self._timed), fastest)
+
         try:
             with warnings.catch_warnings(action="ignore"):
-                kept = math.sqrt(wanted / whole)  # The work falls with the square of the width.
-                trial = narrow(self._dense.model, 1 - kept, sample=self._sample)
-                reached = _brief(self._in_int8(_without_zeros(trial)).timed(self._timed)) / whole
-                # The trial shows by what power of the width the time really falls.
-                correction = math.log(wanted / whole) / math.log(min(reached, 0.95))
-                kept **= min(max(correction, 0.5), 2)
-                self._add_control(
-                    NARROW, "narrow", narrow(self._dense.model, 1 - kept, sample=self._sample)
-                )
+                kept = min(widths.closest(ratio_of, _PARTS, _PARTS)[0], _PARTS - 1)
+                control = narrow(self._dense.model, 1 - kept / _PARTS, sample=self._sample)
+                self._add_control(NARROW, None, "narrow", self._in_int8(control))
         except ValueError as error:
             self.notes.append(f"There is no narrow control. {error}")
             return
@@ -124,44 +147,71 @@ class Comparison:
             "better: to compare with that, pass one among the models."
         )
 
-    def measured(self, score: Score | None) -> Row:
-        """What a report has under "shipped"."""
-        times = timing.interleaved(dict(enumerate(entry.timed for entry in self.entries)), 7, 0.03)
+    def measured(self, score: Score | None, trained: Trained | None = None) -> Row:
+        """What a report has under "shipped". With `trained`, quality is the mean over the seeds."""
+        times = timing.steady(dict(enumerate(entry.timed for entry in self.entries)), 11, 0.02)
         files = [
-            {key: getattr(entry, key) for key in ("name", "role", "interpreter", "precision")}
-            | {"shipped_bytes": entry.size, "metric": self._scored(entry, score)}
-            | times[index].entries("shipped")
+            {key: getattr(entry, key) for key in _STORED} | times[index].entries("shipped")
             for index, entry in enumerate(self.entries)
         ]
-        batch = len(keras.tree.flatten(self._timed)[0])
-        return {
-            "batch": batch,
-            "streams": self._dense.streams,
-            "files": _with_gains(files),
-            "notes": self.notes,
+        peer = standings.peer(files)
+        scored = {  # TFLite's files are slow to make and to score.
+            index: self.entries[index]
+            for index, file in enumerate(files)
+            if file is peer or file["interpreter"] != "TFLite"
         }
+        scores = self._scores(scored, score, trained) if score else {}
+        for index, file in enumerate(files):
+            file |= {"metric": over_seeds(scores.get(index, []))} | _gains(file, files)
+        batch = len(keras.tree.flatten(self._timed)[0])
+        return {"batch": batch, "streams": self._dense.streams, "files": files, "notes": self.notes}
 
-    def _add_control(self, name: str, role: str, model: Layer) -> None:
+    def _of_peer(self, peer: peers.Peer, interpreter: str) -> Entry:
+        def remake(model: Layer) -> Shipped:
+            dense = self._in_floats(model)
+            (other,) = peers.of(dense, self._timed, interpreter, precision=peer.precision)
+            return Shipped(model, other.opened, self._baseline)
+
+        name = f"dense in {_SHOWN.get(interpreter, interpreter)}, {peer.precision}"
+        facts = "stock", interpreter, peer.precision, peer.size, peer.remark
+        scored = Shipped(self._dense.model, peer.opened, self._baseline)
+        return Entry(name, self._dense_arm, *facts, peer.timed, scored, remake)
+
+    def _add_control(self, stem: str, arm: str | None, role: str, file: RuntimeFile) -> None:
         """The int8 kernels skip zeros, so a model that was made dense is timed without its own."""
-        before = len(self.entries)
-        self.add_model(name, role, model)
-        if len(self.entries) > before and (filled := _without_zeros(model)) is not model:
+        self.add(stem, arm, role, file)
+        if (filled := _without_zeros(file.model)) is not file.model:
             timed = self._in_int8(filled).timed(self._timed)
             self.entries[-1] = self.entries[-1]._replace(timed=timed)
+
+    def _in_floats(self, model: Layer) -> RuntimeFile:
+        return RuntimeFile.of(model, sample=self._sample, check=False)
 
     def _in_int8(self, model: Layer) -> RuntimeFile:
         return RuntimeFile.of(
             model, quantize="int8", sample=self._sample, tolerance=self._tolerance, check=False
         )
 
-    def _scored(self, entry: Entry, score: Score | None) -> Row | None:
-        if score is None or entry.scored is None:
-            return None
+    def _scores(
+        self, entries: Mapping[int, Entry], score: Score, trained: Trained | None
+    ) -> dict[int, list[Row | None]]:
+        """Each entry's score for each seed. One seed's model is held at a time."""
+        found: dict[int, list[Row | None]] = {index: [] for index in entries}
+        for arm in dict.fromkeys(entry.arm for entry in entries.values()):
+            own = {index: entry for index, entry in entries.items() if entry.arm == arm}
+            for model in trained(arm) if trained and arm is not None else [None]:
+                for index, entry in own.items():
+                    found[index].append(self._scored(entry, model, score))
+        return found
+
+    def _scored(self, entry: Entry, model: Layer | None, score: Score) -> Row | None:
+        """Scores the file of `entry`, or the like of it from another seed's `model`."""
         try:
-            found, cause = score(entry.scored), "it never called the model that it was handed"
+            file = entry.scored if model in (None, entry.scored.twin) else entry.remake(model)
+            found, cause = score(file), "it never called the model that it was handed"
         except Exception as error:  # It is a user's function, which may be written for Keras alone.
             found, cause = None, recording.one_line(error)
-        if found and entry.scored.has_run:
+        if found and file.has_run:
             return found
         if not self._scoring_failed:  # One note does for all files.
             self._scoring_failed = True
@@ -173,29 +223,53 @@ class Comparison:
 
 def measure(
     models: Mapping[str, Layer],
-    baseline: Layer,
     sample: Nest,
     score: Score | None,
     *,
+    batch: int | None = None,
     narrowed: bool = True,
+    trained: Trained | None = None,
 ) -> Row:
-    """Each of `models` in int8, and the controls. With `narrowed`, a narrow model is one."""
+    """Each of `models` in int8, and the controls, which are made from the first of them.
+
+    With `narrowed`, a narrow model is one of the controls. A timed call takes `batch` examples, or
+    else the first batch of `sample`.
+    """
+    name, baseline = next(iter(models.items()))
     try:
         _check_size(baseline)
-        comparison = Comparison(baseline, sample)
+        timed = resized(baseline, sample, batch) if batch else None
+        comparison = Comparison(name, baseline, sample, timed)
     except (ValueError, ImportError) as error:
         return {"files": [], "notes": [f"Nothing was timed as it would ship. {error}"]}
-    comparison.add_peers(peers.installed()[0])
+    comparison.add_peers()
     comparison.add_dense_int8()
-    for name, model in models.items():
-        comparison.add_model(f"{name}, int8", role_of(model, baseline), model)
+    for arm, model in models.items():
+        if arm != name or compressed_matrices(model):
+            comparison.add_model(arm, model)
     if narrowed:
         comparison.add_narrow()
-    elif not any(entry.role == "narrow" for entry in comparison.entries):
-        comparison.notes.append(
-            "No arm is a narrower dense model, which may be as good and as fast."
-        )
-    return comparison.measured(score)
+    return comparison.measured(score, trained)
+
+
+def resized(model: Layer, sample: Nest, batch: int) -> Nest:
+    """The first batch of `sample`, cut or repeated to `batch` examples."""
+    first = Batches(model, sample).first(cut=False)
+    return keras.tree.map_structure(lambda x: np.asarray(x)[np.arange(batch) % len(x)], first)
+
+
+def over_seeds(metrics: Sequence[Row | None]) -> Row | None:
+    """The mean of each split over the seeds, and its `*_spread`. A failed score spoils the mean."""
+    known = [metric for metric in metrics if metric]
+    if not known or len(known) < len(metrics):
+        return None
+    found = dict(known[0])
+    for split in ("valid", "test"):
+        if len(known) > 1 and found[split] is not None:
+            values = [metric[split] for metric in known]
+            spread = statistics.stdev(values) if all(map(math.isfinite, values)) else None
+            found |= {split: statistics.fmean(values), f"{split}_spread": spread}
+    return found
 
 
 def _check_size(baseline: Layer) -> None:
@@ -213,26 +287,16 @@ def role_of(model: Layer, baseline: Layer) -> str:
     return "narrow" if is_narrow else "model"
 
 
-def _with_gains(files: list[Row]) -> list[Row]:
-    """Splits each model's gain over the fastest stock file in float32 into three factors."""
-    times = {file["name"]: file["shipped_ms"] for file in files}
-    stock = [file for file in files if file["role"] == "stock"]
-    floats = [file["shipped_ms"] for file in stock if file["precision"] == "float32"]
-    for file in files:
-        own = file["shipped_ms"]
-        file["shipped_speedup"] = min((f["shipped_ms"] for f in stock), default=times[DENSE]) / own
-        if file["role"] in ("model", "narrow") and INT8 in times:
-            dense = times[INT8 if file["precision"] == "int8" else DENSE]
-            file["gains"] = {
-                "kernels": min(floats) / times[DENSE] if floats else None,
-                "int8": times[DENSE] / dense,
-                "compression": dense / own,
-            }
-    return files
-
-
-def _brief(call: Callable[[], object]) -> float:
-    return timing.median_ms(call, 3, 0.01)
+def _gains(file: Row, files: Sequence[Row]) -> Row:
+    """A file's speed-up over the peer, and the factors of that over the fastest one in float32."""
+    found = {
+        "shipped_speedup": (standings.peer(files) or files[0])["shipped_ms"] / file["shipped_ms"]
+    }
+    floats = standings.peer([each for each in files if each["precision"] == "float32"])
+    if steps := standings.gain_steps(file, floats or files[0], files):
+        gains = {key: old["shipped_ms"] / new["shipped_ms"] for key, (new, old) in steps.items()}
+        found["gains"] = gains if floats else gains | {"kernels": None}
+    return found
 
 
 def compressed_matrices(model: Layer) -> dict[str, Dense]:

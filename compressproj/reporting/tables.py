@@ -8,21 +8,27 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from compressproj.reporting import text
+from compressproj.reporting import standings, text, timing
 from compressproj.reporting.rows import Arm, Row
+
+SAME, NOISY = "≈1×", "(noisy)"
+
+Column = Callable[[Row], str]  # gives each row's cell
 
 
 class Table(NamedTuple):
-    """Cells are plain text. The first `labels` columns are words, and the others figures."""
+    """Cells are plain text. The first `labels` columns are words, and the others figures.
+
+    `remarks` has a few words about each row, or is empty.
+    """
 
     header: list[str]
     rows: list[list[str]]
     labels: int = 1
+    remarks: Sequence[str] = ()
 
     @classmethod
-    def of(
-        cls, rows: Sequence[Row], columns: Mapping[str, Callable[[Row], str]], labels: int = 1
-    ) -> "Table":
+    def of(cls, rows: Sequence[Row], columns: Mapping[str, Column], labels: int = 1) -> "Table":
         """Leaves out the columns of figures that no row has."""
         kept = {}
         for index, (title, cell) in enumerate(columns.items()):
@@ -40,11 +46,19 @@ class Table(NamedTuple):
             preserve_whitespace=True,
         )
         rule, header, *rows, _ = ruled.split("\n")
+        for index, remark in enumerate(self.remarks):
+            rows[index] = (
+                f"{rows[index]:{len(rule)}}  {text.line(remark)}" if remark else rows[index]
+            )
         return "\n".join([header, rule, *rows])
 
     def markdown(self) -> str:
         rule = ["---" if i < self.labels else "--:" for i in range(len(self.header))]
-        header, *rows = (map(text.markdown, row) for row in [self.header, *self.rows])
+        lines = [self.header, *self.rows]
+        if any(self.remarks):
+            rule.append("---")
+            lines = [[*line, said] for line, said in zip(lines, ["", *self.remarks], strict=True)]
+        header, *rows = (map(text.markdown, line) for line in lines)
         return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *rows])
 
 
@@ -60,7 +74,7 @@ def spreadsheet(rows: Sequence[Row], keys: Sequence[str]) -> str:
     return file.getvalue()
 
 
-def figure(key: str, form: str) -> Callable[[Row], str]:
+def figure(key: str, form: str) -> Column:
     """A column that formats each row's `key` by `form`, and is blank where a row lacks it."""
     return lambda row: "" if row.get(key) is None else form.format(row[key])
 
@@ -70,67 +84,122 @@ def digits(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
+def score(value: float) -> str:
+    """A quality, to four significant digits."""
+    return f"{value:,.0f}" if abs(value) >= 999.95 else f"{value:#.4g}"
+
+
 def size(row: Row, key: str = "stored_bytes") -> str:
-    if (count := row[key]) is None:
+    if (count := row.get(key)) is None:
         return ""
     unit, scale = ("MB", 1e6) if count >= 999_500 else ("kB", 1e3)
     return f"{digits(count / scale)} {unit}" if count >= 1000 else f"{count} B"
 
 
-def timed(name: str, scale: float = 1) -> Callable[[Row], str]:
+def timed(name: str, scale: float = 1) -> Column:
     """The median in milliseconds times `scale`, and half the distance between the quartiles."""
 
     def cell(row: Row) -> str:
         if row.get(f"{name}_ms") is None:
             return ""
-        low, high = row[f"{name}_spread_ms"]
-        median = row[f"{name}_ms"]
-        return f"{digits(median * scale)} ±{(high - low) / 2 / median:.0%}"
+        noise = timing.noise(row, name)
+        mark = f" {NOISY}" if noise > timing.NOISY else ""
+        return f"{digits(row[f'{name}_ms'] * scale)} ±{noise:.0%}{mark}"
 
     return cell
 
 
-def qualities(rows: Sequence[Row]) -> dict[str, Callable[[Row], str]]:
-    """The columns for the rows' metric."""
-    metric = next((row["metric"]["name"] for row in rows if row["metric"]), "quality")
+def gain(name: str, against: Row) -> Column:
+    """How many times as fast each row is, by the timing `name`."""
 
-    def quality(split: str) -> Callable[[Row], str]:
-        def cell(row: Row) -> str:
-            found = row["metric"] or {}
-            if row.get("diverged") and split != "before":
-                return "diverged"
-            return figure(split, "{:.4g}")(found) + figure(f"{split}_spread", " ±{:.2g}")(found)
+    def cell(row: Row) -> str:
+        if (found := timing.gain(row, against, name)) is None:
+            return ""
+        return SAME if found == 1 and row is not against else f"{found:.2f}×"
 
-        return cell
-
-    return {
-        "valid at step 0": quality("before"),
-        f"valid {metric}": quality("valid"),
-        f"test {metric}": quality("test"),
-    }
+    return cell
 
 
-def arms(rows: Sequence[Arm]) -> Table:
+def quality(split: str, key: str = "metric") -> Column:
+    def cell(row: Row) -> str:
+        found = row[key] or {}
+        if row.get("diverged") and key == "metric" and split != "before":
+            return "diverged"
+        if found.get(split) is None:
+            return ""
+        return score(found[split]) + figure(f"{split}_spread", " ±{:.2g}")(found)
+
+    return cell
+
+
+def smaller_than_dense(arm: Arm) -> float | None:
+    """The size of an arm with dense matrices over its own. It is None if its layers are unknown."""
+    dense = sum(row["compression_ratio"] * row["stored_bytes"] for row in arm["layers"])
+    return dense / arm["stored_bytes"] if dense else None
+
+
+def overview(rows: Sequence[Row]) -> Table:
+    """The standings: one size and one time for each row, against the first row."""
+    baseline, name = rows[0], standings.metric(rows)["name"]
+    bytes_, time = standings.costs(baseline)
+    split = "test" if any(map(quality("test", "shipped_metric"), rows)) else "valid"
+
+    def smaller(row: Row) -> str:
+        if not row.get(bytes_):
+            return ""
+        ratio = baseline[bytes_] / row[bytes_] if rows[1:] else smaller_than_dense(row)
+        return f"{ratio:.1f}×" if ratio else ""
+
     columns = {
-        "arm": figure("name", "{}"),
-        "path": figure("path", "{}"),
-        **qualities(rows),
-        "weights": figure("parameters", "{:,}"),
-        "size": size,
-        "smaller": figure("compression_ratio", "{:.1f}×"),
-        "train ms": timed("train_step"),
-        "train gain": figure("train_speedup", "{:.2f}×"),
-        "inference ms": timed("inference"),
-        "inference gain": figure("inference_speedup", "{:.2f}×"),
+        "model": figure("name", "{}"),
+        f"valid {name}": quality("valid"),
+        f"test {name}": quality("test"),
+        f"{split}, as shipped": quality(split, "shipped_metric"),
+        "size": lambda row: size(row, bytes_),
+        "smaller": smaller,
+        "µs a call": timed("shipped", 1000),
+        **({"inference ms": timed(time)} if time == "inference" else {}),
+        **({"faster": gain(time, baseline)} if rows[1:] else {}),
     }
-    return Table.of(rows, columns, labels=2)
+    ranked = standings.ranked(rows)
+    remarks = [_remark(row, rows) for row in ranked]
+    return Table.of(ranked, columns)._replace(remarks=remarks)
+
+
+def _remark(row: Row, rows: Sequence[Row]) -> str:
+    """Says what a row of the standings is there for, and what is unusual about its file."""
+    said = ["The baseline."] if row is rows[0] and rows[1:] else []
+    if row.get("width"):
+        said.append(f"Dense, with {row['width']}.")
+    if row.get("role") == "stock":
+        said.append("The fastest file without compressproj.")
+    elif row.get("precision", "int8") != "int8":
+        said.append(f"Its file is {'in ' * (row['precision'] == 'float32')}{row['precision']}.")
+    return " ".join(filter(None, [*said, row.get("remark")]))
+
+
+def in_tensorflow(arms: Sequence[Arm]) -> Table:
+    columns = {
+        "model": figure("name", "{}"),
+        "path": lambda arm: {"stock": "plain", None: ""}.get(arm["path"], arm["path"]),
+        "valid at step 0": quality("before"),
+        "weights": figure("parameters", "{:,}"),
+        "train ms": timed("train_step"),
+        "train gain": gain("train_step", arms[0]),
+        "inference ms": timed("inference"),
+        "inference gain": gain("inference", arms[0]),
+    }
+    return Table.of(arms, columns, labels=2)
 
 
 def layer_rows(arm: Arm) -> list[Row]:
-    return [*arm["layers"], {**arm, "name": "total", "structure": ""}]
+    """The total is against the arm itself with dense matrices, as each layer is."""
+    total = {"name": "total", "structure": "", "compression_ratio": smaller_than_dense(arm)}
+    return [*arm["layers"], arm | total]
 
 
-def layers(arm: Arm) -> Table:
+def layers(arm: Arm, baseline: Arm) -> Table:
+    before = {} if arm is baseline else {row["name"]: row for row in layer_rows(baseline)}
     columns = {
         "layer": figure("name", "{}"),
         "structure": figure("structure", "{}"),
@@ -141,17 +210,30 @@ def layers(arm: Arm) -> Table:
         "multiply-adds": figure("multiply_adds", "{:,}"),
         "error": figure("error", "{:.1%}"),
         "inference ms": timed("inference"),
-        "gain": figure("inference_speedup", "{:.2f}×"),
+        "gain": lambda row: gain("inference", before.get(row["name"], {}))(row),
     }
     return Table.of(layer_rows(arm), columns, labels=2)
 
 
 def shipped(files: Sequence[Row]) -> Table:
+    """All files. The gain of each of ours over the peer is split into its three factors."""
+    name, peer = standings.metric(files)["name"], standings.peer(files)
+    against = peer or files[0]
+
+    def factor(source: str) -> Column:
+        def cell(file: Row) -> str:
+            faster, slower = standings.gain_steps(file, against, files).get(source, ({}, {}))
+            return "" if faster is slower else gain("shipped", slower)(faster)
+
+        return cell
+
     columns = {
         "shipped file": figure("name", "{}"),
-        **qualities(files),
+        f"valid {name}": quality("valid"),
+        f"test {name}": quality("test"),
         "size": lambda file: size(file, "shipped_bytes"),
         "µs a call": timed("shipped", 1000),
-        "gain": figure("shipped_speedup", "{:.2f}×"),
+        "gain": gain("shipped", against),
+        **{f"from {source}": factor(source) for source in ("kernels", "int8", "compression")},
     }
-    return Table.of(files, columns)
+    return Table.of(files, columns)._replace(remarks=[f.get("remark", "") for f in files])

@@ -12,6 +12,8 @@ _MARKUP = re.compile(
     """,
     re.VERBOSE,
 )
+# A message quotes the exception behind it as "(TypeError: ...)", by `recording.one_line`.
+_CAUSE = re.compile(r" \([A-Z]\w*: .*\)(?=[.;])")
 
 
 def line(text: object) -> str:
@@ -33,3 +35,9 @@ def for_html(value: object) -> object:
     if type(value) is not str:
         return value
     return re.sub(r"[^\t\n]+", lambda found: line(found[0]), value)
+
+
+def without_cause(note: str) -> str:
+    """A note without the raw exception that it may quote, which `report.json` alone keeps."""
+    plain = _CAUSE.sub("", note)
+    return note if plain == note else f"{plain} The error is in report.json."

@@ -11,6 +11,11 @@ from compressproj_timing import Key, take_rounds, take_turn
 
 from compressproj.reporting.rows import Row
 
+NOISY = 0.1  # A timing whose `noise` is larger is too noisy to rank.
+_ATTEMPTS = 3
+# Two copies of one model differ by up to this factor, by where their weights lie in memory.
+_SAME = 1.03
+
 
 class Timing(NamedTuple):
     """Milliseconds a call: the median, the quartiles and the 99th percentile."""
@@ -47,6 +52,44 @@ def interleaved(
         if collecting:
             gc.enable()
     return {key: Timing.of(times) for key, times in seconds.items()}
+
+
+def steady(
+    functions: Mapping[Key, Callable[[], object]], rounds: int, turn: float
+) -> dict[Key, Timing]:
+    """Repeats `interleaved` while a timing is too noisy to rank, and keeps the calmest attempt."""
+    attempts = []
+    for _ in range(_ATTEMPTS):
+        found = interleaved(functions, rounds, turn)
+        worst = max(noise(each.entries("call"), "call") for each in found.values())
+        attempts.append((worst, found))
+        if worst <= NOISY:
+            break
+    return min(attempts, key=lambda attempt: attempt[0])[1]
+
+
+def ratio(call: Callable[[], object], against: Callable[[], object]) -> float:
+    """The time of `call` over that of `against`, measured briefly."""
+    times = steady({"call": call, "against": against}, 9, 0.01)
+    return times["call"].median / times["against"].median
+
+
+def noise(row: Row, name: str) -> float:
+    """Half the distance between the quartiles of a row's timing, as a share of its median."""
+    low, high = row[f"{name}_spread_ms"]
+    return (high - low) / 2 / row[f"{name}_ms"]
+
+
+def gain(row: Row, against: Row, name: str) -> float | None:
+    """How many times as fast `row` is: exactly 1 within the noise, and None without both timings.
+
+    Two timings differ by more than noise if the ranges between their quartiles do not overlap.
+    """
+    if row.get(f"{name}_ms") is None or against.get(f"{name}_ms") is None:
+        return None
+    ratio = against[f"{name}_ms"] / row[f"{name}_ms"]
+    (_, high), (low, _) = sorted([row[f"{name}_spread_ms"], against[f"{name}_spread_ms"]])
+    return ratio if high < low and not 1 / _SAME < ratio < _SAME else 1.0
 
 
 def median_ms(function: Callable[[], object], rounds: int = 7, turn: float = 0.05) -> float:

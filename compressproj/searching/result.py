@@ -10,7 +10,7 @@ from keras.layers import Layer
 
 from compressproj.core import files
 from compressproj.models import copying, isolation
-from compressproj.reporting import inventory, measuring, peers, shipped
+from compressproj.reporting import inventory, measuring, shipped
 from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
 from compressproj.searching import evaluation
@@ -55,9 +55,9 @@ class Result:
         self.model: Layer = copying.replaced(model, {}) if self._is_given else model
         self.reason, self.lost = reason, scored.lost
         self._file, self._history = scored.file, state.history
-        self._precision = "int8" if scored.file.is_int8 else "float32"
         self._example = search.data.examples(search.workload.batch)
         metric = state.metric | {"name": state.metric["name"] or "quality"}
+        metric["higher_is_better"] = state.higher_is_better
         self._metrics = [metric, metric | {"valid": scored.quality}]
         self.test_lost: float | None = None
         if test and test.metric and (after := self._tested(test)) is not None:
@@ -97,7 +97,7 @@ class Result:
         return Report.of(title, summary, arms, [self._losses(), self.reason], **more)
 
     def __repr__(self) -> str:
-        size = f"The file takes {len(self._file.content):,} bytes, in {self._precision}."
+        size = f"The file takes {len(self._file.content):,} bytes, in {self._file.precision}."
         return f"{self._losses()} {size} {self.reason}"
 
     def _tested(self, test: Scorer) -> float | None:
@@ -122,12 +122,11 @@ class Result:
 
     def _shipped(self) -> Row:
         given = self._evaluator.given
-        comparison = shipped.Comparison(given, self._evaluator.sample, self._example)
-        for interpreter in peers.installed():
-            comparison.add_peers(interpreter)
+        comparison = shipped.Comparison("given", given, self._evaluator.sample, self._example)
+        comparison.add_peers()
         comparison.add_dense_int8()
         role = "dense" if self._is_given else shipped.role_of(self.model, given)
-        comparison.add(f"shrunk, {self._precision}", role, self._file)
+        comparison.add("shrunk", "shrunk", role, self._file)
         comparison.add_narrow()
         evaluate = self._evaluator.score.function
         return comparison.measured(functools.partial(measuring.quality, evaluate))

@@ -166,7 +166,7 @@ def _run(search: Search, test: Scorer | None, higher_is_better: bool | None) -> 
             raise
         reason = "The search was interrupted."
     if errors := search.failures:
-        reason += f" Errors on the way: {len(errors)}. The last was {errors[-1]}"
+        reason += f" Errors on the way: {len(errors)} ({errors[-1]})."
     if not state.best:
         found = "nothing cheaper" if state.winner else "no exported file"
         reason = f"The model is as given, since {found} was found within max_loss. {reason}"

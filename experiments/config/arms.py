@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import compressproj as cp
 from compressproj.core.checks import suggestion, within_limit
@@ -12,13 +12,23 @@ from compressproj.structures.parsing import parse_plan
 
 from .. import limits
 from ..tasks.base import Task
-from . import grids, schema
+from . import controls, grids, schema
 from .durations import Clock
 from .schema import DURATIONS, ArmTable, Config, Training
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
+_FORMER_CONTROL = re.compile(r"narrow dense \((\d+)\)")
 
 Plan = cp.Structure | dict[str, cp.Structure]
+_Given = tuple[ArmTable, Plan]
+
+
+class Match(NamedTuple):
+    """What a control is matched to: the time or size of `arm`, by the value of `key` in [model]."""
+
+    arm: str
+    by: str
+    key: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +43,9 @@ class Arm:
     train: bool = True
     teacher: "Arm | None" = None  # This arm also learns to act as the trained model of that one.
     distill: float = 1.0  # the weight of that loss, against 1 for the task's
+    match: Match | None = None  # This arm is a control.
+    # The layers that any arm of the run compresses. All arms run them on our kernels.
+    globs: tuple[str, ...] = ()
 
     def definition(self) -> dict[str, Any]:
         """Describes the arm for the run's record. Arms of equal definition differ in name alone."""
@@ -68,13 +81,19 @@ def without_addresses(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def resolve(config: Config, task: Task, begun: Mapping[str, str] | None = None) -> list[Arm]:
+def resolve(
+    config: Config,
+    task: Task,
+    begun: Mapping[str, str] | None = None,
+    widths: Mapping[str, int] | None = None,
+) -> list[Arm]:
     """Returns the arms, the dense baseline first. It is added unless the config begins with one.
 
-    `begun` has the structure of each arm of the run that is resumed, by name.
+    `begun` has the structure of each arm of the run that is resumed, by name. `widths` has the
+    width of each control. Until that is found, a control is as wide as the arm that it matches.
     """
     model = schema.arguments(task.model, config.model, "[model]")
-    given = config.arm or task.default_arms(**model)
+    given = config.arm or _default_arms(task.default_arms(**model), begun or {})
     count = sum(map(grids.size, given)) * len(config.seeds)
     within_limit("Arms times seeds", count, limits.TRIALS, "split the grid over several runs")
     checked = [
@@ -82,15 +101,40 @@ def resolve(config: Config, task: Task, begun: Mapping[str, str] | None = None) 
         for index, arm in enumerate(given)
         for table in grids.expand(arm)
     ]
-    if checked[0].structure != "Dense()":
+    if checked[0].structure != "Dense()" or checked[0].match is not None:
         checked.insert(0, ArmTable())
-    named: dict[str, tuple[ArmTable, Plan]] = {}
+    given_arms: dict[str, _Given] = {}
     for table in checked:
         name, structure = _named(table, _training(table, config, task)[1], begun or {})
-        if name in named:
-            raise ValueError(f"The arm {name} is given twice; remove one, or name them apart.")
-        named[name] = table, structure
-    return [_arm(name, named, config, task) for name in named]
+        _add(given_arms, name, table, structure)
+    tables = {name: table for name, (table, _) in given_arms.items()}
+    named: dict[str, _Given] = {}
+    for name, (_, structure) in given_arms.items():
+        for stage, table in controls.stages(name, tables, model, (widths or {}).get(name)):
+            _add(named, stage, table, structure)
+    globs = tuple(dict.fromkeys(glob for _, plan in named.values() for glob in by_glob(plan, task)))
+    return [_arm(name, named, config, task, globs) for name in named]
+
+
+def _default_arms(tables: list[dict[str, Any]], begun: Mapping[str, str]) -> list[dict[str, Any]]:
+    """A default run that version 0.2 began keeps its one narrow arm, in place of the controls."""
+    if narrow := next(filter(None, map(_FORMER_CONTROL.fullmatch, begun)), None):
+        kept = [table for table in tables if "match" not in table]
+        return [*kept, {"name": narrow[0], "model": {"hidden": int(narrow[1])}}]
+    return tables
+
+
+def by_glob(structure: Plan, task: Task) -> dict[str, cp.Structure]:
+    """An arm's structures, each under the glob of its layers. A dense arm has none."""
+    if isinstance(structure, dict):
+        return structure
+    return {} if structure == cp.Dense() else {task.PARTS: structure}
+
+
+def _add(named: dict[str, _Given], name: str, table: ArmTable, structure: Plan) -> None:
+    if name in named:
+        raise ValueError(f"The arm {name} is given twice; remove one, or name them apart.")
+    named[name] = table, structure
 
 
 def _named(table: ArmTable, clock: Clock, begun: Mapping[str, str]) -> tuple[str, Plan]:
@@ -99,7 +143,7 @@ def _named(table: ArmTable, clock: Clock, begun: Mapping[str, str]) -> tuple[str
     with former_defaults():
         former = _structure(table, clock)
         short = repr(former)
-    name = table.name or ("dense" if former == cp.Dense() else short)
+    name = table.name or controls.name(table) or ("dense" if former == cp.Dense() else short)
     if begun.get(name) == repr(former):
         return name, former
     if name == short and short != repr(structure) and parse_plan(short) != structure:
@@ -109,9 +153,10 @@ def _named(table: ArmTable, clock: Clock, begun: Mapping[str, str]) -> tuple[str
 
 def _arm(
     name: str,
-    named: Mapping[str, tuple[ArmTable, Plan]],
+    named: Mapping[str, _Given],
     config: Config,
     task: Task,
+    globs: tuple[str, ...],
     below: Sequence[str] = (),
 ) -> Arm:
     (table, structure), parent = named[name], None
@@ -125,7 +170,7 @@ def _arm(
             raise ValueError(
                 f"The branches of {below[0]!r} do not end; remove one branch, or one teacher."
             )
-        return _arm(other, named, config, task, [*below, name])
+        return _arm(other, named, config, task, globs, [*below, name])
 
     teacher = None if table.teacher is None else earlier(table.teacher, "learn")
     if teacher and not teacher.train:
@@ -140,7 +185,10 @@ def _arm(
                 "own, and let that arm train."
             )
         model = parent.model
-    return Arm(name, structure, model, training, parent, table.train, teacher, table.distill)
+    match = None if table.match is None else Match(table.match, table.by, table.width)
+    return Arm(
+        name, structure, model, training, parent, table.train, teacher, table.distill, match, globs
+    )
 
 
 def _training(table: ArmTable, config: Config, task: Task) -> tuple[Training, Clock]:

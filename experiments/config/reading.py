@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import limits
 from ..data import text
-from .schema import Config, Training, checked
+from .schema import Config, Shipping, Training, checked
 
 _DEPTH = 8
 # Python holds the bytes of an argument that are not UTF-8 as these surrogates.
@@ -50,6 +50,7 @@ def read(file: Path | None, overrides: Mapping[str, Any]) -> Config:
         raise ValueError(f"{where} has a table [arm]; write [[arm]] above each arm.")
     config = checked(Config, table, where)
     checked(Training, config.training, "[training]")
+    checked(Shipping, config.shipping, "[shipping]")
     if len(set(config.seeds)) < len(config.seeds):
         raise ValueError(f"seeds = {config.seeds} has one twice; remove it.")
     return config

@@ -61,7 +61,14 @@ class ArmTable(Training):
     teacher: str | None = None
     distill: Positive = 1.0
     train: bool = True
+    match: str | None = None
+    by: Literal["time", "size"] = "time"
+    width: str = "hidden"
     grid: dict[str, Any] = Field(default_factory=dict)
+
+
+class Shipping(TomlTable):
+    batch: Annotated[int, Field(ge=1, le=limits.BATCH)] = 1
 
 
 class Config(TomlTable):
@@ -73,6 +80,7 @@ class Config(TomlTable):
     data: dict[str, Any] = Field(default_factory=dict)
     model: dict[str, Any] = Field(default_factory=dict)
     training: dict[str, Any] = Field(default_factory=dict)
+    shipping: dict[str, Any] = Field(default_factory=dict)
     arm: list[dict[str, Any]] = Field(default_factory=list)
 
 

@@ -2,8 +2,7 @@
 
     python -m compressproj_experiments.examples.treebank_speed runs/ptb_medium
 
-The run's own report times a whole batch, which an application that writes text does not have.
-With the extra `onnx`, the interpreter to compare with is ONNX Runtime.
+It needs the run's folder alone, and not its data. With the extra `onnx`, ONNX Runtime is timed too.
 """
 
 import sys

@@ -10,7 +10,7 @@ import numpy as np
 from compressproj.reporting import inventory, tables, timing
 
 from ..config.arms import Arm
-from . import models
+from . import matching, models
 from .replicas import Replicas
 from .study import Study
 from .trainer import Trainer
@@ -18,6 +18,7 @@ from .trainer import Trainer
 
 def listing(study: Study, out: Path | None) -> str:
     models.check(study.task, study.arms)
+    study = matching.matched(study)
     pending = [t for t in study.trials(out or Path()) if out is None or not t.finished]
     seeds, rows = collections.Counter(trial.arm.name for trial in pending), []
     for arm in study.arms:
@@ -31,12 +32,16 @@ def listing(study: Study, out: Path | None) -> str:
         "seeds to train": tables.figure("seeds", "{}"),
         "time": lambda row: _duration(row["seconds"]),
     }
-    structures = "\n".join(f"{arm.name}: {arm.structure}" for arm in study.arms)
+    structures = "\n".join(f"{arm.name}: {_described(arm)}" for arm in study.arms)
     total = _duration(sum(row["seconds"] for row in rows))
     return (
         f"{structures}\n\n{tables.Table.of(rows, columns).text()}\n\n"
         f"Training takes about {total} here, without evaluation. Nothing was written."
     )
+
+
+def _described(arm: Arm) -> str:
+    return f"{arm.match.key} = {arm.model[arm.match.key]}" if arm.match else str(arm.structure)
 
 
 def _row(study: Study, arm: Arm, seeds: int) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def record(folder: Path) -> dict[str, Any]:
     found = stored.read_json(folder / RECORD, stored.RecordSchema, _NO_RECORD)
     for definition in found["arms"].values():
         _complete(definition)
-    return found
+    return {"controls": {}, "shipping": {}} | found
 
 
 def _complete(definition: dict[str, Any]) -> None:
@@ -143,10 +143,15 @@ def claimed(
             files.remove_stale_drafts(place / CHECKPOINT)
         if check:
             check()
-        stored.write_json(folder / RECORD, {**new, _EARLIER_CODE: _earlier_code(folder, new)})
-        files.write_text(outputs.unfinished(folder, "run"), _identity(new))
+        write_record(folder, new)
         yield
         outputs.unfinished(folder, "run").unlink(missing_ok=True)
+
+
+def write_record(folder: Path, new: Mapping[str, Any]) -> None:
+    """Records the run `new` as unfinished, in a folder that it has `claimed`."""
+    stored.write_json(folder / RECORD, {**new, _EARLIER_CODE: _earlier_code(folder, new)})
+    files.write_text(outputs.unfinished(folder, "run"), _identity(new))
 
 
 def _trials(folder: Path) -> list[Path]:

@@ -32,7 +32,7 @@ class Loop:
         self._steps = int(trainer.training.steps)
         self.progress = TrialProgress()
         if self._file.exists():
-            self.progress = TrialProgress(**checkpoints.load(self._file, trainer))
+            self.progress = checkpoints.load(self._file, trainer)
         self.saved_step = self.progress.step
         # This is true while the trainer is between two steps, and ahead of the checkpoint.
         self._unsaved = False

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from compressproj.reporting import timing
+from compressproj.converting import compressing
+from compressproj.reporting import shipped, timing
 from compressproj.reporting.report import Report
 
 from . import folder, rows, stored
@@ -27,7 +28,7 @@ class _Pooled:
 
 
 def merged(runs: Sequence[Path]) -> Report:
-    """Inference is timed anew, here, since the runs may be from different machines."""
+    """Times are measured anew, here, since the runs may be from different machines."""
     records = [_record(run) for run in runs]
     first = records[0]
     for run, record in zip(runs, records, strict=True):
@@ -38,27 +39,39 @@ def merged(runs: Sequence[Path]) -> Report:
             )
     pools, notes = _pools(runs, records)
     sample = stored.read_arrays(runs[0] / folder.SAMPLE, _NO_SAMPLE)
-    for pool in pools:
+    for pool in pools.values():
         for file in pool.models:
             folder.check_model(file, needed=file is pool.models[0])
-    arms, timed = [], {}
-    for index, pool in enumerate(pools):
-        model = folder.load_model(pool.models[0]) if pool.models else None
-        results = [*pool.results.values()]
-        if model is not None:
-            timed[index] = _inference(model, list(sample.values()), runs[0] / folder.SAMPLE)
-        arms.append(
-            rows.row(pool.name, pool.definition, first["metric"], results, model, timed.get(index))
+    arms, timed, models = {}, {}, {}
+    flags = [note for run in runs for note in folder.notes(run)]
+    for key, pool in pools.items():
+        results, model = [*pool.results.values()], None
+        if pool.models:
+            model = compressing.with_stand_ins(folder.load_model(pool.models[0]), check=False)
+            models[pool.name] = model
+            timed[key] = _inference(model, list(sample.values()), runs[0] / folder.SAMPLE)
+        arms[key] = rows.row(
+            pool.name, pool.definition, first["metric"], results, model, timed.get(key)
         )
-        notes += rows.notes(pool.name, results)
-    for index, measured in timing.interleaved(timed, rounds=9, turn=0.1).items():
-        arms[index] |= measured.entries("inference")
+        flags += rows.flags(pool.name, results)
+    for key, measured in timing.interleaved(timed, rounds=9, turn=0.1).items():
+        arms[key] |= measured.entries("inference")
+    for record in records:
+        own = {name: arms[_key(each)] for name, each in record["arms"].items() if each["train"]}
+        rows.link_controls(own, record["controls"])
+    more = {"run": first["data"]}
+    if timed:
+        (inputs,), batch = next(iter(timed.values())).arguments, first["shipping"].get("batch", 1)
+        more["shipped"] = shipped.measure(models, inputs, None, batch=batch, narrowed=False)
     summary = (
-        f"A merge of {', '.join(run.resolve().name for run in runs)}. {first['about']} "
-        f"{rows.about_quality(first['metric'], any(len(pool.results) > 1 for pool in pools))} "
-        "Times are of the frozen models on one batch, and were measured anew for this report."
+        f"A merge of {', '.join(run.resolve().name for run in runs)}. {first['about']} Quality is "
+        "on held-out data. Times were measured anew for this report, on each arm's first seed."
     )
-    return Report.of(first["title"], summary, arms, notes, run=first["data"])
+    return Report.of(first["title"], summary, list(arms.values()), notes, flags, **more)
+
+
+def _key(definition: dict[str, Any]) -> str:
+    return json.dumps(definition, sort_keys=True)
 
 
 def _record(run: Path) -> dict[str, Any]:
@@ -82,18 +95,16 @@ def _inference(model: keras.Model, sample: list[np.ndarray], file: Path) -> timi
 
 def _pools(
     runs: Sequence[Path], records: Sequence[dict[str, Any]]
-) -> tuple[list[_Pooled], list[str]]:
+) -> tuple[dict[str, _Pooled], list[str]]:
     pools: dict[str, _Pooled] = {}
-    notes = [note for run in runs for note in folder.notes(run)]
+    notes = []
     for number, (run, record) in enumerate(zip(runs, records, strict=True), 1):
         for name, definition in record["arms"].items():
             if not definition["train"]:
                 notes.append(f"{name} of run {number} is left out, since it has no model.")
                 continue
             shown = f"{name} (run {number})" if name in (p.name for p in pools.values()) else name
-            pool = pools.setdefault(
-                json.dumps(definition, sort_keys=True), _Pooled(shown, definition)
-            )
+            pool = pools.setdefault(_key(definition), _Pooled(shown, definition))
             for seed in record["seeds"]:
                 if (result := folder.result(run, name, seed)) is None:
                     file = folder.trial(run, name, seed) / folder.RESULT
@@ -108,4 +119,4 @@ def _pools(
                     pool.models.append(folder.trial(run, name, seed) / folder.MODEL)
     if not pools:
         raise ValueError("These runs have no trained arm; let one train.")
-    return list(pools.values()), notes
+    return pools, notes

@@ -11,7 +11,7 @@ import numpy as np
 
 import compressproj as cp
 from compressproj.compat import tracing, tracking
-from compressproj.converting import plans
+from compressproj.converting import compressing, plans
 from compressproj.converting.conversion import FitWarning
 from compressproj.layers import counterparts, initial
 from compressproj.models import copying, tree
@@ -19,8 +19,10 @@ from compressproj.structures.base import checked_variables
 from compressproj.structures.matrices import Held
 from compressproj.structures.scheduled import Scheduled
 
-from ..config.arms import Arm
+from ..config.arms import Arm, by_glob
 from ..tasks.base import Task
+from .replicas import Replicas
+from .trainer import Trainer
 
 
 def build(task: Task, arm: Arm, seed: int, trained: keras.Model | None = None) -> keras.Model:
@@ -33,11 +35,31 @@ def build(task: Task, arm: Arm, seed: int, trained: keras.Model | None = None) -
         return _redrawn(model, plan, seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)  # The model trains on.
-        return cp.compress(model, plan) if plan else model
+        return on_our_kernels(cp.compress(model, plan) if plan else model, arm.globs)
+
+
+def on_our_kernels(model: keras.Model, globs: Sequence[str]) -> keras.Model:
+    """Replaces the layers of Keras that `globs` match by dense ones of ours.
+
+    Otherwise an arm that compresses those layers would be credited with the speed of our kernels.
+    """
+    matrices: set[str] = set()
+    for glob in globs:
+        with contextlib.suppress(ValueError):  # This arm's model may lack another's layer.
+            matrices |= plans.resolve(model, {glob: cp.Dense()}).keys()
+    return compressing.with_stand_ins(model, only=matrices)
 
 
 def untrained(task: Task, arm: Arm) -> keras.Model:
-    return build(task, arm, 0, untrained(task, arm.branch) if arm.branch else None)
+    """An arm's model at its first step. The arms from which it branches are at their last."""
+    return build(task, arm, 0, at_end(task, arm.branch) if arm.branch else None)
+
+
+def at_end(task: Task, arm: Arm) -> keras.Model:
+    """An arm's model at its final sparsity, without any training."""
+    model = untrained(task, arm)
+    Trainer(task, model, arm.training, 0, Replicas()).skip_to_end()
+    return model
 
 
 @contextlib.contextmanager
@@ -101,10 +123,7 @@ def _compressed(model: keras.Model) -> list[Held]:
 
 
 def _plan(task: Task, arm: Arm, model: keras.Model) -> dict[str, cp.Structure]:
-    if arm.structure == cp.Dense():
-        return {}
-    given = arm.structure if isinstance(arm.structure, dict) else {task.PARTS: arm.structure}
-    return plans.resolve(model, given)
+    return plans.resolve(model, by_glob(arm.structure, task))
 
 
 def _redrawn(model: keras.Model, plan: Mapping[str, cp.Structure], seed: int) -> keras.Model:

@@ -46,10 +46,18 @@ def row(
     }
 
 
-def notes(name: str, results: Sequence[Result]) -> list[str]:
-    """Returns the notes of all seeds. A note that all of them share is given once."""
-    if not results:
-        return [f"{name} was not trained; it is there for its size and speed."]
+def link_controls(arms: Mapping[str, dict[str, Any]], controls: Mapping[str, Any]) -> None:
+    """Tells each arm of its `controls`. Both are by their names in a run's record."""
+    for name, control in controls.items():
+        if name in arms and control["arm"] in arms:
+            own = arms[control["arm"]].setdefault("controls", [])
+            if (link := {"name": arms[name]["name"], "by": control["by"]}) not in own:
+                own.append(link)
+            arms[name]["width"] = f"{control['key']} = {control['width']}"
+
+
+def flags(name: str, results: Sequence[Result]) -> list[str]:
+    """Returns what went wrong in any seed. A note that all seeds share is given once."""
     seeds: dict[str, list[int]] = {}
     for result in results:
         for note in result["notes"]:
@@ -58,13 +66,6 @@ def notes(name: str, results: Sequence[Result]) -> list[str]:
         f"{name}: {note}" if len(own) == len(results) else f"{name}, seeds {own}: {note}"
         for note, own in seeds.items()
     ]
-
-
-def about_quality(metric: Mapping[str, Any], several_seeds: bool) -> str:
-    better = "higher" if metric["higher_is_better"] else "lower"
-    spread = " It is the mean over the seeds, ± their standard deviation."
-    about = f"The {metric['name']} is on held-out data, and {better} is better."
-    return about + spread if several_seeds else about
 
 
 def _mean_curve(histories: Sequence[Sequence[Point]]) -> list[Point]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from compressproj.core import files
 
 from .. import stopping
 from ..data import text
-from . import cluster, folder, models, summary
+from . import cluster, folder, matching, models, summary
 from .replicas import Replicas
 from .study import Study
 from .trial import Trial
@@ -23,21 +24,26 @@ def run(study: Study, out: Path, overwrite: bool, replicas: Replicas, ray: str |
     models.check(study.task, study.arms)
     for arm in study.arms:
         replicas.check(arm.training.batch)
-    trials = study.trials(out)
     claim = (
-        folder.claimed(out, study.record(), overwrite, lambda: _check(trials))
+        folder.claimed(out, study.record(), overwrite, functools.partial(_check, study.trials(out)))
         if replicas.chief
         else contextlib.nullcontext()
     )
     with claim:
         if replicas.chief and study.on_manual:
             files.write_text(out / folder.MANUAL, text.python_manual())
+        if replicas.chief and matching.unmatched(study):
+            folder.write_record(out, matching.matched(study).record())
         replicas.meet()
         if not (out / folder.RECORD).exists():
             raise ValueError(
                 f"This worker cannot see the run in {out}; give --out a shared folder."
             )
-        _train(study, out, trials, replicas, ray)
+        controls = folder.record(out)[
+            "controls"
+        ]  # All workers take the widths that the chief found.
+        study = study.with_widths({name: each["width"] for name, each in controls.items()})
+        _train(study, out, study.trials(out), replicas, ray)
         if replicas.chief:
             report = summary.of_run(study, out)
             report.write(out)

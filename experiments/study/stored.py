@@ -5,7 +5,7 @@ import json
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
@@ -13,7 +13,7 @@ from pydantic import Field, FiniteFloat
 
 from compressproj.core import files
 
-from ..config.schema import Training, wording
+from ..config.schema import Count, Shipping, Training, wording
 
 FORMAT = 1
 
@@ -47,6 +47,7 @@ class ProgressSchema(_Curves):
 
     step: Annotated[int, Field(ge=0)]
     losses: list[float]
+    globs: list[str] = []
 
 
 class _Quality(_Schema):
@@ -88,6 +89,13 @@ class _Data(_Schema):
     sha256: str | int
 
 
+class _Control(_Schema):
+    arm: str
+    by: Literal["time", "size"]
+    key: str
+    width: Count
+
+
 class RecordSchema(_Schema):
     """The contents of a run's `run.json`."""
 
@@ -97,8 +105,17 @@ class RecordSchema(_Schema):
     seeds: Annotated[list[int], Field(min_length=1)]
     arms: Annotated[dict[str, _Definition], Field(min_length=1)]
     data: _Data
+    controls: dict[str, _Control] = {}
+    shipping: Shipping = Shipping()
     task_sha256: str | None = None
     earlier_task_sha256: list[str] = []
+
+    @pydantic.model_validator(mode="after")
+    def _lists_its_controls(self) -> "RecordSchema":
+        for name, control in self.controls.items():
+            if missing := {name, control.arm} - self.arms.keys():
+                raise ValueError(f"it lacks the arm {min(missing)}")
+        return self
 
 
 def write_json(file: Path, data: Mapping[str, Any]) -> None:

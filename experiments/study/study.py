@@ -4,13 +4,17 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import tensorflow as tf
 
 from compressproj.reporting import machine
 
 from ..config import arms
-from ..config.schema import Config
+from ..config.arms import Arm, Match
+from ..config.schema import Config, Shipping
 from ..tasks import finding
 from ..tasks.base import Task
 from . import folder as layout
@@ -24,17 +28,43 @@ class Study:
     home: Path  # The config lies in this folder.
     data: Path  # The config's relative paths start from this folder.
     resumed: Path | None = None  # The run in this folder goes on.
+    found: Mapping[str, int] | None = None  # the widths of the controls, once all are known
 
     @functools.cached_property
     def task(self) -> Task:
         return finding.load(self.config, self.home, self.data)
 
     @functools.cached_property
-    def arms(self) -> list[arms.Arm]:
-        task = self.task  # First, since its file may define structures that the record names.
-        record = layout.record_if_whole(self.resumed) if self.resumed else None
-        begun = {name: arm["structure"] for name, arm in record["arms"].items()} if record else {}
-        return arms.resolve(self.config, task, begun)
+    def arms(self) -> list[Arm]:
+        return self._resolved(self.widths)
+
+    @functools.cached_property
+    def widths(self) -> Mapping[str, int]:
+        """The known widths of controls. A resumed run keeps those whose arms have not changed."""
+        if self.found is not None or not self._earlier["controls"]:
+            return self.found or {}
+        planned, kept = {arm.name: arm for arm in self._resolved({})}, {}
+        for name, control in self._earlier["controls"].items():
+            match = Match(control["arm"], control["by"], control["key"])
+            is_same = name in planned and planned[name].match == match
+            if is_same and planned[match.arm].definition() == self._earlier["arms"][match.arm]:
+                kept[name] = control["width"]
+        return kept
+
+    def with_widths(self, widths: Mapping[str, int]) -> "Study":
+        study = dataclasses.replace(self, found=widths)
+        vars(study)["task"] = self.task  # The data is not read again.
+        return study
+
+    @functools.cached_property
+    def batch(self) -> list[tf.Tensor]:
+        """The batch on which all arms are timed, and their files rounded to int8."""
+        size = self.arms[0].training.batch
+        return [tf.constant(x) for x in self.task.batch(0, size, self.config.seeds[0])]
+
+    @property
+    def shipping(self) -> Shipping:
+        return Shipping(**self.config.shipping)
 
     def into(self, out: Path, overwrite: bool) -> "Study":
         """This study as it goes on with the run in `out`, unless that is to be replaced."""
@@ -69,6 +99,12 @@ class Study:
             "machine": machine.describe(),
             "seeds": self.config.seeds,
             "arms": {arm.name: arm.definition() for arm in self.arms},
+            "controls": {
+                arm.name: arm.match._asdict() | {"width": self.widths[arm.name]}
+                for arm in self.arms
+                if arm.match and arm.name in self.widths
+            },
+            "shipping": self.shipping.model_dump(),
             "data": self.task.facts(),
         }
         try:
@@ -79,6 +115,17 @@ class Study:
                 f"{type(self.task).__name__}."
             ) from None
         return record
+
+    @functools.cached_property
+    def _earlier(self) -> dict[str, Any]:
+        """The record of the run that goes on, or one without arms."""
+        _ = self.task  # First, since its file may define structures that the record names.
+        record = layout.record_if_whole(self.resumed) if self.resumed else None
+        return record or {"arms": {}, "controls": {}}
+
+    def _resolved(self, widths: Mapping[str, int]) -> list[Arm]:
+        begun = {name: arm["structure"] for name, arm in self._earlier["arms"].items()}
+        return arms.resolve(self.config, self.task, begun, widths)
 
 
 def _digest_of_code(task: Task) -> str:

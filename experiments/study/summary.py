@@ -1,7 +1,7 @@
 """The report of a finished run, for which all its arms are timed side by side."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,56 +26,66 @@ from .trial import Trial
 def of_run(study: Study, out: Path) -> Report:
     """Sizes and times are those of an arm's first seed that did not diverge."""
     record, seeds, shared = folder.record(out), study.config.seeds, study.arms[0].training
-    batch = [tf.constant(x) for x in study.task.batch(0, shared.batch, seeds[0])]
-    sample = study.task.inputs(batch)
+    sample = study.task.inputs(study.batch)
     with files.replacing(out / folder.SAMPLE) as draft:
         np.savez(draft, *tf.nest.flatten(sample))
-    arms, notes = [], folder.notes(out)
-    timed: dict[tuple[int, str], Callable[[], object]] = {}
+    arms, flags = {}, folder.notes(out)
+    timed: dict[tuple[str, str], Callable[[], object]] = {}
     frozen: dict[str, keras.Model] = {}
-    for index, arm in enumerate(study.arms):
+    for arm in study.arms:
         results = [_result(out, arm, seed) for seed in seeds if arm.train]
         model, inference = _model(study, out, arm), None
         if model is not None:
             frozen[arm.name] = cp.freeze(model, warn=False)
             inference = timing.Traced(frozen[arm.name], sample, autograph=not study.task.built_in)
-        arms.append(
-            rows.row(arm.name, arm.definition(), record["metric"], results, model, inference)
+        arms[arm.name] = rows.row(
+            arm.name, arm.definition(), record["metric"], results, model, inference
         )
-        notes += rows.notes(arm.name, results)
+        flags += rows.flags(arm.name, results)
         if model is not None and inference:
             training = arm.training.model_copy(update={"batch": shared.batch})
             trainer = Trainer(study.task, model, training, seeds[0], Replicas())
             trainer.skip_to_end()
-            timed[index, "train_step"] = functools.partial(trainer.step, batch)
-            timed[index, "inference"] = inference
-    for (index, name), measured in timing.interleaved(timed, rounds=9, turn=0.1).items():
-        arms[index] |= measured.entries(name)
+            timed[arm.name, "train_step"] = functools.partial(trainer.step, study.batch)
+            timed[arm.name, "inference"] = inference
+    for (name, phase), measured in timing.interleaved(timed, rounds=9, turn=0.1).items():
+        arms[name] |= measured.entries(phase)
+    rows.link_controls(arms, record["controls"])
     summary = (
         f"{record['about']} The baseline has {shared.steps:,} steps of {shared.batch} examples; "
-        f"the seeds are {seeds}. {rows.about_quality(record['metric'], len(seeds) > 1)} Times are "
-        "for one batch: a training step with its optimizer, at the final sparsity, and the frozen "
-        "model's inference."
+        f"the seeds are {seeds}. Quality is on held-out data. Sizes and times are of the first "
+        "seed. A training step includes its optimizer, and is timed at the final sparsity."
     )
-    facts = shared.model_dump() | {"hidden": arms[0]["hidden"], "seed": seeds[0], "seeds": seeds}
+    notes = [
+        f"{arm.name} was not trained; it is there for its size and speed."
+        for arm in study.arms
+        if not arm.train
+    ]
+    hidden = arms[study.arms[0].name]["hidden"]
+    facts = shared.model_dump() | {"hidden": hidden, "seed": seeds[0], "seeds": seeds}
     more = {
         "run": facts | record["data"],
-        "shipped": _shipped(study, frozen, sample, record["metric"]),
+        "shipped": _shipped(study, out, frozen, record["metric"]),
     }
-    return Report.of(record["title"], summary, arms, notes, **more)
+    return Report.of(record["title"], summary, list(arms.values()), notes, flags, **more)
 
 
 def _shipped(
-    study: Study, frozen: dict[str, keras.Model], sample: Any, metric: dict[str, Any]
+    study: Study, out: Path, frozen: dict[str, keras.Model], metric: dict[str, Any]
 ) -> dict[str, Any]:
-    """The files of the models that were timed, with their quality on the test split."""
+    """Times the files of the `frozen` models, and scores the like of them for every seed."""
+    task, arms = study.task, {arm.name: arm for arm in study.arms}
 
     def score(file: Shipped) -> dict[str, Any]:
-        study.task.batch_of_run = study.arms[0].training.batch
-        return metric | {"valid": None, "test": float(study.task.evaluate(file, "test"))}
+        task.batch_of_run = study.arms[0].training.batch
+        return metric | {split: float(task.evaluate(file, split)) for split in ("valid", "test")}
 
-    (_, baseline), *others = frozen.items()
-    return shipped.measure(dict(others), baseline, sample, score, narrowed=False)
+    def trained(name: str) -> Iterator[keras.Model]:
+        for index, trial in enumerate(_whole_trials(study, out, arms[name])):
+            yield folder.load_model(trial.place / folder.MODEL) if index else frozen[name]
+
+    sample, batch = task.inputs(study.batch), study.shipping.batch
+    return shipped.measure(frozen, sample, score, batch=batch, narrowed=False, trained=trained)
 
 
 def _result(out: Path, arm: Arm, seed: int) -> dict[str, Any]:
@@ -90,12 +100,12 @@ def _model(study: Study, out: Path, arm: Arm) -> keras.Model | None:
 
     The model is untrained if the arm asks for that, or if the arm is the baseline and diverged.
     """
-    if arm.train:
-        for seed in study.config.seeds:
-            if (model := Trial(out, arm, seed, 0).trained_model()) is not None:
-                return model
-        if arm is not study.arms[0]:
-            return None
-    model = models.untrained(study.task, arm)
-    Trainer(study.task, model, arm.training, 0, Replicas()).skip_to_end()
-    return model
+    if trials := _whole_trials(study, out, arm):
+        return models.on_our_kernels(trials[0].trained_model(), arm.globs)
+    return None if arm.train and arm is not study.arms[0] else models.at_end(study.task, arm)
+
+
+def _whole_trials(study: Study, out: Path, arm: Arm) -> list[Trial]:
+    """The trials of an arm that trained without diverging."""
+    trials = [Trial(out, arm, seed, 0) for seed in study.config.seeds if arm.train]
+    return [trial for trial in trials if not trial.diverged]

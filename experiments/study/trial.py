@@ -11,13 +11,12 @@ import keras
 import numpy as np
 
 import compressproj as cp
-from compressproj.reporting import machine
-from compressproj.training.shortfalls import shortfalls
+from compressproj.reporting import flags, machine
 
 from .. import stopping
 from ..config.arms import Arm
 from ..tasks.base import Task
-from . import folder, models, stored
+from . import checkpoints, folder, models, stored
 from .checkpoints import TrialProgress
 from .loop import Loop
 from .replicas import Replicas
@@ -83,11 +82,13 @@ class Trial:
                         None, [f"has no trained model to {purpose} from."], TrialProgress()
                     )
                 return
-            model = models.build(task, self.arm, self.seed, start)
+            arm = self._as_begun()
+            model = models.build(task, arm, self.seed, start)
         trainer = Trainer(task, model, self.arm.training, self.seed, replicas)
         if teacher is not None:
             trainer.learn_from(cp.freeze(teacher, warn=False), self.arm.distill)
         loop = Loop(trainer, replicas, self.place)
+        loop.progress.globs = list(arm.globs)
         replicas.meet()
         with stopping.deferred():
             try:
@@ -103,6 +104,12 @@ class Trial:
                 saved = f"{self.arm.name} is saved at step {loop.saved_step}"
                 raise KeyboardInterrupt(f"{saved}; the same command resumes.") from None
 
+    def _as_begun(self) -> Arm:
+        """The arm with the layers that its checkpoint has, though other arms were added since."""
+        if not (file := self.place / folder.CHECKPOINT).exists():
+            return self.arm
+        return dataclasses.replace(self.arm, globs=tuple(checkpoints.read(file)[0].globs))
+
     def _model_of(self, arm: Arm | None) -> keras.Model | None:
         return dataclasses.replace(self, arm=arm).trained_model() if arm else None
 
@@ -114,7 +121,7 @@ class Trial:
                 frozen = cp.freeze(model, warn=False)
                 found = {split: trainer.quality(frozen, split) for split in ("valid", "test")}
             if math.isfinite(sum(found.values())):
-                metric, notes = found, shortfalls(model)
+                metric, notes = found, flags.of(model)
                 with warnings.catch_warnings(action="ignore"):  # The notes name the shortfalls.
                     for file, each in zip(self._models(), (frozen, model), strict=False):
                         cp.save(each, file)

@@ -181,16 +181,15 @@ class Language(Task):
             return float(np.exp(total / count))
 
     def default_arms(self, **options: Any) -> list[dict[str, Any]]:
-        hidden, layers = options["hidden"], options["layers"]
-        pruned = self._weights(hidden, layers, 0.1)
-        narrow = min(range(1, hidden + 1), key=lambda h: abs(self._weights(h, layers) - pruned))
         sides = "InputOutput(input_block=8, input_factor=2, output_block=8, output_factor=4)"
         return [
             {"name": "block-diagonal", "structure": "BlockDiagonal(8)"},
             {"name": "input/output", "structure": sides},
             *super().default_arms(),
             {"name": "pruned 4×16", "structure": f"Pruned({GRADUAL}, block=(4, 16))"},
-            {"name": f"narrow dense ({narrow})", "model": {"hidden": narrow}},
+            {"match": "block-diagonal", "by": "size"},  # "input/output" has that size too.
+            {"match": "pruned 1×1", "by": "size"},
+            {"match": "pruned 4×16"},
         ]
 
     def facts(self) -> dict[str, Any]:
@@ -223,9 +222,8 @@ class Language(Task):
     def _unigram_perplexity(self) -> float:
         return float(np.exp(-self._unigram()[self.splits["test"]].mean()))
 
-    def _weights(self, hidden: int, layers: int, density: float = 1.0) -> int:
-        cells = layers * (8 * hidden * density + 4)
-        return round(hidden * (cells + 2 * len(self.vocabulary)))
+    def _weights(self, hidden: int, layers: int) -> int:
+        return hidden * (layers * (8 * hidden + 4) + 2 * len(self.vocabulary))
 
 
 def _losses(

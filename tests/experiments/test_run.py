@@ -24,8 +24,8 @@ def prose(tmp_path):
 def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
     run("--text", prose, "--steps", 40, "--hidden", 32, "--out", tmp_path / "out")
     data = json.loads((tmp_path / "out/report.json").read_text("utf-8"))
-    dense, *_, narrow = arms = data["arms"]
-    assert data["format"] == 1 and len(arms) == 6 and dense["structure"] == "Dense()"
+    dense, *_ = arms = data["arms"]
+    assert data["format"] == 1 and len(arms) == 8 and dense["structure"] == "Dense()"
     for arm in arms:
         assert arm["metric"]["test"] < 0.7 * data["run"]["unigram_perplexity"]
         assert arm["compression_ratio"] == dense["stored_bytes"] / arm["stored_bytes"]
@@ -36,16 +36,19 @@ def test_the_default_arms_learn_and_are_reported(prose, tmp_path, capsys):
         [0.9, 58 / 64],  # Each matrix has 64 blocks of 4×16.
         abs=2e-3,
     )
-    assert narrow["parameters"] == pytest.approx(arms[3]["parameters"], rel=0.1)
+    judged = {each["arm"]: each for each in data["verdicts"]}
+    assert judged["pruned 4×16"]["control"] == arms[-1]["name"] == "control of pruned 4×16"
+    for name in "block-diagonal", "pruned 1×1":
+        assert judged[name]["cost_ratio"] == pytest.approx(1, abs=0.1)
     page = (tmp_path / "out/report.html").read_text("utf-8")
     assert (
         set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"} and page.count("image/svg") == 5
     )
-    files = {file["name"]: file for file in data["shipped"]["files"]}
+    files = {file["arm"]: file for file in data["shipped"]["files"]}
     for arm in arms[1:]:
-        own = files[f"{arm['name']}, int8"]
+        own = files[arm["name"]]
         assert own["metric"]["test"] == pytest.approx(arm["metric"]["test"], rel=0.02)
-        assert own["role"] == ("narrow" if arm is narrow else "model")
+        assert own["role"] == ("narrow" if arm["hidden"] < 32 else "model")
         assert arm["metric"]["before"] > 1.5 * arm["metric"]["valid"]
     table = capsys.readouterr().out.partition("\n\nThe full")[0]
     cli.main(["report", str(tmp_path / "out")])

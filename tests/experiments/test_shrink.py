@@ -38,6 +38,7 @@ def test_it_writes_the_model_its_file_and_the_report_and_goes_on_when_repeated(
     shrink(*arguments)
     off = np.mean(np.abs(rt.load("out/model.cprt")(x) - model(x)))
     metric = json.loads((tmp_path / "out/report.json").read_text())["arms"][1]["metric"]
+    assert metric.pop("higher_is_better") is False
     assert metric == {"name": "mae", "valid": pytest.approx(off, 0.1), "test": metric["valid"]}
     assert 0 < off <= 0.03
     assert_close(cp.load("out/model.keras")(x), model(x), 0.2)

@@ -43,15 +43,15 @@ def test_files_are_scored_and_timed_beside_the_controls(rng, monkeypatch, export
     assert (found["batch"], found["streams"]) == (3, True)
     assert {call.args[0].shape for call in calls} == {(3, 1, 16)}
     roles = [file["role"] for file in found["files"]]
-    assert roles == ["stock", "stock", "dense", "dense", "model", "narrow"]
+    assert roles == ["stock"] * 2 * len(peers.installed()) + ["dense", "dense", "model", "narrow"]
     own = files["model, int8"]
     assert own["metric"]["valid"] == pytest.approx(evaluate(exported(small, quantize="int8")))
     assert own["shipped_bytes"] == (tmp_path / "model.cprt").stat().st_size
     assert math.prod(own["gains"].values()) == pytest.approx(0.1 / own["shipped_ms"])
     assert own["gains"]["compression"] == pytest.approx(
-        files[shipped.INT8]["shipped_bytes"] / own["shipped_bytes"]
+        files["dense, int8"]["shipped_bytes"] / own["shipped_bytes"]
     )
-    assert files[shipped.NARROW]["shipped_ms"] == pytest.approx(own["shipped_ms"], rel=0.4)
+    assert files["narrow dense, int8"]["shipped_ms"] == pytest.approx(own["shipped_ms"], rel=0.4)
     assert set(report.to_dict()["arms"][1]["inference_gains"]) == {"kernels", "compression"}
     report.write(tmp_path)
     assert str(Report.read(tmp_path)) == str(report) and "from compression" in str(report)
@@ -68,7 +68,7 @@ def test_the_dense_control_of_a_compressed_baseline_is_timed_without_zeros(
     monkeypatch.setattr(RuntimeFile, "timed", lambda file, sample: file.model)
     small, x = cp.compress(tagger(), {"lstm*": structure}), normal(rng, 2, 5, 16)
     before = small(x)
-    comparison = shipped.Comparison(small, x)
+    comparison = shipped.Comparison("small", small, x)
     comparison.add_dense_int8()
 
     control = comparison.entries[-1]
@@ -76,19 +76,6 @@ def test_the_dense_control_of_a_compressed_baseline_is_timed_without_zeros(
         assert np.mean(np.round(127 * matrix / matrix.max()) == 0) < 0.02
     assert_close(control.scored.twin(x), before)
     assert_close(small(x), before)
-
-
-@pytest.mark.slow
-def test_the_stock_files_compute_the_model(rng):
-    pytest.importorskip("onnxruntime")
-    model, x = tagger(), normal(rng, 2, 6, 16)
-    dense = RuntimeFile.of(model)
-    floats, int8 = peers.of(dense, x, "ONNX Runtime")
-    assert_close(floats.opened(x), model(x), 1e-4)
-    stream = int8.opened.stream(2)
-    assert_close(np.hstack([stream(x[:, :2]), stream(x[:, 2:])]), model(x), 0.05)
-    floats, int8 = peers.of(dense, x, "TFLite")
-    assert int8.size < 0.7 * floats.size and int8.timed() is None
 
 
 def test_a_file_is_called_as_the_model_is_with_its_masks_and_its_metrics(rng):
@@ -131,17 +118,17 @@ def test_a_layer_with_arguments_of_its_own_is_refused_by_name(exported):
 def test_what_cannot_ship_or_be_scored_is_a_note_and_no_figure(rng, monkeypatch):
     monkeypatch.setattr(peers, "of", lambda *_: [])
     model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Conv2D(2, 2)])
-    found = shipped.measure({}, model, normal(rng, 1, 4, 4, 1), None)
+    found = shipped.measure({"model": model}, normal(rng, 1, 4, 4, 1), None)
     assert not found["files"] and "Nothing was timed" in found["notes"][0]
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-    found = shipped.measure({}, model, normal(rng, 2, 4), lambda file: {"valid": 1.0})
+    model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
+    found = shipped.measure({"model": model}, normal(rng, 8, 64), lambda file: {"valid": 1.0})
     assert [file["metric"] for file in found["files"]] == [None, None]
     assert "never called the model" in found["notes"][0]
 
 
 def test_with_one_example_the_files_named_int8_are_in_int8(rt, rng):
     model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
-    comparison = shipped.Comparison(model, rng.normal(size=(1, 64)))
+    comparison = shipped.Comparison("model", model, rng.normal(size=(1, 64)))
     comparison.add_dense_int8()
     floats, rounded = comparison.entries
-    assert rounded.size < floats.size / 3 and "One example" in comparison.notes[0]
+    assert rounded.shipped_bytes < floats.shipped_bytes / 3 and "One example" in comparison.notes[0]

@@ -86,7 +86,8 @@ def test_html(name):
 def test_plain_text(name):
     lines = str(report_of(name)).splitlines()
     assert len(lines) == len(str(report_of("a")).splitlines())
-    assert lines[2].startswith(shown(name)) and lines[-1] == shown(name)
+    assert lines[0].startswith(f"“{shown(name)}”") and shown(name) in lines
+    assert lines[4].startswith(shown(name)) and lines[-2].startswith(shown(name))
 
 
 def test_columns_line_up_under_wide_and_joining_characters():

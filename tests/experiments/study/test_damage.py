@@ -174,7 +174,7 @@ def test_a_damaged_checkpoint_is_named(run):
 
     for _ in damaged(file):
         assert_named()
-    assert checkpoints.load(file, trainer)["step"] == 3
+    assert checkpoints.load(file, trainer).step == 3
     with np.load(file) as archive:
         arrays = dict(archive)
     progress = json.loads(str(arrays["progress"]))
