@@ -91,7 +91,7 @@ class Result:
         ]
         arms = [arm | {"metric": own} for arm, own in zip(arms, self._metrics, strict=True)]
         with isolation.preserved(), warnings.catch_warnings(action="ignore"):
-            more = {"shipped": self._shipped(), "search": self._history}
+            more: Row = {"shipped": self._shipped(), "search": self._history}
         title = f"Compression report: {self.model.name}"
         summary = "The shrunk model's quality is that of its exported file."
         return Report.of(title, summary, arms, [self._losses(), self.reason], **more)

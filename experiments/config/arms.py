@@ -99,7 +99,7 @@ def resolve(
     checked = [
         schema.checked(ArmTable, table, f"arm {index + 1}")
         for index, arm in enumerate(given)
-        for table in grids.expand(arm)
+        for table in grids.expand(controls.named(arm))
     ]
     if checked[0].structure != "Dense()" or checked[0].match is not None:
         checked.insert(0, ArmTable())
@@ -143,7 +143,7 @@ def _named(table: ArmTable, clock: Clock, begun: Mapping[str, str]) -> tuple[str
     with former_defaults():
         former = _structure(table, clock)
         short = repr(former)
-    name = table.name or controls.name(table) or ("dense" if former == cp.Dense() else short)
+    name = table.name or ("dense" if former == cp.Dense() else short)
     if begun.get(name) == repr(former):
         return name, former
     if name == short and short != repr(structure) and parse_plan(short) != structure:

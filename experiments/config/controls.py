@@ -10,11 +10,12 @@ from .schema import ArmTable
 _NOT_RECIPE = {"name", "structure", "model", "branch", "grid"}
 
 
-def name(table: ArmTable) -> str | None:
-    """The default name of a control, or None for any other arm."""
-    if table.match is None:
-        return None
-    return f"control of {table.match}" + (" by size" if table.by == "size" else "")
+def named(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gives a control without a name its default one, before any grid is expanded."""
+    if "match" not in table:
+        return table
+    by = " by size" if table.get("by") == "size" else ""
+    return {"name": f"control of {table['match']}{by}", **table}
 
 
 def stages(

@@ -132,6 +132,18 @@ def test_arms_are_ranked_by_validation_and_the_front_is_that_of_the_files():
     assert fronts["shipped_ms"] == ["pruned", "dense"] and "lucky" in fronts["stored_bytes"]
 
 
+def test_a_report_of_the_last_release_gets_a_verdict_too():
+    """Its files name no arm and have no validation, and its arms have no matched controls."""
+    data = report(pruned([1.0, 1.1], None), arm("narrow", [2.0, 2.11], width=8)).to_dict()
+    del data["verdicts"], data["flags"]
+    for file in data["shipped"]["files"]:
+        del file["arm"]
+        file["metric"] = file["metric"] | {"valid": None}
+    first, *_, baseline, own, narrow = str(Report(data)).split("\n\nModels are")[0].splitlines()
+    assert first.startswith("“pruned” beats a dense model of the same speed")
+    assert "4.00 kB" in baseline and "4.0×" in own and "4.00×" in narrow
+
+
 def test_a_gain_within_the_noise_is_not_credited():
     calm, noisy = (report(pruned([2.0], None), ms={"pruned": 3}, noise=n) for n in (0.01, 0.2))
     assert "1.33×" in str(calm) and "(noisy)" not in str(calm)

@@ -22,6 +22,9 @@ from tests.helpers import ROOT, assert_close
 # Without dropout, whose draws depend on how a batch is shared out.
 CONFIG = runs.STATEFUL.replace("dropout = 0.2", "dropout = 0").replace("150", "30")
 
+# All processes must take the width that the chief found.
+CONTROL = '[[arm]]\nname = "control of pruned"\nmatch = "pruned"\nby = "size"\nsteps = 2\n'
+
 LONG = CONFIG.replace("seconds = 0", "seconds = 9999").replace(
     "steps = 30", "steps = 99999, validate_every = 20"
 )
@@ -72,6 +75,11 @@ def start_workers(place, config):
     ]
 
 
+def assert_control_has_its_width(out):
+    width = folder.record(out)["controls"]["control of pruned"]["width"]
+    assert runs.weights(out, "control of pruned")[0].shape[1] == width < 8
+
+
 def assert_signal_saves(processes, out):
     """Once training is under way. The config must have no checkpoint due for long."""
     place = folder.trial(out, "pruned", 0)
@@ -96,7 +104,7 @@ def test_workers_that_all_get_a_signal_save_their_last_step(tmp_path):
 
 @pytest.mark.slow
 def test_two_workers_end_with_the_weights_and_masks_of_one(alone, tmp_path):
-    workers = start_workers(tmp_path, runs.write(tmp_path, CONFIG))
+    workers = start_workers(tmp_path, runs.write(tmp_path, CONFIG + CONTROL))
     try:
         assert [worker.wait(400) for worker in workers] == [0, 0]
     finally:
@@ -104,6 +112,7 @@ def test_two_workers_end_with_the_weights_and_masks_of_one(alone, tmp_path):
             worker.kill()
     assert_close(*(dict(np.load(tmp_path / f"{i}.npz")) for i in range(2)), 0)
     assert_close(runs.weights(tmp_path / "out", "pruned"), alone, 1e-3)
+    assert_control_has_its_width(tmp_path / "out")
 
 
 @pytest.mark.slow
@@ -166,7 +175,8 @@ def ray_cluster(tmp_path):
 def test_a_sweep_over_ray_gives_what_one_process_does(alone, ray_cluster, tmp_path):
     address, environment = ray_cluster
     config = runs.write(
-        tmp_path, CONFIG + '[[arm]]\nname = "more"\nbranch = "pruned"\nsteps = 2\nbatch = 2\n'
+        tmp_path,
+        CONFIG + CONTROL + '[[arm]]\nname = "more"\nbranch = "pruned"\nsteps = 2\nbatch = 2\n',
     )
     process = runs.start(
         config, "--set=seeds=[0, 1]", "--ray", address, "--out", tmp_path / "out", **environment
@@ -178,6 +188,7 @@ def test_a_sweep_over_ray_gives_what_one_process_does(alone, ray_cluster, tmp_pa
         folder.result(tmp_path / "out", arm, seed) for arm in ("pruned", "more") for seed in (0, 1)
     ]
     assert all(result["metric"] and result["machine"]["threads"] == 1 for result in results)
+    assert_control_has_its_width(tmp_path / "out")
 
 
 @pytest.mark.slow

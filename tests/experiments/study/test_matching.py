@@ -107,6 +107,15 @@ def test_a_control_goes_through_every_stage_of_its_arms_recipe(tmp_path):
     assert control.structure == first.structure == cp.Dense()
 
 
+def test_a_grid_makes_controls_with_names_of_their_own(tmp_path):
+    grid = {"match": "$arm", "by": "$by", "grid": {"arm": ["cut"], "by": ["time", "size"]}}
+    arms = runs.plan(tmp_path, 'data.text = "text.txt"', arm=[*STAGES, grid]).arms
+    assert [(arm.name, arm.match.by) for arm in arms if arm.match] == [
+        ("control of cut time", "time"),
+        ("control of cut size", "size"),
+    ]
+
+
 def test_a_default_run_of_the_last_release_keeps_its_narrow_arm(tmp_path):
     study = runs.plan(tmp_path, 'data.text = "text.txt"')
     given = [arm for arm in study.task.default_arms() if "match" not in arm]
