@@ -1,5 +1,6 @@
 """What a report says in words: its verdict, how to read its tables, and each layer's loop."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,23 +21,25 @@ class Claim(NamedTuple):
 def verdict(rows: Sequence[Row], is_run: bool) -> list[Claim]:
     """A sentence for each arm that is judged, from the standings. The best arm comes first."""
     found, named = verdicts.of(rows), {row["name"]: row for row in rows}
-    arms = [
-        r for r in standings.ranked(rows) if "role" not in r and (r is not rows[0] or not rows[1:])
-    ]
+    arms = [row for row in standings.ranked(rows) if "role" not in row and row is not rows[0]]
     claims, uncontrolled = [], []
-    for arm in list(filter(standings.is_compressed, arms)) or arms:
+    for arm in list(filter(standings.is_compressed, arms)) or arms or rows[:1]:
         own = [each for each in found if each["arm"] == arm["name"]]
         if arm.get("diverged"):
             claims.append(Claim(f"{_name(arm)} diverged"))
+        elif arm.get("controls") and not own:
+            head = f"This run cannot tell whether {_name(arm)} beats its control"
+            claims.append(Claim(head, "the two have no trained seed in common"))
         elif not own or not is_run:
             claims.append(_against_baseline(arm, rows[0]))
-            if is_run and standings.is_compressed(arm) and not arm.get("controls"):
+            if is_run and standings.is_compressed(arm):
                 uncontrolled.append(arm)
         claims += [_against_control(each, arm, named[each["control"]]) for each in own]
     if uncontrolled:
         which = f"{len(uncontrolled)} of the arms" if uncontrolled[1:] else _name(uncontrolled[0])
         head = f"Without a control, this run cannot tell whether a narrower model beats {which}"
-        claims.append(Claim(head, f'''add an arm with match = "{uncontrolled[0]["name"]}"'''))
+        in_toml = json.dumps(uncontrolled[0]["name"], ensure_ascii=False)
+        claims.append(Claim(head, f"add an arm with match = {in_toml}"))
     return claims
 
 
@@ -76,7 +79,9 @@ def _against_baseline(arm: Row, baseline: Row) -> Claim:
         ratio = tables.smaller_than_dense(arm) or 1
         smaller = f", {ratio:.1f}× smaller than with dense matrices" if ratio >= 1.05 else ""
         return Claim(f"{name} takes {tables.size(arm, size)}{smaller}")
-    ratio = baseline[size] / arm[size] if arm.get(size) and baseline.get(size) else 1
+    if not arm.get(size) or not baseline.get(size):
+        return Claim(f"{name} could not be measured beside {_name(baseline)}")
+    ratio = baseline[size] / arm[size]
     head = f"{ratio:.1f}× smaller than" if ratio >= 1.05 else f"{1 / ratio:.1f}× the size of"
     head = f"{name} is {head} {_name(baseline)}"
     if gain := timing.gain(arm, baseline, time):

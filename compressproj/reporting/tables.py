@@ -79,14 +79,15 @@ def figure(key: str, form: str) -> Column:
     return lambda row: "" if row.get(key) is None else form.format(row[key])
 
 
-def digits(value: float) -> str:
-    """Three significant digits, or all those before the point."""
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+def digits(value: float, count: int = 3) -> str:
+    """`count` significant digits, or all those before the point, up to nine."""
+    is_whole = 10 ** (count - 1) - 0.05 <= abs(value) < 1e9
+    return f"{value:,.0f}" if is_whole else f"{value:#.{count}g}"
 
 
 def score(value: float) -> str:
-    """A quality, to four significant digits."""
-    return f"{value:,.0f}" if abs(value) >= 999.95 else f"{value:#.4g}"
+    """A quality."""
+    return digits(value, 4)
 
 
 def size(row: Row, key: str = "stored_bytes") -> str:

@@ -100,6 +100,19 @@ def test_every_form_begins_with_the_verdict(own, cost, said):
     assert (found.to_dict()["verdicts"][0]["interval"] is None) == (len(own) == 1)
 
 
+def test_a_model_with_nothing_to_compare_still_gets_a_true_sentence():
+    def first_line(data, **changes):
+        return str(Report(data | changes)).splitlines()[0]
+
+    data = report(pruned([1.0, None]), arm("control", [None, 2.0], width=8)).to_dict()
+    assert not data["verdicts"] and "have no trained seed in common" in first_line(data)
+    (dense, own, _), shipped = data["arms"], data["shipped"]
+    stock = shipped["files"][0] | {"role": "stock"}
+    shipped["files"] = [stock, shipped["files"][0]]
+    assert first_line(data, arms=[dense]) == "“dense” takes 4.00 kB."
+    assert "“pruned” could not be measured" in first_line(data, arms=[own | {"controls": []}])
+
+
 def test_a_result_that_int8_reverses_is_said():
     data = report(pruned([1.0, 1.11, 1.2]), arm("control", [2.0, 2.1, 2.2], width=8)).to_dict()
     data["shipped"]["files"][1]["metric"] = METRIC | {"valid": 5.1, "test": 5.1}
