@@ -191,7 +191,7 @@ class LowRank(Scheduled):
         if not self.hand_over:
             return [None] * len(matrices)
         wording = HAND_OVER_STOPS if self.hand_over(LAST_STEP) else HAND_OVER_CUT_SHORT
-        places = [(float(matrix.theta["alpha"]), int(matrix.theta["step"])) for matrix in matrices]
+        places = [_progress(matrix.theta) for matrix in matrices]
         return [Miss(wording, 1 - alpha, 1, step) if alpha else None for alpha, step in places]
 
     def freeze(self, theta: Theta, shape: Shape) -> tuple[Structure, Arrays]:
@@ -208,5 +208,10 @@ class LowRank(Scheduled):
         return None if self.hand_over else Factored("ar,ru->a,u", theta["u"], theta["v"])
 
     def _shortfall(self, theta: Theta) -> str | None:
-        alpha = float(theta["alpha"]) if self.hand_over else 0
-        return f"still {alpha:.0%} dense at step {int(theta['step'])}" if alpha else None
+        alpha, step = _progress(theta) if self.hand_over else (0, 0)
+        return f"still {alpha:.0%} dense at step {step}" if alpha else None
+
+
+def _progress(theta: Theta) -> tuple[float, int]:
+    """A hand-over's `alpha` and step. A distributed variable is a number only as an array."""
+    return float(np.asarray(theta["alpha"])), int(np.asarray(theta["step"]))

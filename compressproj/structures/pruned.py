@@ -236,7 +236,7 @@ class Pruned(Masked, Scheduled):
         if self.budget == "uniform" and len(matrices) > 1:
             return [self.shortfalls([matrix])[0] for matrix in matrices]
         kept, allowed, blocks = self._counts(matrices, self.targets(LAST_STEP))
-        step, target = int(matrices[0].theta["step"]), self.target(LAST_STEP)
+        step, target = int(np.asarray(matrices[0].theta["step"])), self.target(LAST_STEP)
         words = f"{1 - kept / blocks:.1%} sparse at step {step}, short of its target {target:.1%}"
         return [words if kept > allowed else None] * len(matrices)
 
@@ -246,12 +246,14 @@ class Pruned(Masked, Scheduled):
         kept, allowed, blocks = self._counts(matrices, list(map(misses.aim, self.sparsities)))
         if 0 < allowed - kept < len(matrices):  # Each matrix's share of a budget is rounded.
             allowed = kept
-        step = max(int(matrix.theta["step"]) for matrix in matrices)
+        step = max(int(np.asarray(matrix.theta["step"])) for matrix in matrices)
         miss = misses.of_mask(self.sparsities, step, kept, allowed, blocks)
         if step and not miss:
             if isinstance(self.score, AccumulatedGradient) and kept == blocks:
                 miss = Miss(misses.NOTHING_PRUNED, 0, 0, step)
-            elif self.regrow and not any(int(matrix.theta["regrown"]) for matrix in matrices):
+            elif self.regrow and not any(
+                int(np.asarray(matrix.theta["regrown"])) for matrix in matrices
+            ):
                 miss = Miss(misses.NOTHING_REGROWN, 0, 0, step)
             elif self.rewind_to is not None and self.target(step - 1) < self.target(LAST_STEP):
                 miss = Miss(misses.REWOUND_LAST, 0, 0, step)
@@ -290,7 +292,9 @@ class Pruned(Masked, Scheduled):
             )
             if self.budget != "uniform":
                 return tensors["mask"].numpy()
-            return self._shrunk([Held(self, shape, tensors)], [int(theta["step"])])[0].numpy()
+            return self._shrunk([Held(self, shape, tensors)], [int(np.asarray(theta["step"]))])[
+                0
+            ].numpy()
 
     def _starting_from(self, w: np.ndarray) -> Arrays:
         return {"w": w} | self.score.start(w) | ({} if self.rewind_to is None else {"early": w})

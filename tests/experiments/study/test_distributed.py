@@ -117,12 +117,15 @@ def test_two_workers_end_with_the_weights_and_masks_of_one(alone, tmp_path):
 
 @pytest.mark.slow
 def test_mirrored_replicas_do_too(alone, tmp_path):
-    process = runs.start(runs.write(tmp_path, CONFIG), "--mirrored", 2, "--out", tmp_path / "out")
+    unfinished = 'structure = "LowRank(2, hand_over=HandOver(end_step=9))"'
+    config = runs.write(tmp_path, CONFIG + '[[arm]]\nname = "short"\nsteps = 2\n' + unfinished)
+    process = runs.start(config, "--mirrored", 2, "--out", tmp_path / "out")
     errors = process.communicate(timeout=400)[1]
     assert process.returncode == 0 and all(
         "step" in line for line in errors.splitlines() if line
     ), errors
     assert_close(runs.weights(tmp_path / "out", "pruned"), alone, 1e-3)
+    assert any("short: The hand-over" in flag for flag in runs.report(tmp_path / "out")["flags"])
 
 
 @pytest.mark.parametrize(
