@@ -142,7 +142,7 @@ def test_targets_train_on_the_compiled_loss_and_evaluate_may_be_keras_own(rng, t
     assert [arm["metric"]["valid"] for arm in report["arms"]] == pytest.approx(
         [scores[0], scores[0] + result.lost]
     )
-    (own,) = [file for file in report["shipped"]["files"] if file["name"] == "shrunk, int8"]
+    (own,) = [file for file in report["shipped"]["files"] if file["arm"] == "shrunk"]
     assert own["shipped_bytes"] == size_of(result, tmp_path) and len(report["search"]) > 2
     result.report.write(tmp_path)
     assert (tmp_path / "plots/quality-against-shipped-time.svg").is_file()

@@ -144,7 +144,7 @@ def test_a_control_that_cannot_be_is_refused(table, message, tmp_path):
         _ = runs.plan(tmp_path, 'data.text = "text.txt"', arm=[*STAGES, table]).arms
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 def test_arms_share_their_kernels_and_a_checkpoint_keeps_those_that_it_began_with(tmp_path):
     study = own_study(
         tmp_path, **{"model.pictures": True}, arm=[{}, {"structure": {"conv*": "Pruned(0.5)"}}]
