@@ -17,7 +17,6 @@ from compressproj.export.onnx import unguarded
 from compressproj.export.runtime import loaded
 from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.export.stored_matrices import Matrix
-from compressproj.export.traced import tflite
 from compressproj.models import signatures
 from compressproj.reporting import interpreters
 
@@ -170,6 +169,8 @@ class _TFLiteFile(_File):
 
     def timed(self) -> Callable[[], object]:
         """Only `invoke` is timed, which favours TFLite. Scoring has another interpreter."""
+        from compressproj.export.traced import tflite  # A format is loaded when it is first used.
+
         inputs, interpreter = keras.tree.flatten(self._one_call), self._open()
         if self._batch not in (None, len(inputs[0])):
             raise ValueError(

@@ -50,7 +50,8 @@ def test_a_stored_report_is_written_again(folder, tmp_path):
 
 @pytest.mark.medium
 @every_version
-def test_a_stored_run_is_reported_and_merged(folder):
+def test_a_stored_run_is_reported_and_merged(folder, monkeypatch):
+    runs.hurry(monkeypatch)
     stored = sources.report_on(folder / "run").to_dict()["arms"]
     merged = merging.merged([folder / "run"]).to_dict()["arms"]
     for key in ("name", "metric", "history", "parameters"):

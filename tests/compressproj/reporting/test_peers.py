@@ -82,7 +82,7 @@ def test_onnx_runtime_says_which_cell_it_leaves_in_floats(rng, kind, name):
     assert found == [("float32", ""), ("partly int8", remark)]
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("interpreter", "kind"), [(ONNX, "LSTM"), (TFLITE, "LSTM"), (TFLITE, "GRU")]
 )
@@ -121,7 +121,7 @@ def test_the_stock_files_compute_the_model_whole_and_in_chunks(rng, interpreter)
             assert {port["shape"][0] for port in peer.timed.__self__.get_input_details()} == {1}
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize("interpreter", [ONNX, TFLITE])
 def test_a_small_model_of_a_fixed_batch_that_does_not_stream_takes_any_batch(rng, interpreter):
     x = keras.Input((6,), batch_size=2)

@@ -81,6 +81,7 @@ def test_timing_reaches_every_layer_and_changes_no_model(name, monkeypatch):
     np.testing.assert_equal(model.get_weights(), before)
 
 
+@pytest.mark.medium
 def test_timing_leaves_a_stateful_layer_its_state(monkeypatch, rng):
     monkeypatch.setattr(timing, "take_turn", lambda function, turn: [0.001])
     rnn = keras.layers.SimpleRNN(4, stateful=True)

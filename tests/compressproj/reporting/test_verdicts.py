@@ -52,6 +52,7 @@ def report(*arms, ms=None, size=None, noise=0.01, notes=()):
     return Report.of("title", "summary", arms, run={}, shipped=shipped)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("truth, seeds", [(0, 2), (0, 3), (0.2, 3), (-0.2, 8)])
 def test_intervals_cover_the_truth_at_their_stated_rate(truth, seeds, rng):
     """Most of a score's variation comes with the seed, and cancels within a pair."""
