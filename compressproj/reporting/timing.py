@@ -13,7 +13,7 @@ from compressproj.reporting.rows import Row
 
 NOISY = 0.1  # A timing whose `noise` is larger is too noisy to rank.
 _ATTEMPTS = 3
-# Two copies of one model differ by up to this factor, by where their weights lie in memory.
+# A smaller factor is no gain, however calm the timings: it may come from the layout of memory.
 _SAME = 1.03
 
 

@@ -13,7 +13,8 @@ BETTER, WORSE, UNKNOWN = "better", "worse", "cannot tell"
 
 def of(rows: Sequence[Row]) -> list[Row]:
     """The `verdicts` of a report from its standings, with the best arm by validation first."""
-    narrow = [row for row in rows[1:] if _is_narrow(row, rows)]
+    widest = max(row.get("dense_parameters") or 0 for row in rows)
+    narrow = [row for row in rows[1:] if _is_narrow(row, widest)]
     found = [
         _verdict(arm, control, by)
         for arm in standings.ranked(rows)
@@ -78,10 +79,9 @@ def _controls(arm: Row, rows: Sequence[Row], narrow: Sequence[Row]) -> list[tupl
     return nearest[:1]
 
 
-def _is_narrow(row: Row, rows: Sequence[Row]) -> bool:
+def _is_narrow(row: Row, widest: int) -> bool:
     if "role" in row:  # It is only a file.
         return row["role"] == "narrow"
-    widest = max(each.get("dense_parameters") or 0 for each in rows)
     return not standings.is_compressed(row) and 0 < (row["dense_parameters"] or 0) < widest
 
 

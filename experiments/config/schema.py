@@ -21,6 +21,7 @@ from .durations import Duration
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
+_Batch = Annotated[int, Field(ge=1, le=limits.BATCH)]
 _NotNegative = Annotated[float, Field(ge=0)]
 DURATIONS = ("steps", "warmup", "hold", "decay_every", "average_last", "validate_every")
 
@@ -35,7 +36,7 @@ class TomlTable(pydantic.BaseModel):
 
 class Training(TomlTable):
     steps: Duration = 600
-    batch: Annotated[int, Field(ge=1, le=limits.BATCH)] = 32
+    batch: _Batch = 32
     optimizer: Literal["adam", "sgd", "rmsprop"] = "adam"
     learning_rate: Positive = 0.01
     momentum: Share | None = None  # For Adam, this is beta_1.
@@ -68,7 +69,7 @@ class ArmTable(Training):
 
 
 class Shipping(TomlTable):
-    batch: Annotated[int, Field(ge=1, le=limits.BATCH)] = 1
+    batch: _Batch = 1
 
 
 class Config(TomlTable):

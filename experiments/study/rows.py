@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from compressproj.reporting import inventory
+from compressproj.reporting import inventory, shipped
 from compressproj.reporting.measuring import describe
 from compressproj.reporting.timing import Traced
 
@@ -24,11 +24,9 @@ def row(
     inference: Traced | None,
 ) -> dict[str, Any]:
     """Quality and curves are means over the seeds that did not diverge."""
-    whole, found = [result for result in results if result["metric"]], dict(metric)
-    for split in ("valid", "test"):
-        values = [result["metric"][split] for result in whole]
-        found[split] = statistics.fmean(values) if values else None
-        found[f"{split}_spread"] = statistics.stdev(values) if len(values) > 1 else None
+    whole = [result for result in results if result["metric"]]
+    found = {**metric, **dict.fromkeys(["valid", "valid_spread", "test", "test_spread"])}
+    found |= shipped.over_seeds([result["metric"] for result in whole]) or {}
     starts = [p["valid"] for result in results for p in result["history"] if not p["step"]]
     if known := [value for value in starts if value is not None]:
         found["before"] = statistics.fmean(known)

@@ -39,9 +39,8 @@ def run(study: Study, out: Path, overwrite: bool, replicas: Replicas, ray: str |
             raise ValueError(
                 f"This worker cannot see the run in {out}; give --out a shared folder."
             )
-        controls = folder.record(out)[
-            "controls"
-        ]  # All workers take the widths that the chief found.
+        # All workers take the widths that the chief found.
+        controls = folder.record(out)["controls"]
         study = study.with_widths({name: each["width"] for name, each in controls.items()})
         _train(study, out, study.trials(out), replicas, ray)
         if replicas.chief:
