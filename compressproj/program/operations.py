@@ -224,6 +224,77 @@ class Pool(Operation):
 
 
 @dataclasses.dataclass(eq=False)
+class Cumsum(Operation):
+    KIND = "cumsum"
+
+    @property
+    def state(self) -> dict[str, int]:
+        return dict.fromkeys(("total", "total_remainder"), self.inputs[0].width)
+
+
+@dataclasses.dataclass(eq=False)
+class Positions(Operation):
+    """The number of each step of the input, from 0, whatever the input holds.
+
+    With `rates`, the result is an angle for each: the number times the rate, less whole turns.
+    """
+
+    KIND = "positions"
+    rates: np.ndarray
+
+    @property
+    def state(self) -> dict[str, int]:
+        return {"position": 2}
+
+
+@dataclasses.dataclass(eq=False)
+class Attention(Operation):
+    """Query i takes a mean of the values j from i - `before` to i + `after`, by their scores.
+
+    The inputs are the queries, the keys, the values, and perhaps a mask that is 0 for padded keys.
+    The first three are read from the features at `query_start`, `key_start` and `value_start`, so
+    that one product can make them all. With d = i - j - `first_distance`, clipped to the tables,
+
+        score = scale * q[i] . (k[j] + relative_keys[d]) + relative_bias[d]
+
+    and a `cap` other than 0 makes that cap * tanh(score / cap). A query without keys gives zeros.
+    """
+
+    KIND = "attention"
+    heads: int
+    key_heads: int  # Each serves `heads // key_heads` neighbouring heads of queries.
+    key_size: int
+    value_size: int
+    scale: float
+    before: int  # -1 sets no limit, as for `after`.
+    after: int
+    cap: float
+    first_distance: int
+    relative_keys: np.ndarray  # [distances, heads, key_size], or NO_FLOATS
+    relative_bias: np.ndarray  # [distances, heads], or NO_FLOATS
+    max_steps: int = 0  # How far it streams, if `before` sets no limit.
+    query_start: int = 0
+    key_start: int = 0
+    value_start: int = 0
+
+    @property
+    def obstacle(self) -> str | None:
+        if self.after != 0:
+            return "attends to later steps"
+        return None if self.before >= 0 or self.max_steps else "has no window, and no max_steps"
+
+    @property
+    def state(self) -> dict[str, int]:
+        """As ONNX carries it, the oldest step first. The runtime keeps these steps in a ring."""
+        if self.obstacle:
+            return {}
+        steps = self.before if self.before >= 0 else self.max_steps - 1
+        sizes = {"keys": self.key_size, "values": self.value_size}
+        fields = {name: steps * self.key_heads * size for name, size in sizes.items()}
+        return fields | {"mask": steps, "position": 2}
+
+
+@dataclasses.dataclass(eq=False)
 class Pick(Operation):
     KIND = "pick"
     index: int
