@@ -285,13 +285,14 @@ class Attention(Operation):
 
     @property
     def state(self) -> dict[str, int]:
-        """As ONNX carries it, the oldest step first. The runtime keeps these steps in a ring."""
+        """As ONNX carries it: head by head, the oldest step first. The runtime keeps a ring."""
         if self.obstacle:
             return {}
         steps = self.before if self.before >= 0 else self.max_steps - 1
         sizes = {"keys": self.key_size, "values": self.value_size}
         fields = {name: steps * self.key_heads * size for name, size in sizes.items()}
-        return fields | {"mask": steps, "position": 2}
+        fields |= {"mask": steps} if len(self.inputs) > 3 else {}
+        return (fields if steps else {}) | {"position": 2}
 
 
 @dataclasses.dataclass(eq=False)
