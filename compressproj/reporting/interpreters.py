@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import tempfile
 import warnings
@@ -87,6 +88,13 @@ def onnx_session(content: bytes) -> "onnxruntime.InferenceSession":
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+
+
+def onnx_state(session: "onnxruntime.InferenceSession", batch: int) -> list[np.ndarray]:
+    """The start of a stream, for `state` and any inputs after it. A cache that grows is empty."""
+    ports = itertools.dropwhile(lambda port: port.name != "state", session.get_inputs())
+    shapes = [[size if isinstance(size, int) else 0 for size in port.shape[1:]] for port in ports]
+    return [np.zeros([batch, *shape], np.float32) for shape in shapes]
 
 
 def quantized_onnx(content: bytes) -> bytes:

@@ -6,9 +6,11 @@ import functools
 import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
+from keras.layers import Layer
 
 from compressproj.core.nests import Nest
 from compressproj.export import stored_matrices
@@ -60,6 +62,16 @@ def of(
     return peers
 
 
+def onnx_content(model: Layer, **options: Any) -> bytes:
+    """The ONNX file in float32 that is quickest to run, with those options of `export`.
+
+    If it streams, its inputs from `state` on are those of `interpreters.onnx_state`. Their next
+    values follow the model's outputs, in the same order.
+    """
+    with unguarded():
+        return loaded.content_of(model, "onnx", check=False, **options)
+
+
 def _remark(interpreter: str, matrices: Sequence[Matrix]) -> str:
     readers = dict.fromkeys(matrix.reader for matrix in matrices if matrix.is_left_in_floats)
     return f"{interpreter} leaves {' and '.join(readers) or 'small matrices'} in float32."
@@ -86,14 +98,14 @@ class _File(abc.ABC):
         """One call of an application. It has run once."""
 
     @abc.abstractmethod
-    def _run(self, inputs: Arrays, state: np.ndarray | None) -> tuple[Arrays, np.ndarray | None]:
-        """The outputs and the next state. A `state` of None stands for zeros."""
+    def _run(self, inputs: Arrays, state: Arrays) -> tuple[Arrays, Arrays]:
+        """The outputs and the next state. An empty `state` stands for zeros."""
 
     def __call__(self, inputs: Nest) -> Nest:
         return self.stream(0)(inputs)
 
     def stream(self, batch: int) -> Callable[[Nest], Nest]:
-        state = None
+        state: Arrays = []
 
         def run(inputs: Nest) -> Nest:
             nonlocal state
@@ -112,26 +124,22 @@ class _OnnxFile(_File):
 
     @staticmethod
     def contents(dense: RuntimeFile, sample: Nest, roundings: Sequence[bool]) -> Iterator[bytes]:
-        with unguarded():
-            floats = loaded.content_of(
-                dense.model, "onnx", streaming=dense.streams, sample=sample, check=False
-            )
+        floats = onnx_content(dense.model, streaming=dense.streams, sample=sample)
         return (interpreters.quantized_onnx(floats) if int8 else floats for int8 in roundings)
 
     def timed(self) -> Callable[[], object]:
-        feed = self._feed(keras.tree.flatten(self._one_call), None)
+        feed = self._feed(keras.tree.flatten(self._one_call), [])
         self._session.run(None, feed)
         return functools.partial(self._session.run, None, feed)
 
-    def _run(self, inputs: Arrays, state: np.ndarray | None) -> tuple[Arrays, np.ndarray | None]:
+    def _run(self, inputs: Arrays, state: Arrays) -> tuple[Arrays, Arrays]:
         outputs = self._session.run(None, self._feed(inputs, state))
-        return (outputs[:-1], outputs[-1]) if self._dense.streams else (outputs, None)
+        count = len(self._dense.loaded.outputs)
+        return outputs[:count], outputs[count:]
 
-    def _feed(self, inputs: Arrays, state: np.ndarray | None) -> dict[str, np.ndarray]:
+    def _feed(self, inputs: Arrays, state: Arrays) -> dict[str, np.ndarray]:
         ports = self._session.get_inputs()
-        if self._dense.streams:
-            zeros = np.zeros((len(inputs[0]), ports[-1].shape[1]), np.float32)
-            inputs = [*inputs, zeros if state is None else state]
+        inputs = [*inputs, *(state or interpreters.onnx_state(self._session, len(inputs[0])))]
         pairs = zip(ports, inputs, strict=True)
         return {port.name: np.asarray(x, _numpy_type(port.type)) for port, x in pairs}
 
@@ -178,19 +186,19 @@ class _TFLiteFile(_File):
                 f"{len(inputs[0])}; time a batch of {self._batch}."
             )
         with tflite.quiet():
-            interpreter.get_signature_runner()(**self._feed(inputs, None))
+            interpreter.get_signature_runner()(**self._feed(inputs, []))
         return interpreter.invoke
 
-    def _run(self, inputs: Arrays, state: np.ndarray | None) -> tuple[Arrays, np.ndarray | None]:
+    def _run(self, inputs: Arrays, state: Arrays) -> tuple[Arrays, Arrays]:
         ports = self._dense.loaded
         if not self._dense.streams:
-            outputs = self._outputs(self._feed(inputs, None))
-            return [outputs[port.name] for port in ports.outputs], None
+            outputs = self._outputs(self._feed(inputs, []))
+            return [outputs[port.name] for port in ports.outputs], []
         pairs, frames = list(zip(inputs, ports.inputs, strict=True)), []
         for step in range(max(x.shape[1] for x, port in pairs if port.is_sequence)):
             frame = [x[:, step : step + 1] if port.is_sequence else x for x, port in pairs]
             frames.append(self._outputs(self._feed(frame, state)))
-            state = frames[-1]["state"]
+            state = [frames[-1]["state"]]
         return [
             np.concatenate([own[port.name] for own in frames], 1)
             if port.is_sequence
@@ -207,9 +215,9 @@ class _TFLiteFile(_File):
         parts = [self._signature(**{k: x[rows] for k, x in feed.items()}) for rows in batches]
         return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}
 
-    def _feed(self, inputs: Arrays, state: np.ndarray | None) -> dict[str, np.ndarray]:
+    def _feed(self, inputs: Arrays, state: Arrays) -> dict[str, np.ndarray]:
         given = dict(zip(self._names, inputs, strict=True))
         if self._dense.streams:
             size = (len(inputs[0]), self._details["state"]["shape"][1])
-            given["state"] = np.zeros(size) if state is None else state
+            given["state"] = state[0] if state else np.zeros(size)
         return {k: np.ascontiguousarray(x, self._details[k]["dtype"]) for k, x in given.items()}

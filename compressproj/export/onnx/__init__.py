@@ -12,9 +12,11 @@ GUARDED = contextvars.ContextVar("guarded", default=True)
 
 @contextlib.contextmanager
 def unguarded() -> Iterator[None]:
-    """Inside, loops are written without their guards against empty inputs and NaN.
+    """Inside, a file is written for speed alone, as the peer that our runtime is compared with.
 
-    The guards cost microseconds a call, which a comparison must not count against ONNX Runtime.
+    Its loops have no guards against empty inputs and NaN, its sigmoids have no exact tails, and
+    each cache of attention has ports of its own, after `state`. What an export spends on these
+    must not count against ONNX Runtime.
     """
     token = GUARDED.set(False)
     try:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from compressproj.export.onnx import GUARDED
 from compressproj.export.onnx.nodes import Name, Nodes
 from compressproj.program.matrices import Selection, Stages
 from compressproj.program.operations import Function
@@ -12,16 +13,22 @@ from compressproj.program.operations import Function
 
 def _sigmoid(n: Nodes, x: Name, *_: float) -> Name:
     """ONNX Runtime's own is right only to 1e-7, and so is 0 where a logarithm needs it."""
+    if not GUARDED.get():
+        return n("Sigmoid", x)
     return n("Reciprocal", n("Add", n("Exp", n("Neg", x)), 1.0))
 
 
 def _gelu(n: Nodes, x: Name, *_: float) -> Name:
-    return n("Mul", n("Mul", x, 0.5), n("Add", n("Erf", n("Mul", x, math.sqrt(0.5))), 1.0))
+    """ONNX Runtime fuses these very nodes into one."""
+    return n("Mul", n("Mul", x, 0.5), n("Add", n("Erf", n("Div", x, math.sqrt(2))), 1.0))
 
 
 def _tanh_gelu(n: Nodes, x: Name, *_: float) -> Name:
-    cubic = n("Add", x, n("Mul", n("Mul", x, n("Mul", x, x)), 0.044715))
-    return n("Mul", x, _sigmoid(n, n("Mul", cubic, math.sqrt(8 / math.pi))))
+    cubic = n("Add", x, n("Mul", n("Pow", x, 3.0), 0.044715))
+    if GUARDED.get():
+        return n("Mul", x, _sigmoid(n, n("Mul", cubic, math.sqrt(8 / math.pi))))
+    tanh = n("Tanh", n("Mul", cubic, math.sqrt(2 / math.pi)))  # ONNX Runtime fuses this form.
+    return n("Mul", n("Mul", x, 0.5), n("Add", tanh, 1.0))
 
 
 def _log1p(n: Nodes, x: Name, *_: float) -> Name:
@@ -124,7 +131,7 @@ def by_runs(n: Nodes, x: Name, width: int, size: int, function: Callable[[Name],
 
 
 def standardized(n: Nodes, x: Name, epsilon: float, centred: bool) -> Name:
-    """Over the last axis, without a gain or a bias."""
+    """Over the last axis, without a gain or a bias. ONNX Runtime fuses these nodes with those."""
     if centred:
         x = n("Sub", x, n("ReduceMean", x, [-1]))
-    return n("Div", x, n("Sqrt", n("Add", n("ReduceMean", n("Mul", x, x), [-1]), float(epsilon))))
+    return n("Div", x, n("Sqrt", n("Add", n("ReduceMean", n("Pow", x, 2.0), [-1]), float(epsilon))))

@@ -67,9 +67,27 @@ class Nodes:
     def doubles(self, x: Name | ArrayLike) -> Name:
         return self("Cast", x, to=onnx.TensorProto.DOUBLE)
 
+    def integers(self, x: Name) -> Name:
+        return self("Cast", x, to=onnx.TensorProto.INT64)
+
     def flags(self, x: Name) -> Name:
         return self("Cast", x, to=onnx.TensorProto.BOOL)
 
     def zeros(self, batch_like: Name, width: int) -> Name:
         """A row of zeros for each example."""
         return self("ConstantOfShape", self.joined([self.size(batch_like, 0), [1, width]], 0))
+
+    def column(self, count: Name) -> Name:
+        """The whole numbers from 0, as `[count, 1]`."""
+        return self("Unsqueeze", self("Range", 0, self("Squeeze", count), 1), [1])
+
+    def zeros_unless(self, faults: Name, message: str) -> Name:
+        """A whole 0 for each of the `faults`. If one is true, the run fails with the message."""
+        zeros = self("Gather", [0], self.integers(faults))
+        self.nodes[-1].name = self.new_name(f"{message}: check")
+        return zeros
+
+
+def described(names: Sequence[Name]) -> list[onnx.ValueInfoProto]:
+    """The inputs or outputs of a loop's body."""
+    return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]

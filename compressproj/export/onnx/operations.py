@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnx
 
-from compressproj.export.onnx import formulas, recurrent
+from compressproj.export.onnx import attention, formulas, recurrent
 from compressproj.export.onnx.nodes import FAR, Name, Nodes, State
 from compressproj.program import operations as op
 from compressproj.program.builder import Unsupported
@@ -18,12 +17,9 @@ def written(
     operation: op.Operation, n: Nodes, inputs: Sequence[Name], state: State
 ) -> tuple[list[Name], State]:
     """The results of an operation, and its next state."""
-    if isinstance(operation, op.Recurrent):
-        return recurrent.written(operation, n, inputs, state)
-    if isinstance(operation, op.Window):
-        return _window(operation, n, inputs, state)
-    if isinstance(operation, op.Pool):
-        return _pool(operation, n, inputs, state)
+    for kind, write in _STATEFUL.items():
+        if isinstance(operation, kind):
+            return write(operation, n, inputs, state)
     if type(operation) not in _STATELESS:
         raise Unsupported(f"this format has no {operation.KIND}", operation.name)
     results = _STATELESS[type(operation)](operation, n, *inputs)
@@ -75,7 +71,7 @@ def _multiply(operation: op.Multiply, n: Nodes, x: Name) -> Name:
 
 
 def _lookup(operation: op.Lookup, n: Nodes, ids: Name) -> Name:
-    rows = n("Gather", operation.table.in_full(), n("Cast", ids, to=onnx.TensorProto.INT64))
+    rows = n("Gather", operation.table.in_full(), n.integers(ids))
     n.nodes[-1].name = n.new_name(operation.name)  # An error for an unknown id then names it.
     return n.rows(rows, operation.results[0].width)
 
@@ -175,8 +171,32 @@ def _pool(
     return [result], state
 
 
+def _cumsum(
+    _: op.Cumsum, n: Nodes, inputs: Sequence[Name], state: State
+) -> tuple[list[Name], State]:
+    x = n.doubles(inputs[0])
+    if not state:
+        return [n.floats(n("CumSum", x, 1))], {}
+    so_far = n("Add", n.doubles(state["total"]), n.doubles(state["total_remainder"]))
+    sums = n("CumSum", n.joined([so_far, x], 1), 1)
+    total = n.part(sums, -1, FAR, 1)
+    state = {"total": n.floats(total), "total_remainder": _remainder(n, total)}
+    return [n.floats(n.part(sums, 1, FAR, 1))], state
+
+
 def _remainder(n: Nodes, exact: Name) -> Name:
     """What float32 rounds off. A sum that is not finite has none."""
     rounded = n.floats(exact)
     lost = n.floats(n("Sub", exact, n.doubles(rounded)))
     return n("Where", n("Less", n("Abs", rounded), math.inf), lost, 0.0)
+
+
+# The kinds that may carry state. An entry takes and gives what `written` does.
+_STATEFUL: dict[type[op.Operation], Callable[..., tuple[list[Name], State]]] = {
+    op.Attention: attention.written,
+    op.Cumsum: _cumsum,
+    op.Pool: _pool,
+    op.Positions: attention.positions,
+    op.Recurrent: recurrent.written,
+    op.Window: _window,
+}

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnx
 from onnx import helper
 
 from compressproj.export.onnx import GUARDED, formulas
-from compressproj.export.onnx.nodes import FAR, Name, Nodes, State
+from compressproj.export.onnx.nodes import FAR, Name, Nodes, State, described
 from compressproj.program.matrices import Stages
 from compressproj.program.operations import LINEAR, Multiply, Operation, Program, Recurrent
 
@@ -89,7 +88,7 @@ def _never_empty(
     shape = n("Shape", sequences[0], end=2)
     empty = n("Equal", shape, 0)
     # These are for all axes, since ONNX Runtime misreads a Pad with `axes` behind a Transpose.
-    pads = n.joined([[0, 0, 0], n("Cast", empty, to=onnx.TensorProto.INT64), [0]], 0)
+    pads = n.joined([[0, 0, 0], n.integers(empty), [0]], 0)
     padded = [n("Pad", x, pads) for x in sequences]
     padded_state = [n("Pad", field, n("Mul", pads, [0, 0, 0, 1, 0, 0])) for field in state]
     outputs, *final = loop(n, cell, padded, padded_state)
@@ -174,7 +173,7 @@ def _scanned(
         *state,
         *sequences,
         body=helper.make_graph(
-            body.nodes, body.new_name("cell"), _described(old + now), _described(results)
+            body.nodes, body.new_name("cell"), described(old + now), described(results)
         ),
         num_scan_inputs=len(sequences),
         scan_input_axes=[1] * len(sequences),
@@ -236,7 +235,3 @@ def _activations(cell: Recurrent) -> list[str]:
 def _time_first(n: Nodes, x: Name) -> Name:
     """Swaps the batch and the steps, and so also swaps them back."""
     return n("Transpose", x, perm=[1, 0, 2])
-
-
-def _described(names: Sequence[Name]) -> list[onnx.ValueInfoProto]:
-    return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]

@@ -6,6 +6,7 @@ from onnx import helper
 
 from compressproj.export.onnx import operations, recurrent
 from compressproj.export.onnx.nodes import Name, Nodes
+from compressproj.export.onnx.state import StatePorts
 from compressproj.program import operations as op
 from compressproj.program.builder import MOST_WIDTH, Unsupported
 from compressproj.program.operations import Port, Program
@@ -26,31 +27,25 @@ def content(program: Program, streaming: bool) -> bytes:
 
 
 def _graph(program: Program, streaming: bool) -> onnx.GraphProto:
-    n, state_size = Nodes(), 0
+    n = Nodes()
     names = {port.value: _input(n, port, program) for port in program.inputs}
-    carried: list[Name] = []
+    chunk = max(program.inputs, key=lambda port: port.value.sequence)
+    ports = StatePorts(n, chunk.name) if streaming else None
     for operation in program.operations:
-        state = {}
-        for field, width in operation.state.items() if streaming else ():
-            state[field] = n("Unsqueeze", n.part("state", state_size, state_size + width), [1])
-            state_size += width
+        state = ports.read(operation) if ports else {}
         # An operation without inputs gets the graph's first, which tells the size of the batch.
         given = [names[value] for value in operation.inputs or [program.inputs[0].value]]
         results, next_state = operations.written(operation, n, given, state)
         names.update(zip(operation.results, results, strict=True))
-        carried += [next_state[field] for field in state]
+        if ports:
+            ports.write(operation, state, next_state)
     for port in program.outputs:
         leading = [0, 0] if port.value.sequence else [0]  # A 0 keeps the size of that axis.
         y = n("Reshape", names[port.value], [*leading, *port.shape])
         n.nodes.append(helper.make_node("Cast", [y], [port.name], to=_type(port)))
-    inputs = [_described(port) for port in program.inputs]
-    outputs = [_described(port) for port in program.outputs]
-    if streaming:
-        joined = n("Squeeze", n.joined(carried, 2), [1]) if carried else "state"
-        n.nodes.append(helper.make_node("Identity", [joined], ["next_state"]))
-        shape: list[str | int] = ["batch", max(state_size, 1)]
-        inputs.append(helper.make_tensor_value_info("state", onnx.TensorProto.FLOAT, shape))
-        outputs.append(helper.make_tensor_value_info("next_state", onnx.TensorProto.FLOAT, shape))
+    states, next_states = ports.finish() if ports else ([], [])
+    inputs = [*map(_described, program.inputs), *states]
+    outputs = [*map(_described, program.outputs), *next_states]
     return helper.make_graph(n.nodes, "model", inputs, outputs, list(n.constants.values()))
 
 
@@ -61,9 +56,8 @@ def _input(n: Nodes, port: Port, program: Program) -> Name:
     is_ids = any(port.value in lookup.inputs for lookup in lookups)  # Its table is the limit.
     if port.dtype in ("int32", "int64", "uint32", "uint64") and not is_ids:
         too_large = n("Greater", n("Abs", n.doubles(port.name)), n.doubles(MOST_WIDTH))
-        zeros = n("Gather", [0.0], n("Cast", too_large, to=onnx.TensorProto.INT64))
-        n.nodes[-1].name = f"{port.name} must hold whole numbers up to {MOST_WIDTH:,}"
-        x = n("Add", x, zeros)
+        fault = f"{port.name} must hold whole numbers up to {MOST_WIDTH:,}"
+        x = n("Add", x, n.floats(n.zeros_unless(too_large, fault)))
     if port.value.sequence and len(port.shape) == 1:
         return x
     return n("Reshape", x, [0, 0 if port.value.sequence else 1, port.value.width])

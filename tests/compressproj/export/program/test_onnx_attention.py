@@ -1,0 +1,197 @@
+"""Attention, positions and running sums in ONNX, from programs built by hand, against NumPy."""
+
+import contextlib
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+
+from compressproj.export import stored_matrices
+from compressproj.export.onnx import unguarded, writer
+from compressproj.program import operations as op
+from compressproj.reporting import interpreters
+from tests.helpers import assert_close, normal
+
+HEADS, KEY_SIZE, VALUE_SIZE, WIDTH = 4, 3, 2, 40
+RNG = np.random.default_rng(0)
+PLAIN = {
+    **{"heads": HEADS, "key_heads": HEADS, "key_size": KEY_SIZE, "value_size": VALUE_SIZE},
+    **{"scale": 0.7, "before": -1, "after": -1, "cap": 0.0, "first_distance": 0},
+    **{"relative_keys": op.NO_FLOATS, "relative_bias": op.NO_FLOATS},
+}
+VARIANTS = {
+    "plain": {},
+    "grouped and fused": {"key_heads": 2, "query_start": 1, "key_start": 13, "value_start": 30},
+    "relative and capped": {
+        **{"key_heads": 2, "cap": 1.5, "first_distance": -2},
+        "relative_keys": normal(RNG, 7, HEADS, KEY_SIZE),
+        "relative_bias": normal(RNG, 7, HEADS),
+    },
+}
+variants = pytest.mark.parametrize("variant", VARIANTS)
+masks = pytest.mark.parametrize("masked", [False, True])
+
+
+def program_of(operation, widths, width):
+    """The operation alone. An input has each of `widths`, and the result has `width`."""
+    operation.inputs = [op.Value(each, True) for each in widths]
+    operation.results = [op.Value(width, True)]
+    names = "qkvm"[: len(widths)] + "y"
+    values = [*operation.inputs, *operation.results]
+    *inputs, output = (
+        op.Port(name, "float32", 0, (value.width,), value)
+        for name, value in zip(names, values, strict=True)
+    )
+    return op.Program(inputs, [operation], [output])
+
+
+def attention_of(variant, masked, **options):
+    attention = op.Attention(**PLAIN | VARIANTS[variant] | options, name="block")
+    return attention, program_of(attention, [WIDTH] * 3 + [1] * masked, HEADS * VALUE_SIZE)
+
+
+def inputs_of(rng, masked, rows, queries, keys):
+    """The first example is all padding."""
+    mask = (
+        np.float32(rng.random((rows, keys, 1)) < 0.6) * np.float32(np.arange(rows))[:, None, None]
+    )
+    return [normal(rng, rows, steps, WIDTH) for steps in (queries, keys, keys)] + [mask] * masked
+
+
+def attended(a, q, k, v, mask=None):
+    """By the definition, a query and a head at a time."""
+    y = np.zeros((*q.shape[:2], HEADS, VALUE_SIZE))
+    for row, i, head in np.ndindex(y.shape[:3]):
+        j = np.arange(k.shape[1])
+        j = j[((j >= i - a.before) | (a.before < 0)) & ((j <= i + a.after) | (a.after < 0))]
+        j = j if mask is None else j[mask[row, j, 0] != 0]
+        shared = head // (HEADS // a.key_heads)
+        query = np.float64(q[row, i, a.query_start + head * KEY_SIZE :][:KEY_SIZE])
+        keys = k[row, j, a.key_start + shared * KEY_SIZE :][:, :KEY_SIZE]
+        values = v[row, j, a.value_start + shared * VALUE_SIZE :][:, :VALUE_SIZE]
+        scores = a.scale * keys @ query
+        if a.relative_keys.size:
+            d = np.clip(i - j - a.first_distance, 0, len(a.relative_keys) - 1)
+            scores += a.scale * a.relative_keys[d, head] @ query + a.relative_bias[d, head]
+        weights = np.exp(a.cap * np.tanh(scores / a.cap) if a.cap else scores)
+        y[row, i, head] = weights @ values / (weights.sum() or 1)
+    return y.reshape(*q.shape[:2], HEADS * VALUE_SIZE)
+
+
+class File:
+    def __init__(self, program, streaming):
+        self.content = writer.content(program, streaming)
+        self.session = interpreters.onnx_session(self.content)
+        self.names = [port.name for port in self.session.get_inputs()]
+
+    def __call__(self, *inputs):
+        return self.session.run(None, dict(zip(self.names, inputs, strict=True)))
+
+    def in_chunks(self, inputs, cuts):
+        state, outputs = interpreters.onnx_state(self.session, len(inputs[0])), []
+        for begin, end in itertools.pairwise(cuts):
+            y, *state = self(*(x[:, begin:end] for x in inputs), *state)
+            outputs.append(y)
+        return np.concatenate(outputs, 1), state
+
+
+@variants
+@masks
+@pytest.mark.parametrize("before, after", [(-1, -1), (-1, 0), (3, 0), (2, 5), (0, -1)])
+def test_whole_sequences_of_any_lengths(variant, masked, before, after, rng):
+    attention, program = attention_of(variant, masked, before=before, after=after)
+    file = File(program, False)
+    onnx.checker.check_model(file.content)
+    for sizes in [
+        (2, 131, 131),
+        (2, 131, 4),
+        (3, 1, 9),
+        (2, 3, 0),
+        (2, 0, 3),
+        (0, 3, 3),
+        (2, 0, 0),
+    ]:
+        inputs = inputs_of(rng, masked, *sizes)
+        assert_close(file(*inputs), [attended(attention, *inputs)])
+
+
+@variants
+@masks
+@pytest.mark.parametrize("before", [-1, 0, 3])
+@pytest.mark.parametrize("as_peer", [False, True])
+def test_any_chunks_give_the_whole_sequence(variant, masked, before, as_peer, rng):
+    attention, program = attention_of(variant, masked, before=before, after=0, max_steps=14)
+    with unguarded() if as_peer else contextlib.nullcontext():
+        file = File(program, True)
+    inputs = inputs_of(rng, masked, 3, 14, 14)
+    cuts = [0, 0, 1, 3, 3, 4, 12, 13, 14, 14]
+    found, state = file.in_chunks(inputs, sorted({*cuts}) if as_peer else cuts)
+    assert_close(found, attended(attention, *inputs))
+    if not as_peer:
+        onnx.checker.check_model(file.content, full_check=True)
+        y, after = file(*(x[:0] for x in (*inputs, *state)))
+        assert (y.shape, after.shape) == ((0, 14, HEADS * VALUE_SIZE), state[0][:0].shape)
+
+
+@pytest.mark.parametrize("before", [-1, 3])
+def test_a_row_of_zeros_starts_anew_while_the_others_go_on(before, rng):
+    attention, program = attention_of(
+        "relative and capped", False, before=before, after=0, max_steps=9
+    )
+    file, inputs = File(program, True), inputs_of(rng, False, 2, 9, 9)
+    _, (state,) = file.in_chunks(inputs, [0, 5])
+    state[0] = 0
+    rest = [x[:, 5:] for x in inputs]
+    expected = [attended(attention, *rest)[0], attended(attention, *inputs)[1, 5:]]
+    assert_close(list(file(*rest, state)[0]), expected)
+
+
+@pytest.mark.parametrize("limit, cuts", [(5, [0, 6]), (5, [0, 5, 6]), (1, [0, 1, 2])])
+def test_a_stream_without_a_window_fails_past_max_steps(limit, cuts, rng):
+    file = File(attention_of("plain", False, after=0, max_steps=limit)[1], True)
+    with pytest.raises(Exception, match=f"block streams for max_steps={limit} steps at most"):
+        file.in_chunks(inputs_of(rng, False, 2, 6, 6), cuts)
+
+
+def test_huge_values_in_the_padding_have_no_weight(rng):
+    attention, program = attention_of("plain", True)
+    q, k, v, mask = inputs_of(rng, True, 3, 5, 5)
+    k, v = (np.where(mask, x, np.float32(1e30)) for x in (k, v))
+    assert_close(File(program, False)(q, k, v, mask), [attended(attention, q, k, v, mask)])
+
+
+def test_a_quantizer_finds_no_matrix_in_attention():
+    content = writer.content(attention_of("relative and capped", True)[1], False)
+    assert not stored_matrices.of_onnx(interpreters.quantized_onnx(content))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_positions_count_the_steps(streaming):
+    file = File(program_of(op.Positions(op.NO_FLOATS), [2], 1), streaming)
+    x = np.full((2, 7, 2), np.nan, np.float32)
+    found = file.in_chunks([x], [0, 1, 1, 4, 7])[0] if streaming else file(x)[0]
+    np.testing.assert_array_equal(found, [np.arange(7)[:, None]] * 2)
+
+
+def test_angles_stay_exact_in_a_long_stream():
+    rates = np.float32([1, 0.37, -1e-4])
+    file = File(program_of(op.Positions(rates), [1], 3), True)
+    x, state = np.zeros((1, 2, 1), np.float32), np.float32([[2**24 - 1, 40]])
+    first, state = file(x, state)
+    angles = np.hstack([first, file(x, state)[0]])[0]
+    expected = (41 * 2**24 - 1 + np.arange(4))[:, None] * np.float64(rates)
+    assert_close([np.sin(angles), np.cos(angles)], [np.sin(expected), np.cos(expected)])
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_running_sums_do_not_drift(streaming, rng):
+    file = File(program_of(op.Cumsum(), [2], 2), streaming)
+    x = 20 + normal(rng, 2, 100_000, 2) / 20
+    cuts = [0, 0, *range(99_000, 100_001)]
+    found = file.in_chunks([x], cuts)[0] if streaming else file(x)[0]
+    assert_close(found, x.cumsum(1, np.float64), 1e-7)
+    for empty in (x[:0], x[:, :0]):
+        assert (
+            file(empty, *interpreters.onnx_state(file.session, len(empty)))[0].shape == empty.shape
+        )
