@@ -16,6 +16,7 @@ from lingvo.core import cluster_factory, py_utils
 from compressproj.compat import tracing
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Draw, Tensors, Variable
+from compressproj.lingvo.layouts import Layout
 from compressproj.pruning import masks
 from compressproj.pruning.scores import Score
 from compressproj.structures import (
@@ -33,17 +34,23 @@ Ops = Callable[[], tf.Tensor]
 
 
 def theta(
-    structure: Structure, shape: Shape, init: py_utils.WeightInit, name: str, seed: int
+    structure: Structure,
+    shape: Shape,
+    layout: Layout,
+    init: py_utils.WeightInit,
+    name: str,
+    seed: int,
 ) -> Tensors:
     """A random `init` sets the output variance; any other gives the matrix to fit."""
-    sizes = [shape.inputs, shape.outputs]
+    sizes = list(layout.sizes)
 
     def dense() -> tf.Tensor:
         pair = py_utils._GenerateStatelessRngSeed(name, seed)
         draw = py_utils._CreateVarInitStateless(
             name, init.method, sizes, sizes[0], pair, init.scale, tf.float32, init.custom_v_init
         )
-        return tf.cast(draw(sizes, tf.float32) if callable(draw) else draw, tf.float32)
+        weight = draw(sizes, tf.float32) if callable(draw) else draw
+        return layout.matrix(tf.cast(weight, tf.float32))
 
     with tracing.eagerly():
         matrix = dense().numpy()

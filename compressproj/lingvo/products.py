@@ -4,11 +4,12 @@
 replaces, and then with that function's arguments. It falls back on Lingvo's for a dense weight.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
-from lingvo.core import layers, lstm_frnn_layer, rnn_cell
+from lingvo.core import batch_major_attention, layers, lstm_frnn_layer, py_utils, rnn_cell
 from lingvo.core.py_utils import NestedMap
 
 from compressproj.backend import paths
@@ -36,6 +37,46 @@ def project(
     if isinstance(weight, CompressedWeight):
         return weight.times(inputs)
     return stock(inputs, weight, *arguments, **named)
+
+
+def project_heads(
+    stock: _Stock,
+    self: batch_major_attention.MultiHeadedProjectionLayer,
+    theta: NestedMap,
+    inputs: tf.Tensor,
+    eqn: str | None = None,
+) -> tf.Tensor:
+    """Replaces `FProp`. An `eqn` may order the axes in its own way, as "BTD,DNH->BNTH" does."""
+    p, orders = self.params, _orders(eqn, self.params.is_output_projection) if eqn else None
+    if not isinstance(theta.get("w"), CompressedWeight) or (eqn and not orders):
+        return stock(self, theta, inputs, eqn)
+    with tf.name_scope(p.name):
+        x = self._CastToFPropDtype(tf.convert_to_tensor(inputs))
+        x = tf.einsum(orders[0], x) if orders else x
+        heads = list(theta.w.shape[1:])
+        if p.is_output_projection:
+            x = tf.ensure_shape(x, [*x.shape[:-2], *heads])
+            y = theta.w.times(tf.reshape(x, [*py_utils.GetShape(x)[:-2], heads[0] * heads[1]]))
+        else:
+            y = tf.reshape(theta.w.times(x), [*py_utils.GetShape(x)[:-1], *heads])
+        y = tf.einsum(orders[1], y) if orders else y
+        return y + tf.cast(theta.b, y.dtype) if p.use_bias else y
+
+
+def _orders(equation: str, is_output: bool) -> tuple[str, str] | None:
+    """The transposes before and after a product on the last axes, if `equation` is such a one."""
+    if not (parts := re.fullmatch(r"([\w.]+),(\w)(\w\w)->([\w.]+)", equation.replace(" ", ""))):
+        return None
+    given, width, heads, wanted = parts.groups()
+    summed, made = (heads, width) if is_output else (width, heads)
+    batch = "".join(axis for axis in given if axis not in summed)
+    if sorted(given) != sorted(batch + summed) or sorted(wanted) != sorted(batch + made):
+        return None
+    return (
+        None
+        if set(made) & set(given)
+        else (f"{given}->{batch}{summed}", f"{batch}{made}->{wanted}")
+    )
 
 
 def mix(

@@ -22,7 +22,7 @@ from compressproj.structures.matrices import Held
 class CompressedWeight:
     """Stands in `theta` for a dense weight.
 
-    The stock layers' products go through `times`. Any other op reads it as the dense matrix.
+    The stock layers' products go through `times`. Any other op reads it as the dense weight.
     """
 
     name = "compressed"  # Lingvo logs the name of each weight.
@@ -30,7 +30,7 @@ class CompressedWeight:
     def __init__(self, slot: Slot, theta: Theta) -> None:
         self.slot, self.theta = slot, theta
         self.dtype = next(v.dtype.base_dtype for v in theta.values() if v.dtype.is_floating)
-        self.shape = tf.TensorShape([slot.shape.inputs, slot.shape.outputs])
+        self.shape = tf.TensorShape(slot.layout.sizes)
 
     def get_shape(self) -> tf.TensorShape:
         return self.shape
@@ -48,7 +48,7 @@ class CompressedWeight:
 
     def dense(self, *_: object, **__: object) -> tf.Tensor:
         held = self.held()
-        return held.structure.to_dense(held.theta, held.shape)
+        return self.slot.layout.weight(held.structure.to_dense(held.theta, held.shape))
 
 
 def _on_the_matrix(method: str) -> Callable[..., tf.Tensor]:

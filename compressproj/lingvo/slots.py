@@ -16,6 +16,7 @@ from compressproj.compat import checkpoints, tracing
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Tensors, Theta, Variable
 from compressproj.lingvo import initial
+from compressproj.lingvo.layouts import Layout
 from compressproj.structures import Pruned, Structure
 from compressproj.structures.base import checked_variables
 
@@ -24,6 +25,7 @@ from compressproj.structures.base import checked_variables
 class Slot:
     structure: Structure
     shape: Shape
+    layout: Layout  # of the dense weight
     names: dict[str, str]  # the layer's name for each entry of the structure's theta
     dense_name: str  # of the variable that a dense layer would have, in a checkpoint
     stack: tuple[int, ...]  # the axes that a repeating layer puts in front of each variable
@@ -145,9 +147,9 @@ def create(
 
     An entry "w" takes `name`. The names of the others are put into `form`.
     """
-    sizes = [int(size) for size in py_utils.ToStaticShape(dense.shape)]
+    layout = Layout.of(layer, dense.shape)
     try:
-        shape = Shape(sizes[0], sizes[1], groups)
+        shape = Shape(*layout.matrix_sizes, groups)
         variables = checked_variables(structure, shape)
         if not isinstance(structure, Pruned) and any(v.probe for v in variables.values()):
             raise ValueError(f"{structure} needs a Keras optimizer; use a method that does not.")
@@ -156,7 +158,7 @@ def create(
     names = {k: name if k == "w" else form.format(checkpoints.spelling(k)) for k in variables}
     claim(layer, name, (structure, *map(renamed, names.values())))
     stack = tuple(py_utils.GetVariableShapePrefixes())
-    slot = Slot(structure, shape, names, renamed(name), stack, _is_vectorized(layer))
+    slot = Slot(structure, shape, layout, names, renamed(name), stack, _is_vectorized(layer))
     vars(layer).setdefault("_compressproj_slots", {})[name] = slot
     values, created = _initial(layer, name, slot, dense), dict(names)
     if isinstance(structure, Pruned):  # So that a checkpoint explains its pruning mask.
@@ -182,7 +184,10 @@ def _initial(layer: BaseLayer, name: str, slot: Slot, dense: Params) -> Tensors:
     seed = next((s for s in seeds if s is not None), secrets.randbits(31)) % 2**31
     names = [scoped(name), *(f"{scoped(name)}/{i}" for i in range(1, math.prod(slot.stack)))]
     with tf.init_scope():
-        copies = [initial.theta(slot.structure, slot.shape, dense.init, n, seed) for n in names]
+        copies = [
+            initial.theta(slot.structure, slot.shape, slot.layout, dense.init, each, seed)
+            for each in names
+        ]
         return {
             key: tf.reshape(
                 tf.stack([copy[key] for copy in copies]), [*slot.stack, *variable.shape]

@@ -17,6 +17,7 @@ import tensorflow as tf
 from lingvo.core import (
     base_layer,
     base_model,
+    batch_major_attention,
     builder_layers,
     gshard_layers,
     hyperparams,
@@ -35,14 +36,18 @@ from lingvo.core import (
 from compressproj.compat import checkpoint_types, patching, tracing
 from compressproj.compat.patching import wrap
 from compressproj.lingvo import native_loop, products, reading, slots, softmax, training
-from compressproj.structures import BlockDiagonal
+from compressproj.lingvo.layouts import projects_heads
+from compressproj.structures import BlockDiagonal, Dense
 from compressproj.structures.hparams import from_hparams
 
+# Lingvo gives these two no pruning params, so `install` defines them.
+_WITHOUT_PARAMS = (batch_major_attention.MultiHeadedProjectionLayer, builder_layers.LinearLayer)
 _STOCK = (
     layers.ProjectionLayer,
     rnn_cell.LSTMCellSimple,
     layers.SimpleFullSoftmax,
     layers.SimpleEmbeddingLayer,
+    *_WITHOUT_PARAMS,
 )
 # These cells take Lingvo's pruning params too, but cannot be compressed.
 _OTHERS = (rnn_cell.LayerNormalizedLSTMCell, rnn_cell.SRUCell)
@@ -61,8 +66,9 @@ def install(fast: bool | None = None) -> None:
     """Patches Lingvo so that its stock layers honour `pruning_hparams_dict`.
 
     The patch covers `ProjectionLayer`, `LSTMCellSimple`, `SimpleFullSoftmax`,
-    `SimpleEmbeddingLayer` and their subclasses. Layers without the dict, or an `apply_pruning`
-    switch, are untouched. Call `install` before any layer is made; a further call does no harm.
+    `SimpleEmbeddingLayer`, attention's `MultiHeadedProjectionLayer`, the builders' `LinearLayer`
+    and their subclasses. Layers without the dict, or an `apply_pruning` switch, are untouched.
+    Call `install` before any params are made; a further call does no harm.
     The patch is written for Lingvo 0.14.2, and `install` warns about any other version.
 
     Args:
@@ -97,9 +103,12 @@ def _patch() -> None:
         wrap(cls, "__init__", _initialize)
         wrap(cls, "CreateVariable", _if_compressed(_create_variable))
         wrap(cls, "AddGlobalVN", _if_compressed(_add_noise))
+    for cls in _WITHOUT_PARAMS:
+        cls.Params = classmethod(functools.partial(_pruning_params, cls.Params.__func__))
     for cls in _OTHERS:
         wrap(cls, "__init__", _initialize_other)
     replacements: list[tuple[type, str, Callable[..., Any]]] = [
+        (batch_major_attention.MultiHeadedProjectionLayer, "FProp", products.project_heads),
         (rnn_cell.LSTMCellSimple, "_Mix", products.mix),
         (lstm_frnn_layer.LSTMCellExt, "ProjectInputSequence", products.project_inputs),
         (lstm_frnn_layer.LSTMCellExt, "_MixWithProjectedInput", products.mix_with_projected),
@@ -179,6 +188,13 @@ def _if_compressed(replacement: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
+def _pruning_params(stock: Callable[..., hyperparams.Params], cls: type) -> hyperparams.Params:
+    p = stock(cls)
+    p.Define("pruning_hparams_dict", None, "How the weight is compressed.")
+    p.Define("apply_pruning", False, "Whether to use the pruning_hparams_dict of the task.")
+    return p
+
+
 def switched_on(params: hyperparams.Params, names: Sequence[str]) -> list[str]:
     return [name for name in names if name in params and params.Get(name)]
 
@@ -198,10 +214,11 @@ def _initialize(
     *arguments: Any,
     **named: Any,
 ) -> None:
+    params = _with_template(self, params)
     switches = switched_on(params, _SWITCHES)
-    if not params.pruning_hparams_dict and not switches:
+    if not switched_on(params, ["pruning_hparams_dict"]) and not switches:
         # Lingvo takes an empty dict for on in some places, and for off in others.
-        if params.pruning_hparams_dict is not None:
+        if "pruning_hparams_dict" in params and params.pruning_hparams_dict is not None:
             params = params.Copy().Set(pruning_hparams_dict=None)
         stock(self, params, *arguments, **named)
         return
@@ -229,6 +246,16 @@ def _initialize(
     stock(self, plain, *arguments, **named)
 
 
+def _with_template(layer: base_layer.BaseLayer, params: hyperparams.Params) -> hyperparams.Params:
+    """`SingleHeadedAttention` has a `proj_tpl` like any attention, but builds linear layers."""
+    above = [each for each in base_layer._LAYER_STACK.stack if each is not layer]
+    if not above or not isinstance(above[-1], batch_major_attention.SingleHeadedAttention):
+        return params
+    template = above[-1].params.proj_tpl
+    settings = switched_on(template, ("pruning_hparams_dict", "apply_pruning"))
+    return params.Copy().Set(**{name: template.Get(name) for name in settings})
+
+
 def _hparams_of_the_task(name: str) -> Mapping[str, Any] | str:
     for parent in reversed(base_layer._LAYER_STACK.stack):
         if isinstance(parent, base_model.BaseTask) and parent.params.train.pruning_hparams_dict:
@@ -249,6 +276,8 @@ def _finish(stock: Callable[..., None], self: base_layer.BaseLayer) -> None:
                     f"{obstacle}; use compression_option=10 with block_method='loop', or leave it "
                     "dense."
                 )
+    if self.parent is None:  # Only now, since a model may give one task the layers of another.
+        training.check_reach(self)
     reading.watch(self)
     stock(self)
 
@@ -300,6 +329,9 @@ def _create_variable(
         stock(self, name, dense, **named)
         return
     structure = from_hparams(self._compressproj_hparams, slots.scoped(name))
+    if structure == Dense() and projects_heads(self):  # The weight keeps its three axes.
+        stock(self, name, dense, **named)
+        return
     if name == "w_proj":
         form = "proj_{}"
     elif shard.isdigit() and self.params.num_shards > 1:

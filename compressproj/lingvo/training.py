@@ -1,18 +1,17 @@
 """Advances the schedules of Lingvo layers, as a part of a task's train op."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from lingvo.core import base_model, py_utils
 from lingvo.core import optimizer as lingvo_optimizers
-from lingvo.core import py_utils
 from lingvo.core.base_layer import BaseLayer
 
 from compressproj.compat.optimizers import initial_accumulator
 from compressproj.core.theta import Tensors, cast
-from compressproj.lingvo.slots import Slot, descendants, slots
+from compressproj.lingvo.slots import Slot, descendants, is_stock, slots
 from compressproj.pruning import masks
 from compressproj.structures import Pruned
 from compressproj.structures.masked import Masked
@@ -81,13 +80,21 @@ def update(layer: BaseLayer, step: int | tf.Tensor) -> tf.Operation:
         return tf.group([variable.assign(value) for variable, value in assignments])
 
 
+def check_reach(root: BaseLayer) -> None:
+    """Raises if a task under `root` asks for compression, and would train dense all the same."""
+    for task in descendants(root):
+        train = task.params.train if isinstance(task, base_model.BaseTask) else None
+        if not train or not train.pruning_hparams_dict:
+            continue
+        if not any(slots(layer) or is_stock(layer) for layer in descendants(task)):
+            raise ValueError(
+                f"{task.path} has a train.pruning_hparams_dict that reaches no layer; use "
+                "p = cpl.compress(p, p.train.pruning_hparams_dict), or set apply_pruning=True "
+                "on the layers to compress."
+            )
+
+
 def task_update(task: BaseLayer) -> tf.Operation:
-    if task.params.train.pruning_hparams_dict and not any(map(slots, descendants(task))):
-        warnings.warn(
-            "train.pruning_hparams_dict is set, but no layer is compressed; set apply_pruning or "
-            "pruning_hparams_dict on the layers.",
-            stacklevel=2,
-        )
     return update(task, task.global_step + 1)  # The task counts this step afterwards.
 
 

@@ -12,6 +12,7 @@ from lingvo.core.base_layer import BaseLayer
 from compressproj.compat import checkpoints, tracing
 from compressproj.core.checks import suggestion
 from compressproj.core.theta import Arrays
+from compressproj.lingvo.layouts import Layout, projects_heads
 from compressproj.lingvo.slots import descendants, slots
 from compressproj.reporting import checkpoint_weights
 from compressproj.reporting.inventory import Contents
@@ -39,9 +40,9 @@ class Values:
         return theta
 
     def matrix(self, layer: BaseLayer, name: str) -> Held:
-        """The weight that a dense layer has under `name`, without its training state."""
+        """The matrix of the weight `name`, as `Layout` describes it, without training state."""
         if name not in slots(layer):
-            return Held.plain(self.own(layer)[name])
+            return _plain(layer, self.own(layer)[name])
         slot = slots(layer)[name]
         return Held(slot.structure, slot.shape, slot.theta(self.own(layer))).frozen()
 
@@ -94,9 +95,18 @@ def contents(root: BaseLayer) -> tuple[str, Contents]:
                 )
             new -= set(slot.names.values())
         plain, vectors = checkpoint_weights.sort_out({key: own[key] for key in sorted(new)}, stack)
+        if projects_heads(layer):
+            plain = {name: _plain(layer, held.source) for name, held in plain.items()}
         if matrices or plain or vectors:
             found[layer.path.removeprefix(f"{root.path}.")] = matrices | plain, vectors
     return root.params.name, found
+
+
+def _plain(layer: BaseLayer, weight: np.ndarray) -> Held:
+    if not projects_heads(layer):
+        return Held.plain(weight)
+    with tracing.eagerly():
+        return Held.plain(Layout.of(layer, weight.shape).matrix(weight).numpy())
 
 
 def _is_weight(variable: tf.Variable) -> bool:

@@ -68,11 +68,10 @@ def warm_start(
         own = {k: v for k, v in layer._private_vars.items() if not re.search("mask.*_layout$", k)}
         renamed = _renamed(layer, read)
         for name, slot in slots(layer).items():
-            structure, shape = slot.structure, slot.shape
-            sizes = (shape.inputs, shape.outputs)
+            structure, shape, sizes = slot.structure, slot.shape, slot.layout.sizes
             dense = renamed[name] if name in renamed else read(slot.dense_name, *slot.stack, *sizes)
-            dense = dense.reshape(-1, *sizes)
             with tracing.eagerly():
+                dense = np.array([slot.layout.matrix(each) for each in dense.reshape(-1, *sizes)])
                 repeats = [structure.from_dense(each.astype(np.float32), shape) for each in dense]
                 fitted = np.array([structure.to_dense(each, shape) for each in repeats])
             theta = slot.stacked(repeats)

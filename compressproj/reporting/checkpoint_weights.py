@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,19 @@ _VECTOR = re.compile(
     r"(.*_)?(bias|scale|beta|gamma)(_\d+|_var)?|(bias|ln_scale|moving|ema|shaped_attn)_.*"
     r"|b|b[io]|b_[nur]|b_proj|.*_b|g|w[io]_s|wrb|hidden_var|sum_weight|.*_vector_cell"
 )
+# Lingvo's names for the projections of its attention.
+_TO_HEADS = (
+    "query",
+    "key",
+    "value",
+    "qkv",
+    "qk",
+    "kv",
+    "pos_proj",
+    "key_pos_proj",
+    "value_pos_proj",
+)
+_FROM_HEADS = ("post", "w_mix_heads")
 
 
 @functools.singledispatch
@@ -63,7 +76,7 @@ def contents(variables: Mapping[str, np.ndarray]) -> Contents:
         )
         for name, held in plain.items():
             shared = stored_structures.matrix_name(name)
-            matrices[name if shared in matrices else shared] = held
+            matrices[name if shared in matrices else shared] = _with_heads_joined(scope, held)
         if matrices or vectors:
             found[scope] = stored_structures.with_gates(matrices), vectors
     return found
@@ -75,17 +88,35 @@ def sort_out(own: Arrays, stack: tuple[int, ...] = ()) -> tuple[dict[str, Held],
     `stack` holds the axes that repeating layers put in front, if they are known.
     """
     matrices, vectors = {}, []
-    # Transformer-XL's attention has two biases for each head.
-    per_head = ("u", "v") if "u" in own and "v" in own and own["u"].shape == own["v"].shape else ()
+    names = matrix_names({name: value.shape[len(stack) :] for name, value in own.items()})
     for name, value in own.items():
-        sizes = value.shape[len(stack) :]
-        wide = sum(size > 1 for size in sizes) > 1 or name.startswith("w") or "kernel" in name
-        if len(sizes) < 2 or not wide or _VECTOR.fullmatch(name) or name in per_head:
+        if name not in names:
             vectors.append(value)
             continue
         for index in np.ndindex(stack) if value.size else ():
             matrices["/".join([name, *map(str, index)])] = Held.plain(value[index])
     return matrices, vectors
+
+
+def matrix_names(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """Which of the uncompressed weights of one Lingvo layer are matrices."""
+    # Transformer-XL's attention has two biases for each head.
+    per_head = ("u", "v") if "u" in shapes and shapes["u"] == shapes.get("v") else ()
+    found = []
+    for name, sizes in shapes.items():
+        wide = sum(size > 1 for size in sizes) > 1 or name.startswith("w") or "kernel" in name
+        if len(sizes) > 1 and wide and not _VECTOR.fullmatch(name) and name not in per_head:
+            found.append(name)
+    return found
+
+
+def _with_heads_joined(scope: str, held: Held) -> Held:
+    """Attention's `[width, heads, size]` as the matrix that a structure would store."""
+    weight, layer = held.source, scope.rpartition("/")[2]
+    if weight.ndim != 3 or layer not in (*_TO_HEADS, *_FROM_HEADS):
+        return held
+    flat = weight.reshape(len(weight), -1)
+    return Held.plain(flat.T if layer in _FROM_HEADS else flat)
 
 
 def _rejoined(layers: dict[str, Arrays]) -> dict[str, Arrays]:

@@ -235,3 +235,10 @@ def test_our_own_layers_install_the_hook_that_advances_their_schedules(name):
     with mock.patch.object(stock, "install") as install:
         getattr(cpl, name).Params().Set(name="ours", **sizes).Instantiate()
     install.assert_called_once_with()
+
+
+def test_a_dict_of_the_task_that_reaches_no_layer_is_an_error():
+    p = NextNumber.Params()
+    p.train.pruning_hparams_dict = HPARAMS
+    with pytest.raises(ValueError, match="task has a train.pruning_hparams_dict that reaches no"):
+        base_model.SingleTaskModel.Params(p).Instantiate()

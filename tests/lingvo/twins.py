@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from lingvo.core import py_utils
+from lingvo.core import batch_major_attention, py_utils
 
 from compressproj.lingvo import slots
 from tests.helpers import ROOT, assert_close, normal
@@ -63,7 +63,11 @@ def as_dense(layer, theta):
             slot.structure.to_dense({k: v[i] if i else v for k, v in stored.items()}, slot.shape)
             for i in np.ndindex(slot.stack)
         ]
-        dense[name] = tf.reshape(repeats, [*slot.stack, *repeats[0].shape])
+        p, sizes = layer.params, repeats[0].shape
+        if isinstance(layer, batch_major_attention.MultiHeadedProjectionLayer):
+            sizes = [p.input_dim, p.num_heads, p.dim_per_head]
+            repeats = tf.linalg.matrix_transpose(repeats) if p.is_output_projection else repeats
+        dense[name] = tf.reshape(repeats, [*slot.stack, *sizes])
     dense.update(own)
     return dense
 
@@ -76,6 +80,8 @@ def assert_agrees_with_its_twin(make, run, hparams, mode):
         layer, twin = instantiate(make(hparams)), instantiate(make(None))
         assert any(map(slots.slots, slots.descendants(layer)))
         weights = list({v.ref(): v for v in layer.vars.Flatten() if v.trainable}.values())
+        # A softmax ignores the bias of the keys, whose gradient is thus rounding error alone.
+        weights = [weight for weight in weights if "/key/b/" not in weight.name]
 
         def results(function):
             if session:
