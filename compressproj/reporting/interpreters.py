@@ -112,7 +112,7 @@ def quantized_onnx(content: bytes) -> bytes:
             file.write_bytes(content)
             loops = {"EnableSubgraph": True}  # Or else a cell with a mask would stay in floats.
             quantization.quantize_dynamic(
-                file, file, reduce_range=_saturates(), extra_options=loops
+                file, file, reduce_range=saturates(), extra_options=loops
             )
             return file.read_bytes()
     finally:
@@ -120,7 +120,7 @@ def quantized_onnx(content: bytes) -> bytes:
 
 
 @functools.cache
-def _saturates() -> bool:
+def saturates() -> bool:
     """Whether ONNX Runtime adds pairs of products in 16 bits here, as on x86 without VNNI."""
     from onnx import TensorProto, helper, numpy_helper
 
