@@ -7,11 +7,12 @@ from typing import Any
 
 import compressproj as cp
 
-from . import frames, in_lingvo, masks, projections, sequences, shipped, tflite
+from . import frames, in_lingvo, masks, projections, sequences, shipped, tflite, transformers
 from .contenders import Case, Contender, Process
 from .projections import Chain
 from .sequences import Workload
 from .shipped import Calls
+from .transformers import Transformer
 
 SMALL, MEDIUM, LARGE = Workload(20, 20, 200), Workload(35, 20, 650), Workload(35, 32, 1024)
 STREAM, BATCH = Workload(100, 1, 1024, training=False), Workload(50, 32, 1024, training=False)
@@ -40,7 +41,8 @@ _AVX2 = Process(
 
 
 def all_cases() -> dict[str, Case]:
-    groups = _lstms, _structures, _projections, _family, _exports, _runtime, _conditions, _scaling
+    groups = [_lstms, _structures, _projections, _family, _exports]
+    groups += [_runtime, _transformers, _conditions, _scaling]
     return {case.name: case for group in groups for case in group()}
 
 
@@ -230,6 +232,30 @@ def _in_runtime(
     make = partial(shipped.ours, calls, structure, quantize, trained)
     name = f"{structure}, trained masks" if trained else repr(structure)
     return Contender(name, make, tolerance=0.06 if quantize else 1e-4)
+
+
+def _transformers() -> Iterator[Case]:
+    windowed, rounded = Transformer(), partial(Contender, tolerance=0.06)
+    for name, steps, call in [("frame", 1, "a frame"), ("steps", 128, "128 steps")]:
+        peer = partial(transformers.in_onnx_runtime, windowed, steps)
+        contenders = [rounded("ONNX Runtime, int8", peer, True, "onnxruntime", tolerance=0.2)]
+        for structure in (DENSE, cp.BlockDiagonal(4), BLOCKS):
+            own = partial(transformers.ours, windowed, steps, structure)
+            contenders.append(rounded(repr(structure), own))
+        yield Case(f"transformer-{name}", f"{windowed}, {call} a call", contenders, 0.1)
+    ages = [
+        rounded(name, partial(transformers.frames_after, windowed, earlier), not earlier)
+        for name, earlier in [("from the start", 0), ("after 100,000 steps", 100_000)]
+    ]
+    yield Case("transformer-age", f"{windowed}: 384 calls of a frame each", ages)
+    for name, model in [("window", windowed), ("full", Transformer(window=None))]:
+        lengths = [
+            rounded(
+                f"{n:,} steps", partial(transformers.whole, model, n), n == 1000, process=Process()
+            )
+            for n in (1000, 2000, 4000)
+        ]
+        yield Case(f"transformer-memory-{name}", f"{model}: one whole sequence", lengths)
 
 
 def _conditions() -> Iterator[Case]:

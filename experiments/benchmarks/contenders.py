@@ -55,7 +55,7 @@ class Contender:
     baseline: bool = False  # Ratios are against the fastest baseline.
     needs: str | None = None  # The contender runs only where this package is installed.
     process: Process | None = None
-    tolerance: float = 1e-4  # This bounds `Job.error`, which compares with float64.
+    tolerance: float = 1e-4  # This bounds `Job.error`, which compares with a reference.
 
 
 @dataclasses.dataclass(frozen=True)

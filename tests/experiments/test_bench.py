@@ -8,7 +8,16 @@ import pytest
 
 import compressproj as cp
 from compressproj.reporting import timing
-from experiments.benchmarks import cases, frames, results, sequences, shipped, suite, tflite
+from experiments.benchmarks import (
+    cases,
+    frames,
+    results,
+    sequences,
+    shipped,
+    suite,
+    tflite,
+    transformers,
+)
 from experiments.benchmarks.contenders import Case, Contender, Job
 from experiments.benchmarks.sequences import Workload as Task
 
@@ -47,6 +56,23 @@ def test_one_frame_agrees_with_float64():
 )
 def test_shipped_models_agree_with_float64(make, tolerance, rt):
     assert make().error() < tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(transformers.ours, steps=1, structure=cp.BlockDiagonal(2)),
+        partial(transformers.in_onnx_runtime, steps=1),
+        partial(transformers.in_onnx_runtime, steps=128),
+        partial(transformers.frames_after, earlier=0),
+        partial(transformers.frames_after, earlier=300),
+        partial(transformers.whole, steps=20),
+    ],
+)
+def test_shipped_transformers_agree_with_keras_call_after_call(make, rt):
+    job = make(transformers.Transformer(blocks=1, width=64, heads=2, window=5))
+    assert max(job.error(), job.error()) < 0.05
 
 
 @pytest.mark.slow
