@@ -11,6 +11,7 @@ from compressproj.export.export import export
 from compressproj.export.saving import load, save
 from compressproj.importers.tf_keras.tfmot import from_tfmot
 from compressproj.layers import ProjectionLayer
+from compressproj.layers.positions import Positions, Rotary, Sinusoids
 from compressproj.pruning.regrowth import SET, RigL
 from compressproj.pruning.schedules import OneShot, Polynomial, Schedule, Stepwise, Window
 from compressproj.pruning.scores import (
@@ -67,16 +68,19 @@ __all__ = [
     "NofM",
     "OneShot",
     "Polynomial",
+    "Positions",
     "ProjectionLayer",
     "Pruned",
     "PruningCallback",
     "Random",
     "RigL",
+    "Rotary",
     "SET",
     "Schedule",
     "Score",
     "SecondOrder",
     "Shape",
+    "Sinusoids",
     "Stepwise",
     "Structure",
     "Units",

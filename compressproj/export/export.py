@@ -16,6 +16,7 @@ from compressproj.export.formats import Format
 from compressproj.layers import StructuredLayer
 from compressproj.models import equivalence, signatures, tree
 from compressproj.models.batches import Batches
+from compressproj.program.builder import MOST_WIDTH
 from compressproj.training import shortfalls
 
 # The class of each format, which the first export in that format imports.
@@ -40,6 +41,7 @@ def export(
     *,
     streaming: bool = False,
     steps: int | None = None,
+    max_steps: int | None = None,
     quantize: str | None = None,
     sample: Nest = None,
     tolerance: float | None = None,
@@ -60,6 +62,8 @@ def export(
             refuses a model that cannot stream. The other formats need it for a stateful model.
         steps: A fixed number of steps in each chunk, so that a streaming TFLite file or SavedModel
             needs no loop.
+        max_steps: How many steps a stream may run, if the model has causal attention without a
+            window. A stream of the runtime or of ONNX keeps the keys and values of so many steps.
         quantize: `"int8"` stores and multiplies in 8 bits the matrices for which that is safe, for
             the runtime or TFLite. A `sample` of real inputs shows that for more of them.
         sample: Typical inputs, in any form that `cp.compress` takes. A subclassed model or a single
@@ -101,6 +105,8 @@ def export(
             f"steps={steps} needs streaming=True, and format='tflite' or 'saved_model'. The other "
             "formats are as fast with chunks of any length."
         )
+    if max_steps is not None:
+        _check_max_steps(max_steps, format)
     if not kind.may_replace(Path(path)):
         raise ValueError(
             f"{Path(path)} holds something other than a {format} export; choose another path."
@@ -126,6 +132,7 @@ def export(
         sample=batches,
         streaming=streaming,
         steps=steps,
+        max_steps=max_steps and int(max_steps),
         int8=bool(quantize),
         tolerance=_TOLERANCE if tolerance is None else tolerance,
         rounded=rounded,
@@ -145,6 +152,15 @@ def _chosen(format: str | None, path: Path) -> str:
             stacklevel=3,
         )
     return format
+
+
+def _check_max_steps(max_steps: int, format: str) -> None:
+    if whole_number("max_steps", max_steps) > MOST_WIDTH:
+        raise ValueError(f"max_steps must be at most {MOST_WIDTH:,}, got {max_steps:,}.")
+    if format not in ("runtime", "onnx"):
+        raise ValueError(
+            f"max_steps={max_steps} needs format='runtime' or 'onnx', which can stream attention."
+        )
 
 
 def _check_tolerance(tolerance: float, applies: bool) -> None:

@@ -36,6 +36,7 @@ class Format(abc.ABC):
     sample: Batches | None
     streaming: bool
     steps: int | None
+    max_steps: int | None
     int8: bool
     tolerance: float
     rounded: dict[str, bool]  # For each layer that rounds its weights: are its inputs rounded?

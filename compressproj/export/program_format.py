@@ -122,7 +122,7 @@ class ProgramFormat(Format):
                 yield keras.tree.pack_sequence_as(self.specs, freed)
 
     def _lower(self, specs: Nest) -> None:
-        self.graph, self._builder = self.traced(specs), Builder()
+        self.graph, self._builder = self.traced(specs), Builder(self.max_steps)
         with self.refusing_unsupported():
             self._inputs = [input_tensor(self._builder, s) for s in keras.tree.flatten(specs)]
             self._lowering = Lowering(self.graph, self._inputs)

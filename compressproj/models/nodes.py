@@ -12,6 +12,8 @@ from compressproj.compat import tracking
 from compressproj.core import nests, plugins
 from compressproj.core.nests import Nest
 from compressproj.layers import Convolution, StructuredLayer
+from compressproj.layers.attention import Attend
+from compressproj.layers.positions import Positions, Rotary, Sinusoids
 from compressproj.layers.weight import Weight
 
 
@@ -119,7 +121,9 @@ class FromWeights(keras.Operation):
         return self.function(*(tf.shape(x)[0] for x in batches))
 
 
-_KINDS: dict[type[Layer], type[LayerNode]] = {StructuredLayer: LayerNode}
+_KINDS: dict[type[Layer], type[LayerNode]] = dict.fromkeys(
+    (StructuredLayer, Attend, Positions, Rotary, Sinusoids), LayerNode
+)
 Kind = TypeVar("Kind", bound=type[LayerNode])
 
 

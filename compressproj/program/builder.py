@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from compressproj.program.matrices import Selection
 from compressproj.program.operations import Function, Operation, Value
 
 MOST_WIDTH = 2**24  # The runtime's limit. Up to it, a float holds every whole number.
+
+Made = TypeVar("Made")
 
 
 class Unsupported(Exception):
@@ -28,11 +30,17 @@ class Unsupported(Exception):
 
 
 class Builder:
-    """Collects a program's operations. Each gets the `name` of the layer that is being lowered."""
+    """Collects a program's operations. Each gets the `name` of the layer that is being lowered.
 
-    def __init__(self) -> None:
+    `max_steps` is how far the user wants attention without a window to stream.
+    """
+
+    def __init__(self, max_steps: int | None = None) -> None:
+        self.max_steps = max_steps
         self.operations: list[Operation] = []
         self.name = ""
+        self._clocks: dict[Value, Value] = {}
+        self._made: dict[Hashable, Any] = {}
 
     def add(self, operation: Operation, inputs: Sequence["Tensor"], results: list[Value]) -> None:
         for width in (value.width for value in results):
@@ -41,6 +49,20 @@ class Builder:
         operation.name, operation.results = self.name, results
         operation.inputs = [tensor.value for tensor in inputs]
         self.operations.append(operation)
+        timing = inputs[:1] if isinstance(operation, op.Attention) else inputs
+        clocks = {self.clock(x.value) for x in timing if x.value.sequence}
+        if len(clocks) == 1 and _keeps_length(operation):
+            self._clocks |= dict.fromkeys((y for y in results if y.sequence), clocks.pop())
+
+    def clock(self, sequence: Value) -> Value:
+        """The earliest value that is sure to have as many steps as `sequence`."""
+        return self._clocks.get(sequence, sequence)
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What `make` gave when `key` was first asked for, so that layers can share it."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def constant(self, array: np.ndarray) -> "Tensor":
         """The same array for each example."""
@@ -219,6 +241,13 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
 def zero_beside(x: Tensor) -> Tensor:
     """A single feature of 0 for each row of `x`."""
     return combine("keep", x.gathered(np.zeros(1, int)), 0.0)
+
+
+def _keeps_length(operation: Operation) -> bool:
+    if isinstance(operation, op.Window):
+        padded = operation.same or operation.before + operation.after == operation.reach
+        return padded and operation.stride == 1
+    return not isinstance(operation, op.Slice | op.Join | op.Regroup)
 
 
 def _as_tensor(operand: Operand, beside: Tensor) -> Tensor:

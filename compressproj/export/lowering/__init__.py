@@ -7,8 +7,10 @@ files below hold the rules. Only an export to the runtime or to ONNX imports thi
 from compressproj.export.lowering import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     convolutions,
     layers,
+    positions,
     projections,
     rearranging,
 )

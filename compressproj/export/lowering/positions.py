@@ -1,0 +1,36 @@
+"""The rules for the layers that know the number of each step, and for running sums."""
+
+import keras
+import numpy as np
+
+from compressproj.export.lowering.rules import rule_for
+from compressproj.layers.positions import Positions, Rotary, Sinusoids
+from compressproj.program.builder import Tensor, concatenated
+from compressproj.program.positions import positions
+
+
+@rule_for(Positions)
+def _positions(_: keras.Layer, x: Tensor) -> Tensor:
+    return positions(x)
+
+
+@rule_for(Sinusoids)
+def _sinusoids(layer: Sinusoids, x: Tensor) -> Tensor:
+    angles = positions(x, layer.rates)
+    return concatenated([angles.map("sin"), angles.map("cos")])
+
+
+@rule_for(Rotary)
+def _rotary(layer: Rotary, x: Tensor) -> Tensor:
+    x = x.as_sequence()
+    rate, partner, sign = layer.pairing(x.features[-1])
+
+    def waves() -> tuple[Tensor, Tensor]:
+        rates, places = np.unique(rate, return_inverse=True)
+        angles, for_each_head = positions(x, rates), x.numbered() % len(rate)
+        cos, sin = (angles.map(name).gathered(places) for name in ("cos", "sin"))
+        return cos.gathered(for_each_head), (sin * sign).gathered(for_each_head)
+
+    key = "rotary", x.builder.clock(x.value), x.features, rate.tobytes(), sign.tobytes()
+    cos, sin = x.builder.once(key, waves)
+    return x * cos + x.gathered(x.numbered()[..., partner]) * sin
