@@ -39,7 +39,11 @@ class Use(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Candidate:
-    """A matrix of the program, however many operations share it. A table counts as transposed."""
+    """A matrix of the program, however many products share it, or however many lookups.
+
+    A table counts as transposed. A product that is tied to a table is a candidate of its own, since
+    its weights may be scaled, and the table's may not. Unless they are, the file holds them once.
+    """
 
     in_floats: Multiplication
     in_int8: Multiplication | None  # None if int8 cannot hold the matrix.
@@ -87,19 +91,26 @@ class Candidate:
             self.in_int8 = rounded._replace(before=Affine(-centre, factor), after=after)
 
 
+_Role = tuple[bool, bool]  # whether a matrix is transposed, and whether it is a table
+
+
+def _role(item: Multiplication, use: Use) -> _Role:
+    return item.transposed, isinstance(use.operation, op.Lookup)
+
+
 class Quantizer:
     """Lists the matrices of a program as `candidates`, and rounds any choice of them."""
 
     def __init__(self, program: Program) -> None:
         self._program, known = program, ranges(program)
-        self._candidate_of: dict[tuple[int, bool], Candidate] = {}
-        by_content: dict[tuple[bytes, bool], Candidate] = {}
+        self._candidate_of: dict[tuple[int, _Role], Candidate] = {}
+        by_content: dict[tuple[bytes, _Role], Candidate] = {}
 
         def note(item: Multiplication, use: Use) -> Multiplication:
-            key = hashlib.sha256(file.matrix_bytes(item.matrix)).digest(), item.transposed
+            key = hashlib.sha256(file.matrix_bytes(item.matrix)).digest(), _role(item, use)
             if key not in by_content:
                 by_content[key] = Candidate(item, _in_int8(item))
-            candidate = self._candidate_of[id(item.matrix), item.transposed] = by_content[key]
+            candidate = self._candidate_of[id(item.matrix), _role(item, use)] = by_content[key]
             candidate.uses.append(use)
             candidate.range = max(candidate.range, known[use.source or use.operation.results[0]])
             if isinstance(use.operation, op.Lookup):
@@ -112,8 +123,8 @@ class Quantizer:
     def program(self, chosen: Collection[Candidate]) -> Program:
         """The program with those matrices in int8."""
 
-        def change(item: Multiplication, _: Use) -> Multiplication:
-            candidate = self._candidate_of[id(item.matrix), item.transposed]
+        def change(item: Multiplication, use: Use) -> Multiplication:
+            candidate = self._candidate_of[id(item.matrix), _role(item, use)]
             return (candidate.in_int8 if candidate in chosen else None) or candidate.in_floats
 
         return _with_matrices(self._program, change)
