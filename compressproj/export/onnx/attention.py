@@ -13,6 +13,7 @@ from onnx import helper
 
 from compressproj.export.onnx import GUARDED
 from compressproj.export.onnx.nodes import FAR, Name, Nodes, State, described
+from compressproj.program.builder import MOST_WIDTH
 from compressproj.program.operations import Attention, Positions
 
 GROWING = "cached_steps"  # The name of an axis that starts empty.
@@ -27,7 +28,10 @@ def positions(
 ) -> tuple[list[Name], State]:
     (x,) = inputs
     if state:
-        numbers = n.doubles(state["position"])
+        position = state["position"]
+        if not operation.rates.size:  # Float32 would round a larger one.
+            position = _below(n, position, MOST_WIDTH + 1, f"{operation.name} counts to 2^24")
+        numbers = n.doubles(position)
     else:
         numbers = n("Add", n.doubles(n.zeros(x, 1)), n.doubles(n.column(n.size(x, 1))))
     if operation.rates.size:
@@ -35,6 +39,11 @@ def positions(
         turn = n("Mul", n("Add", *map(n.doubles, _halves(math.pi))), n.doubles(2.0))
         numbers = n("Mod", angles, turn, fmod=1)
     return [n.floats(numbers)], {}
+
+
+def _below(n: Nodes, position: Name, limit: int, fault: str) -> Name:
+    """The same `position`, but a run in which it reaches the `limit` fails."""
+    return n("Add", position, n.zeros_unless(n("GreaterOrEqual", position, limit), fault))
 
 
 def _halves(number: float) -> tuple[float, float]:
@@ -92,7 +101,7 @@ def _streamed(
     steps = n.size(position, 1)
     if attention.before < 0:
         fault = f"{attention.name} streams for max_steps={limit} steps at most"
-        position = n("Add", position, n.zeros_unless(n("GreaterOrEqual", position, limit), fault))
+        position = _below(n, position, limit, fault)
     cached: Name | list[int] = [_cached_steps(attention)]
     if _grows(attention):
         cached = n("Reshape", n("ReduceMin", position), [1])

@@ -174,6 +174,15 @@ def test_positions_count_the_steps(streaming):
     np.testing.assert_array_equal(found, [np.arange(7)[:, None]] * 2)
 
 
+def test_a_position_that_float32_would_round_fails():
+    file = File(program_of(op.Positions(op.NO_FLOATS, name="clock"), [1], 1), True)
+    x = np.zeros((1, 2, 1), np.float32)
+    found, state = file(x, np.float32([[2**24 - 1, 0]]))
+    assert found.ravel().tolist() == [2**24 - 1, 2**24]
+    with pytest.raises(Exception, match="clock counts to"):
+        file(x[:, :1], state)
+
+
 def test_angles_stay_exact_in_a_long_stream():
     rates = np.float32([1, 0.37, -1e-4])
     file = File(program_of(op.Positions(rates), [1], 3), True)
