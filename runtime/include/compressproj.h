@@ -93,7 +93,7 @@ typedef struct cprt_sizes {
 } cprt_sizes;
 
 /* Gives the steps of each output (1 if it is no sequence), and the scratch that cprt_run needs.
- * If the model can stream, a long sequence needs no more scratch than a short one. */
+ * If the model streams for ever, the scratch does not grow beyond that of a stream. */
 CPRT_API cprt_result cprt_measure(const cprt_model* model, const cprt_sizes* sizes,
                                   size_t* output_steps, size_t* scratch_bytes);
 
@@ -114,7 +114,7 @@ CPRT_API void cprt_stream_free(cprt_stream* stream);
 
 /* Runs the next `steps` steps of every sequence. An output that is no sequence is as of the last
  * of them. On one thread, a call that succeeds allocates nothing, takes no lock and makes no system
- * call. A call that fails leaves the state as it was. */
+ * call. A call that fails, as one past the model's max_steps does, leaves the state as it was. */
 CPRT_API cprt_result cprt_stream_run(cprt_stream* stream, size_t steps, const void* const* inputs,
                                      void* const* outputs);
 

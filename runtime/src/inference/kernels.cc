@@ -2,6 +2,7 @@
 // that would run on every processor.
 #include "inference/kernels.h"
 
+#include "inference/attention.h"
 #include "inference/cells.h"
 #include "inference/fourier.h"
 #include "inference/functions.h"
@@ -11,10 +12,10 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 
 extern constexpr Kernels kKernels = {
-    PrepareForInference, MapUnary,        MapBinary, Reduce,
-    Accumulate,          Normalize,       Softmax,   InferElman,
-    InferLstm<false>,    InferLstm<true>, InferGru,  InferGruReset,
-    InferGruAfterReset,  MultiplySmall,   Rotate,
+    PrepareForInference, MapUnary,           MapBinary,       Reduce,
+    Accumulate,          Normalize,          Softmax,         Attend,
+    InferElman,          InferLstm<false>,   InferLstm<true>, InferGru,
+    InferGruReset,       InferGruAfterReset, MultiplySmall,   Rotate,
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

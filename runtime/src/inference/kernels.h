@@ -75,6 +75,42 @@ struct SmallProduct {
   Size row_stride, depth_stride;
 };
 
+constexpr Size kMostQueries = 6;  // So many queries go through the keys and the values together.
+
+// One head of attention. docs/model-file.md has the equation.
+struct Head {
+  Size key_size, value_size;
+  float scale, cap;
+  Size before, after;  // The query at step i sees the keys from i - before to i + after.
+
+  // The tables have an entry for each of `distances`, from the last one down, and then zeros up to
+  // a multiple of kLine. `relative_keys` may be null, and is laid out as the keys of a Cache.
+  Size distances, last_distance;
+  const float *relative_keys, *relative_bias;
+
+  // For a cache of that many slots: each query, its mean, its terms and its scores, and a mask.
+  Size ScratchFloats(Size slots) const {
+    const Size row = RoundUp(key_size, kLine) + RoundUp(value_size, kLine) +
+                     RoundUp(distances, kLine) + slots + kLine;
+    return (kMostQueries + 1) * row;
+  }
+};
+
+// A *cache* holds the keys and the values of one head, with step i in the slot i % slots. The keys
+// of kLine steps lie side by side, so that a vector holds the scores of several steps.
+struct Cache {
+  Size slots, value_stride;  // Both are multiples of kLine.
+  float* keys;               // [slots / kLine][key_size][kLine]
+  float* values;             // [slots][value_stride]
+  float* padded;             // [slots], which is 0 for a real step. It may be null.
+};
+
+// Up to kMostQueries steps, from `position` on, of a sequence that has so many `keys`.
+struct Queries {
+  In rows;
+  Size count, position, keys;
+};
+
 // One float adds up this many terms within about a millionth. With more, its roundings pile up.
 constexpr Size kMostPlainTerms = 128;
 
@@ -92,6 +128,8 @@ struct Kernels {
   void (*normalize)(const Normalization&, const float* x, const float* gain, const float* bias,
                     float* y);
   void (*softmax)(const float* x, float* y, Size count, bool logarithm);
+
+  void (*attend)(const Head&, const Cache&, const Queries&, Out y, float* scratch);
 
   CellStep elman, lstm, coupled_lstm, gru, gru_reset, gru_after_reset;
 

@@ -5,19 +5,35 @@
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
+// Combines the lanes, in halves.
+template <int D = kLanes / 2, typename Combine>
+inline float FoldLanes(Vec v, const Combine& combine) {
+  if constexpr (D == 0) {
+    return v[0];
+  } else {
+    return FoldLanes<D / 2>(combine(Interleave<D, false>(v, v), Interleave<D, true>(v, v)),
+                            combine);
+  }
+}
+
 // Combines term(x) over an array. `neutral` stands in for the terms past its end.
 template <typename Combine, typename Term>
 inline float Fold(const float* x, Size count, float neutral, const Combine& combine,
                   const Term& term) {
-  Vec total = Splat(neutral);
-  ForVectors(0, count, [&](Size i, auto n) {
+  constexpr int kTurns = 4;  // With a single total, each vector would wait for the one before it.
+  const Size most = count / (kTurns * kLanes) * (kTurns * kLanes);
+  Vec totals[kTurns];
+  std::fill_n(totals, kTurns, Splat(neutral));
+  for (Size i = 0; i < most; i += kTurns * kLanes) {
+    Unroll<kTurns>([&](auto t) { totals[t] = combine(totals[t], term(Load(x + i + t * kLanes))); });
+  }
+  Vec total = combine(combine(totals[0], totals[1]), combine(totals[2], totals[3]));
+  ForVectors(most, count, [&](Size i, auto n) {
     Vec terms = term(Load(x + i, n));
     for (Size lane = n; lane < kLanes; ++lane) terms[lane] = neutral;
     total = combine(total, terms);
   });
-  Vec all = total;
-  for (int lane = 1; lane < kLanes; ++lane) all = combine(all, Splat(total[lane]));
-  return all[0];
+  return FoldLanes(total, combine);
 }
 
 // A long array is added up in halves, so the error grows only with the logarithm of its length.

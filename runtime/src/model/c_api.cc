@@ -146,8 +146,9 @@ class WholeCall {
       steps_ = whole.value(port).steps;
     }
     const bool streams = one_length && whole.model.obstacle.empty() && whole.batch > 0;
-    if (streams && steps_ > 2 * Plan::StepsInPart(whole.batch)) {
+    if (streams && !whole.model.bounded && steps_ > 2 * Plan::StepsInPart(whole.batch)) {
       parts_.emplace(Plan::OfParts(whole.model, whole.batch, sizes->threads));
+      if (whole.model.cache_size && parts_->Bytes() > whole.Bytes()) parts_.reset();
     }
   }
 

@@ -63,6 +63,8 @@ Load LoadProduct, LoadLookup;
 Load LoadRfft, LoadIrfft;
 Load LoadRecurrent;
 Load LoadWindow, LoadPool;
+Load LoadPositions, LoadCumsum;
+Load LoadAttention;
 Load LoadPick, LoadSlice, LoadJoin, LoadFlatten, LoadUnflatten;
 
 }  // namespace compressproj

@@ -29,6 +29,9 @@ constexpr OperationKind kKinds[] = {
     {"recurrent", LoadRecurrent},
     {"window", LoadWindow},
     {"pool", LoadPool},
+    {"positions", LoadPositions},
+    {"cumsum", LoadCumsum},
+    {"attention", LoadAttention},
     {"pick", LoadPick},
     {"slice", LoadSlice},
     {"join", LoadJoin},
@@ -72,6 +75,8 @@ Model::Model(std::string_view file, InstructionSet instruction_set, const Int8Ke
   CheckFile(reader.remaining() == 0, "bytes follow its last output");
   AssignSlots();
   FindObstacle();
+  caches_start = cache_size ? RoundUp(state_size, kLine) : state_size;
+  state_size = caches_start + cache_size;
 }
 
 Size Model::ReadValueNumber(Reader& reader) const {
@@ -98,8 +103,12 @@ void Model::ReadOperation(Reader& reader) {
     CheckFile(result.width >= 1 && result.width <= kMostWidth, "a value is empty or too wide");
     values.push_back(result);
   }
+  if (operation->max_steps && (!bounded || operation->max_steps < bounded->max_steps)) {
+    bounded = operation.get(), bounded_state = state_size;
+  }
   state_size += operation->state_size;
-  CheckFile(state_size <= kMostState, "its state is too large");
+  cache_size += operation->cache_size;
+  CheckFile(state_size + cache_size <= kMostState - kLine, "its state is too large");
   infos.push_back({operation->name.c_str(), kind.name, std::size_t(bytes_so_far() - bytes_before)});
   operations.push_back(std::move(operation));
 }

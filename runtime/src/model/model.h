@@ -36,7 +36,10 @@ class Model {
   std::vector<Size> slots;
   Size slot_count = 0;
 
-  Size state_size = 0;
+  // An example's state has the part of each operation, and then, on a cache line, the caches.
+  Size state_size = 0, caches_start = 0, cache_size = 0;
+  const Operation* bounded = nullptr;  // The one with the lowest max_steps, if any has a limit.
+  Size bounded_state = 0;              // Where its part of the state starts.
   std::string obstacle;  // Why the model cannot run in a stream. It is empty if the model can.
 
   mutable Pool threads;  // Those of its calls and its streams. They end with the model.

@@ -33,6 +33,7 @@ struct Call {
   const Value* values;  // All of the model's.
   float* scratch;
   Out state;       // The operation's own part of each example's state. Zeros begin a sequence.
+  Out caches;      // Likewise its caches. `data` is null on whole sequences, which need none.
   bool backwards;  // The direction of the first pass over the weights. See Scratch.
 };
 
@@ -55,6 +56,8 @@ class Operation {
   Size first_result = 0;
 
   Size state_size = 0;             // The floats that it carries over time, for one example.
+  Size cache_size = 0;             // More such floats, of which a step changes only a few.
+  Size max_steps = 0;              // How far it streams, or 0. Its state begins with its position.
   const char* obstacle = nullptr;  // What keeps it from running in a stream, if anything does.
   bool may_fail = false;           // Whether Run can throw.
   bool step_by_step = false;       // Whether its products take one step at a time.

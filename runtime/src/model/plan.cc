@@ -23,8 +23,13 @@ void CheckFloats(Size floats) {
 
 }  // namespace
 
-Plan::Plan(const Model& model, Size batch, const std::vector<Size>& steps, Size threads)
-    : model(model), batch(batch), threads_(threads), slot_starts_(model.slot_count) {
+Plan::Plan(const Model& model, Size batch, const std::vector<Size>& steps, Size threads,
+           bool of_parts)
+    : model(model),
+      batch(batch),
+      threads_(threads),
+      state_size_(of_parts ? model.state_size : model.caches_start),
+      slot_starts_(model.slot_count) {
   std::vector<Size> slot_floats(model.slot_count);
   values_.reserve(model.values.size());
   const auto add_value = [&](Size sequence_steps) {
@@ -53,7 +58,7 @@ Size Plan::StepsInPart(Size batch) { return CeilDiv(kRowsInPart, batch); }
 
 Plan Plan::OfParts(const Model& model, Size batch, Size threads) {
   const Size longest = StepsInPart(batch);
-  Plan plan(model, batch, std::vector<Size>(model.inputs.size(), longest), threads);
+  Plan plan(model, batch, std::vector<Size>(model.inputs.size(), longest), threads, true);
   plan.part_steps_ = longest;
   for (Size steps = 1; steps <= longest; ++steps) {  // Fewer rows may need more scratch.
     plan.Shorten(steps);
@@ -91,24 +96,35 @@ void Plan::RunWhole(const void* const* inputs, void* const* outputs, double* sec
     return StepRange{0, value(port).steps, value(port).steps};
   };
   for (const Port& port : model.inputs) port.Read(*inputs++, batch, whole(port), value(port));
-  RunOperations(seconds);
+  RunOperations(model.operations.size(), seconds);
   for (const Port& port : model.outputs) port.Write(value(port), batch, whole(port), *outputs++);
 }
 
 void Plan::RunParts(Size steps, const void* const* inputs, void* const* outputs, double* seconds) {
   for (Size first = 0; first < steps; first += part_steps_) {
-    const StepRange range{first, std::min(part_steps_, steps - first), steps};
-    if (range.count != planned_steps_) Shorten(range.count);
-    const void* const* input = inputs;
-    for (const Port& port : model.inputs) port.Read(*input++, batch, range, value(port));
-    RunOperations(seconds);
+    const StepRange range = ReadPart(first, steps, inputs);
+    RunOperations(model.operations.size(), seconds);
     backwards_ ^= range.count % 2;
     void* const* output = outputs;
     for (const Port& port : model.outputs) port.Write(value(port), batch, range, *output++);
   }
 }
 
-void Plan::RunOperations(double* seconds) const {
+void Plan::Rehearse(Size steps, const void* const* inputs, Size operations) {
+  for (Size first = 0; first < steps; first += part_steps_) {
+    ReadPart(first, steps, inputs);
+    RunOperations(operations, nullptr);
+  }
+}
+
+StepRange Plan::ReadPart(Size first, Size steps, const void* const* inputs) {
+  const StepRange range{first, std::min(part_steps_, steps - first), steps};
+  if (range.count != planned_steps_) Shorten(range.count);
+  for (const Port& port : model.inputs) port.Read(*inputs++, batch, range, value(port));
+  return range;
+}
+
+void Plan::RunOperations(Size count, double* seconds) const {
   using Clock = std::chrono::steady_clock;
   if (batch == 0) return;
   Team team(threads_, work_, &model.threads);
@@ -117,13 +133,16 @@ void Plan::RunOperations(double* seconds) const {
             batch,
             values_.data(),
             memory_ + scratch_start_,
-            {state(), model.state_size},
+            {state(), state_size_},
+            {part_steps_ ? state() + model.caches_start : nullptr, state_size_},
             backwards_};
-  for (const auto& operation : model.operations) {
+  for (Size i = 0; i < count; ++i) {
+    const Operation& operation = *model.operations[i];
     const auto start = seconds ? Clock::now() : Clock::time_point();
-    operation->Run(call);
+    operation.Run(call);
     if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
-    call.state.data += operation->state_size;
+    call.state.data += operation.state_size;
+    if (call.caches.data) call.caches.data += operation.cache_size;
   }
 }
 

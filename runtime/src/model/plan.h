@@ -17,7 +17,9 @@ class Plan {
   static Size StepsInPart(Size batch);
 
   // `steps` has one entry for each input. Throws a Fault if the model cannot take these sizes.
-  Plan(const Model& model, Size batch, const std::vector<Size>& steps, Size threads);
+  // A plan of whole sequences has no caches in its state.
+  Plan(const Model& model, Size batch, const std::vector<Size>& steps, Size threads,
+       bool of_parts = false);
 
   Size Bytes() const { return (scratch_start_ + scratch_floats_) * sizeof(float); }
   // The memory must begin on a cache line. This sets the state to zeros.
@@ -26,13 +28,15 @@ class Plan {
   void StartThreads() const { Team(threads_, work_, &model.threads); }
 
   float* state() const { return memory_; }
-  Size state_floats() const { return batch * model.state_size; }
+  Size state_floats() const { return batch * state_size_; }
   const Value& value(const Port& port) const { return values_[port.value]; }
 
   // Runs sequences of the lengths planned. Unless `seconds` is null, each operation adds its time.
   void RunWhole(const void* const* inputs, void* const* outputs, double* seconds);
   // Runs the next `steps` of all sequences, in a plan of parts.
   void RunParts(Size steps, const void* const* inputs, void* const* outputs, double* seconds);
+  // Reads those steps and runs only the first `operations` on them, to see whether any throws.
+  void Rehearse(Size steps, const void* const* inputs, Size operations);
 
   const Model& model;
   const Size batch;
@@ -41,9 +45,10 @@ class Plan {
   // Gives all sequences that length. The memory stays where it is.
   void Shorten(Size steps);
   void FitScratch();
-  void RunOperations(double* seconds) const;
+  StepRange ReadPart(Size first, Size steps, const void* const* inputs);
+  void RunOperations(Size count, double* seconds) const;
 
-  const Size threads_;
+  const Size threads_, state_size_;
   double work_ = 0;  // For the Team.
   std::vector<Value> values_;
   std::vector<Size> slot_starts_;

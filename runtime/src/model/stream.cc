@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "model/position.h"
+
 namespace compressproj {
 namespace {
 
@@ -18,20 +20,23 @@ Plan PlanOfParts(const Model& model, Size batch, Size threads) {
   return Plan::OfParts(model, batch, threads);
 }
 
-bool MayFail(const Model& model) {
-  bool found = false;
-  for (const Port& port : model.inputs) found = found || port.info.type == CPRT_INT32;
-  for (const auto& operation : model.operations) found = found || operation->may_fail;
-  return found;
-}
-
 }  // namespace
 
 Stream::Stream(std::shared_ptr<const Model> model, Size batch, Size threads)
     : model_(std::move(model)),
       plan_(PlanOfParts(*model_, batch, threads)),
-      memory_(AllocateAligned(plan_.Bytes())),
-      saved_state_(MayFail(*model_) ? plan_.state_floats() : 0) {
+      memory_(AllocateAligned(plan_.Bytes())) {
+  for (const Port& port : model_->inputs) {
+    if (port.info.type == CPRT_INT32) saved_size_ = model_->caches_start;
+  }
+  bool after_cache = false;
+  for (std::size_t i = 0; i < model_->operations.size(); ++i) {
+    after_cache = after_cache || model_->operations[i]->cache_size;
+    if (!model_->operations[i]->may_fail) continue;
+    risky_operations_ = i + 1;
+    saved_size_ = after_cache ? model_->state_size : model_->caches_start;
+  }
+  saved_state_.resize(batch * saved_size_);
   std::memset(memory_.get(), 0, plan_.Bytes());  // The first run then meets no page fault.
   plan_.Place(memory_.get());
   plan_.StartThreads();
@@ -43,12 +48,38 @@ void Stream::Run(Size steps, const void* const* inputs, void* const* outputs) {
     if (steps > 0 || port.info.is_sequence) continue;
     Fail(CPRT_BAD_ARGUMENT, "The output '", port.info.name, "' needs at least one step, got 0.");
   }
-  std::copy_n(plan_.state(), saved_state_.size(), saved_state_.begin());
+  CheckRoom(steps);
+  CopySaved(false);
   try {
+    // A later part must not fail once an earlier one has changed a cache that is not saved.
+    const bool at_risk = saved_size_ > 0 && saved_size_ < model_->state_size;
+    if (at_risk && steps > Plan::StepsInPart(plan_.batch)) {
+      plan_.Rehearse(steps, inputs, risky_operations_);
+      CopySaved(true);
+    }
     plan_.RunParts(steps, inputs, outputs, nullptr);
   } catch (...) {
-    std::copy(saved_state_.begin(), saved_state_.end(), plan_.state());
+    CopySaved(true);
     throw;
+  }
+}
+
+void Stream::CheckRoom(Size steps) const {
+  const Operation* const bounded = model_->bounded;
+  for (Size b = 0; bounded && b < plan_.batch; ++b) {
+    const Size done = ReadPosition(plan_.state() + b * model_->state_size + model_->bounded_state);
+    if (done + steps <= bounded->max_steps) continue;
+    Fail(CPRT_BAD_ARGUMENT, "'", bounded->name, "' streams up to max_steps=", bounded->max_steps,
+         ", got ", steps, " more after ", done,
+         ". Reset the stream, or export with a higher max_steps.");
+  }
+}
+
+void Stream::CopySaved(bool back) {
+  for (Size b = 0; saved_size_ && b < plan_.batch; ++b) {
+    float *const own = plan_.state() + b * model_->state_size, *const saved =
+                                                                   &saved_state_[b * saved_size_];
+    std::copy_n(back ? saved : own, saved_size_, back ? own : saved);
   }
 }
 

@@ -18,10 +18,17 @@ class Stream {
   void Run(Size steps, const void* const* inputs, void* const* outputs);
 
  private:
+  void CheckRoom(Size steps) const;
+  void CopySaved(bool back);
+
   const std::shared_ptr<const Model> model_;
   Plan plan_;
   const AlignedMemory memory_;
-  std::vector<float> saved_state_;  // It is empty if no run can fail half way.
+
+  // A run that fails half way puts back the first `saved_size_` floats of each example's state.
+  // Those leave out the caches, unless one changes before the last operation that may fail.
+  Size risky_operations_ = 0, saved_size_ = 0;
+  std::vector<float> saved_state_;
 };
 
 }  // namespace compressproj
