@@ -93,7 +93,7 @@ def written(
 def _streamed(
     attention: Attention, n: Nodes, state: State, q: Name, *new: Name
 ) -> tuple[Name, State]:
-    """The keys are those of the cache, and then the chunk's.
+    """The keys, the values and any mask are those of the cache, and then the `new` ones.
 
     What is computed from the positions alone is the same in all layers, and is computed once.
     """
@@ -115,10 +115,11 @@ def _streamed(
     return _attended(attention, n, behind, is_filled, q, *parts), next_state
 
 
-def _whole(attention: Attention, n: Nodes, q: Name, k: Name, v: Name, *mask: Name) -> Name:
+def _whole(attention: Attention, n: Nodes, q: Name, *of_keys: Name) -> Name:
     """A loop over equal blocks of queries, each with the keys that its windows reach.
 
-    Memory is thus linear in the steps, and so is time if the windows are limited.
+    `of_keys` are the keys, the values and any mask. Memory is linear in the steps, and so is time
+    if the windows are limited.
     """
     steps = n.size(q, 3)
     count = n("Max", n("Div", n("Add", steps, _QUERIES - 1), _QUERIES), 1)
@@ -131,12 +132,10 @@ def _whole(attention: Attention, n: Nodes, q: Name, k: Name, v: Name, *mask: Nam
     last = body("Add", first, length)
     begin = [0] if attention.before < 0 else body("Max", body("Sub", first, attention.before), 0)
     end = [FAR] if attention.after < 0 else body("Add", last, attention.after)
-    k, v, *mask = (
-        body("Slice", x, begin, end, [axis])
-        for x, axis in zip((k, v, *mask), _STEPS_AXES.values(), strict=False)
-    )
-    behind = _distances(body, body("Sub", first, begin), length, body.size(k, 3))
-    y = _attended(attention, body, behind, None, body("Slice", q, first, last, [3]), k, v, *mask)
+    axes = zip(of_keys, _STEPS_AXES.values(), strict=False)
+    reached = [body("Slice", x, begin, end, [axis]) for x, axis in axes]
+    behind = _distances(body, body("Sub", first, begin), length, body.size(reached[0], 3))
+    y = _attended(attention, body, behind, None, body("Slice", q, first, last, [3]), *reached)
     counters = [
         helper.make_tensor_value_info(name, kind, [])
         for name, kind in [

@@ -1,5 +1,7 @@
 """The export to ONNX. The file is run in ONNX Runtime, if that is installed."""
 
+import dataclasses
+import functools
 import importlib.util
 from collections.abc import Sequence
 from typing import Any
@@ -44,19 +46,28 @@ class Onnx(ProgramFormat):
             return None
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # It would also print each error that it raises.
+        opened = functools.partial(
+            onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"]
+        )
         try:
-            session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            session = opened(content)
+            if _state(session) and self.max_steps and self._length(inputs) > self.max_steps:
+                # The stream may rightly refuse these. A copy of the program is written without one.
+                session = opened(self.content(dataclasses.replace(self.program)))
             return self._run(session, inputs)
         except Exception as error:  # Its errors share no other base.
             raise ValueError(recording.one_line(error)) from None
 
+    def _length(self, inputs: Sequence[np.ndarray]) -> int:
+        pairs = zip(inputs, self.program.inputs, strict=True)
+        return max((x.shape[1] for x, port in pairs if port.value.sequence), default=1)
+
     def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The outputs on whole sequences. A file that streams gets those in two chunks."""
-        state = {given.name: given for given in session.get_inputs()}.get("state")
-        if state is None:
+        if (state := _state(session)) is None:
             return session.run(None, dict(zip(self.input_names(), inputs, strict=True)))
         pairs = list(zip(inputs, (p.value.sequence for p in self.program.inputs), strict=True))
-        length = max((x.shape[1] for x, is_sequence in pairs if is_sequence), default=1)
+        length = self._length(inputs)
         carried = np.zeros((len(inputs[0]), state.shape[1]), np.float32)
         size, pieces = -(-length // 2), []
         for first in range(0, length, size):
@@ -68,3 +79,8 @@ class Onnx(ProgramFormat):
             np.concatenate(parts, 1) if port.value.sequence else parts[-1]
             for port, parts in zip(self.program.outputs, zip(*pieces, strict=True), strict=True)
         ]
+
+
+def _state(session: Any) -> Any:
+    """The input `state`, or None if the file does not stream."""
+    return next((given for given in session.get_inputs() if given.name == "state"), None)

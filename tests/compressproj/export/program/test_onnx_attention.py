@@ -1,12 +1,15 @@
-"""Attention, positions and running sums in ONNX, from programs built by hand, against NumPy."""
+"""Attention, positions and running sums in ONNX. Most programs here are built by hand."""
 
 import contextlib
 import itertools
 
+import keras
 import numpy as np
 import onnx
 import pytest
+from keras import layers
 
+import compressproj as cp
 from compressproj.export import stored_matrices
 from compressproj.export.onnx import unguarded, writer
 from compressproj.program import operations as op
@@ -80,8 +83,8 @@ def attended(a, q, k, v, mask=None):
 
 
 class File:
-    def __init__(self, program, streaming):
-        self.content = writer.content(program, streaming)
+    def __init__(self, content):
+        self.content = content
         self.session = interpreters.onnx_session(self.content)
         self.names = [port.name for port in self.session.get_inputs()]
 
@@ -96,13 +99,17 @@ class File:
         return np.concatenate(outputs, 1), state
 
 
+def written(program, streaming):
+    return File(writer.content(program, streaming))
+
+
 @variants
 @masks
 @pytest.mark.parametrize("before, after", [(-1, -1), (-1, 0), (3, 0), (2, 5), (0, -1)])
 def test_whole_sequences_of_any_lengths(variant, masked, before, after, rng):
     attention, program = attention_of(variant, masked, before=before, after=after)
-    file = File(program, False)
-    onnx.checker.check_model(file.content)
+    file = written(program, False)
+    onnx.checker.check_model(file.content, full_check=True)
     for sizes in [
         (2, 131, 131),
         (2, 131, 4),
@@ -123,7 +130,7 @@ def test_whole_sequences_of_any_lengths(variant, masked, before, after, rng):
 def test_any_chunks_give_the_whole_sequence(variant, masked, before, as_peer, rng):
     attention, program = attention_of(variant, masked, before=before, after=0, max_steps=14)
     with unguarded() if as_peer else contextlib.nullcontext():
-        file = File(program, True)
+        file = written(program, True)
     inputs = inputs_of(rng, masked, 3, 14, 14)
     cuts = [0, 0, 1, 3, 3, 4, 12, 13, 14, 14]
     found, state = file.in_chunks(inputs, sorted({*cuts}) if as_peer else cuts)
@@ -139,7 +146,7 @@ def test_a_row_of_zeros_starts_anew_while_the_others_go_on(before, rng):
     attention, program = attention_of(
         "relative and capped", False, before=before, after=0, max_steps=9
     )
-    file, inputs = File(program, True), inputs_of(rng, False, 2, 9, 9)
+    file, inputs = written(program, True), inputs_of(rng, False, 2, 9, 9)
     _, (state,) = file.in_chunks(inputs, [0, 5])
     state[0] = 0
     rest = [x[:, 5:] for x in inputs]
@@ -149,7 +156,7 @@ def test_a_row_of_zeros_starts_anew_while_the_others_go_on(before, rng):
 
 @pytest.mark.parametrize("limit, cuts", [(5, [0, 6]), (5, [0, 5, 6]), (1, [0, 1, 2])])
 def test_a_stream_without_a_window_fails_past_max_steps(limit, cuts, rng):
-    file = File(attention_of("plain", False, after=0, max_steps=limit)[1], True)
+    file = written(attention_of("plain", False, after=0, max_steps=limit)[1], True)
     with pytest.raises(Exception, match=f"block streams for max_steps={limit} steps at most"):
         file.in_chunks(inputs_of(rng, False, 2, 6, 6), cuts)
 
@@ -158,7 +165,7 @@ def test_huge_values_in_the_padding_have_no_weight(rng):
     attention, program = attention_of("plain", True)
     q, k, v, mask = inputs_of(rng, True, 3, 5, 5)
     k, v = (np.where(mask, x, np.float32(1e30)) for x in (k, v))
-    assert_close(File(program, False)(q, k, v, mask), [attended(attention, q, k, v, mask)])
+    assert_close(written(program, False)(q, k, v, mask), [attended(attention, q, k, v, mask)])
 
 
 def test_a_quantizer_finds_no_matrix_in_attention():
@@ -168,14 +175,14 @@ def test_a_quantizer_finds_no_matrix_in_attention():
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_positions_count_the_steps(streaming):
-    file = File(program_of(op.Positions(op.NO_FLOATS), [2], 1), streaming)
+    file = written(program_of(op.Positions(op.NO_FLOATS), [2], 1), streaming)
     x = np.full((2, 7, 2), np.nan, np.float32)
     found = file.in_chunks([x], [0, 1, 1, 4, 7])[0] if streaming else file(x)[0]
     np.testing.assert_array_equal(found, [np.arange(7)[:, None]] * 2)
 
 
 def test_a_position_that_float32_would_round_fails():
-    file = File(program_of(op.Positions(op.NO_FLOATS, name="clock"), [1], 1), True)
+    file = written(program_of(op.Positions(op.NO_FLOATS, name="clock"), [1], 1), True)
     x = np.zeros((1, 2, 1), np.float32)
     found, state = file(x, np.float32([[2**24 - 1, 0]]))
     assert found.ravel().tolist() == [2**24 - 1, 2**24]
@@ -185,7 +192,7 @@ def test_a_position_that_float32_would_round_fails():
 
 def test_angles_stay_exact_in_a_long_stream():
     rates = np.float32([1, 0.37, -1e-4])
-    file = File(program_of(op.Positions(rates), [1], 3), True)
+    file = written(program_of(op.Positions(rates), [1], 3), True)
     x, state = np.zeros((1, 2, 1), np.float32), np.float32([[2**24 - 1, 40]])
     first, state = file(x, state)
     angles = np.hstack([first, file(x, state)[0]])[0]
@@ -195,7 +202,7 @@ def test_angles_stay_exact_in_a_long_stream():
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_running_sums_do_not_drift(streaming, rng):
-    file = File(program_of(op.Cumsum(), [2], 2), streaming)
+    file = written(program_of(op.Cumsum(), [2], 2), streaming)
     x = 20 + normal(rng, 2, 100_000, 2) / 20
     cuts = [0, 0, *range(99_000, 100_001)]
     found = file.in_chunks([x], cuts)[0] if streaming else file(x)[0]
@@ -204,3 +211,17 @@ def test_running_sums_do_not_drift(streaming, rng):
         assert (
             file(empty, *interpreters.onnx_state(file.session, len(empty)))[0].shape == empty.shape
         )
+
+
+@pytest.mark.slow
+def test_layers_share_a_state_that_may_end_before_the_declared_length(rng, tmp_path):
+    ids = keras.Input((12,), dtype="int32")
+    x = layers.Embedding(20, 8)(ids) + layers.Embedding(12, 8)(cp.Positions()(ids))
+    x = x + layers.GroupQueryAttention(4, 4, 2)(x, x, use_causal_mask=True)
+    x = layers.GRU(8, return_sequences=True)(10 * x)
+    x = x + layers.MultiHeadAttention(2, 4, sliding_window=3)(x, x, use_causal_mask=True)
+    model, given = keras.Model(ids, x), rng.integers(20, size=(2, 12), dtype="int32")
+    cp.export(model, tmp_path / "m.onnx", streaming=True, max_steps=8)
+    found, (state,) = File((tmp_path / "m.onnx").read_bytes()).in_chunks([given], [0, 1, 5, 8])
+    assert_close(found, model(given)[:, :8], 1e-4)
+    assert state.shape == (2, 2 + 2 * 7 * 8 + 8 + 2 * 2 * 8)  # One position, two caches, a GRU.
