@@ -5,11 +5,12 @@ import contextvars
 from collections.abc import Collection, Iterator
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-# For the `id` of a layer and the name of its matrix, the `[rows, inputs]` of each product. An
+# For the `id` of a layer and the name of its matrix, the input of each product and its mask. An
 # embedding has the ids that it looks up instead.
-Seen = dict[tuple[int, str], list[tf.Tensor]]
+Seen = dict[tuple[int, str], list[tuple[tf.Tensor, tf.Tensor | None]]]
 
 _watch = contextvars.ContextVar[tuple[Collection[int], Seen] | None]("watch", default=None)
 
@@ -31,9 +32,14 @@ def is_watched(layer: keras.layers.Layer) -> bool:
 
 
 def show(layer: keras.layers.Layer, name: str, x: tf.Tensor, mask: tf.Tensor | None) -> None:
-    """Notes the rows of `x` that are no padding. A mask of other sizes says nothing about them."""
+    """Notes the `[..., inputs]` of one product, and the mask of its rows."""
     watch = _watch.get()
     assert watch is not None
-    if mask is not None and mask.shape == x.shape[: min(mask.shape.rank, x.shape.rank - 1)]:
+    watch[1].setdefault((id(layer), name), []).append((x, mask))
+
+
+def real_rows(x: tf.Tensor, mask: tf.Tensor | np.ndarray | None) -> tf.Tensor:
+    """The rows of `x` that are no padding. A mask of other sizes says nothing about them."""
+    if mask is not None and x.shape[: min(len(mask.shape), x.shape.rank - 1)] == mask.shape:
         x = tf.boolean_mask(x, tf.cast(mask, tf.bool))
-    watch[1].setdefault((id(layer), name), []).append(tf.reshape(x, [-1, x.shape[-1]]))
+    return tf.reshape(x, [-1, x.shape[-1]])

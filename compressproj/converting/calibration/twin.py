@@ -14,8 +14,9 @@ from keras.layers import Layer
 from compressproj.compat import symbolic
 from compressproj.converting.calibration import stacked_cells
 from compressproj.converting.calibration.moments import Moments
+from compressproj.converting.calibration.padding import Padding
 from compressproj.converting.conversion import Conversion
-from compressproj.core import deadline
+from compressproj.core import deadline, nests
 from compressproj.core.nests import Nest
 from compressproj.layers import ProjectionLayer, StructuredLayer, counterparts, watching
 from compressproj.layers.weight import Weight
@@ -92,9 +93,19 @@ class Twin:
                     self.places |= {f"{prefix}{cell.name}/{m}": Place(new, m) for m in new.matrices}
 
     def run(self, batch: Nest) -> Nest:
+        """The outputs. A sequence among them has a mask, if the model's attention has one."""
+        padding = Padding(self.model)
+        outputs = self._run(batch, padding)
+        if (real := padding.common) is not None:
+            for y in nests.leaves(outputs, tf.Tensor):
+                if symbolic.mask_of(y) is None and y.shape[:-1] == real.shape:
+                    symbolic.with_mask(y, tf.constant(real))
+        return outputs
+
+    def _run(self, batch: Nest, padding: Padding) -> Nest:
         deadline.check()
         try:
-            with recording.replacing_calls(self.model, self._wrappers):
+            with recording.replacing_calls(self.model, self._wrappers | padding.wrappers):
                 return isolation.run(self.model, batch)
         except (ValueError, TypeError, LookupError, tf.errors.InvalidArgumentError) as error:
             shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), batch)
@@ -106,12 +117,24 @@ class Twin:
     def inputs(self, batch: Nest, names: Collection[str]) -> dict[str, tf.Tensor]:
         """The rows that those matrices multiply, in the order in which they first do."""
         wanted = {(id(self.places[n].layer), self.places[n].matrix): n for n in names}
+        padding = Padding(self.model)
         with watching.layers([self.places[name].layer for name in names]) as seen:
-            self.run(batch)
+            self._run(batch, padding)
+
+        def rows(layer: Layer, call: int, x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+            if mask is None and isinstance(layer, ProjectionLayer):
+                mask = padding.mask(layer, call)
+            return watching.real_rows(x, mask)
+
+        found = {
+            name: [rows(self.places[name].layer, call, *each) for call, each in enumerate(calls)]
+            for key, calls in seen.items()
+            if (name := wanted.get(key))
+        }
         return {  # A table that a tied softmax multiplies too has inputs of two kinds.
-            wanted[key]: tf.concat(parts, 0)
-            for key, parts in seen.items()
-            if key in wanted and len({(part.dtype, part.shape[1]) for part in parts}) == 1
+            name: tf.concat(parts, 0)
+            for name, parts in found.items()
+            if len({(part.dtype, part.shape[1]) for part in parts}) == 1
         }
 
     def moments(

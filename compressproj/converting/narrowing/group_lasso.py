@@ -27,22 +27,23 @@ class _Outgoing(NamedTuple):
     """The weights with which one matrix reads a group."""
 
     variable: keras.Variable
-    rows: np.ndarray  # `[unit, rows of each]`, of the variable with all but its last axis merged
+    rows: np.ndarray  # `[unit, rows of each]`, of the variable as a matrix
     held: Held
 
     def squares(self) -> tf.Tensor:
         structure, shape, theta, _ = self.held
         w = structure.visible(theta, shape) if isinstance(structure, Masked) else self.variable
-        w = tf.reshape(tf.cast(w, tf.float32), [-1, self.variable.shape[-1]])
+        w = tf.reshape(tf.cast(w, tf.float32), [shape.inputs, -1])
         return tf.reduce_sum(tf.gather(tf.reduce_sum(w * w, 1), self.rows), 1)
 
     def scale(self, factors: tf.Tensor) -> None:
         """Multiplies each unit's weights by its factor."""
-        ones = tf.ones([int(np.prod(self.variable.shape[:-1]))])
+        ones = tf.ones([self.held.shape.inputs])
         spread = tf.repeat(factors, self.rows.shape[1])
         by_row = tf.tensor_scatter_nd_update(ones, self.rows.reshape(-1, 1), spread)
-        by_row = tf.cast(tf.reshape(by_row, [*self.variable.shape[:-1], 1]), self.variable.dtype)
-        self.variable.assign(self.variable * by_row)
+        matrix = tf.reshape(self.variable, [self.held.shape.inputs, -1])
+        scaled = matrix * tf.cast(by_row[:, None], matrix.dtype)
+        self.variable.assign(tf.reshape(scaled, self.variable.shape))
 
 
 def group_lasso(model: Layer, *, sample: Any = None) -> Callable[[], tf.Tensor]:
@@ -161,7 +162,7 @@ class NarrowingCallback(keras.callbacks.Callback):
         """How many units `narrow` removes at the schedule's final share."""
         schedule = self._schedules.get(group)
         final = schedule.target(LAST_STEP) if schedule else 0
-        return group.width - remaining_width(group.width, final, self.multiple) if final else 0
+        return group.width - remaining_width(group, final, self.multiple) if final else 0
 
     def _warn_if_unfinished(self, logs: Any = None) -> None:
         short = [

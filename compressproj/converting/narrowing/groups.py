@@ -12,26 +12,70 @@ from keras.layers import Layer
 class Group:
     """The units of a layer. A sum or a passed state joins two groups, whose units then pair up.
 
-    Joined groups form a union-find tree, and only the fields of its `root` count.
+    Joined groups form a union-find tree, and only the fields of its `root` count. Several of a
+    group's units may go with one of the root's, as those of a head or of a gated unit do.
     """
 
     width: int
     owners: list[str] = dataclasses.field(default_factory=list)  # the paths of the units' layers
     obstacle: str | None = None  # why no unit can be removed
-    _joined: "Group | None" = None
+    is_heads: bool = False
+    _joined: "tuple[Group, np.ndarray] | None" = None  # with the unit there of each unit here
 
     @property
     def root(self) -> "Group":
         group = self
         while group._joined:
-            group = group._joined
+            group = group._joined[0]
         return group
 
-    def join(self, other: "Group") -> None:
-        own, other = self.root, other.root
-        if own is not other:
-            own.owners, own.obstacle = own.owners + other.owners, own.obstacle or other.obstacle
-            other._joined = own
+    @property
+    def in_root(self) -> np.ndarray:
+        """For each unit, the root's unit that it goes with."""
+        group, units = self, np.arange(self.width)
+        while group._joined:
+            group, units = group._joined[0], group._joined[1][units]
+        return units
+
+    @property
+    def members(self) -> np.ndarray:
+        """`[the root's units, this group's units that go with each]`"""
+        return np.argsort(self.in_root, kind="stable").reshape(self.root.width, -1)
+
+    def join(self, other: "Group", where: str, places: np.ndarray | slice = slice(None)) -> None:
+        """Makes unit i of `other` go with this group's unit `places[i]`, in the node `where`."""
+        sides = (self.root, self.in_root[places]), (other.root, other.in_root)
+        if self.root is other.root and np.array_equal(sides[0][1], sides[1][1]):
+            return
+        for (coarse, coarse_units), (fine, fine_units) in sides, sides[::-1]:
+            table = np.zeros(fine.width, int)
+            table[fine_units] = coarse_units
+            if coarse is not fine and np.array_equal(table[fine_units], coarse_units):
+                coarse.owners = self.root.owners + other.root.owners
+                coarse.obstacle = self.root.obstacle or other.root.obstacle
+                coarse.is_heads |= fine.is_heads
+                fine._joined = coarse, table
+                return
+        keep_whole((self, other), f"{where} groups its units in another way than other layers do")
+
+    def coarser(self, width: int, span: int, where: str) -> "Group":
+        """A group of `width` units, which take turns to have `span` neighbouring units of this."""
+        new = Group(width, is_heads=span > 1)
+        new.join(self, where, np.arange(self.width) // span % width)
+        return new
+
+    def finer(self, span: int, where: str) -> "Group":
+        """A group with `span` neighbouring units for each of these."""
+        new = Group(self.width * span)
+        self.join(new, where, np.arange(new.width) // span)
+        return new
+
+
+class Heads(NamedTuple):
+    """The units of a tensor that has them on another `axis` than the last, counted from the end."""
+
+    group: Group
+    axis: int
 
 
 Features = tuple[Group, ...]  # the last axis of a tensor, as groups side by side
@@ -48,8 +92,8 @@ def pair_up(tensors: Sequence[Features], where: str) -> Features:
     first, *others = tensors
     for other in others:
         if [group.width for group in first] == [group.width for group in other]:
-            for pair in zip(first, other, strict=True):
-                Group.join(*pair)
+            for own, theirs in zip(first, other, strict=True):
+                own.join(theirs, where)
         else:
             keep_whole(first + other, f"{where} pairs its units with those of several layers")
     return first
@@ -57,9 +101,8 @@ def pair_up(tensors: Sequence[Features], where: str) -> Features:
 
 def kept_indices(features: Features, kept: Kept) -> np.ndarray:
     """The indices on a tensor's last axis that stay."""
-    starts = np.cumsum([0, *(group.width for group in features)])
-    own = [kept.get(group.root, np.arange(group.width)) for group in features]
-    return np.concatenate([start + units for start, units in zip(starts, own, strict=False)])
+    stays = [np.isin(group.in_root, kept.get(group.root, group.in_root)) for group in features]
+    return np.flatnonzero(np.concatenate(stays))
 
 
 class Dependent(NamedTuple):
@@ -86,8 +129,8 @@ class Reader(NamedTuple):
     def rows_of(self, root: Group) -> np.ndarray:
         """`[units, rows of each]`, with no rows if the matrix does not read that group."""
         starts = np.cumsum([0, *(group.width for group in self.reads)])
-        own = [start for start, g in zip(starts, self.reads, strict=False) if g.root is root]
-        first = (np.arange(root.width)[:, None] + np.array(own, int)) * self.taps
+        own = [at + g.members for at, g in zip(starts, self.reads, strict=False) if g.root is root]
+        first = np.hstack([np.zeros((root.width, 0), int), *own]) * self.taps
         return (first[:, :, None] + np.arange(self.taps)).reshape(root.width, -1)
 
     def rows_kept(self, kept: Kept) -> np.ndarray:

@@ -32,10 +32,11 @@ def narrow(
 ) -> Layer:
     """Returns a copy of a model with fewer units in its hidden layers.
 
-    Units are removed from LSTM, GRU, SimpleRNN, Dense and Conv1D layers, and from the cells of an
-    `RNN`, together with all the weights that read them. The model's inputs and outputs, and the
-    layers' names and classes, stay as they are. A warning names the hidden layers that must keep
-    their width. A compressed matrix is frozen, and keeps all the weights of the units that stay.
+    Units are removed from LSTM, GRU, SimpleRNN, Dense, EinsumDense and Conv1D layers, and from the
+    cells of an `RNN`, together with all the weights that read them. The units of attention are its
+    heads. The model's inputs and outputs, and the layers' names and classes, stay as they are. A
+    warning names the hidden layers that must keep their width. A compressed matrix is frozen, and
+    keeps all the weights of the units that stay.
 
     Args:
         model: A built Keras 3 model or layer, which does not change.
@@ -47,7 +48,8 @@ def narrow(
             refitted. Without one, they are those that read nothing, and then those with the
             smallest outgoing weights. A model that does not declare its inputs needs a sample.
         multiple: Each new width is rounded to the nearest multiple of this number. The default is
-            16 for widths from 64 up, 8 for widths from 16 up, and 1 below that.
+            16 for widths from 64 up, 8 for widths from 16 up, and 1 below that. It does not
+            apply to heads.
 
     Returns:
         The narrower copy, uncompiled.
@@ -73,7 +75,7 @@ def narrow(
     first = batches and batches.first()
     units = Units(model, first)
     shares = shares_by_group(model, units, share)
-    widths = {g: remaining_width(g.width, own, multiple) for g, own in shares.items() if own}
+    widths = {g: remaining_width(g, own, multiple) for g, own in shares.items() if own}
     widths = {group: width for group, width in widths.items() if width < group.width}
     survey: Survey | None
     if batches and widths:
@@ -116,15 +118,19 @@ def _survey_of_constant_units(units: Units, groups: Iterable[Group]) -> Survey |
 
 def _reads_nothing(units: Units, group: Group) -> np.ndarray:
     """For each unit of the group, whether all its incoming weights are zero."""
-    makers = [d.layer for d in units.dependents.values() if d.makes and d.makes.root is group]
-    held = [matrix for layer in makers for matrix in tree.matrices(layer).values()]
-    return ~np.any([each.dense().reshape(-1, group.width).any(0) for each in held], 0)
+    reading = [
+        held.dense().reshape(-1, makes.width).any(0)[makes.members].any(1)
+        for _, layer, _, _, makes in units.dependents.values()
+        if makes and makes.root is group
+        for held in tree.matrices(layer).values()
+    ]
+    return ~np.any(reading, 0)
 
 
-def remaining_width(width: int, share: float, multiple: int | None = None) -> int:
+def remaining_width(group: Group, share: float, multiple: int | None = None) -> int:
     """The rounded width once `share` of the units is removed. Rounding never keeps them all."""
-    wanted = width * (1 - share)
-    step = multiple or (16 if wanted >= 64 else 8 if wanted >= 16 else 1)
+    width, wanted = group.width, group.width * (1 - share)
+    step = 1 if group.is_heads else multiple or (16 if wanted >= 64 else 8 if wanted >= 16 else 1)
     steps = min(int(wanted / step + 0.5), (width - 1) // step)
     return min(max(steps, 1) * step, width)
 
@@ -136,17 +142,18 @@ def shares_by_group(
     embeddings = {path for path, layer in tree.walk(model) if resized_layers.is_embedding(layer)}
     hidden = units.hidden
     if isinstance(share, Mapping):
-        asked = _by_layer(model, share)
+        asked = _by_layer(model, share, units.parts)
     else:
         paths = [path for group in units.groups for path in group.owners] + hidden
-        asked = {path: share for path in paths if path not in embeddings}
+        asked = {path: share for path in paths if path not in embeddings | units.parts.keys()}
     owned = {path: group for group in units.groups for path in group.owners}
     shares: dict[Group, Share] = {}
     refused = {}
     for path, own in asked.items():
         group = owned.get(path)
         if group is None or group.obstacle:
-            refused[path] = group.obstacle if group else "narrow cannot resize such a layer"
+            unknown = units.untraced.get(path, "narrow cannot resize such a layer")
+            refused[path] = group.obstacle if group else unknown
         elif shares.setdefault(group, own) != own:
             raise ValueError(
                 f"{' and '.join(group.owners)} share their units, but are given {shares[group]} "
@@ -164,9 +171,13 @@ def shares_by_group(
     return shares
 
 
-def _by_layer(model: Layer, shares: Mapping[str, Share]) -> dict[str, Share]:
+def _by_layer(
+    model: Layer, shares: Mapping[str, Share], parts: Mapping[str, str]
+) -> dict[str, Share]:
+    """The share of each layer that a glob matches. One of the `parts` stands for its layer."""
     asked: dict[str, Share] = {}
     for glob, share in shares.items():
         for name in plans.resolve(model, {glob: Dense()}):
-            asked.setdefault(name.rpartition("/")[0], share)
+            path = name.rpartition("/")[0]
+            asked.setdefault(parts.get(path, path), share)
     return asked

@@ -13,7 +13,7 @@ from compressproj.converting.calibration import stacked_cells
 from compressproj.converting.calibration.moments import Moments
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, shifted
-from compressproj.converting.narrowing import ranking, resized_layers
+from compressproj.converting.narrowing import multi_head, ranking, resized_layers
 from compressproj.converting.narrowing.groups import Dependent, Group, Kept, kept_indices
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core import nests
@@ -60,6 +60,13 @@ class Narrower:
                     refit.fit(name, self._survey.moments[name].of_part(rows))
                     refits[name] = refit
         replacements |= self._stacks(replacements)
+        for key, (layer, heads) in self.units.attentions.items():
+            if heads.root in kept:
+                count = len(kept_indices((heads,), kept))
+                replacements[key] = multi_head.with_heads(layer, count, replacements)
+        for key, sized in self.units.sized.items():
+            if sized.group.root in kept:
+                replacements[key] = sized.resized(kept_indices((sized.group,), kept))
         for dependent in [*self.units.dependents.values(), *self.units.stacks.values()]:
             if id(dependent.layer) in replacements and tree.is_stateful(dependent.layer):
                 self._carry_state(dependent.layer, replacements[id(dependent.layer)], kept)
@@ -151,7 +158,9 @@ class Narrower:
         }
         for (_, old), (_, new) in zip(tree.walk(graph.model), tree.walk(narrow), strict=True):
             is_plain = id(old) in narrower and tracking.is_plain_model(type(old))
-            if is_plain:
+            calls = old.operations if isinstance(old, keras.Function) else []
+            is_rewritten = any(id(op) in replacements and not isinstance(op, Layer) for op in calls)
+            if is_plain or is_rewritten:
                 copying.mark_resized(new)
             if id(old) not in replacements and (is_plain or id(old) in called):
                 tracking.change_built_widths(new, (inner | called)[id(old)])
@@ -185,7 +194,10 @@ class _Refit:
         self._whole = {name: matrix.dense()[:, columns] for name, matrix in held.items()}
         self._matrices = {name: self._whole[name][rows] for name, (rows, _) in slices.items()}
         biases = tree.vectors(dependent.layer)
-        self._bias = np.asarray(biases[0])[..., columns] if biases else None
+        self._bias = np.asarray(biases[0]) if biases else None
+        if self._bias is not None:
+            is_einsum = isinstance(dependent.layer, keras.layers.EinsumDense)
+            self._bias = (self._bias.ravel() if is_einsum else self._bias)[..., columns]
         self._shifts: dict[str, np.ndarray] = {}
         self.layer = resized_layers.blank(dependent, len(inputs), len(units))
         resized_layers.set_weights(self.layer, self.weights())

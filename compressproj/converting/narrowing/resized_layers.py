@@ -1,5 +1,6 @@
 """The kinds of layer that `narrow` knows, and how each is built with fewer inputs or units."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import keras
@@ -11,12 +12,14 @@ from keras.layers import Layer
 from compressproj.converting.calibration import stacked_cells
 from compressproj.converting.narrowing.groups import Dependent
 from compressproj.layers import (
+    EinsumProjection,
     EmbeddingLayer,
     ProjectionLayer,
     StructuredLayer,
     counterparts,
     initial,
 )
+from compressproj.layers.einsum_projection import Contraction
 from compressproj.models import copying, tree
 from compressproj.structures import Dense
 
@@ -28,7 +31,8 @@ _WIDTH_OPTIONS = {
     layers.Embedding: "output_dim",
 }
 _NORMALISATIONS = (layers.LayerNormalization, layers.RMSNormalization, layers.BatchNormalization)
-_WITH_LORA = (layers.Dense, layers.Conv1D, layers.Embedding, ProjectionLayer, EmbeddingLayer)
+_WITH_LORA = (layers.Dense, layers.Conv1D, layers.Embedding, layers.EinsumDense)
+_WITH_LORA += (ProjectionLayer, EmbeddingLayer)
 
 
 def width(layer: Layer) -> int | None:
@@ -37,6 +41,8 @@ def width(layer: Layer) -> int | None:
         return None
     if type(layer) in stacked_cells.CELLS:
         return layer.units
+    if made := einsum_sizes(layer)[1]:
+        return math.prod(made)
     if isinstance(layer, StructuredLayer):
         is_known = layer.resized_options(1, 1) is not None
     else:
@@ -44,6 +50,23 @@ def width(layer: Layer) -> int | None:
         is_known = is_stock and not tree.structured_matrices(layer)
     matrices = list(tree.matrices(layer).values()) if is_known else []
     return matrices[0].shape.units if matrices else None
+
+
+def einsum_sizes(layer: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The sizes of the axes that an `EinsumDense` sums, and of those that it makes.
+
+    There are none for any other layer, or if the kernel has these axes in another order.
+    """
+    if type(layer) is EinsumProjection:
+        order, sizes = layer.order, (layer.input_sizes, layer.output_sizes)
+    elif type(layer) is layers.EinsumDense and not layer.quantization_mode:
+        contraction = Contraction.find(layer.equation)
+        if not contraction or tree.structured_matrices(layer) or not counterparts.find(layer):
+            return (), ()
+        order, sizes = contraction.order, contraction.sizes(layer.kernel.shape)
+    else:
+        return (), ()
+    return sizes if list(order) == sorted(order) else ((), ())
 
 
 def is_embedding(layer: Layer) -> bool:
@@ -91,7 +114,7 @@ def mixes_units(layer: Layer) -> bool:
 
 def sliced(dependent: Dependent, kept: np.ndarray) -> Layer:
     """A copy of a layer that `acts_on_each_unit`, with the weights of the `kept` units alone."""
-    new = _built(dependent, dependent.layer.get_config(), len(kept))
+    new = _built(dependent, dependent.layer.get_config(), (len(kept),))
     for old, variable in zip(dependent.layer.weights, new.weights, strict=True):
         axes = [axis for axis, size in enumerate(old.shape) if size != variable.shape[axis]]
         variable.assign(np.take(old, kept, axes[0]) if axes else old)
@@ -102,7 +125,12 @@ def sliced(dependent: Dependent, kept: np.ndarray) -> Layer:
 def blank(dependent: Dependent, inputs: int, units: int) -> Layer:
     """A layer like the given one in those sizes, with dense matrices that are still to be set."""
     layer, config = dependent.layer, dependent.layer.get_config()
-    if isinstance(layer, StructuredLayer):
+    summed, made = map(_with_product, einsum_sizes(layer), (inputs, units))
+    if type(layer) is EinsumProjection:
+        config |= {"input_sizes": summed, "output_sizes": made, "structure": Dense()}
+    elif type(layer) is layers.EinsumDense:
+        config["output_shape"] = (*config["output_shape"][: -len(made)], *made)
+    elif isinstance(layer, StructuredLayer):
         config |= (layer.resized_options(inputs, units) or {}) | {"structure": Dense()}
     elif type(layer) is layers.RNN:
         config["cell"]["config"]["units"] = units
@@ -110,7 +138,7 @@ def blank(dependent: Dependent, inputs: int, units: int) -> Layer:
     else:
         config[_WIDTH_OPTIONS[type(layer)]] = units
     with initial.skipped():
-        new = _built(dependent, config, inputs)
+        new = _built(dependent, config, summed or (inputs,))
     if isinstance(new, StructuredLayer):
         for name in dict.fromkeys(key.partition("/")[0] for key in new.theta):
             new.set_trainable(name, layer.is_trainable(name))
@@ -125,7 +153,7 @@ def restacked(dependent: Dependent, cells: Sequence[Layer]) -> Layer:
     old = dependent.layer.cell
     stack = layers.StackedRNNCells(cells, name=old.name, dtype=old.dtype_policy)
     return _built(
-        dependent, dependent.layer.get_config() | {"cell": stack}, cells[0].kernel.shape[0]
+        dependent, dependent.layer.get_config() | {"cell": stack}, cells[0].kernel.shape[:1]
     )
 
 
@@ -136,18 +164,24 @@ def set_weights(layer: Layer, weights: Mapping[str, np.ndarray]) -> None:
         return
     for variable in tree.variables(layer):
         value = weights[variable.name]
-        if variable.ndim == 3:  # A convolution's matrix has one channel's taps after another's.
+        if isinstance(layer, layers.Conv1D) and variable.ndim == 3:
+            # A convolution's matrix has one channel's taps after another's.
             value = value.reshape(variable.shape[1], variable.shape[0], -1).swapaxes(0, 1)
-        variable.assign(value)
+        variable.assign(value.reshape(variable.shape))
 
 
-def _built(dependent: Dependent, config: dict[str, object], inputs: int) -> Layer:
+def _with_product(sizes: tuple[int, ...], product: int) -> tuple[int, ...]:
+    """The sizes, with the first one changed so that they have that product."""
+    return sizes and (product // math.prod(sizes[1:]), *sizes[1:])
+
+
+def _built(dependent: Dependent, config: dict[str, object], last: Sequence[int]) -> Layer:
+    """A layer of that config, for inputs with those `last` axes."""
     kind = type(dependent.layer)
     new = kind(**config) if isinstance(config.get("cell"), Layer) else kind.from_config(config)
     if not new.built:
-        new.build(
-            dependent.input_shape if is_embedding(new) else (*dependent.input_shape[:-1], inputs)
-        )
+        shape = dependent.input_shape
+        new.build(shape if is_embedding(new) else (*shape[: -len(last)], *last))
     new.supports_masking, new.autocast = dependent.layer.supports_masking, dependent.layer.autocast
     copying.mark_resized(new)
     return new
