@@ -210,6 +210,14 @@ class Window(Operation):
 
 
 @dataclasses.dataclass(eq=False)
+class Depthwise(Window):
+    """A window whose taps are added up, each feature by itself, with a weight for each."""
+
+    KIND = "depthwise"
+    kernel: np.ndarray = dataclasses.field(default_factory=lambda: NO_FLOATS)  # [taps, features]
+
+
+@dataclasses.dataclass(eq=False)
 class Pool(Operation):
     KIND = "pool"
     form: str

@@ -6,7 +6,8 @@ import dataclasses
 import numpy as np
 
 from compressproj.program import operations as op
-from compressproj.program.matrices import Codebook, StoredMatrix
+from compressproj.program.matrices import Codebook, Selection, StoredMatrix
+from compressproj.program.merging import merged_projections, read_in_place
 from compressproj.program.operations import LINEAR, Operation, Program, Value
 
 
@@ -16,7 +17,8 @@ def simplified(program: Program, fold_tables: bool) -> Program:
     With `fold_tables`, a small embedding is multiplied into the matrix that reads it.
     """
     program = _fused(_needed(program), fold_tables=False)
-    return _needed(_fused(_needed(program), fold_tables))
+    program = merged_projections(_needed(_fused(_needed(program), fold_tables)))
+    return _needed(read_in_place(_fused(program, fold_tables=False)))
 
 
 def _needed(program: Program) -> Program:
@@ -45,8 +47,11 @@ def _fused(program: Program, fold_tables: bool) -> Program:
             fused = _folded_table(first, operation, only_reader)
         elif isinstance(first, op.Multiply) and first.function == LINEAR and only_reader:
             fused = _after_product(first, operation, sources[-1])
-        elif isinstance(first, op.Window) and isinstance(operation, op.Window):
+        elif type(first) is op.Window and isinstance(operation, op.Window):
             fused = _padded_window(first, operation)
+        elif isinstance(first, op.Gather) and isinstance(operation, op.Gather):
+            features = first.selection.features[operation.selection.features]
+            fused = dataclasses.replace(operation, selection=Selection(features))
         if fused and first:
             operation = dataclasses.replace(fused, inputs=first.inputs, results=operation.results)
         makers.update(dict.fromkeys(operation.results, operation))

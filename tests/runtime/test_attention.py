@@ -8,7 +8,7 @@ from compressproj.program import operations as op
 from compressproj.program.matrices import StoredMatrix
 from tests.helpers import assert_close, normal
 
-rt = pytest.importorskip("compressproj_runtime")
+pytestmark = pytest.mark.usefixtures("rt")
 
 
 def loaded(inputs, operations):
@@ -16,7 +16,9 @@ def loaded(inputs, operations):
     ports = [op.Port(f"x{i}", dtype, 0, (x.width,), x) for i, (x, dtype) in enumerate(inputs)]
     y = operations[-1].results[0]
     program = op.Program(ports, operations, [op.Port("y", "float32", 0, (y.width,), y)])
-    return rt.load(file.content(program, list(range(len(ports))), 0))
+    from compressproj_runtime import load
+
+    return load(file.content(program, list(range(len(ports))), 0))
 
 
 def attention(inputs, heads=2, key_heads=2, key_size=4, value_size=4, **fields):
@@ -186,3 +188,22 @@ def test_a_running_sum_does_not_drift():
     model = loaded([(x, "float32")], [op.Cumsum(inputs=[x], results=[y])])
     steps = np.full((1, 200_000, 1), 0.1, np.float32)
     assert_close(model([steps]), np.cumsum(steps, 1, np.float64), 1e-6)
+
+
+@pytest.mark.parametrize("width", [3, 70])
+@pytest.mark.parametrize(
+    ("dilation", "stride", "before", "after"), [(1, 1, 4, 0), (3, 1, 12, 0), (2, 3, 1, 9)]
+)
+def test_a_depthwise_convolution_adds_up_its_taps(isa, rng, width, dilation, stride, before, after):
+    x, y, kernel = op.Value(width, True), op.Value(width, True), normal(rng, 5, width)
+    fields = {"before": before, "after": after, "kernel": kernel, "inputs": [x], "results": [y]}
+    model = loaded([(x, "float32")], [op.Depthwise(5, dilation, stride, **fields)])
+    steps = normal(rng, 2, 30, width)
+    padded = np.pad(steps.astype(np.float64), [(0, 0), (before, after), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, 4 * dilation + 1, 1)
+    expected = np.einsum("btfk,kf->btf", windows[:, ::stride, :, ::dilation], kernel)
+    assert_close(model([steps]), expected)
+    if stride == 1:
+        stream = model.stream(2)
+        chunks = [stream([chunk]) for chunk in np.split(steps, [1, 2, 5, 22], 1)]
+        assert_close(np.concatenate(chunks, 1), expected)

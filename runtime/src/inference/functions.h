@@ -33,6 +33,20 @@ inline Vec Logistic(Vec x) { return x < -87.0f ? Vec{} : Sigmoid(x); }
 inline Vec HardSigmoid(Vec x) { return Between(x + 3.0f, 0, 6) / 6.0f; }
 inline Vec Softplus(Vec x) { return Maximum(x, Vec{}) + EachLane(log1pf, Exp(-Abs(x))); }
 
+// The normal distribution's share below x. With z = |x| / √2 and t = 1 / (1 + z / 2), the logarithm
+// of erfc(z) / t is -z² and a smooth rest, to which these terms in t - 1/2 were fitted up to z
+// = 10.
+inline Vec NormalShare(Vec x) {
+  constexpr float kTerms[] = {1.70503020e-01f, -4.35695425e-02f, -2.68034071e-01f, 1.12011656e-01f,
+                              2.79810280e-01f, -1.57916710e-01f, -3.75079960e-01f, 1.89372927e-01f,
+                              1.34528565e+00f, -6.71794116e-01f};
+  const Vec t = 1.0f / (1.0f + Abs(x) * 0.35355339f);
+  Vec rest{};
+  for (const float term : kTerms) rest = rest * (t - 0.5f) + term;
+  const Vec tail = 0.5f * t * Exp(rest - 0.5f * x * x);
+  return x > 0.0f ? 1.0f - tail : tail;
+}
+
 // Calls use(f), where f maps a vector. The choice is thus made once for a whole array.
 template <typename Use>
 [[gnu::always_inline]] inline auto WithUnary(const Function& function, const Use& use) {
@@ -56,8 +70,7 @@ template <typename Use>
     case Unary::kSoftplus: return use([](Vec x) { return Softplus(x); });
     case Unary::kSoftsign: return use([](Vec x) { return x / (1.0f + Abs(x)); });
     case Unary::kMish: return use([](Vec x) { return x * Tanh(Softplus(x)); });
-    case Unary::kGelu:
-      return use([](Vec x) { return 0.5f * x * EachLane(erfcf, x * -0.70710678f); });
+    case Unary::kGelu: return use([](Vec x) { return x * NormalShare(x); });
     case Unary::kTanhGelu:
       return use([](Vec x) { return x * Logistic(1.59576912f * (x + 0.044715f * x * x * x)); });
     case Unary::kAbs: return use([](Vec x) { return Abs(x); });

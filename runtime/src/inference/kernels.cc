@@ -12,10 +12,10 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 
 extern constexpr Kernels kKernels = {
-    PrepareForInference, MapUnary,           MapBinary,       Reduce,
-    Accumulate,          Normalize,          Softmax,         Attend,
-    InferElman,          InferLstm<false>,   InferLstm<true>, InferGru,
-    InferGruReset,       InferGruAfterReset, MultiplySmall,   Rotate,
+    PrepareForInference, MapUnary,        MapBinary, Reduce,        Accumulate,
+    Normalize,           Softmax,         AddTaps,   Attend,        InferElman,
+    InferLstm<false>,    InferLstm<true>, InferGru,  InferGruReset, InferGruAfterReset,
+    MultiplySmall,       Rotate,
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

@@ -129,6 +129,8 @@ struct Kernels {
                     float* y);
   void (*softmax)(const float* x, float* y, Size count, bool logarithm);
 
+  // y[i] += Σ x[tap][i] * weights[tap * count + i]
+  void (*add_taps)(In x, const float* weights, Size taps, Size count, float* y);
   void (*attend)(const Head&, const Cache&, const Queries&, Out y, float* scratch);
 
   CellStep elman, lstm, coupled_lstm, gru, gru_reset, gru_after_reset;

@@ -55,6 +55,26 @@ inline void Accumulate(const float* x, float* sums, float* remainders, Size coun
   });
 }
 
+inline void AddTaps(In x, const float* weights, Size taps, Size count, float* y) {
+  constexpr int kWide = 4;  // The vectors that go together.
+  const Size most = count / (kWide * kLanes) * (kWide * kLanes);
+  for (Size i = 0; i < most; i += kWide * kLanes) {
+    Vec sums[kWide] = {};
+    for (Size tap = 0; tap < taps; ++tap) {
+      const float *const from = x[tap] + i, *const by = weights + tap * count + i;
+      Unroll<kWide>([&](auto v) { sums[v] += Load(from + v * kLanes) * Load(by + v * kLanes); });
+    }
+    Unroll<kWide>([&](auto v) { Add(y + i + v * kLanes, sums[v], kLanes); });
+  }
+  ForVectors(most, count, [&](Size i, auto n) {
+    Vec sum{};
+    for (Size tap = 0; tap < taps; ++tap) {
+      sum += Load(x[tap] + i, n) * Load(weights + tap * count + i, n);
+    }
+    Add(y + i, sum, n);
+  });
+}
+
 inline float Reduce(Binary kind, const float* x, Size count) {
   const auto same = [](Vec v) { return v; };
   if (kind == Binary::kMaximum) return Fold(x, count, -INFINITY, Maximum, same);

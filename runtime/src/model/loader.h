@@ -62,7 +62,7 @@ Load LoadNormalize, LoadSoftmax, LoadReduce;
 Load LoadProduct, LoadLookup;
 Load LoadRfft, LoadIrfft;
 Load LoadRecurrent;
-Load LoadWindow, LoadPool;
+Load LoadWindow, LoadDepthwise, LoadPool;
 Load LoadPositions, LoadCumsum;
 Load LoadAttention;
 Load LoadPick, LoadSlice, LoadJoin, LoadFlatten, LoadUnflatten;

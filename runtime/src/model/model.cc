@@ -28,6 +28,7 @@ constexpr OperationKind kKinds[] = {
     {"irfft", LoadIrfft},
     {"recurrent", LoadRecurrent},
     {"window", LoadWindow},
+    {"depthwise", LoadDepthwise},
     {"pool", LoadPool},
     {"positions", LoadPositions},
     {"cumsum", LoadCumsum},

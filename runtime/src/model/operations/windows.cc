@@ -8,7 +8,7 @@ namespace {
 
 // Puts side by side the steps that a convolution or a pooling reads for one output, its *taps*.
 // A causal window carries the last steps of its input, the earliest first.
-class Window final : public Operation {
+class Window : public Operation {
  public:
   explicit Window(Loader& loader) {
     Reader& reader = loader.reader;
@@ -46,12 +46,7 @@ class Window final : public Operation {
     const Size before = same_ ? overhang / 2 : before_;
     for (Size b = 0; b < call.batch; ++b) {
       for (Size step = 0; step < y.steps; ++step) {
-        for (Size tap = 0; tap < taps_; ++tap) {
-          const Size time = step * stride_ + tap * dilation_ - before;
-          const float* from = time >= 0 && time < x.steps ? x.Row(b, time) : nullptr;
-          if (time < 0 && state_size) from = call.state[b] + (reach_ + time) * x.width;
-          PutTap(from, x.width, tap, y.Row(b, step));
-        }
+        MakeRow(call, b, step * stride_ - before, y.Row(b, step));
       }
       const Size fresh = std::min(state_size, x.steps * x.width);
       if (fresh == 0) continue;
@@ -61,7 +56,21 @@ class Window final : public Operation {
     }
   }
 
- private:
+ protected:
+  // The result for one example's window, whose first tap is the step `start`.
+  virtual void MakeRow(const Call& call, Size example, Size start, float* row) const {
+    for (Size tap = 0; tap < taps_; ++tap) {
+      PutTap(Step(call, example, start + tap * dilation_), Input(call).width, tap, row);
+    }
+  }
+
+  // A step before the first is in the history, if there is one. A step of the padding is null.
+  const float* Step(const Call& call, Size example, Size time) const {
+    const Value& x = Input(call);
+    if (time < 0 && state_size) return call.state[example] + (reach_ + time) * x.width;
+    return time >= 0 && time < x.steps ? x.Row(example, time) : nullptr;
+  }
+
   // Without `from`, the tap lies in the padding.
   void PutTap(const float* from, Size width, Size tap, float* row) const {
     if (by_feature_) {
@@ -75,6 +84,34 @@ class Window final : public Operation {
   Size taps_, dilation_, stride_, before_, after_, reach_;
   float fill_;
   bool same_, by_feature_;
+};
+
+// A convolution of each feature by itself. It adds up its taps where they lie.
+class Depthwise final : public Window {
+ public:
+  explicit Depthwise(Loader& loader)
+      : Window(loader), kernel_(loader.OptionalFloats(results[0].width)) {
+    CheckFile(kernel_ && fill_ == 0, "a depthwise convolution lacks weights, or has a fill");
+    results = {loader.inputs[0]};
+  }
+
+ private:
+  void MakeRow(const Call& call, Size example, Size start, float* row) const override {
+    const Size width = Input(call).width;
+    const auto taps_before = [&](Size time) {
+      return std::min(CeilDiv(std::max<Size>(time - start, 0), dilation_), taps_);
+    };
+    const auto add = [&](Size begin, Size end) {
+      const In x{begin < end ? Step(call, example, start + begin * dilation_) : nullptr,
+                 dilation_ * width};
+      if (x.data) call.kernels.add_taps(x, kernel_ + begin * width, end - begin, width, row);
+    };
+    std::fill_n(row, width, 0.0f);
+    add(0, taps_before(0));
+    add(taps_before(0), taps_before(Input(call).steps));
+  }
+
+  const float* const kernel_;
 };
 
 // Reduces a sequence over the steps that its mask, the second input, keeps. It carries the result
@@ -134,6 +171,7 @@ class Pooling final : public Operation {
 }  // namespace
 
 std::unique_ptr<Operation> LoadWindow(Loader& from) { return std::make_unique<Window>(from); }
+std::unique_ptr<Operation> LoadDepthwise(Loader& from) { return std::make_unique<Depthwise>(from); }
 std::unique_ptr<Operation> LoadPool(Loader& from) { return std::make_unique<Pooling>(from); }
 
 }  // namespace compressproj
