@@ -82,8 +82,8 @@ def _is_vectorized(layer: BaseLayer) -> bool:
 
 
 def is_stock(layer: BaseLayer) -> bool:
-    """Whether `layer` is one of Lingvo's own layers, compressed by its hparams."""
-    return "_compressproj_hparams" in vars(layer)
+    """Whether `layer` is one of Lingvo's own layers, compressed by its hparams or a plan."""
+    return "_compressproj_hparams" in vars(layer) or "_compressproj_planned" in vars(layer)
 
 
 def descendants(layer: BaseLayer) -> Iterator[BaseLayer]:

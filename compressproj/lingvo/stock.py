@@ -10,7 +10,7 @@ that method.
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -18,8 +18,6 @@ from lingvo.core import (
     base_layer,
     base_model,
     batch_major_attention,
-    builder_layers,
-    gshard_layers,
     hyperparams,
     inference_graph_exporter,
     layers,
@@ -35,31 +33,24 @@ from lingvo.core import (
 
 from compressproj.compat import checkpoint_types, patching, tracing
 from compressproj.compat.patching import wrap
-from compressproj.lingvo import native_loop, products, reading, slots, softmax, training
+from compressproj.lingvo import (
+    native_loop,
+    plans,
+    products,
+    reading,
+    slots,
+    softmax,
+    supported,
+    training,
+)
 from compressproj.lingvo.layouts import projects_heads
-from compressproj.structures import BlockDiagonal, Dense
+from compressproj.lingvo.supported import switched_on
+from compressproj.structures import BlockDiagonal, Dense, Structure
 from compressproj.structures.hparams import from_hparams
 
-# Lingvo gives these two no pruning params, so `install` defines them.
-_WITHOUT_PARAMS = (batch_major_attention.MultiHeadedProjectionLayer, builder_layers.LinearLayer)
-_STOCK = (
-    layers.ProjectionLayer,
-    rnn_cell.LSTMCellSimple,
-    layers.SimpleFullSoftmax,
-    layers.SimpleEmbeddingLayer,
-    *_WITHOUT_PARAMS,
-)
 # These cells take Lingvo's pruning params too, but cannot be compressed.
 _OTHERS = (rnn_cell.LayerNormalizedLSTMCell, rnn_cell.SRUCell)
 _SWITCHES = ("apply_pruning", "apply_pruning_to_projection")
-_REFUSED = (
-    "weight_norm",
-    "use_blocked_matmul",
-    "use_block_diagonal_matmul",
-    "bn_fold_weights",
-    "use_3d_weight_tensor",
-    "enable_vn",
-)
 
 
 def install(fast: bool | None = None) -> None:
@@ -99,11 +90,11 @@ def _patch() -> None:
     wrap(base_layer.BaseLayer, "_VerifyVarsAndTheta", _finish)
     wrap(base_layer.BaseLayer, "AddChild", _add_child)
     wrap(base_layer.BaseLayer, "CreateVariable", _create_plain_variable)
-    for cls in _STOCK:
+    for cls in supported.LAYERS:
         wrap(cls, "__init__", _initialize)
-        wrap(cls, "CreateVariable", _if_compressed(_create_variable))
+        wrap(cls, "CreateVariable", _create_variable)
         wrap(cls, "AddGlobalVN", _if_compressed(_add_noise))
-    for cls in _WITHOUT_PARAMS:
+    for cls in supported.WITHOUT_PARAMS:
         cls.Params = classmethod(functools.partial(_pruning_params, cls.Params.__func__))
     for cls in _OTHERS:
         wrap(cls, "__init__", _initialize_other)
@@ -168,7 +159,7 @@ class _PruningOp:
 
 
 def _refuse(name: str) -> NoReturn:
-    names = ", ".join(cls.__name__ for cls in _STOCK)
+    names = ", ".join(cls.__name__ for cls in supported.LAYERS)
     raise ValueError(
         f"{name} cannot be compressed; remove its pruning_hparams_dict and apply_pruning "
         f"switches, or use one of {names}."
@@ -193,10 +184,6 @@ def _pruning_params(stock: Callable[..., hyperparams.Params], cls: type) -> hype
     p.Define("pruning_hparams_dict", None, "How the weight is compressed.")
     p.Define("apply_pruning", False, "Whether to use the pruning_hparams_dict of the task.")
     return p
-
-
-def switched_on(params: hyperparams.Params, names: Sequence[str]) -> list[str]:
-    return [name for name in names if name in params and params.Get(name)]
 
 
 def _initialize_other(
@@ -226,11 +213,7 @@ def _initialize(
     plain = params.Copy().Set(pruning_hparams_dict=None, **dict.fromkeys(switches, False))
     if "no_wm_if_compress" in plain:
         plain.no_wm_if_compress = False
-    refused = switched_on(params, _REFUSED)
-    if params.device_mesh is not None:
-        refused.append("device_mesh")
-    refused += slots.quantized(params)
-    if refused:
+    if refused := supported.refused(params):
         raise ValueError(f"{params.name} cannot be compressed with {refused[0]}; turn that off.")
     if switches == ["apply_pruning_to_projection"] and not params.num_hidden_nodes:
         raise ValueError(
@@ -269,32 +252,16 @@ def _hparams_of_the_task(name: str) -> Mapping[str, Any] | str:
 def _finish(stock: Callable[..., None], self: base_layer.BaseLayer) -> None:
     """Checks that the layers above can bear this one's structures, and has `theta` translated."""
     for slot in slots.slots(self).values():
-        for parent in slots.ancestors(self):
-            if obstacle := _obstacle(parent, slot):
-                raise ValueError(
-                    f"{self.path} cannot be compressed with {slot.structure}, since {parent.path} "
-                    f"{obstacle}; use compression_option=10 with block_method='loop', or leave it "
-                    "dense."
-                )
+        if obstacle := supported.obstacle(self, slot.structure, slot.shape):
+            raise ValueError(
+                f"{self.path} cannot be compressed with {slot.structure}, since {obstacle}; use "
+                "compression_option=10 with block_method='loop', or leave it dense."
+            )
+    plans.announce(self)
     if self.parent is None:  # Only now, since a model may give one task the layers of another.
         training.check_reach(self)
     reading.watch(self)
     stock(self)
-
-
-def _obstacle(parent: base_layer.BaseLayer, slot: slots.Slot) -> str | None:
-    """Says what `parent` does to the variables under it, if the structure cannot bear that."""
-    p, variables = parent.params, slot.structure.variables(slot.shape).values()
-    if isinstance(parent, builder_layers.SoftCondLayer) and len(variables) > 1:
-        return "averages each variable over its experts, which does not average their matrices"
-    if (
-        isinstance(parent, gshard_layers.LayerwiseShardablePipelinedLayer)
-        and not all(variable.trainable for variable in variables)
-        and p.single_stage_body is not None
-        and (not p.shard_stages_1d or p.per_stage_vars or p.circular_repeat > 1)
-    ):
-        return "takes trainable variables only"
-    return None
 
 
 def _add_child(
@@ -321,16 +288,12 @@ def _create_variable(
     stock: Callable[..., None],
     self: base_layer.BaseLayer,
     name: str,
-    dense: hyperparams.Params,
+    var_params: hyperparams.Params,
     **named: Any,
 ) -> None:
-    shard = name.removeprefix("weight_")
-    if not (name in ("w", "wm", "w_proj") or shard.isdigit()) or name in self._compressproj_spared:
-        stock(self, name, dense, **named)
-        return
-    structure = from_hparams(self._compressproj_hparams, slots.scoped(name))
-    if structure == Dense() and projects_heads(self):  # The weight keeps its three axes.
-        stock(self, name, dense, **named)
+    structure, shard = _structure_for(self, name, var_params), name.removeprefix("weight_")
+    if structure is None or (structure == Dense() and projects_heads(self)):
+        stock(self, name, var_params, **named)
         return
     if name == "w_proj":
         form = "proj_{}"
@@ -338,7 +301,7 @@ def _create_variable(
         form = "{}_" + shard
     else:
         form = "{}"
-    slots.create(self, name, structure, dense, form)
+    slots.create(self, name, structure, var_params, form)
     if name == "wm" and isinstance(self, rnn_cell.LSTMCellSimple):
         # Without this, the cell would look for `vars.wm` to write its summaries.
         self._params.no_wm_if_compress = True
@@ -348,6 +311,19 @@ def _create_variable(
                 "blind to x and others to m; compressproj.lingvo.LSTM gives every gate both.",
                 stacklevel=2,
             )
+
+
+def _structure_for(
+    layer: base_layer.BaseLayer, name: str, dense: hyperparams.Params
+) -> Structure | None:
+    """A layer's own hparams come before the plan of `compress`."""
+    if not supported.takes_structure(layer, name):
+        return None
+    if "_compressproj_hparams" not in vars(layer):
+        return plans.structure_for(layer, name, dense.shape)
+    if name in layer._compressproj_spared:
+        return None
+    return from_hparams(layer._compressproj_hparams, slots.scoped(name))
 
 
 def _add_noise(
