@@ -1,4 +1,4 @@
-"""The examples of a page run in order, as one program. Lingvo's page runs with Lingvo's tests."""
+"""The examples of a page run in order, as one program. Lingvo's pages run with its tests."""
 
 import importlib.util
 import json
@@ -17,7 +17,9 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p.stem != "lingvo"], ids=lambda page: page.stem
+    "page",
+    [p for p in PAGES if examples(p) and not p.stem.startswith("lingvo")],
+    ids=lambda page: page.stem,
 )
 @pytest.mark.medium
 def test_examples_run(page, tmp_path, monkeypatch):

@@ -19,7 +19,14 @@ from compressproj.layers import StructuredLayer
 from compressproj.models import isolation, recording, tree
 from compressproj.models.batches import Batches
 from compressproj.models.recording import Call
-from compressproj.reporting import checkpoint_weights, flags, inventory, sentences, timing
+from compressproj.reporting import (
+    checkpoint_weights,
+    flags,
+    inventory,
+    lingvo_layers,
+    sentences,
+    timing,
+)
 from compressproj.reporting import shipped as as_shipped
 from compressproj.reporting.inventory import Contents
 from compressproj.reporting.report import Report
@@ -42,10 +49,11 @@ def report(
 
     Args:
         model: A built model of Keras 3 or `tf_keras`, or a dict of several by name. It may instead
-            be the path of a checkpoint, or a Lingvo task or layer, whose weights are then counted
-            but not timed.
-        baseline: The model to compare with, usually the dense original. If `model` is a checkpoint
-            or from Lingvo, the baseline must be one of those too. Without a baseline, ratios are
+            be the path of a checkpoint, or a Lingvo task or layer, whose weights are then counted.
+            With a `sample` or `evaluate`, a Lingvo layer or a list of them is measured as
+            `cpl.to_keras` converts it, with paddings if the sample has them.
+        baseline: The model to compare with, usually the dense original. If `model` is only counted,
+            the baseline must be a checkpoint or from Lingvo too. Without a baseline, ratios are
             against the first model.
         sample: A batch of inputs, on which times are measured, or a dataset, whose first batch is
             timed. Without one, nothing is timed.
@@ -60,8 +68,8 @@ def report(
 
     Raises:
         ValueError: If a model is not built, the dict is empty or has the name `"baseline"` beside
-            a `baseline`, or `evaluate` returns no single number. Also if a checkpoint or a Lingvo
-            layer comes with a `sample`, an `evaluate` or a Keras baseline.
+            a `baseline`, or `evaluate` returns no single number. Also if a checkpoint comes with a
+            `sample`, an `evaluate` or a Keras baseline, or a Lingvo layer cannot be converted.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
@@ -70,11 +78,17 @@ def report(
         >>> [(arm["name"], arm["stored_bytes"]) for arm in report.to_dict()["arms"]]
         [('baseline', 16640), ('model', 2304)]
     """
+    if (sample is not None or evaluate) and lingvo_layers.among(model, baseline):
+        model, baseline = (lingvo_layers.in_keras(each, sample) for each in (model, baseline))
+        with tracing.eagerly():  # A Lingvo program may be in graph mode.
+            return report(
+                model, baseline, sample, evaluate=evaluate, training=training, shipped=shipped
+            )
     if (found := checkpoint_weights.named_contents(model)) is not None:
         if sample is not None or evaluate:
             raise ValueError(
-                "A checkpoint or a Lingvo layer is only counted, with no sample or evaluate; "
-                "to time it, report on compressproj.lingvo.to_keras of it."
+                "A checkpoint is only counted, with no sample or evaluate; to time it, report on "
+                "compressproj.lingvo.to_keras of its layers and its path."
             )
         return _of_weights(*found, baseline)
     compared: dict[str, Layer] = dict(model) if isinstance(model, Mapping) else {"model": model}

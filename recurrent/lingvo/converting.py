@@ -1,37 +1,36 @@
 """Turns a trained stack of Lingvo layers into a Keras model. Users find it as `cpl.to_keras`."""
 
-import itertools
 from collections.abc import Sequence
 from types import EllipsisType
 
 import keras
-import numpy as np
-import tensorflow as tf
-from lingvo.core import base_model, cluster_factory, layers, rnn_layers
+from keras import KerasTensor
+from lingvo.core import base_model, layers, rnn_layers
+from lingvo.core import batch_major_attention as attention
 from lingvo.core.base_layer import BaseLayer
 from lingvo.tasks.lm import layers as language
 
 from compressproj.compat import tracing
 from compressproj.layers import initial
 from compressproj.lingvo.values import Checkpoint, Values
-from recurrent.lingvo.rules import Builder
+from recurrent.lingvo import checking
+from recurrent.lingvo.builder import Builder
 
 _EMBEDDINGS = (layers.SimpleEmbeddingLayer, layers.EmbeddingLayer, layers.SharedSoftmaxLayer)
-_SOFTMAXES = (layers.SimpleFullSoftmax, layers.SharedSoftmaxLayer)
-_STEPS, _BATCH = 5, 2  # of the inputs that a conversion is checked on
-_TOLERANCE = 1e-3  # of a layer's largest output
 
 
 def to_keras(
     source: BaseLayer | Sequence[BaseLayer],
     checkpoint: Checkpoint | EllipsisType = ...,
     *,
+    paddings: bool = False,
     check: bool = True,
 ) -> keras.Model:
     """Converts Lingvo layers to a frozen Keras model that computes what they do in evaluation.
 
-    The function converts embeddings, LSTM layers, projections, dropout and softmaxes. A softmax
-    gives its logits. The model starts from a state of zeros, takes no padding, and is for eager
+    The function converts embeddings, LSTM layers, Transformer and Conformer layers, feed-forward
+    nets, projections, normalisations, dropout and softmaxes. A positional embedding is added to its
+    input, and a softmax gives its logits. The model starts from a state of zeros, and is for eager
     mode.
 
     Args:
@@ -40,6 +39,8 @@ def to_keras(
         checkpoint: The path of the checkpoint that holds the weights. If it is left out, they are
             the variables' values, which graph mode reads in the default session. `None` is an
             error. A weight's moving average is taken if there is one.
+        paddings: Whether the model takes Lingvo's paddings as a second input, `[batch, time]` with
+            1 on the padded steps.
         check: Whether to run each layer beside its Keras counterpart, and compare their outputs.
 
     Returns:
@@ -47,9 +48,9 @@ def to_keras(
             layer's outputs, `[batch, time, size]`.
 
     Raises:
-        ValueError: If a layer has no counterpart, or the check finds that the two differ. Also if
-            the order of the layers or the size of the input cannot be told, or the weights cannot
-            be read.
+        ValueError: If a layer or one of its options has no counterpart, or the check finds that the
+            two differ. Also if the order of the layers or the size of the input cannot be told, or
+            the weights cannot be read.
 
     Examples:
         >>> cell = rnn_cell.LSTMCellSimple.Params().Set(num_input_nodes=4, num_output_nodes=8)
@@ -65,18 +66,20 @@ def to_keras(
             "Give the checkpoint's path, or leave the argument out for the variables' values."
         )
     stack, values = _stack_of(source), Values() if checkpoint is ... else Values(checkpoint)
-    example = _example(stack[0])
-    expected = _outputs(stack, values, example) if check else []
-    builder = Builder(values)
     with tracing.eagerly(), initial.skipped():
-        inputs = x = keras.Input((None, *example.shape[2:]), dtype=example.dtype.name)
-        outputs = []
+        inputs = [_input(stack[0], named=paddings)]
+        if paddings:
+            inputs.append(keras.Input((None,), dtype="float32", name="paddings"))
+        mask = keras.ops.equal(inputs[1], 0) if paddings else None
+        builder = Builder(values, mask, {each.name for each in inputs})
+        x, outputs = inputs[0], []
         for layer in stack:
             x = builder.convert(layer, x)
             outputs.append(x)
-        for layer, output, wanted in zip(stack, outputs, expected, strict=False):
-            _check(layer, np.asarray(keras.Model(inputs, output)(example)), wanted)
-        return keras.Model(inputs, x)
+        model = keras.Model(inputs if paddings else inputs[0], x)
+    if check:
+        checking.compare(stack, values, inputs, outputs)
+    return model
 
 
 def _stack_of(source: BaseLayer) -> list[BaseLayer]:
@@ -97,11 +100,11 @@ def _stack_of(source: BaseLayer) -> list[BaseLayer]:
     return stack
 
 
-def _example(first: BaseLayer) -> np.ndarray:
-    rng, p = np.random.default_rng(0), first.params
+def _input(first: BaseLayer, named: bool) -> KerasTensor:
     if isinstance(first, _EMBEDDINGS):
-        return rng.integers(p.vocab_size, size=(_BATCH, _STEPS), dtype=np.int32)
-    return rng.standard_normal((_BATCH, _STEPS, _features(first)), np.float32)
+        return keras.Input((None,), dtype="int32", name="ids" if named else None)
+    shape = (None, _features(first))
+    return keras.Input(shape, dtype="float32", name="features" if named else None)
 
 
 def _features(layer: BaseLayer) -> int:
@@ -111,48 +114,14 @@ def _features(layer: BaseLayer) -> int:
         return _features(layer.rnn[0])
     if isinstance(layer, rnn_layers.BidirectionalFRNN):
         return _features(layer.fwd_rnn)
-    if "cell" in p or "input_dim" in p:
-        return int(p.cell.num_input_nodes if "cell" in p else p.input_dim)
+    if isinstance(layer, attention.StackedTransformerLayers):
+        return _features(layer.x_layers[0])
+    if "cell" in p:
+        return int(p.cell.num_input_nodes)
+    for size in (p.Get(name) for name in ("input_dim", "embedding_dim", "dim") if name in p):
+        if size:
+            return int(size["query"] if isinstance(size, dict) else size)
     raise ValueError(
         f"Cannot tell the size of the input of {layer.path}; begin with an embedding, an LSTM "
-        "layer or a projection."
+        "layer, a Transformer or Conformer layer, or a projection."
     )
-
-
-def _outputs(stack: Sequence[BaseLayer], values: Values, example: np.ndarray) -> list[np.ndarray]:
-    """Lingvo's own output of each layer. An unknown one is left to be refused by its name."""
-    x, outputs = tf.constant(np.swapaxes(example, 0, 1)), []
-    evaler = cluster_factory.SetEval(True)
-    evaler.params.job = "evaler"  # In a trainer's job, Lingvo's loop refuses a cell with zoneout.
-    with evaler:
-        for layer in itertools.takewhile(Builder.knows, stack):
-            x = _call(layer, values.theta(layer), x)
-            outputs.append(x)
-    if not tf.executing_eagerly():
-        with tf.compat.v1.Session(graph=x.graph) as session:
-            outputs = session.run(outputs)
-    return [np.swapaxes(output, 0, 1) for output in outputs]
-
-
-def _call(layer: BaseLayer, theta: object, x: tf.Tensor) -> tf.Tensor:
-    """The output of a Lingvo layer, for a time-major input."""
-    if x.dtype.is_integer:
-        return layer.EmbLookup(theta, x)
-    if isinstance(layer, _SOFTMAXES):
-        logits = layer.Logits(theta, tf.reshape(x, [_STEPS * _BATCH, -1]))
-        return tf.reshape(logits, [_STEPS, _BATCH, -1])
-    if not any(name in layer.params for name in ("cell", "cell_tpl", "fwd")):
-        return layer.FProp(theta, x)
-    zeros = tf.zeros([_STEPS, _BATCH, 1])
-    segments = {"segment_id": zeros} if layer.params.packed_input else {}
-    outputs = layer.FProp(theta, x, zeros, **segments)
-    return outputs[0] if isinstance(outputs, tuple) else outputs
-
-
-def _check(layer: BaseLayer, given: np.ndarray, wanted: np.ndarray) -> None:
-    error = np.abs(given - wanted).max() if given.shape == wanted.shape else np.inf
-    if not error <= _TOLERANCE * np.abs(wanted).max() + 1e-6:
-        raise ValueError(
-            f"{layer.path} and its Keras counterpart differ by {error:.3g}, so it or a layer in it "
-            "computes something of its own; use Lingvo's stock layers there."
-        )

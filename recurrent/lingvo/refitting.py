@@ -27,17 +27,48 @@ def exactly(
             if not relative_error(held.dense(), matrix) > _ROUNDING:
                 return held
     if isinstance(structure, BlockSparse | BlockDiagonal):
-        block = _BLOCK
-        if isinstance(structure, BlockSparse):
-            height, width = structure.block
-            block = (width, height) if transposed else (height, width)
-        return min((_sparse(matrix, shape, each) for each in _aligned(block)), key=_work)
+        return _without_zeros(structure, matrix, shape, transposed)
     warnings.warn(
         f"{name} does not keep the form {structure} in Keras' layout, and is converted as a dense "
         "matrix; use sizes that its blocks divide, or compress the Keras model again.",
         stacklevel=2,
     )
     return Held.fitted(Dense(), matrix, shape, None)
+
+
+def scaled(held: Held, gains: np.ndarray, name: str) -> Held | None:
+    """The matrix with each column times its gain, or None if the structure may not hold that."""
+    if type(held.structure) not in (BlockDiagonal, BlockSparse, Dense):
+        return None
+    return exactly(held.structure, (held.dense() * gains).astype(np.float32), 1, name)
+
+
+def block_diagonal(blocks: np.ndarray) -> Held:
+    """The matrix that has `[blocks, inputs, outputs]` on its diagonal."""
+    count, inputs, outputs = blocks.shape
+    matrix = np.zeros((count, inputs, count, outputs), np.float32)
+    matrix[range(count), :, range(count)] = blocks
+    shape = Shape(count * inputs, count * outputs)
+    structure = BlockDiagonal(count) if count > 1 else Dense()
+    return Held.fitted(structure, matrix.reshape(shape.inputs, shape.outputs), shape, None)
+
+
+def transposed_by_head(held: Held, heads: int) -> Held:
+    """For a projection into heads, the matrix that takes each head back by its own transpose."""
+    blocks = block_diagonal(held.dense().T.reshape(heads, -1, held.shape.inputs))
+    if not isinstance(held.structure, BlockSparse | BlockDiagonal):
+        return blocks
+    return _without_zeros(held.structure, blocks.dense(), blocks.shape, transposed=True)
+
+
+def _without_zeros(
+    structure: BlockSparse | BlockDiagonal, matrix: np.ndarray, shape: Shape, transposed: bool
+) -> Held:
+    block = _BLOCK
+    if isinstance(structure, BlockSparse):
+        height, width = structure.block
+        block = (width, height) if transposed else (height, width)
+    return min((_sparse(matrix, shape, each) for each in _aligned(block)), key=_work)
 
 
 def _aligned(block: tuple[int, int]) -> list[tuple[int, int]]:

@@ -1,9 +1,7 @@
-"""For each kind of Lingvo layer, the Keras layers that compute the same in evaluation."""
+"""The rules for Lingvo's embeddings, projections, softmaxes and recurrent layers."""
 
-import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,16 +11,15 @@ from lingvo.core import activations, layers, lstm_frnn_layer, rnn_cell, rnn_laye
 from lingvo.core.base_layer import BaseLayer
 
 from compressproj import lingvo as cpl
-from compressproj.core.theta import Arrays, prefixed
-from compressproj.layers import ProjectionLayer, StructuredLayer
+from compressproj.core.theta import Arrays
 from compressproj.layers.embedding import EmbeddingLayer
 from compressproj.lingvo import slots
-from compressproj.lingvo.values import Values
 from compressproj.structures.matrices import Held
 from recurrent.layers import foreign
 from recurrent.layers.lstm import LSTM as KerasLSTM
 from recurrent.lingvo import lstm
-from recurrent.lingvo.refitting import exactly
+from recurrent.lingvo.builder import Builder, filled, projected, require, rule
+from recurrent.lingvo.refitting import block_diagonal, exactly
 
 _ACTIVATIONS: dict[str, Callable[[KerasTensor], KerasTensor]] = {
     "NONE": lambda x: x,
@@ -42,48 +39,7 @@ _ACTIVATIONS: dict[str, Callable[[KerasTensor], KerasTensor]] = {
 _LINEAR_GATES = {"GLU": "SIGMOID", "BILINEAR_GLU": "NONE"}  # The others are named for theirs.
 
 
-@dataclasses.dataclass
-class Builder:
-    """Adds Keras layers, which are named after the Lingvo layers."""
-
-    values: Values
-    names: set[str] = dataclasses.field(default_factory=set)
-
-    @staticmethod
-    def knows(layer: BaseLayer) -> bool:
-        return _rule.dispatch(type(layer)) is not _rule.dispatch(object)
-
-    def convert(self, layer: BaseLayer, x: KerasTensor) -> KerasTensor:
-        if "qdomain" in layer.params and (domains := slots.quantized(layer.params)):
-            raise ValueError(f"{layer.path} cannot be converted with {domains[0]}; turn that off.")
-        return _rule(layer, self, x)
-
-    def name(self, layer: BaseLayer) -> str:
-        stem = layer.params.name.replace("/", "_")
-        numbered = (f"{stem}_{number}" for number in itertools.count(1))
-        name = next(each for each in itertools.chain([stem], numbered) if each not in self.names)
-        self.names.add(name)
-        return name
-
-    def joined(self, layer: BaseLayer, names: Iterable[str], axis: int, transposed: bool) -> Held:
-        """Shards along `axis` as one matrix, which is then `transposed`."""
-        shards = [self.values.matrix(layer, name) for name in names]
-        if len(shards) == 1 and not transposed:
-            return shards[0]
-        matrix = np.concatenate([shard.dense() for shard in shards], axis)
-        structure = shards[0].structure
-        return exactly(structure, matrix.T if transposed else matrix, 1, layer.path, transposed)
-
-
-@functools.singledispatch
-def _rule(layer: BaseLayer, builder: Builder, x: KerasTensor) -> KerasTensor:
-    raise ValueError(
-        f"{layer.path} is a {type(layer).__name__}, which has no counterpart here; list only "
-        "embeddings, LSTM layers, projections, dropout and softmaxes."
-    )
-
-
-@_rule.register
+@rule.register
 def _unchanged(
     layer: layers.DropoutLayer | layers.DeterministicDropoutLayer | layers.IdentityLayer,
     builder: Builder,
@@ -92,19 +48,19 @@ def _unchanged(
     return x
 
 
-@_rule.register
+@rule.register
 def _embedding(layer: layers.SimpleEmbeddingLayer, builder: Builder, x: KerasTensor) -> KerasTensor:
     return _looked_up(layer, builder, x, builder.values.matrix(layer, "wm"))
 
 
-@_rule.register
+@rule.register
 def _sharded(layer: layers.EmbeddingLayer, builder: Builder, x: KerasTensor) -> KerasTensor:
     """An id's shard is its remainder, so the shards' rows alternate."""
     table = np.stack(builder.values.own(layer).wm, 1).reshape(-1, layer.params.embedding_dim)
     return _looked_up(layer, builder, x, Held.plain(table[: layer.params.vocab_size]))
 
 
-@_rule.register
+@rule.register
 def _tied(layer: layers.SharedSoftmaxLayer, builder: Builder, x: KerasTensor) -> KerasTensor:
     softmax = layer.softmax
     if keras.backend.is_float_dtype(x.dtype) or not isinstance(softmax, layers.SimpleFullSoftmax):
@@ -115,18 +71,20 @@ def _tied(layer: layers.SharedSoftmaxLayer, builder: Builder, x: KerasTensor) ->
 
 
 def _looked_up(layer: BaseLayer, builder: Builder, ids: KerasTensor, table: Held) -> KerasTensor:
+    if keras.backend.is_float_dtype(ids.dtype):
+        raise ValueError(f"{layer.path} looks up ids, and is given features; list it first.")
     sizes = table.shape.inputs, table.shape.outputs
     new = EmbeddingLayer(*sizes, table.structure, name=builder.name(layer))
-    rows = _filled(new, {"embeddings": table}, {})(ids)
+    rows = filled(new, {"embeddings": table}, {})(ids)
     return rows * sizes[1] ** 0.5 if layer.params.scale_sqrt_depth else rows
 
 
-@_rule.register
+@rule.register
 def _softmax(layer: layers.SimpleFullSoftmax, builder: Builder, x: KerasTensor) -> KerasTensor:
     p, own, by_class = layer.params, builder.values.own(layer), layer.wm_transposed
     matrix = builder.joined(layer, _shard_names(layer), 0 if by_class else 1, by_class)
     biases = [own[f"bias_{i}"] for i in range(p.num_shards)] if p.use_bias else []
-    x = _projected(builder.name(layer), x, matrix, np.concatenate(biases) if biases else None)
+    x = projected(builder.name(layer), x, matrix, np.concatenate(biases) if biases else None)
     if p.logits_abs_max is not None and not p.is_inference:
         x = keras.ops.clip(x, -p.logits_abs_max, p.logits_abs_max)
     return keras.ops.tanh(x / p.logits_soft_max) * p.logits_soft_max if p.logits_soft_max > 0 else x
@@ -136,51 +94,44 @@ def _shard_names(softmax: layers.SimpleFullSoftmax) -> list[str]:
     return [f"weight_{i}" for i in range(softmax.params.num_shards)]
 
 
-@_rule.register
+@rule.register
 def _projection(
     layer: layers.ProjectionLayer | cpl.ProjectionLayer, builder: Builder, x: KerasTensor
 ) -> KerasTensor:
     p, own = layer.params, builder.values.own(layer)
     switched_on = {name for name, value in p.IterParams() if value is True}
-    if refused := switched_on & {"use_blocked_matmul", "use_block_diagonal_matmul"}:
-        raise ValueError(f"{layer.path} cannot be converted with {min(refused)}; turn that off.")
+    require(layer, use_blocked_matmul=False)
     matrix = builder.values.matrix(layer, "w")
-    if "weight_norm" in switched_on:
+    if "use_block_diagonal_matmul" in switched_on:
+        require(layer, use_bd_mix=False, weight_norm=False)
+        matrix = block_diagonal(own.w)
+    elif "weight_norm" in switched_on:
         matrix = Held.plain(own.w / np.linalg.norm(own.w, axis=0) * (own.g + 1))
-    project = functools.partial(_projected, builder.name(layer), matrix=matrix, bias=own.get("b"))
+    project = functools.partial(projected, builder.name(layer), matrix=matrix, bias=own.get("b"))
     if "affine_last" not in switched_on:
         x = project(x)
     if "bn" in layer.children:
         x = builder.convert(layer.bn, x)
-    x = _activated(p.activation, x)
+    x = activated(p.activation, x)
     return project(x) if "affine_last" in switched_on else x
 
 
-@_rule.register
-def _batch_norm(layer: layers.BatchNormLayer, builder: Builder, x: KerasTensor) -> KerasTensor:
-    own = builder.values.own(layer)
-    beta, gamma = (np.broadcast_to(v, x.shape[-1:]) for v in layer._GetBetaGamma(own, None))
-    new = keras.layers.BatchNormalization(epsilon=layer.epsilon, name=builder.name(layer))
-    y = new(x)
-    new.set_weights([gamma, beta, own.moving_mean, own.moving_variance])
-    return y
+@rule.register
+def _feed_forward(layer: layers.FeedForwardNet, builder: Builder, x: KerasTensor) -> KerasTensor:
+    require(layer, memory_augmentation=False)
+    for projection, dropout in zip(layer.fc, layer.dropout, strict=True):
+        x = builder.convert(dropout, builder.convert(projection, x))
+    return builder.zeroed(x)
 
 
-def _projected(name: str, x: KerasTensor, matrix: Held, bias: np.ndarray | None) -> KerasTensor:
-    inputs, outputs = matrix.shape.inputs, matrix.shape.outputs
-    options: dict[str, Any] = {"input_dim": inputs, "use_bias": bias is not None, "name": name}
-    new = ProjectionLayer(outputs, matrix.structure, **options)
-    return _filled(new, {"kernel": matrix}, {} if bias is None else {"bias": bias})(x)
-
-
-def _activated(name: str, x: KerasTensor) -> KerasTensor:
+def activated(name: str, x: KerasTensor) -> KerasTensor:
     if activations.DimMultiplier(name) == 1:
         return _ACTIVATIONS[name](x)
     half, gate = x.shape[-1] // 2, _LINEAR_GATES.get(name, name.removesuffix("_GLU"))
     return x[..., :half] * _ACTIVATIONS[gate](x[..., half:])
 
 
-@_rule.register
+@rule.register
 def _recurrent(
     layer: rnn_layers.FRNN | lstm_frnn_layer.LstmFRNN, builder: Builder, x: KerasTensor
 ) -> KerasTensor:
@@ -205,19 +156,20 @@ def _recurrent(
     if isinstance(cell, rnn_cell.LayerNormalizedLSTMCellSimple):
         options |= {"layer_norm": "gates", "layer_norm_epsilon": p.layer_norm_epsilon}
         vectors["gate_gain"] = ordered(own.ln_scale)
-    return _lstm(builder.name(cell), x, matrices, vectors, layer.params.reverse, options)
+    return _lstm(builder, cell, x, matrices, vectors, layer.params.reverse, options)
 
 
-@_rule.register
+@rule.register
 def _our_lstm(layer: lstm.LSTM, builder: Builder, x: KerasTensor) -> KerasTensor:
     p, own = layer.params, builder.values.own(layer)
     matrices = {name: builder.values.matrix(layer, name) for name in slots.slots(layer)}
     vectors = {"bias": own.bias} if "bias" in own else {}
-    return _lstm(builder.name(layer), x, matrices, vectors, p.reverse, lstm.cell_options(p.cell))
+    return _lstm(builder, layer, x, matrices, vectors, p.reverse, lstm.cell_options(p.cell))
 
 
 def _lstm(
-    name: str,
+    builder: Builder,
+    layer: BaseLayer,
     x: KerasTensor,
     matrices: dict[str, Held],
     vectors: Arrays,
@@ -230,14 +182,16 @@ def _lstm(
         input_dim=x.shape[-1],
         return_sequences=True,
         go_backwards=reverse,
-        name=name,
+        supports_masking=False,  # Each layer that needs the mask is given it.
+        name=builder.name(layer),
         **options,
     )
-    y = _filled(new, matrices, vectors)(x)
+    masks = {} if builder.mask is None else {"mask": builder.mask}
+    y = filled(new, matrices, vectors)(x, **masks)
     return y[:, ::-1] if reverse else y
 
 
-@_rule.register
+@rule.register
 def _both_ways(
     layer: rnn_layers.BidirectionalFRNN, builder: Builder, x: KerasTensor
 ) -> KerasTensor:
@@ -245,7 +199,7 @@ def _both_ways(
     return keras.ops.concatenate(directions, -1)
 
 
-@_rule.register
+@rule.register
 def _stack(
     layer: rnn_layers.StackedFRNNLayerByLayer | rnn_layers.StackedBiFRNNLayerByLayer,
     builder: Builder,
@@ -259,9 +213,3 @@ def _stack(
         )
         x = x + y if 0 <= p.skip_start <= index and not resized else y
     return x
-
-
-def _filled(layer: StructuredLayer, matrices: dict[str, Held], vectors: Arrays) -> StructuredLayer:
-    theta = {k: v for name, held in matrices.items() for k, v in prefixed(name, held.theta).items()}
-    layer.assign(theta | vectors)
-    return layer

@@ -20,6 +20,14 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert names["outputs"].shape == (20, 4, 128)
 
 
+@pytest.mark.slow
+def test_the_examples_of_to_keras_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(examples(ROOT / "docs/lingvo-to-keras.md"), names)
+    assert (names["frame"].shape, names["outputs"].shape) == ((1, 1, 16), (1, 3, 16))
+
+
 def test_the_tutorial_trains_prunes_and_writes(tmp_path):
     loss, report, text = tutorials.follow("lingvo.md", tmp_path, PYTHON)
     assert float(loss.partition(":")[2]) < 3 and report.count("80.0%") == 2

@@ -9,7 +9,7 @@ from lingvo.core import cluster_factory, layers, py_utils, rnn_cell, rnn_layers
 import compressproj as cp
 from compressproj import lingvo as cpl
 from tests.helpers import assert_close, normal
-from tests.lingvo.test_loop import LAYERS, Halved, cell, evaluating, frnn
+from tests.lingvo.test_loop import LAYERS, PADDING, Halved, cell, evaluating, frnn
 from tests.lingvo.twins import INPUT_OUTPUT, instantiate, option
 
 BLOCKS = {"initial_sparsity": 0.5, "block_height": 2, "block_width": 4}
@@ -32,17 +32,31 @@ def assert_converts(stack, x, expected, folder):
     return model
 
 
-def run_rnn(layer, x):
+def run_rnn(layer, x, padding=None):
     zeros = tf.zeros([*x.shape[:2], 1])
+    padding = zeros if padding is None else tf.constant(padding[..., None])
     segments = {"segment_id": zeros} if layer.params.packed_input else {}
     with evaluating():
-        return tf.nest.flatten(layer.FProp(layer.theta, tf.constant(x), zeros, **segments))[0]
+        return tf.nest.flatten(layer.FProp(layer.theta, tf.constant(x), padding, **segments))[0]
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name != "LstmFRNN, normalised"])
 def test_recurrent_layers_with_every_option(name, rng, tmp_path):
     layer, x = trained(LAYERS[name], rng), normal(rng, 9, 3, 8)
     assert_converts([layer], x, run_rnn(layer, x), tmp_path)
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize(
+    "name", ["projected", pytest.param("stack, both ways", marks=pytest.mark.slow)]
+)
+def test_recurrent_layers_skip_padded_steps(name, rng, tmp_path):
+    layer, x = trained(LAYERS[name], rng), normal(rng, *PADDING.shape, 8)
+    inputs, real = [np.swapaxes(x, 0, 1), PADDING.T], PADDING.T == 0
+    model = cpl.to_keras(layer, paddings=True)
+    cp.export(model, tmp_path / "model.cprt")
+    given = [np.asarray(model(inputs))[real], rt.load(tmp_path / "model.cprt")(inputs)[real]]
+    assert_close(given, [np.swapaxes(run_rnn(layer, x, PADDING), 0, 1)[real]] * 2, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +92,7 @@ def test_our_own_layers_and_a_structure_that_is_lost(rng, tmp_path):
         {"batch_norm": True, "activation": "GELU"},
         {"batch_norm": True, "affine_last": True, "activation": "LEAKY_RELU", "has_bias": True},
         {"batch_norm": False, "weight_norm": True, "activation": "SWISH_GLU"},
+        {"batch_norm": False, "use_block_diagonal_matmul": True, "bd_num_blocks": 4},
         {"batch_norm": False, "activation": "SQUARED_RELU", "pruning_hparams_dict": BLOCKS},
     ],
 )
@@ -118,7 +133,7 @@ def test_a_sharded_embedding(rng, tmp_path, monkeypatch):
     [
         (frnn(cell=cell(Halved)), "rnn and its Keras counterpart differ by"),
         (frnn(cell=cell(rnn_cell.GRUCell)), "rnn.cell is a GRUCell, which has no counterpart"),
-        (layers.LayerNorm.Params().Set(name="n", input_dim=4), "n is a LayerNorm"),
+        (layers.ReshapedLayerNorm.Params().Set(name="n", input_dim=4), "n is a ReshapedLayerNorm"),
     ],
 )
 def test_what_cannot_be_converted_is_named(params, message, rng):
