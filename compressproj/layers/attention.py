@@ -3,10 +3,13 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from compressproj.core.checks import whole_number
 from compressproj.layers.options import Config
+
+_LEAST_BLOCK = 16  # Smaller blocks of queries would make products too small to be fast.
 
 
 @keras.saving.register_keras_serializable("compressproj")
@@ -66,7 +69,51 @@ class Attend(keras.layers.Layer):
     ) -> tf.Tensor:
         if (repeats := query.shape[2] // key.shape[2]) > 1:
             key, value = (tf.repeat(x, repeats, 2) for x in (key, value))
-        behind = tf.range(tf.shape(query)[1])[:, None] - tf.range(tf.shape(key)[1])  # i - j
+        steps, before, after = query.shape[1], self.before, self.after
+        if before is None or after is None or not steps or steps != key.shape[1]:
+            return self._mixed(query, key, value, key_mask)
+        if steps < 4 * max(before + after, _LEAST_BLOCK):  # Blocks would save too little.
+            return self._mixed(query, key, value, key_mask)
+        return self._in_blocks(query, key, value, key_mask, before, after)
+
+    def _in_blocks(
+        self,
+        query: tf.Tensor,
+        key: tf.Tensor,
+        value: tf.Tensor,
+        key_mask: tf.Tensor | None,
+        before: int,
+        after: int,
+    ) -> tf.Tensor:
+        """Scores each block of queries against the keys near it, in time linear in the steps."""
+        steps, block = query.shape[1], max(before + after, _LEAST_BLOCK)
+        spare = -steps % block
+
+        def cut(x: tf.Tensor, left: int, right: int) -> tf.Tensor:
+            """`[batch * blocks, left + block + right, ...]`"""
+            padded = tf.pad(x, [[0, 0], [left, spare + right]] + [[0, 0]] * (len(x.shape) - 2))
+            places = np.arange(0, steps, block)[:, None] + np.arange(left + block + right)
+            return tf.reshape(
+                tf.gather(padded, places, axis=1), [-1, places.shape[1], *x.shape[2:]]
+            )
+
+        real = tf.ones_like(key[:, :, 0, 0]) if key_mask is None else tf.cast(key_mask, key.dtype)
+        near = [cut(x, before, after) for x in (key, value, real)]
+        mixed = self._mixed(cut(query, 0, 0), *near, first_query=before)
+        return tf.reshape(mixed, [-1, steps + spare, *mixed.shape[2:]])[:, :steps]
+
+    def _mixed(
+        self,
+        query: tf.Tensor,
+        key: tf.Tensor,
+        value: tf.Tensor,
+        key_mask: tf.Tensor | None,
+        *,
+        first_query: int = 0,
+    ) -> tf.Tensor:
+        """`first_query` is the step of the first query among those of the keys."""
+        queries = first_query + tf.range(tf.shape(query)[1])
+        behind = queries[:, None] - tf.range(tf.shape(key)[1])  # i - j
         allowed = tf.ones_like(behind, tf.bool)
         if self.before is not None:
             allowed = tf.logical_and(allowed, behind <= self.before)

@@ -29,7 +29,9 @@ def _multi_head(
     key_mask: None = None,
     use_causal_mask: bool = False,
 ) -> Tensor:
-    options = layer.get_config()
+    is_grouped = isinstance(layer, layers.GroupQueryAttention)
+    stock = layers.GroupQueryAttention if is_grouped else layers.MultiHeadAttention
+    options = stock.get_config(layer)
     reach = options["sliding_window"] and options["sliding_window"] - 1
     query, key, value = (x.as_sequence() for x in (query, key or value, value))
     q = _projected(layer._query_dense, query)
