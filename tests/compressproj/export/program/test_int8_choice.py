@@ -138,6 +138,18 @@ def test_a_tied_table_keeps_its_rows_when_its_product_is_centred(exported, rng):
         assert 1e-4 < error(found, expected) < 0.02
 
 
+def test_a_tied_product_is_evened_out_if_a_few_of_its_inputs_are_outliers(exported, rng):
+    """As in GPT-2, the outliers meet small weights, so the other inputs matter as much."""
+    sizes = np.where(np.arange(64) < 2, 100, 1).astype(np.float32)
+    ids, table = keras.Input((None,), dtype="int32"), layers.ReversibleEmbedding(200, 64)
+    hidden = keras.Input((None, 64))
+    model = keras.Model([ids, hidden], [table(ids), table(hidden, reverse=True)])
+    table.set_weights([normal(rng, 200, 64) / sizes])
+    x = [rng.integers(200, size=(20, 10)), normal(rng, 20, 10, 64) * sizes]
+    for found, expected in zip(exported(model, sample=x, **ALL_ROUNDED)(x), model(x), strict=True):
+        assert 1e-4 < error(found, expected) < 0.02
+
+
 def beside_a_knob(rng, level, knob):
     signal = np.float32(level) * normal(rng, 16, 30, 15)
     return np.concatenate([signal, np.broadcast_to(np.float32(knob), (16, 30, 1))], -1)
