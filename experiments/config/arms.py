@@ -112,7 +112,8 @@ def resolve(
     for name, (_, structure) in given_arms.items():
         for stage, table in controls.stages(name, tables, model, (widths or {}).get(name)):
             _add(named, stage, table, structure)
-    globs = tuple(dict.fromkeys(glob for _, plan in named.values() for glob in by_glob(plan, task)))
+    alone = [_arm(name, named, config, task, ()) for name in named]
+    globs = tuple(dict.fromkeys(glob for arm in alone for glob in by_glob(arm, task)))
     return [_arm(name, named, config, task, globs) for name in named]
 
 
@@ -124,11 +125,11 @@ def _default_arms(tables: list[dict[str, Any]], begun: Mapping[str, str]) -> lis
     return tables
 
 
-def by_glob(structure: Plan, task: Task) -> dict[str, cp.Structure]:
+def by_glob(arm: Arm, task: Task) -> dict[str, cp.Structure]:
     """An arm's structures, each under the glob of its layers. A dense arm has none."""
-    if isinstance(structure, dict):
-        return structure
-    return {} if structure == cp.Dense() else {task.PARTS: structure}
+    if isinstance(arm.structure, dict):
+        return arm.structure
+    return {} if arm.structure == cp.Dense() else {task.default_glob(arm.model): arm.structure}
 
 
 def _add(named: dict[str, _Given], name: str, table: ArmTable, structure: Plan) -> None:
@@ -162,6 +163,7 @@ def _arm(
     (table, structure), parent = named[name], None
     training, _ = _training(table, config, task)
     model = schema.arguments(task.model, config.model | table.model, f"the model of {name!r}")
+    model = task.recorded_options(model)
 
     def earlier(other: str, purpose: str) -> Arm:
         if other not in named:

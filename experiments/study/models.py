@@ -123,7 +123,7 @@ def _compressed(model: keras.Model) -> list[Held]:
 
 
 def _plan(task: Task, arm: Arm, model: keras.Model) -> dict[str, cp.Structure]:
-    return plans.resolve(model, by_glob(arm.structure, task))
+    return plans.resolve(model, by_glob(arm, task))
 
 
 def _redrawn(model: keras.Model, plan: Mapping[str, cp.Structure], seed: int) -> keras.Model:

@@ -84,6 +84,14 @@ class Task(abc.ABC):
         """
         return type(self).__module__.startswith(f"{__package__}.")
 
+    def recorded_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Returns those of all keys of [model] that a run records, and builds its model from."""
+        return options
+
+    def default_glob(self, options: Mapping[str, Any]) -> str:
+        """Returns `PARTS` for the model of those keys of [model]."""
+        return self.PARTS
+
     def steps_in_epoch(self, batch: int) -> int:
         """Counts the training steps in one pass over the training split.
 

@@ -1,9 +1,9 @@
-"""Language modelling with LSTMs, by character or by word."""
+"""Language modelling with LSTMs or a Transformer, by character or by word."""
 
 import hashlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,11 +21,12 @@ from .. import limits
 from ..config.schema import Count, Positive, Share
 from ..data import text as texts
 from ..data import tokens
-from . import base
+from . import base, transformer
 from .base import GRADUAL, SPLITS, Task, cross_entropy
 
 HELD_OUT = 20  # Validation and testing each take one part in this many, from the end.
 _ROWS, _ROW_LENGTH, _CHUNK = 32, 512, 64  # `evaluate` cuts a split by these sizes.
+_LSTM_DEFAULTS = {"kind": "lstm", "heads": None, "context": None}
 
 
 class Language(Task):
@@ -82,37 +83,61 @@ class Language(Task):
         dropout: Share = 0.0,
         init: Positive | None = None,
         unigram_bias: bool = False,
+        kind: Literal["lstm", "transformer"] = "lstm",
+        heads: Count | None = None,
+        context: Count | None = None,
     ) -> keras.Model:
         """Builds a model from indices to logits. With `init`, matrices start uniform in ±`init`."""
         count = len(self.vocabulary)
-        base.check_weights(self._weights(hidden, layers))
+        if kind == "transformer":
+            heads, context = heads or transformer.HEADS, self._context(context)
+            layer_weights = transformer.block_weights(hidden, heads)
+        elif heads or context:
+            key = "heads" if heads else "context"
+            raise ValueError(f'An LSTM has no {key}; remove that key, or add kind = "transformer".')
+        else:
+            layer_weights = hidden * (8 * hidden + 4)
+        base.check_weights(layers * layer_weights + 2 * hidden * count)
 
         def drawn(*names: str) -> dict[str, Any]:
             uniform = keras.initializers.RandomUniform
             return {f"{name}_initializer": uniform(-init, init) for name in names} if init else {}
 
-        def dropped(x: keras.KerasTensor, index: int) -> keras.KerasTensor:
-            return keras.layers.Dropout(dropout, name=f"dropout_{index}")(x) if dropout else x
+        def dropped(x: keras.KerasTensor, name: str) -> keras.KerasTensor:
+            return keras.layers.Dropout(dropout, name=name)(x) if dropout else x
 
         ids = keras.Input((None,), dtype="int32")
         normal = {"embeddings_initializer": keras.initializers.RandomNormal(stddev=1.0)}
         x = keras.layers.Embedding(
             count, hidden, name="embedding", **drawn("embeddings") or normal
         )(ids)
-        for index in range(layers):
-            x, *_ = rc.LSTM(
-                hidden,
-                return_sequences=True,
-                return_state=True,
-                unit_forget_bias=not init,
-                name="lstm" if layers == 1 else f"lstm_{index}",
-                **drawn("kernel", "recurrent"),
-            )(dropped(x, index))
+        if heads and context:
+            x = transformer.blocks(dropped(x, "dropout_0"), layers, heads, context, dropped, drawn)
+        else:
+            for index in range(layers):
+                x, *_ = rc.LSTM(
+                    hidden,
+                    return_sequences=True,
+                    return_state=True,
+                    unit_forget_bias=not init,
+                    name="lstm" if layers == 1 else f"lstm_{index}",
+                    **drawn("kernel", "recurrent"),
+                )(dropped(x, f"dropout_{index}"))
         softmax = cp.ProjectionLayer(count, name="softmax", **drawn("kernel"))
-        model = keras.Model(ids, softmax(dropped(x, layers)), name="language_model")
+        model = keras.Model(ids, softmax(dropped(x, f"dropout_{layers}")), name="language_model")
         if unigram_bias:
             softmax.theta["bias"].assign(self._unigram() - self._unigram().mean())
         return model
+
+    def recorded_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out the keys that earlier releases lacked, so that their runs resume and merge."""
+        if type(self).model is not Language.model:  # A subclass has keys and defaults of its own.
+            return options
+        return {k: v for k, v in options.items() if (k, v) not in _LSTM_DEFAULTS.items()}
+
+    def default_glob(self, options: Mapping[str, Any]) -> str:
+        is_transformer = options.get("kind") == "transformer" and self.PARTS == Language.PARTS
+        return transformer.BLOCKS if is_transformer else self.PARTS
 
     def steps_in_epoch(self, batch: int) -> int:
         logits = batch * self.window * len(self.vocabulary)
@@ -149,34 +174,33 @@ class Language(Task):
         self, model: keras.Model, batch: Sequence[tf.Tensor], carry: list[tf.Tensor]
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         ids, anew = batch
-        return _losses(model, ids, [tf.where(anew[:, None], 0.0, s) for s in carry], training=True)
+        if transformer.is_one(model):
+            return cross_entropy(ids[:, 1:], model(ids[:, :-1], training=True)), carry
+        state = [tf.where(anew[:, None], 0.0, each) for each in carry]
+        logits, carry = _from_state(model, ids[:, :-1], state, training=True)
+        return cross_entropy(ids[:, 1:], logits), carry
 
     def evaluate(self, model: keras.Model, split: str) -> float:
         """Returns the perplexity over every token but the first.
 
-        The split is cut into rows, and each row starts from a zero state.
+        The split is cut into rows, and each row is read without the text before it.
         """
-        ids, file = self.splits[split], None
-        if isinstance(model, Shipped):  # An exported file carries its state in a stream.
-            file, model = model, model.twin
+        ids, twin = self.splits[split], model.twin if isinstance(model, Shipped) else model
         count = len(ids) - 1
         length = math.ceil(count / _ROWS) if self.carry_state else min(_ROW_LENGTH, count)
-        states = sum(state.size for state in self.carry(model, 1))
-        at_once = base.examples_at_once(model, len(self.vocabulary) + 3 * states, _ROWS * _CHUNK)
+        states = sum(state.size for state in self.carry(twin, 1))
+        at_once = base.examples_at_once(twin, len(self.vocabulary) + 3 * states, _ROWS * _CHUNK)
         rows = min(at_once, _ROWS)
         chunk, total = at_once // rows, 0.0
+        logits_of = self._reader(model, length)
         for first in range(0, count, rows * length):
             starts = np.arange(first, min(first + rows * length, count), length)[:, None]
-            state = self.carry(model, len(starts))
-            stream = file.stream(len(starts)) if file else None
-            for column in range(0, length, chunk):
-                places = starts + np.arange(column, min(column + chunk, length) + 1)
-                window = ids[np.minimum(places, count)]
-                if stream:
-                    losses = cross_entropy(window[:, 1:], tf.constant(stream(window[:, :-1])))
-                else:
-                    losses, state = _losses(model, window, state, False)
-                total += losses.numpy()[places[:, 1:] <= count].sum(dtype=np.float64)
+            places = starts + np.arange(length)
+            inputs, targets = (ids[np.minimum(places + ahead, count)] for ahead in (0, 1))
+            for index, logits in enumerate(logits_of(inputs, chunk)):
+                own = np.s_[:, index * chunk : (index + 1) * chunk]
+                losses = cross_entropy(targets[own], logits)
+                total += losses.numpy()[places[own] < count].sum(dtype=np.float64)
         with np.errstate(over="ignore"):
             return float(np.exp(total / count))
 
@@ -211,10 +235,41 @@ class Language(Task):
             f" {self.unknown:,} rarer words count as {tokens.UNKNOWN}." if self.unknown else ""
         )
         return f"language models on {self.name}", (
-            f"LSTMs learn from windows of {self.window} in {len(self.splits['train']):,} "
+            f"Models learn from windows of {self.window} in {len(self.splits['train']):,} "
             f"{self.unit}s, of {len(self.vocabulary):,} kinds.{unknown} A unigram model has a test "
             f"perplexity of {self._unigram_perplexity():.1f}."
         )
+
+    def _context(self, given: int | None) -> int:
+        """A Transformer's. By default, half of a training window sees a full one, as streams do."""
+        if self.carry_state:
+            raise ValueError("A Transformer carries no state between batches; remove carry_state.")
+        if given and given > self.window:
+            raise ValueError(
+                f"context = {given} reaches further back than training does, with window = "
+                f"{self.window}; lower context, or raise window in [data]."
+            )
+        return given or math.ceil(self.window / 2)
+
+    def _reader(
+        self, model: keras.Model, length: int
+    ) -> Callable[[np.ndarray, int], Iterator[tf.Tensor]]:
+        """A function that yields the logits of rows of `length` ids, in chunks of a given size."""
+
+        def of_file(ids: np.ndarray, chunk: int) -> Iterator[tf.Tensor]:
+            stream = model.stream(len(ids))
+            for column in range(0, length, chunk):
+                yield tf.constant(stream(ids[:, column : column + chunk]))
+
+        def of_lstms(ids: np.ndarray, chunk: int) -> Iterator[tf.Tensor]:
+            state = self.carry(model, len(ids))
+            for column in range(0, length, chunk):
+                logits, state = _from_state(model, ids[:, column : column + chunk], state, False)
+                yield logits
+
+        if isinstance(model, Shipped):
+            return of_file
+        return transformer.Reader(model, length).logits if transformer.is_one(model) else of_lstms
 
     def _unigram(self) -> np.ndarray:
         return tokens.log_frequencies(self.splits["train"], len(self.vocabulary))
@@ -222,18 +277,15 @@ class Language(Task):
     def _unigram_perplexity(self) -> float:
         return float(np.exp(-self._unigram()[self.splits["test"]].mean()))
 
-    def _weights(self, hidden: int, layers: int) -> int:
-        return hidden * (layers * (8 * hidden + 4) + 2 * len(self.vocabulary))
 
-
-def _losses(
+def _from_state(
     model: keras.Model,
     ids: np.ndarray | tf.Tensor,
     state0: Sequence[np.ndarray | tf.Tensor],
     training: bool,
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Runs the model's layers from a state, which the model itself does not take."""
-    x, state1 = ids[:, :-1], list[tf.Tensor]()
+    """Runs a model of LSTMs from a state, which the model itself does not take."""
+    x, state1 = ids, list[tf.Tensor]()
     for layer in model.layers[1:]:
         if isinstance(layer, rc.LSTM):
             own = list(state0[len(state1) :][:2])
@@ -241,4 +293,4 @@ def _losses(
             state1 += final
         else:
             x = layer(x, training=training)
-    return cross_entropy(ids[:, 1:], x), state1
+    return x, state1
