@@ -111,7 +111,10 @@ def quantized_onnx(content: bytes) -> bytes:
             file = Path(folder, "model.onnx")
             file.write_bytes(content)
             loops = {"EnableSubgraph": True}  # Or else a cell with a mask would stay in floats.
-            quantization.quantize_dynamic(file, file, reduce_range=saturates(), extra_options=loops)
+            kinds = ["MatMul", "LSTM", "Gather"]  # A depthwise Conv is quicker in floats.
+            quantization.quantize_dynamic(
+                file, file, kinds, reduce_range=saturates(), extra_options=loops
+            )
             return file.read_bytes()
     finally:
         logging.disable(level)

@@ -82,6 +82,12 @@ def _convolved(layer: layers.Layer, x: Tensor, terms: Sequence[Stages]) -> Tenso
 
 def _by_channel(layer: layers.Layer, x: Tensor, kernel: np.ndarray) -> Tensor:
     """`kernel` is `[taps, channels, outputs of each channel]`."""
+    taps, channels, multiplier = kernel.shape
+    if multiplier == 1:
+        weights = np.asarray(kernel[..., 0], np.float32)
+        depthwise = op.Depthwise(*_placing(layer, taps), kernel=weights)
+        return _checked(layer, x).resampled(depthwise, (channels,))
+    # Repeating the channels first would also repeat them in a stream's state.
     windows = _windows(layer, x, layer.kernel_size)
     summed = reductions.reduced(windows.shaped(*windows.features, 1) * kernel, "sum", 2)
     return summed.shaped(summed.value.width)
@@ -93,13 +99,18 @@ def _windows(
     """Each step's features are `[taps, channels]`, or with `by_feature` `[channels, taps]`."""
     if len(size) > 1:
         raise Unsupported(f"this format has no convolution over {len(size)} axes")
-    x, (taps,), (stride,) = _checked(layer, x), size, layer.strides
+    x, (taps,) = _checked(layer, x), size
+    fill = fill if layer.padding == "same" else 0
+    window = op.Window(*_placing(layer, taps), fill=fill, by_feature=by_feature)
+    return x.resampled(window, (*x.features, taps) if by_feature else (taps, *x.features))
+
+
+def _placing(layer: layers.Layer, taps: int) -> tuple[int, int, int, bool, int]:
+    """The first fields of the layer's `op.Window`: taps, dilation, stride, same and before."""
     is_pooling = isinstance(layer, layers.MaxPooling1D | layers.AveragePooling1D)
     dilation = 1 if is_pooling else layer.dilation_rate[0]
-    same = layer.padding == "same"
     before = dilation * (taps - 1) if layer.padding == "causal" else 0
-    window = op.Window(taps, dilation, stride, same, before, 0, fill if same else 0, by_feature)
-    return x.resampled(window, (*x.features, taps) if by_feature else (taps, *x.features))
+    return taps, dilation, layer.strides[0], layer.padding == "same", before
 
 
 def _checked(layer: layers.Layer, x: Tensor) -> Tensor:

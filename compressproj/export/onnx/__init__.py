@@ -14,9 +14,9 @@ GUARDED = contextvars.ContextVar("guarded", default=True)
 def unguarded() -> Iterator[None]:
     """Inside, a file is written for speed alone, as the peer that our runtime is compared with.
 
-    Its loops have no guards against empty inputs and NaN, its sigmoids have no exact tails, and
-    each cache of attention has ports of its own, after `state`. What an export spends on these
-    must not count against ONNX Runtime.
+    It has no guards against empty inputs and NaN, its sigmoids have no exact tails, and each cache
+    of attention has ports of its own, after `state`. What an export spends on being safe and
+    simple to call must not count against ONNX Runtime.
     """
     token = GUARDED.set(False)
     try:

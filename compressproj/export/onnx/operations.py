@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from compressproj.export.onnx import attention, formulas, recurrent
+from compressproj.export.onnx import GUARDED, attention, formulas, recurrent
 from compressproj.export.onnx.nodes import FAR, Name, Nodes, State
 from compressproj.program import operations as op
 from compressproj.program.builder import Unsupported
@@ -138,12 +138,28 @@ def _window(
         x = n("Pad", x, pads, float(window.fill))
     else:
         x = n("Pad", x, [0, window.before, 0, 0, window.after, 0], float(window.fill))
+    if isinstance(window, op.Depthwise):
+        return [_depthwise(window, n, x)], state
     offsets = range(0, reach + 1, window.dilation)
     taps = [n.part(x, offset, offset - reach or FAR, 1, stride) for offset in offsets]
     if window.by_feature:
         stacked = n.joined([n("Unsqueeze", tap, [3]) for tap in taps], 3)
         return [n.rows(stacked, window.taps * width)], state
     return [n.joined(taps, 2)], state
+
+
+def _depthwise(window: op.Depthwise, n: Nodes, padded: Name) -> Name:
+    """`Conv` is quicker on many steps, but fails on too few, and a quantizer would round it."""
+    kernel = window.kernel.reshape(window.taps, -1)
+    if GUARDED.get():
+        end = n("Squeeze", n("Sub", n.size(padded, 1), window.reach))
+        starts = n("Unsqueeze", n("Range", 0, end, window.stride), [1])
+        steps = n("Add", starts, np.arange(window.taps) * window.dilation)
+        return n("ReduceSum", n("Mul", n("Gather", padded, steps, axis=1), kernel), [2], keepdims=0)
+    image = n("Unsqueeze", n("Transpose", padded, perm=[0, 2, 1]), [2])  # Two axes are quicker.
+    options = {"dilations": [1, window.dilation], "strides": [1, window.stride]}
+    y = n("Conv", image, kernel.T[:, None, None], group=kernel.shape[1], **options)
+    return n("Transpose", n("Squeeze", y, [2]), perm=[0, 2, 1])
 
 
 def _pool(

@@ -132,3 +132,20 @@ def test_a_small_model_of_a_fixed_batch_that_does_not_stream_takes_any_batch(rng
         assert not rounded and floats.remark == "TFLite leaves small matrices in float32."
         with pytest.raises(ValueError, match="time a batch of 2"):
             peers_of(model, given[:1], interpreter, precision="float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "streams"), [(3, True), (None, False)])
+def test_a_transformer_s_peer_is_all_in_int8_and_streams_if_it_has_a_window(rng, window, streams):
+    x = keras.Input((None, 32))
+    attention = layers.MultiHeadAttention(2, 16, sliding_window=window)
+    y = layers.LayerNormalization()(x + attention(x, x, use_causal_mask=True))
+    y = layers.DepthwiseConv1D(3, activation="silu")(layers.ZeroPadding1D((2, 0))(y))
+    y = keras.ops.gelu(layers.Dense(32, "gelu")(y), approximate=True)
+    model, given = keras.Model(x, y), normal(rng, 3, 7, 32)
+    assert RuntimeFile.of(model, check=False).streams == streams
+    found = peers_of(model, given[:1], ONNX)
+    assert [(peer.precision, peer.remark) for peer in found] == [("float32", ""), ("int8", "")]
+    for peer, tolerance in zip(found, [1e-4, 0.05], strict=True):
+        chunks = np.split(given, [1, 5] if streams else [], 1)
+        assert_close(np.hstack([*map(peer.opened.stream(3), chunks)]), model(given), tolerance)

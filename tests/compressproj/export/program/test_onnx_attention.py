@@ -1,4 +1,4 @@
-"""Attention, positions and running sums in ONNX. Most programs here are built by hand."""
+"""The operations of Transformers and Conformers in ONNX. Most programs here are built by hand."""
 
 import contextlib
 import itertools
@@ -211,6 +211,22 @@ def test_running_sums_do_not_drift(streaming, rng):
         assert (
             file(empty, *interpreters.onnx_state(file.session, len(empty)))[0].shape == empty.shape
         )
+
+
+@pytest.mark.parametrize("as_peer", [False, True])
+@pytest.mark.parametrize("dilation, stride, before", [(1, 1, 2), (2, 1, 4), (1, 3, 0), (2, 2, 1)])
+def test_a_depthwise_convolution_adds_up_its_taps(as_peer, dilation, stride, before, rng):
+    kernel, x = normal(rng, 3, 16), normal(rng, 2, 9, 16)
+    window = op.Depthwise(3, dilation, stride, before=before, kernel=kernel)
+    with unguarded() if as_peer else contextlib.nullcontext():
+        file = written(program_of(window, [16], 16), streaming=not window.obstacle)
+    padded = np.pad(np.float64(x), [(0, 0), (before, 0), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, 2 * dilation + 1, 1)
+    expected = np.einsum("bsft,tf->bsf", windows[:, ::stride, :, ::dilation], kernel)
+    assert_close(file.in_chunks([x], [0, 9] if window.obstacle else [0, 1, 4, 9])[0], expected)
+    if not as_peer:
+        assert file.in_chunks([x], [0, 0])[0].shape == (2, 0, 16)
+        assert file.in_chunks([x[:0]], [0, 9])[0].shape == expected[:0].shape
 
 
 @pytest.mark.slow
