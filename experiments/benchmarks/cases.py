@@ -89,6 +89,12 @@ def _lstms() -> Iterator[Case]:
         ]
         title = f"Lingvo's train op: 2 × 650 units, 35 steps, batch 20, {vocabulary:,} {name}"
         yield Case(f"lingvo-{name}", title, contenders, turn=1.5)
+    contenders = [
+        Contender("stock Lingvo", in_lingvo.conformer_step, True, **lingvo),
+        *(Contender(text, partial(in_lingvo.conformer_step, text), **lingvo) for text in in_blocks),
+    ]
+    title = "Lingvo's train op: 2 Conformer blocks of width 512, 128 steps, batch 8"
+    yield Case("lingvo-conformer", title, contenders, turn=3)
     for name, workload, others in [
         ("train-small", SMALL, _ours(SMALL, DENSE, PRUNED[16])),
         ("train-medium", MEDIUM, [tfmot, *_ours(MEDIUM, DENSE, PRUNED[16])]),

@@ -1,4 +1,4 @@
-"""Lingvo's FRNN beside our layer, and a step of its trainer. They need a Python with Lingvo."""
+"""Lingvo's FRNN beside our layer, and steps of its trainer. They need a Python with Lingvo."""
 
 import keras
 import numpy as np
@@ -88,3 +88,14 @@ def trainer_step(vocabulary: int, fast: bool, structure: str | None = None) -> J
 
     share = 0.1 if structure else 1
     return Job(call, expected, 3 * STEPS * BATCH * share * UNITS * (16 * UNITS + vocabulary))
+
+
+def conformer_step(structure: str | None = None) -> Job:
+    from absl import flags
+    from lingvo.core import py_utils
+
+    from . import lingvo_conformer
+
+    flags.FLAGS.mark_as_parsed()
+    py_utils.SetEagerMode(False)
+    return lingvo_conformer.trainer_step(structure)

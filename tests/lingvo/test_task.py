@@ -131,7 +131,7 @@ def test_a_report_takes_a_task_or_its_checkpoint(tmp_path):
         session.run(tf.compat.v1.global_variables_initializer())
         saver.save(session, str(tmp_path / "c"))
         baseline, arm = cp.report(task, twin).to_dict()["arms"]
-        with pytest.raises(ValueError, match="to time it, report on compressproj.lingvo.to_keras"):
+        with pytest.raises(ValueError, match="Cannot tell the order of the layers"):
             cp.report(task, sample=np.ones([2, 3]))
     weights, biases = 16 * 8 + 24 * 64 + 16 * 32 + 32 * 16, 64 + 16
     assert (baseline["parameters"], arm["parameters"]) == (weights + biases, weights // 4 + biases)
