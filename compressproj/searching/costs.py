@@ -9,12 +9,15 @@ from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.narrowing.groups import Group
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core.shapes import Shape
+from compressproj.program.attention import Band
 from compressproj.program.quantization import LEAST_SAVING
+from compressproj.searching import attention_costs
 from compressproj.searching.machine_profile import Profile
 from compressproj.searching.matrix_forms import BLOCK, Form
 
 _SPARE = 1.4  # units for each id of an embedding. With just one, the refit is badly conditioned.
 _TRAINING = 0.02  # A matrix that the export folds away still slows training, so it counts a little.
+_MERGED = {"dense": "dense", "blocks": "blocks", "runs": "single", "single": "single"}  # as stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,13 @@ class Layout:
 
     def form(self, matrix: str) -> Form:
         return self.forms.get(matrix, Form())
+
+    def width(self, group: Group) -> int:
+        """The units that are left of any group."""
+        root = group.root
+        if root.obstacle:
+            return group.width
+        return group.width * self.widths.get(root.owners[0], root.width) // root.width
 
     def changed(self, name: str, value: int | Form) -> "Layout":
         if isinstance(value, Form):
@@ -41,7 +51,7 @@ class Workload(NamedTuple):
     streams: bool
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Matrix:
     name: str
     shape: Shape
@@ -49,6 +59,8 @@ class _Matrix:
     reads: list[tuple[Group, int]]  # each group, with the matrix's count of rows for one unit
     makes: Group | None
     table: "_Matrix | None" = None  # the embedding that gives all its inputs
+    siblings: "list[_Matrix]" = dataclasses.field(default_factory=list)  # its heads' other makers
+    attends: tuple[Band, float] | None = None  # if it reads heads: their reach, and the keys' steps
 
     @property
     def is_table(self) -> bool:
@@ -58,32 +70,38 @@ class _Matrix:
         """The matrix's counts of inputs and outputs in that layout."""
 
         def gone(group: Group | None) -> int:
-            if group is None or not group.owners:
-                return 0
-            return group.width - layout.widths.get(group.owners[0], group.width)
+            return group.width - layout.width(group) if group else 0
 
         inputs = self.shape.inputs - sum(gone(group) * rows for group, rows in self.reads)
         return inputs, self.shape.outputs - gone(self.makes) * self.shape.groups
 
 
 class Costs:
-    """Predicts the cost of the matrices and gates. The rest is the same in every layout."""
+    """Predicts the cost of the matrices, gates and heads. The rest is alike in every layout."""
 
     def __init__(self, units: Units, survey: Survey, examples: int, workload: Workload) -> None:
         self._workload, self._matrices = workload, dict[str, _Matrix]()
         readers = units.readers
-        makers = {own.path: own.makes.root for own in units.dependents.values() if own.makes}
+        makers = {own.path: own.makes for own in units.dependents.values() if own.makes}
         for name, moments in survey.moments.items():
             layer, key = survey.twin.places[name]
             reader = readers.get(name)
-            reads = [(group.root, reader.taps) for group in reader.reads] if reader else []
+            reads = [(group, reader.taps) for group in reader.reads] if reader else []
             shape, makes = layer.matrices[key].shape, makers.get(name.rpartition("/")[0])
             self._matrices[name] = _Matrix(name, shape, moments.count / examples, reads, makes)
         for matrix in self._matrices.values():
             if len(matrix.reads) == 1:
                 ((group, taps),) = matrix.reads
-                if taps == 1 and len(group.owners) == 1:
-                    matrix.table = self._matrices.get(f"{group.owners[0]}/embeddings")
+                if taps == 1 and len(owners := group.root.owners) == 1:
+                    matrix.table = self._matrices.get(f"{owners[0]}/embeddings")
+        for heads, band in attention_costs.bands(units).items():
+            self._note_attention(heads, band)
+        self._affected: dict[str, list[str]] = {}  # the matrices whose cost a move may change
+        for name, matrix in self._matrices.items():
+            groups = filter(None, [matrix.makes, *(group for group, _ in matrix.reads)])
+            causes = [own.name for own in (matrix, matrix.table, *matrix.siblings) if own]
+            for cause in {*causes, *(path for group in groups for path in group.root.owners[:1])}:
+                self._affected.setdefault(cause, []).append(name)
 
     def shapes(self) -> dict[str, Shape]:
         return {name: matrix.shape for name, matrix in self._matrices.items()}
@@ -91,6 +109,13 @@ class Costs:
     def total(self, layout: Layout) -> float:
         """The seconds for a batch of whole examples, or the bytes."""
         return sum(self.of(name, layout) for name in self._matrices)
+
+    def saving(self, layout: Layout, name: str, value: int | Form) -> float:
+        """How far the `total` falls with one change."""
+        after = layout.changed(name, value)
+        return sum(
+            self.of(own, layout) - self.of(own, after) for own in self._affected.get(name, ())
+        )
 
     def of(self, name: str, layout: Layout) -> float:
         """The cost of one matrix. If an embedding is folded into it, their product is stored."""
@@ -118,6 +143,18 @@ class Costs:
     def is_folded(self, name: str, layout: Layout) -> bool:
         return _is_folded(self._matrices[name], layout)
 
+    def _note_attention(self, heads: Group, band: Band) -> None:
+        """The time of attention is put down to the matrix that reads its heads."""
+        matrices = self._matrices.values()
+        makers = [own for own in matrices if own.makes and own.makes.root is heads]
+        for maker in makers:  # The export merges no gate, which has an activation.
+            others = [own for own in makers if own.reads == maker.reads and own is not maker]
+            if not maker.name.endswith("gate/kernel"):
+                maker.siblings = [own for own in others if not own.name.endswith("gate/kernel")]
+        readers = [own for own in matrices if [group.root for group, _ in own.reads] == [heads]]
+        if makers and readers:
+            readers[0].attends = band, makers[-1].rows
+
     def _seconds(self, profile: Profile, matrix: _Matrix, layout: Layout) -> float:
         if matrix.is_table:
             return 0.0
@@ -128,8 +165,20 @@ class Costs:
             calls = matrix.rows if self._workload.streams else 1
             after = profile.activation(outputs) if gates == 1 else 0
         rows = self._workload.batch * matrix.rows
-        product = profile.product(layout.form(matrix.name), inputs, outputs, rows / calls)
+        merged = outputs + sum(own.sizes(layout)[1] for own in _merged_with(matrix, layout))
+        product = profile.product(layout.form(matrix.name), inputs, merged, rows / calls)
+        product *= outputs / merged
+        if matrix.attends:
+            keys = attention_costs.keys_seen(*matrix.attends, self._workload.streams)
+            heads = layout.width(matrix.reads[0][0].root)
+            product += attention_costs.seconds(profile, inputs, heads, keys, rows / calls)
         return calls * product + after * rows
+
+
+def _merged_with(matrix: _Matrix, layout: Layout) -> list[_Matrix]:
+    """The matrices that the export multiplies in one product with this one."""
+    stored = _MERGED.get(layout.form(matrix.name).pattern, "")
+    return [own for own in matrix.siblings if _MERGED.get(layout.form(own.name).pattern) == stored]
 
 
 def _is_folded(matrix: _Matrix, layout: Layout) -> bool:

@@ -10,6 +10,7 @@ from keras.layers import Layer
 from compressproj.converting import compressing
 from compressproj.converting.calibration.survey import Survey
 from compressproj.converting.calibration.twin import Twin, places
+from compressproj.converting.narrowing.groups import keep_whole
 from compressproj.converting.narrowing.narrow_copy import Narrower
 from compressproj.converting.narrowing.unit_dependencies import Units
 from compressproj.core import deadline
@@ -30,6 +31,10 @@ class Version(NamedTuple):
 
     model: Layer
     layout: Layout
+
+
+class _HeadCount(int):
+    """A width that is spoken of as heads."""
 
 
 class Move(NamedTuple):
@@ -55,7 +60,8 @@ class Move(NamedTuple):
         return Move(self.name, value)
 
     def __str__(self) -> str:
-        return f"{self.name} to {self.value}{'' if isinstance(self.value, Form) else ' units'}"
+        noun = " heads" if isinstance(self.value, _HeadCount) else " units"
+        return f"{self.name} to {self.value}{'' if isinstance(self.value, Form) else noun}"
 
 
 class Step(NamedTuple):
@@ -83,6 +89,9 @@ class Stepper:
     ) -> None:
         self.start, self._sample, self._kinds = start, sample, kinds
         units = Units(start.model, sample[0])
+        for group in units.groups:
+            if start.layout.width(group) != group.width:  # A layout could not record another cut.
+                keep_whole((group,), "its last key head has made other units of it")
         self._survey = Survey.of(Twin(start.model), sample, kinds=kinds)
         self._narrower = Narrower(units, self._survey, sample)
         self._groups = {group.owners[0]: group for group in units.groups if not group.obstacle}
@@ -117,7 +126,7 @@ class Stepper:
         whole = cost = self.costs.total(layout)
 
         def price(move: Move) -> tuple[float, float]:
-            saved = cost - self.costs.total(layout.changed(*move))
+            saved = self.costs.saving(layout, *move)
             added = errors[move] - (errors[taken[move.name]] if move.name in taken else 0)
             useful = min(saved, cost - whole * (1 - share))
             ratio = added / useful if saved > _LEAST_SAVING * whole else math.inf
@@ -161,6 +170,8 @@ class Stepper:
             self._narrower.ranking(group).errors,
             matrix_forms.widths_below(group.width),
         )
+        if group.is_heads:
+            widths = [_HeadCount(count) for count in range(group.width - 1, 0, -1)]
         free = self.costs.free_width(name, self.start.layout)
         for width in widths[:: len(widths) // 32 + 1]:
             yield Move(name, width), float(errors[group.width - width]) if width < free else 0.0

@@ -57,11 +57,11 @@ def shrink(
 ) -> Result:
     """Searches for the fastest or smallest version of a trained model that is still good enough.
 
-    The search narrows, prunes, factors and rounds the model in steps, and fine-tunes it between
-    them. Each candidate is exported for the runtime, and `evaluate` scores that file. Ctrl-C ends
-    the search and returns the best model so far. An error in a step, or in `evaluate` during one,
-    gives a warning and costs that step. Since the search goes by the clock, two runs need not give
-    the same model.
+    The search removes units and heads, and prunes, factors and rounds matrices. It goes in steps,
+    and fine-tunes the model between them. Each candidate is exported for the runtime, and
+    `evaluate` scores that file. Ctrl-C ends the search and returns the best model so far. An error
+    in a step, or in `evaluate` during one, gives a warning and costs that step. Since the search
+    goes by the clock, two runs need not give the same model.
 
     Args:
         model: A trained Keras 3 model that the runtime can run, without stateful layers. It never

@@ -50,8 +50,8 @@ def group_lasso(model: Layer, *, sample: Any = None) -> Callable[[], tf.Tensor]:
     """Returns a penalty that drives whole units towards zero, for a training loop of your own.
 
     The penalty is the sum, over the units that `cp.narrow` can remove, of the Euclidean norm of
-    each unit's outgoing weights (Wen et al., 2018). Add a small multiple of it to the loss. With
-    `fit`, use `cp.NarrowingCallback` instead.
+    each unit's outgoing weights (Wen et al., 2018). A head of attention counts as one unit. Add a
+    small multiple of the penalty to the loss. With `fit`, use `cp.NarrowingCallback` instead.
 
     Args:
         model: The built Keras 3 model that is being trained.

@@ -25,8 +25,9 @@ def projections(layer: Layer) -> dict[str, Layer]:
 
 
 def arguments(node: Node) -> dict[str, Nest]:
-    """The arguments of a call, by name."""
-    positional, named = node.arguments
+    """The arguments of a call, by name, but for `training`."""
+    positional, given = node.arguments
+    named = {name: value for name, value in given.items() if name != "training"}
     return inspect.signature(node.operation.call).bind(*positional, **named).arguments
 
 

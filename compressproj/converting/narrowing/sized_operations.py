@@ -71,7 +71,7 @@ def merges_heads(node: Node) -> bool:
 
 def equal_part(node: Node) -> range | None:
     """The features that the node slices out, if they are one of several equal parts."""
-    if not _is_function(node, "GetItem"):
+    if not is_function(node, "GetItem") or len(node.inputs) > 1:
         return None
     x, key = node.arguments[0]
     if not isinstance(key, tuple) or not isinstance(key[-1], slice) or not x.spec.shape[-1]:
@@ -96,10 +96,10 @@ def _with_heads(old: Attend, kept: np.ndarray, size: int) -> Attend:
 
 
 def _is_reshape(node: Node) -> bool:
-    is_reshape = type(node.operation) is layers.Reshape or _is_function(node, "Reshape")
+    is_reshape = type(node.operation) is layers.Reshape or is_function(node, "Reshape")
     return is_reshape and min(len(node.inputs[0].spec.shape), len(node.outputs.spec.shape)) > 1
 
 
-def _is_function(node: Node, name: str) -> bool:
+def is_function(node: Node, name: str) -> bool:
     """Whether the node calls that function of `keras.ops`, whose class is not public."""
-    return type(node) is Node and type(node.operation).__name__ == name and len(node.inputs) == 1
+    return type(node) is Node and type(node.operation).__name__ == name
