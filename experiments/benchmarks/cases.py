@@ -254,12 +254,12 @@ def _transformers() -> Iterator[Case]:
         for name, earlier in [("from the start", 0), ("after 100,000 steps", 100_000)]
     ]
     yield Case("transformer-age", f"{windowed}: 384 calls of a frame each", ages)
+    # Otherwise malloc would hand out memory that the export has freed, and the peak would miss it.
+    alone = partial(rounded, process=Process({"MALLOC_MMAP_THRESHOLD_": "65536"}))
     for name, model in [("window", windowed), ("full", Transformer(window=None))]:
         lengths = [
-            rounded(
-                f"{n:,} steps", partial(transformers.whole, model, n), n == 1000, process=Process()
-            )
-            for n in (1000, 2000, 4000)
+            alone(f"{steps:,} steps", partial(transformers.whole, model, steps), steps == 1000)
+            for steps in (1000, 2000, 4000)
         ]
         yield Case(f"transformer-memory-{name}", f"{model}: one whole sequence", lengths)
 
