@@ -92,31 +92,21 @@ def intercepting(layers: Sequence[Layer], handler: Callable[..., Nest]) -> Itera
                 record.pop()
 
 
-class UnknownSize:
-    """What a traced `call` gets from `keras.ops.shape` for a size that is not fixed."""
-
-    def __repr__(self) -> str:
-        return "<a size that is not fixed>"
-
-
 @contextlib.contextmanager
-def marking_unknown_sizes(batch_size: Callable[[keras.KerasTensor], tf.Tensor]) -> Iterator[None]:
-    """Keras gives None for such a size, so `x[:, :ops.shape(y)[1]]` would be traced as `x`.
+def marking_unknown_sizes(size_of: Callable[[keras.KerasTensor, int], tf.Tensor]) -> Iterator[None]:
+    """`keras.ops.shape` and `tf.shape` give `size_of(x, axis)` for a size that is not fixed.
 
-    On the first axis, `batch_size` gives what stands for it.
+    Keras gives None for it, so `x[:, :ops.shape(y)[1]]` would be traced as `x`.
     """
-    shape = keras.ops.shape
 
-    def marked(x: Tensor) -> tuple[object, ...]:
+    def marked(shape: Callable[..., Nest], x: Tensor, *positional: Nest, **named: Nest) -> Nest:
         if not isinstance(x, keras.KerasTensor):
-            return shape(x)
-        return tuple(
-            size if size is not None else UnknownSize() if axis else batch_size(x)
-            for axis, size in enumerate(x.shape)
-        )
+            return shape(x, *positional, **named)
+        return tuple(size_of(x, axis) if n is None else n for axis, n in enumerate(x.shape))
 
-    keras.ops.shape = marked
+    stock = keras.ops.shape, tf.shape
+    keras.ops.shape, tf.shape = (functools.partial(marked, shape) for shape in stock)
     try:
         yield
     finally:
-        keras.ops.shape = shape
+        keras.ops.shape, tf.shape = stock

@@ -111,10 +111,11 @@ def chunk_specs(specs: Nest, steps: int | None = None) -> Nest:
     )
 
 
-def cannot_stream(path: str, cause: Exception | str) -> ValueError:
+def cannot_stream(path: str, cause: Exception | str, remedy: str | None = None) -> ValueError:
+    remedy = remedy or "Use causal convolutions of stride 1 and forward recurrent layers"
     return ValueError(
-        f"{path} cannot stream: {' '.join(str(cause).split())[:200]}. Use causal convolutions of "
-        "stride 1 and forward recurrent layers, or export without streaming."
+        f"{path} cannot stream: {' '.join(str(cause).split())[:200]}. {remedy}, or export without "
+        "streaming."
     )
 
 

@@ -19,6 +19,8 @@ Run = Callable[[Arrays], Sequence[np.ndarray]]  # Each output has its features o
 _EXAMPLES = 256
 _MOST_NUMBERS = 2**22  # A piece makes the model compute no more, unless one example does.
 _SHORTEST_WINDOW = 64
+# A large model gets only as many examples as take so many multiply-adds, but these few at least.
+_MOST_WORK, _FEWEST_EXAMPLES = 2**37, 4
 
 # Each class of loudness is 4 times as quiet as the one before it, and is measured by itself.
 _QUIETER, _CLASSES = 4, 6
@@ -49,12 +51,16 @@ class Examples:
     """A seeded draw from the whole of a sample, in small pieces of one class of loudness each.
 
     The model computes `width` numbers for a step. Any `sequences` say which inputs are sequences
-    of a model that streams, so that a long example can be cut into windows.
+    of a model that streams, so that a long example can be cut into windows. A step takes `work`
+    multiply-adds.
     """
 
-    def __init__(self, sample: Batches, width: int, sequences: Sequence[bool] = ()) -> None:
+    def __init__(
+        self, sample: Batches, width: int, sequences: Sequence[bool] = (), work: int = 1
+    ) -> None:
         self._positions = max(_MOST_NUMBERS // width, 1)
-        drawn = _drawn(_windows(sample, max(self._positions, _SHORTEST_WINDOW), sequences))
+        windows = _windows(sample, max(self._positions, _SHORTEST_WINDOW), sequences)
+        drawn = _drawn(windows, _MOST_WORK // work)
         self._alike: dict[tuple[int, tuple], list[Arrays]] = collections.defaultdict(list)
         for example, quietness in zip(drawn, _quietness(drawn), strict=True):
             self._alike[quietness, tuple(x.shape for x in example)].append(example)
@@ -141,12 +147,14 @@ def _windows(sample: Batches, longest: int, sequences: Sequence[bool]) -> Iterat
             yield [x[:, first : first + longest] if cut else x for x, cut in pairs]
 
 
-def _drawn(parts: Iterable[Arrays]) -> list[Arrays]:
+def _drawn(parts: Iterable[Arrays], most_positions: int) -> list[Arrays]:
     """A seeded draw of examples: each gets a random key, and the largest keys are kept."""
     rng, seen, most = np.random.default_rng(0), 0, 0
     kept: list[tuple[float, int, Arrays]] = []
     for arrays in parts:
-        most = most or max(_EXAMPLES, batches.POSITIONS // batches.positions(arrays))
+        wanted = max(_EXAMPLES, batches.POSITIONS // batches.positions(arrays))
+        affordable = max(_FEWEST_EXAMPLES, most_positions // batches.positions(arrays))
+        most = most or min(wanted, affordable)
         keys = rng.random(len(arrays[0]))
         for row in np.flatnonzero(keys > (kept[0][0] if len(kept) == most else -1)).tolist():
             heapq.heappush(kept, (keys[row], seen + row, [x[row : row + 1].copy() for x in arrays]))

@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -19,6 +21,8 @@ from compressproj.models import comparing, equivalence, isolation, signatures, t
 from compressproj.models.comparing import Comparison
 from compressproj.models.graph import Graph
 from compressproj.models.nodes import GraphTensor, Node
+from compressproj.program import operations as op
+from compressproj.program import padding
 from compressproj.program.builder import Builder, Tensor, Unsupported
 from compressproj.program.operations import Port, Program
 from compressproj.program.simplification import simplified
@@ -32,11 +36,17 @@ class ProgramFormat(Format):
 
     def __post_init__(self) -> None:
         signatures.accept_any_length(self.frozen)
+        self._graphs: dict[str, Graph] = {}
         for specs in self._specs_of_any_length():
             with contextlib.suppress(ValueError):
                 self._lower(specs)
-                return
-        self._lower(self.specs)
+                break
+        else:
+            self._lower_at_declared_length()
+            return
+        kinds = {type(each) for each in self.program.operations}
+        if not kinds.isdisjoint([op.Flatten, op.Unflatten]) and not self._lower_as_stream():
+            self._lower(specs)
 
     @abc.abstractmethod
     def content(self, program: Program) -> bytes:
@@ -70,34 +80,77 @@ class ProgramFormat(Format):
         try:
             return self._checked_content()
         except ValueError:
-            if self.graph.specs == self.specs or self.streaming or first_stateful(self.graph):
+            if self.graph.specs == self.specs or first_stateful(self.graph):
                 raise
-            self._lower(self.specs)  # It may be right at the declared length alone.
+            self._lower_at_declared_length()  # It may be right at that length alone.
+            if self.streaming and self.program.first_obstacle():
+                raise
             return self._checked_content()
 
     def require_stream(self) -> None:
-        if obstacle := self.program.first_obstacle():
-            path, reason = obstacle
-            raise cannot_stream(path, f"it {reason}")
+        if not (obstacle := self.program.first_obstacle()):
+            return
+        path, reason = obstacle
+        if self._shortened and not (self._shortened.reader or self._real):
+            path, reason = self._shortened.program.first_obstacle() or obstacle
+        attention = next((each for each in _attentions(self.program) if each.name == path), None)
+        if attention and attention.after:
+            raise cannot_stream(path, f"it {attention.obstacle}", "Make it causal")
+        if attention and attention.obstacle:
+            remedy = "Give max_steps, the most steps that a stream will run, or give it a window"
+            raise cannot_stream(path, "it attends to all earlier steps", remedy)
+        if attention and self._shortened and (reader := self._shortened.reader):
+            cause = f"Keras gives a padded query the mean of all steps, and {reader} reads that"
+            remedy = f"Set the padded steps to 0 before {reader}, or give the attention a dropout"
+            raise cannot_stream(path, cause, remedy)
+        raise cannot_stream(path, f"it {reason}")
 
     def _checked_content(self) -> bytes:
         """The file must run the longest batch that the model declares. It may refuse others."""
         content, answers = self.content(self.program), self.answers(self.graph.specs)
         batches = [[np.asarray(x) for x in keras.tree.flatten(each.inputs)] for each in answers]
         specs = keras.tree.flatten(self.specs)
-        fitting = [x for x in batches if signatures.fit(x, specs)] or batches
+        allowed = [batch for batch in batches if not self._exceeds_max_steps(batch)]
+        fitting = [x for x in allowed if signatures.fit(x, specs)] or allowed
         needed = max(fitting, key=lambda batch: sum(x[:1].size for x in batch), default=None)
         for answer, inputs in zip(answers, batches, strict=True):
             try:
-                found = self.results(content, inputs)
+                if self.streaming and self._exceeds_max_steps(inputs):  # It is run whole.
+                    found = self.results(self.content(dataclasses.replace(self.program)), inputs)
+                else:
+                    found = self.results(content, inputs)
             except ValueError as error:
                 if inputs is not needed:
                     continue
                 raise self.refusal(self.frozen.name, f"it does not run ({error})") from None
-            if found is not None and (off := answer.deviation(found, masks=False)) is not None:
+            if found is None:
+                continue
+            found = self._without_padded_steps(found, answer, inputs)
+            if (off := answer.deviation(found, masks=False)) is not None:
                 node = comparing.first_difference(self._comparisons(answer, inputs))
                 raise self.refusal(node.path if node else self.frozen.name, comparing.describe(off))
         return content
+
+    def _exceeds_max_steps(self, inputs: Sequence[np.ndarray]) -> bool:
+        pairs = zip(inputs, self.program.inputs, strict=True)
+        steps = max((x.shape[1] for x, port in pairs if port.value.sequence), default=0)
+        return bool(self.max_steps and steps > self.max_steps)
+
+    def _without_padded_steps(
+        self, found: list[np.ndarray], answer: equivalence.Answer, inputs: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """`found`, with the model's own numbers at the steps that `padding` lets differ."""
+        if not (flags := list(dict.fromkeys(flag for each in self._real for flag in each))):
+            return found
+        ports = [Port(f"real_{i}", "float32", 0, (), flag) for i, flag in enumerate(flags)]
+        program = Program(self.program.inputs, self.builder.operations, ports)
+        results = self.results(self.content(simplified(program, False)), inputs) or []
+        is_real, found = dict(zip(flags, results, strict=True)), list(found)
+        for i, expected in enumerate(map(np.asarray, keras.tree.flatten(answer.outputs))):
+            if self._real[i] and found[i].shape == expected.shape:
+                real = np.all([is_real[flag] for flag in self._real[i]], 0)
+                found[i] = np.where(real.T, found[i].T, expected.T).T
+        return found
 
     def _specs_of_any_length(self) -> Iterator[Nest]:
         """The declared specs with the lengths of their sequences left free, where that is a change.
@@ -121,25 +174,57 @@ class ProgramFormat(Format):
                 seen.append(freed)
                 yield keras.tree.pack_sequence_as(self.specs, freed)
 
-    def _lower(self, specs: Nest) -> None:
-        self.graph, self._builder = self.traced(specs), Builder(self.max_steps)
+    def _lower_at_declared_length(self) -> None:
+        if not self._lower_as_stream():
+            self._lower(self.specs)
+
+    def _lower_as_stream(self) -> bool:
+        """Tries the declared length, with its axis as time. Says whether the result will do.
+
+        A causal model may name its length in a reshape, a mask or a table of positions. Its first
+        steps are still the same whatever follows, so it can stream.
+        """
+        flat = keras.tree.flatten(self.specs)
+        lengths = [s.shape[1] if s.shape.rank > 1 else None for s in flat]
+        for steps in sorted({steps for steps in lengths if steps and steps > 1}, reverse=True):
+            with contextlib.suppress(ValueError):
+                self._lower(self.specs, [length == steps for length in lengths])
+                program = self._shortened.program if self._shortened else self.program
+                if _is_causal_with_positions(simplified(program, False)):
+                    return True
+        return False
+
+    def _lower(self, specs: Nest, timed: Sequence[bool] = ()) -> None:
+        """`timed` says for each input whether it is a sequence although its length is fixed."""
+        if repr(specs) not in self._graphs:
+            self._graphs[repr(specs)] = self.traced(specs)
+        self.graph = self._graphs[repr(specs)]
+        self.builder = Builder(self.max_steps, self.streaming or bool(self.max_steps))
         with self.refusing_unsupported():
-            self._inputs = [input_tensor(self._builder, s) for s in keras.tree.flatten(specs)]
+            pairs = itertools.zip_longest(keras.tree.flatten(specs), timed, fillvalue=False)
+            self._inputs = [input_tensor(self.builder, *pair) for pair in pairs]
             self._lowering = Lowering(self.graph, self._inputs)
             if not all(isinstance(y, Tensor) for y in keras.tree.flatten(self._lowering.outputs)):
                 raise Unsupported("one of its outputs does not come from its inputs")
-        self.program = self._program(by_name(self.graph.outputs, "output"))
+        whole, shortcuts = (
+            self._program(by_name(self.graph.outputs, "output")),
+            self.builder.shortcuts,
+        )
+        self.program = simplified(whole, self.FOLDS_TABLES)
+        self._real: list[list[op.Value]] = []
+        self._shortened = None
+        if shortcuts and not any(each.after for each in _attentions(self.program)):
+            short = padding.without_means(whole, shortcuts)
+            self._shortened = short._replace(program=simplified(short.program, self.FOLDS_TABLES))
+            if not short.reader and not self._shortened.program.first_obstacle():
+                self.program, self._real = self._shortened.program, short.real
 
     def _program(self, outputs: dict[str, GraphTensor]) -> Program:
         declared = keras.tree.flatten(self.specs)
         given = zip(self.input_names(), declared, self._inputs, strict=True)
         made = [(name, v.spec, self._lowering.tensors(v)) for name, v in outputs.items()]
-        program = Program(
-            [_port(*each) for each in given],
-            self._builder.operations,
-            [_port(*each) for each in made],
-        )
-        return simplified(program, self.FOLDS_TABLES)
+        inputs, results = ([_port(*each) for each in side] for side in (given, made))
+        return Program(inputs, self.builder.operations, results)
 
     def _comparisons(
         self, answer: equivalence.Answer, inputs: Sequence[np.ndarray]
@@ -150,8 +235,10 @@ class ProgramFormat(Format):
             recorded = self.graph.record(answer.inputs)
         for node in self.graph.nodes:
             values = nests.leaves(node.outputs, GraphTensor)
-            if all(isinstance(y, Tensor) for y in self._lowering.tensors(values)):
-                content = self.content(self._program(by_name(values, "output")))
+            if all(isinstance(self._lowering.known[y.index], Tensor) for y in values):
+                unmasked = [dataclasses.replace(y, mask=None) for y in values]
+                program = self._program(by_name(unmasked, "output"))
+                content = self.content(simplified(program, self.FOLDS_TABLES))
                 expected = recorded[node][-1].outputs
                 yield Comparison(node, self.results(content, inputs), expected, tolerance)
 
@@ -159,6 +246,22 @@ class ProgramFormat(Format):
 def _port(name: str, spec: tf.TensorSpec, tensor: Tensor) -> Port:
     steps = (spec.shape[1] or 0) if tensor.timed else 0
     return Port(name, spec.dtype.name, steps, tensor.features, tensor.value)
+
+
+def _attentions(program: Program) -> list[op.Attention]:
+    return [each for each in program.operations if isinstance(each, op.Attention)]
+
+
+def _is_causal_with_positions(program: Program) -> bool:
+    """Whether the program has attention or positions, and streams once it is given `max_steps`."""
+    bounded = [
+        dataclasses.replace(each, max_steps=1) if isinstance(each, op.Attention) else each
+        for each in program.operations
+    ]
+    has_positions = any(isinstance(each, op.Positions) for each in bounded)
+    by_step = has_positions and all(port.value.sequence for port in program.outputs)
+    streams = not dataclasses.replace(program, operations=bounded).first_obstacle()
+    return streams and (by_step or bool(_attentions(program)))
 
 
 def _hold_ids(graph: Graph) -> list[bool]:

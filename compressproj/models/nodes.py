@@ -1,6 +1,7 @@
 """The nodes of a model's graph, and which kind of node each class of layer becomes."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -111,14 +112,46 @@ class Opaque(LayerNode):
 
 
 class FromWeights(keras.Operation):
-    """A function that follows some `weights`, and reads only the batch size of its arguments."""
+    """A function that follows some `weights`, and reads only the size of one axis of each input."""
 
-    def __init__(self, function: Callable[..., tf.Tensor], weights: list[tf.Variable]) -> None:
+    def __init__(
+        self, function: Callable[..., tf.Tensor], weights: list[tf.Variable], axes: Sequence[int]
+    ) -> None:
         super().__init__()
-        self.function, self.weights = function, weights
+        self.function, self.weights, self.axes = function, weights, tuple(axes)
 
-    def call(self, *batches: tf.Tensor) -> tf.Tensor:
-        return self.function(*(tf.shape(x)[0] for x in batches))
+    def call(self, *measured: tf.Tensor) -> tf.Tensor:
+        return self.function(*_sizes(measured, self.axes))
+
+
+class WithSizes(keras.Operation):
+    """A function of `keras.ops` such as `reshape`, whose `option` holds sizes that are not fixed.
+
+    `pattern` is that option with None for them. They are the `axes` of the arguments after `x`.
+    """
+
+    def __init__(
+        self, function: keras.Operation, option: str, pattern: Nest, axes: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.function, self.option, self.pattern, self.axes = function, option, pattern, tuple(axes)
+
+    def call(self, x: tf.Tensor, *measured: tf.Tensor) -> tf.Tensor:
+        pattern, known = self.pattern, [size for size in x.shape if size is not None]
+        if self.option == "newshape" and len(x.shape) - len(known) == len(self.axes):
+            rest = math.prod(known) // math.prod(size for size in pattern if size not in (None, -1))
+            pattern = [rest if size == -1 else size for size in pattern]  # Later layers need it.
+        return self.with_sizes(x, _sizes(measured, self.axes), pattern)
+
+    def with_sizes(self, x: tf.Tensor, sizes: Sequence[object], pattern: Nest = None) -> tf.Tensor:
+        filled = nests.filled(pattern or self.pattern, lambda size: size is None, sizes)
+        function = object.__new__(type(self.function))  # Keras would copy it by its config.
+        vars(function).update(vars(self.function), **{self.option: filled})
+        return function.call(x)
+
+
+def _sizes(tensors: Sequence[tf.Tensor], axes: Sequence[int]) -> list[tf.Tensor]:
+    return [tf.shape(x)[axis] for x, axis in zip(tensors, axes, strict=True)]
 
 
 _KINDS: dict[type[Layer], type[LayerNode]] = dict.fromkeys(

@@ -70,6 +70,10 @@ class _Assembler:
         self.nodes.append(dataclasses.replace(node, outputs=outputs))
         return outputs
 
+    def has_lost_mask(self, value: GraphTensor) -> bool:
+        """After a node that reads `value`. Keras' attention takes the masks off its inputs."""
+        return symbolic.mask_of(self._tensors[value.index]) is None
+
     def _output(self, x: tf.Tensor, masks: dict[int, GraphTensor]) -> GraphTensor:
         """The graph's tensor for the output `x`. `masks` has the node's known masks, by `id`."""
         mask = symbolic.mask_of(x)
@@ -117,8 +121,8 @@ class _Frame:
     """A layer whose `call` is being traced.
 
     Keras notes only the calls that take a symbolic tensor. All others run in TensorFlow at once,
-    such as those that make a learned state from weights and the batch size. `graph` takes them.
-    `batches` are the symbolic tensors whose batch size the `call` has read.
+    such as those that make a learned state from weights and the batch size, or positions from the
+    number of steps. `graph` takes them.
     """
 
     def __init__(self, layer: Layer) -> None:
@@ -126,18 +130,25 @@ class _Frame:
         with tf.init_scope():
             self._function = tf.compat.v1.wrap_function(lambda: None, [])
         self.graph: tf.Graph = self._function.graph
-        self.batches: list[keras.KerasTensor] = []
-        self._sizes: list[tf.Tensor] = []
+        # For the op of each size that the `call` has read, the tensor and the axis that have it.
+        self.sizes: dict[tf.Operation, tuple[keras.KerasTensor, int]] = {}
 
-    def batch_size(self, x: keras.KerasTensor) -> tf.Tensor:
-        self.batches.append(x)
-        self._sizes.append(tf.compat.v1.placeholder(tf.int32, []))
-        return self._sizes[-1]
+    def size_of(self, x: keras.KerasTensor, axis: int) -> tf.Tensor:
+        size = tf.compat.v1.placeholder(tf.int32, [])
+        self.sizes[size.op] = x, axis
+        return size
 
-    def operation(self, result: tf.Tensor) -> nodes.FromWeights:
-        """The part of the graph that leads to `result`. It takes the `batches` so far."""
-        function = self._function.prune(self._sizes, result)
-        return nodes.FromWeights(function, list(self.graph.variables))
+    def operation(self, result: tf.Tensor) -> tuple[nodes.FromWeights, list[keras.KerasTensor]]:
+        """The part of the graph that leads to `result`, and the tensors whose sizes that takes."""
+        pending, seen = [result.op], {result.op}
+        while pending:
+            new = {x.op for x in pending.pop().inputs} - seen
+            pending, seen = pending + list(new), seen | new
+        read = {size: source for size, source in self.sizes.items() if size in seen}
+        function = self._function.prune([size.outputs[0] for size in read], result)
+        axes = [axis for _, axis in read.values()]
+        operation = nodes.FromWeights(function, list(self.graph.variables), axes)
+        return operation, [x for x, _ in read.values()]
 
 
 class Tracer:
@@ -171,7 +182,7 @@ class Tracer:
         readers = {id(weight): functools.partial(self._read, weight) for weight in weights}
         with (
             symbolic.intercepting(layers, self._call),
-            symbolic.marking_unknown_sizes(lambda x: self._frames[-1].batch_size(x)),
+            symbolic.marking_unknown_sizes(lambda x, axis: self._frames[-1].size_of(x, axis)),
             recording.replacing_calls(model, readers),
             symbolic.scratch_graph().as_default(),
         ):
@@ -183,7 +194,11 @@ class Tracer:
         training = {"training": symbolic.inherited_training(layer)}
         arguments = self._values((positional, training | named))
         if kind := nodes.kind_of(layer):
-            return self._add(kind(self._path(layer), layer, arguments, None))
+            outputs = self._add(kind(self._path(layer), layer, arguments, None))
+            for x in nests.leaves((positional, named), keras.KerasTensor):
+                if self._assembler.has_lost_mask(self._known[id(x)][1]):
+                    symbolic.with_mask(x, None)
+            return outputs
         before = len(self._assembler.nodes)
         try:
             outputs = self._inline(layer, positional, named)
@@ -221,12 +236,12 @@ class Tracer:
         return self._add(nodes.WeightNode(self._path(weight), weight, ((), {}), None))
 
     def _noted(self, x: object) -> object:
-        """`x`, or a symbolic tensor for it if it comes from weights and the batch size alone."""
-        if not tf.is_symbolic_tensor(x) or tf.get_static_value(x) is not None:
+        """`x`, or a symbolic tensor for it if it comes from weights and sizes alone."""
+        if not _is_unknown(x):
             return x
-        frame = self._frames[-1]
-        operation, batches = frame.operation(x), self._values(tuple(frame.batches))
-        return self._add(Node(self._path(operation), operation, (batches, {}), None))
+        operation, measured = self._frames[-1].operation(x)
+        arguments = self._values(tuple(measured)), {}
+        return self._add(Node(self._path(operation), operation, arguments, None))
 
     def _add(self, node: Node) -> Nest:
         return self._symbolic(self._assembler.add(node))
@@ -249,8 +264,8 @@ class Tracer:
             self._add_functions(x)
             value, mask = self._known[id(x)][1], symbolic.mask_of(x)
             return value if mask is None else dataclasses.replace(value, mask=self._mask(mask))
-        if isinstance(x, symbolic.UnknownSize):
-            raise ValueError("it computes with a size that is not fixed")
+        if isinstance(x, slice) and any(map(tf.is_symbolic_tensor, (x.start, x.stop, x.step))):
+            raise ValueError("it slices by a size that is not fixed")
         return np.asarray(tf.get_static_value(x)) if tf.is_symbolic_tensor(x) else x
 
     def _mask(self, mask: symbolic.Tensor) -> GraphTensor:
@@ -272,12 +287,29 @@ class Tracer:
                 continue
             if isinstance(operation, Layer):
                 raise ValueError(f"it calls {operation.name}, a layer that the model does not hold")
-            options = keras.tree.flatten(list(vars(operation).values()))
-            if any(tf.is_symbolic_tensor(x) and tf.get_static_value(x) is None for x in options):
-                raise ValueError("it computes with a size that is not fixed")
+            operation, arguments = self._with_sizes(operation, arguments)
             node = Node(self._path(operation), operation, self._values(arguments), None)
             values = keras.tree.flatten(self._assembler.add(node))
             self._known |= {id(x): (x, value) for x, value in zip(outputs, values, strict=True)}
+
+    def _with_sizes(
+        self, function: keras.Operation, arguments: Nest
+    ) -> tuple[keras.Operation, Nest]:
+        """The same call, in which any sizes among the options come from further arguments."""
+        varying = {
+            name: found
+            for name, option in vars(function).items()
+            if (found := list(filter(_is_unknown, keras.tree.flatten(option))))
+        }
+        if not varying:
+            return function, arguments
+        (name, sizes), (positional, named) = varying.popitem(), arguments
+        read = [self._frames[-1].sizes.get(size.op) for size in sizes]
+        if varying or None in read or len(positional) != 1 or named:
+            raise ValueError("it computes with a size that is not fixed")
+        pattern = _map(lambda x: None if _is_unknown(x) else self._value(x), vars(function)[name])
+        measured, axes = zip(*filter(None, read), strict=True)
+        return nodes.WithSizes(function, name, pattern, axes), ((*positional, *measured), {})
 
     def _path(self, operation: keras.Operation) -> str:
         paths = self._assembler.paths
@@ -292,6 +324,10 @@ class Tracer:
     def _opaque(self, layer: Layer, arguments: Nest, error: Exception) -> Opaque:
         source, reason = _source(layer, error), recording.one_line(error)
         return Opaque(self._path(layer), layer, arguments, None, source=source, reason=reason)
+
+
+def _is_unknown(x: object) -> bool:
+    return tf.is_symbolic_tensor(x) and tf.get_static_value(x) is None
 
 
 def _source(layer: Layer, error: Exception) -> str:

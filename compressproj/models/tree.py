@@ -118,7 +118,7 @@ def _is_matrix(variable: keras.Variable) -> bool:
     wide_axes = sum(size > 1 for size in variable.shape)
     if variable.ndim < 2 or 0 in variable.shape or "float" not in variable.dtype:
         return False
-    if variable.name.startswith(("lora_kernel_", "lora_embeddings_")):
+    if variable.name.startswith(("lora_kernel_", "lora_embeddings_", "relative_keys")):
         return False
     return "kernel" in variable.name or (wide_axes > 1 and "bias" not in variable.name)
 

@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from compressproj.program import operations as op
-from compressproj.program.matrices import Selection
+from compressproj.program.matrices import Selection, StoredMatrix
 from compressproj.program.operations import Function, Operation, Value
 
 MOST_WIDTH = 2**24  # The runtime's limit. Up to it, a float holds every whole number.
@@ -29,14 +29,23 @@ class Unsupported(Exception):
         self.reason, self.path = reason, path
 
 
+class Shortcut(NamedTuple):
+    """`plain` can stand in for another value, at the steps where `real` is not 0."""
+
+    plain: Value
+    real: Value
+
+
 class Builder:
     """Collects a program's operations. Each gets the `name` of the layer that is being lowered.
 
-    `max_steps` is how far the user wants attention without a window to stream.
+    `max_steps` is how far the user wants attention without a window to stream, and `for_stream`
+    says that the user has asked for a stream.
     """
 
-    def __init__(self, max_steps: int | None = None) -> None:
-        self.max_steps = max_steps
+    def __init__(self, max_steps: int | None = None, for_stream: bool = False) -> None:
+        self.max_steps, self.for_stream = max_steps, for_stream
+        self.shortcuts: dict[Value, Shortcut] = {}
         self.operations: list[Operation] = []
         self.name = ""
         self._clocks: dict[Value, Value] = {}
@@ -243,6 +252,26 @@ def zero_beside(x: Tensor) -> Tensor:
     return combine("keep", x.gathered(np.zeros(1, int)), 0.0)
 
 
+def positions(x: Tensor, rates: np.ndarray | None = None) -> Tensor:
+    """The number of each step of `x`, or with `rates` an angle for each of them."""
+    x = x.as_sequence()
+    clock = x.builder.clock(x.value)
+    earliest = Tensor(x.builder, clock, (clock.width,), True, x.steps)
+    if rates is None:
+        return earliest.changed(op.Positions(op.NO_FLOATS), ())
+    return earliest.changed(op.Positions(np.ravel(rates).astype(np.float32)), rates.shape)
+
+
+def by_position(x: Tensor, rows: np.ndarray) -> Tensor:
+    """Row t for step t of `x`. A run fails if it has more steps than there are rows."""
+    builder, name, numbers = x.builder, x.builder.name, positions(x)
+    builder.name = f"{name}, which has positions for {len(rows):,} steps"
+    table = StoredMatrix.dense(rows.reshape(len(rows), -1))
+    found = numbers.changed(op.Lookup(table), rows.shape[1:])
+    builder.name = name
+    return found
+
+
 def _keeps_length(operation: Operation) -> bool:
     if isinstance(operation, op.Window):
         padded = operation.same or operation.before + operation.after == operation.reach
@@ -259,6 +288,8 @@ def _as_tensor(operand: Operand, beside: Tensor) -> Tensor:
     array = array.reshape((1,) * (beside.rank - array.ndim) + array.shape)
     if array.ndim > beside.rank or len(array) > 1:
         raise Unsupported("it has a constant with an axis for the batch")
+    if beside.timed and array.shape[1] == beside.steps != 1:
+        return by_position(beside, array[0])
     return beside.builder.constant(array[0])
 
 

@@ -18,6 +18,7 @@ class Range(enum.IntEnum):
 
 def ranges(program: Program) -> dict[Value, Range]:
     found = {p.value: Range.BOUNDED if p.dtype == "bool" else Range.RAW for p in program.inputs}
+    found |= dict.fromkeys(_embeddings(program) | _paddings(program), Range.BOUNDED)
     constants = {each.results[0] for each in program.operations if isinstance(each, op.Constant)}
     for operation in program.operations:
         given = [found[value] for value in operation.inputs]
@@ -26,6 +27,37 @@ def ranges(program: Program) -> dict[Value, Range]:
         if isinstance(operation, op.Recurrent):  # An LSTM's c is a sum over time.
             found.update(dict.fromkeys(operation.results[2:], Range.OPEN))
     return found
+
+
+def _embeddings(program: Program) -> set[Value]:
+    """The inputs to which an attention's output is added.
+
+    Those are no readings in units of their own, but what earlier layers of a Transformer have made.
+    """
+    summed = {port.value: {port.value} for port in program.inputs}  # the inputs in each sum
+    attended: set[Value] = set()
+    found: set[Value] = set()
+    for each in program.operations:
+        if isinstance(each, op.Attention) or not attended.isdisjoint(each.inputs):
+            attended.update(each.results)
+        match each:
+            case op.Binary(function="add"):
+                summed[each.results[0]] = set().union(*(summed.get(x, ()) for x in each.inputs))
+                found |= summed[each.results[0]] if each.results[0] in attended else set()
+            case op.Binary(function="keep" | "multiply") | op.Unary(function=("affine", _, _)):
+                summed[each.results[0]] = summed.get(each.inputs[0], set())
+    return found
+
+
+def _paddings(program: Program) -> set[Value]:
+    """The inputs of one feature from which an attention's mask is made."""
+    found: set[Value] = set()
+    for each in reversed(program.operations):
+        if isinstance(each, op.Attention):
+            found.update(each.inputs[3:])
+        elif isinstance(each, op.Unary | op.Binary) and each.results[0] in found:
+            found.update(each.inputs)
+    return found & {port.value for port in program.inputs}
 
 
 def _range(operation: Operation, given: list[Range], by_constant: bool) -> Range:
@@ -48,7 +80,11 @@ def _range(operation: Operation, given: list[Range], by_constant: bool) -> Range
             return given[0]
         case op.Binary(function="divide" | "power") if not by_constant:
             return max(widest, Range.OPEN)
-        case op.Pool(form="sum"):
+        case op.Attention():  # It takes means of its values.
+            return given[2]
+        case op.Positions(rates=rates):
+            return Range.BOUNDED if rates.size else Range.OPEN
+        case op.Pool(form="sum") | op.Cumsum():
             return max(widest, Range.OPEN)
     return widest
 

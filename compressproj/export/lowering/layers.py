@@ -9,6 +9,7 @@ import numpy as np
 from keras import layers
 
 from compressproj.core.nests import Nest
+from compressproj.export.lowering.lengths import Trial, from_sizes
 from compressproj.export.lowering.rearranging import joined, sliced_in_time
 from compressproj.export.lowering.rules import lower_call, lower_traced, rule_for
 from compressproj.models.nodes import FromWeights
@@ -34,7 +35,7 @@ def _unchanged(_: layers.Layer, x: Nest) -> Nest:
 @rule_for(FromWeights)
 def _from_weights(operation: FromWeights, *batches: Tensor) -> Tensor | np.ndarray:
     """`operation` must give one array at every batch size, or one row for each example."""
-    one, several = (np.asarray(operation(*[np.zeros(size)] * len(batches))) for size in (1, 7))
+    one, several = (from_sizes(operation, batches, Trial(0, batch=size)) for size in (1, 7))
     if np.array_equal(one, several):
         return one
     if several.shape != (7, *one.shape[1:]) or not np.allclose(several, one, atol=1e-6):
@@ -55,6 +56,21 @@ def _batch_normalization(layer: layers.BatchNormalization, x: Tensor, mask: Nest
     gain = gain * np.asarray(layer.gamma) if layer.scale else gain
     bias = (np.asarray(layer.beta) if layer.center else 0) - np.asarray(layer.moving_mean) * gain
     return x * reductions.along(x, layer.axis, gain) + reductions.along(x, layer.axis, bias)
+
+
+@rule_for(layers.GroupNormalization)
+def _group_normalization(layer: layers.GroupNormalization, x: Tensor) -> Tensor:
+    """Each group is normalised over all the steps. Keras counts padded steps among them."""
+    (axis,) = reductions.positive_axes(x, layer.axis)
+    x = x.as_row() if axis == 1 else x
+    at = x.feature_axis(axis)
+    groups = x.shaped(
+        *x.features[:at], layer.groups, x.features[at] // layer.groups, *x.features[at + 1 :]
+    )
+    within = [each for each in range(1, groups.rank) if each != axis]
+    y = reductions.normalized(groups, within, layer.epsilon, True, None, None).shaped(*x.features)
+    y = y * reductions.along(y, axis, np.asarray(layer.gamma)) if layer.scale else y
+    return y + reductions.along(y, axis, np.asarray(layer.beta)) if layer.center else y
 
 
 @rule_for(layers.Normalization)

@@ -5,8 +5,8 @@ import numpy as np
 
 from compressproj.export.lowering.rules import rule_for
 from compressproj.layers.positions import Positions, Rotary, Sinusoids
-from compressproj.program.builder import Tensor, concatenated
-from compressproj.program.positions import positions
+from compressproj.program import operations as op
+from compressproj.program.builder import Tensor, Unsupported, concatenated, positions
 
 
 @rule_for(Positions)
@@ -34,3 +34,14 @@ def _rotary(layer: Rotary, x: Tensor) -> Tensor:
     key = "rotary", x.builder.clock(x.value), x.features, rate.tobytes(), sign.tobytes()
     cos, sin = x.builder.once(key, waves)
     return x * cos + x.gathered(x.numbered()[..., partner]) * sin
+
+
+@rule_for("ops.numpy.Cumsum")
+def _cumsum(function: keras.Operation, x: Tensor) -> Tensor:
+    if function.axis is None or function.axis % x.rank != 1:
+        raise Unsupported("this format has a running sum only along the axis after the batch")
+    sequence = x.as_sequence()
+    if function.dtype and "int" in keras.backend.standardize_dtype(function.dtype):
+        sequence = sequence.map("truncate")
+    sums = sequence.changed(op.Cumsum(), sequence.features)
+    return sums if x.timed else sums.as_row()

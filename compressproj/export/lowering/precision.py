@@ -70,7 +70,7 @@ def _may_grow(operation: op.Operation) -> bool:
         return operation.function in _GROWING
     if isinstance(operation, op.Reduce | op.Pool):
         return operation.form in _GROWING
-    return isinstance(operation, op.Multiply)
+    return isinstance(operation, op.Multiply | op.Cumsum)
 
 
 def _tested(x: Tensor, least: int, most: int) -> Tensor:

@@ -14,7 +14,9 @@ from keras import layers
 
 from compressproj.core import nests
 from compressproj.core.nests import Nest
+from compressproj.export.lowering.lengths import NoFixedSize, Trial, size_of
 from compressproj.export.lowering.rules import rule_for
+from compressproj.models.nodes import WithSizes
 from compressproj.program import operations as op
 from compressproj.program.builder import Tensor, Unsupported, concatenated, zero_beside
 
@@ -30,6 +32,22 @@ _FAR = 2**31 - 1
 @rule_for(layers.Flatten, layers.Permute, layers.RepeatVector, layers.Reshape, layers.UpSampling1D)
 def _by_probes(operation: keras.Operation, /, *positional: Nest, **named: Nest) -> Nest:
     return rearranged(lambda both: operation.call(*both[0], **both[1]), (positional, named))
+
+
+@rule_for(WithSizes)
+def _with_sizes(operation: WithSizes, x: Tensor, *measured: Tensor) -> Tensor:
+    """The sequences whose lengths it reads are taken to be as long as `x`."""
+
+    def call(probe: tf.Tensor) -> tf.Tensor:
+        trial = Trial(probe.shape[1] if x.timed else 1, batch=len(probe))
+        pairs = zip(measured, operation.axes, strict=True)
+        return operation.with_sizes(probe, [size_of(each, axis, trial) for each, axis in pairs])
+
+    if not x.timed and any(
+        y.timed and a == 1 for y, a in zip(measured, operation.axes, strict=True)
+    ):
+        raise NoFixedSize("to repeat or to reshape what has none")
+    return rearranged(call, x)
 
 
 def rearranged(function: Callable[[Nest], Nest], arguments: Nest) -> Nest:

@@ -4,8 +4,8 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -15,6 +15,7 @@ from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.export.formats import RULE_MODULES
 from compressproj.export.lowering import precision
+from compressproj.export.lowering.lengths import ByLength
 from compressproj.export.lowering.stages import stages_of
 from compressproj.models.graph import Graph
 from compressproj.models.nodes import GraphTensor, Node, Opaque, WeightNode
@@ -28,6 +29,7 @@ from compressproj.program.matrices import Stages
 Rule = TypeVar("Rule", bound=Callable[..., Nest])
 
 _RULES: dict[type, Callable[..., Nest]] = {}
+_EXPRESSIONS: dict[Callable[..., Nest], Collection[str]] = {}
 MISSING: list[str] = []  # The private classes that a rule names, and that this Keras lacks.
 
 
@@ -37,14 +39,17 @@ class StructuredArray(np.ndarray):
     stages: Stages | None = None
 
 
-def rule_for(*kinds: type | str) -> Callable[[Rule], Rule]:
+def rule_for(*kinds: type | str, expressions: Collection[str] = ()) -> Callable[[Rule], Rule]:
     """A decorator: this rule lowers the calls of those classes, and of their subclasses.
 
     A class that Keras does not export is given by its path below `keras.src`, as "ops.nn.Gelu". If
     a release of Keras renames it, only the models that call it lose their export.
+
+    The arguments named in `expressions` reach the rule as an `Expression`, unless they are None.
     """
 
     def decorate(rule: Rule) -> Rule:
+        _EXPRESSIONS[rule] = expressions
         for kind in kinds:
             try:
                 cls = pkgutil.resolve_name(f"keras.src.{kind}") if isinstance(kind, str) else kind
@@ -65,9 +70,7 @@ def add_rules(rules: Mapping[type | str, Callable[..., Nest]]) -> None:
 
 def lower_call(operation: keras.Operation, *positional: Nest, **named: Nest) -> Nest:
     """The outputs of one call of a layer or a function, by the rule for its class."""
-    rule = next((_RULES[cls] for cls in type(operation).__mro__ if cls in _RULES), None)
-    if rule is None:
-        raise Unsupported(f"this format has no {type(operation).__name__}")
+    rule = _rule_of(operation)
     if isinstance(operation, keras.Layer) and operation.compute_dtype == "float64":
         raise precision.NeedsFloat64
     if isinstance(operation, keras.Layer) and operation.quantization_mode:
@@ -81,6 +84,13 @@ def lower_call(operation: keras.Operation, *positional: Nest, **named: Nest) -> 
     return rule(operation, *positional, **named)
 
 
+def _rule_of(operation: keras.Operation) -> Callable[..., Nest]:
+    for cls in type(operation).__mro__:
+        if cls in _RULES:
+            return _RULES[cls]
+    raise Unsupported(f"this format has no {type(operation).__name__}")
+
+
 def lower_traced(layer: keras.layers.Layer, x: Tensor) -> Nest:
     """Lowers a layer that the model's graph does not look into, from a graph of its own."""
     leading = [None, x.steps] if x.timed else [None]
@@ -91,18 +101,24 @@ def lower_traced(layer: keras.layers.Layer, x: Tensor) -> Nest:
         raise Unsupported(f"{error.layer.name} cannot be traced") from None
 
 
-def input_tensor(builder: Builder, spec: tf.TypeSpec) -> Tensor:
-    """An input's tensor, which is a sequence if the axis after the batch has no fixed size."""
+def input_tensor(builder: Builder, spec: tf.TypeSpec, timed: bool = False) -> Tensor:
+    """An input's tensor: a sequence if `timed`, or if its second axis has no fixed size."""
     kinds = (spec.dtype.is_floating, spec.dtype.is_integer, spec.dtype.is_bool)
     if not isinstance(spec, tf.TensorSpec) or not any(kinds) or not spec.shape.rank:
         raise Unsupported(f"it takes {spec}, and not a dense batch of numbers")
     if spec.dtype == tf.float64:
         raise precision.NeedsFloat64
-    timed = spec.shape.rank > 1 and spec.shape[1] is None
+    timed = timed or (spec.shape.rank > 1 and spec.shape[1] is None)
     features = spec.shape[1 + timed :]
     if not features.is_fully_defined():
         raise Unsupported(f"it takes the shape {spec.shape}, and only batch and steps may vary")
-    return Tensor(builder, op.Value(features.num_elements(), timed), tuple(features), timed)
+    value, steps = op.Value(features.num_elements(), timed), spec.shape[1] if timed else None
+    return Tensor(builder, value, tuple(features), timed, steps)
+
+
+# What a tensor of the graph has become. The fault of a node is raised only once its output is
+# needed, since a rule that reads an `Expression` may do without.
+Lowered: TypeAlias = Tensor | np.ndarray | ByLength | Unsupported
 
 
 class Lowering:
@@ -112,31 +128,42 @@ class Lowering:
         for module in RULE_MODULES:
             importlib.import_module(module)
         values = nests.leaves(graph.inputs, GraphTensor)
-        self._known: dict[int, Tensor | np.ndarray] = {
+        self.known: dict[int, Lowered] = {
             value.index: tensor for value, tensor in zip(values, inputs, strict=True)
         }
+        self.makers: dict[int, Node] = {}
         for node in graph.nodes:
             if named:
                 inputs[0].builder.name = node.path
+            results: Nest
             try:
-                self._store(node, self._lowered(node))
+                results = self._lowered(node)
             except Unsupported as fault:
-                fault.path = node.path  # For a graph inside a layer, the outer graph's path wins.
-                raise
+                if not any(fault is self.known[value.index] for value in node.inputs):
+                    fault.path = node.path  # For a graph inside a layer, the outer path wins.
+                results = [fault] * len(keras.tree.flatten(node.outputs))
+            self._store(node, results)
         self.outputs = self.tensors(graph.outputs)
 
-    def tensors(self, values: Nest) -> Nest:
-        """`values` with tensors for the graph's values, and arrays for its weights."""
-        return keras.tree.map_structure(self._tensor, values)
+    def tensors(self, values: Nest, rank: int | None = None) -> Nest:
+        """`values` with tensors for the graph's values, and arrays for its weights.
 
-    def _tensor(self, leaf: object) -> object:
+        What follows from lengths alone becomes a sequence, beside tensors of that `rank`.
+        """
+        return keras.tree.map_structure(lambda leaf: self._tensor(leaf, rank), values)
+
+    def _tensor(self, leaf: object, rank: int | None) -> object:
         if isinstance(leaf, keras.Variable | tf.Variable | tf.Tensor):
             return np.asarray(leaf)
         if not isinstance(leaf, GraphTensor):
             return leaf
-        found = self._known[leaf.index]
-        mask = leaf.mask and self._known[leaf.mask.index]
+        found = self.known[leaf.index]
+        if isinstance(found, Unsupported):
+            raise found
+        if isinstance(found, ByLength):
+            found = found.tensor(rank)
         if isinstance(found, Tensor):
+            mask = leaf.mask and self._tensor(leaf.mask, None)
             return found.masked(mask if isinstance(mask, Tensor) else None)
         return found
 
@@ -148,27 +175,111 @@ class Lowering:
             weight = held.dense().reshape(node.operation.shape).view(StructuredArray)
             weight.stages = stages_of(held)
             return weight
-        given = self.tensors(node.inputs)
-        if not any(isinstance(x, Tensor) for x in given):  # It computes with weights alone.
-            return keras.tree.map_structure(np.asarray, node.run([tf.constant(x) for x in given]))
-        positional, named = self.tensors(node.arguments)
-        builder = nests.leaves(given, Tensor)[0].builder
-        before = len(builder.operations)
+        given = [self.known[value.index] for value in node.inputs]
+        if given and isinstance(given[0], Unsupported):
+            raise given[0]
+        if not nests.leaves(given, Unsupported):
+            if by_length := ByLength.of(node, given):
+                return by_length
+            if not nests.leaves(given, Tensor | ByLength):  # It computes with weights alone.
+                results = node.run([tf.constant(x) for x in given])
+                return keras.tree.map_structure(np.asarray, results)
+        positional, named = arguments = self._arguments(node)
+        if not (tensors := nests.leaves(arguments, Tensor)):
+            raise Unsupported("only its mask or its bias comes from the inputs")
+        operations = tensors[0].builder.operations
+        before = len(operations)
         results = lower_call(node.operation, *positional, **named)
-        return precision.guarded(node, (positional, named), results, builder.operations[before:])
+        return precision.guarded(node, arguments, results, operations[before:])
+
+    def _arguments(self, node: Node) -> tuple[list[Nest], dict[str, Nest]]:
+        rule, (positional, named) = _rule_of(node.operation), node.arguments
+        rank = max(len(value.spec.shape) for value in node.inputs)
+
+        def argument(name: str, given: Nest) -> Nest:
+            if given is not None and name in _EXPRESSIONS.get(rule, ()):
+                return Expression(self, given)
+            return self.tensors(given, rank)
+
+        names = [*list(inspect.signature(rule).parameters)[1:], *[""] * len(positional)]
+        pairs = zip(names, positional, strict=False)
+        return [argument(*pair) for pair in pairs], {k: argument(k, v) for k, v in named.items()}
 
     def _store(self, node: Node, results: Nest) -> None:
         pairs = zip(keras.tree.flatten(node.outputs), keras.tree.flatten(results), strict=True)
         for value, result in pairs:
+            if not isinstance(value, GraphTensor):
+                continue
             if isinstance(result, Tensor) and result.timed:
                 result = dataclasses.replace(result, steps=value.spec.shape[1])
-            self._known[value.index] = result
-            if value.mask and value.mask.index not in self._known:
-                self._known[value.mask.index] = self._new_mask(node, result)
+            if isinstance(result, Unsupported):
+                result.path = result.path or node.path
+            self.known[value.index], self.makers[value.index] = result, node
+            if value.mask and value.mask.index not in self.known:
+                self.known[value.mask.index] = self._new_mask(node, result)
 
-    def _new_mask(self, node: Node, result: Tensor) -> Tensor:
+    def _new_mask(self, node: Node, result: Lowered) -> Lowered:
         """Unless its rule has made a mask, a layer hands on that of its first input."""
-        mask = result.mask or self.tensors(node.inputs[0]).mask
-        if mask is None:
-            raise Unsupported("it makes a mask of its own")
-        return mask
+        if isinstance(result, Unsupported):
+            return result
+        if isinstance(result, Tensor) and result.mask:
+            return result.mask
+        if first := node.inputs[0].mask:
+            return self.known[first.index]
+        return Unsupported("it makes a mask of its own", node.path)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Expression:
+    """An argument with the calls that have made it, for a rule that takes those apart."""
+
+    lowering: Lowering
+    given: Nest
+
+    @property
+    def lowered(self) -> Lowered:
+        if isinstance(self.given, GraphTensor):
+            return self.lowering.known[self.given.index]
+        return np.asarray(self.given)
+
+    @property
+    def constant(self) -> np.ndarray | None:
+        """The argument as an array for one example, if the inputs do not change it."""
+        if isinstance(found := self.lowered, np.ndarray):
+            return found
+        if isinstance(found, Tensor):
+            for each in found.builder.operations:
+                if isinstance(each, op.Constant) and each.results[0] is found.value:
+                    return each.row.reshape(1, *found.features)
+        return None
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        is_tensor = isinstance(self.given, GraphTensor)
+        return tuple(self.given.spec.shape) if is_tensor else np.shape(self.given)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def node(self) -> Node:
+        return self.lowering.makers[self.given.index]
+
+    @property
+    def kind(self) -> str | None:
+        """The class name of the call that has made the argument, if one of Keras' or ours has."""
+        is_made = isinstance(self.given, GraphTensor) and self.given.index in self.lowering.makers
+        if not is_made or isinstance(self.node, Opaque):
+            return None
+        return type(self.node.operation).__name__
+
+    @property
+    def operands(self) -> list["Expression"]:
+        """The positional arguments of that call."""
+        return [Expression(self.lowering, x) for x in keras.tree.flatten(self.node.arguments[0])]
+
+    def lowered_with(self, operands: Sequence[object]) -> Nest:
+        """Lowers that call again, for other operands."""
+        positional = keras.tree.pack_sequence_as(self.node.arguments[0], operands)
+        return lower_call(self.node.operation, *positional)

@@ -12,7 +12,7 @@ from compressproj.export.program_format import ProgramFormat
 from compressproj.export.runtime import int8_choice
 from compressproj.models import signatures
 from compressproj.program import file
-from compressproj.program.operations import Program
+from compressproj.program.operations import Multiply, Program
 
 _MADE_UP_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 
@@ -50,7 +50,26 @@ class Runtime(ProgramFormat):
     def finished_content(self) -> bytes:
         """Only a file that has passed the check in floats is quantized."""
         in_floats = super().finished_content()
-        return self.content(int8_choice.quantized(self.program, self)) if self.int8 else in_floats
+        if not self.int8:
+            return in_floats
+        self.rounded = self.rounded | self._rounded_and_merged()
+        return self.content(int8_choice.quantized(self.program, self))
+
+    def _rounded_and_merged(self) -> dict[str, bool]:
+        """`rounded` for the merged products, each of which has the path that its parts share."""
+        lowered, simplified = (
+            {each.name for each in operations if isinstance(each, Multiply)}
+            for operations in (self.builder.operations, self.program.operations)
+        )
+        merged = {
+            name: [
+                self.rounded.get(part)
+                for part in lowered - simplified
+                if part.startswith(f"{name}/")
+            ]
+            for name in simplified - lowered
+        }
+        return {name: all(parts) for name, parts in merged.items() if parts and None not in parts}
 
 
 def _numbered(nest: Nest) -> Nest:

@@ -22,6 +22,8 @@ from compressproj.program.ranges import Range
 
 Candidates = tuple[Candidate, ...]
 
+_MADE_UP_STEPS = 128
+
 
 def quantized(program: Program, export: Format) -> Program:
     """The program with each matrix in int8 that gains by it, and is safe so.
@@ -51,7 +53,7 @@ def quantized(program: Program, export: Format) -> Program:
 
     if can_run and chosen and tolerance < math.inf:
         exact = _opened(quantizer.program(trained))
-        pieces = examples or _made_up(export, exact)
+        pieces = examples or _made_up(program, export, exact)
 
         @functools.cache
         def error(some: Candidates) -> float:
@@ -115,13 +117,19 @@ def _examples(program: Program, export: Format) -> Examples | None:
         return None
     width = sum(value.width for each in program.operations for value in each.results)
     cut = not program.first_obstacle() and not any(p.declared_steps for p in program.inputs)
-    return Examples(export.sample, width + 1, [cut and p.value.sequence for p in program.inputs])
+    products = [each for each in program.operations if isinstance(each, op.Multiply)]
+    work = sum(matrix.bytes // 4 for each in products for matrix in each.stages.matrices)
+    sequences = [cut and port.value.sequence for port in program.inputs]
+    return Examples(export.sample, width + 1, sequences, work + 1)
 
 
-def _made_up(export: Format, exact: Run) -> list[tuple[int, Arrays]]:
+def _made_up(program: Program, export: Format, exact: Run) -> list[tuple[int, Arrays]]:
     """Inputs that stand in for a sample, if the model takes them."""
     made = signatures.made_up(export.specs, batch=4)
     inputs = [np.asarray(x) for x in keras.tree.flatten(made)]
+    if not program.first_obstacle():  # The first steps will do.
+        pairs = zip(inputs, program.inputs, strict=True)
+        inputs = [x[:, :_MADE_UP_STEPS] if port.value.sequence else x for x, port in pairs]
     try:
         exact(inputs)
     except ValueError:

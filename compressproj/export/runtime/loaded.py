@@ -88,7 +88,18 @@ class RuntimeFile:
         """One call of an application, on one thread."""
         inputs = self.one_call(sample)
         batch = len(keras.tree.flatten(inputs)[0])
-        return functools.partial(self.loaded.stream(batch) if self.streams else self.loaded, inputs)
+        if not self.streams:
+            return functools.partial(self.loaded, inputs)
+        stream = self.loaded.stream(batch)
+
+        def step() -> object:
+            try:
+                return stream(inputs)
+            except ValueError:  # The stream has reached its max_steps, or its last position.
+                stream.reset()
+                return stream(inputs)
+
+        return step
 
 
 class Shipped(keras.Model):

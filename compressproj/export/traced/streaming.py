@@ -12,6 +12,8 @@ import tensorflow as tf
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.export.formats import cannot_stream
+from compressproj.layers.attention import Attend
+from compressproj.layers.positions import Positions, Rotary, Sinusoids
 from compressproj.models import comparing, signatures
 from compressproj.models.comparing import Comparison
 from compressproj.models.graph import Graph
@@ -21,6 +23,8 @@ from compressproj.models.recording import Call, CallError, replacing_calls
 # A model is tried on 23 steps, in the chunks between these. The last is short, since a maximum over
 # time would often lie in a long one.
 _CUTS = (0, 7, 8, 22, 23)
+_COUNTING = Positions, Rotary, Sinusoids
+_ATTENDING = Attend, keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
 
 
 class Stream:
@@ -38,6 +42,9 @@ class Stream:
             raise ValueError(
                 f"{outermost} runs backwards, so it looks ahead; export without streaming."
             )
+        if counting := [node.path for node in graph.calls if _needs_earlier_steps(node)]:
+            cause = "this format carries no keys, values or positions from chunk to chunk"
+            raise cannot_stream(counting[0], cause, "Use format='runtime' or 'onnx'")
         self._carriers = [node for node in layer_calls if node.own_state_sizes]
         self.state_size = max(sum(graph.state_sizes), 1)  # TFLite takes no empty tensors.
         signatures.accept_any_length(graph.model)
@@ -115,6 +122,17 @@ class Stream:
                     yield from own
                 elif comparing.first_difference(own):
                     origins |= {y.index: path for y in nests.leaves(node.outputs, GraphTensor)}
+
+
+def _needs_earlier_steps(node: Node) -> bool:
+    """Whether it attends over the steps or counts them. A trial could miss a weak effect."""
+    operation = node.operation
+    if isinstance(operation, _COUNTING):
+        return True
+    if isinstance(operation, keras.layers.MultiHeadAttention) and 1 not in operation.attention_axes:
+        return False
+    attends = isinstance(operation, _ATTENDING) or type(operation).__name__ == "DotProductAttention"
+    return attends and all(x.spec.shape[1] is None for x in node.inputs[:2])
 
 
 def _origin(values: Nest, origins: dict[int, str]) -> str | None:

@@ -204,7 +204,7 @@ UNTRACEABLE = {
     "a size that is not fixed": lambda _, x: ops.pad(x, [(0, 0), (1, 0), (0, 0)])[
         :, : ops.shape(x)[1]
     ],
-    "computes with a size": lambda _, x: ops.reshape(x, (ops.shape(x)[0], -1, 4)),
+    "computes with a size": lambda _, x: ops.reshape(x, (1 * ops.shape(x)[0], -1, 4)),
     "AssignVariableOp": lambda own, x: (own.scale.assign(own.scale), 2 * x)[1],
     "no test batch": lambda own, x: own.dense(x) if tf.is_tensor(x) else 2 * x,
 }

@@ -129,11 +129,11 @@ class Untraceable(layers.Layer):
 
 
 REFUSED = {
-    "this format has no MultiHeadAttention": lambda x: layers.MultiHeadAttention(1, 2, name="odd")(
-        x, x
-    ),
+    "this format has no Attention": lambda x: layers.Attention(name="odd")([x, x]),
     r"its call cannot be traced at .*test_exporting.py:\d+": lambda x: Untraceable(name="odd")(x),
-    "this format has no Cumsum": lambda x: layers.Lambda(lambda y: ops.cumsum(y, 1), name="odd")(x),
+    "this format has no Cumprod": lambda x: layers.Lambda(lambda y: ops.cumprod(y, 1), name="odd")(
+        x
+    ),
     "it works across the batch": lambda x: layers.Lambda(
         lambda y: y - ops.mean(y, 0, True), name="odd"
     )(x),
