@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 from lingvo.core import (
+    attention_util,
     base_layer,
     base_model,
     batch_major_attention,
@@ -34,6 +35,7 @@ from lingvo.core import (
 from compressproj.compat import checkpoint_types, patching, tracing
 from compressproj.compat.patching import wrap
 from compressproj.lingvo import (
+    local_attention,
     native_loop,
     plans,
     products,
@@ -124,6 +126,14 @@ def _patch() -> None:
     wrap(base_model.BaseTask, "_FPropResult", training.add_sparsity)
     wrap(learner.Learner, "_ComputeLossesAndGradients", training.note_gradients)
     wrap(layers.SharedSoftmaxLayer, "EmbLookup", softmax.tied_lookup)
+    local = batch_major_attention.LocalSelfAttention
+    wrap(local, "_DotAtten", local_attention.attend)
+    wrap(local, "_AttenLogits", local_attention.logits)
+    wrap(
+        batch_major_attention.LocalSelfAttentionXL, "_AttenLogits", local_attention.relative_logits
+    )
+    wrap(local, "_AttenContext", local_attention.weighted_values)
+    wrap(attention_util, "ExtractBlockContext", local_attention.block_context)
     wrap(recurrent, "Recurrent", native_loop.recurrent)
     exporter = inference_graph_exporter.InferenceGraphExporter
     patching.require(exporter, "Export")

@@ -1,5 +1,7 @@
 """Compressed attention against stock attention that holds the same matrices."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -72,6 +74,7 @@ ROUTES = {
     "one head": (maker(attention.SingleHeadedAttention, num_heads=1), whole),
     "XL": (maker(attention.MultiHeadedAttentionXL, **RELATIVE), whole),
     "RPE": (maker(attention.MultiHeadedAttentionRPE, rel_pos_radius=2, **RELATIVE), whole),
+    "local": (local(), whole),
     "local XL": (maker(attention.LocalSelfAttentionXL, **LOCAL, **RELATIVE), whole),
     "chunks": (maker(attention.ChunkwiseSelfAttentionXL, chunk_size=2, **RELATIVE), whole),
     "heads first": (
@@ -111,6 +114,26 @@ def test_each_method_agrees_in_both_modes(route, hparams, mode):
 def test_decoding_step_by_step_agrees(make, hparams):
     layer, twin = instantiate(make(hparams)), instantiate(make(None))
     assert_close(extended(layer, layer.theta), extended(twin, as_dense(layer, layer.theta)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+@pytest.mark.parametrize(
+    "left, right, block, stride", [(4, 0, 3, 1), (2, 2, 3, 1), (1, 1, 1, 1), (3, 0, 6, 2)]
+)
+def test_any_window_agrees_whether_or_not_the_sizes_are_known(left, right, block, stride, mode):
+    def run(layer, theta):
+        x, paddings = tf.constant(X), tf.constant(PADDINGS)
+        if mode == "graph":
+            x = tf.compat.v1.placeholder_with_default(x, [None, None, 16])
+            paddings = tf.compat.v1.placeholder_with_default(paddings, [None, None])
+        return layer.FProp(theta, x[:, ::stride], x, x, paddings)[0]
+
+    window = {"left_context": left, "right_context": right, "block_size": block}
+    make = maker(attention.LocalSelfAttentionXL, **window, **RELATIVE)
+    if stride > 1:
+        make = maker(attention.LocalSelfAttention, query_stride=stride, **window)
+    assert_agrees_with_its_twin(make, run, BLOCKS, mode)
 
 
 @pytest.mark.slow
@@ -175,6 +198,23 @@ def test_a_layer_and_its_checkpoint_have_the_same_report(tmp_path):
     live, stored = arms(instantiate(maker()(BLOCKS)), tmp_path)
     assert [live[key] for key in KEYS] == [stored[key] for key in KEYS]
     assert live["parameters"] == 4 * (16 * 16 // 4 + 16) + 8
+
+
+@pytest.mark.medium
+def test_a_report_gives_the_error_against_dense_attention(tmp_path):
+    make = maker(hidden_dim=32)
+    dense = instantiate(make(None))
+    before, layer = save(dense, tmp_path / "dense"), make(BLOCKS).Instantiate()
+    errors = cpl.warm_start(layer, before)
+    for pair in [(layer, dense), (save(layer, tmp_path / "blocks"), before)]:
+        rows = cp.report(*pair).to_dict()["arms"][1]["layers"]
+        found = {
+            re.split("[./]", row["name"])[-1]: row["relative_error"]
+            for row in rows
+            if row["matrices"]
+        }
+        assert found["post"] == pytest.approx(errors["atten.post.w"], rel=1e-4)
+        assert found["query"] == pytest.approx(errors["atten.query.w"], rel=1e-4)
 
 
 def test_a_device_mesh_is_refused_by_name():

@@ -20,6 +20,8 @@ from lingvo.tasks.lm import layers as language
 import compressproj as cp
 from compressproj import lingvo as cpl
 from compressproj.lingvo import slots
+from experiments.benchmarks import lingvo_conformer
+from tests.helpers import assert_close
 from tests.lingvo.test_attention import BLOCKS, PADDINGS, X
 from tests.lingvo.test_task import HPARAMS, NextNumber, matrices
 from tests.lingvo.twins import assert_agrees_with_its_twin, graph_mode, instantiate
@@ -222,3 +224,26 @@ def test_a_compressed_task_follows_its_schedule():
         losses = [session.run([task.loss, task.train_op])[0] for _ in range(40)]
         assert [np.mean(matrix == 0) for matrix in session.run(matrices(task))] == [0.75] * 4
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:compress left")
+def test_a_compressed_conformer_streams_what_it_gives_for_the_whole():
+    layer = instantiate(cpl.compress(conformer(), BLOCKS))
+    state, outputs = layer.zero_state(2), []
+    for x in np.split(X, 4, 1):
+        step = py_utils.NestedMap(features=tf.constant(x), paddings=tf.zeros([2, 1]))
+        y, _, state = layer.StreamStep(layer.theta, step, state)
+        outputs.append(y)
+    whole = py_utils.NestedMap(features=tf.constant(X), paddings=tf.zeros([2, 4]))
+    assert_close(tf.concat(outputs, 1), layer.FPropDefaultTheta(whole).features, 1e-4)
+
+
+@pytest.mark.slow
+def test_the_benchmark_trains_what_stock_layers_compute(monkeypatch):
+    for name, size in {"BLOCKS": 1, "WIDTH": 16, "BATCH": 2, "STEPS": 70}.items():
+        monkeypatch.setattr(lingvo_conformer, name, size)
+    with graph_mode():
+        job = lingvo_conformer.trainer_step("Pruned(0.5, block=(4, 4))")
+    first = job.call()
+    assert job.error() < 1e-5 and job.call() < first
