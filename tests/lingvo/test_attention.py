@@ -208,11 +208,7 @@ def test_a_report_gives_the_error_against_dense_attention(tmp_path):
     errors = cpl.warm_start(layer, before)
     for pair in [(layer, dense), (save(layer, tmp_path / "blocks"), before)]:
         rows = cp.report(*pair).to_dict()["arms"][1]["layers"]
-        found = {
-            re.split("[./]", row["name"])[-1]: row["relative_error"]
-            for row in rows
-            if row["matrices"]
-        }
+        found = {re.split("[./]", row["name"])[-1]: row["error"] for row in rows if row["matrices"]}
         assert found["post"] == pytest.approx(errors["atten.post.w"], rel=1e-4)
         assert found["query"] == pytest.approx(errors["atten.query.w"], rel=1e-4)
 
