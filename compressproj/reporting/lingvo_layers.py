@@ -25,7 +25,7 @@ def in_keras(model: object, sample: Nest) -> object:
     # This package must not import the one that has `to_keras`.
     entries = importlib.metadata.entry_points(group="compressproj.lingvo")
     converted = entries["to_keras"].load()(model, paddings=_has_paddings(sample))
-    converted.name = ", ".join(layer.params.name for layer in keras.tree.flatten(model))
+    converted.name = "-".join(layer.params.name for layer in keras.tree.flatten(model))
     return converted
 
 

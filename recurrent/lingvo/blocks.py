@@ -49,10 +49,10 @@ def _conformer(
     layer: conformer_layer.ConformerLayer, builder: Builder, x: KerasTensor
 ) -> KerasTensor:
     require(layer, adapter_tpl=None)
-    for name in {"fflayer_start_moe", "fflayer_end_moe"} & set(layer.children):
+    if mixtures := {"fflayer_start_moe", "fflayer_end_moe"} & set(layer.children):
         raise ValueError(
-            f"{layer.path}.{name} is a mixture of experts, which has no counterpart here; use a "
-            "TransformerFeedForwardLayer."
+            f"{layer.path}.{min(mixtures)} is a mixture of experts, which has no counterpart here; "
+            "use a TransformerFeedForwardLayer."
         )
     modules = _MODULES_IN_ORDER[layer.params.layer_order]
     return _through(layer, builder, x, "fflayer_start", *modules, "fflayer_end", "final_ln")

@@ -214,7 +214,8 @@ def test_each_layer_and_option(name, padded, rng, tmp_path):
     ],
 )
 def test_every_matrix_keeps_its_structure(method, kind, common, rng, tmp_path):
-    layer = trained(cpl.compress(conformer(common), method), rng)
+    with pytest.warns(UserWarning, match="depthwise_conv"):
+        layer = trained(cpl.compress(conformer(common), method), rng)
     model = assert_converts(layer, False, rng, tmp_path, streams=bool(common))
     projections = [each for each in model.layers if isinstance(each, cp.ProjectionLayer)]
     kinds = [type(p.matrices["kernel"].structure) for p in projections if "pos_proj" not in p.name]
@@ -275,6 +276,18 @@ def test_what_would_change_the_result_is_refused_without_the_check(params, messa
         cpl.to_keras(instantiate(params), check=False)
 
 
+@pytest.mark.slow
+def test_a_report_times_a_list_of_layers(rng):
+    table = layers.SimpleEmbeddingLayer.Params().Set(name="emb", vocab_size=9, embedding_dim=WIDTH)
+    listed = [trained(p, rng) for p in (table, LAYERS["learned positions"], feed_forward())]
+    report = cp.report(listed, sample=np.ones((1, 4), "int32"), training=False, shipped=False)
+    (arm,) = report.to_dict()["arms"]
+    assert arm["parameters"] == sum(
+        v.shape.num_elements() for e in listed for v in e.vars.Flatten()
+    )
+    assert arm["inference_ms"] > 0
+
+
 def test_a_layer_in_bfloat16_is_not_checked():
     with pytest.raises(ValueError, match="norm computes in bfloat16.*check=False"):
         cpl.to_keras(instantiate(norm(fprop_dtype=tf.bfloat16)))
@@ -293,4 +306,4 @@ def test_a_report_times_lingvo_layers_in_graph_mode(rng):
     baseline, arm = report.to_dict()["arms"]
     assert (baseline["multiply_adds"], arm["multiply_adds"]) == (4 * WIDTH**2, WIDTH**2)
     assert baseline["inference_ms"] > 0 and arm["inference_ms"] > 0
-    assert "[[3, 12, 16], [3, 12]]" in " ".join(str(report).split())
+    assert "[[3, 12, 16], [3, 12]]" in report.to_dict()["summary"]
