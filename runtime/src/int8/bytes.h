@@ -3,7 +3,8 @@
 //   Dot(sums, x, w)             adds to each lane the four products of its bytes
 //   Permute<W>(window, places)  gives byte i the byte places[i] of the W at `window`
 //
-// Each of the files below defines those two, kInputOffset, and two permutes to choose from.
+// Each of the files below defines those two, kInputOffset, and two permutes to choose from. One
+// also has a SplitDot, which is faster for dense matrices.
 #pragma once
 
 #include "base/vec.h"
@@ -34,3 +35,15 @@ inline Bytes InEveryLane(const void* four) { return (Bytes)(Load<std::int32_t>(f
 #else
 #include "int8/bytes_neon.h"
 #endif
+
+namespace compressproj::COMPRESSPROJ_ISA {
+
+#if defined(COMPRESSPROJ_HAS_SPLIT_DOT)
+constexpr bool kHasSplitDot = true;
+#else
+constexpr bool kHasSplitDot = false;
+Sums SplitDot(Sums sums, Bytes magnitudes, Bytes signs,
+              const std::int8_t* w);  // It is never called.
+#endif
+
+}  // namespace compressproj::COMPRESSPROJ_ISA

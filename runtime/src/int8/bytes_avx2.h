@@ -21,6 +21,21 @@ inline Sums Dot(Sums sums, Bytes x, Bytes w) {
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)x), signed_w);
   return sums + (Sums)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
+
+// The absolute value and the sign above take turns on the multipliers' ports, and an xor does not.
+// It makes -w - 1 of w, so the sums gain an *excess*: what they are for weights of 0.
+#define COMPRESSPROJ_HAS_SPLIT_DOT
+inline Sums SplitDot(Sums sums, Bytes magnitudes, Bytes signs, const std::int8_t* w) {
+  Bytes terms;  // Written out, since GCC would keep w in a register, and spill the sums for it.
+  asm("vpxor %[w], %[signs], %[terms]\n"
+      "vpmaddubsw %[terms], %[magnitudes], %[terms]\n"
+      "vpmaddwd %[terms], %[ones], %[terms]\n"
+      "vpaddd %[terms], %[sums], %[sums]"
+      : [sums] "+x"(sums), [terms] "=&x"(terms)
+      : [w] "m"(*reinterpret_cast<const std::int8_t (*)[sizeof(Bytes)]>(w)), [signs] "x"(signs),
+        [magnitudes] "x"(magnitudes), [ones] "x"(_mm256_set1_epi16(1)));
+  return sums;
+}
 #endif
 
 // A shuffle picks among 16 bytes by a place's low four bits, or gives 0 if its top bit is set.

@@ -8,12 +8,13 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 namespace {
 
-constexpr int kDenseVectors = kRegisters == 32 ? 4 : 2;
+constexpr int kDenseVectors = kRegisters == 32 || kHasSplitDot ? 4 : 2;
 constexpr int kBlockVectors = kLine / kLanes;  // Blocks are best when they are 16 outputs wide.
 
 template <Reach kReach, int V, int W = kByteDepth>
 constexpr Int8Kernel KernelOf(double cost) {
-  return {PanelKernel<kReach, V, W>::kShape, cost, PanelKernel<kReach, V, W>::Multiply};
+  using Kernel = PanelKernel<kReach, V, W>;
+  return {Kernel::kShape, cost, Kernel::kSplits, Kernel::Multiply};
 }
 
 // Shared places take one permute for all the vectors of a panel, and no memory to speak of.

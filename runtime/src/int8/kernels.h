@@ -42,6 +42,10 @@ struct Int8Kernel {
   FetchShape shape;
   double cost;  // The time of a fetch, for each of its lanes. That of kAll is 1.
 
+  // Whether it takes each row *split*: the magnitudes, and half a stride later -1 or 0 for the
+  // signs.
+  bool splits;
+
   // Computes the panels from `begin` to `end`, for all rows.
   void (*multiply)(const PackedBytes&, Size begin, Size end, const QuantizedRows&, Out y);
 };
@@ -56,7 +60,8 @@ struct Int8Kernels {
 
   // Writes `count` bytes, and perhaps some after them. Returns the row's scale, which is NaN if the
   // row holds NaN or an infinity.
-  float (*quantize)(const float* x, Size count, std::int8_t* bytes);
+  // Unless `signs` is null, the row is split.
+  float (*quantize)(const float* x, Size count, std::int8_t* bytes, std::int8_t* signs);
 
   Int8Kernel kernels[6];  // The first is of kAll.
 };

@@ -9,8 +9,10 @@ template <Reach kReach, int V, int W>
 struct PanelKernel {
   static constexpr FetchShape kShape{kReach, V * kLanes, kByteDepth, W};
 
+  static constexpr bool kSplits = kHasSplitDot && kReach == Reach::kAll;
+
   // The sums of this many rows leave enough registers for the rest.
-  static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24 : 8) / V);
+  static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24 : kSplits ? 12 : 8) / V);
 
   static void Multiply(const PackedBytes& packed, Size begin, Size end, const QuantizedRows& x,
                        Out y) {
@@ -31,12 +33,35 @@ struct PanelKernel {
   template <int R>
   [[gnu::flatten, gnu::noinline]] static void Some(PackedBytes packed, Size begin, Size end,
                                                    QuantizedRows x, Size row, Out y) {
-    for (Size panel = begin; panel < end; ++panel) Panel<R>(packed, panel, x, row, y);
+    std::int32_t excess[R] = {};  // It is the same for all panels that read the same inputs.
+    for (Size panel = begin, start = -1, fetches = 0; panel < end; ++panel) {
+      if constexpr (kSplits) {
+        const FetchedPanel& next = packed.panels[panel];
+        if (packed.starts[next.first_fetch] != start || next.fetches != fetches) {
+          start = packed.starts[next.first_fetch], fetches = next.fetches;
+          for (int r = 0; r < R; ++r) excess[r] = Excess(x.bytes.At(row + r, start), fetches);
+        }
+      }
+      Panel<R>(packed, panel, x, row, excess, y);
+    }
+  }
+
+  static std::int32_t Excess(Rows<const std::int8_t> x, Size fetches) {
+    static constexpr std::int8_t kZeros[sizeof(Bytes)] = {};
+    Sums lanes, sums{};
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    for (const std::int8_t* from = x.data; fetches > 0; fetches -= kLanes, from += sizeof(Bytes)) {
+      const Sums more = SplitDot(sums, Load<Bytes>(from), Load<Bytes>(from + x.stride / 2), kZeros);
+      sums = lanes < std::int32_t(fetches) ? more : sums;
+    }
+    std::int32_t total = 0;
+    for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
+    return total;
   }
 
   template <int R>
   static void Panel(const PackedBytes& packed, Size index, const QuantizedRows& x, Size row,
-                    Out y) {
+                    const std::int32_t* excess, Out y) {
     // With a single sum, each fetch would wait for the one before it. So two take turns.
     constexpr int kTurns = R * V == 1 ? 2 : 1;
     const FetchedPanel panel = packed.panels[index];
@@ -49,15 +74,20 @@ struct PanelKernel {
     Sums sums[kTurns][R][V] = {};
     Unroll<R * V>([&](auto i) {
       sums[0][i / V][i % V] = Load<Sums>(packed.biases + (index * V + i % V) * kLanes);
+      if constexpr (kSplits) sums[0][i / V][i % V] = Sums{} - excess[i / V];
     });
     const auto fetch = [&](auto turn) {
       if constexpr (kReach != Reach::kAll) start = *starts;
-      Bytes w[V];
-      Unroll<V>([&](auto v) { w[v] = Load<Bytes>(bytes + kPlaceBytes + v * sizeof(Bytes)); });
-      Unroll<R>([&](auto r) {
-        const Bytes inputs = Inputs(rows[r] + start, starts + 1, bytes);
-        Unroll<V>([&](auto v) { sums[turn][r][v] = Dot(sums[turn][r][v], inputs, w[v]); });
-      });
+      if constexpr (kSplits) {
+        Unroll<R>([&](auto r) { AddSplit(rows.At(r, start), bytes, sums[turn][r]); });
+      } else {
+        Bytes w[V];
+        Unroll<V>([&](auto v) { w[v] = Load<Bytes>(bytes + kPlaceBytes + v * sizeof(Bytes)); });
+        Unroll<R>([&](auto r) {
+          const Bytes inputs = Inputs(rows[r] + start, starts + 1, bytes);
+          Unroll<V>([&](auto v) { sums[turn][r][v] = Dot(sums[turn][r][v], inputs, w[v]); });
+        });
+      }
       bytes += kFetchBytes, starts += kStartWords, start += kByteDepth;
     };
     if (panel.fetches % kTurns) fetch(std::integral_constant<int, 0>{});
@@ -81,6 +111,13 @@ struct PanelKernel {
     float spilled[R][V * kLanes];
     Unroll<R * V>([&](auto i) { Store(spilled[i / V] + i % V * kLanes, results[i / V][i % V]); });
     for (int r = 0; r < R; ++r) StoreApart(spilled[r], panel, order, y[row + r]);
+  }
+
+  // No register is left for the weights, so each row loads them again.
+  static void AddSplit(Rows<const std::int8_t> x, const std::int8_t* bytes, Sums* sums) {
+    const Bytes magnitudes = InEveryLane(x.data), signs = InEveryLane(x.data + x.stride / 2);
+    Unroll<V>(
+        [&](auto v) { sums[v] = SplitDot(sums[v], magnitudes, signs, bytes + v * sizeof(Bytes)); });
   }
 
   static Bytes Inputs(const std::int8_t* from, const std::int32_t* shared, const std::int8_t* own) {

@@ -14,7 +14,7 @@ constexpr Size kFewestChunkRows = 24, kMostChunkRows = 96;
 constexpr Size kManyRowsTaskBytes = 24 << 10, kOneRowTaskBytes = 128 << 10;
 
 // An odd number of cache lines spreads the rows over the cache's sets.
-Size RowBytes(Size inputs) { return (CeilDiv(inputs, kLineBytes) | 1) * kLineBytes; }
+Size RowBytes(Size bytes) { return (CeilDiv(bytes, kLineBytes) | 1) * kLineBytes; }
 
 template <typename T>
 T* Zeros(Workspace& workspace, Size count) {
@@ -42,7 +42,7 @@ Int8Product::Int8Product(Workspace& workspace, const Int8Kernels& kernels, const
     : kernels_(kernels),
       kernel_(kernel),
       inputs_(columns.inputs),
-      row_bytes_(RowBytes(inputs_)),
+      row_bytes_(RowBytes(kernel.splits ? 2 * RoundUp(inputs_, kLineBytes) : inputs_)),
       chunk_rows_(std::clamp(kChunkBytes / row_bytes_ / kFewestChunkRows * kFewestChunkRows,
                              kFewestChunkRows, kMostChunkRows)) {
   Pack(workspace, FetchPlan(columns, kernel.shape), scales);
@@ -94,7 +94,8 @@ void Int8Product::Run(Team& team, Size rows, In x, Out y, Scratch& scratch) cons
   for (Size first = 0; first < rows; first += chunk_rows_) {
     const QuantizedRows chunk{bytes, scales, std::min(chunk_rows_, rows - first)};
     for (Size row = 0; row < chunk.count; ++row) {
-      scales[row] = kernels_.quantize(x[first + row], inputs_, bytes[row]);
+      std::int8_t* const signs = kernel_.splits ? bytes[row] + row_bytes_ / 2 : nullptr;
+      scales[row] = kernels_.quantize(x[first + row], inputs_, bytes[row], signs);
     }
     const auto multiply = [&](Size task, int) {
       const Size begin = task * task_panels, end = std::min(panels_, begin + task_panels);

@@ -30,7 +30,8 @@ inline void StoreLowBytes(std::int8_t* to, Vec v) {
   std::memcpy(to, &bytes, kLanes);
 }
 
-[[gnu::flatten]] inline float Quantize(const float* x, Size count, std::int8_t* bytes) {
+[[gnu::flatten]] inline float Quantize(const float* x, Size count, std::int8_t* bytes,
+                                       std::int8_t* signs) {
   // As whole numbers, the bits of magnitudes keep their order, with infinity and NaN at the top.
   constexpr std::int32_t kMagnitude = 0x7fffffff, kInfinity = 0x7f800000;
   constexpr float kSmallest = 0x1p-100f;  // Its scale, and the inverse of that, are normal floats.
@@ -42,6 +43,7 @@ inline void StoreLowBytes(std::int8_t* to, Vec v) {
   const std::int32_t top = LargestLane(tops);
   if (top >= kInfinity) {
     std::memset(bytes, kInputOffset, count);
+    if (signs) std::memset(signs, 0, count);
     return __builtin_nanf("");
   }
   // Adding kRounder leaves the nearest whole number in the low bits. The build does not fuse this
@@ -50,6 +52,12 @@ inline void StoreLowBytes(std::int8_t* to, Vec v) {
   const float largest = Load<float>(&top), factor = 127 / largest;
   ForVectors(0, count,
              [&](Size i, auto n) { StoreLowBytes(bytes + i, Load(x + i, n) * factor + kRounder); });
+  for (Size i = 0; signs && i < count; i += sizeof(Bytes)) {
+    const Bytes whole = Load<Bytes>(bytes + i), negative = (Bytes)(whole < 0);
+    const Bytes magnitudes = whole < 0 ? -whole : whole;
+    std::memcpy(bytes + i, &magnitudes, sizeof magnitudes);
+    std::memcpy(signs + i, &negative, sizeof negative);
+  }
   return largest / 127;
 }
 
