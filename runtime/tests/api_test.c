@@ -193,6 +193,7 @@ int main(int count, char** arguments) {
   TestModel(arguments[1], "streaming", 1);
   TestModel(arguments[1], "structures", 1);
   TestModel(arguments[1], "int8", 1);
+  TestModel(arguments[1], "attention", 1);
   TestModel(arguments[1], "whole", 0);
   return 0;
 }

@@ -10,6 +10,7 @@ from keras import layers, ops
 
 import compressproj as cp
 import recurrent as rc
+from compressproj.layers.attention import Attend
 from tests.compressproj.export.program import models
 from tests.helpers import ROOT
 
@@ -50,6 +51,23 @@ def int8(x):
     return [*products, table(ops.argmax(x, -1))]
 
 
+def attention(x):
+    def causal(layer, y):
+        return layer(y, y, use_causal_mask=True)
+
+    q, k, v = (layers.Reshape((-1, n, 20))(layers.Dense(n * 20)(x)) for n in (4, 2, 2))
+    tables = {"first_distance": 1, "distances": 3, "relative_keys": True, "relative_bias": True}
+    relative = Attend(before=17, after=0, cap=3.0, **tables)
+    return [
+        causal(
+            layers.MultiHeadAttention(2, 5, 3, sliding_window=4), x + cp.Sinusoids([1, 0.3, 0.1])(x)
+        ),
+        relative(cp.Rotary()(q), cp.Rotary()(k), v, x[:, :, 0] > 0),
+        layers.DepthwiseConv1D(3, dilation_rate=2)(layers.ZeroPadding1D((4, 0))(ops.gelu(x))),
+        ops.cumsum(x, 1),
+    ]
+
+
 def write(make, **options):
     if (path := FOLDER / f"{make.__name__}.cprt").exists():
         return
@@ -71,7 +89,7 @@ def write(make, **options):
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for make in (streaming, whole, structures):
+    for make in (streaming, whole, structures, attention):
         write(make)
     write(int8, quantize="int8", tolerance=np.inf)
     if not (FOLDER / "halving.cprt").exists():  # runtime/tests/check_example.py runs this one.
