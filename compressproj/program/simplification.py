@@ -9,6 +9,7 @@ from compressproj.program import operations as op
 from compressproj.program.matrices import Codebook, Selection, StoredMatrix
 from compressproj.program.merging import merged_projections, read_in_place
 from compressproj.program.operations import LINEAR, Operation, Program, Value
+from compressproj.program.sharing import shared_positions
 
 
 def simplified(program: Program, fold_tables: bool) -> Program:
@@ -18,7 +19,7 @@ def simplified(program: Program, fold_tables: bool) -> Program:
     """
     program = _fused(_needed(program), fold_tables=False)
     program = merged_projections(_needed(_fused(_needed(program), fold_tables)))
-    return _needed(read_in_place(_fused(program, fold_tables=False)))
+    return _needed(shared_positions(read_in_place(_fused(program, fold_tables=False))))
 
 
 def _needed(program: Program) -> Program:

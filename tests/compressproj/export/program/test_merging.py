@@ -1,4 +1,4 @@
-"""An attention's queries, keys and values come from as few products as their structures allow."""
+"""Attention takes as few products, and positions as few sines, as the model allows."""
 
 import keras
 import numpy as np
@@ -37,3 +37,13 @@ def test_products_of_one_layout_merge(rt, rng, tmp_path, structures, key_heads, 
     loaded = rt.load(tmp_path / "m.cprt")
     assert [each.kind for each in loaded.operations] == ["product"] * products + ["attention"]
     assert_close(loaded(sample), np.asarray(model(sample)))
+
+
+def test_rotary_layers_share_their_sines_where_the_steps_and_the_rates_agree(rt, rng, tmp_path):
+    x = keras.Input((None, 2, 8))
+    y = cp.Rotary()(layers.Dense(8)(cp.Rotary()(x)))
+    model = keras.Model(x, [y, cp.Rotary()(y[:, 2:]), cp.Rotary([1, 2, 3, 4])(y)])
+    cp.export(model, tmp_path / "m.cprt", check=False)
+    loaded, sample = rt.load(tmp_path / "m.cprt"), normal(rng, 2, 9, 2, 8)
+    assert [each.kind for each in loaded.operations].count("positions") == 3
+    assert_close(loaded(sample), model(sample))
