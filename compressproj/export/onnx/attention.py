@@ -4,6 +4,7 @@ Inside attention, a tensor is `[batch, key heads, heads for each key head, steps
 values have 1 on the third axis, so that they broadcast over the heads which they serve.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -71,23 +72,33 @@ def _grows(attention: Attention) -> bool:
 def written(
     attention: Attention, n: Nodes, inputs: Sequence[Name], state: State
 ) -> tuple[list[Name], State]:
-    starts = attention.query_start, attention.key_start, attention.value_start
-    sizes = attention.key_size, attention.key_size, attention.value_size
-    groups = attention.heads // attention.key_heads, 1, 1
-    parts = []
-    for x, value, start, size, group in zip(
-        inputs, attention.inputs, starts, sizes, groups, strict=False
-    ):
-        width = attention.key_heads * group * size
-        x = x if width == value.width else n.part(x, start, start + width)
-        x = n.rows(x, attention.key_heads, group, size)
-        parts.append(n("Transpose", x, perm=[0, 2, 3, 1, 4]))
+    parts = _by_head(attention, n, inputs[:3])
     parts += [n("Transpose", n.floats(n.flags(mask)), perm=[0, 2, 1]) for mask in inputs[3:]]
     if state:
         y, state = _streamed(attention, n, state, *parts)
     else:
         y = _whole(attention, n, *parts)
     return [n.rows(y, attention.heads * attention.value_size)], state
+
+
+def _by_head(attention: Attention, n: Nodes, inputs: Sequence[Name]) -> list[Name]:
+    """The queries, the keys and the values."""
+    heads, order = attention.key_heads, [0, 2, 3, 1, 4]
+    starts = attention.query_start, attention.key_start, attention.value_start
+    sizes = attention.key_size, attention.key_size, attention.value_size
+    shapes = [
+        (heads, g, size) for g, size in zip((attention.heads // heads, 1, 1), sizes, strict=True)
+    ]
+    third = math.prod(shapes[0])
+    is_one = len(set(inputs)) == len(set(shapes)) == 1 and attention.inputs[0].width == 3 * third
+    if is_one and starts == (0, third, 2 * third):  # This usual case takes fewer nodes.
+        x = n("Transpose", n.rows(inputs[0], 3 * heads, 1, attention.key_size), perm=order)
+        return n.several(3, "Split", x, [heads] * 3, axis=1)
+    parts = []
+    for x, value, start, shape in zip(inputs, attention.inputs, starts, shapes, strict=False):
+        x = x if math.prod(shape) == value.width else n.part(x, start, start + math.prod(shape))
+        parts.append(n("Transpose", n.rows(x, *shape), perm=order))
+    return parts
 
 
 def _streamed(
@@ -97,8 +108,7 @@ def _streamed(
 
     What is computed from the positions alone is the same in all layers, and is computed once.
     """
-    position, limit = state["position"], attention.max_steps
-    steps = n.size(position, 1)
+    position, steps, limit = state["position"], state["chunk_steps"], attention.max_steps
     if attention.before < 0:
         fault = f"{attention.name} streams for max_steps={limit} steps at most"
         position = _below(n, position, limit, fault)
@@ -171,21 +181,22 @@ def _attended(
 ) -> Name:
     """The result as `[batch, steps, key heads, heads for each, size]`."""
     scores = _scores(attention, n, behind, q, k)
-    conditions = [is_filled] if is_filled else []
+    conditions = [is_filled] if is_filled else []  # Each is `[queries, keys]`, or has a batch too.
     if attention.before >= 0:
         conditions.append(n("LessOrEqual", behind, attention.before))
     if attention.after >= 0:
         conditions.append(n("GreaterOrEqual", behind, -attention.after))
-    is_open = None  # It is 1 or 0, as `[queries, keys]` or with the batch before those.
-    for factor in [*map(n.floats, conditions), *filter(None, [mask])]:
-        is_open = n("Mul", is_open, factor) if is_open else factor
-    if is_open:
-        is_open = n("Unsqueeze", is_open, [-4, -3])
-        scores = n("Add", scores, n("Mul", n("Sub", 1.0, is_open), _SHUT))
+    if mask:
+        conditions.append(n.flags(mask))
+    if conditions:
+        is_open = n(
+            "Unsqueeze", functools.reduce(lambda a, b: n("And", a, b), conditions), [-4, -3]
+        )
+        scores = n("Add", scores, n("Where", is_open, 0.0, _SHUT))
     y = n("MatMul", n("Softmax", scores), v)
     # Otherwise a query has its own step as a key, or the sequence's first.
-    if is_open and (mask or (attention.before >= 0 and not is_filled)):
-        y = n("Mul", y, n("Sign", n("ReduceSum", is_open, [-1])))
+    if mask or (attention.before >= 0 and not is_filled):
+        y = n("Mul", y, n("Sign", n("ReduceSum", n.floats(is_open), [-1])))
     return n("Transpose", y, perm=[0, 3, 1, 2, 4])
 
 

@@ -16,8 +16,8 @@ _DIGITS = [1, MOST_WIDTH]  # A position is two digits, each of which float32 hol
 class StatePorts:
     """Lays the fields side by side in `state` and `next_state`, in the order of their reading.
 
-    All operations of a stream take the same steps, so they share one `position`. An unguarded file
-    has two ports for each of attention's caches, as one written by hand does.
+    All operations of a stream take the same steps, so they share one `position`. In an unguarded
+    file, that and each of attention's caches have ports of their own, as in one written by hand.
     """
 
     def __init__(self, n: Nodes, chunk: Name) -> None:
@@ -26,14 +26,18 @@ class StatePorts:
         self._next: dict[int, Name] = {}  # Each field's next value, by its place in `state`.
         self._places: dict[tuple[Operation, str], int] = {}
         self._positions: Name | None = None
-        self._caches: list[tuple[onnx.ValueInfoProto, onnx.ValueInfoProto]] = []
+        self._own_ports: list[tuple[onnx.ValueInfoProto, onnx.ValueInfoProto]] = []
 
     def read(self, operation: Operation) -> State:
-        """The operation's fields. Its `position` is that of each step, as `[batch, steps, 1]`."""
+        """The operation's fields.
+
+        A `position` is that of each step, as `[batch, steps, 1]`, and comes with `chunk_steps`.
+        """
         state = {}
         for field, width in operation.state.items():
             if field == "position":
                 state[field] = self._positions = self._positions or self._counted()
+                state["chunk_steps"] = self._n.size(self._chunk, 1)
             elif _has_own_ports(operation, field):
                 state[field] = self._n.new_name(field)
             else:
@@ -46,7 +50,7 @@ class StatePorts:
             if _has_own_ports(operation, field):
                 shape = ["batch", *_shape(operation, field, width)]
                 free = [None if size == attention.GROWING else size for size in shape]
-                self._caches.append((_port(state[field], shape), _port(next_state[field], free)))
+                self._own_ports.append((_port(state[field], shape), _port(next_state[field], free)))
             elif field != "position":
                 flat = self._n("Reshape", next_state[field], [0, width])
                 self._next[self._places[operation, field]] = flat
@@ -56,7 +60,7 @@ class StatePorts:
         fields = [self._next[place] for place in sorted(self._next)] or ["state"]
         self._n.nodes.append(helper.make_node("Concat", fields, ["next_state"], axis=1))
         shape: list[str | int] = ["batch", max(self._size, 1)]
-        pairs = [(_port("state", shape), _port("next_state", shape)), *self._caches]
+        pairs = [(_port("state", shape), _port("next_state", shape)), *self._own_ports]
         return [given for given, _ in pairs], [made for _, made in pairs]
 
     def _taken(self, shape: list) -> Name:
@@ -65,10 +69,15 @@ class StatePorts:
 
     def _counted(self) -> Name:
         n, place = self._n, self._size
-        first = n("ReduceSum", n("Mul", n.integers(self._taken([1, 2])), _DIGITS), [2])
         steps = n.size(self._chunk, 1)
-        digits = n("Mod", n("Div", n("Add", first, steps), _DIGITS), MOST_WIDTH)
-        self._next[place] = n("Reshape", n.floats(digits), [0, 2])
+        if GUARDED.get():
+            first = n("ReduceSum", n("Mul", n.integers(self._taken([1, 2])), _DIGITS), [2])
+            digits = n("Mod", n("Div", n("Add", first, steps), _DIGITS), MOST_WIDTH)
+            self._next[place] = n("Reshape", n.floats(digits), [0, 2])
+        else:  # One float counts far enough for a comparison.
+            first = n.integers(given := n.new_name("position"))
+            after = n.floats(n("Add", first, steps))
+            self._own_ports.append((_port(given, ["batch", 1, 1]), _port(after, ["batch", 1, 1])))
         return n("Add", first, n.column(steps))
 
 

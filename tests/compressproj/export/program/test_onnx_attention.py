@@ -25,7 +25,7 @@ PLAIN = {
 }
 VARIANTS = {
     "plain": {},
-    "grouped and fused": {"key_heads": 2, "query_start": 1, "key_start": 13, "value_start": 30},
+    "grouped and offset": {"key_heads": 2, "query_start": 1, "key_start": 13, "value_start": 30},
     "relative and capped": {
         **{"key_heads": 2, "cap": 1.5, "first_distance": -2},
         "relative_keys": normal(RNG, 7, HEADS, KEY_SIZE),
@@ -64,7 +64,7 @@ def inputs_of(rng, masked, rows, queries, keys):
 
 def attended(a, q, k, v, mask=None):
     """By the definition, a query and a head at a time."""
-    y = np.zeros((*q.shape[:2], HEADS, VALUE_SIZE))
+    y = np.zeros((*q.shape[:2], HEADS, a.value_size))
     for row, i, head in np.ndindex(y.shape[:3]):
         j = np.arange(k.shape[1])
         j = j[((j >= i - a.before) | (a.before < 0)) & ((j <= i + a.after) | (a.after < 0))]
@@ -72,14 +72,14 @@ def attended(a, q, k, v, mask=None):
         shared = head // (HEADS // a.key_heads)
         query = np.float64(q[row, i, a.query_start + head * KEY_SIZE :][:KEY_SIZE])
         keys = k[row, j, a.key_start + shared * KEY_SIZE :][:, :KEY_SIZE]
-        values = v[row, j, a.value_start + shared * VALUE_SIZE :][:, :VALUE_SIZE]
+        values = v[row, j, a.value_start + shared * a.value_size :][:, : a.value_size]
         scores = a.scale * keys @ query
         if a.relative_keys.size:
             d = np.clip(i - j - a.first_distance, 0, len(a.relative_keys) - 1)
             scores += a.scale * a.relative_keys[d, head] @ query + a.relative_bias[d, head]
         weights = np.exp(a.cap * np.tanh(scores / a.cap) if a.cap else scores)
         y[row, i, head] = weights @ values / (weights.sum() or 1)
-    return y.reshape(*q.shape[:2], HEADS * VALUE_SIZE)
+    return y.reshape(*q.shape[:2], HEADS * a.value_size)
 
 
 class File:
@@ -159,6 +159,18 @@ def test_a_stream_without_a_window_fails_past_max_steps(limit, cuts, rng):
     file = written(attention_of("plain", False, after=0, max_steps=limit)[1], True)
     with pytest.raises(Exception, match=f"block streams for max_steps={limit} steps at most"):
         file.in_chunks(inputs_of(rng, False, 2, 6, 6), cuts)
+
+
+@pytest.mark.parametrize("starts", [(0, 12, 24), (12, 0, 24)])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_one_input_may_hold_the_queries_the_keys_and_the_values(starts, streaming, rng):
+    options = dict(zip(("query_start", "key_start", "value_start"), starts, strict=True))
+    attention = op.Attention(**PLAIN | options | {"value_size": KEY_SIZE, "before": 2, "after": 0})
+    program, x = program_of(attention, [36], 12), normal(rng, 2, 5, 36)
+    attention.inputs *= 3
+    file = written(program, streaming)
+    for given in (x, x[:0], x[:, :0]):
+        assert_close(file.in_chunks([given], [0, 5])[0], attended(attention, *[given] * 3))
 
 
 def test_huge_values_in_the_padding_have_no_weight(rng):
