@@ -94,7 +94,7 @@ ROUTES = {
 }
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_route_agrees_with_stock_attention(route):
     assert_agrees_with_its_twin(*ROUTES[route], BLOCKS, "eager")
@@ -108,7 +108,6 @@ def test_each_method_agrees_in_both_modes(route, hparams, mode):
     assert_agrees_with_its_twin(*ROUTES[route], hparams, mode)
 
 
-@pytest.mark.medium
 @pytest.mark.parametrize("hparams", [BLOCKS, INPUT_OUTPUT, PRUNED], ids=["10", "9", "pruned"])
 @pytest.mark.parametrize("make", [maker(), ROUTES["XL"][0]], ids=["plain", "XL"])
 def test_decoding_step_by_step_agrees(make, hparams):
