@@ -63,6 +63,7 @@ def with_heads(layer: Layer, count: int, replacements: Mapping[int, Layer]) -> L
         if isinstance(part, StructuredLayer):
             ours[id(blanks[name])] = part
             continue
+        blanks[name].trainable = part.trainable
         for variable, source in zip(blanks[name].weights, part.weights, strict=True):
             variable.assign(source)
             variable.trainable = source.trainable
