@@ -68,9 +68,9 @@ def _real_steps(given: Mapping[str, Nest]) -> tuple[np.ndarray, np.ndarray]:
 
     queries, keys = own("query"), own("value") & own("key")
     if given.get("attention_mask") is not None and queries.ndim == keys.ndim == 2:
-        allowed = np.asarray(given["attention_mask"], bool)
-        allowed = allowed.any(1) if allowed.ndim == 4 else allowed  # The second axis has the heads.
-        allowed = allowed & queries[:, :, None] & keys[:, None]
+        mask = np.asarray(given["attention_mask"], bool)
+        in_any_head = mask.any(1) if mask.ndim == 4 else mask
+        allowed = in_any_head & queries[:, :, None] & keys[:, None]
         queries, keys = allowed.any(2), allowed.any(1)
     if np.array_equal(given["query"], given["value"]):  # Users often mask only the keys of these.
         queries = keys = queries & keys

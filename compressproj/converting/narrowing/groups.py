@@ -34,7 +34,8 @@ class Group:
         """For each unit, the root's unit that it goes with."""
         group, units = self, np.arange(self.width)
         while group._joined:
-            group, units = group._joined[0], group._joined[1][units]
+            group, table = group._joined
+            units = table[units]
         return units
 
     @property

@@ -12,6 +12,7 @@ from compressproj.converting.narrowing import multi_head, passages, resized_laye
 from compressproj.converting.narrowing.groups import Features, Group, Heads, keep_whole, pair_up
 from compressproj.converting.narrowing.ledger import Ledger
 from compressproj.core import nests
+from compressproj.core.nests import Nest
 from compressproj.layers.attention import Attend
 from compressproj.models.nodes import GraphTensor, LayerNode, Node
 
@@ -25,7 +26,7 @@ def through_multi_head(ledger: Ledger, node: LayerNode) -> list[Features] | None
     path, count = node.path, multi_head.head_count(layer)
     new = Group(count, [path], None if count > 1 else "it has only one head", is_heads=True)
     heads = ledger.attentions.setdefault(id(layer), (layer, new))[1]
-    mask = given.get("attention_mask")
+    mask: Nest = given.get("attention_mask")
     shape = mask.spec.shape if isinstance(mask, GraphTensor) else np.shape(mask)
     if len(shape) > 3 and any(size != 1 for size in shape[1:-2]):
         keep_whole((heads,), "its attention_mask has an axis for its heads")
@@ -34,17 +35,19 @@ def through_multi_head(ledger: Ledger, node: LayerNode) -> list[Features] | None
     stays = f"the attention layer {path} keeps the width of its inputs and its output"
     for x in node.inputs:
         keep_whole(ledger.features(x), stays)
-    sources = dict.fromkeys(["query", "gate"], given["query"]) | {"value": given["value"]}
-    sources["key"] = given["value"] if given.get("key") is None else given["key"]
+    key = given["value"] if given.get("key") is None else given["key"]
+    sources = given | {"gate": given["query"], "key": key}
     shapes = {id(call.operation): tuple(call.inputs[0].spec.shape) for call in node.inner}
     made = {}
     for name, part in parts.items():
         ledger.parts[ledger.paths[id(part)]] = path
+        inputs = math.prod(resized_layers.einsum_sizes(part)[0])
         if name == multi_head.OUTPUT:
-            inputs = math.prod(resized_layers.einsum_sizes(part)[0])
             reads: Features = (heads.finer(inputs // count, path),)
-        else:
+        elif isinstance(sources[name], GraphTensor):
             reads = ledger.features(sources[name])
+        else:  # A model with a fixed batch size may attend to a constant.
+            reads = (Group(inputs, obstacle=stays),)
         (made[name],) = ledger.add_dependent(part, shapes[id(part)], reads, []) or ()
         is_shared = name in ("key", "value") and multi_head.shares_one_key_head(layer)
         if name == multi_head.OUTPUT or is_shared:
@@ -108,7 +111,7 @@ def through_einsum(ledger: Ledger, node: Node, reads: Features) -> list[Features
     made = ledger.add_dependent(layer, tuple(node.inputs[0].spec.shape), reads, [])
     if not made or len(sizes) > 2:
         return None
-    return [made if len(sizes) == 1 else Heads(made[0].coarser(*sizes, node.path), -2)]
+    return [made if len(sizes) == 1 else Heads(made[0].coarser(sizes[0], sizes[1], node.path), -2)]
 
 
 def _output_axes(

@@ -119,12 +119,12 @@ def _survey_of_constant_units(units: Units, groups: Iterable[Group]) -> Survey |
 def _reads_nothing(units: Units, group: Group) -> np.ndarray:
     """For each unit of the group, whether all its incoming weights are zero."""
     reading = [
-        held.dense().reshape(-1, makes.width).any(0)[makes.members].any(1)
+        held.dense().reshape(-1, makes.width)[:, makes.members].any((0, 2))
         for _, layer, _, _, makes in units.dependents.values()
         if makes and makes.root is group
         for held in tree.matrices(layer).values()
     ]
-    return ~np.any(reading, 0)
+    return ~np.logical_or.reduce(reading)
 
 
 def remaining_width(group: Group, share: float, multiple: int | None = None) -> int:

@@ -31,8 +31,14 @@ _WIDTH_OPTIONS = {
     layers.Embedding: "output_dim",
 }
 _NORMALISATIONS = (layers.LayerNormalization, layers.RMSNormalization, layers.BatchNormalization)
-_WITH_LORA = (layers.Dense, layers.Conv1D, layers.Embedding, layers.EinsumDense)
-_WITH_LORA += (ProjectionLayer, EmbeddingLayer)
+_WITH_LORA = (
+    layers.Dense,
+    layers.Conv1D,
+    layers.Embedding,
+    layers.EinsumDense,
+    ProjectionLayer,
+    EmbeddingLayer,
+)
 
 
 def width(layer: Layer) -> int | None:
@@ -52,7 +58,7 @@ def width(layer: Layer) -> int | None:
     return matrices[0].shape.units if matrices else None
 
 
-def einsum_sizes(layer: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def einsum_sizes(layer: Layer) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The sizes of the axes that an `EinsumDense` sums, and of those that it makes.
 
     There are none for any other layer, or if the kernel has these axes in another order.

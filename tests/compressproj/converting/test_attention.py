@@ -101,6 +101,15 @@ class Block(keras.Model):
         return x + self.attention(x, x, use_causal_mask=True)
 
 
+class Pooling(Block):
+    def build(self, input_shape):
+        self.queries = self.add_weight((1, 2, WIDTH))
+
+    def call(self, x):
+        return self.attention(ops.tile(self.queries, (ops.shape(x)[0], 1, 1)), x)
+
+
+CUSTOM = {"Block": Block, "Pooling": Pooling}
 MODELS = {
     "multi_head": lambda: of(lambda x: multi_head(value_dim=2, use_gate=True)(x, x)),
     "fused": lambda: of(fused),
@@ -111,13 +120,14 @@ MODELS = {
     "grouped": lambda: of(lambda x: grouped(8, 4, use_gate=True)(x, x)),
     "one_key_head": lambda: of(lambda x: grouped(4, 1)(x, x)),
     "subclassed": Block,
+    "learned_queries": Pooling,
     **{
         function.__name__: lambda function=function: of(function)
         for function in (by_products, repeated_keys, attended, by_einsum)
         + (swiglu, sliced_glu, convolution_module)
     },
 }
-QUICK = ("multi_head", "fused", "split_glu")
+QUICK = ("multi_head", "fused")
 NAMES = [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in MODELS]
 
 
@@ -147,14 +157,14 @@ def silence(model, quarters=(0, 1)):
 def test_heads_and_gated_units_that_nothing_reads_go_at_no_loss(name, rng, tmp_path):
     model, x = built(name, rng)
     left = silence(model, (0, 1) if name in ("repeated_keys", "attended") else (0, 2))
-    for sample in (x,) if name in (*QUICK, "subclassed") else (None, x):
+    for sample in (x,) if name in (*QUICK, "subclassed", "learned_queries") else (None, x):
         small = cp.narrow(model, 0.5, sample=sample)
         assert_close(small(x), model(x), 1e-4)
         assert_close(np.ravel(last_layer(small).kernel), left, 1e-3)
     pairs = zip(tree.walk(model), tree.walk(small), strict=True)
     assert all(type(old).__name__ == type(new).__name__ for (_, old), (_, new) in pairs)
     cp.save(small, tmp_path / "small.keras")
-    assert_close(cp.load(tmp_path / "small.keras", {"Block": Block})(x), small(x))
+    assert_close(cp.load(tmp_path / "small.keras", CUSTOM)(x), small(x))
 
 
 def test_a_share_counts_whole_heads_and_a_stock_layer_stays_stock():
@@ -181,7 +191,7 @@ def test_compressed_attention_loses_heads_and_stays_compressed(name, rng, tmp_pa
     model = cp.compress(model, cp.Pruned(0.5))
     small = cp.narrow(model, 0.5, sample=x)
     cp.save(small, tmp_path / "small.keras")
-    for each in small, cp.load(tmp_path / "small.keras", {"Block": Block}):
+    for each in small, cp.load(tmp_path / "small.keras", CUSTOM):
         assert_close(each(x), model(x), 1e-4)
         parts = {lr.name: lr for _, lr in tree.walk(each) if tree.matrices(lr)}
         assert isinstance(parts["key"].structure, cp.BlockSparse)
