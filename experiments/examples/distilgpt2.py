@@ -1,41 +1,180 @@
-"""Prunes a pretrained GPT-2 in one shot, evenly and by a sensitivity plan, and reports on both."""
+"""Ships a pretrained GPT-2 in int8, and generates text with it beside ONNX Runtime's int8."""
 
 import argparse
+import functools
+import json
 import math
-import warnings
+import statistics
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from compressproj_timing import take_rounds
+from scipy.special import log_softmax, softmax
 
 from .. import startup
 from ..data import text
 
 if TYPE_CHECKING:
-    import keras
+    from .gpt2_model import Checkpoint
 
-LENGTH = 128  # A sequence has this many tokens.
-CALIBRATION, TEST = 2, 16  # The first sequences choose the plan, and the others judge it.
+LENGTH = 128  # A sequence has this many tokens, whether it is scored or generated.
+SAMPLE, TEST = 2, 16  # The first sequences are the export's sample, and the others are scored.
+RESULTS, PEER, OURS = "results.json", "ONNX Runtime, int8", "compressproj, int8"
 _FILES = ("config.json", "model.safetensors", "tokenizer.json")
+_ROUNDS, _LIKELIEST = 5, 40
+
+Stream = Callable[[np.ndarray], np.ndarray]  # maps the next [1, steps] ids to their logits
 
 
-def main() -> None:
+class File(NamedTuple):
+    path: Path
+    stream: Callable[[], Stream]  # starts a new text
+    is_int8: bool
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default="distilbert/distilgpt2", help="a folder, or a name on the hub"
-    )
-    parser.add_argument("--text", help="else Python's own manual")
-    parser.add_argument("--out", required=True, type=Path, help="a new folder for the report")
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("--model", default="distilbert/distilgpt2", help="a folder, or a name on the hub")
+    add("--text", type=Path, help="on which perplexity is measured; else Python's own manual")
+    add("--prompt", default="The best way to make a program faster is", help="to be continued")
+    add("--structure", help="adds a file whose blocks are compressed so, as in 'Pruned(0.5)'")
+    add("--out", required=True, type=Path, help="a new folder for the files and the results")
+    options = parser.parse_args(arguments)
     try:
-        if (options.out / "report.json").exists():
-            raise ValueError(f"{options.out} already holds a report; choose another --out.")
-        corpus = text.read(Path(options.text)) if options.text else text.python_manual()
-        folder = _fetch(options.model)
-        _study(folder, _sequences(folder, corpus), options.out)
+        _study(options)
     except (ValueError, OSError, ImportError) as error:
         hint = "; install the extra 'examples'" if isinstance(error, ImportError) else ""
         raise SystemExit(f"distilgpt2: {' '.join(str(error).split())}{hint}") from None
+
+
+def generate(stream: Stream, prompt: list[int]) -> tuple[list[int], float]:
+    """Goes on to `LENGTH` tokens. Returns them, and the mean seconds of a call for one token."""
+    rng, tokens, seconds = np.random.default_rng(0), list(prompt), []
+    logits = stream(np.array([prompt], np.int32))[0, -1]
+    while len(tokens) < LENGTH:
+        likeliest = np.argsort(logits)[-_LIKELIEST:]
+        tokens.append(int(rng.choice(likeliest, p=softmax(logits[likeliest]))))
+        start = time.perf_counter()
+        logits = stream(np.array([tokens[-1:]], np.int32))[0, -1]
+        seconds.append(time.perf_counter() - start)
+    return tokens, statistics.fmean(seconds)
+
+
+def perplexity(file: File, sequences: np.ndarray) -> float:
+    """An int8 file is fed token by token, as it generates.
+
+    ONNX Runtime rounds all the tokens of a call by one scale, so it would lose more on a chunk.
+    """
+    losses = []
+    for ids in sequences:
+        stream, chunks = file.stream(), np.split(ids[:-1], len(ids) - 1 if file.is_int8 else 1)
+        logits = np.concatenate([stream(chunk[None])[0] for chunk in chunks])
+        losses.append(-log_softmax(logits, -1)[np.arange(len(logits)), ids[1:]])
+    return math.exp(np.mean(losses))
+
+
+def _study(options: argparse.Namespace) -> None:
+    if (options.out / RESULTS).exists():
+        raise ValueError(f"{options.out} already holds results; choose another --out.")
+    corpus = text.read(options.text) if options.text else text.python_manual()
+    startup.start_tensorflow()
+    from compressproj.reporting import machine
+
+    from .gpt2_model import Checkpoint
+
+    folder = _fetch(options.model)
+    checkpoint, tokenizer = Checkpoint.read(folder), _tokenizer(folder)
+    if checkpoint.positions < LENGTH:
+        raise ValueError(f"The model has {checkpoint.positions} positions; give one with {LENGTH}.")
+    if not 0 < len(prompt := tokenizer.encode(options.prompt).ids) < LENGTH:
+        raise ValueError(f"The prompt has {len(prompt)} tokens; give 1 to {LENGTH - 1}.")
+    sample, test = np.split(_sequences(tokenizer.encode(corpus).ids), [SAMPLE])
+    options.out.mkdir(parents=True, exist_ok=True)
+    ours = _our_files(checkpoint, sample, options.structure, options.out)
+    files = _peer_files(checkpoint, options.out) | ours
+
+    rows = _measured(files, test, prompt)
+    story = tokenizer.decode(generate(files[OURS].stream(), prompt)[0])
+    results = {"machine": machine.describe(), "files": rows, "text": story}
+    (options.out / RESULTS).write_text(json.dumps(results, indent=1) + "\n", "utf-8")
+    print(f"{story}\n\n{_table(rows)}")
+
+
+def _our_files(
+    checkpoint: "Checkpoint", sample: np.ndarray, structure: str | None, out: Path
+) -> dict[str, File]:
+    import compressproj_runtime as rt
+
+    import compressproj as cp
+
+    from . import gpt2_model
+
+    def exported(model: Any, name: str, **options: Any) -> File:
+        cp.export(model, out / name, max_steps=checkpoint.positions, **options)
+        return File(out / name, rt.load(out / name).stream, "quantize" in options)
+
+    plan = structure and {"block*": cp.parse(structure)}
+    dense = gpt2_model.in_keras(checkpoint)
+    # The sample evens out GPT-2's outlier features. Every matrix is rounded, as the peer's are.
+    int8 = {"quantize": "int8", "sample": sample, "tolerance": math.inf}
+    files = {
+        "compressproj, float32": exported(dense, "float32.cprt"),
+        OURS: exported(dense, "int8.cprt", **int8),
+    }
+    if plan:
+        compressed = cp.compress(dense, plan, sample=sample)
+        files[f"{OURS}, {structure}"] = exported(compressed, "compressed.cprt", **int8)
+    return files
+
+
+def _peer_files(checkpoint: "Checkpoint", out: Path) -> dict[str, File]:
+    from compressproj.reporting.interpreters import onnx_session
+
+    from . import gpt2_onnx
+
+    def opened(path: Path, is_int8: bool) -> File:
+        session = onnx_session(path.read_bytes())
+        return File(path, functools.partial(gpt2_onnx.Stream, session), is_int8)
+
+    floats, int8 = out / "float32.onnx", out / "int8.onnx"
+    floats.write_bytes(gpt2_onnx.content(checkpoint))
+    gpt2_onnx.quantize(floats, int8)
+    return {"ONNX Runtime, float32": opened(floats, False), PEER: opened(int8, True)}
+
+
+def _measured(files: dict[str, File], test: np.ndarray, prompt: list[int]) -> list[dict[str, Any]]:
+    def turn(file: File) -> list[float]:
+        return [generate(file.stream(), prompt)[1]]
+
+    turns = {name: functools.partial(turn, file) for name, file in files.items()}
+    seconds = {name: statistics.median(own) for name, own in take_rounds(turns, _ROUNDS).items()}
+    return [
+        {
+            "name": name,
+            "perplexity": perplexity(file, test),
+            "shipped_bytes": file.path.stat().st_size,
+            "tokens_a_second": 1 / seconds[name],
+            "speedup": seconds[PEER] / seconds[name],
+        }
+        for name, file in files.items()
+    ]
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    from compressproj.reporting import tables
+
+    columns = {
+        "file": tables.figure("name", "{}"),
+        "perplexity": tables.figure("perplexity", "{:,.2f}"),
+        "size": lambda row: f"{row['shipped_bytes'] / 1e6:.3g} MB",
+        "tokens a second": tables.figure("tokens_a_second", "{:,.0f}"),
+        "against ONNX Runtime's int8": tables.figure("speedup", "{:.2f}×"),
+    }
+    return tables.Table.of(rows, columns).text()
 
 
 def _fetch(model: str) -> Path:
@@ -47,81 +186,20 @@ def _fetch(model: str) -> Path:
     return files[0].parent
 
 
-def _sequences(folder: Path, corpus: str) -> np.ndarray:
+def _tokenizer(folder: Path) -> Any:
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    return tokenizer if tokenizers.__version__.startswith("0.") else tokenizer.compile()
+
+
+def _sequences(ids: list[int]) -> np.ndarray:
     """Returns sequences of tokens that are spread evenly over the text."""
-    from tokenizers import Tokenizer
-
-    ids = np.array(
-        Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8")).encode(corpus).ids,
-        np.int32,
-    )
-    if len(ids) < (least := (CALIBRATION + TEST) * LENGTH):
+    if len(ids) < (least := (SAMPLE + TEST) * LENGTH):
         raise ValueError(f"The text has {len(ids)} tokens; give one of at least {least}.")
-    starts = np.linspace(0, len(ids) - LENGTH, CALIBRATION + TEST).astype(int)
-    return np.random.default_rng(0).permutation(ids[starts[:, None] + np.arange(LENGTH)])
-
-
-def _study(folder: Path, sequences: np.ndarray, out: Path) -> None:
-    startup.start_tensorflow()
-    import tensorflow as tf
-
-    import compressproj as cp
-    from compressproj.reporting.report import Report
-
-    from . import gpt2_model
-
-    def loss(model: "keras.Model", rows: np.ndarray) -> float:
-        losses = [
-            tf.nn.sparse_softmax_cross_entropy_with_logits(row[1:], model(row[None])[0, :-1])
-            for row in rows
-        ]
-        return float(np.mean(losses))
-
-    calibration, test = sequences[:CALIBRATION], sequences[CALIBRATION:]
-    warnings.filterwarnings("ignore", "compress:")  # The report gives each layer's error.
-    dense = gpt2_model.load(folder, LENGTH)
-    notes = [_against_the_original(folder, test, math.exp(loss(dense, test)))]
-    print(notes[0])
-    levels = [cp.Pruned(sparsity) for sparsity in (0.3, 0.5, 0.7)]
-    table = cp.sensitivity(dense, levels, lambda model: loss(model, calibration))
-    print(table)
-    even = cp.freeze(cp.compress(dense, {"block*": levels[1]}))
-    size = cp.report(even).to_dict()["arms"][0]["stored_bytes"]
-    models = {
-        "50% in every block": even,
-        "sensitivity plan of that size": cp.freeze(cp.compress(dense, table.plan(max_bytes=size))),
-        "80% in 1×16, every block": cp.freeze(
-            cp.compress(dense, {"block*": cp.Pruned(0.8, (1, 16))})
-        ),
-    }
-    report = cp.report(
-        models,
-        dense,
-        test[:1],
-        evaluate=lambda m: {"perplexity": math.exp(loss(m, test))},
-        training=False,
-    )
-    data = report.to_dict()
-    report = Report(data | {"notes": [*notes, *data["notes"]]})
-    report.write(out)
-    print(report)
-
-
-def _against_the_original(folder: Path, rows: np.ndarray, ours: float) -> str:
-    try:
-        import torch
-        from transformers import AutoModelForCausalLM
-    except ImportError:
-        return "Install torch and transformers to compare the dense model with the original."
-    original = AutoModelForCausalLM.from_pretrained(folder)
-    with torch.inference_mode():
-        batches = torch.tensor(rows, dtype=torch.int64).split(1)
-        theirs = math.exp(np.mean([float(original(ids, labels=ids).loss) for ids in batches]))
-    if not math.isclose(ours, theirs, rel_tol=1e-3):
-        raise ValueError(f"The perplexity is {ours}, but the original's {theirs}; give a GPT-2.")
-    return (
-        f"The dense model has the perplexity {ours:.4f}, and the original in PyTorch {theirs:.4f}."
-    )
+    starts = np.linspace(0, len(ids) - LENGTH, SAMPLE + TEST).astype(int)
+    sequences = np.array(ids, np.int32)[starts[:, None] + np.arange(LENGTH)]
+    return np.random.default_rng(0).permutation(sequences)
 
 
 if __name__ == "__main__":
