@@ -65,7 +65,8 @@ def blocks(
             keras.layers.Reshape((-1, heads, size))(project(h, heads * size, f"{name}_{role}"))
             for role in ("query", "key", "value")
         )
-        mixed = Attend(before=context - 1, after=0, name=name)(cp.Rotary()(q), cp.Rotary()(k), v)
+        q, k = cp.Rotary(name=f"{name}_query_rotary")(q), cp.Rotary(name=f"{name}_key_rotary")(k)
+        mixed = Attend(before=context - 1, after=0, name=name)(q, k, v)
         joined = keras.layers.Reshape((-1, heads * size))(mixed)
         return dropped(project(joined, hidden, f"{name}_output"), f"{name}_dropout")
 

@@ -136,13 +136,15 @@ def test_training_resumes_exactly(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_learns_ships_and_finds_a_control(tmp_path):
-    arms = """arm = [{name = "blocks", structure = "BlockDiagonal(4)"}, {match = "blocks", by = "size"}]"""
+    arms = """
+    arm = [{name = "blocks", structure = "BlockDiagonal(4)"}, {match = "blocks", by = "size"}]
+    """
     out = tmp_path / "out"
     runs.run(runs.write(tmp_path, HEAD + arms), "--steps", 150, "--hidden", 64, "--out", out)
     report = runs.report(out)
-    assert all(arm["metric"]["test"] < 2 for arm in report["arms"])  # A unigram model has 14.
+    assert report["run"]["unigram_perplexity"] > 10
+    assert all(arm["metric"]["test"] < 2 for arm in report["arms"])
     assert report["shipped"]["streams"]
-    for file in report["shipped"]["files"]:
-        assert not file["metric"] or file["metric"]["test"] < 2
+    assert all(file["metric"]["test"] < 2 for file in report["shipped"]["files"])
     assert [verdict["cost_ratio"] for verdict in report["verdicts"]] == pytest.approx([1], abs=0.1)
     assert folder.record(out)["controls"]["control of blocks by size"]["width"] < 64
