@@ -57,6 +57,7 @@ nav:
   - Compressing:
       - Keras: keras.md
       - Lingvo: lingvo.md
+      - From Lingvo to Keras: lingvo-to-keras.md
       - Moving from tfmot: tfmot.md
       - Structures: structures.md
       - Pruning methods: pruning.md
@@ -69,6 +70,7 @@ nav:
   - Shipping:
       - Saving and exporting: shipping.md
       - The runtime: runtime.md
+      - Attention: attention.md
       - int8: int8.md
   - Figures:
       - Speed and memory: performance.md

@@ -1,8 +1,7 @@
-"""Lets a subclass of Keras' attention layers choose how a mask acts on the scores.
+"""The private methods of Keras' attention layers that subclasses override or call."""
 
-Keras applies the mask in private methods. This mixin overrides them, and calls a public one.
-"""
-
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,7 +11,10 @@ from compressproj.compat import patching
 
 
 class ScoreMasking(keras.layers.Layer):
-    """A subclass defines `masked_scores`. Multi-head attention uses it if asked for the scores."""
+    """Lets a subclass choose how a mask acts on the scores, by defining `masked_scores`.
+
+    Multi-head attention uses that method if it is asked for the scores.
+    """
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         patching.require(keras.layers.Attention, "_apply_scores")
@@ -48,3 +50,53 @@ class ScoreMasking(keras.layers.Layer):
         if mask is not None:
             shares._keras_mask = mask
         return shares
+
+
+class AttentionOfHeads(keras.Operation):
+    """What a multi-head `layer` does between its projections, as one call in a model's graph."""
+
+    def __init__(self, layer: keras.layers.MultiHeadAttention, is_causal: bool) -> None:
+        super().__init__()
+        self.layer, self.is_causal = layer, is_causal
+
+    def call(
+        self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, mask: tf.Tensor | None
+    ) -> tf.Tensor:
+        options = {"use_causal_mask": True} if self.is_causal else {}
+        attend = keras.layers.MultiHeadAttention._compute_attention
+        return attend(self.layer, query, key, value, mask, False, **options)[0]
+
+    def compute_output_spec(self, *given: keras.KerasTensor) -> keras.KerasTensor:
+        query, _, value, _ = given
+        return keras.KerasTensor((*query.shape[:-1], value.shape[-1]), query.dtype)
+
+
+@contextlib.contextmanager
+def taking_symbolic_tensors() -> Iterator[None]:
+    """Inside, a subclass's own `call` can hand symbolic tensors to `_compute_attention`."""
+    cls = keras.layers.MultiHeadAttention
+    if (stock := vars(cls).get("_compute_attention")) is None:  # Such a layer is then opaque.
+        yield
+        return
+
+    def attend(
+        layer: keras.layers.MultiHeadAttention,
+        query: Any,
+        key: Any,
+        value: Any,
+        attention_mask: Any = None,
+        training: bool | None = None,
+        return_attention_scores: bool = False,
+        **options: bool,
+    ) -> tuple[Any, Any]:
+        given = query, key, value, attention_mask
+        if not isinstance(query, keras.KerasTensor) or training or return_attention_scores:
+            return stock(layer, *given, training, return_attention_scores, **options)
+        operation = AttentionOfHeads(layer, options.get("use_causal_mask", False))
+        return operation.symbolic_call(*given), None
+
+    cls._compute_attention = attend
+    try:
+        yield
+    finally:
+        cls._compute_attention = stock

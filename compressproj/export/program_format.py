@@ -37,7 +37,8 @@ class ProgramFormat(Format):
     def __post_init__(self) -> None:
         signatures.accept_any_length(self.frozen)
         self._graphs: dict[str, Graph] = {}
-        for specs in self._specs_of_any_length():
+        self._freed = list(self._specs_of_any_length())
+        for specs in self._freed:
             with contextlib.suppress(ValueError):
                 self._lower(specs)
                 break
@@ -184,9 +185,9 @@ class ProgramFormat(Format):
         A causal model may name its length in a reshape, a mask or a table of positions. Its first
         steps are still the same whatever follows, so it can stream.
         """
-        flat = keras.tree.flatten(self.specs)
-        lengths = [s.shape[1] if s.shape.rank > 1 else None for s in flat]
-        for steps in sorted({steps for steps in lengths if steps and steps > 1}, reverse=True):
+        lengths = _lengths(self.specs)
+        pairs = (pair for s in self._freed for pair in zip(lengths, _lengths(s), strict=True))
+        for steps in sorted({steps for steps, freed in pairs if steps and steps > 1 and not freed}):
             with contextlib.suppress(ValueError):
                 self._lower(self.specs, [length == steps for length in lengths])
                 program = self._shortened.program if self._shortened else self.program
@@ -246,6 +247,10 @@ class ProgramFormat(Format):
 def _port(name: str, spec: tf.TensorSpec, tensor: Tensor) -> Port:
     steps = (spec.shape[1] or 0) if tensor.timed else 0
     return Port(name, spec.dtype.name, steps, tensor.features, tensor.value)
+
+
+def _lengths(specs: Nest) -> list[int | None]:
+    return [s.shape[1] if s.shape.rank > 1 else None for s in keras.tree.flatten(specs)]
 
 
 def _attentions(program: Program) -> list[op.Attention]:

@@ -113,14 +113,15 @@ class Attend(keras.layers.Layer):
     ) -> tf.Tensor:
         """`first_query` is the step of the first query among those of the keys."""
         queries = first_query + tf.range(tf.shape(query)[1])
-        behind = queries[:, None] - tf.range(tf.shape(key)[1])  # i - j
+        behind = tf.expand_dims(queries, 1) - tf.range(tf.shape(key)[1])  # i - j
         allowed = tf.ones_like(behind, tf.bool)
         if self.before is not None:
             allowed = tf.logical_and(allowed, behind <= self.before)
         if self.after is not None:
             allowed = tf.logical_and(allowed, behind >= -self.after)
         if key_mask is not None:
-            allowed = tf.logical_and(allowed, tf.cast(key_mask, tf.bool)[:, None, None, :])
+            real = tf.reshape(key_mask, [-1, 1, 1, tf.shape(key)[1]])
+            allowed = tf.logical_and(allowed, tf.cast(real, tf.bool))
         scores = self._scores(query, key, behind)
         shares = tf.nn.softmax(tf.where(allowed, scores, scores.dtype.min))
         shares = shares * tf.cast(allowed, shares.dtype)

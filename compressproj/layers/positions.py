@@ -59,7 +59,7 @@ class Sinusoids(keras.layers.Layer):
         self.supports_masking = True
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        angles = tf.cast(_numbers(x), tf.float32)[:, :, None] * self.rates
+        angles = tf.expand_dims(tf.cast(_numbers(x), tf.float32), 2) * self.rates
         return tf.cast(tf.concat([tf.sin(angles), tf.cos(angles)], 2), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
-from compressproj.compat import symbolic
+from compressproj.compat import attention, symbolic
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.layers.weight import Weight
@@ -183,6 +183,7 @@ class Tracer:
         with (
             symbolic.intercepting(layers, self._call),
             symbolic.marking_unknown_sizes(lambda x, axis: self._frames[-1].size_of(x, axis)),
+            attention.taking_symbolic_tensors(),
             recording.replacing_calls(model, readers),
             symbolic.scratch_graph().as_default(),
         ):

@@ -48,7 +48,9 @@ class Builder:
         self.shortcuts: dict[Value, Shortcut] = {}
         self.operations: list[Operation] = []
         self.name = ""
-        self._clocks: dict[Value, Value] = {}
+        # For a sequence, the sequences of their own length from which its length follows.
+        self._timings: dict[Value, frozenset[Value]] = {}
+        self._clocks: dict[frozenset[Value], Value] = {}
         self._made: dict[Hashable, Any] = {}
 
     def add(self, operation: Operation, inputs: Sequence["Tensor"], results: list[Value]) -> None:
@@ -58,14 +60,16 @@ class Builder:
         operation.name, operation.results = self.name, results
         operation.inputs = [tensor.value for tensor in inputs]
         self.operations.append(operation)
-        timing = inputs[:1] if isinstance(operation, op.Attention) else inputs
-        clocks = {self.clock(x.value) for x in timing if x.value.sequence}
-        if len(clocks) == 1 and _keeps_length(operation):
-            self._clocks |= dict.fromkeys((y for y in results if y.sequence), clocks.pop())
+        read = operation.inputs[:1] if isinstance(operation, op.Attention) else operation.inputs
+        timing = frozenset().union(*(self._timings.get(x, {x}) for x in read if x.sequence))
+        for y in results:
+            if y.sequence and timing and _keeps_length(operation):
+                self._timings[y] = timing
+                self._clocks.setdefault(timing, y if len(timing) > 1 else next(iter(timing)))
 
     def clock(self, sequence: Value) -> Value:
         """The earliest value that is sure to have as many steps as `sequence`."""
-        return self._clocks.get(sequence, sequence)
+        return self._clocks[self._timings[sequence]] if sequence in self._timings else sequence
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """What `make` gave when `key` was first asked for, so that layers can share it."""

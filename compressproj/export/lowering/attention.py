@@ -6,9 +6,11 @@ import keras
 import numpy as np
 from keras import layers
 
+from compressproj.compat.attention import AttentionOfHeads
 from compressproj.export.lowering import masks
 from compressproj.export.lowering.masks import Mask, flags
 from compressproj.export.lowering.rules import Expression, lower_call, rule_for
+from compressproj.importers.tf_keras.layers import masking
 from compressproj.layers.attention import Attend
 from compressproj.program import padding
 from compressproj.program.attention import CAUSAL, Band, Scoring, attended
@@ -21,8 +23,8 @@ from compressproj.program.builder import (
     zero_beside,
 )
 
-# A subclass that overrides one of these computes something else.
-_STEPS_OF_KERAS = "_compute_attention", "_compute_attention_mask", "_masked_softmax"
+_MULTI_HEAD = masking.MultiHeadAttention, layers.MultiHeadAttention, layers.GroupQueryAttention
+_MORE_AXES = "this format attends over [batch, steps, features], and no more axes"
 
 
 class NoScores(Unsupported):
@@ -42,7 +44,7 @@ def _attend(
     return attended(*_sequences(query, key, value), key_mask, scoring)
 
 
-@rule_for(layers.MultiHeadAttention, layers.GroupQueryAttention, expressions=["attention_mask"])
+@rule_for(*_MULTI_HEAD, expressions=["attention_mask"])
 def _multi_head(
     layer: layers.Layer,
     query: Tensor,
@@ -56,18 +58,15 @@ def _multi_head(
     _training: bool | None = None,
     use_causal_mask: bool = False,
 ) -> Tensor | tuple[Tensor, Unsupported]:
-    is_grouped = isinstance(layer, layers.GroupQueryAttention)
-    stock = layers.GroupQueryAttention if is_grouped else layers.MultiHeadAttention
-    for name in _STEPS_OF_KERAS:
-        if getattr(type(layer), name) is not getattr(stock, name):
-            raise Unsupported(f"its class overrides {name}, which this format cannot look into")
+    stock = next(cls for cls in _MULTI_HEAD if isinstance(layer, cls))
+    _require_inherited(layer, stock, "call", "_compute_attention", "_compute_attention_mask")
     if _training:
         raise Unsupported("it is called with training=True")
-    options = stock.get_config(layer)
+    options = stock.get_config(layer)  # A compressed layer's own config is its plan.
     query, key, value = _sequences(query, value if key is None else key, value)
     if any(x.rank != 3 for x in (query, key, value)):
-        raise Unsupported("this format attends over [batch, steps, features], and no more axes")
-    if not is_grouped:  # That layer reads the mask on its queries, and ignores `query_mask`.
+        raise Unsupported(_MORE_AXES)
+    if stock is layers.MultiHeadAttention:  # It ignores `query_mask` for the mask on its queries.
         query_mask = query.mask
     q = _projected(layer._query_dense, query)
     k, v = _projected(layer._key_dense, key), _projected(layer._value_dense, value)
@@ -76,15 +75,40 @@ def _multi_head(
     band = Band(reach, 0 if use_causal_mask else reach)
     mask = Mask(band, flags(query_mask), masks.both(flags(value_mask), flags(key_mask)))
     mask &= masks.read_mask(attention_mask, q, k, least_rank=3)
-    scoring = Scoring(q.features[-1] ** -0.5, mask.band)
-    if options["dropout"] or return_attention_scores:  # Keras then takes its own softmax.
-        y = attended(q, k, v, mask.keys, scoring)
-        y = where(mask.queries.shaped(1, 1), y, 0.0) if mask.queries else y
-    else:
-        y = padding.attended_or_mean(q, k, v, mask.queries, mask.keys, scoring)
+    y = _between_projections(layer, q, k, v, mask, return_attention_scores)
     y = y * _projected(layer._gate_dense, query) if options.get("use_gate") else y
     y = _projected(layer._output_dense, y)
     return (y, NoScores()) if return_attention_scores else y
+
+
+@rule_for(AttentionOfHeads, expressions=["mask"])
+def _of_heads(
+    function: AttentionOfHeads, query: Tensor, key: Tensor, value: Tensor, mask: Expression | None
+) -> Tensor:
+    q, k, v = _sequences(query, key, value)
+    if q.rank != 4:
+        raise Unsupported(_MORE_AXES)
+    seen = Mask(CAUSAL if function.is_causal else Band()) & masks.read_mask(mask, q, k, 3)
+    return _between_projections(function.layer, q, k, v, seen, with_scores=False)
+
+
+def _between_projections(
+    layer: layers.Layer, q: Tensor, k: Tensor, v: Tensor, mask: Mask, with_scores: bool
+) -> Tensor:
+    """With dropout or scores, Keras 3 takes a softmax that gives a query without keys zeros."""
+    stock = next(cls for cls in _MULTI_HEAD if isinstance(layer, cls))
+    _require_inherited(layer, stock, "_masked_softmax")
+    scoring = Scoring(q.features[-1] ** -0.5, mask.band)
+    if stock is masking.MultiHeadAttention or not (layer.dropout or with_scores):
+        return padding.attended_or_mean(q, k, v, mask.queries, mask.keys, scoring)
+    y = attended(q, k, v, mask.keys, scoring)
+    return where(mask.queries.shaped(1, 1), y, 0.0) if mask.queries else y
+
+
+def _require_inherited(layer: layers.Layer, stock: type, *methods: str) -> None:
+    for name in methods:
+        if getattr(type(layer), name, None) is not getattr(stock, name, None):
+            raise Unsupported(f"its class overrides {name}, which this format cannot look into")
 
 
 @rule_for("ops.nn.DotProductAttention", expressions=["bias", "mask"])
@@ -113,6 +137,8 @@ def _dot_product_attention(
         scale = 1.0
     scoring = Scoring(scale, seen.band & added.band, first_distance=added.first_distance)
     scoring = dataclasses.replace(scoring, relative_bias=added.table)
+    if added.steps:  # A longer run must fail, since the table would be clipped.
+        v = v + by_position(v, np.zeros((added.steps, 1, 1)))
     y = padding.attended_or_mean(q, k, v, seen.queries, seen.keys, scoring)
     return y + by_position(y, np.zeros((added.steps, 1, 1))) if added.steps else y
 

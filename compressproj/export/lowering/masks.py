@@ -118,7 +118,8 @@ def read_bias(bias: Expression, query: Tensor, key: Tensor, band: Band) -> Bias:
     if not fixed:
         return Bias(keys)
     limits = [limit + 1 for limit in band if limit is not None]
-    steps = max(_LONG_FOR_BIAS, query.builder.max_steps or 0, *limits)
+    limits += [query.builder.max_steps or 0] if None in band else []
+    steps = max(_LONG_FOR_BIAS, *limits)
     values, first = _by_distance(fixed, steps, query, key, np.asarray)
     own = _band(values.max(1) > _HIDING, first)
     before, after = band & own

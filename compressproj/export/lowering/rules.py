@@ -29,7 +29,7 @@ from compressproj.program.matrices import Stages
 Rule = TypeVar("Rule", bound=Callable[..., Nest])
 
 _RULES: dict[type, Callable[..., Nest]] = {}
-_EXPRESSIONS: dict[Callable[..., Nest], Collection[str]] = {}
+_EXPRESSIONS: dict[type, Collection[str]] = {}  # See `rule_for`.
 MISSING: list[str] = []  # The private classes that a rule names, and that this Keras lacks.
 
 
@@ -49,7 +49,6 @@ def rule_for(*kinds: type | str, expressions: Collection[str] = ()) -> Callable[
     """
 
     def decorate(rule: Rule) -> Rule:
-        _EXPRESSIONS[rule] = expressions
         for kind in kinds:
             try:
                 cls = pkgutil.resolve_name(f"keras.src.{kind}") if isinstance(kind, str) else kind
@@ -57,6 +56,7 @@ def rule_for(*kinds: type | str, expressions: Collection[str] = ()) -> Callable[
                 MISSING.append(str(kind))
             else:
                 _RULES[cls] = rule
+                _EXPRESSIONS.update({cls: expressions} if expressions else {})
         return rule
 
     return decorate
@@ -89,6 +89,10 @@ def _rule_of(operation: keras.Operation) -> Callable[..., Nest]:
         if cls in _RULES:
             return _RULES[cls]
     raise Unsupported(f"this format has no {type(operation).__name__}")
+
+
+def _expressions_of(operation: keras.Operation) -> Collection[str]:
+    return next((names for cls, names in _EXPRESSIONS.items() if isinstance(operation, cls)), ())
 
 
 def lower_traced(layer: keras.layers.Layer, x: Tensor) -> Nest:
@@ -176,9 +180,10 @@ class Lowering:
             weight.stages = stages_of(held)
             return weight
         given = [self.known[value.index] for value in node.inputs]
-        if given and isinstance(given[0], Unsupported):
-            raise given[0]
-        if not nests.leaves(given, Unsupported):
+        faults = nests.leaves(given, Unsupported)
+        if faults and not _expressions_of(node.operation):
+            raise faults[0]
+        if not faults:
             if by_length := ByLength.of(node, given):
                 return by_length
             if not nests.leaves(given, Tensor | ByLength):  # It computes with weights alone.
@@ -194,10 +199,11 @@ class Lowering:
 
     def _arguments(self, node: Node) -> tuple[list[Nest], dict[str, Nest]]:
         rule, (positional, named) = _rule_of(node.operation), node.arguments
+        unlowered = _expressions_of(node.operation)
         rank = max(len(value.spec.shape) for value in node.inputs)
 
         def argument(name: str, given: Nest) -> Nest:
-            if given is not None and name in _EXPRESSIONS.get(rule, ()):
+            if given is not None and name in unlowered:
                 return Expression(self, given)
             return self.tensors(given, rank)
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from compressproj.compat import attention, symbolic
 from compressproj.importers.tf_keras.layers.functions import register
 from compressproj.importers.tf_keras.layers.tensors import Mask, Nest, Tensor
+from compressproj.models import nodes
 
 
 class _Merge:
@@ -149,6 +150,9 @@ class MultiHeadAttention(attention.ScoreMasking, keras.layers.MultiHeadAttention
             "softmax_robust_masking": self.softmax_robust_masking,
             "activity_regularizer": keras.regularizers.serialize(self.activity_regularizer),
         }
+
+
+nodes.register(MultiHeadAttention)(nodes.LayerNode)  # An export has a rule for it.
 
 
 def _mixed(mixin: type, *names: str) -> list[type]:

@@ -164,6 +164,11 @@ def test_a_window_that_is_longer_than_the_checked_lengths_is_found(exported, rng
     assert_close(in_chunks(exported(model, streaming=True), x), model(x), 1e-4)
 
 
+def test_the_features_of_a_vector_are_not_taken_for_steps(exported):
+    model = keras.Sequential([keras.Input((3,)), layers.Rescaling([1.0, 2.0, 3.0])])
+    assert not exported(model).inputs[0].is_sequence
+
+
 def with_mask(mask):
     return own(lambda layer, x: layer.attention(x, x, attention_mask=mask(x)))
 

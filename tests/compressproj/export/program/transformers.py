@@ -6,6 +6,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import compressproj as cp
+from compressproj.importers.tf_keras.layers import masking
 from compressproj.layers.attention import Attend
 
 WIDTH, IDS, STEPS = 8, 9, 12
@@ -113,6 +114,14 @@ def padded_blocks(x, **options):
     return x
 
 
+class Turning(layers.MultiHeadAttention):
+    """A subclass with a `call` of its own, as keras_hub has one."""
+
+    def call(self, query, value, key=None, attention_mask=None):
+        q, k, v = self.query_dense(query), self.key_dense(value), self.value_dense(value)
+        return self.output_dense(self._compute_attention(ops.tanh(q), k, v, attention_mask)[0])
+
+
 def with_tables(x):
     q, k = cp.Rotary(RATES[:1], interleaved=True)(projected(x)), cp.Rotary()(projected(x, 1))
     tables = {"distances": 3, "first_distance": 1, "relative_keys": True, "relative_bias": True}
@@ -149,6 +158,7 @@ CAUSAL = {
         ops.cumsum(x, 1)
         + layers.Embedding(STEPS, WIDTH)(ops.cumsum(ops.ones_like(real(x), "int32"), 1) - 1)
     ),
+    "groups within a step": lambda x: layers.TimeDistributed(layers.GroupNormalization(2))(x),
     "gated units": lambda x: ops.glu(x) + keras.activations.glu(x),
 }
 
@@ -168,13 +178,17 @@ WHOLE = {
     "cross, with fewer keys": lambda x: heads(sliding_window=2)(x, x[:, ::3], use_causal_mask=True),
     "unread scores": lambda x: heads()(*[layers.Masking()(x)] * 2, return_attention_scores=True)[0],
     "a spread mask": lambda x: heads()(
-        x, x, attention_mask=ops.expand_dims(real(x), 1) & real(x)[:, :, None]
+        query=x, value=x, attention_mask=ops.expand_dims(real(x), 1) & real(x)[:, :, None]
     ),
     "a mask of padding": lambda x: ops.dot_product_attention(
         *[projected(x)] * 3, mask=ops.equal(1 - ops.cast(real(x), "float32")[:, None, None, :], 0)
     ),
     "a bias of padding": lambda x: ops.dot_product_attention(
         *[projected(x)] * 3, bias=(1 - ops.cast(real(x)[:, None, None, :], "float32")) * -1e9
+    ),
+    "a subclass": lambda x: Turning(2, 4)(x, x, attention_mask=real(x)[:, None]),
+    "from tf_keras": lambda x: masking.MultiHeadAttention(2, 4, dropout=0.1)(
+        *[layers.Masking()(x)] * 2
     ),
     "a clipped bias": own(clipped_bias),
     "a convolution that reads padded steps": lambda x: layers.Conv1D(2, 3, padding="causal")(
