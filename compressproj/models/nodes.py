@@ -115,7 +115,10 @@ class FromWeights(keras.Operation):
     """A function that follows some `weights`, and reads only the size of one axis of each input."""
 
     def __init__(
-        self, function: Callable[..., tf.Tensor], weights: list[tf.Variable], axes: Sequence[int]
+        self,
+        function: tf.types.experimental.ConcreteFunction,
+        weights: list[tf.Variable],
+        axes: Sequence[int],
     ) -> None:
         super().__init__()
         self.function, self.weights, self.axes = function, weights, tuple(axes)

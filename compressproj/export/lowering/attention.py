@@ -28,7 +28,7 @@ _MORE_AXES = "this format attends over [batch, steps, features], and no more axe
 
 
 class NoScores(Unsupported):
-    remedy = "Leave out return_attention_scores, or use format='tflite' or 'saved_model'"
+    remedy = "Leave out return_attention_scores, or use format='saved_model'"
 
     def __init__(self) -> None:
         super().__init__("its scores are read, and this format never holds them")
@@ -41,7 +41,8 @@ def _attend(
     scale = query.features[-1] ** -0.5 if layer.scale is None else layer.scale
     band, tables = Band(layer.before, layer.after), (layer.relative_keys, layer.relative_bias)
     scoring = Scoring(scale, band, layer.cap or 0, layer.first_distance, *tables)
-    return attended(*_sequences(query, key, value), key_mask, scoring)
+    query, key, value = _sequences(query, key, value)
+    return attended(query, key, value, key_mask, scoring)
 
 
 @rule_for(*_MULTI_HEAD, expressions=["attention_mask"])

@@ -36,7 +36,7 @@ _LONG_FOR_BIAS = 1024  # A bias has come to rest if it is constant over the last
 class OddMask(Unsupported):
     remedy = (
         "Combine use_causal_mask or is_causal, a window, and padding of [batch, steps] that is "
-        "spread over the queries; or use format='tflite' or 'saved_model'"
+        "spread over the queries; or use format='saved_model'"
     )
 
 
@@ -157,9 +157,7 @@ def _factors(x: Expression, is_set: bool) -> Iterator[tuple[Part, bool]]:
         yield part, is_set
         return
     operands = x.operands if x.kind else []
-    against_zero = (
-        len(operands) == 2 and _is_number(operands[1]) and not np.any(operands[1].lowered)
-    )
+    against_zero = len(operands) == 2 and _is_number(operands[1]) and operands[1].constant == 0
     if x.kind in _CASTS or (x.kind in _MOVES and _keeps_keys_last(x)):
         yield from _factors(operands[0], is_set)
     elif x.kind == "LogicalNot" or (x.kind in ("Equal", "NotEqual") and against_zero):
@@ -227,7 +225,10 @@ def _steps(x: Expression) -> Steps | None:
     if len(parts) < len(found) or len({part.along_keys for part in parts}) != 1:
         return None
     tensors = iter(part.tensor for part in parts)
-    given = [np.squeeze(each.lowered) if _is_number(each) else next(tensors) for each in x.operands]
+    given = [
+        np.squeeze(np.asarray(each.lowered)) if _is_number(each) else next(tensors)
+        for each in x.operands
+    ]
     return Steps(x.lowered_with(given), parts[0].along_keys)
 
 
@@ -287,8 +288,8 @@ def _by_distance(
 
     def diagonals(queries: int, keys: int) -> np.ndarray:
         trial = Trial(queries, {key_clock: keys})
-        arrays = [part.at(trial) if isinstance(part, ByLength) else part for part in parts]
-        if any(x is None for x in arrays):
+        found = [part.at(trial) if isinstance(part, ByLength) else part for part in parts]
+        if len(arrays := nests.leaves(found, np.ndarray)) < len(parts):
             raise OddMask(f"its mask or bias cannot be computed for {queries:,} steps")
         array = reading(functools.reduce(np.add, arrays))
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)

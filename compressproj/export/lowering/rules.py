@@ -186,7 +186,7 @@ class Lowering:
         if not faults:
             if by_length := ByLength.of(node, given):
                 return by_length
-            if not nests.leaves(given, Tensor | ByLength):  # It computes with weights alone.
+            if not any(isinstance(x, Tensor | ByLength) for x in given):  # It reads only weights.
                 results = node.run([tf.constant(x) for x in given])
                 return keras.tree.map_structure(np.asarray, results)
         positional, named = arguments = self._arguments(node)
