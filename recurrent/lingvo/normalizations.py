@@ -7,6 +7,8 @@ from lingvo.core import bn_layers, layers
 
 from recurrent.lingvo.builder import Builder, rescaled, reshaped, rule, with_weights
 
+_NEARLY_ZERO = 1e-6  # stands for a count of 0, where all steps so far are padded
+
 
 @rule.register
 def _batch_norm(layer: bn_layers.BatchNormLayer, builder: Builder, x: KerasTensor) -> KerasTensor:
@@ -36,16 +38,17 @@ def _group_norm(layer: bn_layers.GroupNormLayer, builder: Builder, x: KerasTenso
         new = keras.layers.GroupNormalization(layer.num_groups, **options)
         return with_weights(new, x, [gain, shift])
     steps = _over_time(layer, builder.zeroed(ops.ones_like(x[..., :1])))
+    count = ops.maximum(steps * layer.group_size, _NEARLY_ZERO)
 
     def mean(grouped: KerasTensor) -> KerasTensor:
-        total = _over_time(layer, builder.zeroed(ops.mean(grouped, 3)))
-        return ops.expand_dims(ops.divide_no_nan(total, steps), 3)
+        total = _over_time(layer, builder.zeroed(ops.sum(grouped, 3)))
+        return ops.expand_dims(total / count, 3)
 
     # As in Lingvo, each step deviates from the mean up to that step. No large sums are subtracted,
     # so the variance stays accurate over a long stream.
     grouped = reshaped(x, layer.num_groups, layer.group_size)
     deviations = grouped - mean(grouped)
-    normalized = deviations * ops.rsqrt(mean(ops.square(deviations)) + p.epsilon)
+    normalized = deviations / ops.sqrt(mean(ops.square(deviations)) + p.epsilon)
     return rescaled(reshaped(normalized, p.dim), gain, shift)
 
 
