@@ -63,7 +63,7 @@ def _self_attention(
     context = attend(q, k, v, key_mask=builder.mask)
     attend.set_weights(list(weights.values()))
 
-    heads, key_heads, size = p.num_heads, *v.shape[2:]
+    heads, (key_heads, size) = p.num_heads, v.shape[2:]
     if 1 < key_heads < heads:  # Lingvo then lists the first head of each group, then the second.
         groups = reshaped(context, key_heads, heads // key_heads, size)
         context = keras.layers.Permute((1, 3, 2, 4))(groups)

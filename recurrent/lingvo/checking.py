@@ -51,6 +51,7 @@ def compare(
                 "float32; leave fprop_dtype unset, or pass check=False."
             )
     rng, shape = np.random.default_rng(0), (2, _steps(parts))
+    x: np.ndarray
     if inputs[0].dtype == "int32":
         x = rng.integers(stack[0].params.vocab_size, size=shape, dtype=np.int32)
     else:
