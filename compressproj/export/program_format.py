@@ -27,6 +27,9 @@ from compressproj.program.builder import Builder, Tensor, Unsupported
 from compressproj.program.operations import Port, Program
 from compressproj.program.simplification import simplified
 
+_MOST_STATE = 2**30  # floats for one sequence. The runtime takes 2**31, but pads its rings.
+_MOST_CHECKED_STATE = 2**26  # The check makes no stream that holds more.
+
 
 class ProgramFormat(Format):
     """Lowers the model for sequences of any length, or if it cannot, for the length declared."""
@@ -108,18 +111,19 @@ class ProgramFormat(Format):
 
     def _checked_content(self) -> bytes:
         """The file must run the longest batch that the model declares. It may refuse others."""
+        self._require_room()
         content, answers = self.content(self.program), self.answers(self.graph.specs)
         batches = [[np.asarray(x) for x in keras.tree.flatten(each.inputs)] for each in answers]
         specs = keras.tree.flatten(self.specs)
+        tried = content
+        if self.streaming and _state_size(self.program) > _MOST_CHECKED_STATE:
+            tried = self.content(dataclasses.replace(self.program))  # A copy runs whole.
         allowed = [batch for batch in batches if not self._exceeds_max_steps(batch)]
         fitting = [x for x in allowed if signatures.fit(x, specs)] or allowed
         needed = max(fitting, key=lambda batch: sum(x[:1].size for x in batch), default=None)
         for answer, inputs in zip(answers, batches, strict=True):
             try:
-                if self.streaming and self._exceeds_max_steps(inputs):  # It is run whole.
-                    found = self.results(self.content(dataclasses.replace(self.program)), inputs)
-                else:
-                    found = self.results(content, inputs)
+                found = self.results(tried, inputs)
             except ValueError as error:
                 if inputs is not needed:
                     continue
@@ -131,6 +135,14 @@ class ProgramFormat(Format):
                 node = comparing.first_difference(self._comparisons(answer, inputs))
                 raise self.refusal(node.path if node else self.frozen.name, comparing.describe(off))
         return content
+
+    def _require_room(self) -> None:
+        size, attentions = _state_size(self.program), _attentions(self.program)
+        if size > _MOST_STATE and attentions:
+            largest = max(attentions, key=lambda each: sum(each.state.values()))
+            fault = f"a stream would hold {size:,} numbers, and {_MOST_STATE:,} is the most"
+            remedy = "Lower max_steps" if largest.max_steps else "Give it a shorter window"
+            raise self.refusal(largest.name, fault, remedy)
 
     def _exceeds_max_steps(self, inputs: Sequence[np.ndarray]) -> bool:
         pairs = zip(inputs, self.program.inputs, strict=True)
@@ -251,6 +263,10 @@ def _port(name: str, spec: tf.TensorSpec, tensor: Tensor) -> Port:
 
 def _lengths(specs: Nest) -> list[int | None]:
     return [s.shape[1] if s.shape.rank > 1 else None for s in keras.tree.flatten(specs)]
+
+
+def _state_size(program: Program) -> int:
+    return sum(size for each in program.operations for size in each.state.values())
 
 
 def _attentions(program: Program) -> list[op.Attention]:

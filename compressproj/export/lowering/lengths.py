@@ -152,11 +152,9 @@ class _Rows:
         # The layer's own angles are only as exact as float32.
         if not (off <= 1e-6 * (np.abs(expected) + np.abs(height) * (9 + np.abs(rate) * t))).all():
             return None
-        terms = [positions(clock, rate)] if height.any() else []
-        terms = [_affine(_affine(x, 1, phase).map("sin"), height, 0) for x in terms]
-        if slope.any() or not terms:
-            terms.append(_affine(positions(clock).gathered(np.zeros(start.shape, int)), slope, 0))
-        return _affine(sum(terms[1:], terms[0]), 1, start)
+        formula = np.stack([start, slope, height, rate, phase]).astype(np.float32)
+        key = "formula", clock.builder.clock(clock.value), formula.shape, formula.tobytes()
+        return clock.builder.once(key, lambda: _line_and_wave(clock, *formula))
 
     def _table(self, clock: Tensor, first_rows: np.ndarray) -> Tensor:
         """All the rows that there are. If they have no end, those up to `max_steps`."""
@@ -176,6 +174,18 @@ class _Rows:
         if not np.allclose(table[:2], first_rows[: len(table)], 1e-5, 1e-7):
             raise NoFixedSize("so that a step changes as more steps follow")
         return by_position(clock, table)
+
+
+def _line_and_wave(clock: Tensor, *formula: np.ndarray) -> Tensor:
+    start, slope, height, rate, phase = formula
+    terms = []
+    if height.any():
+        angles, is_cosine = positions(clock, rate), (phase == np.float32(_WAVES["Cos"])).all()
+        wave = angles.map("cos") if is_cosine else _affine(angles, 1, phase).map("sin")
+        terms.append(_affine(wave, height, 0))
+    if slope.any() or not terms:
+        terms.append(_affine(positions(clock).gathered(np.zeros(start.shape, int)), slope, 0))
+    return _affine(sum(terms[1:], terms[0]), 1, start)
 
 
 def _affine(x: Tensor, scale: np.ndarray | float, shift: np.ndarray | float) -> Tensor:

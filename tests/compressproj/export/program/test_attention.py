@@ -135,6 +135,27 @@ def test_the_check_still_sees_a_fault_at_real_steps(exported, monkeypatch):
 
 
 @pytest.mark.slow
+def test_angles_from_an_outer_product_stay_exact(exported):
+    def turned(_, x):
+        steps = ops.cast(ops.arange(ops.shape(x)[1]), "float32")
+        angles = ops.einsum("i,j->ij", steps, transformers.RATES)[None]
+        return x[..., :4] * ops.cos(angles) - x[..., 4:] * ops.sin(angles)
+
+    angles = np.arange(300_000)[:, None] * transformers.RATES.astype(np.float64)
+    found = exported(built(own(turned)))(np.ones((1, len(angles), WIDTH), "float32"))
+    assert_close(found[0], np.cos(angles) - np.sin(angles))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["m.cprt", "m.onnx"])
+def test_too_large_a_stream_is_refused(name, tmp_path):
+    model = built(lambda x: layers.MultiHeadAttention(8, 8, name="all")(x, x, use_causal_mask=True))
+    with pytest.raises(ValueError, match="^Cannot export all as .* Lower max_steps"):
+        cp.export(model, tmp_path / name, streaming=True, max_steps=2**24)
+    cp.export(model, tmp_path / name, streaming=True, max_steps=2**20)
+
+
+@pytest.mark.slow
 def test_sinusoids_by_hand_stay_exact(exported):
     loaded = exported(built(transformers.CAUSAL["sinusoids by hand"]))
     angles = np.arange(300_000)[:, None] * transformers.RATES.astype(np.float64)
