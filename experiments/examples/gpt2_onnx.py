@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from onnxruntime import InferenceSession
 from onnxruntime.quantization import quantize_dynamic
 
@@ -23,7 +23,7 @@ _FUSED = "com.microsoft"  # ONNX Runtime's own operators are in this domain.
 def content(checkpoint: Checkpoint) -> bytes:
     """The file, in float32. It maps ids and each block's cache to logits and the longer caches."""
     weights = checkpoint.weights | {"softmax.weight": checkpoint.weights["wte.weight"].T}
-    nodes = []
+    nodes: list[NodeProto] = []
 
     def node(kind: str, *inputs: str, also: str = "", **attributes: Any) -> str:
         outputs = [f"value{len(nodes)}", *filter(None, [also])]
@@ -55,8 +55,8 @@ def content(checkpoint: Checkpoint) -> bytes:
 
     port, read = helper.make_tensor_value_info, {name for each in nodes for name in each.input}
 
-    def caches(stem: str) -> list[Any]:
-        shape = [2, 1, checkpoint.heads, stem, checkpoint.width // checkpoint.heads]
+    def caches(stem: str) -> list[ValueInfoProto]:
+        shape = 2, 1, checkpoint.heads, stem, checkpoint.width // checkpoint.heads
         return [port(f"{stem}{n}", TensorProto.FLOAT, shape) for n in range(checkpoint.blocks)]
 
     graph = helper.make_graph(
