@@ -7,8 +7,12 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 
 inline Vec Clip(Vec x, float limit) {
-  x = x > limit ? Splat(limit) : x;
-  return x < -limit ? Splat(-limit) : x;
+  Vec high = Splat(limit), low = -high;
+#ifdef __AVX2__
+  asm("" : "+v"(high), "+v"(low));  // GCC takes min and max only for bounds that it does not know.
+#endif
+  x = x > high ? high : x;
+  return x < low ? low : x;
 }
 
 // exp(x) = power (1 + series), with x = n ln 2 + r, power = 2ⁿ and series = exp(r) - 1.

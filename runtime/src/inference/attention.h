@@ -68,7 +68,8 @@ inline void AddByDistance(const float* terms, Size distances, Size first, Size c
 inline float Weigh(float* scores, Size count, Size begin, Size end, const float* padded,
                    float cap) {
   Bits lanes;
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane - begin;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  lanes -= std::uint32_t(begin);
   Vec tops = Splat(-INFINITY);
   for (Size i = 0; i < count; i += kLanes, lanes += kLanes) {
     Vec score = Load(scores + i);

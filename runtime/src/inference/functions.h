@@ -30,6 +30,8 @@ inline Vec Sqrt(Vec x) {
 }
 // A cell's Sigmoid never falls below 1e-38, which would show in a product with a huge number.
 inline Vec Logistic(Vec x) { return x < -87.0f ? Vec{} : Sigmoid(x); }
+// x Logistic(gate), with one step less to wait for.
+inline Vec Gated(Vec x, Vec gate) { return (gate < -87.0f ? 0.0f * x : x) / (Exp(-gate) + 1.0f); }
 inline Vec HardSigmoid(Vec x) { return Between(x + 3.0f, 0, 6) / 6.0f; }
 inline Vec Softplus(Vec x) { return Maximum(x, Vec{}) + EachLane(log1pf, Exp(-Abs(x))); }
 
@@ -65,14 +67,14 @@ template <typename Use>
     case Unary::kTanh: return use([](Vec x) { return Tanh(x); });
     case Unary::kHardSigmoid: return use([](Vec x) { return HardSigmoid(x); });
     case Unary::kElu: return use([=](Vec x) { return x > 0.0f ? b * x : a * ExpMinusOne(x); });
-    case Unary::kSilu: return use([](Vec x) { return x * Logistic(x); });
+    case Unary::kSilu: return use([](Vec x) { return Gated(x, x); });
     case Unary::kHardSilu: return use([](Vec x) { return x * HardSigmoid(x); });
     case Unary::kSoftplus: return use([](Vec x) { return Softplus(x); });
     case Unary::kSoftsign: return use([](Vec x) { return x / (1.0f + Abs(x)); });
     case Unary::kMish: return use([](Vec x) { return x * Tanh(Softplus(x)); });
     case Unary::kGelu: return use([](Vec x) { return x * NormalShare(x); });
     case Unary::kTanhGelu:
-      return use([](Vec x) { return x * Logistic(1.59576912f * (x + 0.044715f * x * x * x)); });
+      return use([](Vec x) { return Gated(x, 1.59576912f * (x + 0.044715f * x * x * x)); });
     case Unary::kAbs: return use([](Vec x) { return Abs(x); });
     case Unary::kSqrt: return use([](Vec x) { return Sqrt(x); });
     case Unary::kExp: return library(expf);
