@@ -241,8 +241,8 @@ class Tracer:
         if not _is_unknown(x):
             return x
         operation, measured = self._frames[-1].operation(x)
-        arguments = self._values(tuple(measured)), {}
-        return self._add(Node(self._path(operation), operation, arguments, None))
+        inputs = self._values(tuple(measured))
+        return self._add(Node(self._path(operation), operation, (inputs, {}), None))
 
     def _add(self, node: Node) -> Nest:
         return self._symbolic(self._assembler.add(node))

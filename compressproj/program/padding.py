@@ -17,8 +17,10 @@ from compressproj.program.builder import Shortcut, Tensor, combine, where, zero_
 from compressproj.program.operations import Operation, Program, Value
 
 # These make each step from that step alone.
-_BY_STEP = (op.Unary, op.Binary, op.Gather, op.Concatenate, op.Normalize, op.Softmax, op.Reduce)
-_BY_STEP += (op.Multiply, op.Lookup, op.Rfft, op.Irfft)
+_BY_STEP = (
+    *(op.Unary, op.Binary, op.Gather, op.Concatenate, op.Normalize, op.Softmax, op.Reduce),
+    *(op.Multiply, op.Lookup, op.Rfft, op.Irfft),
+)
 
 
 def attended_or_mean(

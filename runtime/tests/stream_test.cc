@@ -79,7 +79,8 @@ void TestModel(const std::string& path) {
 }  // namespace compressproj::testing
 
 int main(int, char** arguments) {
-  for (const char* name : {"/streaming.cprt", "/structures.cprt", "/int8.cprt", "/attention.cprt"}) {
+  for (const char* name :
+       {"/streaming.cprt", "/structures.cprt", "/int8.cprt", "/attention.cprt"}) {
     compressproj::testing::TestModel(arguments[1] + std::string(name));
   }
   compressproj::testing::TestThreadsAllocateNothing(arguments[1] + std::string("/structures.cprt"));
