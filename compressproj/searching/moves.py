@@ -60,8 +60,10 @@ class Move(NamedTuple):
         return Move(self.name, value)
 
     def __str__(self) -> str:
-        noun = " heads" if isinstance(self.value, _HeadCount) else " units"
-        return f"{self.name} to {self.value}{'' if isinstance(self.value, Form) else noun}"
+        if isinstance(self.value, Form):
+            return f"{self.name} to {self.value}"
+        noun = "head" if isinstance(self.value, _HeadCount) else "unit"
+        return f"{self.name} to {self.value} {noun}{'s' * (self.value != 1)}"
 
 
 class Step(NamedTuple):
