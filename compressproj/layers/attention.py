@@ -67,7 +67,8 @@ class Attend(keras.layers.Layer):
     def call(
         self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, key_mask: tf.Tensor | None = None
     ) -> tf.Tensor:
-        if (repeats := query.shape[2] // key.shape[2]) > 1:
+        repeats = query.shape[2] // key.shape[2]
+        if repeats > 1:
             key, value = (tf.repeat(x, repeats, 2) for x in (key, value))
         steps, before, after = query.shape[1], self.before, self.after
         if before is None or after is None or not steps or steps != key.shape[1]:

@@ -92,14 +92,14 @@ class RuntimeFile:
             return functools.partial(self.loaded, inputs)
         stream = self.loaded.stream(batch)
 
-        def step() -> object:
+        def step(frame: Nest) -> object:
             try:
-                return stream(inputs)
+                return stream(frame)
             except ValueError:  # The stream has reached its max_steps, or its last position.
                 stream.reset()
-                return stream(inputs)
+                return stream(frame)
 
-        return step
+        return functools.partial(step, inputs)
 
 
 class Shipped(keras.Model):
