@@ -75,7 +75,7 @@ class Answer:
             if shapes in seen:
                 continue
             try:
-                with recording.calls(model) as made:
+                with recording.refusing_short_inputs(model), recording.calls(model) as made:
                     outputs = isolation.run(model, inputs, assignments)
             except CallError:  # Any fault here is the batch's.
                 continue

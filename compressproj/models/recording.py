@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.layers import Layer
 
@@ -53,6 +54,33 @@ def replacing_calls(model: Layer, wrappers: Mapping[int, Callable[..., Nest]]) -
                 wrapped = functools.partial(wrappers[id(layer)], layer.call)
                 stack.enter_context(patched(layer, "call", functools.wraps(layer.call)(wrapped)))
         yield
+
+
+def refusing_short_inputs(model: Layer) -> contextlib.AbstractContextManager[None]:
+    """Makes a convolution raise `ValueError` on an input that is shorter than its kernel.
+
+    Where the output should be empty, oneDNN gives stray memory with the input's sizes.
+    """
+
+    def checked(layer: Layer, call: Callable[..., Nest], /, *args: Nest, **named: Nest) -> Nest:
+        y, taps = call(*args, **named), layer.kernel_size
+        if not (args and isinstance(args[0], tf.Tensor) and isinstance(y, tf.Tensor)):
+            return y
+        first = -len(taps) - (layer.data_format == "channels_last")
+        given, made = (tuple(each.shape[first:][: len(taps)]) for each in (args[0], y))
+        lost = np.subtract(taps, 1) * layer.dilation_rate
+        if given == made and None not in given and (lost >= given).any():
+            raise ValueError(f"An input of {given} is too short for a kernel of {taps}.")
+        return y
+
+    wrappers = {
+        id(layer): functools.partial(checked, layer)
+        for layer in tree.layers(model)
+        if isinstance(getattr(layer, "kernel_size", None), tuple)
+        and all(hasattr(layer, name) for name in ("padding", "dilation_rate", "data_format"))
+        and layer.padding == "valid"
+    }
+    return replacing_calls(model, wrappers)
 
 
 @contextlib.contextmanager

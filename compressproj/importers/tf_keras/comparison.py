@@ -57,7 +57,8 @@ def _answer(old: OldModel, batch: Any) -> tuple[Nest[Concrete], Nest[Concrete]] 
     given = () if batch is None else samples.few_then_all(batch)
     for tried in (given, samples.seeded(specs, keras2.all_layers(old))):
         for inputs in tried:
-            with contextlib.suppress(Exception):  # An error means that the batch does not fit.
+            # An error means that the batch does not fit.
+            with contextlib.suppress(Exception), recording.refusing_short_inputs(old):
                 outputs = _run(old, inputs)
                 if comparing.is_finite(outputs):
                     return inputs, outputs

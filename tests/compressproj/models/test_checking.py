@@ -13,6 +13,7 @@ from keras import layers
 
 import compressproj as cp
 from compressproj.export.traced import tflite
+from compressproj.models import equivalence
 from tests import zoo
 from tests.helpers import assert_close, normal, sparsity
 
@@ -238,3 +239,19 @@ def test_a_weight_that_its_layer_writes_to_is_refused_or_stays(rng):
         small = cp.compress(model, cp.Pruned(0.5))
     x = normal(rng, 2, 4)
     assert_close(small(x, training=True), model(x, training=True))
+
+
+@pytest.mark.parametrize(
+    "make, features",
+    [
+        (lambda: layers.Conv1D(3, 7), (2,)),
+        (lambda: layers.Conv1D(3, 4, dilation_rate=2), (2,)),
+        (lambda: layers.SeparableConv1D(3, 7), (2,)),
+        (lambda: layers.DepthwiseConv1D(7), (2,)),
+        (lambda: layers.Conv2D(3, (7, 1), strides=2), (4, 2)),
+    ],
+)
+def test_no_answer_is_to_an_input_shorter_than_a_kernel(make, features):
+    """On 6 steps, oneDNN's convolutions give stray memory in place of an empty tensor."""
+    model = keras.Sequential([keras.Input((None, *features)), make()])
+    assert equivalence.Answer.of(model).inputs.shape[1] >= 7
