@@ -24,7 +24,7 @@ from compressproj.models.nodes import GraphTensor, Node
 from compressproj.program import operations as op
 from compressproj.program import padding
 from compressproj.program.builder import Builder, Tensor, Unsupported
-from compressproj.program.operations import Port, Program
+from compressproj.program.program import Port, Program
 from compressproj.program.simplification import simplified
 
 _MOST_STATE = 2**30  # floats for one sequence. The runtime takes 2**31, but pads its rings.

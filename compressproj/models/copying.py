@@ -22,6 +22,7 @@ from keras.layers import Layer
 
 from compressproj.compat import tracing, tracking
 from compressproj.layers import StructuredLayer
+from compressproj.layers.frames import Framewise
 from compressproj.layers.weight import Weight
 from compressproj.models import tree
 
@@ -251,7 +252,7 @@ class Converted:
 @functools.cache
 def _subclass(stock: type[Layer]) -> type[Layer]:
     """The class for a `stock` layer with replaced parts: itself, if its config holds its layers."""
-    wrappers = (keras.layers.Bidirectional, keras.layers.TimeDistributed)
+    wrappers = (keras.layers.Bidirectional, keras.layers.TimeDistributed, Framewise)
     if stock in wrappers or tracking.is_plain_model(stock) or issubclass(stock, Converted):
         return stock
 

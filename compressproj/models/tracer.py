@@ -306,10 +306,13 @@ class Tracer:
             return function, arguments
         (name, sizes), (positional, named) = varying.popitem(), arguments
         read = [self._frames[-1].sizes.get(size.op) for size in sizes]
-        if varying or None in read or len(positional) != 1 or named:
+        # A reshape can work out one size, such as the batch times the frequencies, by itself.
+        if varying or read.count(None) > (name == "newshape") or len(positional) != 1 or named:
             raise ValueError("it computes with a size that is not fixed")
-        pattern = _map(lambda x: None if _is_unknown(x) else self._value(x), vars(function)[name])
-        measured, axes = zip(*filter(None, read), strict=True)
+        marks = iter(None if source else -1 for source in read)
+        option = vars(function)[name]
+        pattern = _map(lambda x: next(marks) if _is_unknown(x) else self._value(x), option)
+        measured, axes = ([source[i] for source in read if source] for i in (0, 1))
         return nodes.WithSizes(function, name, pattern, axes), ((*positional, *measured), {})
 
     def _path(self, operation: keras.Operation) -> str:

@@ -29,6 +29,11 @@ class Unsupported(Exception):
         self.reason, self.path = reason, path
 
 
+def check_width(width: int) -> None:
+    if not 1 <= width <= MOST_WIDTH:
+        raise Unsupported(f"it makes rows of {width:,} numbers, not 1 to {MOST_WIDTH:,}")
+
+
 class Shortcut(NamedTuple):
     """`plain` can stand in for another value, at the steps where `real` is not 0."""
 
@@ -54,16 +59,15 @@ class Builder:
         self._made: dict[Hashable, Any] = {}
 
     def add(self, operation: Operation, inputs: Sequence["Tensor"], results: list[Value]) -> None:
-        for width in (value.width for value in results):
-            if not 1 <= width <= MOST_WIDTH:
-                raise Unsupported(f"it makes rows of {width:,} numbers, not 1 to {MOST_WIDTH:,}")
+        for value in results:
+            check_width(value.width)
         operation.name, operation.results = self.name, results
         operation.inputs = [tensor.value for tensor in inputs]
         self.operations.append(operation)
         read = operation.inputs[:1] if isinstance(operation, op.Attention) else operation.inputs
         timing = frozenset().union(*(self._timings.get(x, {x}) for x in read if x.sequence))
         for y in results:
-            if y.sequence and timing and _keeps_length(operation):
+            if y.sequence and timing and operation.keeps_length:
                 self._timings[y] = timing
                 self._clocks.setdefault(timing, y if len(timing) > 1 else next(iter(timing)))
 
@@ -143,10 +147,17 @@ class Tensor:
         return np.arange(self.value.width).reshape(self.features)
 
     def gathered(self, numbers: np.ndarray) -> "Tensor":
-        """Those features of each row, in the shape of `numbers`."""
+        """Those features of each row, in the shape of `numbers`. A -1 gives a zero."""
+        if (numbers < 0).any():
+            return self.changed(op.Assemble(Selection(numbers.ravel() + 1)), numbers.shape)
         if np.array_equal(numbers.ravel(), np.arange(self.value.width)):
             return self.shaped(*numbers.shape)
         return self.changed(op.Gather(Selection(numbers.ravel())), numbers.shape)
+
+    def spread(self) -> "Tensor":
+        """This sequence, with its first axis of features merged into the steps."""
+        count, *features = self.features
+        return self.resampled(op.Spread(count), features) if count > 1 else self.shaped(*features)
 
     def as_sequence(self) -> "Tensor":
         """This tensor, with the axis after the batch as the steps."""
@@ -253,7 +264,7 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
 
 def zero_beside(x: Tensor) -> Tensor:
     """A single feature of 0 for each row of `x`."""
-    return combine("keep", x.gathered(np.zeros(1, int)), 0.0)
+    return x.gathered(np.array([-1]))
 
 
 def positions(x: Tensor, rates: np.ndarray | None = None) -> Tensor:
@@ -274,13 +285,6 @@ def by_position(x: Tensor, rows: np.ndarray) -> Tensor:
     found = numbers.changed(op.Lookup(table), rows.shape[1:])
     builder.name = name
     return found
-
-
-def _keeps_length(operation: Operation) -> bool:
-    if isinstance(operation, op.Window):
-        padded = operation.same or operation.before + operation.after == operation.reach
-        return padded and operation.stride == 1
-    return not isinstance(operation, op.Slice | op.Join | op.Regroup)
 
 
 def _as_tensor(operand: Operand, beside: Tensor) -> Tensor:

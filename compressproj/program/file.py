@@ -17,7 +17,8 @@ from compressproj.program.matrices import (
     Stages,
     StoredMatrix,
 )
-from compressproj.program.operations import Function, Operation, Port, Program, Value
+from compressproj.program.operations import Function, Operation, Value
+from compressproj.program.program import Port, Program
 
 VERSION = 1
 MAGIC = b"CPRT\r\n\x1a\n"

@@ -15,7 +15,8 @@ from compressproj.program.matrices import (
     Stages,
     StoredMatrix,
 )
-from compressproj.program.operations import Operation, Program, Value
+from compressproj.program.operations import Operation, Value
+from compressproj.program.program import Program
 
 _STARTS = ("query_start", "key_start", "value_start")
 

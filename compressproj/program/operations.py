@@ -1,10 +1,11 @@
-"""The kinds of operation, and the program that lists them. `docs/model-file.md` defines each kind.
+"""The kinds of operation. `docs/model-file.md` defines each kind.
 
 An operation's class says all that the formats need to know of it: its fields are those of the
 runtime's file in their order, `obstacle` says whether it streams, and `state` what it then carries.
 """
 
 import dataclasses
+from fractions import Fraction
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -54,6 +55,16 @@ class Operation:
         """What the operation carries from chunk to chunk: each field's name and width, in order."""
         return {}
 
+    @property
+    def rate(self) -> Fraction:
+        """In a stream, the steps of the results for each step of the inputs."""
+        return Fraction(1)
+
+    @property
+    def keeps_length(self) -> bool:
+        """Whether each result that is a sequence has as many steps as the inputs."""
+        return self.rate == 1 and not isinstance(self, Slice | Join | Regroup)
+
 
 @dataclasses.dataclass(eq=False)
 class Constant(Operation):
@@ -76,6 +87,14 @@ class Binary(Operation):
 @dataclasses.dataclass(eq=False)
 class Gather(Operation):
     KIND = "gather"
+    selection: Selection
+
+
+@dataclasses.dataclass(eq=False)
+class Assemble(Operation):
+    """A gather from the features of all inputs, which are numbered from 1. A 0 gives a zero."""
+
+    KIND = "assemble"
     selection: Selection
 
 
@@ -113,6 +132,22 @@ class Reduce(Operation):
 class Multiply(Operation):
     KIND = "product"
     stages: Stages
+    bias: np.ndarray
+    function: Function = LINEAR
+
+
+@dataclasses.dataclass(eq=False)
+class Stencil(Operation):
+    """A depthwise convolution inside a row. Each tap of a position is a run of `channels`.
+
+    `starts` is `[positions, taps]`, with the first feature of each run. These are numbered from 1,
+    and a 0 stands for padding.
+    """
+
+    KIND = "stencil"
+    channels: int
+    starts: Selection
+    kernel: np.ndarray  # [taps, channels]
     bias: np.ndarray
     function: Function = LINEAR
 
@@ -177,6 +212,29 @@ class Recurrent(Operation):
 
 
 @dataclasses.dataclass(eq=False)
+class NestedRecurrent(Recurrent):
+    """A cell's loop over each of the `runs` that a row holds.
+
+    It goes along the `positions` of each run, and starts anew in each row. Where `positions` is 0,
+    it goes over time.
+    """
+
+    KIND = "nested_recurrent"
+    runs: int = 1
+    positions: int = 0
+
+    @property
+    def obstacle(self) -> str | None:
+        return None if self.positions else super().obstacle
+
+    @property
+    def state(self) -> dict[str, int]:
+        """`cells` holds the fields of one run after those of another."""
+        floats = sum(y.width for y in self.results[1:]) + self.runs * bool(self.initial_state)
+        return {} if self.positions else {"cells": floats}
+
+
+@dataclasses.dataclass(eq=False)
 class Window(Operation):
     KIND = "window"
     taps: int
@@ -186,7 +244,7 @@ class Window(Operation):
     before: int = 0
     after: int = 0
     fill: float = 0.0
-    by_feature: bool = False
+    by_feature: bool = False  # The file has this field, but a gather after the window is quicker.
 
     @property
     def reach(self) -> int:
@@ -194,19 +252,26 @@ class Window(Operation):
         return (self.taps - 1) * self.dilation
 
     @property
+    def rate(self) -> Fraction:
+        return Fraction(1, self.stride)
+
+    @property
+    def keeps_length(self) -> bool:
+        return self.stride == 1 and (self.same or self.before + self.after == self.reach)
+
+    @property
     def obstacle(self) -> str | None:
-        if self.stride > 1:
-            return "has a stride"
-        padding = (self.before, self.after, self.fill)
-        causal = self.reach == 0 if self.same else padding == (self.reach, 0, 0)
-        return None if causal else "is not causal"
+        """Each `stride` steps must give one window, which reads none of the steps after them."""
+        before, after, fill = (0, 0, 0) if self.same else (self.before, self.after, self.fill)
+        is_causal = self.reach - self.stride < before <= self.reach - after and fill == 0
+        return None if is_causal else "is not causal"
 
     @property
     def state(self) -> dict[str, int]:
         """`history` holds the last steps of the input, the oldest first."""
-        if self.obstacle or not self.reach:
+        if self.obstacle or self.same or not self.before:
             return {}
-        return {"history": self.reach * self.inputs[0].width}
+        return {"history": self.before * self.inputs[0].width}
 
 
 @dataclasses.dataclass(eq=False)
@@ -326,6 +391,18 @@ class Slice(Operation):
 
 
 @dataclasses.dataclass(eq=False)
+class Spread(Operation):
+    """Cuts each row into `count` steps."""
+
+    KIND = "spread"
+    count: int
+
+    @property
+    def rate(self) -> Fraction:
+        return Fraction(self.count)
+
+
+@dataclasses.dataclass(eq=False)
 class Join(Operation):
     KIND = "join"
 
@@ -351,33 +428,8 @@ class Unflatten(Regroup):
     KIND = "unflatten"
 
 
-class Port(NamedTuple):
-    """An input or an output. `shape` follows the batch, and the steps if the value has those."""
-
-    name: str
-    dtype: str
-    declared_steps: int
-    shape: tuple[int, ...]
-    value: Value
-
-
-@dataclasses.dataclass
-class Program:
-    """Each operation comes after those whose results it reads."""
-
-    inputs: list[Port]
-    operations: list[Operation]
-    outputs: list[Port]
-
-    def first_obstacle(self) -> tuple[str, str] | None:
-        """The name of the first operation that cannot run in a stream, and why it cannot."""
-        summaries: set[Value] = set()  # Each is made from a whole sequence, and is none itself.
-        for operation in self.operations:
-            reads_summary = not summaries.isdisjoint(operation.inputs)
-            if reads_summary and any(result.sequence for result in operation.results):
-                return operation.name, "reads the end of a whole sequence"
-            if operation.obstacle:
-                return operation.name, operation.obstacle
-            if reads_summary or any(value.sequence for value in operation.inputs):
-                summaries.update(result for result in operation.results if not result.sequence)
-        return None
+# These make each step from that step alone.
+BY_STEP = (
+    *(Unary, Binary, Gather, Assemble, Concatenate, Normalize, Softmax, Reduce),
+    *(Multiply, Stencil, Lookup, Rfft, Irfft),
+)

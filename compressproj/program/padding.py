@@ -14,13 +14,8 @@ from compressproj.program import operations as op
 from compressproj.program import reductions
 from compressproj.program.attention import Band, Scoring, attended
 from compressproj.program.builder import Shortcut, Tensor, combine, where, zero_beside
-from compressproj.program.operations import Operation, Program, Value
-
-# These make each step from that step alone.
-_BY_STEP = (
-    *(op.Unary, op.Binary, op.Gather, op.Concatenate, op.Normalize, op.Softmax, op.Reduce),
-    *(op.Multiply, op.Lookup, op.Rfft, op.Irfft),
-)
+from compressproj.program.operations import Operation, Value
+from compressproj.program.program import Program
 
 
 def attended_or_mean(
@@ -136,7 +131,7 @@ def _reads(operation: Operation) -> tuple[_Reads, _Reads]:
             return [], [(inputs[0], inputs[1]), *unmasked[1:]]
         case op.Window(taps=1, stride=1, before=0, after=0):
             return unmasked, []
-    return (unmasked, []) if isinstance(operation, _BY_STEP) else ([], unmasked)
+    return (unmasked, []) if isinstance(operation, op.BY_STEP) else ([], unmasked)
 
 
 class _Conditions:

@@ -18,7 +18,8 @@ from compressproj.program.matrices import (
     Stages,
     StoredMatrix,
 )
-from compressproj.program.operations import Operation, Program, Value
+from compressproj.program.operations import Operation, Value
+from compressproj.program.program import Program
 from compressproj.program.ranges import Range, ranges
 
 MOST_INPUTS = 2**17  # The sum of more products might not fit in 32 bits.

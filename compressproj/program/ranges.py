@@ -4,7 +4,8 @@ import enum
 import math
 
 from compressproj.program import operations as op
-from compressproj.program.operations import Function, Operation, Program, Value
+from compressproj.program.operations import Function, Operation, Value
+from compressproj.program.program import Program
 
 _SQUASHING = {"sigmoid", "tanh", "hard_sigmoid", "softsign", "sin", "cos", "erf"}
 _COMPARING = {"equal", "not_equal", "less", "less_equal"}

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Hashable
 
 from compressproj.program import operations as op
-from compressproj.program.operations import Operation, Program, Value
+from compressproj.program.operations import Operation, Value
+from compressproj.program.program import Program
 
 
 def shared_positions(program: Program) -> Program:
@@ -30,7 +31,9 @@ def shared_positions(program: Program) -> Program:
 
 def _fields(operation: Operation) -> Hashable | None:
     match operation:
-        case op.Constant(row=array) | op.Gather(selection=(array,)):
+        case (
+            op.Constant(row=array) | op.Gather(selection=(array,)) | op.Assemble(selection=(array,))
+        ):
             return array.dtype, array.tobytes()
         case op.Unary() | op.Binary():
             return repr(operation.function)  # As text, -0.0 differs from 0.0.
@@ -45,7 +48,7 @@ def _sources_of_lengths(program: Program) -> dict[Value, Value]:
     for operation in program.operations:
         inputs = operation.inputs[:1] if isinstance(operation, op.Attention) else operation.inputs
         found = {sources[x] for x in inputs if x.sequence}
-        resamples = isinstance(operation, op.Window | op.Slice | op.Join) and operation.obstacle
+        is_kept = operation.keeps_length and len(found) == 1
         for y in operation.results:
-            sources[y] = y if resamples or len(found) != 1 or not y.sequence else next(iter(found))
+            sources[y] = next(iter(found)) if is_kept and y.sequence else y
     return sources

@@ -1,5 +1,7 @@
 """The rule that lowers a recurrent layer to a program. Only an export imports this file."""
 
+import math
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -11,7 +13,7 @@ from compressproj.export.lowering.projections import multiplied
 from compressproj.export.lowering.rules import rule_for
 from compressproj.export.lowering.stages import stages_of
 from compressproj.program import operations as op
-from compressproj.program.builder import Builder, Tensor, Unsupported
+from compressproj.program.builder import Builder, Tensor, Unsupported, zero_beside
 from recurrent.cells.elman import ElmanCell
 from recurrent.cells.gru import GRUCell
 from recurrent.cells.lstm import LSTMCell
@@ -30,18 +32,29 @@ def _recurrent(
         )
     if type(layer).call is not RecurrentLayer.call:
         raise Unsupported("it has a call of its own")
-    projected = multiplied(x.as_sequence(), [stages_of(layer.held("kernel"))])
-    masks = [flags.as_sequence() for flags in keras.tree.flatten(mask)[:1] if flags is not None]
+    in_frame = x.value.sequence and not x.timed  # Its first axis of features stands for time.
+    x = x if in_frame else x.as_sequence()
+    projected = multiplied(x, [stages_of(layer.held("kernel"))])
+    masks = [flags for flags in keras.tree.flatten(mask)[:1] if flags is not None]
+    masks = masks if in_frame else [flags.as_sequence() for flags in masks]
     given = [] if initial_state is None else keras.tree.flatten(initial_state)
     state = [_initial_field(x.builder, field) for field in given]
-    fields = [op.Value(size, False) for size in layer.state_size]
-    sequence = op.Value(layer.state_size[0], True)
-    x.builder.add(_operation(layer, bool(masks)), [projected, *masks, *state], [sequence, *fields])
-    output = Tensor(x.builder, sequence, (sequence.width,), True, projected.steps)
+    operation, features = _operation(layer, bool(masks)), (*x.features[:-1], layer.state_size[0])
+    if in_frame:
+        operation = op.NestedRecurrent(**vars(operation), positions=x.features[0])
+        state = [field if field.value.sequence else field + zero_beside(x) for field in state]
+    fields = [op.Value(size, in_frame) for size in layer.state_size]
+    sequence = op.Value(math.prod(features), True)
+    x.builder.add(operation, [projected, *masks, *state], [sequence, *fields])
+    output = Tensor(x.builder, sequence, features, x.timed, x.steps)
     final = [Tensor(x.builder, field, (field.width,), False) for field in fields]
     if not layer.return_sequences:
-        may_be_zeroed = masks and (state or layer.zero_output_for_mask)
-        output = output.summarised(op.Pick(-1)) if may_be_zeroed else final[0]
+        if not (masks and (state or layer.zero_output_for_mask)):  # Else it may be zeroed.
+            output = final[0]
+        elif in_frame:
+            output = output.gathered(output.numbered()[-1])
+        else:
+            output = output.summarised(op.Pick(-1))
     return [output, *final] if layer.return_state else [output]
 
 

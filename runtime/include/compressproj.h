@@ -112,6 +112,11 @@ CPRT_API cprt_result cprt_stream_create(const cprt_model* model, size_t batch, s
                                         cprt_stream** stream);
 CPRT_API void cprt_stream_free(cprt_stream* stream);
 
+/* A stream takes a multiple of this many steps. It is 1 unless the model has strides in time. */
+CPRT_API size_t cprt_step_multiple(const cprt_model* model);
+/* The steps that a stream gives to that output for so many `steps`. Only strides change them. */
+CPRT_API size_t cprt_stream_output_steps(const cprt_model* model, size_t index, size_t steps);
+
 /* Runs the next `steps` steps of every sequence. An output that is no sequence is as of the last
  * of them. On one thread, a call that succeeds allocates nothing, takes no lock and makes no system
  * call. A call that fails, as one past the model's max_steps does, leaves the state as it was. */

@@ -187,7 +187,7 @@ class Stream {
     const auto array = py::reinterpret_borrow<py::array>(x);
     const std::size_t steps = port.is_sequence ? array.shape(1) : 1;
     stream.CheckBatch(array.shape(0));
-    py::array y = NewArray(stream.model_.outputs[0], stream.batch_, steps);
+    py::array y = NewArray(stream.model_.outputs[0], stream.batch_, stream.OutputSteps(0, steps));
     const void* const input = array.data();
     void* const output = y.mutable_data();
     stream.Advance(steps, &input, &output);
@@ -207,7 +207,9 @@ class Stream {
       throw py::value_error("A stream needs as many steps of each input, got " +
                             std::to_string(steps) + " and " + std::to_string(other) + ".");
     }
-    const Outputs y(model_.outputs, batch_, std::vector(model_.outputs.size(), steps));
+    std::vector<std::size_t> made;
+    while (made.size() < model_.outputs.size()) made.push_back(OutputSteps(made.size(), steps));
+    const Outputs y(model_.outputs, batch_, made);
     Advance(steps, x.data.data(), y.data.data());
     return y.arrays;
   }
@@ -236,6 +238,10 @@ class Stream {
     py::array array;
     std::vector<float> seen;
   };
+
+  std::size_t OutputSteps(std::size_t index, std::size_t steps) const {
+    return cprt_stream_output_steps(model_.handle.get(), index, steps);
+  }
 
   std::vector<float> State() const {
     std::vector<float> state(batch_ * cprt_state_size(model_.handle.get()));
@@ -318,6 +324,8 @@ PYBIND11_MODULE(_native, module) {
       .def("operations", &Model::Operations)
       .def("nesting", [](const Model& model) { return Text(cprt_nesting(model.handle.get())); })
       .def("state_size", [](const Model& model) { return cprt_state_size(model.handle.get()); })
+      .def("step_multiple",
+           [](const Model& model) { return cprt_step_multiple(model.handle.get()); })
       .def("int8_instruction_set",
            [](const Model& model) { return cprt_int8_instruction_set(model.handle.get()); })
       .def("instruction_set",

@@ -6,6 +6,7 @@ import pytest
 from compressproj.program import file
 from compressproj.program import operations as op
 from compressproj.program.matrices import StoredMatrix
+from compressproj.program.program import Port, Program
 from tests.helpers import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("rt")
@@ -13,9 +14,9 @@ pytestmark = pytest.mark.usefixtures("rt")
 
 def loaded(inputs, operations):
     """The model with those `(value, dtype)` as inputs, whose output is the last result."""
-    ports = [op.Port(f"x{i}", dtype, 0, (x.width,), x) for i, (x, dtype) in enumerate(inputs)]
+    ports = [Port(f"x{i}", dtype, 0, (x.width,), x) for i, (x, dtype) in enumerate(inputs)]
     y = operations[-1].results[0]
-    program = op.Program(ports, operations, [op.Port("y", "float32", 0, (y.width,), y)])
+    program = Program(ports, operations, [Port("y", "float32", 0, (y.width,), y)])
     from compressproj_runtime import load
 
     return load(file.content(program, list(range(len(ports))), 0))

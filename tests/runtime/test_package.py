@@ -17,6 +17,7 @@ import compressproj as cp
 from compressproj.program import file
 from compressproj.program import operations as op
 from compressproj.program.matrices import Pattern, StoredMatrix
+from compressproj.program.program import Port, Program
 from tests.helpers import ROOT, assert_close, normal, python
 
 STORED = ROOT / "runtime" / "tests" / "stored"
@@ -162,9 +163,9 @@ def test_a_small_file_cannot_ask_for_much_memory(rt):
     empty = Pattern((1, 1), np.zeros(1, int), np.zeros(0, int))
     tables = [StoredMatrix(2**24 - i, 1, op.NO_FLOATS, pattern=empty) for i in range(100)]
     lookups = [op.Lookup(t, inputs=[ids], results=[y]) for t, y in zip(tables, rows, strict=True)]
-    ports = [[op.Port("port", "float32", 0, (), value)] for value in (ids, rows[0])]
+    ports = [[Port("port", "float32", 0, (), value)] for value in (ids, rows[0])]
     with pytest.raises(ValueError, match="ask for more than 64 MB"):
-        rt.load(file.content(op.Program(ports[0], lookups, ports[1]), 0, 0))
+        rt.load(file.content(Program(ports[0], lookups, ports[1]), 0, 0))
 
 
 @pytest.mark.medium

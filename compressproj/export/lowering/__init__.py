@@ -13,4 +13,5 @@ from compressproj.export.lowering import (  # noqa: F401
     positions,
     projections,
     rearranging,
+    spectra,
 )

@@ -58,6 +58,11 @@ def _relu(f: keras.Operation, x: Tensor) -> Tensor:
     return y - f.negative_slope * (f.threshold - x).map("relu") if f.negative_slope else y
 
 
+def _prelu(layer: layers.PReLU, x: Tensor) -> Tensor:
+    slopes = np.asarray(layer.alpha)
+    return x.map("leaky_relu", slopes.item()) if slopes.size == 1 else combine("prelu", x, slopes)
+
+
 def _glu(f: keras.Operation, x: Tensor) -> Tensor:
     (axis,) = reductions.positive_axes(x, f.axis)
     x = x.as_row() if axis == 1 else x
@@ -105,7 +110,7 @@ _FORMULAS: dict[type | str, Callable[..., Tensor]] = {
     layers.Activation: lambda f, x: activated(x, f.activation),
     layers.ELU: lambda f, x: x.map("elu", f.alpha, 1),
     layers.LeakyReLU: lambda f, x: x.map("leaky_relu", f.negative_slope),
-    layers.PReLU: lambda f, x: x.map("relu") + np.asarray(f.alpha) * combine("minimum", x, 0.0),
+    layers.PReLU: _prelu,
     layers.ReLU: _relu,
 }
 add_rules(_FORMULAS)

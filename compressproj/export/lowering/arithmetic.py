@@ -1,23 +1,18 @@
-"""The rules for what `keras.ops` computes: entry by entry, over axes, and spectra."""
+"""The rules for what `keras.ops` computes: entry by entry, and over axes."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from compressproj.export.lowering.rearranging import resized
-from compressproj.export.lowering.rules import add_rules, rule_for
-from compressproj.program import operations as op
+from compressproj.export.lowering.rules import add_rules
 from compressproj.program import reductions
 from compressproj.program.builder import Operand, Tensor, Unsupported, combine, where
 
 Weight = ArrayLike | None
-
-_LONGEST_TRANSFORM = 2**16
 
 # These functions of Keras are functions of the program, of one number and of two.
 _OF_ONE = {
@@ -168,30 +163,3 @@ _FORMULAS: dict[type | str, Callable[..., object]] = {
 add_rules(_FORMULAS)
 add_rules({kind: functools.partial(_of_one, name) for kind, name in _OF_ONE.items()})
 add_rules({kind: functools.partial(_of_two, name) for kind, name in _OF_TWO.items()})
-
-
-@rule_for("ops.math.RFFT")
-def _rfft(function: keras.Operation, x: Tensor) -> list[Tensor]:
-    x = x.with_last_axis()
-    length = _checked_length(function.fft_length or x.features[-1])
-    features = (*x.features[:-1], length // 2 + 1)
-    parts = [op.Value(math.prod(features), x.value.sequence) for _ in range(2)]
-    x.builder.add(op.Rfft(length), [resized(x, length)], parts)
-    return [dataclasses.replace(x, value=part, features=features, mask=None) for part in parts]
-
-
-@rule_for("ops.math.IRFFT")
-def _irfft(function: keras.Operation, x: Sequence[Tensor]) -> Tensor:
-    timed = any(part.timed and part.features for part in x)
-    parts = [part.as_sequence() if timed else part.with_last_axis() for part in x]
-    length = _checked_length(function.fft_length or 2 * (parts[0].features[-1] - 1))
-    real, imaginary = (resized(part, length // 2 + 1) for part in parts)
-    return real.changed(op.Irfft(length), (*real.features[:-1], length), imaginary)
-
-
-def _checked_length(length: int) -> int:
-    if length > _LONGEST_TRANSFORM:
-        raise Unsupported(
-            f"its transform has {length:,} points, and {_LONGEST_TRANSFORM:,} is most"
-        )
-    return length

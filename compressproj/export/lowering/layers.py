@@ -9,12 +9,14 @@ import numpy as np
 from keras import layers
 
 from compressproj.core.nests import Nest
+from compressproj.export.lowering.displaced import Displaced, for_each_example
 from compressproj.export.lowering.lengths import Trial, from_sizes
-from compressproj.export.lowering.rearranging import joined, sliced_in_time
-from compressproj.export.lowering.rules import lower_call, lower_traced, rule_for
+from compressproj.export.lowering.rearranging import joined, reversed_in_time
+from compressproj.export.lowering.rules import lower_call, lower_traced, rule_for, takes_displaced
+from compressproj.layers.frames import Affine, Constant, Framewise
 from compressproj.models.nodes import FromWeights
 from compressproj.program import reductions
-from compressproj.program.builder import Tensor, Unsupported, combine, where
+from compressproj.program.builder import Tensor, Unsupported, combine, where, zero_beside
 
 _MERGES = {
     layers.Add: "add",
@@ -28,6 +30,7 @@ _MERGES = {
 
 @rule_for(layers.AlphaDropout, layers.Dropout, layers.GaussianDropout, layers.SpatialDropout1D)
 @rule_for(layers.ActivityRegularization, layers.GaussianNoise, layers.Identity)
+@rule_for(layers.SpatialDropout2D, layers.SpatialDropout3D)
 def _unchanged(_: layers.Layer, x: Nest) -> Nest:
     return x
 
@@ -85,6 +88,22 @@ def _rescaling(layer: layers.Rescaling, x: Tensor) -> Tensor:
     return x * np.asarray(layer.scale) + np.asarray(layer.offset)
 
 
+@rule_for(Affine)
+def _affine(layer: Affine, x: Tensor) -> Tensor:
+    x = x if layer.scale is None else x * np.reshape(layer.scale, layer.shape)
+    return x if layer.offset is None else x + np.reshape(layer.offset, layer.shape)
+
+
+@rule_for(Constant)
+def _constant(layer: Constant, x: Tensor) -> Tensor:
+    constant = x.builder.constant(np.reshape(layer.values, (*[1] * layer.by_step, *layer.shape)))
+    return (
+        zero_beside(x.as_sequence()).shaped(*[1] * len(layer.shape)) + constant
+        if layer.by_step
+        else constant
+    )
+
+
 @rule_for(layers.UnitNormalization)
 def _unit_normalization(layer: layers.UnitNormalization, x: Tensor) -> Tensor:
     norm = reductions.reduced(x * x, "sum", layer.axis, True).map("sqrt")
@@ -131,11 +150,37 @@ def _concatenate(layer: layers.Concatenate, inputs: Sequence[Tensor]) -> Tensor:
 
 
 @rule_for(layers.TimeDistributed)
-def _time_distributed(layer: layers.TimeDistributed, x: Tensor, mask: Nest = None) -> Tensor:
-    """The inner layer takes each step for an example."""
-    x = x.as_sequence()
-    y = lower_traced(layer.layer, dataclasses.replace(x, timed=False, steps=None))
-    return dataclasses.replace(y, timed=True, steps=x.steps, mask=None)
+@takes_displaced
+def _time_distributed(
+    layer: layers.TimeDistributed, x: Tensor | Displaced, mask: Nest = None, **others: Nest
+) -> Nest:
+    """The inner layer takes each entry of the axis after the batch for an example."""
+
+    def call(arguments: Nest) -> Nest:
+        one, named = arguments
+        if isinstance(layer, Framewise):
+            return lower_call(layer.layer, one, **named)
+        return lower_traced(layer.layer, one)
+
+    if isinstance(x, Displaced) and x.order != "swapped":
+        return for_each_example(lambda a: _time_distributed(layer, a[0], **a[1]), (x, others))
+    by_step = isinstance(x, Tensor) and (x.timed or not x.value.sequence)
+
+    def merged(given: Tensor | Displaced) -> Displaced:
+        if isinstance(given, Displaced):
+            return dataclasses.replace(given, order="runs in batch")
+        if not by_step:
+            return Displaced(given, "runs in batch", given.builder.name)
+        steps = given.as_sequence()
+        return Displaced(steps.shaped(1, *steps.features), "steps in batch", given.builder.name)
+
+    def parted(y: Displaced) -> Tensor | Displaced:
+        if by_step:
+            return y.plain.shaped(*y.plain.features[1:]).masked(None)
+        return dataclasses.replace(y, order="swapped") if y.plain.timed else y.plain
+
+    others = {name: given for name, given in others.items() if given is not None}
+    return list(map(parted, for_each_example(call, keras.tree.map_structure(merged, (x, others)))))
 
 
 @rule_for(layers.Bidirectional)
@@ -149,7 +194,7 @@ def _bidirectional(
         for inner, start in zip((layer.forward_layer, layer.backward_layer), starts, strict=True)
     )
     if layer.return_sequences:
-        backward = sliced_in_time(backward, np.s_[::-1])
+        backward = reversed_in_time(backward)
     merged = {
         "concat": lambda: [joined([forward, backward], -1)],
         "sum": lambda: [forward + backward],

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from compressproj.export.lowering.displaced import Displaced
 from compressproj.models.nodes import FromWeights, Node
 from compressproj.program.builder import Tensor, Unsupported, by_position, positions
 from compressproj.program.operations import Value
@@ -67,7 +68,9 @@ class ByLength:
             sequences += [x for x, axis in pairs if isinstance(x, Tensor) and x.timed and axis == 1]
             compute = functools.partial(from_sizes, operation, given)
             numbers = _numbers_in(operation)
-        elif any(isinstance(x, Tensor) for x in given) or keras.tree.is_nested(node.outputs):
+        elif any(isinstance(x, Tensor | Displaced) for x in given) or keras.tree.is_nested(
+            node.outputs
+        ):
             return None
         else:
             compute = functools.partial(_from_arrays, node, given)
@@ -210,6 +213,9 @@ def from_sizes(operation: FromWeights, given: Sequence[object], trial: Trial) ->
 def size_of(x: object, axis: int, trial: Trial) -> int:
     if isinstance(x, ByLength):
         return x.compute(trial).shape[axis]
+    if isinstance(x, Displaced):
+        sizes = [size_of(x.plain, each, trial) for each in range(x.plain.rank)]
+        return x.laid_out(np.empty(sizes, bool)).shape[axis]
     if not isinstance(x, Tensor):
         return np.shape(np.asarray(x))[axis]
     if x.feature_axis(axis) >= 0:

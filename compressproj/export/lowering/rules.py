@@ -15,6 +15,7 @@ from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.export.formats import RULE_MODULES
 from compressproj.export.lowering import precision
+from compressproj.export.lowering.displaced import Displaced, for_each_example
 from compressproj.export.lowering.lengths import ByLength
 from compressproj.export.lowering.stages import stages_of
 from compressproj.models.graph import Graph
@@ -30,6 +31,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Nest])
 
 _RULES: dict[type, Callable[..., Nest]] = {}
 _EXPRESSIONS: dict[type, Collection[str]] = {}  # See `rule_for`.
+_TAKING_DISPLACED: set[Callable[..., Nest]] = set()
 MISSING: list[str] = []  # The private classes that a rule names, and that this Keras lacks.
 
 
@@ -60,6 +62,12 @@ def rule_for(*kinds: type | str, expressions: Collection[str] = ()) -> Callable[
         return rule
 
     return decorate
+
+
+def takes_displaced(rule: Rule) -> Rule:
+    """A decorator: this rule gets a `Displaced` as it is."""
+    _TAKING_DISPLACED.add(rule)
+    return rule
 
 
 def add_rules(rules: Mapping[type | str, Callable[..., Nest]]) -> None:
@@ -122,7 +130,7 @@ def input_tensor(builder: Builder, spec: tf.TypeSpec, timed: bool = False) -> Te
 
 # What a tensor of the graph has become. The fault of a node is raised only once its output is
 # needed, since a rule that reads an `Expression` may do without.
-Lowered: TypeAlias = Tensor | np.ndarray | ByLength | Unsupported
+Lowered: TypeAlias = Tensor | np.ndarray | ByLength | Displaced | Unsupported
 
 
 class Lowering:
@@ -143,18 +151,26 @@ class Lowering:
             try:
                 results = self._lowered(node)
             except Unsupported as fault:
-                if not any(fault is self.known[value.index] for value in node.inputs):
+                given = [self.known[value.index] for value in node.inputs]
+                moved_by = [x.path for x in given if isinstance(x, Displaced)]
+                if not any(fault is x for x in given) and fault.path not in moved_by:
                     fault.path = node.path  # For a graph inside a layer, the outer path wins.
                 results = [fault] * len(keras.tree.flatten(node.outputs))
             self._store(node, results)
         self.outputs = self.tensors(graph.outputs)
 
-    def tensors(self, values: Nest, rank: int | None = None) -> Nest:
+    def tensors(self, values: Nest, rank: int | None = None, displaced: bool = False) -> Nest:
         """`values` with tensors for the graph's values, and arrays for its weights.
 
-        What follows from lengths alone becomes a sequence, beside tensors of that `rank`.
+        What follows from lengths alone becomes a sequence, beside tensors of that `rank`. With
+        `displaced`, a `Displaced` stays one.
         """
-        return keras.tree.map_structure(lambda leaf: self._tensor(leaf, rank), values)
+
+        def tensor(leaf: object) -> object:
+            found = self._tensor(leaf, rank)
+            return found.tensor() if isinstance(found, Displaced) and not displaced else found
+
+        return keras.tree.map_structure(tensor, values)
 
     def _tensor(self, leaf: object, rank: int | None) -> object:
         if isinstance(leaf, keras.Variable | tf.Variable | tf.Tensor):
@@ -186,9 +202,18 @@ class Lowering:
         if not faults:
             if by_length := ByLength.of(node, given):
                 return by_length
-            if not any(isinstance(x, Tensor | ByLength) for x in given):  # It reads only weights.
+            if not any(
+                isinstance(x, Tensor | ByLength | Displaced) for x in given
+            ):  # Only weights.
                 results = node.run([tf.constant(x) for x in given])
                 return keras.tree.map_structure(np.asarray, results)
+        orders = {x.order for x in given if isinstance(x, Displaced)}
+        if orders and _rule_of(node.operation) in _TAKING_DISPLACED:
+            positional, named = self._arguments(node, displaced=True)
+            return lower_call(node.operation, *positional, **named)
+        if orders - {"swapped"}:
+            arguments = self._arguments(node, displaced=True)
+            return for_each_example(lambda a: lower_call(node.operation, *a[0], **a[1]), arguments)
         positional, named = arguments = self._arguments(node)
         if not (tensors := nests.leaves(arguments, Tensor)):
             raise Unsupported("only its mask or its bias comes from the inputs")
@@ -197,7 +222,7 @@ class Lowering:
         results = lower_call(node.operation, *positional, **named)
         return precision.guarded(node, arguments, results, operations[before:])
 
-    def _arguments(self, node: Node) -> tuple[list[Nest], dict[str, Nest]]:
+    def _arguments(self, node: Node, displaced: bool = False) -> tuple[list[Nest], dict[str, Nest]]:
         rule, (positional, named) = _rule_of(node.operation), node.arguments
         unlowered = _expressions_of(node.operation)
         rank = max(len(value.spec.shape) for value in node.inputs)
@@ -205,7 +230,7 @@ class Lowering:
         def argument(name: str, given: Nest) -> Nest:
             if given is not None and name in unlowered:
                 return Expression(self, given)
-            return self.tensors(given, rank)
+            return self.tensors(given, rank, displaced)
 
         names = [*list(inspect.signature(rule).parameters)[1:], *[""] * len(positional)]
         pairs = zip(names, positional, strict=False)

@@ -11,7 +11,7 @@ import numpy as np
 from compressproj.export.formats import by_name, chunk_specs, require_stateless
 from compressproj.export.program_format import ProgramFormat
 from compressproj.models import recording
-from compressproj.program.operations import Program
+from compressproj.program.program import Program
 
 
 class Onnx(ProgramFormat):
@@ -51,7 +51,9 @@ class Onnx(ProgramFormat):
         )
         try:
             session = opened(content)
-            if _state(session) and self.max_steps and self._length(inputs) > self.max_steps:
+            length = self._length(inputs)
+            is_too_long = self.max_steps and length > self.max_steps
+            if _state(session) and (is_too_long or length % self.program.step_multiple):
                 # The stream may rightly refuse these. A copy of the program is written without one.
                 session = opened(self.content(dataclasses.replace(self.program)))
             return self._run(session, inputs)
@@ -69,7 +71,8 @@ class Onnx(ProgramFormat):
         pairs = list(zip(inputs, (p.value.sequence for p in self.program.inputs), strict=True))
         length = self._length(inputs)
         carried = np.zeros((len(inputs[0]), state.shape[1]), np.float32)
-        size, pieces = -(-length // 2), []
+        multiple, pieces = self.program.step_multiple, []
+        size = -(-length // (2 * multiple)) * multiple
         for first in range(0, length, size):
             chunks = [x[:, first : first + size] if is_sequence else x for x, is_sequence in pairs]
             given = dict(zip(self.input_names(), chunks, strict=True))

@@ -85,6 +85,7 @@ OF_TWO: dict[str, Callable[[Nodes, Name, Name], Name]] = {
     "not_equal": lambda n, a, b: n.floats(n("Not", n("Equal", a, b))),
     "less": lambda n, a, b: n.floats(n("Less", a, b)),
     "less_equal": lambda n, a, b: n.floats(n("LessOrEqual", a, b)),
+    "prelu": lambda n, a, b: n("Where", n("Less", a, 0.0), n("Mul", a, b), a),
     "keep": lambda n, a, b: n("Where", n.flags(b), a, 0.0),
 }
 

@@ -11,6 +11,7 @@ from compressproj.program import operations as op
 from compressproj.program.builder import Unsupported
 
 _MOST_PLAIN_TERMS = 128  # A longer sum would drift in float32.
+_MOST_SLICES = 32  # A window of more taps is one gather.
 
 
 def written(
@@ -27,10 +28,42 @@ def written(
 
 
 def _gather(operation: op.Gather, n: Nodes, x: Name) -> Name:
-    features = operation.selection.features
-    if (np.diff(features) == 1).all():
+    return _taken(n, x, operation.inputs[0].width, operation.selection.features)
+
+
+def _assemble(operation: op.Assemble, n: Nodes, *parts: Name) -> Name:
+    width = sum(x.width for x in operation.inputs)
+    return _taken(n, n.joined(parts, 2), width, operation.selection.features - 1)
+
+
+def _taken(n: Nodes, x: Name, width: int, features: np.ndarray) -> Name:
+    """Those features, with a zero for each -1. Whole runs are far quicker to gather."""
+    if features[0] >= 0 and (np.diff(features) == 1).all():
         return n.part(x, features[0], features[-1] + 1)
-    return n("Gather", x, features, axis=2)
+    is_zero = features < 0
+    follows = np.where(is_zero[1:], is_zero[:-1], (np.diff(features) == 1) & ~is_zero[:-1])
+    firsts = np.flatnonzero(np.append(True, ~follows))
+    run = np.gcd.reduce([width, len(features), *firsts, *np.maximum(features[firsts], 0)])
+    x = n("Pad", x, [0, 0, 0, 0, 0, run]) if is_zero.any() else x
+    if run == 1:
+        return n("Gather", x, features, axis=2)
+    runs = n.rows(x, width // run + is_zero.any(), run)
+    return n.rows(n("Gather", runs, features[::run] // run, axis=2), len(features))
+
+
+def _stencil(stencil: op.Stencil, n: Nodes, x: Name) -> Name:
+    starts, width = stencil.starts.features[:, None], stencil.results[0].width
+    features = np.where(starts, starts - 1 + np.arange(stencil.channels), -1).ravel()
+    taps = _taken(n, x, stencil.inputs[0].width, features)
+    taps = n.rows(taps, width // stencil.channels, *stencil.kernel.shape)
+    y = n("ReduceSum", n("Mul", taps, stencil.kernel), [3], keepdims=0)
+    y = n("Add", y, stencil.bias) if stencil.bias.size else y
+    return formulas.applied(n, stencil.function, n.rows(y, width))
+
+
+def _spread(spread: op.Spread, n: Nodes, x: Name) -> Name:
+    sizes = n("Mul", n("Shape", x, end=2), [1, spread.count])
+    return n("Reshape", x, n.joined([sizes, [spread.results[0].width]], 0), allowzero=1)
 
 
 def _normalize(operation: op.Normalize, n: Nodes, x: Name) -> Name:
@@ -101,6 +134,7 @@ def _irfft(operation: op.Irfft, n: Nodes, real: Name, imaginary: Name) -> Name:
 
 # The kinds that never carry state. An entry takes the operation, the nodes, and then each input.
 _STATELESS: dict[type[op.Operation], Callable[..., Name | list[Name]]] = {
+    op.Assemble: _assemble,
     op.Binary: lambda o, n, a, b: formulas.OF_TWO[o.function](n, a, b),
     op.Concatenate: lambda _, n, *parts: n.joined(parts, 2),
     op.Constant: lambda o, n, batch_like: n("Add", n.zeros(batch_like, 1), o.row),
@@ -116,6 +150,8 @@ _STATELESS: dict[type[op.Operation], Callable[..., Name | list[Name]]] = {
     op.Rfft: _rfft,
     op.Slice: lambda o, n, x: n.part(x, o.start, o.stop, 1, o.stride),
     op.Softmax: _softmax,
+    op.Spread: _spread,
+    op.Stencil: _stencil,
     op.Unary: lambda o, n, x: formulas.applied(n, o.function, x),
     op.Unflatten: lambda o, n, x: n("Reshape", x, [0, o.steps, o.results[0].width]),
 }
@@ -126,8 +162,9 @@ def _window(
 ) -> tuple[list[Name], State]:
     (x,), width, reach, stride = inputs, window.inputs[0].width, window.reach, window.stride
     if state:
-        x = n.joined([n("Reshape", state["history"], [0, reach, width]), x], 1)
-        state = {"history": n("Reshape", n.part(x, -reach, FAR, 1), [0, 1, reach * width])}
+        x = n.joined([n("Reshape", state["history"], [0, window.before, width]), x], 1)
+        history = n.part(x, -window.before, FAR, 1)
+        state = {"history": n("Reshape", history, [0, 1, window.before * width])}
     elif window.same:
         steps = n.size(x, 1)
         count = n("Div", n("Add", steps, [stride - 1]), [stride])
@@ -140,22 +177,25 @@ def _window(
         x = n("Pad", x, [0, window.before, 0, 0, window.after, 0], float(window.fill))
     if isinstance(window, op.Depthwise):
         return [_depthwise(window, n, x)], state
+    if window.taps > _MOST_SLICES:
+        return [n.rows(_taps(window, n, x), window.taps * width)], state
     offsets = range(0, reach + 1, window.dilation)
     taps = [n.part(x, offset, offset - reach or FAR, 1, stride) for offset in offsets]
-    if window.by_feature:
-        stacked = n.joined([n("Unsqueeze", tap, [3]) for tap in taps], 3)
-        return [n.rows(stacked, window.taps * width)], state
     return [n.joined(taps, 2)], state
+
+
+def _taps(window: op.Window, n: Nodes, padded: Name) -> Name:
+    """`[batch, windows, taps, width]`."""
+    end = n("Squeeze", n("Sub", n.size(padded, 1), window.reach))
+    starts = n("Unsqueeze", n("Range", 0, end, window.stride), [1])
+    return n("Gather", padded, n("Add", starts, np.arange(window.taps) * window.dilation), axis=1)
 
 
 def _depthwise(window: op.Depthwise, n: Nodes, padded: Name) -> Name:
     """`Conv` is quicker on many steps, but fails on too few, and a quantizer would round it."""
     kernel = window.kernel.reshape(window.taps, -1)
     if GUARDED.get():
-        end = n("Squeeze", n("Sub", n.size(padded, 1), window.reach))
-        starts = n("Unsqueeze", n("Range", 0, end, window.stride), [1])
-        steps = n("Add", starts, np.arange(window.taps) * window.dilation)
-        return n("ReduceSum", n("Mul", n("Gather", padded, steps, axis=1), kernel), [2], keepdims=0)
+        return n("ReduceSum", n("Mul", _taps(window, n, padded), kernel), [2], keepdims=0)
     image = n("Unsqueeze", n("Transpose", padded, perm=[0, 2, 1]), [2])  # Two axes are quicker.
     options = {"dilations": [1, window.dilation], "strides": [1, window.stride]}
     y = n("Conv", image, kernel.T[:, None, None], group=kernel.shape[1], **options)
@@ -211,6 +251,7 @@ def _remainder(n: Nodes, exact: Name) -> Name:
 _STATEFUL: dict[type[op.Operation], Callable[..., tuple[list[Name], State]]] = {
     op.Attention: attention.written,
     op.Cumsum: _cumsum,
+    op.NestedRecurrent: recurrent.nested,
     op.Pool: _pool,
     op.Positions: attention.positions,
     op.Recurrent: recurrent.written,

@@ -9,7 +9,15 @@ from onnx import helper
 from compressproj.export.onnx import GUARDED, formulas
 from compressproj.export.onnx.nodes import FAR, Name, Nodes, State, described
 from compressproj.program.matrices import Stages
-from compressproj.program.operations import LINEAR, Multiply, Operation, Program, Recurrent
+from compressproj.program.operations import (
+    LINEAR,
+    Multiply,
+    NestedRecurrent,
+    Operation,
+    Recurrent,
+    Value,
+)
+from compressproj.program.program import Program
 
 # The operator for each cell, and the places of its gates among Keras'.
 _FUSED = {
@@ -27,6 +35,11 @@ class _FusedCell(Recurrent):
     kernel: Stages
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _NestedFusedCell(NestedRecurrent, _FusedCell):
+    pass
+
+
 def with_fused_cells(program: Program) -> Program:
     """The program in which each cell that fits a fused operator has absorbed its input product."""
     products = {
@@ -39,7 +52,8 @@ def with_fused_cells(program: Program) -> Program:
         if isinstance(operation, Recurrent) and _fits_fused(operation):
             product = products[operation.inputs[0]]
             operations.remove(product)
-            operation = _FusedCell(**vars(operation), kernel=product.stages)
+            kind = _NestedFusedCell if isinstance(operation, NestedRecurrent) else _FusedCell
+            operation = kind(**vars(operation), kernel=product.stages)
             operation.inputs = [*product.inputs, *operation.inputs[1:]]
         operations.append(operation)
     return dataclasses.replace(program, operations=operations)
@@ -64,6 +78,47 @@ def written(
         steps = n.floats(formulas.real_steps(n, *sequences))
         next_state["seen"] = n("Max", state["seen"], n("Min", steps, 1.0))
     return [outputs, *final], next_state
+
+
+def nested(
+    cell: NestedRecurrent, n: Nodes, inputs: Sequence[Name], state: State
+) -> tuple[list[Name], State]:
+    """Each run becomes an example of a plain cell, and with `positions` each run of each step."""
+    runs, count, leading = cell.runs, 1 + cell.masked, n("Shape", inputs[0], end=2)
+    inner = runs * (cell.positions or 1)
+    own = {k: v for k, v in vars(cell).items() if k not in ("runs", "positions")}
+    plain = (_FusedCell if isinstance(cell, _FusedCell) else Recurrent)(**own)
+    plain.inputs, plain.results = (
+        [Value(x.width // (runs if i >= first else inner), i < first) for i, x in enumerate(values)]
+        for values, first in [(cell.inputs, count), (cell.results, 1)]
+    )
+
+    def shaped(x: Name, *sizes: Name | list[int]) -> Name:
+        return n("Reshape", x, n.joined(sizes, 0), allowzero=1)
+
+    batch, steps = n.size(inputs[0], 0), n.size(inputs[0], 1)
+    examples = n("Mul", n("Mul", batch, steps) if cell.positions else batch, [runs])
+
+    def folded(x: Name, value: Value) -> Name:
+        if not value.sequence or cell.positions:
+            return shaped(x, examples, [cell.positions if value.sequence else 1, value.width])
+        by_run = n("Transpose", n.rows(x, runs, value.width), perm=[0, 2, 1, 3])
+        return shaped(by_run, examples, steps, [value.width])
+
+    ends = np.cumsum(list(plain.state.values()))
+    cells = folded(state["cells"], Value(ends[-1], False)) if state else None
+    fields = zip(plain.state.items(), ends, strict=True)
+    start = {name: n.part(cells, end - size, end) for (name, size), end in fields if cells}
+    given = [folded(*pair) for pair in zip(inputs, plain.inputs, strict=True)]
+    (outputs, *final), after = written(plain, n, given, start)
+    if not cell.positions:
+        by_run = shaped(outputs, batch, [runs], steps, [plain.results[0].width])
+        outputs = n("Transpose", by_run, perm=[0, 2, 1, 3])
+    rows = [leading, *[leading if cell.positions else n.joined([batch, [1]], 0)] * len(final)]
+    made = zip([outputs, *final], rows, cell.results, strict=True)
+    if state:
+        state = {"cells": shaped(n.joined([*after.values()], 2), batch, [runs * ends[-1]])}
+    return [shaped(y, own, [value.width]) for y, own, value in made], state
 
 
 def _resumed(n: Nodes, cell: Recurrent, initial: Sequence[Name], state: State) -> list[Name]:

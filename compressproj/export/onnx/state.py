@@ -1,6 +1,7 @@
 """The ports of a stream's state, and the part of them that each operation reads and writes."""
 
 import math
+from fractions import Fraction
 
 import onnx
 from onnx import helper
@@ -8,7 +9,7 @@ from onnx import helper
 from compressproj.export.onnx import GUARDED, attention
 from compressproj.export.onnx.nodes import Name, Nodes, State
 from compressproj.program.builder import MOST_WIDTH
-from compressproj.program.operations import Attention, Operation
+from compressproj.program.operations import Attention, Operation, Value
 
 _DIGITS = [1, MOST_WIDTH]  # A position is two digits, each of which float32 holds exactly.
 
@@ -16,28 +17,30 @@ _DIGITS = [1, MOST_WIDTH]  # A position is two digits, each of which float32 hol
 class StatePorts:
     """Lays the fields side by side in `state` and `next_state`, in the order of their reading.
 
-    All operations of a stream take the same steps, so they share one `position`. In an unguarded
+    The operations of one rate take the same steps, so they share one `position`. In an unguarded
     file, that and each of attention's caches have ports of their own, as in one written by hand.
     """
 
-    def __init__(self, n: Nodes, chunk: Name) -> None:
-        self._n, self._chunk = n, chunk
+    def __init__(self, n: Nodes, rates: dict[Value, Fraction]) -> None:
+        self._n, self._rates = n, rates
         self._size = 0
         self._next: dict[int, Name] = {}  # Each field's next value, by its place in `state`.
         self._places: dict[tuple[Operation, str], int] = {}
-        self._positions: Name | None = None
+        self._positions: dict[Fraction, Name] = {}
         self._own_ports: list[tuple[onnx.ValueInfoProto, onnx.ValueInfoProto]] = []
 
-    def read(self, operation: Operation) -> State:
-        """The operation's fields.
+    def read(self, operation: Operation, chunk: Name) -> State:
+        """The fields of an operation whose first input is `chunk`.
 
         A `position` is that of each step, as `[batch, steps, 1]`, and comes with `chunk_steps`.
         """
         state = {}
         for field, width in operation.state.items():
             if field == "position":
-                state[field] = self._positions = self._positions or self._counted()
-                state["chunk_steps"] = self._n.size(self._chunk, 1)
+                rate = self._rates[operation.inputs[0]]
+                steps = state["chunk_steps"] = self._n.size(chunk, 1)
+                known = self._positions.get(rate)
+                state[field] = self._positions[rate] = known or self._counted(steps)
             elif _has_own_ports(operation, field):
                 state[field] = self._n.new_name(field)
             else:
@@ -67,9 +70,8 @@ class StatePorts:
         begin, self._size = self._size, self._size + math.prod(shape)
         return self._n("Reshape", self._n.part("state", begin, self._size), [0, *shape])
 
-    def _counted(self) -> Name:
+    def _counted(self, steps: Name) -> Name:
         n, place = self._n, self._size
-        steps = n.size(self._chunk, 1)
         if GUARDED.get():
             first = n("ReduceSum", n("Mul", n.integers(self._taken([1, 2])), _DIGITS), [2])
             digits = n("Mod", n("Div", n("Add", first, steps), _DIGITS), MOST_WIDTH)

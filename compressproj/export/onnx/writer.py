@@ -9,7 +9,7 @@ from compressproj.export.onnx.nodes import Name, Nodes
 from compressproj.export.onnx.state import StatePorts
 from compressproj.program import operations as op
 from compressproj.program.builder import MOST_WIDTH, Unsupported
-from compressproj.program.operations import Port, Program
+from compressproj.program.program import Port, Program
 
 OPSET, IR_VERSION = 18, 8  # ONNX Runtime has read these since its version 1.14.
 
@@ -29,12 +29,18 @@ def content(program: Program, streaming: bool) -> bytes:
 def _graph(program: Program, streaming: bool) -> onnx.GraphProto:
     n = Nodes()
     names = {port.value: _input(n, port, program) for port in program.inputs}
-    chunk = max(program.inputs, key=lambda port: port.value.sequence)
-    ports = StatePorts(n, chunk.name) if streaming else None
+    ports = StatePorts(n, program.rates()) if streaming else None
+    if streaming and (multiple := program.step_multiple) > 1:
+        chunk = max(program.inputs, key=lambda port: port.value.sequence)
+        is_uneven = n.flags(n("Mod", n.size(chunk.name, 1), [multiple]))
+        fault = f"{chunk.name} must have a multiple of {multiple} steps"
+        names[chunk.value] = n(
+            "Add", names[chunk.value], n.floats(n.zeros_unless(is_uneven, fault))
+        )
     for operation in program.operations:
-        state = ports.read(operation) if ports else {}
         # An operation without inputs gets the graph's first, which tells the size of the batch.
         given = [names[value] for value in operation.inputs or [program.inputs[0].value]]
+        state = ports.read(operation, given[0]) if ports else {}
         results, next_state = operations.written(operation, n, given, state)
         names.update(zip(operation.results, results, strict=True))
         if ports:

@@ -12,7 +12,8 @@ from compressproj.export.program_format import ProgramFormat
 from compressproj.export.runtime import int8_choice
 from compressproj.models import signatures
 from compressproj.program import file
-from compressproj.program.operations import Multiply, Program
+from compressproj.program.operations import Multiply
+from compressproj.program.program import Program
 
 _MADE_UP_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 

@@ -16,7 +16,7 @@ from compressproj.models import comparing, signatures
 from compressproj.program import file, quantization
 from compressproj.program import operations as op
 from compressproj.program.matrices import Stages
-from compressproj.program.operations import Program
+from compressproj.program.program import Port, Program
 from compressproj.program.quantization import Candidate, Quantizer
 from compressproj.program.ranges import Range
 
@@ -207,5 +207,5 @@ def _check_products(chosen: Sequence[Candidate]) -> None:
             )
 
 
-def _ports(values: Sequence[op.Value]) -> list[op.Port]:
-    return [op.Port(f"rows {i}", "float32", 0, (v.width,), v) for i, v in enumerate(values)]
+def _ports(values: Sequence[op.Value]) -> list[Port]:
+    return [Port(f"rows {i}", "float32", 0, (v.width,), v) for i, v in enumerate(values)]

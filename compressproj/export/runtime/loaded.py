@@ -69,7 +69,7 @@ class RuntimeFile:
     def one_call(self, sample: Nest) -> Nest:
         """What an application passes at a time: all of `sample`, or one step if the model streams.
 
-        That is the step with the least padding.
+        That is the step with the least padding. With strides in time, it is repeated as needed.
         """
         ports = self.loaded.inputs
         arrays = [
@@ -78,9 +78,9 @@ class RuntimeFile:
         if self.streams:
             first = next(x for x, port in zip(arrays, ports, strict=True) if port.is_sequence)
             step = np.argmax([np.count_nonzero(rows) for rows in first.swapaxes(0, 1)])
+            steps = [step] * self.loaded.stream().step_multiple
             arrays = [
-                x[:, step : step + 1] if p.is_sequence else x
-                for x, p in zip(arrays, ports, strict=True)
+                x[:, steps] if p.is_sequence else x for x, p in zip(arrays, ports, strict=True)
             ]
         return keras.tree.pack_sequence_as(sample, list(map(np.ascontiguousarray, arrays)))
 

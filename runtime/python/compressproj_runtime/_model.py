@@ -175,6 +175,10 @@ class Stream(_native.Stream):
         batch: The number of sequences that the stream runs side by side.
         threads: The number of threads that compute each call.
 
+    Attributes:
+        step_multiple: A call takes a multiple of this many steps. It is 1 unless the model has
+            strides in time, which also give an output more or fewer steps than the inputs.
+
     Raises:
         ValueError: If a layer of the model looks ahead in time, or `batch` or `threads` is not a
             positive whole number. Later, if an input or an assigned state does not fit.
@@ -194,6 +198,7 @@ class Stream(_native.Stream):
     def __init__(self, model: Model, batch: int = 1, threads: int = 1) -> None:
         self._signature, self._arguments = model._signature, (model, batch, threads)
         self._state_shape = (_count("batch", batch), model._loaded.state_size())
+        self.step_multiple = model._loaded.step_multiple()
         super().__init__(model._loaded, batch, _count("threads", threads), self._signature.is_plain)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -110,6 +110,7 @@ template <typename Use>
     case Binary::kNotEqual: return use([=](Vec a, Vec b) { return a != b ? one : Vec{}; });
     case Binary::kLess: return use([=](Vec a, Vec b) { return a < b ? one : Vec{}; });
     case Binary::kLessEqual: return use([=](Vec a, Vec b) { return a <= b ? one : Vec{}; });
+    case Binary::kPrelu: return use([](Vec a, Vec b) { return a < 0.0f ? a * b : a; });
     case Binary::kKeep: return use([](Vec a, Vec b) { return b != 0.0f ? a : Vec{}; });
   }
   // clang-format on

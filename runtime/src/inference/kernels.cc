@@ -5,6 +5,7 @@
 #include "inference/attention.h"
 #include "inference/cells.h"
 #include "inference/fourier.h"
+#include "inference/frames.h"
 #include "inference/functions.h"
 #include "inference/products.h"
 #include "inference/statistics.h"
@@ -15,7 +16,8 @@ extern constexpr Kernels kKernels = {
     PrepareForInference, MapUnary,        MapBinary, Reduce,        Accumulate,
     Normalize,           Softmax,         AddTaps,   Attend,        InferElman,
     InferLstm<false>,    InferLstm<true>, InferGru,  InferGruReset, InferGruAfterReset,
-    MultiplySmall,       Rotate,
+    MultiplySmall,       Rotate,          kLanes,    kFloatWindow,  MoveFeatures,
+    ApplyStencil,
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

@@ -26,11 +26,11 @@ constexpr const char* kUnaryNames[] = {
 // A function of two. A comparison gives 1 or 0, and kKeep gives the left where the right is not 0.
 enum class Binary {
   kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kPower, kArctan2,
-  kEqual, kNotEqual, kLess, kLessEqual, kKeep,
+  kEqual, kNotEqual, kLess, kLessEqual, kKeep, kPrelu,
 };
 constexpr const char* kBinaryNames[] = {
   "add", "subtract", "multiply", "divide", "maximum", "minimum", "power", "arctan2",
-  "equal", "not_equal", "less", "less_equal", "keep",
+  "equal", "not_equal", "less", "less_equal", "keep", "prelu",
 };
 // clang-format on
 
@@ -73,6 +73,22 @@ using CellStep = void (*)(const Cell&, const CellRow&, Size begin, Size end);
 struct SmallProduct {
   Size rows, depth, columns;
   Size row_stride, depth_stride;
+};
+
+// A part of a selection, which reads the row `source` at `from` and writes the result at `to`. It
+// copies `copied` floats. If that is 0, it gives those lanes of one vector that are `taken` the
+// floats at their `places`. The `kept` lanes are as the move before it left them, and the rest 0.
+struct Move {
+  std::int32_t source, from, to, copied;
+  std::uint16_t taken, kept;
+  std::uint8_t places[kLine];
+};
+
+// y[p][c] = bias[c] + Σ x[starts[p][tap] + c] kernel[tap][c], without the starts that are -1.
+struct Stencil {
+  Size positions, taps, channels;
+  const std::int32_t* starts;
+  const float *kernel, *bias;  // `bias` may be null.
 };
 
 constexpr Size kMostQueries = 6;  // So many queries go through the keys and the values together.
@@ -138,6 +154,11 @@ struct Kernels {
   void (*small_product)(const SmallProduct&, const float* a, const float* b, float* c);
   // Multiplies complex numbers in place. Both arrays are [rows][real, imaginary][columns].
   void (*rotate)(float* numbers, const float* factors, Size rows, Size columns);
+
+  // A move fills a vector of `lanes`, and reads `window` floats even where its row ends before.
+  Size lanes, window;
+  void (*move)(const Move*, Size count, const float* const* rows, float* y, Size outputs);
+  void (*stencil)(const Stencil&, const float* x, float* y);
 };
 
 // Throws std::invalid_argument if this processor does not run the instruction set.

@@ -146,7 +146,8 @@ class WholeCall {
       steps_ = whole.value(port).steps;
     }
     const bool streams = one_length && whole.model.obstacle.empty() && whole.batch > 0;
-    if (streams && !whole.model.bounded && steps_ > 2 * Plan::StepsInPart(whole.batch)) {
+    if (streams && !whole.model.bounded && steps_ % whole.model.step_multiple == 0 &&
+        steps_ > 2 * Plan::StepsInPart(whole.model, whole.batch)) {
       parts_.emplace(Plan::OfParts(whole.model, whole.batch, sizes->threads));
       if (whole.model.cache_size && parts_->Bytes() > whole.Bytes()) parts_.reset();
     }
@@ -283,6 +284,16 @@ cprt_result cprt_stream_run(cprt_stream* stream, size_t steps, const void* const
     CheckArrays(outputs, plan.model.outputs, plan.batch, length, "outputs");
     stream->Run(steps, inputs, outputs);
   });
+}
+
+size_t cprt_step_multiple(const cprt_model* model) {
+  return model ? model->shared->step_multiple : 0;
+}
+
+size_t cprt_stream_output_steps(const cprt_model* model, size_t index, size_t steps) {
+  if (index >= cprt_output_count(model) || steps >= kLargestSize) return 0;
+  const Port& port = model->shared->outputs[index];
+  return port.info.is_sequence ? model->shared->rates[port.value].Of(steps) : 1;
 }
 
 cprt_result cprt_stream_reset(cprt_stream* stream) {

@@ -11,6 +11,7 @@ namespace compressproj {
 // The reader stands at the operation's own fields. `inputs` are the types of the values it reads.
 struct Loader {
   Reader& reader;
+  const Kernels& kernels;
   ModelMemory& memory;
   Matrices& matrices;
   std::vector<ValueType> inputs;
@@ -57,14 +58,14 @@ struct Loader {
 using Load = std::unique_ptr<Operation>(Loader&);
 
 Load LoadConstant, LoadUnary, LoadBinary;
-Load LoadGather, LoadConcatenate;
+Load LoadGather, LoadAssemble, LoadConcatenate;
 Load LoadNormalize, LoadSoftmax, LoadReduce;
-Load LoadProduct, LoadLookup;
+Load LoadProduct, LoadStencil, LoadLookup;
 Load LoadRfft, LoadIrfft;
-Load LoadRecurrent;
+Load LoadRecurrent, LoadNestedRecurrent;
 Load LoadWindow, LoadDepthwise, LoadPool;
 Load LoadPositions, LoadCumsum;
 Load LoadAttention;
-Load LoadPick, LoadSlice, LoadJoin, LoadFlatten, LoadUnflatten;
+Load LoadPick, LoadSlice, LoadSpread, LoadJoin, LoadFlatten, LoadUnflatten;
 
 }  // namespace compressproj

@@ -1,6 +1,7 @@
 #include "model/model.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "model/header.h"
 #include "model/loader.h"
@@ -14,33 +15,23 @@ struct OperationKind {
 };
 
 constexpr OperationKind kKinds[] = {
-    {"constant", LoadConstant},
-    {"unary", LoadUnary},
-    {"binary", LoadBinary},
-    {"gather", LoadGather},
-    {"concatenate", LoadConcatenate},
-    {"normalize", LoadNormalize},
-    {"softmax", LoadSoftmax},
-    {"reduce", LoadReduce},
-    {"product", LoadProduct},
-    {"lookup", LoadLookup},
-    {"rfft", LoadRfft},
-    {"irfft", LoadIrfft},
-    {"recurrent", LoadRecurrent},
-    {"window", LoadWindow},
-    {"depthwise", LoadDepthwise},
-    {"pool", LoadPool},
-    {"positions", LoadPositions},
-    {"cumsum", LoadCumsum},
-    {"attention", LoadAttention},
-    {"pick", LoadPick},
-    {"slice", LoadSlice},
-    {"join", LoadJoin},
-    {"flatten", LoadFlatten},
-    {"unflatten", LoadUnflatten},
+    {"constant", LoadConstant},   {"unary", LoadUnary},
+    {"binary", LoadBinary},       {"gather", LoadGather},
+    {"assemble", LoadAssemble},   {"concatenate", LoadConcatenate},
+    {"normalize", LoadNormalize}, {"softmax", LoadSoftmax},
+    {"reduce", LoadReduce},       {"product", LoadProduct},
+    {"stencil", LoadStencil},     {"lookup", LoadLookup},
+    {"rfft", LoadRfft},           {"irfft", LoadIrfft},
+    {"recurrent", LoadRecurrent}, {"nested_recurrent", LoadNestedRecurrent},
+    {"window", LoadWindow},       {"depthwise", LoadDepthwise},
+    {"pool", LoadPool},           {"positions", LoadPositions},
+    {"cumsum", LoadCumsum},       {"attention", LoadAttention},
+    {"pick", LoadPick},           {"slice", LoadSlice},
+    {"spread", LoadSpread},       {"join", LoadJoin},
+    {"flatten", LoadFlatten},     {"unflatten", LoadUnflatten},
 };
 
-constexpr Size kMostState = INT32_MAX;
+constexpr Size kMostState = INT32_MAX, kMostRatio = Size{1} << 20;
 
 const OperationKind& ReadKind(Reader& reader) {
   const std::string_view name = reader.Text();
@@ -89,7 +80,7 @@ void Model::ReadOperation(Reader& reader) {
   const Size bytes_before = bytes_so_far();
   const OperationKind& kind = ReadKind(reader);
   const std::string_view name = reader.Text();
-  Loader loader{reader, memory_, matrices_, {}};
+  Loader loader{reader, kernels, memory_, matrices_, {}};
   std::vector<Size> numbers(reader.Count("the count of an operation's inputs"));
   for (Size& number : numbers) loader.inputs.push_back(values[number = ReadValueNumber(reader)]);
 
@@ -145,18 +136,34 @@ void Model::AssignSlots() {
 // last step, so no sequence may depend on it.
 void Model::FindObstacle() {
   std::vector<bool> summary(values.size());
+  rates.resize(values.size());
   for (const auto& operation : operations) {
     const auto& given = operation->inputs;
     const bool reads_summary =
         std::any_of(given.begin(), given.end(), [&](Size input) { return summary[input]; });
-    const char* found = operation->obstacle;
+    const auto& sequences = operation->sequence_inputs;
+    const Rate first = sequences.empty() ? Rate{} : rates[sequences[0]];
+    const Size above = first.above * operation->rate.above,
+               below = first.below * operation->rate.below;
+    const Rate rate{above / std::gcd(above, below), below / std::gcd(above, below)};
+    const char* found = nullptr;
+    if (rate.below <= kMostRatio) step_multiple = std::lcm(step_multiple, rate.below);
+    if (std::max({rate.above, rate.below, step_multiple}) > kMostRatio)
+      found = "changes the rate too far";
+    for (const Size input : sequences) {
+      if (rates[input].above == first.above && rates[input].below == first.below) continue;
+      found = "combines sequences of different rates";
+    }
+    if (operation->obstacle) found = operation->obstacle;
     Size value = operation->first_result;
     for (const ValueType& result : operation->results) {
+      rates[value] = rate;
       if (result.sequence && reads_summary) found = "reads the end of a whole sequence";
-      summary[value++] = !result.sequence && (reads_summary || !operation->sequence_inputs.empty());
+      summary[value++] = !result.sequence && (reads_summary || !sequences.empty());
     }
     if (!found) continue;
     obstacle = "'" + operation->name + "' " + found;
+    step_multiple = 1;
     return;
   }
 }

@@ -40,6 +40,8 @@ class Model {
   Size state_size = 0, caches_start = 0, cache_size = 0;
   const Operation* bounded = nullptr;  // The one with the lowest max_steps, if any has a limit.
   Size bounded_state = 0;              // Where its part of the state starts.
+  std::vector<Rate> rates;             // In a stream, that of each value to the inputs.
+  Size step_multiple = 1;              // A stream takes a multiple of this many steps.
   std::string obstacle;  // Why the model cannot run in a stream. It is empty if the model can.
 
   mutable Pool threads;  // Those of its calls and its streams. They end with the model.

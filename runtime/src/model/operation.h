@@ -11,6 +11,13 @@
 
 namespace compressproj {
 
+// In a stream, a sequence has `above` steps for each `below` of another.
+struct Rate {
+  Size above = 1, below = 1;
+
+  Size Of(Size steps) const { return steps / below * above; }
+};
+
 // What the file fixes about a value.
 struct ValueType {
   Size width;
@@ -61,6 +68,7 @@ class Operation {
   const char* obstacle = nullptr;  // What keeps it from running in a stream, if anything does.
   bool may_fail = false;           // Whether Run can throw.
   bool step_by_step = false;       // Whether its products take one step at a time.
+  Rate rate;                       // That of its results to its inputs.
   Size work = 0;                   // The multiply-adds of a row in its largest product.
 
  protected:

@@ -8,7 +8,7 @@ namespace {
 
 // Within these limits, no size in a run overflows.
 constexpr Size kMostRows = Size{1} << 28, kMostFloats = Size{1} << 40;
-constexpr Size kRowsInPart = 96;
+constexpr Size kRowsInPart = 96, kMostRowsInPart = 8192;  // Of the slowest and the fastest.
 
 void CheckRows(Size batch, Size steps) {
   if (batch <= kMostRows && steps <= kMostRows && batch * steps <= kMostRows) return;
@@ -54,13 +54,19 @@ Plan::Plan(const Model& model, Size batch, const std::vector<Size>& steps, Size 
   FitScratch();
 }
 
-Size Plan::StepsInPart(Size batch) { return CeilDiv(kRowsInPart, batch); }
+Size Plan::StepsInPart(const Model& model, Size batch) {
+  Size fastest = 1;  // The most steps that any sequence has for one multiple of the inputs'.
+  for (const Rate& rate : model.rates) fastest = std::max(fastest, rate.Of(model.step_multiple));
+  const Size rows = std::clamp<Size>(kMostRowsInPart / fastest, 1, kRowsInPart);
+  return CeilDiv(rows, batch) * model.step_multiple;
+}
 
 Plan Plan::OfParts(const Model& model, Size batch, Size threads) {
-  const Size longest = StepsInPart(batch);
+  const Size longest = StepsInPart(model, batch);
   Plan plan(model, batch, std::vector<Size>(model.inputs.size(), longest), threads, true);
   plan.part_steps_ = longest;
-  for (Size steps = 1; steps <= longest; ++steps) {  // Fewer rows may need more scratch.
+  // Fewer rows may need more scratch.
+  for (Size steps = model.step_multiple; steps <= longest; steps += model.step_multiple) {
     plan.Shorten(steps);
     plan.FitScratch();
   }
@@ -70,7 +76,7 @@ Plan Plan::OfParts(const Model& model, Size batch, Size threads) {
 void Plan::Shorten(Size steps) {
   planned_steps_ = steps;
   for (std::size_t i = 0; i < values_.size(); ++i) {
-    if (model.values[i].sequence) values_[i].steps = steps;
+    if (model.values[i].sequence) values_[i].steps = model.rates[i].Of(steps);
   }
 }
 
@@ -106,7 +112,13 @@ void Plan::RunParts(Size steps, const void* const* inputs, void* const* outputs,
     RunOperations(model.operations.size(), seconds);
     backwards_ ^= range.count % 2;
     void* const* output = outputs;
-    for (const Port& port : model.outputs) port.Write(value(port), batch, range, *output++);
+    for (const Port& port : model.outputs) {
+      const Rate rate = model.rates[port.value];
+      const bool is_scaled = rate.above != rate.below;  // Most calls are spared the divisions.
+      const StepRange own =
+          is_scaled ? StepRange{rate.Of(first), rate.Of(range.count), rate.Of(steps)} : range;
+      port.Write(value(port), batch, own, *output++);
+    }
   }
 }
 

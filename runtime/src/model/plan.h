@@ -1,6 +1,8 @@
 // A *plan* lays out the memory of a model for some sizes, and runs the operations in it:
 //
 //     | state | the slots, one after the other | the scratch of the operation that needs most |
+//
+// After the scratch there is room for a selection's last window.
 #pragma once
 
 #include <vector>
@@ -14,14 +16,16 @@ class Plan {
   // For a model that can stream. The plan holds a *part* of a sequence: as many steps as give each
   // weight that a product reads many rows to serve, and no more than stay in the cache.
   static Plan OfParts(const Model& model, Size batch, Size threads);
-  static Size StepsInPart(Size batch);
+  static Size StepsInPart(const Model& model, Size batch);
 
   // `steps` has one entry for each input. Throws a Fault if the model cannot take these sizes.
   // A plan of whole sequences has no caches in its state.
   Plan(const Model& model, Size batch, const std::vector<Size>& steps, Size threads,
        bool of_parts = false);
 
-  Size Bytes() const { return (scratch_start_ + scratch_floats_) * sizeof(float); }
+  Size Bytes() const {
+    return (scratch_start_ + scratch_floats_ + model.kernels.window) * sizeof(float);
+  }
   // The memory must begin on a cache line. This sets the state to zeros.
   void Place(void* memory);
   // Spares the first run the wait for new threads.
@@ -42,7 +46,7 @@ class Plan {
   const Size batch;
 
  private:
-  // Gives all sequences that length. The memory stays where it is.
+  // Gives the inputs that length. The memory stays where it is.
   void Shorten(Size steps);
   void FitScratch();
   StepRange ReadPart(Size first, Size steps, const void* const* inputs);

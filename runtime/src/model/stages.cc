@@ -45,7 +45,7 @@ Stages::Stages(Loader& loader) {
     if (i > 0) widest_between_ = std::max(widest_between_, outputs);
     const auto kind = reader.OneOf<StageKind>("stage", kStageNames);
     if (kind == StageKind::kSelection) {
-      stages_.push_back({nullptr, 1, Selection(loader, outputs)});
+      stages_.push_back({nullptr, outputs, Selection(loader, {outputs})});
       outputs = stages_.back().selection.outputs();
       continue;
     }
@@ -80,7 +80,7 @@ void Stages::Run(Team& team, Size rows, const float* x, float* y, float* scratch
       Scratch own{scratch + 2 * buffer, backwards};
       matrix->product->Run(team, rows * runs, {x, matrix->inputs}, {to, matrix->outputs}, own);
     } else {
-      selection.Run(rows, x, to);
+      selection.Run(rows, {x, runs}, to);
     }
     x = to;
   }

@@ -27,7 +27,7 @@ class Stages {
  private:
   struct Stage {
     const PreparedMatrix* matrix;  // It is null in a selection.
-    Size runs;
+    Size runs;                     // A selection reads this many runs of one feature.
     Selection selection;
   };
 

@@ -48,12 +48,16 @@ void Stream::Run(Size steps, const void* const* inputs, void* const* outputs) {
     if (steps > 0 || port.info.is_sequence) continue;
     Fail(CPRT_BAD_ARGUMENT, "The output '", port.info.name, "' needs at least one step, got 0.");
   }
+  if (const Size multiple = model_->step_multiple; multiple > 1 && steps % multiple) {
+    Fail(CPRT_BAD_ARGUMENT, "The model has strides in time, so a stream takes a multiple of ",
+         multiple, " steps, got ", steps, ". Keep the rest for the next call, or pad it.");
+  }
   CheckRoom(steps);
   CopySaved(false);
   try {
     // A later part must not fail once an earlier one has changed a cache that is not saved.
     const bool at_risk = saved_size_ > 0 && saved_size_ < model_->state_size;
-    if (at_risk && steps > Plan::StepsInPart(plan_.batch)) {
+    if (at_risk && steps > Plan::StepsInPart(*model_, plan_.batch)) {
       plan_.Rehearse(steps, inputs, risky_operations_);
       CopySaved(true);
     }
@@ -66,6 +70,7 @@ void Stream::Run(Size steps, const void* const* inputs, void* const* outputs) {
 
 void Stream::CheckRoom(Size steps) const {
   const Operation* const bounded = model_->bounded;
+  if (bounded) steps = model_->rates[bounded->first_result].Of(steps);
   for (Size b = 0; bounded && b < plan_.batch; ++b) {
     const Size done = ReadPosition(plan_.state() + b * model_->state_size + model_->bounded_state);
     if (done + steps <= bounded->max_steps) continue;

@@ -13,13 +13,14 @@ for module in pkgutil.walk_packages(["compressproj/program"], "compressproj.prog
     importlib.import_module(module.name)
 
 import numpy as np
+from compressproj.program.program import Port, Program
 from compressproj.program import builder, file, matrices, operations as op, simplification
 
 made = builder.Builder()
 x = builder.Tensor(made, op.Value(2, False), (2,), False)
 y = x.changed(op.Multiply(matrices.Stages.dense(np.eye(2)), op.NO_FLOATS), (2,)).map("relu")
-inputs, outputs = ([op.Port("row", "float32", 0, (2,), each.value)] for each in (x, y))
-program = simplification.simplified(op.Program(inputs, made.operations, outputs), True)
+inputs, outputs = ([Port("row", "float32", 0, (2,), each.value)] for each in (x, y))
+program = simplification.simplified(Program(inputs, made.operations, outputs), True)
 print(len(program.operations), file.content(program, 0, 0)[:4].decode())
 """
 

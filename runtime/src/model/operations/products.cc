@@ -1,4 +1,5 @@
-// Operations that multiply by a matrix, or read its rows.
+// Operations that multiply by weights, or read the rows of a matrix.
+#include <algorithm>
 #include <cmath>
 
 #include "model/stages.h"
@@ -9,15 +10,18 @@ namespace {
 // y = function(x W + bias), for each run of a row that is as wide as W's inputs.
 class Multiply final : public Operation {
  public:
-  explicit Multiply(Loader& loader)
-      : stages_(loader),
-        bias_(loader.OptionalFloats(stages_.outputs)),
-        function_(loader.ReadFunction()) {
+  explicit Multiply(Loader& loader) : stages_(loader) {
     CheckFile(bool(stages_), "a product has no stages");
     const ValueType x = loader.OnlyInput();
     runs_ = loader.Runs(stages_.inputs);
     results = {{runs_ * stages_.outputs, x.sequence}};
-    work = stages_.work;
+    work = stages_.work * runs_;
+    span_ = std::clamp<Size>(kSpan / stages_.outputs, 1, runs_) * stages_.outputs;
+    if (const float* bias = loader.OptionalFloats(stages_.outputs)) {
+      bias_ = static_cast<float*>(loader.memory.AllocateBytes(span_ * sizeof(float)));
+      for (Size i = 0; i < span_; ++i) bias_[i] = bias[i % stages_.outputs];
+    }
+    function_ = loader.ReadFunction();
   }
 
   Size ScratchFloats(Size batch, const Value* values, int seats) const override {
@@ -27,19 +31,65 @@ class Multiply final : public Operation {
   void Run(const Call& call) const override {
     const Size rows = call.batch * Input(call).steps * runs_;
     if (rows == 0) return;
-    const Out y{Result(call).data, stages_.outputs};
-    stages_.Run(call.team, rows, Input(call).data, y.data, call.scratch, call.backwards);
+    float* const y = Result(call).data;
+    stages_.Run(call.team, rows, Input(call).data, y, call.scratch, call.backwards);
     if (!bias_ && function_.kind == Unary::kLinear) return;
-    call.team.For(rows, [&](Size row, int) {
-      call.kernels.unary(function_, y[row], bias_, y[row], y.stride);
+    const Size count = rows * stages_.outputs;
+    call.team.For(count == span_ ? 1 : CeilDiv(count, span_), [&](Size span, int) {
+      float* const own = y + span * span_;
+      call.kernels.unary(function_, own, bias_, own, std::min(span_, count - span * span_));
     });
   }
 
  private:
+  static constexpr Size kSpan = 2048;
+
   const Stages stages_;
-  const float* const bias_;
-  const Function function_;
-  Size runs_;
+  Size runs_, span_;  // Short runs get their bias and function together, a span at a time.
+  float* bias_ = nullptr;
+  Function function_;
+};
+
+// A depthwise convolution inside each row.
+class Convolve final : public Operation {
+ public:
+  explicit Convolve(Loader& loader) {
+    const ValueType x = loader.OnlyInput();
+    const Size channels = loader.reader.Width("the channels of a stencil");
+    const StoredNumbers starts = loader.reader.Numbers();
+    const StoredFloats kernel = loader.reader.Floats();
+    const Size taps = kernel.count / channels;
+    CheckFile(taps > 0 && taps * channels == kernel.count && starts.count % taps == 0,
+              "a stencil's kernel does not fit its table");
+    starts_ = loader.memory.Zeros<std::int32_t>(starts.count);
+    for (Size i = 0; i < starts.count; ++i) {
+      CheckFile(starts[i] == 0 || starts[i] - 1 + channels <= x.width,
+                "a stencil reads outside its input");
+      starts_[i] = starts[i] - 1;
+    }
+    stencil_ = {starts.count / taps,
+                taps,
+                channels,
+                starts_.data(),
+                loader.Keep(kernel),
+                loader.OptionalFloats(channels)};
+    function_ = loader.ReadFunction();
+    results = {{stencil_.positions * channels, x.sequence}};
+  }
+
+  void Run(const Call& call) const override {
+    const Value &x = Input(call), &y = Result(call);
+    for (Size row = 0; row < call.batch * x.steps; ++row) {
+      call.kernels.stencil(stencil_, x.Row(0, row), y.Row(0, row));
+      if (function_.kind == Unary::kLinear) continue;
+      call.kernels.unary(function_, y.Row(0, row), nullptr, y.Row(0, row), y.width);
+    }
+  }
+
+ private:
+  std::vector<std::int32_t> starts_;
+  Stencil stencil_;
+  Function function_;
 };
 
 // As in Keras, a negative id counts from the end, and a float loses its fraction.
@@ -71,6 +121,7 @@ class Lookup final : public Operation {
 }  // namespace
 
 std::unique_ptr<Operation> LoadProduct(Loader& from) { return std::make_unique<Multiply>(from); }
+std::unique_ptr<Operation> LoadStencil(Loader& from) { return std::make_unique<Convolve>(from); }
 std::unique_ptr<Operation> LoadLookup(Loader& from) { return std::make_unique<Lookup>(from); }
 
 }  // namespace compressproj

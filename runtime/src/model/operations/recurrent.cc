@@ -5,6 +5,9 @@
 // The state of a stream is h, and an LSTM's c. A layer with an initial state also carries
 // whether it has seen a step that is not masked, before which Keras outputs zeros. So its state is
 // all zeros only at the start of a sequence, where it reads the initial state.
+//
+// A *nested* layer has several runs in each row. It goes over time for each of them, with their
+// states side by side, or else along the positions of each run.
 #include <algorithm>
 #include <utility>
 
@@ -18,11 +21,11 @@ constexpr const char* kFormNames[] = {"elman", "lstm", "coupled_lstm", "gru", "r
 
 class Recurrent final : public Operation {
  public:
-  explicit Recurrent(Loader& loader) {
+  Recurrent(Loader& loader, bool nested) {
     Reader& reader = loader.reader;
     form_ = reader.OneOf<Form>("cell", kFormNames);
     const Size units = cell_.units = reader.Width("a cell's units");
-    const Size gates = units * (form_ == Form::kElman ? 1 : form_ == Form::kLstm ? 4 : 3);
+    const Size gates = gates_ = units * (form_ == Form::kElman ? 1 : form_ == Form::kLstm ? 4 : 3);
     recurrent_ = Stages(loader);
     second_ = Stages(loader);
     cell_.bias = loader.OptionalFloats(gates + (form_ == Form::kGru ? units : 0));
@@ -37,41 +40,60 @@ class Recurrent final : public Operation {
     reverse_ = reader.Flag("the flag for running backwards");
     masked_ = reader.Flag("the flag for a mask");
     zero_masked_ = reader.Flag("the flag for zeros on masked steps");
+    if (nested) {
+      runs_ = reader.Width("the runs of a nested cell");
+      positions_ = reader.Number("the positions of a nested cell", 0, kMostWidth / runs_);
+    }
 
     const bool lstm = form_ == Form::kLstm || form_ == Form::kCoupledLstm;
     h_ = recurrent_.inputs, c_ = lstm ? units : 0;
     CheckMatrices(gates);
-    results = {{h_, true}, {h_, false}};
-    if (lstm) results.push_back({c_, false});
+    CheckFile(!loader.inputs.empty(), "a recurrent layer has no inputs");
+    const bool sequence = !positions_ || loader.inputs[0].sequence;
+    results = {{Cells() * h_, sequence}, {runs_ * h_, sequence && positions_}};
+    if (lstm) results.push_back({runs_ * c_, results[1].sequence});
     CheckInputs(loader, gates);
-    state_size = h_ + c_ + given_state_;
-    work = std::max(recurrent_.work, second_.work);
-    step_by_step = true;
-    if (reverse_) obstacle = "runs backwards";
+    state_size = positions_ ? 0 : runs_ * RunState();
+    work = std::max(recurrent_.work, second_.work) * runs_;
+    step_by_step = !positions_;
+    if (reverse_ && !positions_) obstacle = "runs backwards";
   }
 
-  Size ScratchFloats(Size batch, const Value*, int seats) const override {
-    return Buffers(*this, batch).end +
-           std::max(recurrent_.ScratchFloats(batch, seats), second_.ScratchFloats(batch, seats));
+  Size ScratchFloats(Size batch, const Value* values, int seats) const override {
+    const Size count = Count(batch, values);
+    return Buffers(*this, count).end +
+           std::max(recurrent_.ScratchFloats(count, seats), second_.ScratchFloats(count, seats));
   }
 
-  // While the steps run, the state lies in the results h and c, whose rows have no gaps.
   void Run(const Call& call) const override {
-    const Buffers buffers(*this, call.batch);
-    const Size steps = Input(call).steps;
-    for (Size b = 0; b < call.batch; ++b) ReadState(call, b);
-    for (Size step = 0; step < steps; ++step) {
-      const Size time = reverse_ ? steps - 1 - step : step;
-      Advance(call, buffers, time, call.backwards ^ (step % 2));
-      for (Size b = 0; b < call.batch; ++b) Emit(call, b, step, IsReal(call, b, time));
-    }
-    for (Size b = 0; b < call.batch; ++b) {
-      std::copy_n(H(call)[b], h_, call.state[b]);
-      std::copy_n(C(call)[b], c_, call.state[b] + h_);
+    const Size count = Count(call.batch, call.values), steps = Input(call).steps;
+    if (count == 0) return;
+    const Buffers buffers(*this, count);
+    if (positions_) {
+      const Out state{call.scratch + buffers.state, RunState()};
+      std::fill_n(state.data, count * state.stride, 0.0f);
+      Loop(call, buffers, {count, positions_, positions_, 1, 0, 0, state});
+    } else if (runs_ == 1) {
+      Loop(call, buffers, {count, steps, steps, 1, 0, 0, call.state});
+    } else {
+      for (Size b = 0; b < call.batch; ++b) {
+        const Out state{call.state[b], RunState()};
+        Loop(call, buffers, {count, steps, 1, runs_, b * steps * runs_, b * runs_, state});
+      }
     }
   }
 
  private:
+  // The sequences of one loop. A *cell* is the part of a row that one step of one of them has.
+  struct Sequences {
+    Size count, steps;
+    Size spacing, pace;  // The cells from one sequence to the next, and from one step to the next.
+    Size first_cell, first;  // Where the first begins, among all cells and among all sequences.
+    Out state;
+
+    Size At(Size b, Size step) const { return first_cell + b * spacing + step * pace; }
+  };
+
   // Where the arrays of a step begin in the scratch. The products' own scratch follows them.
   struct Buffers {
     Buffers(const Recurrent& layer, Size batch) {
@@ -83,9 +105,10 @@ class Recurrent final : public Operation {
       second_output = take(layer.second_.outputs);
       zeros = take(layer.gain_ && !layer.shift_ ? layer.recurrent_.outputs : 0);
       old_state = take(layer.zoneout_ != 0 ? layer.h_ + layer.c_ : 0);
+      state = take(layer.positions_ ? layer.RunState() : 0);
     }
 
-    Size product, second_input, second_output, zeros, old_state, end = 0;
+    Size product, second_input, second_output, zeros, old_state, state, end = 0;
   };
 
   // The second matrix is an LSTM's projection, or the candidate's in a GRU that resets first. That
@@ -103,8 +126,8 @@ class Recurrent final : public Operation {
   }
 
   void CheckInputs(const Loader& loader, Size gates) {
-    std::vector<ValueType> expected{{gates, true}};
-    if (masked_) expected.push_back({1, true});
+    std::vector<ValueType> expected{{Cells() * gates, results[0].sequence}};
+    if (masked_) expected.push_back({Cells(), results[0].sequence});
     given_state_ = loader.inputs.size() > expected.size();
     if (given_state_) expected.insert(expected.end(), results.begin() + 1, results.end());
     loader.ExpectInputs(expected.size());
@@ -115,27 +138,58 @@ class Recurrent final : public Operation {
     }
   }
 
-  Out H(const Call& call) const { return {Result(call, 1).data, h_}; }
-  Out C(const Call& call) const { return {Result(call, c_ ? 2 : 1).data, c_}; }
+  Size Cells() const { return runs_ * std::max<Size>(positions_, 1); }
+  Size RunState() const { return h_ + c_ + given_state_; }
 
-  bool IsReal(const Call& call, Size b, Size time) const {
-    return !masked_ || *Input(call, 1).Row(b, time) != 0;
+  // The sequences that go through a loop together.
+  Size Count(Size batch, const Value* values) const {
+    return positions_ ? batch * values[inputs[0]].steps * runs_ : runs_ == 1 ? batch : runs_;
   }
 
-  void ReadState(const Call& call, Size b) const {
-    const float* const state = call.state[b];
+  Out H(const Call& call, const Sequences& s) const {
+    return {Result(call, 1).data + s.first * h_, h_};
+  }
+  Out C(const Call& call, const Sequences& s) const {
+    return {Result(call, c_ ? 2 : 1).data + s.first * c_, c_};
+  }
+
+  bool IsReal(const Call& call, Size cell) const {
+    return !masked_ || Input(call, 1).data[cell] != 0;
+  }
+
+  // While the steps run, the state lies in the results h and c, whose rows have no gaps.
+  void Loop(const Call& call, const Buffers& buffers, const Sequences& s) const {
+    for (Size b = 0; b < s.count; ++b) ReadState(call, s, b);
+    for (Size step = 0; step < s.steps; ++step) {
+      const Size time = reverse_ ? s.steps - 1 - step : step;
+      Advance(call, buffers, s, time, call.backwards ^ (step % 2));
+      for (Size b = 0; b < s.count; ++b) Emit(call, s, b, step, IsReal(call, s.At(b, time)));
+    }
+    for (Size b = 0; b < s.count; ++b) {
+      std::copy_n(H(call, s)[b], h_, s.state[b]);
+      std::copy_n(C(call, s)[b], c_, s.state[b] + h_);
+    }
+  }
+
+  void ReadState(const Call& call, const Sequences& s, Size b) const {
+    const float* const state = s.state[b];
     const bool given = given_state_ && state[h_ + c_] == 0 &&
                        std::all_of(state, state + h_ + c_, [](float x) { return x == 0; });
-    std::copy_n(given ? Input(call, 1 + masked_).Row(b, 0) : state, h_, H(call)[b]);
-    if (c_ == 0) return;
-    std::copy_n(given ? Input(call, 2 + masked_).Row(b, 0) : state + h_, c_, C(call)[b]);
+    const auto initial = [&](Size field, Size width) {
+      return Input(call, 1 + masked_ + field).data + (s.first + b) * width;
+    };
+    std::copy_n(given ? initial(0, h_) : state, h_, H(call, s)[b]);
+    if (c_) std::copy_n(given ? initial(1, c_) : state + h_, c_, C(call, s)[b]);
   }
 
-  void Advance(const Call& call, const Buffers& buffers, Size time, bool backwards) const {
+  void Advance(const Call& call, const Buffers& buffers, const Sequences& s, Size time,
+               bool backwards) const {
     const Kernels& kernels = call.kernels;
-    const Size units = cell_.units, batch = call.batch;
+    const Size units = cell_.units, batch = s.count;
     float* const scratch = call.scratch;
-    const Out h = H(call), c = C(call), product{scratch + buffers.product, recurrent_.outputs};
+    const In x{Input(call).data + s.At(0, time) * gates_, s.spacing * gates_};
+    const Out h = H(call, s), c = C(call, s),
+              product{scratch + buffers.product, recurrent_.outputs};
     const Out inner{scratch + buffers.second_input, units};
     const Out second{scratch + buffers.second_output, second_.outputs};
     const auto multiply = [&](const Stages& stages, Out x, Out y) {
@@ -147,8 +201,8 @@ class Recurrent final : public Operation {
       const Spans spans{CeilDiv(units, kLine), CeilDiv(call.team.size(), batch)};
       call.team.For(batch * spans.count, [&](Size task, int) {
         const Size b = task / spans.count, span = task % spans.count;
-        if (!IsReal(call, b, time)) return;
-        step(cell_, {zeros ? zeros : Input(call).Row(b, time), product[b], state[b], output[b]},
+        if (!IsReal(call, s.At(b, time))) return;
+        step(cell_, {zeros ? zeros : x[b], product[b], state[b], output[b]},
              spans.begin(span) * kLine, std::min(units, spans.begin(span + 1) * kLine));
       });
     };
@@ -158,8 +212,7 @@ class Recurrent final : public Operation {
     multiply(recurrent_, h, product);
     if (zeros) std::fill_n(zeros, product.stride, 0.0f);
     for (Size b = 0; zeros && b < batch; ++b) {
-      const float* input = Input(call).Row(b, time);
-      for (Size i = 0; i < product.stride; ++i) product[b][i] += input[i];
+      for (Size i = 0; i < product.stride; ++i) product[b][i] += x[b][i];
     }
     for (Size at = 0; gain_ && at < batch * product.stride; at += units) {
       const Size gate = at % product.stride;
@@ -178,7 +231,7 @@ class Recurrent final : public Operation {
       if (second_) multiply(second_, inner, second);
     }
     for (Size b = 0; b < batch; ++b) {
-      if (!IsReal(call, b, time)) continue;
+      if (!IsReal(call, s.At(b, time))) continue;
       if (c_ && second_) std::copy_n(second[b], h_, h[b]);
       if (zoneout_ == 0) continue;
       ZoneOut(old_h[b], h[b], h_);
@@ -190,21 +243,22 @@ class Recurrent final : public Operation {
     for (Size i = 0; i < count; ++i) state[i] = zoneout_ * old[i] + (1 - zoneout_) * state[i];
   }
 
-  void Emit(const Call& call, Size b, Size step, bool real) const {
+  void Emit(const Call& call, const Sequences& s, Size b, Size step, bool real) const {
     bool zeros = !real && zero_masked_;
     if (given_state_) {
-      float& seen = call.state[b][h_ + c_];
+      float& seen = s.state[b][h_ + c_];
       if (real) seen = 1;
       zeros = zeros || seen == 0;
     }
-    float* const y = Result(call).Row(b, step);
-    zeros ? std::fill_n(y, h_, 0.0f) : std::copy_n(H(call)[b], h_, y);
+    float* const y = Result(call).data + s.At(b, step) * h_;
+    zeros ? std::fill_n(y, h_, 0.0f) : std::copy_n(H(call, s)[b], h_, y);
   }
 
   Form form_;
   Cell cell_;
   Stages recurrent_, second_;
   Size h_, c_;  // The sizes of the two fields of the state.
+  Size gates_, runs_ = 1, positions_ = 0;
   float zoneout_;
   Normalization normalization_;
   const float *gain_, *shift_;
@@ -213,6 +267,11 @@ class Recurrent final : public Operation {
 
 }  // namespace
 
-std::unique_ptr<Operation> LoadRecurrent(Loader& from) { return std::make_unique<Recurrent>(from); }
+std::unique_ptr<Operation> LoadRecurrent(Loader& from) {
+  return std::make_unique<Recurrent>(from, false);
+}
+std::unique_ptr<Operation> LoadNestedRecurrent(Loader& from) {
+  return std::make_unique<Recurrent>(from, true);
+}
 
 }  // namespace compressproj

@@ -68,6 +68,22 @@ class Slice final : public Operation {
   const Size start_, stop_, stride_;
 };
 
+// Cuts each row into several steps.
+class Spread final : public Operation {
+ public:
+  explicit Spread(Loader& loader) {
+    loader.OnlySequence();
+    rate.above = loader.reader.Width("the count of a spread");
+    results = {{loader.Runs(rate.above), true}};
+  }
+
+  Size Steps(const Value* values) const override { return values[inputs[0]].steps * rate.above; }
+
+  void Run(const Call& call) const override {
+    std::copy(Input(call).data, Input(call).Row(call.batch, 0), Result(call).data);
+  }
+};
+
 // Puts sequences one after the other.
 class Join final : public Operation {
  public:
@@ -127,6 +143,7 @@ class Regroup final : public Operation {
 
 std::unique_ptr<Operation> LoadPick(Loader& from) { return std::make_unique<Pick>(from); }
 std::unique_ptr<Operation> LoadSlice(Loader& from) { return std::make_unique<Slice>(from); }
+std::unique_ptr<Operation> LoadSpread(Loader& from) { return std::make_unique<Spread>(from); }
 std::unique_ptr<Operation> LoadJoin(Loader& from) { return std::make_unique<Join>(from); }
 std::unique_ptr<Operation> LoadFlatten(Loader& from) {
   return std::make_unique<Regroup>(from, true);

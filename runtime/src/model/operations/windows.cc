@@ -24,11 +24,13 @@ class Window : public Operation {
     CheckFile(reach_ <= kMostWidth, "a window reaches too far");
     const Size width = loader.OnlySequence().width;
     results = {{taps_ * width, true}};
-    const bool causal = same_ ? reach_ == 0 : before_ == reach_ && after_ == 0 && fill_ == 0;
-    if (causal && stride_ == 1) {
-      state_size = reach_ * width;
+    rate.below = stride_;
+    if (same_) before_ = after_ = 0;
+    // Each `stride_` steps must give one window, which reads none of the steps after them.
+    if (reach_ - stride_ < before_ && before_ + after_ <= reach_ && (same_ || fill_ == 0)) {
+      state_size = before_ * width;
     } else {
-      obstacle = stride_ == 1 ? "is not causal" : "has a stride";
+      obstacle = "is not causal";
     }
   }
 
@@ -59,25 +61,30 @@ class Window : public Operation {
  protected:
   // The result for one example's window, whose first tap is the step `start`.
   virtual void MakeRow(const Call& call, Size example, Size start, float* row) const {
-    for (Size tap = 0; tap < taps_; ++tap) {
-      PutTap(Step(call, example, start + tap * dilation_), Input(call).width, tap, row);
+    const Value& x = Input(call);
+    for (Size tap = 0, count = 1; tap < taps_; tap += count) {
+      const Size time = start + tap * dilation_;
+      if (dilation_ == 1 && !by_feature_) {  // These taps lie side by side, and are copied as one.
+        count = std::min(taps_ - tap, time < 0 ? -time : time < x.steps ? x.steps - time : taps_);
+      }
+      PutTaps(Step(call, example, time), x.width, tap, count, row);
     }
   }
 
   // A step before the first is in the history, if there is one. A step of the padding is null.
   const float* Step(const Call& call, Size example, Size time) const {
     const Value& x = Input(call);
-    if (time < 0 && state_size) return call.state[example] + (reach_ + time) * x.width;
+    if (time < 0 && state_size) return call.state[example] + (before_ + time) * x.width;
     return time >= 0 && time < x.steps ? x.Row(example, time) : nullptr;
   }
 
-  // Without `from`, the tap lies in the padding.
-  void PutTap(const float* from, Size width, Size tap, float* row) const {
+  // Without `from`, the taps lie in the padding.
+  void PutTaps(const float* from, Size width, Size tap, Size count, float* row) const {
     if (by_feature_) {
       for (Size i = 0; i < width; ++i) row[i * taps_ + tap] = from ? from[i] : fill_;
     } else {
-      from ? std::copy_n(from, width, row + tap * width)
-           : std::fill_n(row + tap * width, width, fill_);
+      from ? std::copy_n(from, count * width, row + tap * width)
+           : std::fill_n(row + tap * width, count * width, fill_);
     }
   }
 

@@ -13,6 +13,7 @@ import compressproj as cp
 from compressproj.export import stored_matrices
 from compressproj.export.onnx import unguarded, writer
 from compressproj.program import operations as op
+from compressproj.program.program import Port, Program
 from compressproj.reporting import interpreters
 from tests.helpers import assert_close, normal
 
@@ -43,10 +44,10 @@ def program_of(operation, widths, width):
     names = "qkvm"[: len(widths)] + "y"
     values = [*operation.inputs, *operation.results]
     *inputs, output = (
-        op.Port(name, "float32", 0, (value.width,), value)
+        Port(name, "float32", 0, (value.width,), value)
         for name, value in zip(names, values, strict=True)
     )
-    return op.Program(inputs, [operation], [output])
+    return Program(inputs, [operation], [output])
 
 
 def attention_of(variant, masked, **options):
