@@ -9,6 +9,7 @@ from compressproj.core.shapes import Shape
 from compressproj.core.theta import Variable
 from compressproj.export.export import export
 from compressproj.export.saving import load, save
+from compressproj.importers.onnx.importing import from_onnx
 from compressproj.importers.tf_keras.tfmot import from_tfmot
 from compressproj.layers import ProjectionLayer
 from compressproj.layers.positions import Positions, Rotary, Sinusoids
@@ -90,6 +91,7 @@ __all__ = [
     "export",
     "freeze",
     "from_hparams",
+    "from_onnx",
     "from_tfmot",
     "group_lasso",
     "kept_only",

@@ -1,0 +1,185 @@
+"""The rules for `Scan` and `Loop`. A body is read once, as a file with a state is.
+
+Inside a frame, whose own steps are those of time, a loop is written out instead.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from compressproj.importers.onnx import steps
+from compressproj.importers.onnx.interpreter import Node, known, rule_for, values
+from compressproj.importers.onnx.trace import (
+    Clock,
+    NeedsLength,
+    Refusal,
+    Size,
+    Timing,
+    Varying,
+    View,
+    size_of,
+)
+
+# A counter begins here, less the number of the trial. It is then below any length.
+_COUNTER = -(2**20)
+
+# Takes the number of a step, or None for any, and the carried values. Gives those, and the outputs.
+Body = Callable[[int | None, Sequence[Any]], list[Any]]
+
+
+@rule_for("Scan")
+def _scan(node: Node) -> list[Any]:
+    body, options, count = node.options["body"], node.options, node.options["num_scan_inputs"]
+    if node.interpreter.opset < 9:
+        raise Refusal("it is of opset 8", "Convert the file with onnx.version_converter")
+    initial, sequences = node.inputs[:-count], list(map(node.trace.view, node.inputs[-count:]))
+    axes = options.get("scan_input_axes", [0] * count)
+    directions = options.get("scan_input_directions", [0] * count)
+    sequences = [_turned(*each) for each in zip(sequences, axes, directions, strict=True)]
+
+    def run(step: int | None, carried: Sequence[Any]) -> list[Any]:
+        given = [
+            *carried,
+            *(_step(node, x, axis % x.ndim, step) for x, axis in zip(sequences, axes, strict=True)),
+        ]
+        scope = node.interpreter.run(
+            body, {x.name: y for x, y in zip(body.input, given, strict=True)}, node.scope
+        )
+        return values(scope, [y.name for y in body.output])
+
+    results = _looped(node, run, sequences[0].shape[axes[0]], initial, [True] * len(initial))
+    for place, y in enumerate(results[len(initial) :]):
+        axis, direction = (
+            options.get(f"scan_output_{name}", [0] * len(results))[place]
+            for name in ("axes", "directions")
+        )
+        order = list(range(1, y.ndim))
+        order.insert(axis % y.ndim, 0)
+        results[len(initial) + place] = _turned(y, 0, direction).aligned(range(y.ndim), order)
+    return results
+
+
+@rule_for("Loop")
+def _loop(node: Node) -> list[Any]:
+    body, (count, _, *initial) = node.options["body"], node.inputs
+    if count is None or isinstance(count, View) or not np.all(node.constant(1, default=True)):
+        raise Refusal("the count of its steps is not known")
+    pairs = zip(body.input[2:], body.output[1:], initial, strict=False)
+    is_state = [x.name != y.name and value.dtype.kind == "f" for x, y, value in pairs]
+    length = size_of(np.ravel(count.trials if isinstance(count, Varying) else count).tolist())
+
+    def run(step: int | None, carried: Sequence[Any]) -> list[Any]:
+        counter = _counter(node) if step is None else np.int64(step)[...]
+        if step is None:  # A whole number that changes from step to step counts them.
+            changes = (
+                x.name != y.name and not state
+                for x, y, state in zip(body.input[2:], body.output[1:], is_state, strict=False)
+            )
+            carried = [
+                known([x + n.astype(x.dtype) for n in _counter(node).trials]) if moves else x
+                for x, moves in zip(carried, changes, strict=True)
+            ]
+        given = {
+            x.name: y for x, y in zip(body.input, [counter, np.array(True), *carried], strict=True)
+        }
+        goes_on, *made = values(
+            node.interpreter.run(body, given, node.scope), [y.name for y in body.output]
+        )
+        if not isinstance(goes_on, np.ndarray) or not (goes_on or step == length - 1):
+            raise Refusal("it may end early")
+        return made
+
+    return _looped(node, run, length, initial, is_state)
+
+
+def step_at(node: Node) -> View | None:
+    """For a `Gather` by a loop's counter, the step of its input."""
+    x, indices = node.inputs
+    if not isinstance(indices, Varying) or not np.array_equal(
+        indices.trials, _counter(node).trials
+    ):
+        return None
+    return _step(node, node.x, node.options["axis"] % x.ndim, None)
+
+
+def _counter(node: Node) -> Varying:
+    return Varying(_COUNTER - np.arange(node.interpreter.trials))
+
+
+def _looped(
+    node: Node, run: Body, length: Size, initial: Sequence[Any], is_state: Sequence[bool]
+) -> list[Any]:
+    """The last carried values, and then the outputs, whose first axis holds the steps."""
+    trace = node.trace
+    if isinstance(length, int) and (length < 2 or any(len(clock) > 1 for clock in trace.clocks)):
+        carried, outputs = list(initial), []
+        for step in range(length):
+            made = run(step, carried)
+            carried, outputs = (
+                made[: len(carried)],
+                [*outputs, list(map(trace.view, made[len(carried) :]))],
+            )
+        if any(y.timing for each in outputs for y in each):
+            raise NeedsLength("each of its steps gives a sequence")
+        return [
+            *carried,
+            *(
+                each[0].with_ids(np.stack([y.ids for y in each]))
+                for each in zip(*outputs, strict=True)
+            ),
+        ]
+    clock: Clock = (length,) if isinstance(length, int) else length
+    states = {
+        i: trace.state(x.shape, clock, trace.view(x).ids)
+        for i, x in enumerate(initial)
+        if is_state[i]
+    }
+    made = run(
+        None,
+        [View(trace, states[i].ids, x.dtype) if i in states else x for i, x in enumerate(initial)],
+    )
+    results = list(made)
+    for i, y in enumerate(made):
+        if i in states or i >= len(initial):
+            y = trace.view(y)
+            if y.timing:
+                raise NeedsLength("each of its steps gives a sequence")
+            sequence = View(trace, y.ids[None], y.dtype, Timing(0, clock))
+        if i in states:
+            states[i].next = y.ids.reshape(states[i].shape)
+            last = steps.resampled(lambda x: x[:, -1], sequence, None)
+            results[i] = last.with_ids(last.ids[0])
+        elif i >= len(initial):
+            results[i] = (
+                steps.resampled(lambda x: x, sequence, length)
+                if isinstance(length, int)
+                else sequence
+            )
+    return results
+
+
+def _step(node: Node, x: View, axis: int, step: int | None) -> View:
+    """That step of `x`. For None, each of its steps in turn, as a tensor with a clock."""
+    if step is not None and not x.timing:
+        return x.with_ids(x.ids.take(step, axis))
+    if x.time == axis:
+        return View(x.trace, steps.stepwise(x).ids.take(0, axis), x.dtype)
+    if x.timing:
+        raise NeedsLength("it goes along a fixed axis of a sequence")
+    ids = np.moveaxis(x.ids, axis, 0)
+    shape = [n for n in ids.shape[1:] if n != 1] or [1]
+    result = x.trace.add(
+        steps.unchanged, [ids.reshape(-1, *shape)], shape, x.dtype, None, (len(ids),)
+    )
+    return View(x.trace, result.ids.reshape(ids.shape[1:]), x.dtype)
+
+
+def _turned(x: View, axis: int, backwards: int) -> View:
+    if not backwards:
+        return x
+    return (
+        steps.sliced(x, np.s_[::-1])
+        if x.time == axis % x.ndim
+        else x.with_ids(np.flip(x.ids, axis))
+    )
