@@ -15,6 +15,7 @@ import tensorflow as tf
 from compressproj.core import files, nests
 from compressproj.core.nests import Nest
 from compressproj.export.formats import Format, by_name, cannot_stream, first_stateful
+from compressproj.export.lowering.displaced import Displaced
 from compressproj.export.lowering.rules import Lowering, input_tensor
 from compressproj.layers import EmbeddingLayer
 from compressproj.models import comparing, equivalence, isolation, signatures, tree
@@ -146,7 +147,9 @@ class ProgramFormat(Format):
 
     def _exceeds_max_steps(self, inputs: Sequence[np.ndarray]) -> bool:
         pairs = zip(inputs, self.program.inputs, strict=True)
-        steps = max((x.shape[1] for x, port in pairs if port.value.sequence), default=0)
+        steps = max(
+            (x.shape[port.steps_axis] for x, port in pairs if port.value.sequence), default=0
+        )
         return bool(self.max_steps and steps > self.max_steps)
 
     def _without_padded_steps(
@@ -217,12 +220,11 @@ class ProgramFormat(Format):
             pairs = itertools.zip_longest(keras.tree.flatten(specs), timed, fillvalue=False)
             self._inputs = [input_tensor(self.builder, *pair) for pair in pairs]
             self._lowering = Lowering(self.graph, self._inputs)
-            if not all(isinstance(y, Tensor) for y in keras.tree.flatten(self._lowering.outputs)):
+            outputs = keras.tree.flatten(self._lowering.outputs)
+            if not all(isinstance(y, Tensor | Displaced) for y in outputs):
                 raise Unsupported("one of its outputs does not come from its inputs")
-        whole, shortcuts = (
-            self._program(by_name(self.graph.outputs, "output")),
-            self.builder.shortcuts,
-        )
+            whole = self._program(by_name(self.graph.outputs, "output"))
+        shortcuts = self.builder.shortcuts
         self.program = simplified(whole, self.FOLDS_TABLES)
         self._real: list[list[op.Value]] = []
         self._shortened = None
@@ -235,7 +237,9 @@ class ProgramFormat(Format):
     def _program(self, outputs: dict[str, GraphTensor]) -> Program:
         declared = keras.tree.flatten(self.specs)
         given = zip(self.input_names(), declared, self._inputs, strict=True)
-        made = [(name, v.spec, self._lowering.tensors(v)) for name, v in outputs.items()]
+        made = [
+            (name, v.spec, self._lowering.tensors(v, displaced=True)) for name, v in outputs.items()
+        ]
         inputs, results = ([_port(*each) for each in side] for side in (given, made))
         return Program(inputs, self.builder.operations, results)
 
@@ -256,7 +260,11 @@ class ProgramFormat(Format):
                 yield Comparison(node, self.results(content, inputs), expected, tolerance)
 
 
-def _port(name: str, spec: tf.TensorSpec, tensor: Tensor) -> Port:
+def _port(name: str, spec: tf.TensorSpec, tensor: Tensor | Displaced) -> Port:
+    if isinstance(tensor, Displaced):
+        if isinstance(axis := tensor.order, int) and not tensor.plain.steps:
+            return Port(name, spec.dtype.name, 0, tensor.plain.features, tensor.plain.value, axis)
+        tensor = tensor.tensor()
     steps = (spec.shape[1] or 0) if tensor.timed else 0
     return Port(name, spec.dtype.name, steps, tensor.features, tensor.value)
 

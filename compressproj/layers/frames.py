@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from compressproj.core.nests import Nest
 from compressproj.layers.options import Config
+from compressproj.program.windows import Sliding
 
 _MOST_INDICES = 2**24
 _register = keras.saving.register_keras_serializable("compressproj")
@@ -79,22 +80,29 @@ class Select(keras.layers.Layer):
 
 
 @_register
-class History(keras.layers.Layer):
-    """Gives each step the `depth` steps before it and itself, on a new axis. Zeros come first."""
+class Windows(keras.layers.Layer):
+    """Gives the steps that each window over time reads, as `[batch, windows, taps, ...]`."""
 
-    def __init__(self, depth: int, **kwargs: Any) -> None:
+    def __init__(self, sliding: Sequence[int], fill: float = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.depth = depth
+        self.sliding, self.fill = Sliding._make(sliding), fill
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        steps = tf.range(tf.shape(x)[1])[:, None] + tf.range(self.depth + 1)
-        return tf.gather(tf.pad(x, [(0, 0), (self.depth, 0), (0, 0)]), steps, axis=1)
+        taps, dilation, stride, same, before, after = self.sliding
+        if same:
+            total = tf.maximum(self.sliding.reach - (tf.shape(x)[1] - 1) % stride, 0)
+            before, after = total // 2, total - total // 2
+        widths = [(0, 0), (before, after), *[(0, 0)] * (x.shape.rank - 2)]
+        padded = tf.pad(x, widths, constant_values=tf.cast(self.fill, x.dtype))
+        starts = tf.range(0, tf.maximum(tf.shape(padded)[1] - self.sliding.reach, 0), stride)
+        return tf.gather(padded, starts[:, None] + dilation * tf.range(taps), axis=1)
 
     def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.KerasTensor((*x.shape[:2], self.depth + 1, x.shape[2]), x.dtype)
+        count = x.shape[1] and len(self.sliding.places(x.shape[1]))
+        return keras.KerasTensor((x.shape[0], count, self.sliding.taps, *x.shape[2:]), x.dtype)
 
     def get_config(self) -> Config:
-        return super().get_config() | {"depth": self.depth}
+        return super().get_config() | {"sliding": list(self.sliding), "fill": self.fill}
 
 
 @_register

@@ -14,7 +14,7 @@ from compressproj.core import nests, plugins
 from compressproj.core.nests import Nest
 from compressproj.layers import Convolution, StructuredLayer
 from compressproj.layers.attention import Attend
-from compressproj.layers.frames import Affine, Constant, Framewise, History, Select
+from compressproj.layers.frames import Affine, Constant, Framewise, Select, Windows
 from compressproj.layers.positions import Positions, Rotary, Sinusoids
 from compressproj.layers.weight import Weight
 
@@ -160,7 +160,7 @@ def _sizes(tensors: Sequence[tf.Tensor], axes: Sequence[int]) -> list[tf.Tensor]
 
 _KINDS: dict[type[Layer], type[LayerNode]] = dict.fromkeys(
     (StructuredLayer, Attend, Positions, Rotary, Sinusoids), LayerNode
-) | dict.fromkeys((Affine, Constant, Framewise, History, Select), LayerNode)
+) | dict.fromkeys((Affine, Constant, Framewise, Select, Windows), LayerNode)
 Kind = TypeVar("Kind", bound=type[LayerNode])
 
 

@@ -33,6 +33,8 @@ def content(program: Program, input_numbers: object, output_numbers: object) -> 
     tuples and dicts, with the number of a port for each leaf.
     """
     described = {"inputs": _described(input_numbers), "outputs": _described(output_numbers)}
+    axes = [port.steps_axis for port in (*program.inputs, *program.outputs)]
+    described |= {"steps_axes": axes} if max(axes) > 1 else {}
     nesting, writer = _text(json.dumps(described)), _Writer(program)
     operations = _list([writer.operation(operation) for operation in program.operations])
     inputs = _list([_port(port) for port in program.inputs])

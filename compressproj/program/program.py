@@ -12,13 +12,14 @@ MOST_RATIO = 2**20  # The runtime streams no sequence that is more times as long
 
 
 class Port(NamedTuple):
-    """An input or an output. `shape` follows the batch, and the steps if the value has those."""
+    """An input or an output. `shape` has its axes but for the batch, and any steps."""
 
     name: str
     dtype: str
     declared_steps: int
     shape: tuple[int, ...]
     value: Value
+    steps_axis: int = 1
 
 
 @dataclasses.dataclass

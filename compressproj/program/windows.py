@@ -28,9 +28,14 @@ class Sliding(NamedTuple):
     before: int = 0
     after: int = 0
 
+    @property
+    def reach(self) -> int:
+        """How far the last tap lies after the first."""
+        return (self.taps - 1) * self.dilation
+
     def places(self, size: int) -> np.ndarray:
         """What each tap reads on an axis of that size, `[windows, taps]`. Padding is -1."""
-        reach, before = (self.taps - 1) * self.dilation, self.before
+        reach, before = self.reach, self.before
         starts = size if self.same else size + before + self.after - reach
         count = max(-(-starts // self.stride), 0)
         check_width(count * self.taps)
@@ -83,7 +88,7 @@ def overlap_added(x: Tensor, axis: int, sliding: Sliding, length: int | None) ->
     `axis` is among the features, or -1 for time. `sliding` has the steps to drop from the whole
     sum `before` and `after`. Inside a frame the result has `length` positions.
     """
-    reach, stride = (sliding.taps - 1) * sliding.dilation, sliding.stride
+    reach, stride = sliding.reach, sliding.stride
     count = reach // stride + 1  # So many windows overlap.
     tap, missed = np.divmod(np.arange(count * stride), sliding.dilation)
     taps = np.where((missed == 0) & (tap < sliding.taps), tap, -1).reshape(count, stride)

@@ -162,7 +162,9 @@ def _time_distributed(
             return lower_call(layer.layer, one, **named)
         return lower_traced(layer.layer, one)
 
-    if isinstance(x, Displaced) and x.order != "swapped":
+    if isinstance(x, Displaced) and x.order != 2:
+        if isinstance(x.order, int):
+            return _time_distributed(layer, x.tensor(), **others)
         return for_each_example(lambda a: _time_distributed(layer, a[0], **a[1]), (x, others))
     by_step = isinstance(x, Tensor) and (x.timed or not x.value.sequence)
 
@@ -177,7 +179,7 @@ def _time_distributed(
     def parted(y: Displaced) -> Tensor | Displaced:
         if by_step:
             return y.plain.shaped(*y.plain.features[1:]).masked(None)
-        return dataclasses.replace(y, order="swapped") if y.plain.timed else y.plain
+        return dataclasses.replace(y, order=2) if y.plain.timed else y.plain
 
     others = {name: given for name, given in others.items() if given is not None}
     return list(map(parted, for_each_example(call, keras.tree.map_structure(merged, (x, others)))))

@@ -4,6 +4,7 @@ Most of these share one rule. It calls the layer or function on *probes*, which 
 each entry, and reads from the result where every entry goes.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,10 +16,10 @@ from keras import layers
 
 from compressproj.core import nests
 from compressproj.core.nests import Nest
-from compressproj.export.lowering.displaced import Displaced, readings
+from compressproj.export.lowering.displaced import Displaced, plain, readings
 from compressproj.export.lowering.lengths import NoFixedSize, Trial, size_of
 from compressproj.export.lowering.rules import rule_for, takes_displaced
-from compressproj.layers.frames import History, Select
+from compressproj.layers.frames import Select, Windows
 from compressproj.models.nodes import WithSizes
 from compressproj.program import operations as op
 from compressproj.program import windows
@@ -30,7 +31,7 @@ _LENGTHS = (5, 13)  # A map must be the same at both, to count as the same at an
 
 Leading = tuple[int, ...]  # The batch of a probe, and any steps.
 # For an output: "plain", "spread" or an order of `Displaced`, and the feature of each entry.
-Map = tuple[str, np.ndarray]
+Map = tuple[Any, np.ndarray]
 
 
 @rule_for("ops.core.Unstack", "ops.numpy.Split", "ops.numpy.Stack", "ops.numpy.Take")
@@ -60,7 +61,7 @@ def _with_sizes(operation: WithSizes, x: Tensor | Displaced, *measured: Tensor) 
         trial = Trial(math.prod(leading[1:]), batch=leading[0])
         return operation.with_sizes(probe, [size_of(each, axis, trial) for each, axis in pairs])
 
-    if not _plain(x).timed and any(_plain(y).timed and axis == 1 for y, axis in pairs):
+    if not plain(x).timed and any(plain(y).timed and axis == 1 for y, axis in pairs):
         raise NoFixedSize("to repeat or to reshape what has none")
     reshapes = operation.option == "newshape" and operation.axes == (0,)
     return (reshapes and _regrouped(x, operation.pattern[1:])) or rearranged(call, x)
@@ -72,19 +73,25 @@ def _select(layer: Select, x: Tensor) -> Tensor:
     return x.gathered(np.where(layer.indices < 0, -1, x.numbered()[..., layer.indices]))
 
 
-@rule_for(History)
-def _history(layer: History, x: Tensor) -> Tensor:
-    x, taps = x.as_sequence(), layer.depth + 1
-    return x.resampled(op.Window(taps, before=layer.depth), (taps, *x.features))
+@rule_for(Windows)
+def _windows(layer: Windows, x: Tensor) -> Tensor:
+    x, window = x.as_sequence(), op.Window(*layer.sliding, fill=float(layer.fill))
+    return x.resampled(window, (window.taps, *x.features))
 
 
 def _regrouped(x: Tensor | Displaced, sizes: Sequence[int | None]) -> Tensor | None:
-    """A reshape to `[batch, -1, *features]` that changes the number of steps, if this is one."""
-    if not isinstance(x, Tensor) or not x.timed or x.steps or tuple(sizes[:1]) != (-1,):
+    """A reshape of a sequence of any length that changes its steps, if this is one."""
+    if not isinstance(x, Tensor) or not x.timed or x.steps or not sizes or None in sizes:
         return None
-    features = [size or 0 for size in sizes[1:]]
+    count, *features = (size or 0 for size in sizes)
     if (width := math.prod(features)) <= 0:
         return None
+    if count != -1:  # Keras does not know that a slice may have a fixed number of steps.
+        is_slice = any(
+            isinstance(o, op.Slice) and x.value in o.results for o in x.builder.operations
+        )
+        fixed = dataclasses.replace(x, steps=count * width // x.value.width, mask=None)
+        return fixed.as_row().shaped(count, *features) if is_slice else None
     steps = math.lcm(width, x.value.width) // x.value.width
     x = x.resampled(op.Window(steps, stride=steps), [steps * x.value.width]) if steps > 1 else x
     return x.shaped(x.value.width // width, *features).spread().masked(None)
@@ -100,24 +107,20 @@ def rearranged(function: Callable[[Nest, Leading], Nest], arguments: Nest) -> Ne
         filled = nests.filled(arguments, lambda x: isinstance(x, Tensor | Displaced), laid_out)
         return [np.asarray(y) for y in keras.tree.flatten(function(filled, leading))]
 
-    maps, tensors = None, list(map(_plain, given))
+    maps, tensors = None, list(map(plain, given))
     if any(x.timed for x in tensors):  # The steps stay steps if they can.
         tensors = [x.as_sequence() for x in tensors]
         lengths = {x.steps for x in tensors if x.steps} or _LENGTHS
         maps = _feature_maps(call, tensors, [(_BATCH, steps) for steps in lengths])
         given = given if maps else [x.tensor() if isinstance(x, Displaced) else x for x in given]
     if maps is None:
-        tensors = [_plain(x).as_row() for x in given]
+        tensors = [plain(x).as_row() for x in given]
         maps = _feature_maps(call, tensors, [(_BATCH,)])
     if maps is None:
         raise Unsupported("it mixes the batch with another axis")
     source = concatenated(tensors)
     results = [_placed(source.gathered(numbers - 1).masked(None), form) for form, numbers in maps]
     return results[0] if len(results) == 1 else results
-
-
-def _plain(x: Tensor | Displaced) -> Tensor:
-    return x.plain if isinstance(x, Displaced) else x
 
 
 def _placed(y: Tensor, form: Any) -> Tensor | Displaced:
@@ -255,11 +258,11 @@ def _feature_maps(
 def _maps(y: np.ndarray, rows: np.ndarray, end: int, may_spread: bool) -> Iterator[Map]:
     """Each way to read `y` in which every row holds the same features of its own."""
     leading = rows.shape
-    ways: list[tuple[str, np.ndarray]] = [("plain", y)] if y.shape[: rows.ndim] == leading else []
+    ways: list[Map] = [("plain", y)] if y.shape[: rows.ndim] == leading else []
     if may_spread and y.ndim > 1 and len(y) == len(rows) and y.shape[1] % leading[1] == 0:
         ways.append(("spread", y.reshape(*leading, y.shape[1] // leading[1], *y.shape[2:])))
-    for form, plain in [*ways, *(readings(y, leading) if y.size else ())]:
-        numbers = np.asarray(plain[(0,) * rows.ndim])
+    for form, read in [*ways, *readings(y, leading)]:
+        numbers = np.asarray(read[(0,) * rows.ndim])
         expected = np.add.outer(rows, numbers) * (numbers != 0)
-        if (numbers < end).all() and np.array_equal(plain, expected):
+        if (numbers < end).all() and np.array_equal(read, expected):
             yield form, numbers.astype(np.int64)

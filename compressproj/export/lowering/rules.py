@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias, TypeVar
@@ -15,7 +16,7 @@ from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.export.formats import RULE_MODULES
 from compressproj.export.lowering import precision
-from compressproj.export.lowering.displaced import Displaced, for_each_example
+from compressproj.export.lowering.displaced import Displaced, for_each_example, plain
 from compressproj.export.lowering.lengths import ByLength
 from compressproj.export.lowering.stages import stages_of
 from compressproj.models.graph import Graph
@@ -113,19 +114,20 @@ def lower_traced(layer: keras.layers.Layer, x: Tensor) -> Nest:
         raise Unsupported(f"{error.layer.name} cannot be traced") from None
 
 
-def input_tensor(builder: Builder, spec: tf.TypeSpec, timed: bool = False) -> Tensor:
-    """An input's tensor: a sequence if `timed`, or if its second axis has no fixed size."""
+def input_tensor(builder: Builder, spec: tf.TypeSpec, timed: bool = False) -> Tensor | Displaced:
+    """An input's tensor: a sequence if `timed`, or if an axis after the batch has no fixed size."""
     kinds = (spec.dtype.is_floating, spec.dtype.is_integer, spec.dtype.is_bool)
     if not isinstance(spec, tf.TensorSpec) or not any(kinds) or not spec.shape.rank:
         raise Unsupported(f"it takes {spec}, and not a dense batch of numbers")
     if spec.dtype == tf.float64:
         raise precision.NeedsFloat64
-    timed = timed or (spec.shape.rank > 1 and spec.shape[1] is None)
-    features = spec.shape[1 + timed :]
-    if not features.is_fully_defined():
+    features = spec.shape.as_list()[1:]
+    axis = 1 if timed else 1 + features.index(None) if None in features else 0
+    steps = features.pop(axis - 1) if axis else None
+    if None in features:
         raise Unsupported(f"it takes the shape {spec.shape}, and only batch and steps may vary")
-    value, steps = op.Value(features.num_elements(), timed), spec.shape[1] if timed else None
-    return Tensor(builder, value, tuple(features), timed, steps)
+    x = Tensor(builder, op.Value(math.prod(features), axis > 0), tuple(features), axis > 0, steps)
+    return Displaced(x, axis, "") if axis > 1 else x
 
 
 # What a tensor of the graph has become. The fault of a node is raised only once its output is
@@ -136,7 +138,9 @@ Lowered: TypeAlias = Tensor | np.ndarray | ByLength | Displaced | Unsupported
 class Lowering:
     """Lowers all the nodes of a graph. If `named`, each operation gets the path of its node."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Tensor], named: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Tensor | Displaced], named: bool = True
+    ) -> None:
         for module in RULE_MODULES:
             importlib.import_module(module)
         values = nests.leaves(graph.inputs, GraphTensor)
@@ -146,18 +150,18 @@ class Lowering:
         self.makers: dict[int, Node] = {}
         for node in graph.nodes:
             if named:
-                inputs[0].builder.name = node.path
+                plain(inputs[0]).builder.name = node.path
             results: Nest
             try:
                 results = self._lowered(node)
             except Unsupported as fault:
                 given = [self.known[value.index] for value in node.inputs]
-                moved_by = [x.path for x in given if isinstance(x, Displaced)]
+                moved_by = [x.path for x in given if isinstance(x, Displaced) and x.path]
                 if not any(fault is x for x in given) and fault.path not in moved_by:
                     fault.path = node.path  # For a graph inside a layer, the outer path wins.
                 results = [fault] * len(keras.tree.flatten(node.outputs))
             self._store(node, results)
-        self.outputs = self.tensors(graph.outputs)
+        self.outputs = self.tensors(graph.outputs, displaced=named)
 
     def tensors(self, values: Nest, rank: int | None = None, displaced: bool = False) -> Nest:
         """`values` with tensors for the graph's values, and arrays for its weights.
@@ -211,7 +215,7 @@ class Lowering:
         if orders and _rule_of(node.operation) in _TAKING_DISPLACED:
             positional, named = self._arguments(node, displaced=True)
             return lower_call(node.operation, *positional, **named)
-        if orders - {"swapped"}:
+        if any(isinstance(order, str) for order in orders):
             arguments = self._arguments(node, displaced=True)
             return for_each_example(lambda a: lower_call(node.operation, *a[0], **a[1]), arguments)
         positional, named = arguments = self._arguments(node)

@@ -82,7 +82,7 @@ def _mel_spectrogram(layer: layers.MelSpectrogram, x: Tensor) -> Tensor | Displa
         y = y.map("affine", 10 / math.log(10), -10 * math.log10(reference))
         if layer.top_db < math.inf:
             y = combine("maximum", y, reductions.reduced(y, "max", (1, 2), True) - layer.top_db)
-    return Displaced(y, "swapped", x.builder.name) if y.timed else y.gathered(y.numbered().T)
+    return Displaced(y, 2, x.builder.name) if y.timed else y.gathered(y.numbered().T)
 
 
 @rule_for(layers.STFTSpectrogram)

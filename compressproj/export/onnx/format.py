@@ -62,24 +62,27 @@ class Onnx(ProgramFormat):
 
     def _length(self, inputs: Sequence[np.ndarray]) -> int:
         pairs = zip(inputs, self.program.inputs, strict=True)
-        return max((x.shape[1] for x, port in pairs if port.value.sequence), default=1)
+        return max(
+            (x.shape[port.steps_axis] for x, port in pairs if port.value.sequence), default=1
+        )
 
     def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The outputs on whole sequences. A file that streams gets those in two chunks."""
         if (state := _state(session)) is None:
             return session.run(None, dict(zip(self.input_names(), inputs, strict=True)))
-        pairs = list(zip(inputs, (p.value.sequence for p in self.program.inputs), strict=True))
+        pairs = list(zip(inputs, self.program.inputs, strict=True))
         length = self._length(inputs)
         carried = np.zeros((len(inputs[0]), state.shape[1]), np.float32)
         multiple, pieces = self.program.step_multiple, []
         size = -(-length // (2 * multiple)) * multiple
         for first in range(0, length, size):
-            chunks = [x[:, first : first + size] if is_sequence else x for x, is_sequence in pairs]
+            steps = range(first, min(first + size, length))
+            chunks = [x.take(steps, p.steps_axis) if p.value.sequence else x for x, p in pairs]
             given = dict(zip(self.input_names(), chunks, strict=True))
             *outputs, carried = session.run(None, given | {"state": carried})
             pieces.append(outputs)
         return [
-            np.concatenate(parts, 1) if port.value.sequence else parts[-1]
+            np.concatenate(parts, port.steps_axis) if port.value.sequence else parts[-1]
             for port, parts in zip(self.program.outputs, zip(*pieces, strict=True), strict=True)
         ]
 

@@ -32,7 +32,7 @@ def _graph(program: Program, streaming: bool) -> onnx.GraphProto:
     ports = StatePorts(n, program.rates()) if streaming else None
     if streaming and (multiple := program.step_multiple) > 1:
         chunk = max(program.inputs, key=lambda port: port.value.sequence)
-        is_uneven = n.flags(n("Mod", n.size(chunk.name, 1), [multiple]))
+        is_uneven = n.flags(n("Mod", n.size(chunk.name, chunk.steps_axis), [multiple]))
         fault = f"{chunk.name} must have a multiple of {multiple} steps"
         names[chunk.value] = n(
             "Add", names[chunk.value], n.floats(n.zeros_unless(is_uneven, fault))
@@ -48,6 +48,7 @@ def _graph(program: Program, streaming: bool) -> onnx.GraphProto:
     for port in program.outputs:
         leading = [0, 0] if port.value.sequence else [0]  # A 0 keeps the size of that axis.
         y = n("Reshape", names[port.value], [*leading, *port.shape])
+        y = n("Transpose", y, perm=_axes(port)) if port.steps_axis > 1 else y
         n.nodes.append(helper.make_node("Cast", [y], [port.name], to=_type(port)))
     states, next_states = ports.finish() if ports else ([], [])
     inputs = [*map(_described, program.inputs), *states]
@@ -64,6 +65,7 @@ def _input(n: Nodes, port: Port, program: Program) -> Name:
         too_large = n("Greater", n("Abs", n.doubles(port.name)), n.doubles(MOST_WIDTH))
         fault = f"{port.name} must hold whole numbers up to {MOST_WIDTH:,}"
         x = n("Add", x, n.floats(n.zeros_unless(too_large, fault)))
+    x = n("Transpose", x, perm=np.argsort(_axes(port)).tolist()) if port.steps_axis > 1 else x
     if port.value.sequence and len(port.shape) == 1:
         return x
     return n("Reshape", x, [0, 0 if port.value.sequence else 1, port.value.width])
@@ -76,4 +78,13 @@ def _type(port: Port) -> int:
 
 def _described(port: Port) -> onnx.ValueInfoProto:
     leading = ["batch", f"{port.name}_steps"] if port.value.sequence else ["batch"]
-    return helper.make_tensor_value_info(port.name, _type(port), [*leading, *port.shape])
+    sizes: list[str | int] = [*leading, *port.shape]
+    return helper.make_tensor_value_info(port.name, _type(port), [sizes[a] for a in _axes(port)])
+
+
+def _axes(port: Port) -> list[int]:
+    """The axes of `[batch, steps, *shape]`, in the port's order."""
+    others = list(range(2, 1 + port.value.sequence + len(port.shape)))
+    return [0, *others[: port.steps_axis - 1], 1, *others[port.steps_axis - 1 :]][
+        : 1 + port.value.sequence + len(port.shape)
+    ]

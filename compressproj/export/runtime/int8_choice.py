@@ -106,7 +106,7 @@ def _opened(program: Program) -> Run:
     """Runs the program. Each output comes as rows of all its features."""
     import compressproj_runtime
 
-    outputs = [port._replace(shape=(port.value.width,)) for port in program.outputs]
+    outputs = [port._replace(shape=(port.value.width,), steps_axis=1) for port in program.outputs]
     numbers = (list(range(len(ports))) for ports in (program.inputs, outputs))
     content = file.content(dataclasses.replace(program, outputs=outputs), *numbers)
     return compressproj_runtime.load(content)
@@ -119,7 +119,7 @@ def _examples(program: Program, export: Format) -> Examples | None:
     cut = not program.first_obstacle() and not any(p.declared_steps for p in program.inputs)
     products = [each for each in program.operations if isinstance(each, op.Multiply)]
     work = sum(matrix.bytes // 4 for each in products for matrix in each.stages.matrices)
-    sequences = [cut and port.value.sequence for port in program.inputs]
+    sequences = [cut and port.value.sequence and port.steps_axis == 1 for port in program.inputs]
     return Examples(export.sample, width + 1, sequences, work + 1)
 
 
@@ -129,7 +129,9 @@ def _made_up(program: Program, export: Format, exact: Run) -> list[tuple[int, Ar
     inputs = [np.asarray(x) for x in keras.tree.flatten(made)]
     if not program.first_obstacle():  # The first steps will do.
         pairs = zip(inputs, program.inputs, strict=True)
-        inputs = [x[:, :_MADE_UP_STEPS] if port.value.sequence else x for x, port in pairs]
+        inputs = [
+            x[:, :_MADE_UP_STEPS] if p.value.sequence and p.steps_axis == 1 else x for x, p in pairs
+        ]
     try:
         exact(inputs)
     except ValueError:

@@ -76,11 +76,14 @@ class RuntimeFile:
             np.asarray(x, p.dtype) for x, p in zip(keras.tree.flatten(sample), ports, strict=True)
         ]
         if self.streams:
-            first = next(x for x, port in zip(arrays, ports, strict=True) if port.is_sequence)
-            step = np.argmax([np.count_nonzero(rows) for rows in first.swapaxes(0, 1)])
+            first, port = next(
+                pair for pair in zip(arrays, ports, strict=True) if pair[1].is_sequence
+            )
+            step = np.argmax(list(map(np.count_nonzero, first.swapaxes(0, port.steps_axis))))
             steps = [step] * self.loaded.stream().step_multiple
             arrays = [
-                x[:, steps] if p.is_sequence else x for x, p in zip(arrays, ports, strict=True)
+                x.take(steps, p.steps_axis) if p.is_sequence else x
+                for x, p in zip(arrays, ports, strict=True)
             ]
         return keras.tree.pack_sequence_as(sample, list(map(np.ascontiguousarray, arrays)))
 

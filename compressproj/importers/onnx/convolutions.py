@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from keras import layers, ops
 
-from compressproj.importers.onnx import fourier, products, rearranging, steps
+from compressproj.importers.onnx import fourier, products, rearranging, slicing, steps
 from compressproj.importers.onnx.arithmetic import floats
 from compressproj.importers.onnx.elementwise import combined
 from compressproj.importers.onnx.interpreter import Node, rule_for
@@ -26,7 +26,7 @@ def _conv(node: Node) -> View:
     kernel = np.moveaxis(node.constant(1), (0, 1), (-1, -2))
     x, slidings = floats(node), _slidings(node, kernel.shape[:-2])
     bias, groups = node.constant(2), node.options["group"]
-    if groups == 1 and (y := fourier.convolved(x, kernel, slidings, node.shapes[0])):
+    if groups == 1 and (y := fourier.convolved(x, kernel, slidings)):
         return y if bias is None else combined(ops.add, y, bias.reshape(-1, *[1] * len(slidings)))
     return _convolved(x, kernel, bias, groups, slidings)
 
@@ -37,7 +37,7 @@ def _conv_transpose(node: Node) -> View:
     x, weights, bias = steps.stepwise(floats(node)), node.constant(1), node.constant(2)
     groups, slidings = node.options["group"], _slidings(node, weights.shape[2:], padded=False)
     wholes = [
-        np.subtract(n, 1) * s.stride + _reach(s) + 1
+        np.subtract(n, 1) * s.stride + s.reach + 1
         for n, s in zip(x.shape[2:], slidings, strict=True)
     ]
     crops = [_crops(node, axis, whole) for axis, whole in enumerate(wholes)]
@@ -50,7 +50,7 @@ def _conv_transpose(node: Node) -> View:
         ]
         y = _slid(x, slidings, _transposed, kernel.shape[-2], sizes, kernel=kernel, offset=bias)
         for axis, ((before, after), extra) in enumerate(zip(crops, extras, strict=True), 2):
-            y = _padded(y, axis, -before, -after - extra)
+            y = slicing.padded(y, axis, -before, -after - extra)
         return y
     plain = []
     for axis, (s, (before, after)) in enumerate(zip(slidings, crops, strict=True), 2):
@@ -58,8 +58,8 @@ def _conv_transpose(node: Node) -> View:
         x = x.with_ids(np.moveaxis(spread.reshape(*spread.shape[:-2], -1), -1, axis))
         if x.timing and x.time == axis:
             x = steps.stepwise(View(x.trace, x.ids, x.dtype, x.timing._replace(inner=s.stride)))
-        before, after = _reach(s) - before, _reach(s) - after - (s.stride - 1)
-        x = _padded(x, axis, min(before, 0), min(after, 0))
+        before, after = s.reach - before, s.reach - after - (s.stride - 1)
+        x = slicing.padded(x, axis, min(before, 0), min(after, 0))
         plain.append(Sliding(s.taps, s.dilation, 1, False, max(before, 0), max(after, 0)))
     by_group = np.flip(weights, tuple(range(2, weights.ndim))).reshape(
         groups, -1, *weights.shape[1:]
@@ -97,7 +97,7 @@ def _pool(node: Node) -> View:
     for axis, s in enumerate(slidings if node.options.get("count_include_pad") else ()):
         if s.same:
             raise NeedsLength("it counts padding that changes with the length")
-        x = _padded(x, axis + 2, s.before, s.after)
+        x = slicing.padded(x, axis + 2, s.before, s.after)
         extended[axis] = s._replace(before=0, after=extended[axis].after - s.after)
     return _slid(x, extended, _pooled, channels, sizes, kind="AveragePooling")
 
@@ -134,7 +134,7 @@ def _convolved(
     x, slidings, sizes = steps.stepwise(x) if x.time else x, list(slidings), list[Size]()
     for axis, s in enumerate(slidings, 2):
         count = (
-            np.array(x.shape[axis]) + (0 if s.same else s.before + s.after - _reach(s)) - 1
+            np.array(x.shape[axis]) + (0 if s.same else s.before + s.after - s.reach) - 1
         ) // s.stride + 1
         sizes.append(size_of(np.ravel(count).tolist()))
         if axis == x.time:
@@ -229,7 +229,7 @@ def convolution(
         return y[(np.s_[:], *(np.s_[::stride] for stride in strides))]
     is_depthwise = channels == 1 < groups and len(taps) < 3 and len(set(strides)) == 1
     is_causal = list(slidings) == [
-        slidings[0]._replace(same=False, before=_reach(slidings[0]), after=0)
+        slidings[0]._replace(same=False, before=slidings[0].reach, after=0)
     ]
     x, padding = (
         (x, "causal")
@@ -288,18 +288,8 @@ def _with_padding(
 def _same_padding(s: Sliding, size: int | None) -> tuple[int, int] | None:
     if size is None and s.stride > 1:
         return None
-    total = max(_reach(s) - ((size or 1) - 1) % s.stride, 0)
+    total = max(s.reach - ((size or 1) - 1) % s.stride, 0)
     return total // 2, total - total // 2
-
-
-def _padded(x: View, axis: int, before: int, after: int) -> View:
-    if axis == x.time:
-        return steps.padded(x, before, after)
-    return rearranging.padded(x, axis, before, after)
-
-
-def _reach(sliding: Sliding) -> int:
-    return (sliding.taps - 1) * sliding.dilation
 
 
 def _stock(stem: str, axes: Sequence[object], ending: str = "") -> type:

@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers, ops
 
 from compressproj.importers.onnx import steps
-from compressproj.importers.onnx.trace import Ids, NeedsLength, Timing, Varying, View
+from compressproj.importers.onnx.trace import Ids, NeedsLength, Timing, Trace, Varying, View
 from compressproj.layers.frames import Affine
 
 Operand = View | Varying | np.ndarray | float
@@ -172,3 +172,21 @@ def _counted(x: Varying, beside: View) -> View:
             total = reduced(ops.sum, ones, [0])
             return total.with_ids(total.ids.reshape(x.shape))
     return trace.view(x)
+
+
+def operands_of(trace: Trace, ids: Ids) -> tuple[Any, list[Any]]:
+    """The function that makes each of the ids, if one does, and its operands: ids or a number."""
+    source, *others = trace.owners(ids) or [None]
+    if (
+        not source
+        or others
+        or not ids.all()
+        or not source.call
+        or source.call.make is not entrywise
+    ):
+        return None, []
+    options = source.call.options
+    given = (
+        np.broadcast_to(x, source.shape).ravel()[ids - source.first] for x in source.call.inputs
+    )
+    return options["function"], [next(given) if n is None else n for n in options["numbers"]]

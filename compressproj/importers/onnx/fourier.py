@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from compressproj.importers.onnx import rearranging, steps
+from compressproj.importers.onnx import slicing, steps
 from compressproj.importers.onnx.arithmetic import floats
 from compressproj.importers.onnx.elementwise import combined
 from compressproj.importers.onnx.interpreter import Node, rule_for
-from compressproj.importers.onnx.trace import NeedsLength, Size, Timing, View, check_size
+from compressproj.importers.onnx.trace import NeedsLength, View, check_size
 from compressproj.layers.frames import Affine
 from compressproj.program.windows import Sliding
 
@@ -21,8 +21,7 @@ _FEWEST_TAPS, _MOST_TAPS = 16, 4096  # of a convolution that is tried as a trans
 def _stft(node: Node) -> View:
     x, window = floats(node), node.constant(2)
     size = len(window) if window is not None else node.constant(3).item()
-    count = node.shapes[0][1] if node.shapes else None
-    frames = _frames(x.aligned("nsc", "ncs"), Sliding(size, 1, node.constant(1).item()), count)
+    frames = _frames(x.aligned("nsc", "ncs"), Sliding(size, 1, node.constant(1).item()))
     return _transformed(
         frames.aligned("ncfk", "nfkc"), size, window, node.options["onesided"], False
     )
@@ -43,7 +42,7 @@ def _dft(node: Node) -> View:
     given = x.ids.shape[-2]
     size = node.constant(1, default=2 * (given - 1) if inverse and onesided else given).item()
     wanted = size // 2 + 1 if inverse and onesided else size
-    x = rearranging.padded(x, x.ndim - 2, 0, wanted - given)
+    x = slicing.padded(x, x.ndim - 2, 0, wanted - given)
     if not (inverse and onesided):
         return _transformed(x, size, None, onesided, inverse).aligned(order, range(x.ndim))
     parts, shape = [x.ids[..., 0], x.ids[..., 1]], (*x.ids.shape[:-2], size)
@@ -51,9 +50,7 @@ def _dft(node: Node) -> View:
     return x.with_ids(result.ids[..., None]).aligned(order, range(x.ndim))
 
 
-def convolved(
-    x: View, kernel: np.ndarray, slidings: Sequence[Sliding], shape: Sequence[Size]
-) -> View | None:
+def convolved(x: View, kernel: np.ndarray, slidings: Sequence[Sliding]) -> View | None:
     """The convolution as a transform, if each filter is a cosine or a sine under one window."""
     axes = [axis for axis, s in enumerate(slidings, 2) if s != Sliding()]
     if (
@@ -66,14 +63,12 @@ def convolved(
     (axis,), filters = axes, kernel.reshape(s.taps, -1).astype(np.float64)
     if not _FEWEST_TAPS <= s.taps <= min(_MOST_TAPS, 4 * filters.shape[1]):
         return None
-    if x.time == axis and x.ids.size > 1:
-        return None
     for size in dict.fromkeys([s.taps, 1 << (s.taps - 1).bit_length()]):
         for window in [filters[:, 0], *x.trace.windows.get(s.taps, ())]:
             if found := _as_bins(filters, window, size):
                 x.trace.windows[s.taps] = [window]  # The sines may be a convolution of their own.
                 order = [*(a for a in range(x.ndim) if a != axis), axis]
-                frames = _frames(x.aligned(range(x.ndim), order), s, shape[axis])
+                frames = _frames(x.aligned(range(x.ndim), order), s)
                 y = _spectrum(frames, size, window)
                 y = _times(y.with_ids(y.ids[..., found[0]]), found[1])
                 return y.aligned([*("one" if a == 1 else a for a in order), 1], range(x.ndim))
@@ -93,21 +88,13 @@ def _as_bins(
     return (places, signs) if fits else None
 
 
-def _frames(x: View, sliding: Sliding, count: Size | None) -> View:
+def _frames(x: View, sliding: Sliding) -> View:
     """Cuts the last axis into `[frames, taps]`."""
-    if x.time != x.ndim - 1:
-        places = sliding.places(x.ids.shape[-1])
-        check_size([*x.ids.shape[:-1], *places.shape])
-        return x.with_ids(x.ids[..., places] * (places >= 0))
-    x = steps.stepwise(steps.padded(x, sliding.before, sliding.after))
-    if x.ids.size > 1 or not isinstance(count, tuple):
-        raise NeedsLength("it cuts several signals into frames")
-
-    def make(_: Any, y: Any) -> Any:
-        return ops.extract_sequences(ops.squeeze(y, -1), sliding.taps, sliding.stride)
-
-    result = x.trace.add(make, [x.ids.ravel()], [sliding.taps], x.dtype, x.clock, count)
-    return View(x.trace, result.ids.reshape(*x.ids.shape, -1), x.dtype, Timing(x.ndim - 1, count))
+    if x.time == x.ndim - 1:
+        return steps.windowed(x, sliding)
+    places = sliding.places(x.ids.shape[-1])
+    check_size([*x.ids.shape[:-1], *places.shape])
+    return x.with_ids(x.ids[..., places] * (places >= 0))
 
 
 def _spectrum(x: View, size: int, window: np.ndarray | None) -> View:

@@ -30,7 +30,7 @@ from compressproj.program.builder import MOST_WIDTH
 Rule = TypeVar("Rule", bound=Callable[["Node"], Any])
 RULES: dict[str, Callable[["Node"], Any]] = {}  # Each gives its node's value, or a list of them.
 
-_WITH_BODIES = ("If", "Loop", "Scan")
+_NOT_INFERRED = ("If", "Loop", "Scan", "SplitToSequence", "SequenceAt")  # Their rules do all.
 _RANDOM = re.compile("Random|Bernoulli|Multinomial")
 _MOST_SHOWN = 4096  # Shape inference is shown the constants of up to so many numbers.
 _MOST_FOLDED = 2**28  # numbers in all folded constants, beyond a few times those of the file
@@ -135,7 +135,7 @@ class Interpreter:
             except Failure as failure:
                 results = [failure] * len(proto.output)
             except Exception as error:  # An odd or damaged node may fail in any way.
-                fault = error if isinstance(error, Refusal) else _misread(error)
+                fault = error if isinstance(error, Refusal) else _misread(error, inputs)
                 fault.node = f"{proto.name or proto.output[0]} ({_operator(proto)})"
                 results = [Failure([*causes, fault])] * len(proto.output)
             scope.update((name, y) for name, y in zip(proto.output, results, strict=False) if name)
@@ -154,7 +154,7 @@ class Interpreter:
         options = {a.name: _decoded(a) for a in [*defaults, *proto.attribute] if a.type}
         node = Node(self, proto, inputs, options, scope)
         self.trace.name = _layer_name(proto)
-        if operator not in _WITH_BODIES:
+        if operator not in _NOT_INFERRED:
             self._infer(node, schema)
             if may_fold and all(isinstance(n, int) for shape in node.shapes for n in shape):
                 return self._folded(node)
@@ -170,6 +170,9 @@ class Interpreter:
             if not isinstance(y, Failure) and tuple(y.shape) != shape:
                 fault = Refusal if all(isinstance(n, int) for n in shape) else NeedsLength
                 raise fault("no Keras layer gives an output of its shape")
+        for place, (y, dtype) in enumerate(zip(results, node.dtypes, strict=False)):
+            if isinstance(y, View) and y.dtype != dtype:  # The model has float32 for float64.
+                results[place] = View(self.trace, y.ids, dtype, y.timing)
         return [self._simplest(y) for y in results]
 
     def _simplest(self, y: Any) -> Any:
@@ -180,9 +183,7 @@ class Interpreter:
     def _infer(self, node: Node, schema: onnx.defs.OpSchema) -> None:
         """ONNX checks the node, and finds its outputs' sizes before any memory is taken."""
         named = {name: x for name, x in zip(node.proto.input, node.inputs, strict=True) if name}
-        varies = any(
-            isinstance(x, Varying) or (isinstance(x, View) and x.timing) for x in named.values()
-        )
+        varies = any(map(_varies, node.inputs))
         proto, found = node.proto, []
         if proto.domain:
             proto = helper.make_node(node.kind, proto.input, proto.output)
@@ -285,8 +286,11 @@ def _layer_name(proto: onnx.NodeProto) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", ".", name).strip("._-") or proto.op_type.lower()
 
 
-def _misread(error: Exception) -> Refusal:
-    return Refusal(
-        f"it does not fit its inputs ({one_line(error)})",
-        "Check the shapes, or export the file again",
-    )
+def _varies(x: object) -> bool:
+    return isinstance(x, Varying) or (isinstance(x, View) and bool(x.timing))
+
+
+def _misread(error: Exception, inputs: Sequence[object]) -> Refusal:
+    kind = NeedsLength if any(map(_varies, inputs)) else Refusal
+    remedy = "Check the shapes, or export the file again with a batch of 1"
+    return kind(f"it does not fit its inputs ({one_line(error)})", remedy)

@@ -15,7 +15,9 @@ from compressproj.importers.onnx.trace import (
     NeedsLength,
     Refusal,
     Size,
+    Source,
     Timing,
+    Trace,
     Varying,
     View,
     size_of,
@@ -113,50 +115,56 @@ def _looped(
     """The last carried values, and then the outputs, whose first axis holds the steps."""
     trace = node.trace
     if isinstance(length, int) and (length < 2 or any(len(clock) > 1 for clock in trace.clocks)):
-        carried, outputs = list(initial), []
-        for step in range(length):
-            made = run(step, carried)
-            carried, outputs = (
-                made[: len(carried)],
-                [*outputs, list(map(trace.view, made[len(carried) :]))],
-            )
-        if any(y.timing for each in outputs for y in each):
-            raise NeedsLength("each of its steps gives a sequence")
-        return [
-            *carried,
-            *(
-                each[0].with_ids(np.stack([y.ids for y in each]))
-                for each in zip(*outputs, strict=True)
-            ),
-        ]
+        return _written_out(trace, run, length, initial)
     clock: Clock = (length,) if isinstance(length, int) else length
-    states = {
-        i: trace.state(x.shape, clock, trace.view(x).ids)
-        for i, x in enumerate(initial)
-        if is_state[i]
-    }
-    made = run(
+    given = {i: trace.view(x) for i, x in enumerate(initial) if is_state[i]}
+    states = {i: trace.state(x.ids.shape, clock, x.ids) for i, x in given.items()}
+    results = run(
         None,
-        [View(trace, states[i].ids, x.dtype) if i in states else x for i, x in enumerate(initial)],
+        [given[i].with_ids(states[i].ids) if i in states else x for i, x in enumerate(initial)],
     )
-    results = list(made)
-    for i, y in enumerate(made):
-        if i in states or i >= len(initial):
-            y = trace.view(y)
-            if y.timing:
-                raise NeedsLength("each of its steps gives a sequence")
-            sequence = View(trace, y.ids[None], y.dtype, Timing(0, clock))
+    for i in [*states, *range(len(initial), len(results))]:
+        (y,) = _of_one_step(trace, [results[i]])
+        results[i] = View(trace, y.ids[None], y.dtype, Timing(0, clock))
         if i in states:
             states[i].next = y.ids.reshape(states[i].shape)
-            last = steps.resampled(lambda x: x[:, -1], sequence, None)
-            results[i] = last.with_ids(last.ids[0])
-        elif i >= len(initial):
-            results[i] = (
-                steps.resampled(lambda x: x, sequence, length)
-                if isinstance(length, int)
-                else sequence
+            ids, restore = steps.rows(y)
+            results[i] = y.with_ids(
+                restore(trace.add(_last, [ids], ids.shape, y.dtype, clock, None).ids)
             )
+        elif isinstance(length, int):
+            results[i] = steps.resampled(lambda x: x, results[i], length)
     return results
+
+
+def is_last_step(last: Source, source: Source) -> bool:
+    """Whether `last` is what a loop's state, which is `source` at each step, ends as."""
+    return bool(
+        last.call and last.call.make is _last and np.array_equal(last.call.inputs[0], source.ids)
+    )
+
+
+def _last(_: Any, x: Any) -> Any:
+    return x[:, -1]
+
+
+def _written_out(trace: Trace, run: Body, length: int, initial: Sequence[Any]) -> list[Any]:
+    carried, outputs = list(initial), []
+    for step in range(length):
+        made = run(step, carried)
+        carried = made[: len(carried)]
+        outputs.append(_of_one_step(trace, made[len(carried) :]))
+    stacked = [
+        own[0].with_ids(np.stack([y.ids for y in own])) for own in zip(*outputs, strict=True)
+    ]
+    return [*carried, *stacked]
+
+
+def _of_one_step(trace: Trace, made: Sequence[Any]) -> list[View]:
+    views = list(map(trace.view, made))
+    if any(y.timing for y in views):
+        raise NeedsLength("each of its steps gives a sequence")
+    return views
 
 
 def _step(node: Node, x: View, axis: int, step: int | None) -> View:

@@ -214,6 +214,8 @@ class Ports:
             free = sum(isinstance(n, str) for n in shape or ())
             if shape is None:
                 faults.append(f"{name!r} has no declared shape")
+            elif 0 in shape:
+                faults.append(f"{name!r} has an axis of size 0")
             elif shape[0] != 1:
                 faults.append(f"{name!r} has {shape[0]} on its first axis, where a batch should be")
             elif free > (not is_step):
@@ -222,7 +224,9 @@ class Ports:
                 )
             else:
                 continue
-            sizes = [Blank("SIZE") if isinstance(n, str) else n for n in (shape or (1, ""))[1:]]
+            sizes = [
+                Blank("SIZE") if isinstance(n, str) or not n else n for n in (shape or (1, ""))[1:]
+            ]
             more["shapes"][name] = (None, *sizes)
         if faults:
             raise ValueError(
@@ -272,7 +276,10 @@ class Ports:
 def _dimensions(x: onnx.ValueInfoProto) -> tuple[Dimension, ...] | None:
     tensor = x.type.tensor_type
     return (
-        tuple(d.dim_value if d.dim_value > 0 else d.dim_param for d in tensor.shape.dim)
+        tuple(
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param
+            for d in tensor.shape.dim
+        )
         if tensor.HasField("shape")
         else None
     )

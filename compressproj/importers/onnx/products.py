@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from keras import layers, ops
 
-from compressproj.importers.onnx import loops, rearranging, steps
+from compressproj.importers.onnx import loops, slicing, steps
 from compressproj.importers.onnx.arithmetic import floats
 from compressproj.importers.onnx.elementwise import combined, reduced
 from compressproj.importers.onnx.interpreter import Node, rule_for
@@ -18,37 +18,29 @@ from compressproj.structures import BlockDiagonal
 Labels = Sequence[object]
 
 
-@rule_for("MatMul")
+@rule_for("MatMul", "Gemm")
 def _matmul(node: Node) -> View:
-    a, b = node.inputs
+    (a, b, *_), options, bias = node.inputs, node.options, node.given(2)
     if node.dtypes[0].kind != "f":
         floats(node)
-    left = [*range(2 - a.ndim, 0), "row", "sum"][-a.ndim :]
-    right = [*range(2 - b.ndim, 0), "sum", "column"][: b.ndim if b.ndim > 1 else 1]
-    result = [
-        *range(2 - max(a.ndim, b.ndim), 0),
-        *(x for x in ("row", "column") if x in left + right),
-    ]
-    return contracted(a, left, b, right, result)
-
-
-@rule_for("Gemm")
-def _gemm(node: Node) -> View:
-    (a, b, *bias), options = node.inputs, node.options
-    left, right = ("ki" if options["transA"] else "ik"), ("jk" if options["transB"] else "kj")
-    scale = options["alpha"]
-    b, scale = (b * scale, 1) if isinstance(b, np.ndarray) else (b, scale)
-    y = contracted(
-        a if isinstance(a, View) or isinstance(b, View) else node.x, left, b, right, "ij"
+    left = [*range(2 - a.ndim, 0), *("ki" if options.get("transA") else "ik")][-a.ndim :]
+    right = (
+        [*range(2 - b.ndim, 0), *("jk" if options.get("transB") else "kj")] if b.ndim > 1 else ["k"]
     )
-    y = y if scale == 1 else combined(ops.multiply, y, scale)
-    for c in (each for each in bias if each is not None):
-        beta = options["beta"]
-        scaled = (
-            c if beta == 1 else combined(ops.multiply, c, beta) if isinstance(c, View) else c * beta
-        )
-        y = combined(ops.add, y, scaled)
-    return y
+    result = [*range(2 - max(a.ndim, b.ndim), 0), *(x for x in "ij" if x in left + right)]
+    b = _times(b, options.get("alpha", 1))
+    y = contracted(a if isinstance(b, View) else node.x, left, b, right, result)
+    return y if bias is None else combined(ops.add, y, _times(bias, options["beta"]))
+
+
+def _times(x: Any, factor: float) -> Any:
+    return (
+        x
+        if factor == 1
+        else combined(ops.multiply, x, factor)
+        if isinstance(x, View)
+        else x * factor
+    )
 
 
 @rule_for("Einsum")
@@ -127,8 +119,8 @@ def _gather(node: Node) -> Any:
     table, indices = node.inputs
     if step := loops.step_at(node):
         return step
-    if not isinstance(indices, View):
-        return rearranging.gathered(node)
+    if isinstance(table, View) or not isinstance(indices, View):
+        return slicing.gathered(node)
     table = np.moveaxis(node.constant(0), axis := node.options["axis"] % table.ndim, 0)
     if table.dtype.kind != "f":
         raise Refusal(f"it looks up {table.dtype}, where only floats are read")

@@ -151,27 +151,35 @@ class Raiser:
 
     def _boxed(self, source: Source, ids: Ids, clock: Clock | None) -> KerasTensor | None:
         """The tensor by a slice and a transpose, if those can give it."""
-        slices, firsts = [], []
+        key: list[int | slice] = []
+        firsts = []  # For each axis that stays, how many entries come before its place changes.
         for places, size in zip(
             np.unravel_index(ids.ravel() - source.first, source.shape), source.shape, strict=True
         ):
-            first = int(np.argmax(places != places[0]))  # So many entries come before it changes.
-            start, step, last = int(places[0]), int(places[first] - places[0]) or 1, int(places[-1])
+            start, last, first = (
+                int(places[0]),
+                int(places[-1]),
+                int(np.argmax(places != places[0])),
+            )
+            step = int(places[first]) - start
             stop = last + (1 if step > 0 else -1)
-            slices.append(
+            if not step:
+                key.append(-1 if start == size - 1 > 0 else start)
+                continue
+            key.append(
                 np.s_[:]
                 if (start, stop, step) == (0, size, 1)
                 else slice(start, stop if stop >= 0 else None, step)
             )
             firsts.append(first)
-        moving = [axis for axis, first in enumerate(firsts) if first]
-        turns = iter(sorted(moving, key=lambda axis: -firsts[axis]))
-        order = [next(turns) if axis in moving else axis for axis in range(len(firsts))]
-        if not np.array_equal(source.ids[tuple(slices)].transpose(order).ravel(), ids.ravel()):
+        order = np.argsort(firsts)[::-1].tolist()
+        if not np.array_equal(source.ids[(*key, ...)].transpose(order).ravel(), ids.ravel()):
             return None
         x, leading = self._tensors[source], 1 + bool(source.clock)
-        if any(each != np.s_[:] for each in slices):
-            x = x[(*[np.s_[:]] * leading, *slices)]
+        if not np.array_equal(source.ids.ravel(), ids.ravel()) and any(
+            each != np.s_[:] for each in key
+        ):
+            x = x[(*[np.s_[:]] * leading, *key)]
         if order != sorted(order):
             x = self.new(layers.Permute, (*range(1, leading), *(axis + leading for axis in order)))(
                 x
@@ -215,5 +223,5 @@ def _cycle(calls: Sequence[Call]) -> Refusal:
     return Refusal(
         f"the state {line.name!r} goes round through {names}, which are no LSTM, GRU or RNN, and "
         "no delay line",
-        "Leave that state out of `state`, so that it stays an input and an output",
+        "If it is in `state`, leave it out there, so that it stays an input and an output",
     )

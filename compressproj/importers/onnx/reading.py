@@ -19,6 +19,7 @@ from compressproj.importers.onnx import (  # noqa: F401 (These have the rules.)
     products,
     rearranging,
     recurrent,
+    slicing,
     state,
     steps,
 )
@@ -48,6 +49,7 @@ def model_of(arguments: Arguments, check: bool) -> keras.Model:
         dict(arguments.state),
         {},
     )
+    causes: Sequence[Refusal] = []
     for clocks in _clocks(ports):
         try:
             reading = _Reading(proto, ports, clocks)
@@ -58,8 +60,8 @@ def model_of(arguments: Arguments, check: bool) -> keras.Model:
             return reading.model
         except Failure as failure:
             causes = failure.causes
-        except Refusal as fault:
-            causes = [fault]
+        except Refusal as fault:  # An earlier attempt says better why the length matters.
+            causes = causes if causes and isinstance(fault, NeedsLength) else [fault]
         if not any(isinstance(cause, NeedsLength) for cause in causes):
             break
     raise ValueError(_explained(causes, ports))

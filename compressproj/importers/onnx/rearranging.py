@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from compressproj.importers.onnx import steps
 from compressproj.importers.onnx.interpreter import Node, known, rule_for, values
-from compressproj.importers.onnx.trace import NeedsLength, Refusal, Timing, Varying, View, size_of
-from compressproj.layers.positions import Positions
+from compressproj.importers.onnx.trace import NeedsLength, Refusal, Timing, Varying, View
 
 _STEP = 2**40  # A probe's ids have the number of their step, from 1, times this added to them.
 _PROBED = 3  # steps
@@ -86,24 +84,6 @@ def _timing(node: Node, axis: int, size: tuple[int, ...]) -> tuple[Timing, int]:
     return Timing(axis, clock, count), count
 
 
-@rule_for("Range")
-def _range(node: Node) -> View:
-    start, step = node.constant(0), node.constant(2)
-    if (
-        not node.shapes
-        or isinstance(size := node.shapes[0][0], int)
-        or size not in node.trace.clocks
-    ):
-        raise NeedsLength("it counts to other than the length of a sequence")
-
-    def make(new: Any, x: Any) -> Any:
-        numbers = ops.cast(ops.expand_dims(new(Positions)(x), -1), node.dtypes[0].name)
-        return numbers if (start, step) == (0, 1) else numbers * step.item() + start.item()
-
-    result = node.trace.add(make, [node.trace.clocks[size].ids], [1], node.dtypes[0])
-    return View(node.trace, result.ids, result.dtype, Timing(0, size))
-
-
 @rule_for("Concat")
 def _concat(node: Node) -> Any:
     views = [node.trace.view(x) for x in node.inputs if 0 not in x.shape] or [node.x]
@@ -111,55 +91,6 @@ def _concat(node: Node) -> Any:
     if len(views) == 1:
         return views[0]
     return steps.joined(views, axis) if any(x.time == axis for x in views) else moved(node, views)
-
-
-@rule_for("Slice")
-def _slice(node: Node) -> View:
-    x = node.x
-    bounds = [
-        node.given(i) if node.given(1) is not None else node.constant(i, name)
-        for i, name in [(1, "starts"), (2, "ends")]
-    ]
-    count = bounds[0].shape[0]
-    axes, strides = (
-        node.constant(3, "axes", np.arange(count)),
-        node.constant(4, "", np.ones(count, int)),
-    )
-    for place, (axis, stride) in enumerate(
-        zip((axes % x.ndim).tolist(), strides.tolist(), strict=True)
-    ):
-        own = [_bound(node, i + 1, each, place) for i, each in enumerate(bounds)]
-        if axis == x.time:
-            x = steps.sliced(x, _in_time(own, x.shape[axis], stride))
-        elif all(isinstance(each, int) for each in own):
-            x = x.with_ids(x.ids[(*[np.s_[:]] * axis, slice(*own, stride))])
-        else:
-            raise NeedsLength("it slices a fixed axis by the length of the free one")
-    return x
-
-
-def _bound(node: Node, index: int, given: Any, place: int) -> Any:
-    if isinstance(given, View):
-        node.constant(index)
-    return (
-        size_of(given.trials[:, place].tolist())
-        if isinstance(given, Varying)
-        else int(given[place])
-    )
-
-
-def _in_time(bounds: Sequence[Any], lengths: Any, stride: int) -> slice:
-    """A slice without sizes, whose ends count from the ends of the free axis."""
-    ends: list[int | None] = []
-    for bound, is_start in zip(bounds, (True, False), strict=True):
-        if not isinstance(bound, int):
-            bound = size_of(np.minimum(np.subtract(bound, lengths), 0).tolist())
-            if not isinstance(bound, int):
-                raise NeedsLength("it slices the free axis at a place that moves with its length")
-            bound = bound or _STEP
-        is_open = abs(bound) >= 2**31 - 1 and (bound > 0) == (is_start == (stride < 0))
-        ends.append(None if is_open else bound)
-    return slice(ends[0], ends[1], stride)
 
 
 @rule_for("Split")
@@ -172,47 +103,21 @@ def _split(node: Node) -> list[View]:
     return [x.with_ids(ids) for ids in np.split(x.ids, ends[:-1], axis)]
 
 
-@rule_for("Pad")
-def _pad(node: Node) -> View:
-    x, mode, fill = node.x, node.options["mode"], node.constant(2, "value", 0).item()
-    axes = node.constant(3, default=np.arange(x.ndim)) % x.ndim
-    for axis, (before, after) in zip(
-        axes, node.constant(1, "pads").reshape(2, -1).T.tolist(), strict=True
-    ):
-        if axis == x.time:
-            x = steps.padded(x, before, after, mode, fill)
-        else:
-            x = padded(x, axis, before, after, mode, fill)
-    return x
+@rule_for("SplitToSequence")
+def _split_to_sequence(node: Node) -> tuple[View, ...]:
+    x, axis, sizes = node.x, node.options["axis"] % node.x.ndim, node.constant(1, default=1)
+    if axis == x.time:
+        raise NeedsLength("it splits the free axis")
+    ends = np.cumsum(sizes)[:-1] if sizes.ndim else range(sizes, x.ids.shape[axis], sizes)
+    parts = [x.with_ids(ids) for ids in np.split(x.ids, list(ends), axis)]
+    drops = node.given(1) is None and not node.options["keepdims"]
+    kept = [a for a in range(x.ndim) if a != axis or not drops]
+    return tuple(part.aligned(range(x.ndim), kept) for part in parts)
 
 
-def padded(
-    x: View, axis: int, before: int, after: int, mode: Any = "constant", fill: float = 0
-) -> View:
-    """Pads a fixed axis. A negative count crops it."""
-    kept = x.ids.take(range(max(-before, 0), x.ids.shape[axis] + min(after, 0)), axis)
-    widths = [(max(before, 0), max(after, 0)) if a == axis else (0, 0) for a in range(x.ndim)]
-    options: dict[str, Any] = (
-        {"constant_values": x.trace.view(fill, x.dtype).ids} if mode == "constant" else {}
-    )
-    return x.with_ids(np.pad(kept, widths, mode, **options))
-
-
-def gathered(node: Node) -> View:
-    """`Gather` with constant indices."""
-    x, axis = node.x, node.options["axis"] % node.x.ndim
-    if axis != x.time:
-        node.constant(1)
-        return moved(node, [x])
-    indices, length = node.inputs[1], x.shape[axis]
-    if math.prod(indices.shape) != 1:
-        raise NeedsLength("it picks several steps of the free axis")
-    bound = (
-        size_of(indices.trials.ravel().tolist()) if isinstance(indices, Varying) else indices.item()
-    )
-    start = _in_time([bound, 0], length, 1).start
-    step = steps.sliced(x, np.s_[start : start + 1 or None])
-    return steps.reshaped(step, node.shapes[0])
+@rule_for("SequenceAt")
+def _sequence_at(node: Node) -> View:
+    return node.inputs[0][node.constant(1).item()]
 
 
 @rule_for("ReverseSequence")

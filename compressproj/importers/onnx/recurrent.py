@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import layers, ops
 
@@ -53,6 +54,11 @@ def _recurrent(node: Node) -> list[View]:
     fields = 1 + (node.kind == "LSTM")
     given = [trace.view(0.0 if (y := node.given(5 + i)) is None else y) for i in range(fields)]
     given = [y.aligned("dnu" if is_time_first else "ndu", "dnu") if y.ndim else y for y in given]
+    if odd := [y.shape for y in given if y.ndim and y.ids.shape[1] not in (1, runs)]:
+        raise Refusal(
+            f"its initial state is for a batch of {odd[0][1]}, and one example gives it {runs}",
+            "Export the model with a batch of 1",
+        )
     state = [
         np.broadcast_to(y.ids, (directions, runs, cell.units))[d].reshape(*leading, -1)
         for d in range(directions)
@@ -136,32 +142,28 @@ def recurrent(
     cell: Cell,
     over_time: bool,
     gives_c: bool = False,
+    masked: bool = False,
     count: int = 1,
 ) -> Sequence[Any]:
-    """`x` is `[batch, steps, *runs, features]` if `over_time`, and else `[batch, *runs, steps, features]`.
+    """The outputs of all steps, and if it `gives_c` the last c. A mask takes the place of `state`.
 
-    With a `count`, each step of `x` holds that many steps of each run, before the features.
+    `x` has its steps on axis 1 if `over_time`, and else before its features. Each other axis holds
+    sequences of their own. With a `count`, each step has so many before the features.
     """
     if count > 1:
         x = ops.swapaxes(x, 2, 3) if x.ndim == 5 else x
         x = new(layers.Reshape, (-1, *x.shape[3:]))(x)
     swaps = over_time and x.ndim == 4
     x = new(layers.Permute, (2, 1, 3))(x) if swaps else x
-    made = [
-        (
-            cell.kind,
-            (cell.units,),
-            cell.options | {"return_sequences": True, "return_state": gives_c},
-        )
-    ]
-    made += [(layers.Bidirectional, (), {})] * (len(cell.weights) > 3)
-    inner: tuple[Any, ...] = ()
-    *wrapped, (kind, arguments, options) = made + [(Framewise, (), {})] * (x.ndim - 3)
-    for each, own, named in wrapped:
-        inner = (each(*inner, *own, **named, name=each.__name__.lower()),)
-    start = {"initial_state": list(state)} if state else {}
-    made_now = new(kind, *inner, *arguments, **options, weights=cell.weights)(x, **start)
-    y, *final = made_now if gives_c else [made_now]
+
+    kind, inner = cell.kind, cell.units
+    options = cell.options | {"return_sequences": True, "return_state": gives_c}
+    for wrapper in [layers.Bidirectional] * (len(cell.weights) > 3) + [Framewise] * (x.ndim - 3):
+        kind, inner, options = wrapper, kind(inner, **options, name=kind.__name__.lower()), {}
+    given = {"mask": state[0]} if masked else {"initial_state": list(state)} if state else {}
+    y, *final = keras.tree.flatten(new(kind, inner, **options, weights=cell.weights)(x, **given))
+
+    y = y * 1.0 if masked else y  # The file's later nodes do not get the mask.
     y = new(layers.Permute, (2, 1, 3))(y) if swaps else y
     if count > 1:
         y = new(layers.Reshape, (-1, count, *y.shape[2:]))(y)

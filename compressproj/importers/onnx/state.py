@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from compressproj.importers.onnx import cells, convolutions, recurrent
-from compressproj.importers.onnx.trace import Call, Ids, Refusal, Trace, check_size
-from compressproj.layers.frames import History
+from compressproj.importers.onnx.trace import Call, Ids, Refusal, Trace
+from compressproj.layers.frames import Windows
 from compressproj.program.windows import Sliding
 
 _LONGEST_DELAY = 2**12
@@ -38,17 +38,17 @@ def settled(trace: Trace, ids: Ids, known: dict[bytes, Ids]) -> Ids:
     wanted, places = np.unique(origins[is_delayed], return_inverse=True)
     depth, trace.name = int(delays.max()), states[0].name
     if (key := np.append(wanted, depth).tobytes()) not in known:
-        check_size([depth + 1, len(wanted)])
-        dtype = trace.owners(wanted)[0].dtype
+        shape, dtype = (depth + 1, len(wanted)), trace.owners(wanted)[0].dtype
+        sliding = Sliding(depth + 1, before=depth)
         known[key] = trace.add(
-            history, [wanted], (depth + 1, len(wanted)), dtype, states[0].clock, depth=depth
+            history, [wanted], shape, dtype, states[0].clock, sliding=sliding
         ).ids
     origins[is_delayed] = known[key][depth - delays[is_delayed], places]
     return origins
 
 
-def history(new: Any, x: Any, depth: int) -> Any:
-    return new(History, depth)(x)
+def history(new: Any, x: Any, sliding: Sliding) -> Any:
+    return new(Windows, sliding)(x)
 
 
 def _origins(trace: Trace, ids: Ids) -> tuple[Ids, np.ndarray]:

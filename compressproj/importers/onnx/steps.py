@@ -9,6 +9,8 @@ import numpy as np
 from keras import layers, ops
 
 from compressproj.importers.onnx.trace import Clock, Ids, NeedsLength, Size, Timing, View
+from compressproj.layers.frames import Windows
+from compressproj.program.windows import Sliding
 
 
 def ratio(size: Size, clock: Clock) -> Fraction | None:
@@ -110,6 +112,25 @@ def padded(view: View, before: int, after: int, mode: str = "constant", fill: fl
         return ops.pad(x, widths, mode, fill or None)
 
     return resampled(pad, view, tuple(length + before + after for length in lengths))
+
+
+def windowed(view: View, sliding: Sliding, fill: float = 0) -> View:
+    """The free axis becomes that of the windows, and a new axis after it holds their taps."""
+    view = stepwise(view)
+    assert view.timing
+    (ids, restore), (axis, clock, _) = rows(view), view.timing
+    spare = 0 if sliding.same else sliding.before + sliding.after - sliding.reach
+    counts = tuple(-(-(length + spare) // sliding.stride) for length in clock)
+    options = {"sliding": sliding, "fill": fill}
+    result = view.trace.add(
+        windows, [ids], (sliding.taps, *ids.shape), view.dtype, clock, counts, **options
+    )
+    made = np.stack(list(map(restore, result.ids)), axis + 1)
+    return View(view.trace, made, view.dtype, Timing(axis, counts))
+
+
+def windows(new: Any, x: Any, sliding: Sliding, fill: float = 0) -> Any:
+    return new(Windows, sliding, fill)(x)
 
 
 def joined(views: Sequence[View], axis: int) -> View:

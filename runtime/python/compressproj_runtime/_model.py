@@ -94,12 +94,13 @@ class Model:
                 self._loaded = _native.Model(self._content)
             except ValueError as error:
                 raise ValueError(f"{os.fspath(source)}: {error}") from None
-        self.inputs = tuple(Port(*fields) for fields in self._loaded.inputs())
-        self.outputs = tuple(Port(*fields) for fields in self._loaded.outputs())
+        inputs = [Port(*fields) for fields in self._loaded.inputs()]
+        outputs = [Port(*fields) for fields in self._loaded.outputs()]
+        self._signature = Signature(inputs, outputs, self._loaded.nesting())
+        self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self.operations = tuple(Operation(*fields) for fields in self._loaded.operations())
         self.instruction_set = self._loaded.instruction_set()
         self.int8_instruction_set = self._loaded.int8_instruction_set()
-        self._signature = Signature(self.inputs, self.outputs, self._loaded.nesting())
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._content,)

@@ -25,6 +25,8 @@ class Port(NamedTuple):
         declared_steps: The number of steps that the Keras model declares, or 0 if it declares none.
             Other lengths work too, unless a layer such as `Flatten` needs this one.
         shape: The shape of one step, or of one example if the port is not a sequence.
+        steps_axis: The axis of the steps. It is more than 1 if the Keras model leaves a later axis
+            free, as in `[batch, channels, steps]`, and the port's arrays then have that order too.
 
     Examples:
         >>> audio = keras.Input((None, 8), name="audio")
@@ -38,9 +40,11 @@ class Port(NamedTuple):
     is_sequence: bool
     declared_steps: int
     shape: tuple[int, ...]
+    steps_axis: int = 1
 
     def __str__(self) -> str:
-        axes = ["batch", *["steps"] * self.is_sequence, *map(str, self.shape)]
+        axes = ["batch", *map(str, self.shape)]
+        axes[self.steps_axis : self.steps_axis] = ["steps"] * self.is_sequence
         return f"{self.name}: {self.dtype}[{', '.join(axes)}]"
 
 
@@ -48,12 +52,18 @@ class Signature:
     """Turns what a caller gives into one array for each input, and the outputs into their nest."""
 
     def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port], nesting: str) -> None:
-        self._ports = inputs
         try:
             described = json.loads(nesting)
             self._inputs, self._outputs = (_pattern(described[k]) for k in ("inputs", "outputs"))
             whole = sorted(_leaves(self._inputs)) == list(range(len(inputs)))
             whole = whole and sorted(_leaves(self._outputs)) == list(range(len(outputs)))
+            ports = [*inputs, *outputs]
+            axes = described.get("steps_axes", [1] * len(ports))
+            ports = [port._replace(steps_axis=a) for port, a in zip(ports, axes, strict=True)]
+            whole = whole and all(
+                type(p.steps_axis) is int and 0 < p.steps_axis <= 1 + p.is_sequence * len(p.shape)
+                for p in ports
+            )
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             whole = False
         if not whole:
@@ -61,11 +71,13 @@ class Signature:
                 "The model file is damaged: its nesting does not fit its inputs and outputs. "
                 "Copy or export it again."
             )
-        self.is_plain = len(inputs) == 1 and self._outputs == 0
+        self.inputs, self.outputs = tuple(ports[: len(inputs)]), tuple(ports[len(inputs) :])
+        self._moves_axes = max(axes) > 1
+        self.is_plain = len(inputs) == 1 and self._outputs == 0 and not self._moves_axes
 
     def arrays(self, given: Nest) -> list[np.ndarray]:
         """As Keras does, this also takes a dict by the inputs' names, and a lone input alone."""
-        ports = self._ports
+        ports = self.inputs
         if isinstance(given, Mapping) and given.keys() == {port.name for port in ports}:
             return [_converted(given[port.name], port) for port in ports]
         if len(ports) == 1 and hasattr(given, "shape"):
@@ -74,6 +86,9 @@ class Signature:
         return [_converted(found[number], port) for number, port in enumerate(ports)]
 
     def nested(self, outputs: Sequence[np.ndarray]) -> Nest:
+        if self._moves_axes:
+            pairs = zip(outputs, self.outputs, strict=True)
+            outputs = [np.moveaxis(y, 1, p.steps_axis) if p.is_sequence else y for y, p in pairs]
         return _filled(self._outputs, outputs)
 
     def _matched(self, pattern: Nest, given: Nest) -> Iterator[tuple[int, Nest]]:
@@ -85,7 +100,7 @@ class Signature:
         else:
             fits = isinstance(given, list | tuple) and len(given) == len(pattern)
         if not fits:
-            wanted = _filled(self._inputs, [port.name for port in self._ports])
+            wanted = _filled(self._inputs, [port.name for port in self.inputs])
             what = sorted(given) if isinstance(given, Mapping) else type(given).__name__
             count = f" of {len(given)}" if isinstance(given, list | tuple) else ""
             raise ValueError(f"The model takes its inputs as {wanted}, got {what}{count}.")
@@ -95,9 +110,11 @@ class Signature:
 
 def _converted(given: Nest, port: Port) -> np.ndarray:
     array = np.asarray(given)
-    leading = 1 + port.is_sequence
+    leading, shape = 1 + port.is_sequence, array.shape
+    if 1 < port.steps_axis < array.ndim:
+        array = np.moveaxis(array, port.steps_axis, 1)
     if array.ndim < leading or array.shape[leading:] != port.shape:
-        raise ValueError(f"The model takes {port}, got the shape {array.shape}.")
+        raise ValueError(f"The model takes {port}, got the shape {shape}.")
     if array.dtype.kind not in "biuf":
         raise ValueError(f"The model takes {port}, got {array.dtype}.")
     if array.dtype == port.dtype and array.flags.c_contiguous and array.flags.aligned:
