@@ -11,9 +11,16 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from . import startup, stopping
-from .commands import bench, info, report, run, shrink
+from .commands import bench, export, info, report, run, shrink
 
-COMMANDS = {"run": run, "report": report, "shrink": shrink, "bench": bench, "info": info}
+COMMANDS = {
+    "run": run,
+    "report": report,
+    "shrink": shrink,
+    "export": export,
+    "bench": bench,
+    "info": info,
+}
 _REMEDIES = {
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "make room, and repeat the command"),
     **dict.fromkeys([errno.EROFS, errno.EACCES], "mend the permissions, and repeat the command"),

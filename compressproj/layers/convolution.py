@@ -78,7 +78,7 @@ class Convolution(ProjectionLayer):
         return np.moveaxis(weight, -2, 0).reshape(-1, weight.shape[-1])
 
     def resized_options(self, inputs: int, units: int) -> Config | None:
-        return {"channels": inputs, "filters": units} if self.rank == 1 else None
+        return {"channels": inputs, "filters": units}
 
     @property
     def matrices(self) -> dict[str, Matrix]:

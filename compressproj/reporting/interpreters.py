@@ -86,6 +86,7 @@ def onnx_session(content: bytes) -> "onnxruntime.InferenceSession":
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # It would remark on a user's file, and print each error.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 

@@ -1,6 +1,7 @@
 """The dense model as a user would ship it without compressproj: in ONNX Runtime, or in TFLite."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -19,6 +20,7 @@ from compressproj.export.onnx import unguarded
 from compressproj.export.runtime import loaded
 from compressproj.export.runtime.loaded import RuntimeFile
 from compressproj.export.stored_matrices import Matrix
+from compressproj.importers.onnx.original import Original
 from compressproj.models import signatures
 from compressproj.reporting import interpreters
 
@@ -34,8 +36,10 @@ class Peer:
     remark: str = ""  # A sentence on what the interpreter could not round.
 
 
-def installed() -> list[str]:
-    """The interpreters, with the one that is quicker to export for first."""
+def installed(model: Layer | None = None) -> list[str]:
+    """The interpreters, with the quicker to export for first. A model from ONNX has its own."""
+    if model is not None and Original.of(model):
+        return ["ONNX Runtime"]
     has_onnx = all(map(importlib.util.find_spec, ["onnx", "onnxruntime"]))
     return ["ONNX Runtime", "TFLite"] if has_onnx else ["TFLite"]
 
@@ -48,7 +52,8 @@ def of(
     A rounded file in which nothing was rounded is left out. With the `precision` of one of these
     peers, only that one is made. A timed call has the batch of `sample`.
     """
-    kind = _TFLiteFile if interpreter == "TFLite" else _OnnxFile
+    kind: type[_File] = _TFLiteFile if interpreter == "TFLite" else _OnnxFile
+    kind = _UsersFile if Original.of(dense.model) else kind
     roundings = [False, True] if precision is None else [precision != "float32"]
     peers: list[Peer] = []
     for rounded, content in zip(roundings, kind.contents(dense, sample, roundings), strict=True):
@@ -142,6 +147,37 @@ class _OnnxFile(_File):
         inputs = [*inputs, *(state or interpreters.onnx_state(self._session, len(inputs[0])))]
         pairs = zip(ports, inputs, strict=True)
         return {port.name: np.asarray(x, _numpy_type(port.type)) for port, x in pairs}
+
+
+class _UsersFile(_OnnxFile):
+    """The file that the model was read from. It gets one example at a time, unless it takes all."""
+
+    @staticmethod
+    def contents(dense: RuntimeFile, sample: Nest, roundings: Sequence[bool]) -> Iterator[bytes]:
+        floats = _original(dense).content
+        return (interpreters.quantized_onnx(floats) if int8 else floats for int8 in roundings)
+
+    def timed(self) -> Callable[[], object]:
+        original, run = _original(self._dense), self._session.run
+        inputs = [x[:, 0] if original.state else x for x in keras.tree.flatten(self._one_call)]
+        with contextlib.suppress(Exception):
+            run(None, feed := original.feed(inputs))
+            return functools.partial(run, None, feed)
+        feeds = [original.feed([x[i : i + 1] for x in inputs]) for i in range(len(inputs[0]))]
+        run(None, feeds[0])
+        return lambda: [run(None, each) for each in feeds]
+
+    def _run(self, inputs: Arrays, state: list[Any]) -> tuple[Arrays, list[Any]]:
+        if state and not _original(self._dense).state:
+            raise ValueError("The ONNX file runs whole sequences, and cannot go on from a chunk.")
+        state = state or [{} for _ in inputs[0]]
+        return _original(self._dense).batch(self._session, inputs, state), state
+
+
+def _original(dense: RuntimeFile) -> Original:
+    original = Original.of(dense.model)
+    assert original
+    return original
 
 
 def _numpy_type(onnx_type: str) -> str:

@@ -15,6 +15,7 @@ from compressproj.converting import compressing
 from compressproj.converting.narrowing.narrow import narrow
 from compressproj.core.nests import Nest
 from compressproj.export.runtime.loaded import RuntimeFile, Shipped
+from compressproj.importers.onnx.original import Original
 from compressproj.models import batches, copying, recording, tree
 from compressproj.models.batches import Batches
 from compressproj.reporting import peers, standings, timing, widths
@@ -104,7 +105,7 @@ class Comparison:
     def add_peers(self) -> None:
         """The dense model in each installed interpreter, before our own files."""
         found = []
-        for interpreter in peers.installed():
+        for interpreter in peers.installed(self._dense.model):
             try:
                 made = peers.of(self._dense, self._timed, interpreter)
             except Exception as error:  # Each interpreter has errors of its own.
@@ -172,7 +173,8 @@ class Comparison:
             (other,) = peers.of(dense, self._timed, interpreter, precision=peer.precision)
             return Shipped(model, other.opened, self._baseline)
 
-        name = f"dense in {_SHOWN.get(interpreter, interpreter)}, {peer.precision}"
+        stem = original.name if (original := Original.of(self._dense.model)) else DENSE
+        name = f"{stem} in {_SHOWN.get(interpreter, interpreter)}, {peer.precision}"
         facts = "stock", interpreter, peer.precision, peer.size, peer.remark
         scored = Shipped(self._dense.model, peer.opened, self._baseline)
         return Entry(name, self._dense_arm, *facts, peer.timed, scored, remake)

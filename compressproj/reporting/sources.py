@@ -3,6 +3,7 @@
 import json
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
@@ -14,6 +15,7 @@ from compressproj.core import files
 from compressproj.core.aliases import plainly_named
 from compressproj.core.nests import Nest
 from compressproj.export import saving
+from compressproj.importers.onnx.importing import from_onnx
 from compressproj.importers.tf_keras.tfmot import from_tfmot
 from compressproj.models import signatures
 from compressproj.reporting import interpreters, inventory, measuring, timing
@@ -21,7 +23,12 @@ from compressproj.reporting.report import Report
 from compressproj.reporting.rows import Row
 
 
-def report_on(source: Path, baseline: Path | None = None, sample: Path | None = None) -> Report:
+def report_on(
+    source: Path,
+    baseline: Path | None = None,
+    sample: Path | None = None,
+    read_onnx: Callable[[Path], keras.Model] = from_onnx,
+) -> Report:
     kind = _kind(source)
     if baseline and (other := _kind(baseline)) != kind:
         raise ValueError(
@@ -35,7 +42,25 @@ def report_on(source: Path, baseline: Path | None = None, sample: Path | None = 
         return measuring.report(source, baseline)
     paths = ({"baseline": baseline} if baseline else {}) | {"model": source}
     arrays = _read_sample(sample) if sample else None
-    return _models(paths, arrays) if kind == "model" else _exports(paths, arrays)
+    if kind != "model":
+        return _exports(paths, arrays)
+    return _models({k: read_onnx(p) if is_onnx(p) else load(p) for k, p in paths.items()}, arrays)
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def sample_for(model: keras.Model, path: Path) -> Nest:
+    """The arrays of a .npy or .npz file, as the model takes them."""
+    arrays = _read_sample(path)
+    return _inputs(
+        signatures.input_specs(model, next(iter(arrays.values()), None)), _names(model), arrays
+    )
+
+
+def _names(model: keras.Model) -> list[str]:
+    return [x.name for x in tf.nest.flatten(signatures.declared_inputs(model)) if x is not None]
 
 
 def _kind(path: Path) -> str:
@@ -90,17 +115,14 @@ def _inputs(specs: Nest, names: list[str], named: dict[str, np.ndarray] | None) 
     )
 
 
-def _models(paths: dict[str, Path], sample: dict[str, np.ndarray] | None) -> Report:
-    models = {name: _load(path) for name, path in paths.items()}
+def _models(models: dict[str, keras.Model], sample: dict[str, np.ndarray] | None) -> Report:
     first = next(iter(sample.values())) if sample else None
     try:
         specs = signatures.input_specs(models["model"], first)
     except ValueError:  # The model does not say what it takes, so it is only counted.
         return measuring.report(**models)
-    declared = tf.nest.flatten(signatures.declared_inputs(models["model"]))
-    names = [x.name for x in declared if x is not None]
     try:
-        return measuring.report(**models, sample=_inputs(specs, names, sample))
+        return measuring.report(**models, sample=_inputs(specs, _names(models["model"]), sample))
     except tf.errors.InvalidArgumentError as error:
         cause = " ".join(error.message.split())[:300]
         raise ValueError(
@@ -108,7 +130,7 @@ def _models(paths: dict[str, Path], sample: dict[str, np.ndarray] | None) -> Rep
         ) from None
 
 
-def _load(path: Path) -> keras.Model:
+def load(path: Path) -> keras.Model:
     if not _is_legacy(path):
         return saving.load(path)
     try:

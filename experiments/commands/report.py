@@ -1,4 +1,4 @@
-"""Report on a model file, an export, a checkpoint or a run folder; or merge several runs."""
+"""Report on a Keras or ONNX model, an export, a checkpoint or a run folder; or merge several runs."""
 
 import argparse
 import contextlib
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import outputs, startup, stopping
+from .. import onnx_flags, outputs, startup, stopping
 from . import path
 
 
@@ -16,10 +16,12 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--baseline", type=path, help="a file of the same kind to compare with")
     add("--sample", type=path, help="a batch of inputs to time, as .npy; else one is made up")
     outputs.define(parser, "a folder for the report's files; else it is only printed")
+    onnx_flags.define(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
     folder = outputs.folder(options)
+    onnx_flags.check(options, *options.paths, options.baseline)
     startup.start_tensorflow()
     from compressproj.core import files
     from compressproj.reporting import sources
@@ -35,7 +37,9 @@ def execute(options: argparse.Namespace) -> None:
             raise ValueError("A merge of runs takes no --baseline or --sample; remove it.")
         report = merging.merged(options.paths)
     else:
-        report = sources.report_on(source, options.baseline, options.sample)
+        report = sources.report_on(
+            source, options.baseline, options.sample, lambda file: onnx_flags.model(file, options)
+        )
         if outputs.unfinished(source, "run").exists():
             stale = f"The last run in {source} has not finished, so this report may be out of date."
             print(stale, file=sys.stderr)

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from .. import outputs, startup, stopping
+from .. import onnx_flags, outputs, startup, stopping
 from . import path
 
 _RUNTIME_FILE, _KERAS_FILE = "model.cprt", "model.keras"
@@ -12,7 +12,7 @@ _RUNTIME_FILE, _KERAS_FILE = "model.cprt", "model.keras"
 
 def define(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=path, metavar="MODEL.keras", help="the trained model")
+    add("model", type=path, metavar="MODEL", help="the trained model, as .keras or .onnx")
     for name, description in {
         "data": "the arrays to train on: x, or x0, x1, ...; and any targets, y or y0, y1, ...",
         "valid": "such arrays, on which the search scores models by --metric",
@@ -22,6 +22,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     }.items():
         add(f"--{name}", type=path, metavar="FILE", help=description)
     add("--metric", help="one that the model was compiled with; else its loss")
+    add("--loss", help="of Keras, for an ONNX file with targets (default mean_squared_error)")
     add("--better", choices=["higher", "lower"], help="a check on which way scores run")
     add("--max-loss", type=float, help="how much worse the score may get")
     add("--minutes", type=float, default=30.0, help="of search, without the report (default 30)")
@@ -29,6 +30,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=int, default=1, help="the examples in one call (default 1)")
     add("--seed", type=int, default=0, help="of the order of the data (default 0)")
     outputs.define(parser, "a folder for the model, its export, the report and the search")
+    onnx_flags.define(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -36,6 +38,7 @@ def execute(options: argparse.Namespace) -> None:
     startup.start_tensorflow()
     import compressproj as cp
     from compressproj.export import saving
+    from compressproj.reporting import sources
     from compressproj.reporting.report import FILES
     from compressproj.searching.folder import FILE
 
@@ -45,11 +48,16 @@ def execute(options: argparse.Namespace) -> None:
         outputs.check_free(out, "shrink", [_RUNTIME_FILE, _KERAS_FILE, *FILES], options.overwrite)
         outputs.check_not_users(out, outputs.foreign_plots(out))
     scores = examples.users_scores(options.evaluate) if options.evaluate else {}
-    model = saving.load_compiled(options.model)
+    if is_onnx := sources.is_onnx(options.model):
+        model = onnx_flags.model(options.model, options)
+        if options.valid or options.loss:  # An ONNX file has no loss or metrics of its own.
+            examples.compile_by_name(model, options.loss or "mean_squared_error", options.metric)
+    else:
+        model = saving.load_compiled(options.model)
     data = examples.read(options.data, model)
     for role, given in {"evaluate": options.valid, "test": options.test}.items():
         if given:
-            scores[role] = examples.compiled_score(given, model, options.metric or "loss")
+            scores[role] = examples.compiled_score(given, model, options.metric or "loss", is_onnx)
     if options.overwrite:
         (out / FILE).unlink(missing_ok=True)
     result = cp.shrink(
@@ -84,6 +92,11 @@ def _checked(options: argparse.Namespace) -> Path:
     missing = [name for name, value in needed.items() if value is None]
     if missing or out is None:
         raise ValueError(f"Give --{' and --'.join(missing)}; see compressproj shrink --help.")
+    onnx_flags.check(options, options.model)
+    if options.loss and options.model.suffix.lower() != ".onnx":
+        raise ValueError(
+            "--loss is for an .onnx file; a Keras model has the one it was compiled with."
+        )
     if not options.evaluate and not options.valid:
         raise ValueError("Give --valid or --evaluate, by which the search scores its models.")
     if options.evaluate and (options.valid or options.test or options.metric):

@@ -43,9 +43,26 @@ def read(file: Path, model: keras.Model) -> tuple[Any, ...]:
     return (nested, targets if targets[1:] else targets[0]) if targets else (nested,)
 
 
-def compiled_score(file: Path, model: keras.Model, metric: str) -> Score:
-    """Keras' own evaluation, on the examples of a file."""
+def compile_by_name(model: keras.Model, loss: str, metric: str | None) -> None:
+    metrics = [] if metric in (None, "loss") else [metric]
+    try:
+        keras.losses.get(loss)
+        [keras.metrics.get(name) for name in metrics]
+    except ValueError:
+        raise ValueError(
+            f"Keras has no {' or '.join([loss, *metrics])}; give one of its names."
+        ) from None
+    model.compile(loss=loss, metrics=metrics or None)
+
+
+def compiled_score(file: Path, model: keras.Model, metric: str, may_imitate: bool = False) -> Score:
+    """Keras' own evaluation, on the examples of a file.
+
+    With `may_imitate`, the model's own outputs stand in for missing targets.
+    """
     examples = read(file, model)
+    if len(examples) < 2 and may_imitate:
+        examples = (*examples, model.predict(*examples, verbose=0))
     if len(examples) < 2 or not model.compiled:
         raise ValueError(
             f"To score on {file}, it needs targets y, and the model must have been compiled before "

@@ -32,7 +32,7 @@ def narrow(
 ) -> Layer:
     """Returns a copy of a model with fewer units in its hidden layers.
 
-    Units are removed from LSTM, GRU, SimpleRNN, Dense, EinsumDense and Conv1D layers, and from the
+    Units are removed from LSTM, GRU, SimpleRNN, Dense, EinsumDense and Conv layers, and from the
     cells of an `RNN`, together with all the weights that read them. The units of attention are its
     heads. The model's inputs and outputs, and the layers' names and classes, stay as they are. A
     warning names the hidden layers that must keep their width. A compressed matrix is frozen, and

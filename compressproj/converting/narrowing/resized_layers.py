@@ -20,20 +20,22 @@ from compressproj.layers import (
     initial,
 )
 from compressproj.layers.einsum_projection import Contraction
+from compressproj.layers.frames import Affine
 from compressproj.models import copying, tree
 from compressproj.structures import Dense
 
+CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 # The entry of each layer's config that holds its width.
 _WIDTH_OPTIONS = {
     **dict.fromkeys([layers.Dense, layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN], "units"),
     **dict.fromkeys(stacked_cells.CELLS, "units"),
-    layers.Conv1D: "filters",
+    **dict.fromkeys(CONVOLUTIONS, "filters"),
     layers.Embedding: "output_dim",
 }
 _NORMALISATIONS = (layers.LayerNormalization, layers.RMSNormalization, layers.BatchNormalization)
 _WITH_LORA = (
     layers.Dense,
-    layers.Conv1D,
+    *CONVOLUTIONS,
     layers.Embedding,
     layers.EinsumDense,
     ProjectionLayer,
@@ -108,9 +110,9 @@ def acts_on_each_unit(layer: Layer, rank: int) -> bool:
     """Whether the layer keeps the width of its input, and has weights for each feature."""
     if type(layer) in _NORMALISATIONS:
         return [axis % rank for axis in keras.tree.flatten(layer.axis)] == [rank - 1]
-    if type(layer) is layers.DepthwiseConv1D:
+    if type(layer) in (layers.DepthwiseConv1D, layers.DepthwiseConv2D):
         return layer.depth_multiplier == 1 and layer.data_format == "channels_last"
-    return type(layer) is layers.PReLU
+    return type(layer) is layers.PReLU or (type(layer) is Affine and len(layer.shape) == 1)
 
 
 def mixes_units(layer: Layer) -> bool:
@@ -170,9 +172,9 @@ def set_weights(layer: Layer, weights: Mapping[str, np.ndarray]) -> None:
         return
     for variable in tree.variables(layer):
         value = weights[variable.name]
-        if isinstance(layer, layers.Conv1D) and variable.ndim == 3:
+        if isinstance(layer, CONVOLUTIONS) and variable.ndim > 2:
             # A convolution's matrix has one channel's taps after another's.
-            value = value.reshape(variable.shape[1], variable.shape[0], -1).swapaxes(0, 1)
+            value = value.reshape(variable.shape[-2], -1, variable.shape[-1]).swapaxes(0, 1)
         variable.assign(value.reshape(variable.shape))
 
 

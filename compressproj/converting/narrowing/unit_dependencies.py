@@ -34,6 +34,7 @@ from compressproj.converting.narrowing.ledger import Ledger, Sizes, layers_in
 from compressproj.core import nests
 from compressproj.core.nests import Nest
 from compressproj.layers import Convolution
+from compressproj.layers.frames import Framewise
 from compressproj.models import batches, recording, signatures, tree
 from compressproj.models.graph import Graph
 from compressproj.models.nodes import GraphTensor, LayerNode, Node, Opaque
@@ -68,7 +69,7 @@ class Units(Ledger):
         found = []
         for path, layer, _, reads, makes in self.dependents.values():
             if makes and "kernel" in tree.matrices(layer):
-                is_convolution = isinstance(layer, layers.Conv1D | Convolution)
+                is_convolution = isinstance(layer, (*resized_layers.CONVOLUTIONS, Convolution))
                 taps = math.prod(layer.kernel_size) if is_convolution else 1
                 found.append(Reader(f"{path}/kernel", reads, taps))
             if makes and resized_layers.is_recurrent(layer):
@@ -147,12 +148,12 @@ class Units(Ledger):
             return head_dependencies.through_einsum(self, node, reads) if len(summed) == 1 else None
         mask = nests.leaves(named.get("mask"), GraphTensor)
         states = [self.features(x) for x in others if x.spec.dtype.is_floating and x not in mask]
-        if type(layer) is layers.Bidirectional:
-            return self._through_both_directions(layer, shape, reads, states)
-        if type(layer) is layers.TimeDistributed:
+        while type(layer) in (layers.TimeDistributed, Framewise):
             layer, shape = layer.layer, (shape[0], *shape[2:])
             if resized_layers.einsum_sizes(layer)[0]:
                 return None
+        if type(layer) is layers.Bidirectional:
+            return self._through_both_directions(layer, shape, reads, states)
         return self._through_layer(layer, shape, reads, states)
 
     def _through_layer(

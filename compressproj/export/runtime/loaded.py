@@ -18,6 +18,7 @@ from compressproj.compat import symbolic, tracking
 from compressproj.core.nests import Nest
 from compressproj.export import stored_matrices
 from compressproj.export.export import export
+from compressproj.importers.onnx.original import Original
 from compressproj.models import samples
 
 _map = keras.tree.map_structure
@@ -60,6 +61,9 @@ class RuntimeFile:
 
     @functools.cached_property
     def streams(self) -> bool:
+        """An ONNX file of a fixed length is called whole, and so is the model made from it."""
+        if Original.of(self.model) and any(port.declared_steps for port in self.loaded.inputs):
+            return False
         try:
             self.loaded.stream()
         except ValueError:

@@ -8,6 +8,8 @@ from pathlib import Path
 import keras
 from numpy.typing import ArrayLike
 
+from compressproj.importers.onnx.arguments import Arguments
+
 
 def from_onnx(
     path: str | os.PathLike[str],
@@ -52,16 +54,19 @@ def from_onnx(
         >>> cp.from_onnx("model.onnx").output_shape
         (None, None, 4)
     """
-    if not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
-        raise ImportError(
-            "from_onnx needs the packages onnx and onnxruntime; install compressproj with the "
-            "extra 'onnx'."
-        )
     for name, given in {"constants": constants, "shapes": shapes, "state": state}.items():
         if not isinstance(given, Mapping | None):
             raise ValueError(f"{name} must be a dict by the names of inputs, got {given!r}.")
-    from compressproj.importers.onnx import ports, reading
-
     kept = [outputs] if isinstance(outputs, str) else list(outputs or ())
-    arguments = ports.Arguments(Path(path), constants or {}, shapes or {}, state or {}, kept)
+    return imported(Arguments(Path(path), constants or {}, shapes or {}, state or {}, kept), check)
+
+
+def imported(arguments: Arguments, check: bool = True) -> keras.Model:
+    if not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
+        raise ImportError(
+            "Reading ONNX needs the packages onnx and onnxruntime; install compressproj with the "
+            "extra 'onnx'."
+        )
+    from compressproj.importers.onnx import reading
+
     return reading.model_of(arguments, check)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from compressproj.importers.onnx import steps
+from compressproj.importers.onnx import elementwise, steps
 from compressproj.importers.onnx.interpreter import Node, known, rule_for, values
 from compressproj.importers.onnx.trace import (
     Clock,
@@ -124,7 +124,8 @@ def _looped(
         [given[i].with_ids(states[i].ids) if i in states else x for i, x in enumerate(initial)],
     )
     for i in [*states, *range(len(initial), len(results))]:
-        (y,) = _of_one_step(trace, [results[i]])
+        if (y := trace.view(results[i])).timing:
+            raise NeedsLength("each of its steps gives a sequence")
         results[i] = View(trace, y.ids[None], y.dtype, Timing(0, clock))
         if i in states:
             states[i].next = y.ids.reshape(states[i].shape)
@@ -153,24 +154,20 @@ def _written_out(trace: Trace, run: Body, length: int, initial: Sequence[Any]) -
     for step in range(length):
         made = run(step, carried)
         carried = made[: len(carried)]
-        outputs.append(_of_one_step(trace, made[len(carried) :]))
-    stacked = [
-        own[0].with_ids(np.stack([y.ids for y in own])) for own in zip(*outputs, strict=True)
-    ]
-    return [*carried, *stacked]
+        outputs.append(list(map(trace.view, made[len(carried) :])))
+    return [*carried, *map(_stacked, zip(*outputs, strict=True))]
 
 
-def _of_one_step(trace: Trace, made: Sequence[Any]) -> list[View]:
-    views = list(map(trace.view, made))
-    if any(y.timing for y in views):
-        raise NeedsLength("each of its steps gives a sequence")
-    return views
+def _stacked(views: Sequence[View]) -> View:
+    parts = [y.aligned(range(y.ndim), range(-1, y.ndim)) for y in elementwise.aligned(views)]
+    return max(parts, key=lambda y: bool(y.timing)).with_ids(np.concatenate([y.ids for y in parts]))
 
 
 def _step(node: Node, x: View, axis: int, step: int | None) -> View:
     """That step of `x`. For None, each of its steps in turn, as a tensor with a clock."""
-    if step is not None and not x.timing:
-        return x.with_ids(x.ids.take(step, axis))
+    if step is not None and x.time != axis:
+        others = [a for a in range(x.ndim) if a != axis]
+        return x.with_ids(x.ids.take([step], axis)).aligned(range(x.ndim), others)
     if x.time == axis:
         return View(x.trace, steps.stepwise(x).ids.take(0, axis), x.dtype)
     if x.timing:

@@ -1,16 +1,15 @@
 """Checks the arguments of `from_onnx` against a file's ports, and says which ones are missing."""
 
-import dataclasses
 import difflib
 import numbers
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from compressproj.importers.onnx.arguments import Arguments, Blank
 from compressproj.importers.onnx.arithmetic import TYPES
 
 Dimension = int | str  # A free axis is given by its name, which may be empty.
@@ -26,39 +25,6 @@ class Port(NamedTuple):
     @property
     def time(self) -> int | None:
         return next((axis for axis, size in enumerate(self.shape) if isinstance(size, str)), None)
-
-
-class Blank(str):
-    """Stands in a suggested call where only the user knows the value."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-@dataclasses.dataclass(frozen=True)
-class Arguments:
-    path: Path
-    constants: Mapping[str, Any]
-    shapes: Mapping[str, Sequence[Any]]
-    state: Mapping[str, str]
-    outputs: Sequence[str]
-
-    def call(self, **more: Any) -> str:
-        """The call with those further arguments, as a user would type it."""
-        given = {
-            "constants": {
-                k: v if np.size(v) == 1 else Blank("...") for k, v in self.constants.items()
-            },
-            "shapes": self.shapes,
-            "state": self.state,
-        }
-        named = {name: {**own, **more.get(name, {})} for name, own in given.items()}
-        texts = [
-            f"{name}={own!r}"
-            for name, own in (named | {"outputs": more.get("outputs", self.outputs)}).items()
-            if own
-        ]
-        return f"cp.from_onnx({', '.join([repr(str(self.path)), *texts])})"
 
 
 class Ports:
@@ -230,7 +196,7 @@ class Ports:
             more["shapes"][name] = (None, *sizes)
         if faults:
             raise ValueError(
-                f"{self.arguments.path} needs more arguments: {'; '.join(faults)}. Call {self.arguments.call(**more)}."
+                f"{self.arguments.path} needs more arguments: {'; '.join(faults)}. Use {self.arguments.call(**more)}."
             )
 
     def _compared_with(self, name: str) -> Any:

@@ -23,10 +23,11 @@ from compressproj.importers.onnx import (  # noqa: F401 (These have the rules.)
     state,
     steps,
 )
+from compressproj.importers.onnx.arguments import Arguments
 from compressproj.importers.onnx.checking import Check
 from compressproj.importers.onnx.interpreter import Failure, Interpreter, UnknownOperator, values
 from compressproj.importers.onnx.original import Original
-from compressproj.importers.onnx.ports import Arguments, Ports
+from compressproj.importers.onnx.ports import Port, Ports
 from compressproj.importers.onnx.raising import Raiser
 from compressproj.importers.onnx.trace import STEP_CLOCK, Clock, NeedsLength, Refusal, Timing, View
 
@@ -142,7 +143,7 @@ class _Reading:
         raise fault
 
     def _input(
-        self, port: Any, clocks: dict[Any, Clock], given: dict[str, Any]
+        self, port: Port, clocks: dict[Any, Clock], given: dict[str, Any]
     ) -> keras.KerasTensor:
         time, sizes = port.time, [None if isinstance(n, str) else n for n in port.shape[1:]]
         clock = clocks[port.shape[time]] if time else self._clock

@@ -102,6 +102,8 @@ def _range(node: Node) -> View:
     like = [node.trace.clocks[size].ids] if size in node.trace.clocks else []
     options = {"start": start, "step": step, "kind": node.dtypes[0].name}
     result = node.trace.add(_counted, like, [1], node.dtypes[0], None, size, **options)
+    if not like:  # No other tensor can take its steps from this one.
+        del node.trace.clocks[size]
     return View(node.trace, result.ids, result.dtype, Timing(0, size))
 
 
