@@ -112,7 +112,7 @@ def chunk_specs(specs: Nest, steps: int | None = None) -> Nest:
 
 
 def cannot_stream(path: str, cause: Exception | str, remedy: str | None = None) -> ValueError:
-    remedy = remedy or "Use causal convolutions and forward recurrent layers"
+    remedy = remedy or "Use causal convolutions of stride 1 and forward recurrent layers"
     return ValueError(
         f"{path} cannot stream: {' '.join(str(cause).split())[:200]}. {remedy}, or export without "
         "streaming."

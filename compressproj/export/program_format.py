@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
 
 import keras
 import numpy as np
@@ -36,7 +35,6 @@ class ProgramFormat(Format):
     """Lowers the model for sequences of any length, or if it cannot, for the length declared."""
 
     REMEDY = "Replace that layer, or use format='tflite' or 'saved_model'"
-    FOLDS_TABLES: ClassVar[bool]  # Whether a small embedding absorbs the product after it.
 
     def __post_init__(self) -> None:
         signatures.accept_any_length(self.frozen)
@@ -63,6 +61,9 @@ class ProgramFormat(Format):
 
         Raises `ValueError` if the file refuses the inputs.
         """
+
+    def simplified(self, program: Program) -> Program:
+        return simplified(program, fold_tables=False)
 
     def input_names(self) -> list[str]:
         return list(by_name(self.graph.inputs, "input"))
@@ -108,7 +109,9 @@ class ProgramFormat(Format):
             cause = f"Keras gives a padded query the mean of all steps, and {reader} reads that"
             remedy = f"Set the padded steps to 0 before {reader}, or give the attention a dropout"
             raise cannot_stream(path, cause, remedy)
-        raise cannot_stream(path, f"it {reason}")
+        raise cannot_stream(
+            path, f"it {reason}", "Use causal convolutions and forward recurrent layers"
+        )
 
     def _checked_content(self) -> bytes:
         """The file must run the longest batch that the model declares. It may refuse others."""
@@ -225,12 +228,12 @@ class ProgramFormat(Format):
                 raise Unsupported("one of its outputs does not come from its inputs")
             whole = self._program(by_name(self.graph.outputs, "output"))
         shortcuts = self.builder.shortcuts
-        self.program = simplified(whole, self.FOLDS_TABLES)
+        self.program = self.simplified(whole)
         self._real: list[list[op.Value]] = []
         self._shortened = None
         if shortcuts and not any(each.after for each in _attentions(self.program)):
             short = padding.without_means(whole, shortcuts)
-            self._shortened = short._replace(program=simplified(short.program, self.FOLDS_TABLES))
+            self._shortened = short._replace(program=self.simplified(short.program))
             if not short.reader and not self._shortened.program.first_obstacle():
                 self.program, self._real = self._shortened.program, short.real
 
@@ -255,7 +258,7 @@ class ProgramFormat(Format):
             if all(isinstance(self._lowering.known[y.index], Tensor) for y in values):
                 unmasked = [dataclasses.replace(y, mask=None) for y in values]
                 program = self._program(by_name(unmasked, "output"))
-                content = self.content(simplified(program, self.FOLDS_TABLES))
+                content = self.content(self.simplified(program))
                 expected = recorded[node][-1].outputs
                 yield Comparison(node, self.results(content, inputs), expected, tolerance)
 

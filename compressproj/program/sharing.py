@@ -10,7 +10,7 @@ from compressproj.program.program import Program
 
 def shared_positions(program: Program) -> Program:
     """Readers of such a value get the first that is equal to it. The others are then not needed."""
-    lengths = _sources_of_lengths(program)
+    lengths = sources_of_lengths(program)
     formulas: dict[Value, Hashable] = {}  # Values with equal formulas are equal.
     firsts: dict[Hashable, Value] = {}
     operations = []
@@ -42,7 +42,7 @@ def _fields(operation: Operation) -> Hashable | None:
     return None
 
 
-def _sources_of_lengths(program: Program) -> dict[Value, Value]:
+def sources_of_lengths(program: Program) -> dict[Value, Value]:
     """For each value, the earliest one that surely has as many steps."""
     sources = {port.value: port.value for port in program.inputs}
     for operation in program.operations:

@@ -23,6 +23,12 @@ def verdict(rows: Sequence[Row], is_run: bool) -> list[Claim]:
     found, named = verdicts.of(rows), {row["name"]: row for row in rows}
     arms = [row for row in standings.ranked(rows) if "role" not in row and row is not rows[0]]
     claims, uncontrolled = [], []
+    if (
+        not arms
+        and not is_run
+        and (peer := next((r for r in rows if r.get("role") == "stock"), None))
+    ):
+        return [_against_baseline(rows[0], rows[0]), _against_peer(rows[0], peer)]
     for arm in list(filter(standings.is_compressed, arms)) or arms or rows[:1]:
         own = [each for each in found if each["arm"] == arm["name"]]
         if arm.get("diverged"):
@@ -88,6 +94,12 @@ def _against_baseline(arm: Row, baseline: Row) -> Claim:
         head += ", and as fast within the noise" if gain == 1 else f", and {gain:.2f}× as fast"
     split, pairs = verdicts.paired(arm, baseline)
     return Claim(head, _qualities(arm, split, verdicts.means(pairs)) if pairs else "")
+
+
+def _against_peer(arm: Row, peer: Row) -> Claim:
+    gain = timing.gain(arm, peer, "shipped") or 1
+    speed = "as fast, within the noise," if gain == 1 else f"{gain:.2f}× as fast"
+    return Claim(f"In compressproj's runtime it is {speed} as {_name(peer)}")
 
 
 def _name(row: Row) -> str:

@@ -55,6 +55,7 @@ static void WriteWav(const char* path, int rate, const short* samples, size_t co
 static size_t FrameOf(const cprt_model* model, const char* path) {
   const cprt_port *in = cprt_input(model, 0), *out = cprt_output(model, 0);
   if (cprt_input_count(model) != 1 || cprt_output_count(model) != 1 || in->width != out->width ||
+      cprt_step_multiple(model) != 1 || cprt_stream_output_steps(model, 0, 1) != 1 ||
       in->type != CPRT_FLOAT32 || out->type != CPRT_FLOAT32) {
     Stop(path, "does not map a frame of floats to a frame of as many");
   }

@@ -60,6 +60,11 @@ static void TestWhole(const cprt_model* model, const float* data, size_t floats,
   free(scratch);
 }
 
+/* Of one sequence in a stream. */
+static size_t OutputFloats(const cprt_model* model, size_t index, size_t steps) {
+  return cprt_stream_output_steps(model, index, steps) * cprt_output(model, index)->width;
+}
+
 /* Runs the last sequence of the batch in chunks of `size`, each in a stream that is handed the
  * state. */
 static void TestChunks(const cprt_model* model, const float* data, size_t size) {
@@ -68,7 +73,7 @@ static void TestChunks(const cprt_model* model, const float* data, size_t size) 
   float* state = calloc(state_size, sizeof(float));
   void* outputs[kMostOutputs];
   for (size_t i = 0; i < count; ++i) {
-    outputs[i] = malloc(size * cprt_output(model, i)->width * sizeof(float));
+    outputs[i] = malloc(OutputFloats(model, i, size) * sizeof(float));
   }
   for (size_t first = 0; first < kSteps; first += size) {
     cprt_stream* stream;
@@ -83,14 +88,14 @@ static void TestChunks(const cprt_model* model, const float* data, size_t size) 
     cprt_stream_free(stream);
     const float* expected = data + kBatch * kSteps * width;
     for (size_t i = 0; i < count; ++i) {
-      const cprt_port* port = cprt_output(model, i);
-      if (port->is_sequence) {
-        CheckClose(outputs[i], expected + (example * kSteps + first) * port->width,
-                   size * port->width);
+      const size_t row = OutputFloats(model, i, kSteps);
+      if (cprt_output(model, i)->is_sequence) {
+        CheckClose(outputs[i], expected + example * row + OutputFloats(model, i, first),
+                   OutputFloats(model, i, size));
       } else if (first + size == kSteps) {
-        CheckClose(outputs[i], expected + example * port->width, port->width);
+        CheckClose(outputs[i], expected + example * row, row);
       }
-      expected += kBatch * (port->is_sequence ? kSteps : 1) * port->width;
+      expected += kBatch * row;
     }
   }
   for (size_t i = 0; i < count; ++i) free(outputs[i]);
@@ -105,7 +110,7 @@ static void TestResetOfOneRow(const cprt_model* model, const float* data) {
   void* outputs[kMostOutputs];
   float* state = malloc(2 * kBatch * size * sizeof(float));
   for (size_t i = 0; i < count; ++i) {
-    outputs[i] = malloc(kBatch * kSteps * cprt_output(model, i)->width * sizeof(float));
+    outputs[i] = malloc(kBatch * OutputFloats(model, i, kSteps) * sizeof(float));
   }
   cprt_stream* stream;
   CHECK(cprt_stream_create(model, kBatch, 1, &stream) == CPRT_OK);
@@ -120,8 +125,7 @@ static void TestResetOfOneRow(const cprt_model* model, const float* data) {
   cprt_stream_free(stream);
   const float* expected = data + kBatch * kSteps * cprt_input(model, 0)->width;
   for (size_t i = 0; i < count; ++i) {
-    const cprt_port* port = cprt_output(model, i);
-    const size_t row = (port->is_sequence ? kSteps : 1) * port->width;
+    const size_t row = OutputFloats(model, i, kSteps);
     CheckClose((float*)outputs[i] + row, expected + row, row);
     expected += kBatch * row;
     free(outputs[i]);
@@ -174,7 +178,8 @@ static void TestModel(const char* folder, const char* name, int streams) {
   CHECK(cprt_input_count(model) == 1 && cprt_input(model, 1) == NULL);
   TestWhole(model, data, data_size / sizeof(float), 3);
   if (streams) {
-    for (size_t size = 1; size <= 4; ++size) TestChunks(model, data, size);
+    const size_t multiple = cprt_step_multiple(model);
+    for (size_t size = multiple; size <= 4; size += multiple) TestChunks(model, data, size);
     TestResetOfOneRow(model, data);
     TestScratchDoesNotGrowWithTheSteps(model);
   } else {
@@ -194,6 +199,7 @@ int main(int count, char** arguments) {
   TestModel(arguments[1], "structures", 1);
   TestModel(arguments[1], "int8", 1);
   TestModel(arguments[1], "attention", 1);
+  TestModel(arguments[1], "frames", 1);
   TestModel(arguments[1], "whole", 0);
   return 0;
 }

@@ -11,10 +11,11 @@ namespace {
 constexpr std::size_t kLongest = 110;  // A stream cuts a call of this length into parts.
 
 struct Player {
-  explicit Player(const cprt_model* model) {
+  explicit Player(const cprt_model* model) : multiple(cprt_step_multiple(model)) {
     Check(cprt_stream_create(model, 1, 1, &stream) == CPRT_OK, "a stream is made");
     for (std::size_t i = 0; i < cprt_output_count(model); ++i) {
-      outputs.emplace_back(kLongest * cprt_output(model, i)->width);
+      const std::size_t steps = cprt_stream_output_steps(model, i, kLongest * multiple);
+      outputs.emplace_back(steps * cprt_output(model, i)->width);
       pointers.push_back(outputs.back().data());
     }
   }
@@ -24,11 +25,12 @@ struct Player {
     const void* inputs[] = {input.data()};
     for (int run = 0; run < runs; ++run) {
       const std::size_t steps = run % 1000 == 7 ? kLongest : 1 + (run % 50 < 3) * (run % 5);
-      Check(cprt_stream_run(stream, steps, inputs, pointers.data()) == CPRT_OK, "a stream runs");
+      Check(cprt_stream_run(stream, steps * multiple, inputs, pointers.data()) == CPRT_OK, "a stream runs");
       if (run % 3000 == 2999) cprt_stream_reset(stream);
     }
   }
 
+  const std::size_t multiple;
   cprt_stream* stream;
   std::vector<Floats> outputs;
   std::vector<void*> pointers;
@@ -57,7 +59,7 @@ void TestModel(const std::string& path) {
   case_in_use = path;
   cprt_model* model;
   Check(cprt_load_file(path.c_str(), &model) == CPRT_OK, "the model loads");
-  const Floats input = Random(kLongest * cprt_input(model, 0)->width);
+  const Floats input = Random(kLongest * cprt_step_multiple(model) * cprt_input(model, 0)->width);
   const long before = allocations;
   Player counted(model), alone(model), first(model), second(model);
   cprt_model_free(model);  // The streams keep it.
@@ -80,7 +82,7 @@ void TestModel(const std::string& path) {
 
 int main(int, char** arguments) {
   for (const char* name :
-       {"/streaming.cprt", "/structures.cprt", "/int8.cprt", "/attention.cprt"}) {
+       {"/streaming.cprt", "/structures.cprt", "/int8.cprt", "/attention.cprt", "/frames.cprt"}) {
     compressproj::testing::TestModel(arguments[1] + std::string(name));
   }
   compressproj::testing::TestThreadsAllocateNothing(arguments[1] + std::string("/structures.cprt"));

@@ -37,7 +37,9 @@ def decoder(tmp_path_factory):
     return model, path
 
 
-@pytest.mark.parametrize("name", ["streaming", "whole", "structures", "int8", "attention"])
+@pytest.mark.parametrize(
+    "name", ["streaming", "whole", "structures", "int8", "attention", "frames"]
+)
 def test_the_files_of_version_1_give_what_keras_gave(name, rt):
     data = np.fromfile(STORED / f"{name}.f32", "<f4")
     x, expected = np.split(data, [3 * 12 * 6])
@@ -172,7 +174,7 @@ def test_a_small_file_cannot_ask_for_much_memory(rt):
 @hypothesis.settings(max_examples=300)
 @hypothesis.given(data=st.data())
 def test_any_change_under_a_valid_checksum_loads_or_is_refused(data, rt):
-    name = data.draw(st.sampled_from(["streaming", "whole", "int8", "attention"]))
+    name = data.draw(st.sampled_from(["streaming", "whole", "int8", "attention", "frames"]))
     body = bytearray((STORED / f"{name}.cprt").read_bytes()[HEADER:])
     at = data.draw(st.integers(0, len(body) - 4))
     body[at : at + 4] = struct.pack(

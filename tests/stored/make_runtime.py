@@ -11,7 +11,7 @@ from keras import layers, ops
 import compressproj as cp
 import recurrent as rc
 from compressproj.layers.attention import Attend
-from tests.compressproj.export.program import models
+from tests.compressproj.export.program import models, speech
 from tests.helpers import ROOT
 
 FOLDER = ROOT / "runtime" / "tests" / "stored"
@@ -68,6 +68,15 @@ def attention(x):
     ]
 
 
+def frames(x):
+    """It takes a multiple of 2 steps."""
+    grid = layers.Reshape((-1, 9, 4))(layers.Dense(36)(x))
+    made = [make(grid) for make in (speech.convolutions, speech.in_each_frame, speech.over_time)]
+    halved = layers.Conv1D(3, 4, 2, "causal")(x)
+    doubled = layers.Cropping1D((0, 3))(layers.Conv1DTranspose(2, 7, 4)(halved))
+    return [*keras.tree.flatten(made), *speech.with_states(grid), halved, doubled]
+
+
 def write(make, **options):
     if (path := FOLDER / f"{make.__name__}.cprt").exists():
         return
@@ -89,9 +98,9 @@ def write(make, **options):
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for make in (streaming, whole, structures, attention):
+    for make in (streaming, whole, structures, attention, frames):
         write(make)
     write(int8, quantize="int8", tolerance=np.inf)
     if not (FOLDER / "halving.cprt").exists():  # runtime/tests/check_example.py runs this one.
-        frames = keras.Input((None, 8))
-        cp.export(keras.Model(frames, frames / 2), FOLDER / "halving.cprt", "runtime")
+        sound = keras.Input((None, 8))
+        cp.export(keras.Model(sound, sound / 2), FOLDER / "halving.cprt", "runtime")

@@ -21,6 +21,7 @@ from compressproj.program.builder import Tensor, Unsupported
 from compressproj.program.matrices import Multiplication, Stages, StoredMatrix
 from compressproj.program.windows import Patches, Sliding
 
+_VECTOR = 16
 _MAXIMA = (layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D)
 _MEANS = (layers.AveragePooling1D, layers.AveragePooling2D, layers.AveragePooling3D)
 _GLOBAL_MAXIMA = (layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D, layers.GlobalMaxPooling3D)
@@ -41,6 +42,8 @@ def _convolution(layer: layers.Layer, x: Tensor) -> Tensor:
     by_group = np.asarray(layer.kernel, np.float32).reshape(taps, channels, layer.groups, -1)
     blocks = by_group.transpose(2, 1, 0, 3)
     matrix = StoredMatrix(layer.groups * channels * taps, filters, blocks, blocks=layer.groups)
+    if filters <= _VECTOR:  # All the groups fill one vector, so their zeros take no time.
+        matrix = StoredMatrix.dense(matrix.in_full())
     return finished(_convolved(layer, x, [Stages(matrix.inputs, (Multiplication(matrix),))]), layer)
 
 

@@ -15,8 +15,6 @@ from compressproj.program.program import Program
 
 
 class Onnx(ProgramFormat):
-    FOLDS_TABLES = False  # The fused operators take the input kernel themselves.
-
     def __post_init__(self) -> None:
         if importlib.util.find_spec("onnx") is None:
             raise ImportError(

@@ -14,17 +14,23 @@ from compressproj.models import signatures
 from compressproj.program import file
 from compressproj.program.operations import Multiply
 from compressproj.program.program import Program
+from compressproj.program.simplification import simplified
+from compressproj.program.small_cells import joined_cells
 
 _MADE_UP_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 
 
 class Runtime(ProgramFormat):
-    FOLDS_TABLES = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.streaming or first_stateful(self.graph):
             self.require_stream()
+
+    def simplified(self, program: Program) -> Program:
+        """ONNX does without these changes, since its fused cells take their input kernels."""
+        program = simplified(program, fold_tables=True)
+        joined = program if self.rounded else joined_cells(program)
+        return program if joined.operations == program.operations else simplified(joined, False)
 
     def input_names(self) -> list[str]:
         """The names that the user gave the model's inputs, if there are any."""
@@ -58,17 +64,13 @@ class Runtime(ProgramFormat):
 
     def _rounded_and_merged(self) -> dict[str, bool]:
         """`rounded` for the merged products, each of which has the path that its parts share."""
-        lowered, simplified = (
+        lowered, left = (
             {each.name for each in operations if isinstance(each, Multiply)}
             for operations in (self.builder.operations, self.program.operations)
         )
         merged = {
-            name: [
-                self.rounded.get(part)
-                for part in lowered - simplified
-                if part.startswith(f"{name}/")
-            ]
-            for name in simplified - lowered
+            name: [self.rounded.get(part) for part in lowered - left if part.startswith(f"{name}/")]
+            for name in left - lowered
         }
         return {name: all(parts) for name, parts in merged.items() if parts and None not in parts}
 

@@ -40,6 +40,10 @@ def read(path: Path) -> onnx.ModelProto:
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
     except Exception as error:  # The library's errors share no other base.
         raise damaged(path, one_line(error)) from None
+    names = [each.name for each in (*model.graph.input, *model.graph.output)]
+    names += [x for n in nodes(model.graph) for x in (n.op_type, n.name, n.domain, *n.input, *n.output)]
+    if not all(isinstance(name, str) for name in names):
+        raise damaged(path, "a name in it is no UTF-8")
     if found := sorted({n.op_type for n in nodes(model.graph) if _QUANTIZED.search(n.op_type)}):
         raise ValueError(
             f"{path} is quantized, with {', '.join(found)}. Give the float32 file that it was made "

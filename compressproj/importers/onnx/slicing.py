@@ -102,8 +102,6 @@ def _range(node: Node) -> View:
     like = [node.trace.clocks[size].ids] if size in node.trace.clocks else []
     options = {"start": start, "step": step, "kind": node.dtypes[0].name}
     result = node.trace.add(_counted, like, [1], node.dtypes[0], None, size, **options)
-    if not like:  # No other tensor can take its steps from this one.
-        del node.trace.clocks[size]
     return View(node.trace, result.ids, result.dtype, Timing(0, size))
 
 
@@ -154,6 +152,9 @@ def _windows(x: View, offsets: np.ndarray, stride: int, count: Size) -> View:
         y = steps.windowed(x, Sliding(int(offsets.max()) + 1, 1, max(stride, 1)))
     if y.shape[x.time] != count or offsets.min() < 0:
         raise NeedsLength("it picks steps of the free axis that are no windows")
+    (source,) = x.trace.owners(y.ids)
+    if y.clock and x.trace.clocks[y.clock].dtype.kind != "f":  # The indices had it first.
+        x.trace.clocks[y.clock] = source
     return y.with_ids(y.ids.take(offsets, x.time + 1))
 
 

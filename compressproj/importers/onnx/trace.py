@@ -116,8 +116,8 @@ class View:
 
         def stride(axis: int) -> float:
             middle = [np.s_[:] if a == axis else n // 2 for a, n in enumerate(self.ids.shape)]
-            gaps = np.abs(np.diff(self.ids[tuple(middle)]))
-            return np.sort(gaps)[(len(gaps) - 1) // 2] if gaps.any() else math.inf
+            gaps = np.diff(np.unique(self.ids[tuple(middle)]))
+            return gaps.min() if gaps.size else math.inf
 
         return sorted(range(self.ndim), key=lambda axis: -stride(axis))
 

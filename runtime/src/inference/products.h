@@ -5,6 +5,7 @@
 
 #include "dense/product.h"
 #include "inference/permuted.h"
+#include "inference/small_dense.h"
 #include "inference/wide_strips.h"
 #include "sparse/few_rows.h"
 #include "sparse/product.h"
@@ -50,6 +51,7 @@ class SparseForAnyRows final : public Product {
 inline std::unique_ptr<const Product> PrepareForInference(Workspace& workspace,
                                                           const Matrix& matrix) {
   if (matrix.kind == Kind::kSparse) return std::make_unique<SparseForAnyRows>(workspace, matrix);
+  if (SmallDense::Suits(matrix)) return std::make_unique<SmallDense>(workspace, matrix);
   return std::make_unique<DenseProduct>(workspace, matrix, kEndlessUse);
 }
 

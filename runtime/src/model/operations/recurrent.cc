@@ -198,12 +198,19 @@ class Recurrent final : public Operation {
     // A gain without a shift normalises the input together with the recurrent product.
     float* const zeros = gain_ && !shift_ ? scratch + buffers.zeros : nullptr;
     const auto update = [&](CellStep step, Out state, Out output) {
+      const auto some = [&](Size b, Size begin, Size end) {
+        if (!IsReal(call, s.At(b, time))) return;
+        step(cell_, {zeros ? zeros : x[b], product[b], state[b], output[b]}, begin, end);
+      };
+      if (call.team.size() == 1) {  // A small cell would take less time than the divisions below.
+        for (Size b = 0; b < batch; ++b) some(b, 0, units);
+        return;
+      }
       const Spans spans{CeilDiv(units, kLine), CeilDiv(call.team.size(), batch)};
       call.team.For(batch * spans.count, [&](Size task, int) {
-        const Size b = task / spans.count, span = task % spans.count;
-        if (!IsReal(call, s.At(b, time))) return;
-        step(cell_, {zeros ? zeros : x[b], product[b], state[b], output[b]},
-             spans.begin(span) * kLine, std::min(units, spans.begin(span + 1) * kLine));
+        const Size span = task % spans.count;
+        some(task / spans.count, spans.begin(span) * kLine,
+             std::min(units, spans.begin(span + 1) * kLine));
       });
     };
 
