@@ -19,7 +19,7 @@ def uncropped(program: Program) -> Program:
     readers, changed = program.readers(), dict[Operation, list[Operation]]()
     makers = {o.results[0]: o for o in program.operations if readers[o.results[0]] == 1}
     for crop in filter(_drops_last_steps, program.operations[::-1]):
-        steps, crops = 0, []
+        steps, crops = 0, list[Operation]()
         maker: Operation | None = crop
         while maker and maker not in changed:
             sequences = [x for x in maker.inputs if x.sequence]

@@ -139,8 +139,8 @@ def padded_in_time(
         edge = int(mode == "reflect")  # A reflection does not repeat the step at the edge.
         first = _mirrored(x, before - 1 + edge, np.s_[edge : before - 1 + edge]) if before else []
         last = _mirrored(x, -after - edge, np.s_[1 - after - edge : -edge or None]) if after else []
-        head, *others = *first, x, *(last[::-1] if after > 1 else last[:1])
-        padded = head.resampled(op.Join(), x.features, *others)
+        parts = [*first, x, *(last[::-1] if after > 1 else last[:1])]
+        padded = parts[0].resampled(op.Join(), x.features, *parts[1:])
     return dataclasses.replace(padded, steps=x.steps and x.steps + before + after)
 
 
@@ -167,5 +167,5 @@ def with_time_first(x: Tensor, axes: int) -> Tensor:
 
 def _taken(numbers: np.ndarray, places: np.ndarray, axis: int) -> np.ndarray:
     """`np.take`, in which the place -1 gives the number -1."""
-    padding = [(0, each == axis) for each in range(numbers.ndim)]
-    return np.pad(numbers, np.int64(padding), constant_values=-1).take(places, axis)
+    padding = [(0, int(each == axis)) for each in range(numbers.ndim)]
+    return np.pad(numbers, padding, constant_values=-1).take(places, axis)

@@ -52,7 +52,7 @@ def of(
     A rounded file in which nothing was rounded is left out. With the `precision` of one of these
     peers, only that one is made. A timed call has the batch of `sample`.
     """
-    kind: type[_File] = _TFLiteFile if interpreter == "TFLite" else _OnnxFile
+    kind: type[_TFLiteFile | _OnnxFile] = _TFLiteFile if interpreter == "TFLite" else _OnnxFile
     kind = _UsersFile if Original.of(dense.model) else kind
     roundings = [False, True] if precision is None else [precision != "float32"]
     peers: list[Peer] = []

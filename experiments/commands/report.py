@@ -1,4 +1,4 @@
-"""Report on a Keras or ONNX model, an export, a checkpoint or a run folder; or merge several runs."""
+"""Report on a Keras or ONNX model, an export, a checkpoint or a run folder, or merge runs."""
 
 import argparse
 import contextlib

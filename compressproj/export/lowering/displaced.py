@@ -70,8 +70,8 @@ def readings(y: np.ndarray, leading: tuple[int, ...]) -> Iterator[tuple[Order, n
 def for_each_example(call: Callable[[Nest], Nest], arguments: Nest) -> Nest:
     """`call(arguments)`, whose tensors all have the same further axes in their batch."""
     given = nests.leaves(arguments, Displaced)
-    (order, _), *others = {(x.order, x.plain.features[0]) for x in given}
-    if others or nests.leaves(arguments, Tensor):
+    order, batches = given[0].order, {(x.order, x.plain.features[0]) for x in given}
+    if len(batches) > 1 or nests.leaves(arguments, Tensor):
         raise Unsupported("it combines tensors of different batches")
     by_step, steps = order == "steps in batch", given[0].plain.steps
 

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.core import nests
+from compressproj.export.lowering.displaced import Displaced
 from compressproj.export.lowering.lengths import ByLength, Trial
 from compressproj.export.lowering.rules import Expression
 from compressproj.program.attention import Band
@@ -192,11 +193,14 @@ def _is_outer_product(x: Expression) -> bool:
 
 
 def _is_fixed(x: Expression) -> bool:
-    return not isinstance(x.lowered, Tensor | Unsupported) or x.constant is not None
+    return not isinstance(x.lowered, Tensor | Displaced | Unsupported) or x.constant is not None
 
 
 def _is_number(x: Expression) -> bool:
-    return not isinstance(x.lowered, Tensor | Unsupported | ByLength) and np.size(x.lowered) == 1
+    return (
+        not isinstance(x.lowered, Tensor | Displaced | Unsupported | ByLength)
+        and np.size(x.lowered) == 1
+    )
 
 
 def _part(x: Expression) -> Part | None:

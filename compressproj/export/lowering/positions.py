@@ -38,10 +38,21 @@ def _rotary(layer: Rotary, x: Tensor) -> Tensor:
 
 @rule_for("ops.numpy.Cumsum")
 def _cumsum(function: keras.Operation, x: Tensor) -> Tensor:
-    if function.axis is None or function.axis % x.rank != 1:
-        raise Unsupported("this format has a running sum only along the axis after the batch")
-    sequence = x.as_sequence()
+    if function.axis is None or function.axis % x.rank == 0:
+        raise Unsupported("this format has no running sum over the batch")
     if function.dtype and "int" in keras.backend.standardize_dtype(function.dtype):
-        sequence = sequence.map("truncate")
+        x = x.map("truncate")
+    if function.axis % x.rank > 1:
+        return _summed_in_frame(x, x.feature_axis(function.axis))
+    sequence = x.as_sequence()
     sums = sequence.changed(op.Cumsum(), sequence.features)
     return sums if x.timed else sums.as_row()
+
+
+def _summed_in_frame(x: Tensor, axis: int) -> Tensor:
+    """Each round adds the sums that end twice as far back as those of the round before."""
+    numbers = np.moveaxis(x.numbered(), axis, 0)
+    for shift in 2 ** np.arange((len(numbers) - 1).bit_length()):
+        earlier = np.concatenate([np.full_like(numbers[:shift], -1), numbers[:-shift]])
+        x = x + x.gathered(np.moveaxis(earlier, 0, axis))
+    return x

@@ -99,7 +99,7 @@ def _regrouped(x: Tensor | Displaced, sizes: Sequence[int | None]) -> Tensor | N
 
 def rearranged(function: Callable[[Nest, Leading], Nest], arguments: Nest) -> Nest:
     """`function(arguments, leading)`, which may move, repeat and drop entries, and put in zeros."""
-    given = nests.leaves(arguments, Tensor | Displaced)
+    given = [x for x in keras.tree.flatten(arguments) if isinstance(x, Tensor | Displaced)]
 
     def call(probes: Sequence[np.ndarray], leading: Leading) -> list[np.ndarray]:
         pairs = zip(given, probes, strict=True)
@@ -183,7 +183,7 @@ def _flip(function: keras.Operation, x: Tensor) -> Tensor:
 
 
 @rule_for("ops.numpy.Pad")
-def _pad(function: keras.Operation, x: Tensor, constant_values: float | None = None) -> Tensor:
+def _pad(function: keras.Operation, x: Tensor, constant_values: Any = None) -> Tensor:
     if np.ndim(constant_values) or isinstance(constant_values, Tensor):
         raise Unsupported("it pads with a tensor")
     widths = np.broadcast_to(function.pad_width, (x.rank, 2)).tolist()

@@ -67,7 +67,7 @@ def _istft(f: keras.Operation, x: Sequence[Tensor]) -> Tensor:
 
 @rule_for(layers.MelSpectrogram)
 def _mel_spectrogram(layer: layers.MelSpectrogram, x: Tensor) -> Tensor | Displaced:
-    """Keras counts `top_db` from the loudest bin of the whole batch, and this from the example's."""
+    """Keras counts `top_db` from the whole batch's loudest bin, and this from the example's."""
     if x.rank != 2:
         raise Unsupported("it does not work on [batch, samples]")
     real, imaginary = _stft(layer, x, center=True)

@@ -36,20 +36,15 @@ class Linear(NamedTuple):
         if function is ops.multiply and not all(map(np.ndim, operands)):
             part, factor = sorted(parts, key=lambda each: not each.terms)
             return part.times(factor.bias)
-        return (depth and cls._of_layer(trace, x, depth)) or cls(
-            [(x, np.eye(width))], np.zeros(width)
-        )
+        of_layer = cls._of_layer(trace, x, depth) if depth else None
+        return of_layer or cls([(x, np.eye(width))], np.zeros(width))
 
     @classmethod
     def _of_layer(cls, trace: Trace, x: Ids, depth: int) -> "Linear | None":
         source, *others = trace.owners(x)
         call, width = source.call, source.shape[-1]
-        if (
-            others
-            or not x.all()
-            or not call
-            or call.make not in (products.dense, elementwise.affine)
-        ):
+        linear = products.dense, elementwise.affine
+        if others or not x.all() or not call or call.make not in linear:
             return None
         rows, (columns, *more) = np.divmod(x - source.first, width)
         weights = {name: call.options.get(name) for name in ("scale", "offset")}

@@ -9,7 +9,7 @@ import numpy as np
 from keras import layers, ops
 
 from compressproj.importers.onnx import idioms, steps
-from compressproj.importers.onnx.elementwise import aligned, along, combined, reduced
+from compressproj.importers.onnx.elementwise import aligned, along, beside, combined, reduced
 from compressproj.importers.onnx.idioms import applied
 from compressproj.importers.onnx.interpreter import Node, rule_for
 from compressproj.importers.onnx.trace import NeedsLength, Refusal, View
@@ -151,7 +151,7 @@ def _where(node: Node) -> View:
 
 @rule_for("Clip")
 def _clip(node: Node) -> View:
-    bounds = [
+    bounds: list[Any] = [
         node.options.get(name) if node.given(i) is None else node.given(i)
         for i, name in [(1, "min"), (2, "max")]
     ]
@@ -187,11 +187,8 @@ def _cast_to(x: View, dtype: np.dtype) -> View:
 def _prelu(node: Node) -> View:
     x, slopes = aligned([floats(node), node.constant(1)])
     order = x.order()
-    (ids, restore), kept = (
-        steps.rows(x, order),
-        [a for a in order if x.ids.shape[a] != 1] or ["one"],
-    )
-    alpha = node.trace.values(slopes.aligned(range(x.ndim), kept).ids)
+    ids, restore = steps.rows(x, order)
+    alpha = node.trace.values(beside(slopes, x, order))
     assert alpha is not None
 
     def make(new: Any, y: Any) -> Any:
@@ -270,12 +267,11 @@ def _is_magnitude(trace: Any, ids: np.ndarray) -> bool:
         if not (call := source.call):
             return False
         function = call.options.get("function", call.make)
-        is_sum = function in (ops.add, ops.sum, cumulative) and not any(
-            call.options.get("numbers", ())
-        )
-        if function is not ops.abs and not (
-            is_sum and all(_is_magnitude(trace, x) for x in call.inputs)
-        ):
+        if function is ops.abs:
+            continue
+        if function not in (ops.add, ops.sum, cumulative) or any(call.options.get("numbers", ())):
+            return False
+        if not all(_is_magnitude(trace, x) for x in call.inputs):
             return False
     return True
 

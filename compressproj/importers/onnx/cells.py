@@ -49,7 +49,7 @@ def recognise(trace: Trace) -> None:
 
 
 def carry(trace: Trace, call: Call, x: Ids, state: Sequence[Ids], c: Sequence[Source]) -> None:
-    """Lets a recurrent call carry that state. Any `c` then exists only inside it, and at its end."""
+    """Lets a recurrent call carry that state. Any `c` then exists only in it and at its end."""
     initial = [trace.of_states(ids, "initial")[0] for ids in state]
     call.inputs, call.clock = [x, *(initial if any(ids.any() for ids in initial) else ())], None
     call.results = call.results[:1]
@@ -64,7 +64,7 @@ def _hidden(_: Any) -> None:
 
 
 class _Reader:
-    """Raises `_NoCell` unless `source` is the h of a cell. `before` has each next state's own id."""
+    """Raises `_NoCell` unless `source` is a cell's h. `before` has each next state's own id."""
 
     def __init__(self, trace: Trace, before: dict[int, int], source: Source) -> None:
         self._trace, self._before, self._source = trace, before, source
@@ -90,9 +90,8 @@ class _Reader:
             gates = self._lstm(terms, mask)
         x, cell = self._cell(gates)
         state = [self._h] if gates.c is None else [self._h, self._old(gates.c)]
-        if mask is not None and any(
-            self._trace.of_states(ids, "initial")[0].any() for ids in state
-        ):
+        has_initial = any(self._trace.of_states(ids, "initial")[0].any() for ids in state)
+        if mask is not None and has_initial:
             raise _NoCell  # Keras would give zeros before the first real step.
         leading, options = self._source.shape[:-1], {"cell": cell, "over_time": True}
         name = next(filter(None, (each.name for each in gates.sums)), self._source.name)
@@ -145,11 +144,8 @@ class _Reader:
         """The next state that holds `new`, or with a `mask` holds it at the real steps."""
         if mask is None:
             return new if new.flat[0] in self._before else None
-        for source in (
-            s
-            for s in self._trace.sources
-            if s.first in self._before and s.shape == self._source.shape
-        ):
+        states = [s for s in self._trace.sources if s.first in self._before]
+        for source in (s for s in states if s.shape == self._source.shape):
             ids = source.ids.reshape(new.shape)
             function, operands = operands_of(self._trace, ids)
             if function is ops.where and np.array_equal(operands[:2], [mask, new]):
@@ -170,18 +166,14 @@ class _Reader:
         raise _NoCell
 
     def _reset(self, total: Linear, gate: str) -> tuple[Linear, Linear, np.ndarray | None]:
-        """The reset gate's sum, the candidate's without that gate, and any bias inside the reset."""
+        """The reset gate's sum, the candidate's without that gate, and any bias inside it."""
         sources = (each for ids, _ in total.terms for each in self._trace.owners(ids))
-        for product in (
-            s.ids.reshape(self._h.shape) for s in sources if s.ids.size == self._h.size
-        ):
+        products = (s.ids.reshape(self._h.shape) for s in sources if s.ids.size == self._h.size)
+        for product in products:
             function, operands = operands_of(self._trace, product)
             matrix, rest = total.parted(product)
-            if (
-                function is not ops.multiply
-                or not all(map(np.ndim, operands))
-                or rest.parted(self._h)[0].any()
-            ):
+            is_product = function is ops.multiply and all(map(np.ndim, operands))
+            if not is_product or rest.parted(self._h)[0].any():
                 continue
             for r, other in itertools.permutations(operands):
                 if operands_of(self._trace, r)[0] != gate or np.array_equal(r, self._h):
@@ -189,9 +181,8 @@ class _Reader:
                 reset, bias = self._activation(r)[1], None
                 if not np.array_equal(other, self._h):  # The gate comes after the product.
                     is_whole = np.array_equal(matrix, np.eye(len(matrix)))
-                    own, (more, bias, _) = Linear.of(self._trace, other, len(matrix)).parted(
-                        self._h
-                    )
+                    gated = Linear.of(self._trace, other, len(matrix))
+                    own, (more, bias, _) = gated.parted(self._h)
                     if more or not is_whole:
                         continue
                     matrix = own

@@ -12,6 +12,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 from compressproj.importers.onnx import steps
+from compressproj.importers.onnx.interpreter import label
 from compressproj.importers.onnx.original import Arrays, Original
 from compressproj.importers.onnx.ports import Port
 from compressproj.importers.onnx.trace import STEP_CLOCK, Clock, Ids, NeedsLength, Refusal, View
@@ -43,13 +44,8 @@ class Check:
             except Exception as error:  # TensorFlow and Keras have many kinds.
                 return inputs, f"it does not run ({one_line(error)})"
             if (off := comparing.deviation(found, expected)) > _TOLERANCE:
-                shaken = [
-                    x * np.float32(1 + 1e-5 * np.cos(np.arange(x.size)).reshape(x.shape))
-                    if x.dtype.kind == "f"
-                    else x
-                    for x in inputs
-                ]
-                if not off <= 10 * comparing.deviation(self._run(shaken), expected) < math.inf:
+                own = comparing.deviation(self._run(list(map(_shaken, inputs))), expected)
+                if not off <= 10 * own < math.inf:  # The file may magnify rounding just as much.
                     return inputs, comparing.describe(off).replace(", or the masks on them,", "")
         return None
 
@@ -60,30 +56,27 @@ class Check:
         views: Mapping[str, View],
         tensor: Callable[[Ids, Clock | None], Any],
     ) -> str | None:
-        """The name of the first of `views` that differs. `tensor` makes one in the model's graph."""
+        """The name of the first of `views` that differs. `tensor` makes one in the model."""
         tensors = {}
         for name, view in views.items():
             with contextlib.suppress(Refusal):  # Some exist only inside a recurrent layer.
                 view = steps.stepwise(view)
                 ids = view.ids if view.time is None else view.ids.take(0, view.time)
-                tensors[name] = tensor(
-                    ids, view.clock or (STEP_CLOCK if self._original.state else None)
-                )
+                clock = view.clock or (STEP_CLOCK if self._original.state else None)
+                tensors[name] = tensor(ids, clock)
         example, names = [x[:1] for x in inputs], list(tensors)
         expected = self._original.example(self._opened(names), example, names, {})
 
         def comparisons() -> Iterator[Comparison[str]]:
             for name, y in zip(names, expected, strict=True):
                 try:
-                    found: Any = np.asarray(
-                        keras.Model(model.input, tensors[name])(_nested(example))
-                    )[0]
+                    part = keras.Model(model.input, tensors[name])
+                    found: Any = np.asarray(part(_nested(example)))[0]
                 except Exception as error:
                     found = error
                 time = views[name].time
-                yield Comparison(
-                    name, found, y if time is None else np.moveaxis(y, time, 0), _TOLERANCE
-                )
+                wanted = y if time is None else np.moveaxis(y, time, 0)
+                yield Comparison(name, found, wanted, _TOLERANCE)
 
         return comparing.first_difference(comparisons())
 
@@ -109,20 +102,14 @@ class Check:
                     "it takes the first axis of the inputs for time, where a batch should be",
                     "Export the model with its batch first",
                 )
-                fault.node = f"{node.name or node.output[0]} ({node.op_type})"
+                fault.node = label(node)
                 raise fault
 
     def _answers(self) -> Iterator[tuple[Arrays, Arrays]]:
         is_free, count, cause = any(port.time for port in self._ports), 0, "its outputs are empty"
         for length in _LENGTHS if is_free else [_STEPS]:
-            shapes = [
-                [
-                    2,
-                    *[length] * bool(self._original.state),
-                    *(length if isinstance(n, str) else n for n in port.shape[1:]),
-                ]
-                for port in self._ports
-            ]
+            leading = [2, length] if self._original.state else [2]
+            shapes = [[*leading, *port.sizes(length)[1:]] for port in self._ports]
             if count == _LENGTHS_CHECKED or (count and max(map(math.prod, shapes)) > _MOST_NUMBERS):
                 return
             rng = np.random.default_rng(length)
@@ -174,6 +161,11 @@ class Check:
                 return ReferenceEvaluator(content)
             except Exception:
                 raise Refusal(f"ONNX Runtime does not open it ({one_line(error)})") from None
+
+
+def _shaken(x: np.ndarray) -> np.ndarray:
+    factors = 1 + 1e-5 * np.cos(np.arange(x.size, dtype=np.float32))
+    return x * factors.reshape(x.shape) if x.dtype.kind == "f" else x
 
 
 def _nested(arrays: Arrays) -> Any:

@@ -15,10 +15,19 @@ from compressproj.importers.onnx import fourier, products, rearranging, slicing,
 from compressproj.importers.onnx.arithmetic import floats
 from compressproj.importers.onnx.elementwise import combined
 from compressproj.importers.onnx.interpreter import Node, rule_for
-from compressproj.importers.onnx.trace import NeedsLength, Refusal, Size, Timing, View, size_of
+from compressproj.importers.onnx.trace import (
+    NeedsLength,
+    Refusal,
+    Size,
+    Timing,
+    View,
+    relabelled,
+    size_of,
+)
 from compressproj.program.windows import Sliding
 
 _STILL = Sliding()
+_STEPS = -1  # labels the axis of time, where a tensor of the file has no such axis to slide along
 
 
 @rule_for("Conv")
@@ -61,9 +70,8 @@ def _conv_transpose(node: Node) -> View:
         before, after = s.reach - before, s.reach - after - (s.stride - 1)
         x = slicing.padded(x, axis, min(before, 0), min(after, 0))
         plain.append(Sliding(s.taps, s.dilation, 1, False, max(before, 0), max(after, 0)))
-    by_group = np.flip(weights, tuple(range(2, weights.ndim))).reshape(
-        groups, -1, *weights.shape[1:]
-    )
+    flipped = np.flip(weights, tuple(range(2, weights.ndim)))
+    by_group = flipped.reshape(groups, -1, *weights.shape[1:])
     kernel = np.moveaxis(by_group, (1, 0, 2), (-3, -2, -1))
     return _convolved(x, kernel.reshape(*kernel.shape[:-2], -1), bias, groups, plain)
 
@@ -111,17 +119,13 @@ def _slidings(node: Node, taps: Sequence[int], padded: bool = True) -> list[Slid
             options.get(name, [1] * rank)[axis] for name in ("dilations", "strides")
         )
         s = Sliding(taps[axis], dilation, stride, False, pads[axis], pads[rank + axis])
-        if (
-            padded
-            and options["auto_pad"] == "SAME_UPPER"
-            and stride > 1
-            and not isinstance(size, int)
-        ):
+        mode = options["auto_pad"] if padded else "VALID"
+        if mode == "SAME_UPPER" and stride > 1 and not isinstance(size, int):
             s = s._replace(same=True)
-        elif padded and options["auto_pad"].startswith("SAME"):
+        elif mode.startswith("SAME"):
             if not (both := _same_padding(s, size if isinstance(size, int) else None)):
                 raise NeedsLength("its padding changes with the length")
-            before, after = both if options["auto_pad"] == "SAME_UPPER" else both[::-1]
+            before, after = both if mode == "SAME_UPPER" else both[::-1]
             s = s._replace(before=before, after=after)
         found.append(s)
     return found
@@ -133,9 +137,8 @@ def _convolved(
     """`kernel` is Keras'. Zeros around `x` become padding, and taps that read only those go."""
     x, slidings, sizes = steps.stepwise(x) if x.time else x, list(slidings), list[Size]()
     for axis, s in enumerate(slidings, 2):
-        count = (
-            np.array(x.shape[axis]) + (0 if s.same else s.before + s.after - s.reach) - 1
-        ) // s.stride + 1
+        spare = 0 if s.same else s.before + s.after - s.reach
+        count = (np.array(x.shape[axis]) + spare - 1) // s.stride + 1
         sizes.append(size_of(np.ravel(count).tolist()))
         if axis == x.time:
             continue
@@ -144,14 +147,8 @@ def _convolved(
         s = s._replace(before=int(s.before + first), after=int(s.after + x.ids.shape[axis] - end))
         x = x.with_ids(x.ids.take(range(first, end), axis))
         live = np.flatnonzero((s.places(end - first) >= 0).any(0))
-        dead = (
-            [
-                min(n, pad // s.dilation)
-                for n, pad in [(live[0], s.before), (s.taps - 1 - live[-1], s.after)]
-            ]
-            if live.size
-            else [0, 0]
-        )
+        unread = [live[0], s.taps - 1 - live[-1]] if live.size else [0, 0]
+        dead = np.minimum(unread, [s.before // s.dilation, s.after // s.dilation])
         kernel = kernel.take(range(dead[0], s.taps - dead[1]), axis - 2)
         before, after = (int(pad - n * s.dilation) for n, pad in zip(dead, s[-2:], strict=True))
         slidings[axis - 2] = s._replace(taps=kernel.shape[axis - 2], before=before, after=after)
@@ -170,44 +167,32 @@ def _slid(
     sizes: Sequence[Size],
     **options: Any,
 ) -> View:
-    """A call that slides over `x`, which is `[examples, channels, *axes]`, and gives those `sizes`."""
+    """A call that slides over `x`, which is `[examples, channels, *axes]`, to give `sizes`."""
     if x.time == 1:
         raise NeedsLength("its channels are on the free axis")
     x = steps.stepwise(x) if x.time else x
     by_axis = {0: _STILL} | dict(enumerate(slidings, 2))
     by_axis = {axis: s._replace(dilation=1) if s.taps == 1 else s for axis, s in by_axis.items()}
-    made = {0: x.ids.shape[0]} | {
-        axis: n if isinstance(n, int) else 1 for axis, n in enumerate(sizes, 2)
-    }
+    made = {0: x.ids.shape[0]} | dict(enumerate(steps.of_one_step(sizes), 2))
     is_idle = {
         a: x.ids.shape[a] == made[a] == s.taps == 1 and not s.before + s.after
         for a, s in by_axis.items()
     }
     fixed = [a for a in x.order() if a != 1 and not is_idle[a] and (a != x.time or a == 0)]
     clock = x.trace.clock_of([x.ids], x.clock)
-    axes = [x.time or "steps"] * bool(clock) + fixed
+    axes = [x.time or _STEPS] * bool(clock) + fixed
     if len(axes) > 3:
         raise Refusal("it slides along more than three axes, with that of time")
     if "kernel" in options:
-        kernel = View(x.trace, options["kernel"], x.dtype)
-        options["kernel"] = kernel.aligned(
-            [*range(2, x.ndim), "in", "out"], [*axes, "in", "out"]
-        ).ids
-    ids = View(x.trace, x.ids, x.dtype).aligned(range(x.ndim), [*fixed, 1]).ids
+        labels = [*range(2, x.ndim), "in", "out"]
+        options["kernel"] = relabelled(options["kernel"], labels, [*axes, "in", "out"])
+    ids = relabelled(x.ids, range(x.ndim), [*fixed, 1])
     gives = sizes[x.time - 2] if x.time else clock
     if isinstance(gives, int):
         raise NeedsLength("its output has a fixed length")
     shape, own = [*(made[a] for a in fixed), channels], [by_axis.get(a, _STILL) for a in axes]
-    result = x.trace.add(
-        make,
-        [ids],
-        [n for n in shape[:-1] if n != 1] + shape[-1:],
-        np.float32,
-        clock,
-        gives,
-        slidings=own,
-        **options,
-    )
+    lean = [n for n in shape[:-1] if n != 1] + shape[-1:]
+    result = x.trace.add(make, [ids], lean, np.float32, clock, gives, slidings=own, **options)
     y = View(x.trace, result.ids.reshape(shape), x.dtype).aligned([*fixed, 1], range(x.ndim))
     y.timing = Timing(x.time, gives) if x.time and gives else x.timing
     return y
@@ -228,14 +213,9 @@ def convolution(
         y = convolution(new, x, [s._replace(stride=1) for s in slidings], kernel, offset, groups)
         return y[(np.s_[:], *(np.s_[::stride] for stride in strides))]
     is_depthwise = channels == 1 < groups and len(taps) < 3 and len(set(strides)) == 1
-    is_causal = list(slidings) == [
-        slidings[0]._replace(same=False, before=slidings[0].reach, after=0)
-    ]
-    x, padding = (
-        (x, "causal")
-        if is_causal and taps[0] > 1 and not is_depthwise
-        else _with_padding(new, x, slidings)
-    )
+    causal = slidings[0]._replace(same=False, before=slidings[0].reach, after=0)
+    is_causal = list(slidings) == [causal] and taps[0] > 1 and not is_depthwise
+    x, padding = (x, "causal") if is_causal else _with_padding(new, x, slidings)
     if is_depthwise:
         weights = [kernel.reshape(*taps, groups, -1), *bias]
         options |= {"depth_multiplier": filters // groups, "padding": padding, "weights": weights}

@@ -8,7 +8,15 @@ import numpy as np
 from keras import layers, ops
 
 from compressproj.importers.onnx import steps
-from compressproj.importers.onnx.trace import Ids, NeedsLength, Timing, Trace, Varying, View
+from compressproj.importers.onnx.trace import (
+    Ids,
+    NeedsLength,
+    Timing,
+    Trace,
+    Varying,
+    View,
+    relabelled,
+)
 from compressproj.layers.frames import Affine
 
 Operand = View | Varying | np.ndarray | float
@@ -19,40 +27,25 @@ def combined(function: Callable[..., Any] | str, *operands: Operand, dtype: Any 
     views = aligned(operands)
     trace, timing = views[0].trace, next((x.timing for x in views if x.timing), None)
     constants = [trace.values(x.ids) for x in views]
-    widest = max(
-        zip(views, constants, strict=True), key=lambda pair: (pair[1] is None, pair[0].ids.size)
-    )[0]
-    whole = widest.with_ids(
-        np.broadcast_to(widest.ids, np.broadcast_shapes(*(x.ids.shape for x in views)))
-    )
+    sizes = [(c is None, x.ids.size) for x, c in zip(views, constants, strict=True)]
+    widest = views[sizes.index(max(sizes))]  # The result's numbers lie as this one's do.
+    shape = np.broadcast_shapes(*(x.ids.shape for x in views))
+    whole = widest.with_ids(np.broadcast_to(widest.ids, shape))
     order = whole.order()
     ids, restore = steps.rows(whole, order)
-    kept = [axis for axis in order if whole.ids.shape[axis] != 1] or ["one"]
-    inputs = [View(trace, x.ids, x.dtype).aligned(range(x.ndim), kept).ids for x in views]
-    numbers = [
-        c.flat[0].astype(x.dtype).item()
-        if c is not None and c.size and (c == c.flat[0]).all() and x is not widest
-        else None
-        for x, c in zip(views, constants, strict=True)
-    ]
+    inputs = [beside(x, whole, order) for x in views]
+    numbers = [None if x is widest else _number(x) for x in views]
     dtype, clock = np.dtype(dtype or views[-1].dtype), timing and timing.clock
-    weights = [c for c, n in zip(constants, numbers, strict=True) if c is not None and n is None]
-    is_affine = (
-        function in (ops.add, ops.multiply) and dtype.kind == "f" and widest.ids.size == ids.size
-    )
-    if is_affine and sum(c is None for c in constants) == 1:
+    is_affine = function in (ops.add, ops.multiply) and dtype.kind == "f"
+    if is_affine and widest.ids.size == ids.size and sum(c is None for c in constants) == 1:
         x, other = inputs if views[0] is widest else inputs[::-1]
         role = "offset" if function is ops.add else "scale"
-        if (made := _absorbed(widest, x, role, trace.values(other))) is not None:
+        made = _absorbed(widest, x, role, trace.values(other))
+        if made is None and numbers == [None, None]:
+            options: dict[str, Any] = {"scale": None, "offset": None, role: trace.values(other)}
+            made = trace.add(affine, [x], ids.shape, dtype, clock, **options).ids
+        if made is not None:
             return View(trace, restore(made), dtype, timing)
-        if weights:
-            options = {"scale": None, "offset": None, role: trace.values(other)}
-            return View(
-                trace,
-                restore(trace.add(affine, [x], ids.shape, dtype, clock, **options).ids),
-                dtype,
-                timing,
-            )
     tensors = [each for each, number in zip(inputs, numbers, strict=True) if number is None]
     result = trace.add(
         entrywise, tensors, ids.shape, dtype, clock, function=function, numbers=numbers
@@ -60,6 +53,20 @@ def combined(function: Callable[..., Any] | str, *operands: Operand, dtype: Any 
     assert result.call
     result.call.broadcasts = True
     return View(trace, restore(result.ids), dtype, timing)
+
+
+def beside(x: View, whole: View, order: Sequence[int]) -> Ids:
+    """The ids of `x`, so that they broadcast against `steps.rows(whole, order)`."""
+    kept = [axis for axis in order if whole.ids.shape[axis] != 1]
+    return relabelled(x.ids, range(x.ndim), kept or ["one"])
+
+
+def _number(x: View) -> Any:
+    """The value of a constant whose entries are all equal."""
+    found = x.trace.values(x.ids)
+    if found is None or not found.size or (found != found.flat[0]).any():
+        return None
+    return found.flat[0].astype(x.dtype).item()
 
 
 def aligned(operands: Sequence[Operand]) -> list[View]:
@@ -131,18 +138,12 @@ def _absorbed(view: View, ids: Ids, role: str, constant: Any) -> Ids | None:
     """
     source, *others = view.trace.owners(ids)
     call = source.call
-    if (
-        others
-        or not call
-        or call.options.get(role, 0) is not None
-        or call.options["offset"] is not None
-    ):
+    if others or not call or any(call.options.get(k, 0) is not None for k in (role, "offset")):
         return None
     if ids.size != source.ids.size or not np.array_equal(np.sort(ids, None), source.ids.ravel()):
         return None
-    weight = (
-        np.broadcast_to(constant, ids.shape).ravel()[np.argsort(ids, None)].reshape(source.shape)
-    )
+    entries = np.broadcast_to(constant, ids.shape).ravel()
+    weight = entries[np.argsort(ids, None)].reshape(source.shape)
     if call.make is not affine:
         own = weight[(0,) * (weight.ndim - len(call.options.get("axes", [-1])))]
         if (weight != own).any():
@@ -176,17 +177,10 @@ def _counted(x: Varying, beside: View) -> View:
 
 def operands_of(trace: Trace, ids: Ids) -> tuple[Any, list[Any]]:
     """The function that makes each of the ids, if one does, and its operands: ids or a number."""
-    source, *others = trace.owners(ids) or [None]
-    if (
-        not source
-        or others
-        or not ids.all()
-        or not source.call
-        or source.call.make is not entrywise
-    ):
+    owners = trace.owners(ids)
+    call = owners[0].call if len(owners) == 1 and ids.all() else None
+    if not call or call.make is not entrywise:
         return None, []
-    options = source.call.options
-    given = (
-        np.broadcast_to(x, source.shape).ravel()[ids - source.first] for x in source.call.inputs
-    )
+    (source,), options = owners, call.options
+    given = (np.broadcast_to(x, source.shape).ravel()[ids - source.first] for x in call.inputs)
     return options["function"], [next(given) if n is None else n for n in options["numbers"]]

@@ -41,9 +41,13 @@ def read(path: Path) -> onnx.ModelProto:
     except Exception as error:  # The library's errors share no other base.
         raise damaged(path, one_line(error)) from None
     names = [each.name for each in (*model.graph.input, *model.graph.output)]
-    names += [x for n in nodes(model.graph) for x in (n.op_type, n.name, n.domain, *n.input, *n.output)]
+    names += [
+        x for n in nodes(model.graph) for x in (n.op_type, n.name, n.domain, *n.input, *n.output)
+    ]
     if not all(isinstance(name, str) for name in names):
         raise damaged(path, "a name in it is no UTF-8")
+    if not all(any(node.output) for node in nodes(model.graph)):
+        raise damaged(path, "a node in it has no output")
     if found := sorted({n.op_type for n in nodes(model.graph) if _QUANTIZED.search(n.op_type)}):
         raise ValueError(
             f"{path} is quantized, with {', '.join(found)}. Give the float32 file that it was made "
@@ -102,8 +106,8 @@ def _load(path: Path, tensor: onnx.TensorProto) -> None:
     file = (path.parent / location).resolve()
     if not file.is_relative_to(path.parent.resolve()) and file.parent != path.resolve().parent:
         raise ValueError(
-            f"{path} keeps weights in {location!r}, outside its own folder, which is not read. Save "
-            "the model again with its data beside it."
+            f"{path} keeps weights in {location!r}, outside its own folder, which is not read. "
+            "Save the model again with its data beside it."
         )
     if not file.is_file():
         raise ValueError(

@@ -34,11 +34,8 @@ def _dft(node: Node) -> View:
     if axis == x.time:
         raise NeedsLength("it transforms the free axis")
     order = [*(a for a in range(x.ndim - 1) if a != axis), axis, x.ndim - 1]
-    x, inverse, onesided = (
-        x.aligned(range(x.ndim), order),
-        node.options["inverse"],
-        node.options["onesided"],
-    )
+    x = x.aligned(range(x.ndim), order)
+    inverse, onesided = node.options["inverse"], node.options["onesided"]
     given = x.ids.shape[-2]
     size = node.constant(1, default=2 * (given - 1) if inverse and onesided else given).item()
     wanted = size // 2 + 1 if inverse and onesided else size
@@ -53,14 +50,12 @@ def _dft(node: Node) -> View:
 def convolved(x: View, kernel: np.ndarray, slidings: Sequence[Sliding]) -> View | None:
     """The convolution as a transform, if each filter is a cosine or a sine under one window."""
     axes = [axis for axis, s in enumerate(slidings, 2) if s != Sliding()]
-    if (
-        len(axes) != 1
-        or kernel.shape[-2] > 1
-        or (s := slidings[axes[0] - 2]).same
-        or s.dilation > 1
-    ):
+    if len(axes) != 1 or kernel.shape[-2] > 1:
         return None
-    (axis,), filters = axes, kernel.reshape(s.taps, -1).astype(np.float64)
+    axis, s = axes[0], slidings[axes[0] - 2]
+    filters = kernel.reshape(s.taps, -1).astype(np.float64)
+    if s.same or s.dilation > 1:
+        return None
     if not _FEWEST_TAPS <= s.taps <= min(_MOST_TAPS, 4 * filters.shape[1]):
         return None
     for size in dict.fromkeys([s.taps, 1 << (s.taps - 1).bit_length()]):
@@ -112,14 +107,10 @@ def _spectrum(x: View, size: int, window: np.ndarray | None) -> View:
 def _transformed(x: View, size: int, window: Any, onesided: bool, inverse: bool) -> View:
     """From and to `[..., points, parts]`. Each part is transformed as a real signal."""
     bins, half = np.arange(size // 2 + 1 if onesided else size), size // 2 + 1
-    mirrored, signs = (
-        np.minimum(bins, size - bins),
-        np.where(2 * bins > size, -1, 1) * (-1) ** inverse,
-    )
-    places, factors = (
-        np.stack([mirrored, mirrored + half], -1),
-        np.stack([np.ones(len(bins)), signs], -1),
-    )
+    mirrored = np.minimum(bins, size - bins)
+    signs = np.where(2 * bins > size, -1, 1) * (-1) ** inverse
+    places = np.stack([mirrored, mirrored + half], -1)
+    factors = np.stack([np.ones(len(bins)), signs], -1)
     parts = []
     for part in range(x.ids.shape[-1]):
         y = _spectrum(x.with_ids(x.ids[..., part]), size, window)

@@ -10,10 +10,10 @@ from keras import layers, ops
 
 from compressproj.importers.onnx import steps
 from compressproj.importers.onnx.elementwise import Operand, affine, combined, reduced
-from compressproj.importers.onnx.trace import Varying, View
+from compressproj.importers.onnx.trace import View
 
-# A view that is a function of each entry of an earlier one has a *curve*: its values at these points.
-_POINTS = np.float32([0, *np.geomspace(0.01, 1e4, 60), *-np.geomspace(0.01, 1e4, 60)])
+# A view that is a function of each entry of an earlier one has a *curve*: its values at these.
+_POINTS = np.array([0, *np.geomspace(0.01, 1e4, 60), *-np.geomspace(0.01, 1e4, 60)], np.float32)
 _LONGEST = 10  # nodes of one activation
 
 
@@ -58,7 +58,8 @@ def normalized(x: View, axes: Sequence[int], epsilon: float, centred: bool) -> V
     own = list(range(-sum(x.ids.shape[axis] != 1 for axis in axes), 0))
     if not own:
         ids, own = ids.reshape(*ids.shape, 1), [-1]
-    options = {"axes": own, "epsilon": epsilon, "centred": centred, "scale": None, "offset": None}
+    options: dict[str, Any] = {"axes": own, "epsilon": epsilon, "centred": centred}
+    options |= {"scale": None, "offset": None}
     return x.with_ids(restore(x.trace.add(_norm, [ids], ids.shape, clock=x.clock, **options).ids))
 
 
@@ -81,20 +82,14 @@ def _normalization(function: Any, operands: Sequence[Operand]) -> View | None:
     root = operands[1] if function is ops.divide else _operands(operands[1], ops.reciprocal)[0]
     variance, epsilon = _operands(_operands(root, ops.sqrt)[0], ops.add, 2)
     squares, axes = _operands(variance, ops.mean, 2)
-    is_square = _operands(squares, ops.square)[0] is x or all(
-        y is x for y in _operands(squares, ops.multiply, 2)
-    )
-    if (
-        not is_square
-        or not isinstance(epsilon, np.ndarray)
-        or epsilon.size > 1
-        or epsilon.ndim > x.ndim
-    ):
+    is_product = all(y is x for y in _operands(squares, ops.multiply, 2))
+    is_square = is_product or _operands(squares, ops.square)[0] is x
+    if not is_square or not _is_number(epsilon, x.ndim):
         return None
     original, centre = _operands(x, ops.subtract, 2)
     averaged, own = _operands(centre, ops.mean, 2)
     centred = original is not None and averaged is original and own == axes
-    return normalized(original if centred else x, axes, epsilon.item(), centred)
+    return normalized(original if centred else x, axes, np.ravel(epsilon).item(), centred)
 
 
 def _operands(x: Any, function: Any, count: int = 1) -> tuple[Any, ...]:
@@ -104,29 +99,30 @@ def _operands(x: Any, function: Any, count: int = 1) -> tuple[Any, ...]:
     )
 
 
-def _curves(function: Any, operands: Sequence[Operand]) -> dict[View, np.ndarray]:
+def _is_number(x: Any, rank: int) -> bool:
+    """Whether `x` is one constant, which adds no axis to a tensor of that rank."""
+    return (
+        isinstance(x, np.ndarray | np.number | int | float)
+        and np.size(x) == 1
+        and np.ndim(x) <= rank
+    )
+
+
+def _curves(function: Any, operands: Sequence[Any]) -> dict[View, np.ndarray]:
+    """The result's, over each earlier view of which all the operands are a function."""
     views = [x for x in operands if isinstance(x, View)]
-    rank = views[0].ndim
-    if any(x.dtype != np.float32 for x in views) or not all(
-        isinstance(x, View)
-        or (np.size(x) == 1 and np.ndim(x) <= rank and not isinstance(x, Varying))
-        for x in operands
-    ):
+    is_simple = all(isinstance(x, View) or _is_number(x, views[0].ndim) for x in operands)
+    if not is_simple or any(x.dtype != np.float32 for x in views):
         return {}
-    each = [x.curves | {x: _POINTS} for x in views]
-    common = [base for base in each[0] if all(base in own for own in each)][-_LONGEST:]
-    return {
-        base: _evaluated(
-            function,
-            [
-                (x.curves | {x: _POINTS})[base]
-                if isinstance(x, View)
-                else np.float32(np.ravel(x)[0])
-                for x in operands
-            ],
-        )
-        for base in common
-    }
+    known = {x: x.curves | {x: _POINTS} for x in views}
+    common = [base for base in known[views[0]] if all(base in own for own in known.values())]
+
+    def over(base: View) -> list[Any]:
+        return [
+            known[x][base] if isinstance(x, View) else np.float32(np.ravel(x)[0]) for x in operands
+        ]
+
+    return {base: _evaluated(function, over(base)) for base in common[-_LONGEST:]}
 
 
 def _evaluated(function: Any, arrays: Sequence[Any]) -> np.ndarray:

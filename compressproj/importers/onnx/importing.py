@@ -1,4 +1,4 @@
-"""`cp.from_onnx`. The rest of this folder needs the package `onnx`, and is loaded when first used."""
+"""`cp.from_onnx`. The rest of this folder needs the package `onnx`, and is loaded on use."""
 
 import importlib.util
 import os

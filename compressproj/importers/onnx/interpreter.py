@@ -50,7 +50,7 @@ class UnknownOperator(Refusal):
 
 
 class Failure(Exception):
-    """Stands for the outputs of nodes that could not be read. It counts only if those are needed."""
+    """Stands for the outputs of nodes that could not be read. It counts if those are needed."""
 
     def __init__(self, causes: Sequence[Refusal]) -> None:
         self.causes = list(dict.fromkeys(causes))
@@ -61,7 +61,7 @@ Scope = MutableMapping[str, Value | Failure]
 
 @dataclasses.dataclass
 class Node:
-    """A node with the values of its inputs, and the shapes and types that ONNX gives its outputs."""
+    """A node with its inputs' values, and the shapes and types that ONNX gives its outputs."""
 
     interpreter: "Interpreter"
     proto: onnx.NodeProto
@@ -103,10 +103,9 @@ class Node:
         proto.input[:] = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
         proto.output[:] = [f"y{i}" for i in range(len(proto.output))]
         feed = {name: x for name, x in zip(proto.input, inputs, strict=True) if name}
-        ends = [
-            list(map(helper.make_empty_tensor_value_info, each)) for each in (feed, proto.output)
-        ]
-        graph, opsets = helper.make_graph([proto], "node", *ends), {"": self.interpreter.opset}
+        ins, outs = (map(helper.make_empty_tensor_value_info, x) for x in (feed, proto.output))
+        graph = helper.make_graph([proto], "node", list(ins), list(outs))
+        opsets = {"": self.interpreter.opset}
         with np.errstate(all="ignore"):
             return list(map(np.asarray, ReferenceEvaluator(graph, opsets).run(None, feed)))
 
@@ -136,7 +135,7 @@ class Interpreter:
                 results = [failure] * len(proto.output)
             except Exception as error:  # An odd or damaged node may fail in any way.
                 fault = error if isinstance(error, Refusal) else _misread(error, inputs)
-                fault.node = f"{proto.name or proto.output[0]} ({_operator(proto)})"
+                fault.node = label(proto)
                 results = [Failure([*causes, fault])] * len(proto.output)
             scope.update((name, y) for name, y in zip(proto.output, results, strict=False) if name)
         return scope
@@ -205,10 +204,7 @@ class Interpreter:
                 [d.dim_value if d.HasField("dim_value") else -1 for d in t.shape.dim]
                 for t in trials
             ]
-            if (
-                not trials[0].HasField("shape")
-                or min(map(min, zip(*dims, strict=True)), default=0) < 0
-            ):
+            if not trials[0].HasField("shape") or np.min(dims, initial=0) < 0:
                 break
             node.shapes.append(tuple(map(size_of, zip(*dims, strict=True))))
             node.dtypes.append(helper.tensor_dtype_to_np_dtype(trials[0].elem_type))
@@ -247,6 +243,11 @@ def nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProt
         yield from (
             inner for each in node.attribute if each.HasField("g") for inner in nodes(each.g)
         )
+
+
+def label(proto: onnx.NodeProto) -> str:
+    """How an error names the node."""
+    return f"{proto.name or next(filter(None, proto.output))} ({_operator(proto)})"
 
 
 def _at(x: Varying | np.ndarray, trial: int) -> np.ndarray:

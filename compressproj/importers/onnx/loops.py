@@ -68,19 +68,16 @@ def _loop(node: Node) -> list[Any]:
     if count is None or isinstance(count, View) or not np.all(node.constant(1, default=True)):
         raise Refusal("the count of its steps is not known")
     pairs = zip(body.input[2:], body.output[1:], initial, strict=False)
-    is_state = [x.name != y.name and value.dtype.kind == "f" for x, y, value in pairs]
+    kinds = [value.dtype.kind if x.name != y.name else "" for x, y, value in pairs]
+    is_state, is_counter = [k == "f" for k in kinds], [k not in ("f", "") for k in kinds]
     length = size_of(np.ravel(count.trials if isinstance(count, Varying) else count).tolist())
 
     def run(step: int | None, carried: Sequence[Any]) -> list[Any]:
-        counter = _counter(node) if step is None else np.int64(step)[...]
+        counter = _counter(node) if step is None else np.array(step)
         if step is None:  # A whole number that changes from step to step counts them.
-            changes = (
-                x.name != y.name and not state
-                for x, y, state in zip(body.input[2:], body.output[1:], is_state, strict=False)
-            )
             carried = [
-                known([x + n.astype(x.dtype) for n in _counter(node).trials]) if moves else x
-                for x, moves in zip(carried, changes, strict=True)
+                known([x + n.astype(x.dtype) for n in _counter(node).trials]) if counts else x
+                for x, counts in zip(carried, is_counter, strict=True)
             ]
         given = {
             x.name: y for x, y in zip(body.input, [counter, np.array(True), *carried], strict=True)
@@ -88,7 +85,8 @@ def _loop(node: Node) -> list[Any]:
         goes_on, *made = values(
             node.interpreter.run(body, given, node.scope), [y.name for y in body.output]
         )
-        if not isinstance(goes_on, np.ndarray) or not (goes_on or step == length - 1):
+        is_last = step is not None and step + 1 == length
+        if not isinstance(goes_on, np.ndarray) or not (goes_on or is_last):
             raise Refusal("it may end early")
         return made
 

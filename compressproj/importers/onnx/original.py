@@ -1,4 +1,4 @@
-"""The user's own ONNX file, called as the model that was made from it. It needs no package `onnx`."""
+"""The user's own ONNX file, called as the model made from it. This needs no package `onnx`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _ATTRIBUTE = "_onnx_original"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Original:
-    """`state` has the output that each input of the state gets back, and `zeros` its first value."""
+    """`state` has the output that each state's input gets back, and `zeros` its first value."""
 
     name: str
     content: bytes

@@ -22,7 +22,7 @@ class New:
     def __init__(self) -> None:
         self.name = ""
         self._names: set[str] = set()
-        self._tied: dict[bytes, keras.Layer] = {}
+        self._tied: dict[tuple, keras.Layer] = {}
 
     def __call__(
         self,
@@ -34,14 +34,7 @@ class New:
     ) -> Callable[..., Any]:
         """A function that calls the layer. If `tied`, one layer serves for equal weights."""
         arrays = [np.asarray(each, np.float32) for each in weights]
-        key = (
-            b"".join(
-                hashlib.sha256(x.tobytes()).digest() + bytes(x.shape.__repr__(), "ascii")
-                for x in arrays
-                if tied
-            )
-            + kind.__name__.encode()
-        )
+        key = kind, *map(_digest, arrays if tied else ())
         if tied and key in self._tied:
             return self._tied[key]
         name = self.unique(self.name if weights else f"{self.name}.{kind.__name__.lower()}")
@@ -108,11 +101,8 @@ class Raiser:
             ]
             results = keras.tree.flatten(call.make(self.new, *given, **call.options))
         except (Refusal, ValueError, TypeError) as error:
-            fault = (
-                error
-                if isinstance(error, Refusal)
-                else Refusal(f"Keras has no layer for it ({one_line(error)})")
-            )
+            of_keras = Refusal(f"Keras has no layer for it ({one_line(error)})")
+            fault = error if isinstance(error, Refusal) else of_keras
             fault.node = call.name
             raise fault from None
         for source, y in zip(call.results, results, strict=True):
@@ -120,7 +110,7 @@ class Raiser:
 
     def _tensor(self, ids: Ids, clock: Clock | None) -> KerasTensor:
         """By the plainest means that there are, since `cp.narrow` follows units through those."""
-        key = hashlib.sha256(ids.tobytes()).digest(), ids.shape, clock
+        key = _digest(ids), clock
         if key not in self._made:
             self._made[key] = self._assembled(ids, clock)
         return self._made[key]
@@ -153,37 +143,28 @@ class Raiser:
         """The tensor by a slice and a transpose, if those can give it."""
         key: list[int | slice] = []
         firsts = []  # For each axis that stays, how many entries come before its place changes.
-        for places, size in zip(
-            np.unravel_index(ids.ravel() - source.first, source.shape), source.shape, strict=True
-        ):
-            start, last, first = (
-                int(places[0]),
-                int(places[-1]),
-                int(np.argmax(places != places[0])),
-            )
+        by_axis = np.unravel_index(ids.ravel() - source.first, source.shape)
+        for places, size in zip(by_axis, source.shape, strict=True):
+            start, last = int(places[0]), int(places[-1])
+            first = int(np.argmax(places != start))
             step = int(places[first]) - start
             stop = last + (1 if step > 0 else -1)
             if not step:
                 key.append(-1 if start == size - 1 > 0 else start)
                 continue
-            key.append(
-                np.s_[:]
-                if (start, stop, step) == (0, size, 1)
-                else slice(start, stop if stop >= 0 else None, step)
-            )
+            is_whole = (start, stop, step) == (0, size, 1)
+            key.append(np.s_[:] if is_whole else slice(start, stop if stop >= 0 else None, step))
             firsts.append(first)
         order = np.argsort(firsts)[::-1].tolist()
         if not np.array_equal(source.ids[(*key, ...)].transpose(order).ravel(), ids.ravel()):
             return None
         x, leading = self._tensors[source], 1 + bool(source.clock)
-        if not np.array_equal(source.ids.ravel(), ids.ravel()) and any(
-            each != np.s_[:] for each in key
-        ):
+        is_all = np.array_equal(source.ids.ravel(), ids.ravel())
+        if not is_all and any(each != np.s_[:] for each in key):
             x = x[(*[np.s_[:]] * leading, *key)]
         if order != sorted(order):
-            x = self.new(layers.Permute, (*range(1, leading), *(axis + leading for axis in order)))(
-                x
-            )
+            axes = *range(1, leading), *(axis + leading for axis in order)
+            x = self.new(layers.Permute, axes)(x)
         x = self._shaped(x, ids.shape, source.clock)
         if clock and not source.clock:  # It is the same at each step.
             zeros = self._constant(np.zeros([1] * ids.ndim, source.dtype), clock)
@@ -191,15 +172,10 @@ class Raiser:
         return x
 
     def _constant(self, values: np.ndarray, clock: Clock | None) -> KerasTensor:
-        like = (
-            self._tensors[self._trace.clocks[clock]]
-            if clock
-            else next(iter(self._tensors.values()))
-        )
+        like = self._tensors[self._trace.clocks[clock] if clock else next(iter(self._tensors))]
         name, self.new.name = self.new.name, f"{self.new.name}.constant"
-        y = self.new(
-            Constant, values.shape, bool(clock), trainable=False, weights=[values.ravel()]
-        )(like)
+        options: dict[str, Any] = {"trainable": False, "weights": [values.ravel()]}
+        y = self.new(Constant, values.shape, bool(clock), **options)(like)
         self.new.name = name
         return y if values.dtype.kind == "f" else ops.cast(y, values.dtype.name)
 
@@ -215,6 +191,10 @@ class Raiser:
         for axis in (leading + axis for axis, size in enumerate(shape) if size == 1):
             x = ops.expand_dims(x, axis)
         return x
+
+
+def _digest(array: np.ndarray) -> tuple[bytes, tuple[int, ...]]:
+    return hashlib.sha256(array.tobytes()).digest(), array.shape
 
 
 def _cycle(calls: Sequence[Call]) -> Refusal:

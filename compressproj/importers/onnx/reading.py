@@ -25,7 +25,13 @@ from compressproj.importers.onnx import (  # noqa: F401 (These have the rules.)
 )
 from compressproj.importers.onnx.arguments import Arguments
 from compressproj.importers.onnx.checking import Check
-from compressproj.importers.onnx.interpreter import Failure, Interpreter, UnknownOperator, values
+from compressproj.importers.onnx.interpreter import (
+    Failure,
+    Interpreter,
+    UnknownOperator,
+    label,
+    values,
+)
 from compressproj.importers.onnx.original import Original
 from compressproj.importers.onnx.ports import Port, Ports
 from compressproj.importers.onnx.raising import Raiser
@@ -54,7 +60,7 @@ def model_of(arguments: Arguments, check: bool) -> keras.Model:
     for clocks in _clocks(ports):
         try:
             reading = _Reading(proto, ports, clocks)
-            original.zeros.update({p.name: np.zeros(p.shape, p.dtype) for p in ports.states})
+            original.zeros.update({p.name: np.zeros(p.sizes(), p.dtype) for p in ports.states})
             if check:
                 reading.check(original)
             original.attach(reading.model)
@@ -93,7 +99,7 @@ class _Reading:
         states = {}
         for port in ports.states:
             self._trace.name = port.name
-            states[port.name] = self._trace.state(port.shape, STEP_CLOCK)
+            states[port.name] = self._trace.state(port.sizes(), STEP_CLOCK)
             given[port.name] = View(self._trace, states[port.name].ids, port.dtype)
         try:
             self._scope = interpreter.run(proto.graph, given)
@@ -107,8 +113,10 @@ class _Reading:
         for (name, output), y in zip(pairs.items(), views[len(ports.outputs) :], strict=True):
             if y.shape != states[name].shape:
                 raise Refusal(
-                    f"the state {name!r} has the shape {states[name].shape}, and {output!r} has {y.shape}",
-                    "Pair each input with the output that it gets back, and give any free size in shapes",
+                    f"the state {name!r} has the shape {states[name].shape}, and {output!r} has "
+                    f"{y.shape}",
+                    "Pair each input with the output that it gets back, and give any free size in "
+                    "shapes",
                 )
             states[name].next = y.ids
         self._require_batches(dict(zip(ports.outputs, views, strict=False)))
@@ -139,7 +147,7 @@ class _Reading:
             "Please report this; check=False skips the comparison",
         )
         if name := check.first_difference(self.model, inputs, views, self._raiser.output):
-            fault.node = f"{makers[name].name or name} ({makers[name].op_type})"
+            fault.node = label(makers[name])
         raise fault
 
     def _input(
@@ -163,20 +171,17 @@ class _Reading:
         return keras.ops.moveaxis(tensor, 1, y.time) if y.time and y.time > 1 else tensor
 
     def _require_batches(self, outputs: dict[str, View]) -> None:
-        if odd := [
-            name
-            for name, y in outputs.items()
-            if y.dtype.name not in arithmetic.TYPES or not y.ids.size
-        ]:
-            raise Refusal(
-                f"its output {odd[0]!r} is empty or holds {outputs[odd[0]].dtype}",
-                "Export the model in float32",
-            )
+        for name, y in outputs.items():
+            if y.dtype.name not in arithmetic.TYPES or not y.ids.size:
+                reason = f"its output {name!r} is empty or holds {y.dtype}"
+                raise Refusal(reason, "Export the model in float32")
         if odd := [name for name, y in outputs.items() if y.shape[:1] != (1,)]:
             others = [name for name in outputs if name not in odd]
-            remedy = f"Pair it with an input in `state`, or leave it out: {self._ports.arguments.call(outputs=others)}"
+            call = self._ports.arguments.call(outputs=others)
+            remedy = f"Pair it with an input in `state`, or leave it out: {call}"
             raise Refusal(
-                f"for one example its output {odd[0]!r} has no first axis of size 1, which would be the batch",
+                f"for one example its output {odd[0]!r} has no first axis of size 1, which would "
+                "be the batch",
                 remedy if others else "Export the model with its batch first",
             )
 
@@ -186,27 +191,23 @@ def _plain(name: str) -> str:
 
 
 def _explained(causes: Sequence[Refusal], ports: Ports) -> str:
-    path, unknown = ports.arguments.path, collections.defaultdict(list)
-    for cause in (each for each in causes if isinstance(each, UnknownOperator)):
-        node, _, operator = cause.node[:-1].rpartition(" (")
-        unknown[operator].append(node)
-    lines = [
-        f"{operator} is not supported, at {', '.join(nodes[:_MOST_NAMED])}{' and more' * (len(nodes) > _MOST_NAMED)}."
-        for operator, nodes in unknown.items()
-    ]
-    for cause in (each for each in causes if not isinstance(each, UnknownOperator)):
+    unknown, others = collections.defaultdict(list), []
+    for cause in causes:
+        if isinstance(cause, UnknownOperator):
+            node, _, operator = cause.node[:-1].rpartition(" (")
+            unknown[operator].append(node)
+            continue
         remedy = cause.remedy or "Replace that part of the model"
         if isinstance(cause, NeedsLength) and any(port.time for port in ports.inputs):
             remedy = f"Give the free axis a size: {ports.with_fixed_lengths()}"
-        reason = (
-            f"At {cause.node}, {cause.reason}"
-            if cause.node
-            else cause.reason[0].upper() + cause.reason[1:]
-        )
-        lines.append(f"{reason}. {remedy}.")
-    lines += ["Replace those operators, or cut them off with onnx.utils.extract_model."] * bool(
-        unknown
-    )
-    return f"Cannot read {path}." + "".join(
-        f"\n- {line}" if len(lines) > 1 else f" {line}" for line in lines
-    )
+        reason = f"at {cause.node}, {cause.reason}" if cause.node else cause.reason
+        others.append(f"{reason[0].upper()}{reason[1:]}. {remedy}.")
+    lines = []
+    for operator, nodes in unknown.items():
+        more = " and more" if len(nodes) > _MOST_NAMED else ""
+        lines.append(f"{operator} is not supported, at {', '.join(nodes[:_MOST_NAMED])}{more}.")
+    lines += others
+    if unknown:
+        lines.append("Replace those operators, or cut them off with onnx.utils.extract_model.")
+    separator = "\n- " if len(lines) > 1 else " "
+    return separator.join([f"Cannot read {ports.arguments.path}.", *lines])

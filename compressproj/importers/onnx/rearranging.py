@@ -60,10 +60,11 @@ def _transpose(node: Node) -> View:
 def _expand(node: Node) -> View:
     if not node.shapes:
         node.constant(len(node.inputs) - 1)
-    x = node.x if node.kind == "Expand" else node.trace.view(node.evaluated([np.int64([1])])[0][0])
+    given = node.x if node.kind == "Expand" else node.evaluated([np.array([1])])[0][0]
+    x = node.trace.view(given)
     shape = node.shapes[0]
     x = x.aligned(range(-x.ndim, 0), range(-len(shape), 0))
-    sizes = list(shape)
+    sizes = steps.of_one_step(shape)
     for axis, size in enumerate(shape):
         if x.time == axis:
             sizes[axis] = x.ids.shape[axis]
@@ -125,7 +126,7 @@ def _reverse_sequence(node: Node) -> View:
     x, axis, lengths = node.x, node.options["time_axis"], node.inputs[1]
     if axis != x.time:
         return _by_ids(node)
-    if not isinstance(lengths, Varying) or (lengths.trials.T != x.shape[axis]).any():
+    if not isinstance(lengths, Varying) or np.not_equal(lengths.trials.T, x.shape[axis]).any():
         raise Refusal("it reverses only a part of each sequence")
     return steps.sliced(x, np.s_[::-1])
 
@@ -143,7 +144,7 @@ def _scatter(node: Node) -> View:
 
 
 def moved(node: Node, first: Sequence[View | np.ndarray]) -> View:
-    """Runs the node on ids. `first` takes the place of its first inputs, and the rest are constant."""
+    """Runs the node on ids. `first` replaces its first inputs, and the rest are constant."""
     others = range(len(first), 0 if node.kind == "Concat" else len(node.inputs))
     given = [*first, *map(node.constant, others)]
     views = [x for x in given if isinstance(x, View)]
@@ -155,19 +156,15 @@ def moved(node: Node, first: Sequence[View | np.ndarray]) -> View:
         return View(node.trace, ids, views[0].dtype)
     axis = next((a for a, size in enumerate(node.shapes[0]) if not isinstance(size, int)), None)
     clock, *more = clocks
-    if (
-        axis is not None
-        and not more
-        and steps.ratio(node.shapes[0][axis], clock) == ids.shape[axis] / _PROBED
-    ):
+    share = None if axis is None or more else steps.ratio(node.shapes[0][axis], clock)
+    if axis is not None and share == ids.shape[axis] / _PROBED:
         numbers, ids = np.divmod(ids, _STEP)
         line = np.moveaxis(numbers, axis, 0).reshape(ids.shape[axis], -1).max(1)
         timing = Timing(axis, clock, int(np.argmax(line > 1)))
         one = ids.compress(np.arange(len(line)) // max(timing.inner, 1) % _PROBED == 0, axis)
         found = View(node.trace, one, views[0].dtype, timing)
-        if timing.inner and np.array_equal(
-            *(np.where(ids, y, 0) for y in (_probe(found), ids + numbers * _STEP))
-        ):
+        probed = np.where(ids, ids + numbers * _STEP, 0)
+        if timing.inner and np.array_equal(np.where(ids, _probe(found), 0), probed):
             return found
     raise NeedsLength("it moves numbers from step to step")
 

@@ -19,6 +19,11 @@ def ratio(size: Size, clock: Clock) -> Fraction | None:
     return found.pop() if len(found) == 1 else None
 
 
+def of_one_step(shape: Sequence[Size], count: int = 1) -> list[int]:
+    """The shape with `count` entries on any free axis."""
+    return [size if isinstance(size, int) else count for size in shape]
+
+
 def rows(view: View, order: Sequence[int] | None = None) -> tuple[Ids, Callable[[Ids], Ids]]:
     """The ids as a layer should take them, and a function that puts its result's ids back."""
     axes = view.order() if order is None else order
@@ -35,12 +40,9 @@ def stepwise(view: View) -> View:
     if inner != count:
         raise NeedsLength("it reads an axis in which time is mixed with another")
     order = [axis, *(a for a in view.order() if a != axis)]
-    ids, (first, restore) = (
-        view.ids.transpose(order),
-        rows(view.with_ids(view.ids.take([0], axis)), order),
-    )
+    first, restore = rows(view.with_ids(view.ids.take([0], axis)), order)
     longer = tuple(count * steps for steps in clock)
-    operand = ids.reshape(count, *first.shape)
+    operand = view.ids.transpose(order).reshape(count, *first.shape)
     result = view.trace.add(
         _reshape, [operand], first.shape, view.dtype, clock, longer, sizes=first.shape
     )
@@ -69,7 +71,7 @@ def resampled(function: Callable[[Any], Any], view: View, steps: Size | None) ->
     shape = (steps, *ids.shape) if isinstance(steps, int) else ids.shape
     result = view.trace.add(lambda _, x: function(x), [ids], shape, view.dtype, view.clock, clock)
     made = np.concatenate(list(map(restore, result.ids.reshape(-1, *ids.shape))), view.time)
-    return View(view.trace, made, view.dtype, clock and Timing(view.time, clock))
+    return View(view.trace, made, view.dtype, Timing(view.time, clock) if clock else None)
 
 
 def sliced(view: View, steps: slice) -> View:
@@ -94,16 +96,8 @@ def padded(view: View, before: int, after: int, mode: str = "constant", fill: fl
         return view
     assert view.time is not None and not isinstance(lengths := view.shape[view.time], int)
     if mode == "edge":
-        parts = [
-            *[sliced(view, np.s_[:1])] * bool(before),
-            view,
-            *[sliced(view, np.s_[-1:])] * bool(after),
-        ]
-        counts = [*[before] * bool(before), 1, *[after] * bool(after)]
-        return joined(
-            [x.with_ids(x.ids.repeat(n, view.time)) for x, n in zip(parts, counts, strict=True)],
-            view.time,
-        )
+        parts = [(sliced(view, np.s_[:1]), before), (view, 1), (sliced(view, np.s_[-1:]), after)]
+        return joined([x.with_ids(x.ids.repeat(n, view.time)) for x, n in parts if n], view.time)
     if mode not in ("constant", "reflect"):
         raise NeedsLength(f"it pads the free axis in the mode {mode!r}")
 
@@ -142,7 +136,7 @@ def joined(views: Sequence[View], axis: int) -> View:
     for view in map(stepwise, views):  # Each has a clock of its own, and so a call of its own.
         own = view.ids.transpose(order).reshape(*[-1] * (view.timing is None), *ids.shape)
         parts.append(trace.add(unchanged, [own], own.shape, first.dtype, view.clock).ids)
-    clock = tuple(map(int, sum(np.array(view.shape[axis]) for view in views)))
+    clock = tuple(np.sum(np.broadcast_arrays(*(x.shape[axis] for x in views)), 0).tolist())
     result = trace.add(
         lambda _, *x: ops.concatenate(x, 1), parts, ids.shape, first.dtype, "their own", clock
     )
@@ -151,11 +145,11 @@ def joined(views: Sequence[View], axis: int) -> View:
 
 def reshaped(view: View, shape: Sequence[Size]) -> View:
     if not view.timing:
-        return view.with_ids(view.ids.reshape(shape))
+        return view.with_ids(view.ids.reshape(of_one_step(shape)))
     axis = next(a for a, size in enumerate(shape) if not isinstance(size, int))
     if not (share := ratio(shape[axis], view.timing.clock)):
         raise NeedsLength("it gives the free axis a length that does not follow from its own")
-    sizes = [share.numerator if a == axis else size for a, size in enumerate(shape)]
+    sizes = of_one_step(shape, share.numerator)
     if share.denominator > 1:
         return reshaped(grouped(view, share.denominator * view.ids.shape[view.timing.axis]), shape)
     after = view.timing.inner * math.prod(view.ids.shape[view.timing.axis + 1 :])

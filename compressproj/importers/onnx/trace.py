@@ -42,6 +42,14 @@ def size_of(trials: Sequence[int]) -> Size:
     return int(trials[0]) if len(set(trials)) == 1 else tuple(map(int, trials))
 
 
+def relabelled(array: np.ndarray, labels: Sequence[Any], wanted: Sequence[Any]) -> np.ndarray:
+    """With its axes, which have those `labels`, as `wanted`. Axes of size 1 come and go."""
+    labels = list(labels)
+    order = [labels.index(each) for each in wanted if each in labels]
+    sizes = [array.shape[labels.index(each)] if each in labels else 1 for each in wanted]
+    return array.transpose(order + [a for a in range(array.ndim) if a not in order]).reshape(sizes)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Varying:
     """A small tensor that follows from the lengths alone: its value in each trial, stacked."""
@@ -103,13 +111,9 @@ class View:
         return View(self.trace, ids, self.dtype, self.timing)
 
     def aligned(self, labels: Sequence[object], wanted: Sequence[object]) -> "View":
-        """With its axes, which have those `labels`, as `wanted`. Axes of size 1 come and go."""
-        labels, wanted = list(labels), list(wanted)
-        order = [labels.index(each) for each in wanted if each in labels]
-        ids = self.ids.transpose(order + [a for a in range(self.ndim) if a not in order])
-        sizes = [self.ids.shape[labels.index(each)] if each in labels else 1 for each in wanted]
+        """With its ids `relabelled`."""
         timing = self.timing and self.timing._replace(axis=wanted.index(labels[self.timing.axis]))
-        return View(self.trace, ids.reshape(sizes), self.dtype, timing)
+        return View(self.trace, relabelled(self.ids, labels, wanted), self.dtype, timing)
 
     def order(self) -> list[int]:
         """The axes from the outermost to the innermost, as the numbers lie in the model."""
@@ -198,14 +202,10 @@ class Trace:
 
     def owners(self, ids: Ids) -> list[Source]:
         """The sources of those ids, in the order in which they were made."""
-        ends = np.searchsorted(
-            self._firsts, [ids.min(initial=self._end), ids.max(initial=0)], "right"
-        )
-        found = (
-            ends[:1]
-            if ends[0] == ends[1]
-            else np.unique(np.searchsorted(self._firsts, ids, "right"))
-        )
+        ends = [ids.min(initial=self._end), ids.max(initial=0)]
+        found = np.unique(np.searchsorted(self._firsts, ends, "right"))
+        if len(found) > 1:
+            found = np.unique(np.searchsorted(self._firsts, ids, "right"))
         return [self.sources[number - 2] for number in found if number > 1 and ids.size]
 
     def of_states(self, ids: Ids, field: Literal["next", "initial"]) -> tuple[Ids, np.ndarray]:
@@ -258,7 +258,7 @@ class Trace:
         gives: Clock | None | Literal["the same"] = "the same",
         **options: Any,
     ) -> Source:
-        """The result of a new call, whose inputs have that `clock`. It `gives` a result with one."""
+        """The result of a new call, whose inputs have that `clock`. It `gives` its own."""
         common = None if clock == "their own" else self.clock_of(inputs, clock)
         result = self.source(shape, dtype, common if gives == "the same" else gives)
         result.call = Call(self.name, make, list(inputs), options, common, [result])

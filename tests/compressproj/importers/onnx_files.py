@@ -26,7 +26,7 @@ def answer(path, x):
 
 
 def stepped(path, x, **constants):
-    """The first output of a file that is one step. Its later outputs are its later inputs' states."""
+    """The first output of a file that is one step. Its later outputs feed its later inputs."""
     session = onnxruntime.InferenceSession(path)
     first, *others = (port for port in session.get_inputs() if port.name not in constants)
 

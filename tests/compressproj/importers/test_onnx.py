@@ -141,7 +141,8 @@ STEPS = {
         ["SimpleRNN"],
     ),
     "a cache of a convolution": (
-        """(float[1, 2, 1, 5] x, float[1, 2, 4, 5] s) => (float[1, 3, 1, 5] y, float[1, 2, 4, 5] n) {
+        """(float[1, 2, 1, 5] x, float[1, 2, 4, 5] s)
+        => (float[1, 3, 1, 5] y, float[1, 2, 4, 5] n) {
             all = Concat<axis = 2>(s, x)  n = Slice(all, one, far, two)
             y = Conv<dilations = [2, 1], pads = [0, 1, 0, 1]>(all, w) }""",
         {"one": [1], "far": [99], "two": [2], "w": (3, 2, 3, 3)},
@@ -208,11 +209,9 @@ def test_ports_keep_their_order_and_tied_weights_stay_tied(rng, tmp_path):
 
 
 OWN = {
-    **{name: models for name in ("activations", "arithmetic", "spectra", "stock cells")},
-    **{
-        name: models for name in ("masked cells", "causal convolutions", "pooling", "bidirectional")
-    },
-    **{name: models for name in ("encoder and decoder", "convolutions", "windows", "steps")},
+    **dict.fromkeys(("activations", "arithmetic", "spectra", "stock cells"), models),
+    **dict.fromkeys(("masked cells", "causal convolutions", "pooling", "bidirectional"), models),
+    **dict.fromkeys(("encoder and decoder", "convolutions", "windows", "steps"), models),
     **dict.fromkeys(["in each frame", "over time", "enhancer", "looking ahead"], speech),
 }
 
@@ -238,7 +237,8 @@ def test_our_own_stream(rng, tmp_path):
     assert_close(found[:, :, 0], model(x), TOLERANCE)
 
 
-BLOCK = """(float[1, 16, 1, 5] x, float[1, 16, 1, 5] s) => (float[1, 5, 3] y, float[1, 16, 1, 5] n) {
+BLOCK = """(float[1, 16, 1, 5] x, float[1, 16, 1, 5] s)
+=> (float[1, 5, 3] y, float[1, 16, 1, 5] n) {
     n = Identity(x)  all = Concat<axis = 2>(s, x)
     c = Conv<pads = [0, 1, 0, 1]>(all, w)  p = PRelu(c, slopes)
     d = Conv<pads = [0, 1, 0, 1], group = 32>(p, depthwise)

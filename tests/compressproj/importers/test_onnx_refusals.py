@@ -59,7 +59,8 @@ def test_all_unknown_operators_are_listed_at_once_by_node(tmp_path):
             r"several free axes.*shapes={'x': \(None, SIZE, SIZE\)}",
         ),
         (
-            "(float[b, t, 2] x) => (float[b, t, t] y) { k = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(x, k) }",
+            "(float[b, t, 2] x) => (float[b, t, t] y) "
+            "{ k = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(x, k) }",
             {},
             r"two free axes. Give the free axis a size: .*shapes={'x': \(None, SIZE, 2\)}",
         ),
@@ -112,7 +113,7 @@ def test_the_check_names_the_first_node_that_differs(tmp_path, monkeypatch):
 
 @pytest.fixture
 def external(tmp_path):
-    """The path of a file whose weights lie beside it, and a function that says they lie elsewhere."""
+    """The path of a file with its weights beside it, and a function that moves their place."""
     (folder := tmp_path / "model").mkdir()
     path = written(folder, DENSE, w=(4, 3))
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="data", size_threshold=0)
@@ -181,3 +182,12 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, data):
         assert "model.onnx" in str(error)
     else:
         assert model.output_shape[:2] == (None, None)
+
+
+def test_a_node_without_outputs(tmp_path):
+    path = written(tmp_path, "(float[b, 4] x) => (float[b, 4] y) { z = Tan(x)  y = Relu(x) }")
+    model = onnx.load(path)
+    model.graph.node[0].ClearField("output")
+    onnx.save(model, path)
+    with pytest.raises(ValueError, match="damaged.*a node in it has no output"):
+        cp.from_onnx(path)

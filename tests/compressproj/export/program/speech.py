@@ -45,7 +45,7 @@ def pooling(x):
         *(layers.MaxPooling2D((1, 3), (1, 2), padding)(x - 9) for padding in ("valid", "same")),
         *(layers.AveragePooling2D((1, 4), (1, 2), padding)(x) for padding in ("valid", "same")),
         causal(1, layers.MaxPooling2D(2, 1))(x),
-        layers.UpSampling2D((1, 2))(x),
+        *(layers.UpSampling2D((1, 2))(x), ops.cumsum(x, 2), ops.cumsum(x, -1)),
         ops.pad(x, [(0, 0), (0, 0), (3, 2), (0, 0)], "reflect"),
         ops.pad(x, [(0, 0), (0, 0), (1, 2), (1, 0)], constant_values=2.0),
     ]

@@ -140,3 +140,14 @@ def test_any_rearranging_inside_a_frame_is_one_operation(exported, rng):
     loaded, x = exported(model), normal(rng, 2, 3, 8, 6)
     assert [each.kind for each in loaded.operations] == ["unary", "assemble"]
     assert_close(loaded(x), model(x))
+
+
+@pytest.mark.parametrize("kind", [layers.GRU, layers.LSTM])
+@pytest.mark.parametrize("units, loops", [(3, 1), (16, 1), (17, 2)])
+def test_small_cells_side_by_side_become_one(kind, units, loops, exported, rng):
+    x = keras.Input((None, 5, 4))
+    both = speech.distributed(layers.Bidirectional(kind(units, return_sequences=True)))
+    model = models.shaken(keras.Model(x, both(x)))
+    loaded, x = exported(model), normal(rng, 2, 3, 5, 4)
+    assert [each.kind for each in loaded.operations].count("nested_recurrent") == loops
+    assert_close(loaded(x), model(x), TOLERANCE)
