@@ -58,6 +58,7 @@ nav:
       - Keras: keras.md
       - Lingvo: lingvo.md
       - From Lingvo to Keras: lingvo-to-keras.md
+      - From an ONNX file: onnx.md
       - Moving from tfmot: tfmot.md
       - Structures: structures.md
       - Pruning methods: pruning.md

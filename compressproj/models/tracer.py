@@ -307,7 +307,11 @@ class Tracer:
         (name, sizes), (positional, named) = varying.popitem(), arguments
         read = [self._frames[-1].sizes.get(size.op) for size in sizes]
         # A reshape can work out one size, such as the batch times the frequencies, by itself.
-        if varying or read.count(None) > (name == "newshape") or len(positional) != 1 or named:
+        may_infer = name == "newshape" and not any(
+            isinstance(size, int) and size == -1
+            for size in keras.tree.flatten(vars(function)[name])
+        )
+        if varying or read.count(None) > may_infer or len(positional) != 1 or named:
             raise ValueError("it computes with a size that is not fixed")
         marks = iter(None if source else -1 for source in read)
         option = vars(function)[name]

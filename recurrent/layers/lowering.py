@@ -61,7 +61,7 @@ def _recurrent(
 def _initial_field(builder: Builder, field: Tensor | np.ndarray) -> Tensor:
     """In a model that declares its batch size, a learned state is an array of that many rows."""
     if isinstance(field, Tensor):
-        return field
+        return field.as_row()
     if not np.allclose(field, field[:1], atol=1e-6):
         raise Unsupported("its initial state differs from row to row, and so needs a fixed batch")
     return builder.constant(field[0])

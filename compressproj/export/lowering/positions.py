@@ -43,7 +43,7 @@ def _cumsum(function: keras.Operation, x: Tensor) -> Tensor:
     if function.dtype and "int" in keras.backend.standardize_dtype(function.dtype):
         x = x.map("truncate")
     if function.axis % x.rank > 1:
-        return _summed_in_frame(x, x.feature_axis(function.axis))
+        return _summed_in_frame(x, x.feature_axis(function.axis % x.rank))
     sequence = x.as_sequence()
     sums = sequence.changed(op.Cumsum(), sequence.features)
     return sums if x.timed else sums.as_row()

@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from compressproj.importers.onnx import steps
 from compressproj.importers.onnx.interpreter import label
 from compressproj.importers.onnx.original import Arrays, Original
-from compressproj.importers.onnx.ports import Port
+from compressproj.importers.onnx.ports import Port, Ports
 from compressproj.importers.onnx.trace import STEP_CLOCK, Clock, Ids, NeedsLength, Refusal, View
 from compressproj.models import comparing, isolation
 from compressproj.models.comparing import Comparison
@@ -37,17 +37,23 @@ class Check:
         self._session = self._opened([])
 
     def differing(self, model: keras.Model) -> tuple[Arrays, str] | None:
-        """Inputs on which the model gives something else than the file, and in what way."""
+        """Inputs on which the model gives something else than the file, and in what way.
+
+        ONNX Runtime pools what is shorter than a window, so only the longest inputs must run.
+        """
+        failed = None
         for inputs, expected in self._answers():
             try:
                 found = keras.tree.flatten(isolation.run(model, _nested(inputs)))
             except Exception as error:  # TensorFlow and Keras have many kinds.
-                return inputs, f"it does not run ({one_line(error)})"
+                failed = inputs, f"it does not run ({one_line(error)})"
+                continue
+            failed = None
             if (off := comparing.deviation(found, expected)) > _TOLERANCE:
                 own = comparing.deviation(self._run(list(map(_shaken, inputs))), expected)
                 if not off <= 10 * own < math.inf:  # The file may magnify rounding just as much.
                     return inputs, comparing.describe(off).replace(", or the masks on them,", "")
-        return None
+        return failed
 
     def first_difference(
         self,
@@ -80,17 +86,19 @@ class Check:
 
         return comparing.first_difference(comparisons())
 
-    def require_batch_first(self, graph: onnx.GraphProto) -> None:
+    def require_batch_first(self, graph: onnx.GraphProto, ports: Ports) -> None:
         """A free first axis may be time, which the model would take for its batch."""
         read = {n.input[0]: n for n in graph.node if n.op_type in ("LSTM", "GRU", "RNN", *_SLIDING)}
         if self._original.state or not read:
             return
         inputs, _ = next(self._answers())
+        single = [x[:1] for x in inputs]
+        pairs = zip(inputs, self._ports, strict=True)
+        double = [x if ports.has_free_batch(port.name) else x[:1] for x, port in pairs]
         try:
             session = self._opened(list(read))
             one, two = (
-                self._original.example(session, [x[:n] for x in inputs], list(read), {})
-                for n in (1, 2)
+                self._original.example(session, x, list(read), {}) for x in (single, double)
             )
         except Exception:  # The file takes a single example.
             return
@@ -100,7 +108,7 @@ class Check:
             if a.shape[axes] != b.shape[axes]:
                 fault = Refusal(
                     "it takes the first axis of the inputs for time, where a batch should be",
-                    "Export the model with its batch first",
+                    ports.for_time_first(),
                 )
                 fault.node = label(node)
                 raise fault
@@ -134,7 +142,8 @@ class Check:
 
     def _drawn(self, rng: np.random.Generator, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         if dtype.kind != "f":
-            return rng.integers(2 if dtype.kind == "b" else self._ids, size=shape).astype(dtype)
+            is_kept = rng.random(shape) < 0.75  # A mask needs its zeros.
+            return (rng.integers(self._ids, size=shape) * is_kept).astype(dtype)
         x = rng.standard_normal(shape, np.float32)
         return np.stack([x[0], np.abs(x[1]) / 4 + 0.1])
 

@@ -142,12 +142,14 @@ class Interpreter:
 
     def _read(self, proto: onnx.NodeProto, inputs: list[Any], scope: Scope) -> list[Any]:
         operator, self._nodes = _operator(proto), self._nodes + 1
-        is_known = not any(isinstance(x, View | Failure) for x in inputs)
+        is_known = not any(isinstance(x, View | Failure | tuple) for x in inputs)
         may_fold = is_known and onnx.defs.has(operator) and not _RANDOM.match(operator)
         if operator not in RULES and not may_fold:
             raise UnknownOperator("")
         if self._nodes > _MOST_NODES:
             raise Refusal(f"the file has over {_MOST_NODES:,} nodes, with its loops written out")
+        if operator != "SequenceAt" and any(isinstance(x, tuple) for x in inputs):
+            raise Refusal("it takes a list of tensors, which only SequenceAt may")
         schema = onnx.defs.get_schema(operator, self.opset)
         defaults = [each.default_value for each in schema.attributes.values()]
         options = {a.name: _decoded(a) for a in [*defaults, *proto.attribute] if a.type}

@@ -23,6 +23,7 @@ class Original:
     constants: dict[str, np.ndarray]
     state: dict[str, str]
     zeros: dict[str, np.ndarray]
+    squeezed: set[str]  # These outputs have no batch in the file.
 
     def attach(self, model: Layer) -> None:
         """Copies of the model keep the file. A saved one does not."""
@@ -71,7 +72,6 @@ class Original:
             self.example(session, [x[i : i + 1] for x in arrays], self.outputs, own)
             for i, own in enumerate(carried)
         ]
-        return [
-            np.concatenate([y.swapaxes(0, 1) if self.state else y for y in parts])
-            for parts in zip(*examples, strict=True)
-        ]
+        stacked, batch = map(np.stack, zip(*examples, strict=True)), 2 if self.state else 1
+        pairs = zip(self.outputs, stacked, strict=True)
+        return [y if name in self.squeezed else y.squeeze(batch) for name, y in pairs]

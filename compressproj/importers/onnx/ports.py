@@ -78,6 +78,19 @@ class Ports:
                 for each in [self._declared[port.name], *self._graph.output]:
                     each.type.tensor_type.ClearField("shape")
 
+    def has_free_batch(self, name: str) -> bool:
+        return isinstance((_dimensions(self._declared[name]) or ("",))[0], str)
+
+    def for_time_first(self) -> str:
+        """A remedy. A file that hands its state back can be read as one step."""
+        state: dict[str, str] = {}
+        for port in (each for each in self.inputs if not self.has_free_batch(each.name)):
+            if partner := self._partner(port.name, port.shape, state):
+                state[port.name] = partner
+        if state:
+            return f"Read it as one step: {self.arguments.call(state=state)}"
+        return "Export the model with its batch first"
+
     def with_fixed_lengths(self) -> str:
         sizes = {port.name: _to_fill_in(port.shape) for port in self.inputs if port.time}
         return self.arguments.call(shapes=sizes)
@@ -112,8 +125,8 @@ class Ports:
     def _constant(self, name: str, value: Any) -> np.ndarray:
         dtype, declared = self._dtype(self._declared[name], None), _dimensions(self._declared[name])
         array = np.asarray(value)
-        sizes = [n for n in declared or () if isinstance(n, int)]
-        if array.size == 1 and declared == tuple(sizes) and math.prod(sizes) <= MOST_WIDTH:
+        sizes = Port(name, declared or (), dtype).sizes()
+        if array.size == 1 and declared is not None and math.prod(sizes) <= MOST_WIDTH:
             array = np.broadcast_to(array.reshape(()), sizes)
         fits = array.dtype.kind in "biuf" and (declared is None or _agree(declared, array.shape))
         if not fits or (dtype.kind in "biu" and (array.astype(dtype) != array).any()):
@@ -146,6 +159,9 @@ class Ports:
             elif shape and shape[0] != 1 and (partner := self._partner(name, shape, state)):
                 faults.append(f"{name!r} {_fault(shape, False)}, and looks like a state")
                 state[name] = partner
+            elif shape and shape[0] != 1 and shape[1:2] == (1,) and len(shapes) > 1:
+                faults.append(f"{name!r} {_fault(shape, False)}, and looks like an initial state")
+                constants[name] = 0
         is_step = bool(self.arguments.state or state)
         for name, shape in shapes.items():
             if name not in constants | state and (fault := _fault(shape, is_step)):

@@ -40,6 +40,7 @@ from compressproj.importers.onnx.trace import STEP_CLOCK, Clock, NeedsLength, Re
 # The lengths that a free axis is followed through. Some files take only multiples of their strides.
 _ANY_LENGTHS = (40_320, 40_321, 50_402, 50_403, 60_487, 70_573)
 _MULTIPLES = tuple(n * 2**9 * 3**2 * 5**2 for n in (7, 11, 13, 17, 19, 23))
+_MOST_ID = 100  # bounds the check's whole numbers, where no table does
 _MOST_NAMED = 5  # nodes for each unknown operator
 
 
@@ -55,12 +56,14 @@ def model_of(arguments: Arguments, check: bool) -> keras.Model:
         ports.constants,
         dict(arguments.state),
         {},
+        set(),
     )
     causes: Sequence[Refusal] = []
     for clocks in _clocks(ports):
         try:
             reading = _Reading(proto, ports, clocks)
             original.zeros.update({p.name: np.zeros(p.sizes(), p.dtype) for p in ports.states})
+            original.squeezed.update(reading.squeezed)
             if check:
                 reading.check(original)
             original.attach(reading.model)
@@ -109,8 +112,11 @@ class _Reading:
             raise file.damaged(
                 ports.arguments.path, f"no earlier node makes {error.args[-1]!r}"
             ) from None
+        if any(isinstance(y, tuple) for y in results):
+            raise Refusal("one of its outputs is a list of tensors", "Leave that out of `outputs`")
         views = list(map(self._trace.view, results))
-        for (name, output), y in zip(pairs.items(), views[len(ports.outputs) :], strict=True):
+        kept = len(ports.outputs)
+        for (name, output), y in zip(pairs.items(), views[kept:], strict=True):
             if y.shape != states[name].shape:
                 raise Refusal(
                     f"the state {name!r} has the shape {states[name].shape}, and {output!r} has "
@@ -119,8 +125,11 @@ class _Reading:
                     "shapes",
                 )
             states[name].next = y.ids
-        self._require_batches(dict(zip(ports.outputs, views, strict=False)))
-        views = list(map(steps.stepwise, views[: len(ports.outputs)]))
+        named = dict(zip(ports.outputs, views, strict=False))
+        self.squeezed = self._without_batch(named)
+        for name in self.squeezed:
+            named[name] = (y := named[name]).aligned(range(y.ndim), range(-1, y.ndim))
+        views = [steps.stepwise(named[name]) for name in ports.outputs]
         state.resolve(self._trace)
         outputs = list(map(self._output, views))
         name = _plain(ports.arguments.path.stem)
@@ -128,12 +137,11 @@ class _Reading:
 
     def check(self, original: Original) -> None:
         calls = [source.call for source in self._trace.sources if source.call]
-        ids = min(
-            (len(call.options["rows"]) for call in calls if "rows" in call.options), default=2
-        )
+        tables = [len(call.options["rows"]) for call in calls if "rows" in call.options]
+        ids = min(tables, default=_MOST_ID)
         check = Check(original, self._ports.inputs, ids)
         if not (found := check.differing(self.model)):
-            return check.require_batch_first(self._graph)
+            return check.require_batch_first(self._graph, self._ports)
         inputs, how = found
         makers = {name: node for node in self._graph.node for name in node.output if name}
         views = {
@@ -143,7 +151,7 @@ class _Reading:
         }
         kind = NeedsLength if any(port.time for port in self._ports.inputs) else Refusal
         fault = kind(
-            f"{how}, against those of ONNX Runtime",
+            f"against ONNX Runtime, {how}",
             "Please report this; check=False skips the comparison",
         )
         if name := check.first_difference(self.model, inputs, views, self._raiser.output):
@@ -170,20 +178,22 @@ class _Reading:
         tensor = self._raiser.output(ids[0, ...], y.clock or self._clock)
         return keras.ops.moveaxis(tensor, 1, y.time) if y.time and y.time > 1 else tensor
 
-    def _require_batches(self, outputs: dict[str, View]) -> None:
+    def _without_batch(self, outputs: dict[str, View]) -> set[str]:
+        """The outputs that gain a batch. One beside others that have theirs may be a state."""
         for name, y in outputs.items():
             if y.dtype.name not in arithmetic.TYPES or not y.ids.size:
                 reason = f"its output {name!r} is empty or holds {y.dtype}"
                 raise Refusal(reason, "Export the model in float32")
-        if odd := [name for name, y in outputs.items() if y.shape[:1] != (1,)]:
-            others = [name for name in outputs if name not in odd]
+        others = [name for name, y in outputs.items() if y.shape[:1] == (1,)]
+        odd = [name for name, y in outputs.items() if name not in others and y.ndim]
+        if odd and others:
             call = self._ports.arguments.call(outputs=others)
-            remedy = f"Pair it with an input in `state`, or leave it out: {call}"
             raise Refusal(
                 f"for one example its output {odd[0]!r} has no first axis of size 1, which would "
                 "be the batch",
-                remedy if others else "Export the model with its batch first",
+                f"Pair it with an input in `state`, or leave it out: {call}",
             )
+        return set(outputs) - set(others)
 
 
 def _plain(name: str) -> str:

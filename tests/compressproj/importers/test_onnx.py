@@ -1,14 +1,18 @@
 """`cp.from_onnx` gives stock layers that compute what the file does in ONNX Runtime."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
 import compressproj as cp
+from compressproj.importers.onnx import reading  # noqa: F401 (It loads the rules.)
+from compressproj.importers.onnx.interpreter import RULES
 from tests.compressproj.export.program import models, speech
 from tests.compressproj.importers.onnx_files import answer, kinds, stepped, written
-from tests.helpers import assert_close, normal
+from tests.helpers import ROOT, assert_close, normal
 
 TOLERANCE = 1e-4
 ANGLES = 2 * np.pi * np.outer(np.arange(9), np.arange(16)) / 16
@@ -280,3 +284,18 @@ def test_the_peer_of_a_report_is_the_file_itself(rt, rng, tmp_path):
     assert peer["name"] == "model.onnx in ONNX Runtime, float32"
     assert peer["shipped_bytes"] == path.stat().st_size and peer["metric"]["valid"] < 1e-6
     assert "as “model.onnx in ONNX Runtime" in str(report)
+
+
+def test_the_manual_lists_every_operator():
+    rows = (ROOT / "docs/onnx.md").read_text("utf-8").partition("## Operators")[2]
+    cells = re.findall(r"^\|[^|]+\|([^|]+)\|", rows, re.M)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(RULES)
+
+
+def test_a_pooling_longer_than_the_shortest_check_with_its_batch_squeezed(tmp_path, rng):
+    text = """(float[b, 2, t] x) => (float[2] y) {
+        p = MaxPool<kernel_shape = [8], strides = [8]>(x)
+        m = GlobalAveragePool(p)  y = Squeeze(m) }"""
+    x = normal(rng, 3, 2, 20)
+    expected = x[..., :16].reshape(3, 2, 2, 8).max(-1).mean(-1)
+    assert_close(cp.from_onnx(written(tmp_path, text))(x), expected)

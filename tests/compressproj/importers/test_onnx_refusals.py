@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,7 +10,7 @@ from keras import ops
 
 import compressproj as cp
 from compressproj.importers.onnx import arithmetic
-from tests.compressproj.importers.onnx_files import written
+from tests.compressproj.importers.onnx_files import stepped, written
 from tests.compressproj.importers.test_onnx import LSTM_CELL, LSTM_WEIGHTS
 from tests.helpers import assert_close, normal
 
@@ -106,7 +107,9 @@ def test_a_refusal_names_its_cause(text, arguments, message, tmp_path):
 def test_the_check_names_the_first_node_that_differs(tmp_path, monkeypatch):
     monkeypatch.setitem(arithmetic._OF_ONE, "Abs", ops.negative)
     path = written(tmp_path, DENSE, w=(4, 3))
-    with pytest.raises(ValueError, match=r"At a \(Abs\), its outputs are off by .* ONNX Runtime"):
+    with pytest.raises(
+        ValueError, match=r"At a \(Abs\), against ONNX Runtime, its outputs are off by"
+    ):
         cp.from_onnx(path)
     cp.from_onnx(path, check=False)
 
@@ -191,3 +194,27 @@ def test_a_node_without_outputs(tmp_path):
     onnx.save(model, path)
     with pytest.raises(ValueError, match="damaged.*a node in it has no output"):
         cp.from_onnx(path)
+
+
+GRU_WEIGHTS = {"w": (1, 9, 4), "r": (1, 9, 3)}
+
+
+def test_a_file_with_time_first_that_hands_its_state_back_is_one_step(tmp_path, rng):
+    text = """(float[t, 4] x, float[1, 1, 3] h) => (float[t, 1, 1, 3] y, float[1, 1, 3] n) {
+        u = Unsqueeze(x, one)  y, n = GRU<hidden_size = 3>(u, w, r, "", "", h) }"""
+    path, x = written(tmp_path, text, one=[1], **GRU_WEIGHTS), normal(rng, 2, 5, 4)
+    with pytest.raises(ValueError, match=r"for time.*as one step: .*state={'h': 'n'}"):
+        cp.from_onnx(path)
+    assert_close(cp.from_onnx(path, state={"h": "n"})(x), stepped(path, x))
+
+
+def test_an_initial_state_is_a_constant_and_one_number_gains_a_batch(tmp_path, rng):
+    text = """(float[b, t, 4] x, float[2, b, 3] h) => (float y) {
+        u = Transpose<perm = [1, 0, 2]>(x)  g = Gather(h, one)
+        all, last = GRU<hidden_size = 3>(u, w, r, "", "", g)  y = ReduceSum<keepdims = 0>(last) }"""
+    path, x = written(tmp_path, text, one=[1], **GRU_WEIGHTS), normal(rng, 2, 5, 4)
+    with pytest.raises(ValueError, match=r"like an initial state.*constants={'h': 0}"):
+        cp.from_onnx(path)
+    session, h = onnxruntime.InferenceSession(path), np.full((2, 1, 3), 0.5, "float32")
+    expected = np.ravel([session.run(None, {"x": each[None], "h": h}) for each in x])
+    assert_close(cp.from_onnx(path, constants={"h": 0.5})(x), expected)

@@ -117,7 +117,7 @@ def test_a_layer_with_arguments_of_its_own_is_refused_by_name(exported):
 
 def test_what_cannot_ship_or_be_scored_is_a_note_and_no_figure(rng, monkeypatch):
     monkeypatch.setattr(peers, "of", lambda *_: [])
-    model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Conv2D(2, 2)])
+    model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Resizing(3, 3)])
     found = shipped.measure({"model": model}, normal(rng, 1, 4, 4, 1), None)
     assert not found["files"] and "Nothing was timed" in found["notes"][0]
     model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])

@@ -139,7 +139,9 @@ REFUSED = {
     )(x),
     "no MultiplicativeLSTMCell": lambda x: rc.MultiplicativeLSTM(4, name="odd")(x),
     "no softmax inside a cell": lambda x: layers.LSTM(4, "softmax", name="odd")(x),
-    "it needs a fixed number of steps": lambda x: layers.UpSampling1D(name="odd")(x),
+    "it needs a fixed number of steps": lambda x: layers.Lambda(
+        lambda y: ops.roll(y, 1, 1), name="odd"
+    )(x),
     "it is called with training=True": lambda x: layers.Dropout(0.5, name="odd")(x, training=True),
 }
 

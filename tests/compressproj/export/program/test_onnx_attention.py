@@ -236,7 +236,7 @@ def test_a_depthwise_convolution_adds_up_its_taps(as_peer, dilation, stride, bef
     padded = np.pad(np.float64(x), [(0, 0), (before, 0), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, 2 * dilation + 1, 1)
     expected = np.einsum("bsft,tf->bsf", windows[:, ::stride, :, ::dilation], kernel)
-    assert_close(file.in_chunks([x], [0, 9] if window.obstacle else [0, 1, 4, 9])[0], expected)
+    assert_close(file.in_chunks([x], [0, 9] if window.obstacle else [0, stride, 6, 9])[0], expected)
     if not as_peer:
         assert file.in_chunks([x], [0, 0])[0].shape == (2, 0, 16)
         assert file.in_chunks([x[:0]], [0, 9])[0].shape == expected[:0].shape
