@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tensorflow as tf
@@ -51,7 +52,11 @@ def test_a_random_module_over_whole_sequences(seed, dynamo, modules, exported, r
         x, expected = answer(path, rng, 51)
     except Exception as error:
         pytest.skip(f"PyTorch writes no file that ONNX Runtime runs: {error!r:.100}")
-    assert_same(cp.from_onnx(path), exported, x, expected)
+    shapes = {}
+    if any(node.name.startswith("node_unbind") for node in onnx.load(path).graph.node):
+        # The exporter has written out the 40 steps of a cell, whatever length it declares.
+        shapes, (x, expected) = {"input": (None, 40, modules.WIDTH)}, answer(path, rng, 40)
+    assert_same(cp.from_onnx(path, shapes=shapes), exported, x, expected)
 
 
 @pytest.mark.parametrize("dynamo", [False, True])

@@ -34,21 +34,16 @@ def _matmul(node: Node) -> View:
 
 
 def _times(x: Any, factor: float) -> Any:
-    return (
-        x
-        if factor == 1
-        else combined(ops.multiply, x, factor)
-        if isinstance(x, View)
-        else x * factor
-    )
+    if factor == 1:
+        return x
+    return combined(ops.multiply, x, factor) if isinstance(x, View) else x * factor
 
 
 @rule_for("Einsum")
 def _einsum(node: Node) -> View:
     floats(node)
-    given, arrow, wanted = (
-        node.options["equation"].replace(" ", "").replace("...", ".").partition("->")
-    )
+    equation = node.options["equation"].replace(" ", "").replace("...", ".")
+    given, arrow, wanted = equation.partition("->")
     terms = given.split(",")
     if len(terms) > 2 or any(len(set(term)) < len(term) for term in terms):
         raise Refusal(f"its equation {node.options['equation']} is no product of two tensors")
@@ -85,9 +80,8 @@ def contracted(a: Any, left: Labels, b: Any, right: Labels, result: Labels) -> V
         math.prod(weights.shape[: len(groups)]), -1, math.prod(shape[len(leading + groups) :])
     )
     ids = x.ids.reshape(*(n for n in x.ids.shape[: len(leading)] if n != 1), -1)
-    return x.with_ids(projected(x, ids, kernel).reshape(shape)).aligned(
-        leading + groups + made, result
-    )
+    y = x.with_ids(projected(x, ids, kernel).reshape(shape))
+    return y.aligned(leading + groups + made, result)
 
 
 def projected(x: View, ids: Ids, kernel: np.ndarray, bias: np.ndarray | None = None) -> Ids:
@@ -106,11 +100,9 @@ def feature_order(ids: Ids) -> np.ndarray:
 
 def dense(new: Any, x: Any, kernel: np.ndarray, offset: np.ndarray | None) -> Any:
     (groups, _, units), bias = kernel.shape, [] if offset is None else [offset]
+    options = {"use_bias": bool(bias), "weights": [kernel[0] if groups == 1 else kernel, *bias]}
     if groups == 1:
-        return new(layers.Dense, units, use_bias=bool(bias), weights=[kernel[0], *bias], tied=True)(
-            x
-        )
-    options = {"use_bias": bool(bias), "weights": [kernel, *bias]}
+        return new(layers.Dense, units, tied=True, **options)(x)
     return new(ProjectionLayer, groups * units, BlockDiagonal(groups), **options)(x)
 
 
@@ -133,12 +125,7 @@ def _gather(node: Node) -> Any:
     has_steps = ids.size == 1 and node.trace.clock_of([ids], indices.clock)
     shape = (*(() if has_steps else ids.shape), rows.shape[1])
     made = node.trace.add(make, [ids], shape, clock=indices.clock, rows=rows).ids
-    firsts = restore(made[..., 0])
-    y = View(
-        node.trace,
-        np.add.outer(firsts, np.arange(rows.shape[1]).reshape(table.shape[1:])),
-        table.dtype,
-        indices.timing,
-    )
+    places = np.arange(rows.shape[1]).reshape(table.shape[1:])
+    y = View(node.trace, np.add.outer(restore(made[..., 0]), places), table.dtype, indices.timing)
     own, others = [f"index {i}" for i in range(indices.ndim)], list(range(table.ndim - 1))
     return y.aligned([*own, *others], [*others[:axis], *own, *others[axis:]])

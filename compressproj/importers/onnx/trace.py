@@ -262,6 +262,10 @@ class Trace:
         common = None if clock == "their own" else self.clock_of(inputs, clock)
         result = self.source(shape, dtype, common if gives == "the same" else gives)
         result.call = Call(self.name, make, list(inputs), options, common, [result])
+        if result.clock and result.clock != common:
+            first = self.clocks[result.clock]
+            if first.call and first.call.clock == first.clock:  # It has its steps from a state.
+                self.clocks[result.clock] = result
         return result
 
 
