@@ -179,8 +179,13 @@ def dense_and_slower_layers(arm: Arm, baseline: Arm | None) -> list[str]:
         if row["structure"] != "Dense()"
         and (gain := timing.gain(row, before.get(row["name"], {}), "inference") or 1) < 1
     ]
-    groups = {"Left dense": dict.fromkeys(dense), "Slower than in the baseline": slower}
-    return [f"{title}: {', '.join(names)}." for title, names in groups.items() if names]
+    groups = {"Left dense": list(dict.fromkeys(dense)), "Slower than in the baseline": slower}
+    return [f"{title}: {_first_few(names)}." for title, names in groups.items() if names]
+
+
+def _first_few(names: Sequence[str], most: int = 8) -> str:
+    more = f", and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def loops(arm: Arm) -> list[str]:

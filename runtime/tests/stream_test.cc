@@ -25,7 +25,8 @@ struct Player {
     const void* inputs[] = {input.data()};
     for (int run = 0; run < runs; ++run) {
       const std::size_t steps = run % 1000 == 7 ? kLongest : 1 + (run % 50 < 3) * (run % 5);
-      Check(cprt_stream_run(stream, steps * multiple, inputs, pointers.data()) == CPRT_OK, "a stream runs");
+      Check(cprt_stream_run(stream, steps * multiple, inputs, pointers.data()) == CPRT_OK,
+            "a stream runs");
       if (run % 3000 == 2999) cprt_stream_reset(stream);
     }
   }
