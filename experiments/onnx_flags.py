@@ -21,9 +21,14 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--output", action="append", default=[], metavar="NAME", help="keep only such outputs")
 
 
+def is_onnx(path: Path) -> bool:
+    """Unlike the library's own test, this runs before TensorFlow has loaded."""
+    return path.suffix.lower() == ".onnx"
+
+
 def check(options: argparse.Namespace, *paths: Path | None) -> None:
     given = [flag for flag in (*_FLAGS, "output") if getattr(options, flag)]
-    if given and not any(path and path.suffix.lower() == ".onnx" for path in paths):
+    if given and not any(path and is_onnx(path) for path in paths):
         raise ValueError(f"--{given[0]} is for an .onnx file; remove it.")
 
 

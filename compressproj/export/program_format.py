@@ -148,12 +148,12 @@ class ProgramFormat(Format):
             remedy = "Lower max_steps" if largest.max_steps else "Give it a shorter window"
             raise self.refusal(largest.name, fault, remedy)
 
-    def _exceeds_max_steps(self, inputs: Sequence[np.ndarray]) -> bool:
+    def _length(self, inputs: Sequence[np.ndarray]) -> int:
         pairs = zip(inputs, self.program.inputs, strict=True)
-        steps = max(
-            (x.shape[port.steps_axis] for x, port in pairs if port.value.sequence), default=0
-        )
-        return bool(self.max_steps and steps > self.max_steps)
+        return max((x.shape[p.steps_axis] for x, p in pairs if p.value.sequence), default=1)
+
+    def _exceeds_max_steps(self, inputs: Sequence[np.ndarray]) -> bool:
+        return bool(self.max_steps and self._length(inputs) > self.max_steps)
 
     def _without_padded_steps(
         self, found: list[np.ndarray], answer: equivalence.Answer, inputs: Sequence[np.ndarray]

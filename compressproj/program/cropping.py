@@ -32,8 +32,7 @@ def uncropped(program: Program) -> Program:
             elif not isinstance(maker, op.BY_STEP) or len(sequences) + len(maker.results) > 2:
                 break
             maker = None if maker in changed else makers.get(sequences[0])
-    operations = [new for each in program.operations for new in changed.get(each, [each])]
-    return dataclasses.replace(program, operations=operations)
+    return program.replacing(changed)
 
 
 def _drops_last_steps(operation: Operation) -> TypeGuard[op.Slice]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -34,6 +35,11 @@ class Program:
         """How often each value is read, by an operation or as an output."""
         read = [value for operation in self.operations for value in operation.inputs]
         return collections.Counter(read + [port.value for port in self.outputs])
+
+    def replacing(self, changed: Mapping[Operation, Sequence[Operation]]) -> "Program":
+        """With any number of operations in the place of each of some."""
+        operations = [new for each in self.operations for new in changed.get(each, [each])]
+        return dataclasses.replace(self, operations=operations)
 
     def rates(self) -> dict[Value, Fraction]:
         """For each sequence of a stream, its steps for each step of the inputs."""

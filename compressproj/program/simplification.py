@@ -21,7 +21,7 @@ def simplified(program: Program, fold_tables: bool) -> Program:
     """
     program = _needed(composed(_needed(program)))
     program = _needed(uncropped(_needed(_fused(program, fold_tables=False))))
-    program = merged_projections(_needed(_fused(_needed(program), fold_tables)))
+    program = merged_projections(_needed(_fused(program, fold_tables)))
     return _needed(shared_positions(read_in_place(_fused(composed(program), fold_tables=False))))
 
 

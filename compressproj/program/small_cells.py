@@ -40,8 +40,7 @@ def joined_cells(program: Program) -> Program:
     changed: dict[Operation, list[Operation]] = {}
     for cells in (cells for groups in alike.values() for cells in groups if len(cells) > 1):
         changed |= {cell: [] for cell in cells} | {cells[0]: _joined(cells)}
-    operations = [new for each in program.operations for new in changed.get(each, [each])]
-    return dataclasses.replace(program, operations=_in_order(operations))
+    return dataclasses.replace(program, operations=_in_order(program.replacing(changed).operations))
 
 
 def _is_plain(cell: NestedRecurrent) -> bool:

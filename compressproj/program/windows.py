@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from compressproj.program import operations as op
-from compressproj.program.builder import Tensor, Unsupported, check_width, concatenated
+from compressproj.program.builder import Tensor, Unsupported, check_width, concatenated, zero_beside
 from compressproj.program.matrices import Selection
 
 FAR = 2**31 - 1  # As the end of a slice, it lies beyond any sequence.
@@ -33,14 +33,16 @@ class Sliding(NamedTuple):
         """How far the last tap lies after the first."""
         return (self.taps - 1) * self.dilation
 
+    def same_padding(self, size: int) -> tuple[int, int]:
+        """What Keras' "same" puts before and after an axis of that size."""
+        total = max(self.reach - (size - 1) % self.stride, 0)
+        return total // 2, total - total // 2
+
     def places(self, size: int) -> np.ndarray:
         """What each tap reads on an axis of that size, `[windows, taps]`. Padding is -1."""
-        reach, before = self.reach, self.before
-        starts = size if self.same else size + before + self.after - reach
-        count = max(-(-starts // self.stride), 0)
+        before, after = self.same_padding(size) if self.same else (self.before, self.after)
+        count = max(-(-(size + before + after - self.reach) // self.stride), 0)
         check_width(count * self.taps)
-        if self.same:
-            before = max((count - 1) * self.stride + reach + 1 - size, 0) // 2
         found = np.arange(count)[:, None] * self.stride + np.arange(self.taps) * self.dilation
         return np.where((found >= before) & (found < before + size), found - before, -1)
 
@@ -154,7 +156,7 @@ def filled(x: Tensor, numbers: np.ndarray, fill: float) -> Tensor:
     """`x.gathered(numbers)`, with `fill` in place of the zeros."""
     if fill == 0 or (numbers >= 0).all():
         return x.gathered(numbers)
-    source = concatenated([x, x.gathered(np.array([-1])).map("affine", 1, fill)])
+    source = concatenated([x, zero_beside(x).map("affine", 1, fill)])
     return source.gathered(np.where(numbers < 0, x.value.width, numbers))
 
 

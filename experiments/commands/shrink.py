@@ -38,7 +38,6 @@ def execute(options: argparse.Namespace) -> None:
     startup.start_tensorflow()
     import compressproj as cp
     from compressproj.export import saving
-    from compressproj.reporting import sources
     from compressproj.reporting.report import FILES
     from compressproj.searching.folder import FILE
 
@@ -48,7 +47,7 @@ def execute(options: argparse.Namespace) -> None:
         outputs.check_free(out, "shrink", [_RUNTIME_FILE, _KERAS_FILE, *FILES], options.overwrite)
         outputs.check_not_users(out, outputs.foreign_plots(out))
     scores = examples.users_scores(options.evaluate) if options.evaluate else {}
-    if is_onnx := sources.is_onnx(options.model):
+    if is_onnx := onnx_flags.is_onnx(options.model):
         model = onnx_flags.model(options.model, options)
         if options.valid or options.loss:  # An ONNX file has no loss or metrics of its own.
             examples.compile_by_name(model, options.loss or "mean_squared_error", options.metric)
@@ -93,7 +92,7 @@ def _checked(options: argparse.Namespace) -> Path:
     if missing or out is None:
         raise ValueError(f"Give --{' and --'.join(missing)}; see compressproj shrink --help.")
     onnx_flags.check(options, options.model)
-    if options.loss and options.model.suffix.lower() != ".onnx":
+    if options.loss and not onnx_flags.is_onnx(options.model):
         raise ValueError(
             "--loss is for an .onnx file; a Keras model has the one it was compiled with."
         )

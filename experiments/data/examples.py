@@ -47,7 +47,8 @@ def compile_by_name(model: keras.Model, loss: str, metric: str | None) -> None:
     metrics = [] if metric in (None, "loss") else [metric]
     try:
         keras.losses.get(loss)
-        [keras.metrics.get(name) for name in metrics]
+        for name in metrics:
+            keras.metrics.get(name)
     except ValueError:
         raise ValueError(
             f"Keras has no {' or '.join([loss, *metrics])}; give one of its names."

@@ -49,20 +49,13 @@ class Onnx(ProgramFormat):
         )
         try:
             session = opened(content)
-            length = self._length(inputs)
-            is_too_long = self.max_steps and length > self.max_steps
-            if _state(session) and (is_too_long or length % self.program.step_multiple):
+            is_uneven = self._length(inputs) % self.program.step_multiple
+            if _state(session) and (self._exceeds_max_steps(inputs) or is_uneven):
                 # The stream may rightly refuse these. A copy of the program is written without one.
                 session = opened(self.content(dataclasses.replace(self.program)))
             return self._run(session, inputs)
         except Exception as error:  # Its errors share no other base.
             raise ValueError(recording.one_line(error)) from None
-
-    def _length(self, inputs: Sequence[np.ndarray]) -> int:
-        pairs = zip(inputs, self.program.inputs, strict=True)
-        return max(
-            (x.shape[port.steps_axis] for x, port in pairs if port.value.sequence), default=1
-        )
 
     def _run(self, session: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The outputs on whole sequences. A file that streams gets those in two chunks."""

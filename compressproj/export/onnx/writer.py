@@ -84,7 +84,7 @@ def _described(port: Port) -> onnx.ValueInfoProto:
 
 def _axes(port: Port) -> list[int]:
     """The axes of `[batch, steps, *shape]`, in the port's order."""
-    others = list(range(2, 1 + port.value.sequence + len(port.shape)))
-    return [0, *others[: port.steps_axis - 1], 1, *others[port.steps_axis - 1 :]][
-        : 1 + port.value.sequence + len(port.shape)
-    ]
+    axes = list(range(1 + port.value.sequence + len(port.shape)))
+    if port.value.sequence:
+        axes.insert(port.steps_axis, axes.pop(1))
+    return axes

@@ -266,10 +266,8 @@ def _with_padding(
 
 
 def _same_padding(s: Sliding, size: int | None) -> tuple[int, int] | None:
-    if size is None and s.stride > 1:
-        return None
-    total = max(s.reach - ((size or 1) - 1) % s.stride, 0)
-    return total // 2, total - total // 2
+    """None if it changes with a free size."""
+    return None if size is None and s.stride > 1 else s.same_padding(size or 1)
 
 
 def _stock(stem: str, axes: Sequence[object], ending: str = "") -> type:

@@ -48,22 +48,11 @@ def model_of(arguments: Arguments, check: bool) -> keras.Model:
     proto = file.read(arguments.path)
     ports = Ports(proto.graph, arguments)
     ports.relax()
-    original = Original(
-        arguments.path.name,
-        proto.SerializeToString(),
-        {port.name: port.dtype for port in ports.inputs},
-        ports.outputs,
-        ports.constants,
-        dict(arguments.state),
-        {},
-        set(),
-    )
     causes: Sequence[Refusal] = []
     for clocks in _clocks(ports):
         try:
             reading = _Reading(proto, ports, clocks)
-            original.zeros.update({p.name: np.zeros(p.sizes(), p.dtype) for p in ports.states})
-            original.squeezed.update(reading.squeezed)
+            original = _original(proto, ports, reading.squeezed)
             if check:
                 reading.check(original)
             original.attach(reading.model)
@@ -75,6 +64,19 @@ def model_of(arguments: Arguments, check: bool) -> keras.Model:
         if not any(isinstance(cause, NeedsLength) for cause in causes):
             break
     raise ValueError(_explained(causes, ports))
+
+
+def _original(proto: onnx.ModelProto, ports: Ports, squeezed: set[str]) -> Original:
+    return Original(
+        name=ports.arguments.path.name,
+        content=proto.SerializeToString(),
+        inputs={port.name: port.dtype for port in ports.inputs},
+        outputs=ports.outputs,
+        constants=ports.constants,
+        state=dict(ports.arguments.state),
+        zeros={port.name: np.zeros(port.sizes(), port.dtype) for port in ports.states},
+        squeezed=squeezed,
+    )
 
 
 def _clocks(ports: Ports) -> Iterator[dict[Any, Clock]]:
