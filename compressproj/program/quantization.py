@@ -212,10 +212,23 @@ def _operation_with(operation: Operation, change: Change) -> Operation:
         return _with_means_in_bias(operation, changed(operation.stages, operation.inputs[0]))
     if isinstance(operation, op.Recurrent):
         recurrent, second = changed(operation.recurrent, operation.results[0]), operation.second
-        return dataclasses.replace(
+        cell = dataclasses.replace(
             operation, recurrent=recurrent, second=second and changed(second, None)
         )
+        return _with_quick_gates(cell) if any(m.scales for m in recurrent.matrices) else cell
     return operation
+
+
+def _with_quick_gates(cell: op.Recurrent) -> op.Recurrent:
+    """Gates that are right to 1 in 10,000 will do after a product that is right to 1 in 250."""
+
+    def quick(function: op.Function) -> op.Function:
+        is_usual = function.name in ("sigmoid", "tanh")
+        return op.Function(f"quick_{function.name}") if is_usual else function
+
+    return dataclasses.replace(
+        cell, gate=quick(cell.gate), update=quick(cell.update), squash=quick(cell.squash)
+    )
 
 
 def _with_means_in_bias(product: op.Multiply, stages: Stages) -> op.Multiply:

@@ -4,7 +4,7 @@ find_package(pybind11 CONFIG REQUIRED)
 
 Python_add_library(_native MODULE WITH_SOABI python/native.cc)
 target_include_directories(_native PRIVATE include)
-target_compile_options(_native PRIVATE -O2)
+target_compile_options(_native PRIVATE -O2 -DNDEBUG)
 
 # Objects among a target's sources are linked first, so these come through a library.
 add_library(compressproj_static STATIC ${runtime_objects})

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -16,6 +17,9 @@ namespace py = pybind11;
 namespace {
 
 constexpr std::size_t kLargestKeptScratch = std::size_t{64} << 20;
+
+// A quick call keeps the interpreter's lock, since no other thread would wake up in time to use it.
+constexpr std::chrono::microseconds kQuick{4};
 
 // A name from a damaged file need not be UTF-8.
 py::str Text(const char* text) { return py::bytes(text).attr("decode")("utf-8", "replace"); }
@@ -282,9 +286,14 @@ class Stream {
 
   void Advance(std::size_t steps, const void* const* inputs, void* const* outputs) {
     cprt_stream* const stream = Settled();
+    if (steps <= quick_steps_) return Check(cprt_stream_run(stream, steps, inputs, outputs));
     running_ = true;
-    const auto result =
-        WithoutLock([&] { return cprt_stream_run(stream, steps, inputs, outputs); });
+    const auto result = WithoutLock([&] {
+      const auto start = std::chrono::steady_clock::now();
+      const auto ran = cprt_stream_run(stream, steps, inputs, outputs);
+      if (ran == CPRT_OK && std::chrono::steady_clock::now() - start < kQuick) quick_steps_ = steps;
+      return ran;
+    });
     running_ = false;
     Check(result);
   }
@@ -293,6 +302,7 @@ class Stream {
   const std::size_t batch_;
   const bool plain_;
   bool running_ = false;
+  std::size_t quick_steps_ = 0;  // A call of so many steps has been quick.
   std::vector<Loan> loans_;
   std::unique_ptr<cprt_stream, void (*)(cprt_stream*)> handle_{nullptr, cprt_stream_free};
 };
@@ -304,9 +314,10 @@ PyObject* CallStream(PyObject* self, PyObject* arguments, PyObject* named) {
       throw py::type_error(
           "A stream takes one argument, as the model does: put several inputs in a list.");
     }
-    return Stream::Call(py::handle(self).cast<Stream&>(), PyTuple_GET_ITEM(arguments, 0))
-        .release()
-        .ptr();
+    // Only a Stream gets here. A cast would look its type up in two tables, on every call.
+    const auto held = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
+    if (!held.holder_constructed()) throw py::type_error("The stream's __init__ was not called.");
+    return Stream::Call(*held.value_ptr<Stream>(), PyTuple_GET_ITEM(arguments, 0)).release().ptr();
   } catch (...) {
     py::detail::try_translate_exceptions();
     return nullptr;

@@ -19,7 +19,8 @@ inline Vec SumOfTerms(const Cell& cell, const CellRow& row, Size at, Size count)
                                         Size end) {
   const Cell cell = given;
   const CellRow row = pointers;
-  WithGates({Unary::kSigmoid, 0, 0}, cell.update, cell.update, [&](auto gates) {
+  const Unary unused = cell.update.kind == Unary::kTanh ? Unary::kSigmoid : Unary::kQuickSigmoid;
+  WithGates({unused, 0, 0}, cell.update, cell.update, [&](auto gates) {
     ForVectors(begin, end, [&](Size u, auto n) {
       Store(row.state + u, gates.Squash(cell.update, SumOfTerms(cell, row, u, n)).value(), n);
     });

@@ -63,7 +63,9 @@ template <typename Use>
     case Unary::kClip: return use([=](Vec x) { return Between(x, a, b); });
     case Unary::kRelu: return use([](Vec x) { return x < 0.0f ? Vec{} : x; });
     case Unary::kLeakyRelu: return use([=](Vec x) { return x < 0.0f ? a * x : x; });
+    case Unary::kQuickSigmoid:  // Only a cell takes the short cuts that these names allow.
     case Unary::kSigmoid: return use([](Vec x) { return Logistic(x); });
+    case Unary::kQuickTanh:
     case Unary::kTanh: return use([](Vec x) { return Tanh(x); });
     case Unary::kHardSigmoid: return use([](Vec x) { return HardSigmoid(x); });
     case Unary::kElu: return use([=](Vec x) { return x > 0.0f ? b * x : a * ExpMinusOne(x); });

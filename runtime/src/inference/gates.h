@@ -1,7 +1,10 @@
 // The sigmoid and tanh of a cell, as fractions, so that a product of two takes one division.
 //
 // Once a matrix is sparse and in int8, these take as long as its product. So they make do with a
-// shorter series than cells/activations.h, and are right to a few parts in ten million.
+// shorter series than cells/activations.h, and are right to a few parts in ten million. The *quick*
+// ones, for cells in int8, are right to one part in ten thousand. That is a part of the result, and
+// for a sigmoid also of its distance from 1. So a closed gate lets nothing in, and an open one
+// forgets nothing, however long a stream is.
 #pragma once
 
 #include "inference/functions.h"
@@ -56,25 +59,50 @@ inline Fraction TanhFraction(Vec x) {
   return {e, e + 2.0f};
 }
 
-// The two functions of a cell. With kUsual they are known to be a sigmoid and tanh.
-template <bool kUsual>
-struct Gates {
-  static Fraction Gate(const Function& function, Vec x) {
-    return kUsual ? SigmoidFraction(x) : Fraction{Apply(function, x), Splat(1)};
-  }
+inline Fraction QuickSigmoidFraction(Vec x) {
+#if defined(__AVX512F__)
+  const Vec exponent = x * -kLog2E;  // An overflow of the power gives 0, which is right.
+  const Vec r = _mm512_maskz_reduce_ps(0xffff, exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  const Vec series = ((r * 0.07707884f + 0.22763207f) * r + 0.69511983f) * r + 1.0f;
+  return {Splat(1), _mm512_maskz_scalef_ps(0xffff, series, exponent) + 1.0f};
+#else
+  const auto [power, r, unused] = Split(x, -kLog2E, 64);
+  const Vec series = ((r * 0.05500908f + 0.24221492f) * r + 0.69328335f) * r + 1.0f;
+  return {Splat(1), power * series + 1.0f};
+#endif
+}
 
-  static Fraction Squash(const Function& function, Vec x) {
-    return kUsual ? TanhFraction(x) : Fraction{Apply(function, x), Splat(1)};
-  }
+inline Fraction QuickTanhFraction(Vec x) {
+  x = QuickClip(x, 5);
+  const Vec square = x * x;
+  return {((square * 0.000677805396f + 0.10273295f) * square + 1.0f) * x,
+          (square * 0.0129029365f + 0.435844794f) * square + 1.0f};
+}
+
+// The two functions of a cell, where they are known.
+template <Fraction (*kGate)(Vec), Fraction (*kSquash)(Vec)>
+struct KnownGates {
+  static Fraction Gate(const Function&, Vec x) { return kGate(x); }
+  static Fraction Squash(const Function&, Vec x) { return kSquash(x); }
 };
 
-// Calls f(gates), with the Gates that suit the functions.
+struct AnyGates {
+  static Fraction Gate(const Function& function, Vec x) { return {Apply(function, x), Splat(1)}; }
+  static Fraction Squash(const Function& function, Vec x) { return Gate(function, x); }
+};
+
+// Calls f(gates), with the gates that suit the functions.
 template <typename F>
 inline void WithGates(const Function& gate, const Function& update, const Function& squash,
                       const F& f) {
-  const bool usual =
-      gate.kind == Unary::kSigmoid && update.kind == Unary::kTanh && squash.kind == Unary::kTanh;
-  usual ? f(Gates<true>{}) : f(Gates<false>{});
+  const auto are = [&](Unary sigmoid, Unary tanh) {
+    return gate.kind == sigmoid && update.kind == tanh && squash.kind == tanh;
+  };
+  if (are(Unary::kQuickSigmoid, Unary::kQuickTanh)) {
+    return f(KnownGates<QuickSigmoidFraction, QuickTanhFraction>{});
+  }
+  if (are(Unary::kSigmoid, Unary::kTanh)) return f(KnownGates<SigmoidFraction, TanhFraction>{});
+  f(AnyGates{});
 }
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

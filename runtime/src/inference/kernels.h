@@ -15,12 +15,13 @@ namespace compressproj {
 enum class Unary {
   kLinear, kAffine, kClip, kRelu, kLeakyRelu, kSigmoid, kTanh, kHardSigmoid, kElu, kSilu,
   kHardSilu, kSoftplus, kSoftsign, kMish, kGelu, kTanhGelu, kAbs, kSqrt, kExp, kLog,
-  kLog1p, kSin, kCos, kErf, kFloor, kRound, kTruncate, kExpm1, kRamp,
+  kLog1p, kSin, kCos, kErf, kFloor, kRound, kTruncate, kExpm1, kRamp, kQuickSigmoid, kQuickTanh,
 };
 constexpr const char* kUnaryNames[] = {
   "linear", "affine", "clip", "relu", "leaky_relu", "sigmoid", "tanh", "hard_sigmoid", "elu", "silu",
   "hard_silu", "softplus", "softsign", "mish", "gelu", "tanh_gelu", "abs", "sqrt", "exp", "log",
   "log1p", "sin", "cos", "erf", "floor", "round", "truncate", "expm1", "ramp",
+  "quick_sigmoid", "quick_tanh",
 };
 
 // A function of two. A comparison gives 1 or 0, and kKeep gives the left where the right is not 0.

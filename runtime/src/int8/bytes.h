@@ -1,10 +1,12 @@
-// A vector of bytes, four in each lane, and the two operations that differ among instruction sets:
+// A vector of bytes, four in each lane, and the operations that differ among instruction sets:
 //
 //   Dot(sums, x, w)             adds to each lane the four products of its bytes
 //   Permute<W>(window, places)  gives byte i the byte places[i] of the W at `window`
+//   Decode(entries, codes)      gives each byte the entry that its low four bits name. `entries`
+//                               has the same 16 again and again
 //
-// Each of the files below defines those two, kInputOffset, and two permutes to choose from. One
-// also has a SplitDot, which is faster for dense matrices.
+// Each of the files below defines those, kInputOffset, kFewestCodedWeights, and two permutes to
+// choose from. One also has a SplitDot, which is faster for dense matrices.
 #pragma once
 
 #include "base/vec.h"

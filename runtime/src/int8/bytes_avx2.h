@@ -3,6 +3,8 @@
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
+constexpr Size kFewestCodedWeights = kNever;  // Codes gain nothing with VNNI, and lose without it.
+
 #if defined(__AVXVNNI__)
 constexpr int kInputOffset = 128;
 constexpr Permutation kNarrow{16, 2.6}, kWide{32, 3.4};
@@ -48,6 +50,10 @@ inline Bytes Permute(const std::int8_t* window, Bytes places) {
   if constexpr (W == 16) return pick(0, places);
   const Bytes high = places - 16;
   return pick(0, high ^ -128) | pick(16, high);
+}
+
+inline Bytes Decode(Bytes entries, Bytes codes) {
+  return (Bytes)_mm256_shuffle_epi8((__m256i)entries, (__m256i)(codes & 15));
 }
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

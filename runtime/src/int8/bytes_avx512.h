@@ -5,12 +5,14 @@ namespace compressproj::COMPRESSPROJ_ISA {
 
 #if defined(__AVX512VNNI__)
 constexpr int kInputOffset = 128;
+constexpr Size kFewestCodedWeights = 0;
 
 inline Sums Dot(Sums sums, Bytes x, Bytes w) {
   return (Sums)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)x, (__m512i)w);
 }
 #else
 constexpr int kInputOffset = 0;
+constexpr Size kFewestCodedWeights = 1 << 19;
 
 // |x| times w with the sign of x. Two such products fit in 16 bits, so nothing saturates.
 inline Sums Dot(Sums sums, Bytes x, Bytes w) {
@@ -31,6 +33,10 @@ inline Bytes Permute(const std::int8_t* window, Bytes places) {
   if constexpr (W == 64) return (Bytes)_mm512_maskz_permutexvar_epi8(~0ull, (__m512i)places, low);
   return (Bytes)_mm512_permutex2var_epi8(low, (__m512i)places, Load<__m512i>(window + 64));
 }
+
+inline Bytes Decode(Bytes entries, Bytes codes) {
+  return (Bytes)_mm512_maskz_permutexvar_epi8(~0ull, (__m512i)codes, (__m512i)entries);
+}
 #else
 constexpr Permutation kNarrow{32, 2.8}, kWide{64, 3.8};
 
@@ -47,6 +53,10 @@ inline Bytes Permute(const std::int8_t* window, Bytes places) {
     picked = _mm512_mask_shuffle_epi8(picked, reached, sixteen(first), (__m512i)places);
   });
   return (Bytes)picked;
+}
+
+inline Bytes Decode(Bytes entries, Bytes codes) {
+  return (Bytes)_mm512_shuffle_epi8((__m512i)entries, (__m512i)(codes & 15));
 }
 #endif
 

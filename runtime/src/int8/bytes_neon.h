@@ -6,6 +6,7 @@
 namespace compressproj::COMPRESSPROJ_ISA {
 
 constexpr int kInputOffset = 0;
+constexpr Size kFewestCodedWeights = kNever;  // Codes have not been timed on NEON.
 
 #if defined(__ARM_FEATURE_DOTPROD)
 constexpr Permutation kNarrow{32, 3}, kWide{64, 4.5};
@@ -28,6 +29,10 @@ template <int W>
 inline Bytes Permute(const std::int8_t* window, Bytes places) {
   if constexpr (W == 32) return (Bytes)vqtbl2q_s8(vld1q_s8_x2(window), (uint8x16_t)places);
   return (Bytes)vqtbl4q_s8(vld1q_s8_x4(window), (uint8x16_t)places);
+}
+
+inline Bytes Decode(Bytes entries, Bytes codes) {
+  return (Bytes)vqtbl1q_s8((int8x16_t)entries, (uint8x16_t)(codes & 15));
 }
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

@@ -11,10 +11,10 @@ namespace {
 constexpr int kDenseVectors = kRegisters == 32 || kHasSplitDot ? 4 : 2;
 constexpr int kBlockVectors = kLine / kLanes;  // Blocks are best when they are 16 outputs wide.
 
-template <Reach kReach, int V, int W = kByteDepth>
+template <Reach kReach, int V, int W = kByteDepth, bool kCoded = false>
 constexpr Int8Kernel KernelOf(double cost) {
-  using Kernel = PanelKernel<kReach, V, W>;
-  return {Kernel::kShape, cost, Kernel::kSplits, Kernel::Multiply};
+  using Kernel = PanelKernel<kReach, V, W, kCoded>;
+  return {Kernel::kShape, cost, Kernel::kSplits, kCoded, Kernel::kBundle, Kernel::Multiply};
 }
 
 // Shared places take one permute for all the vectors of a panel, and no memory to speak of.
@@ -24,6 +24,7 @@ constexpr double SharedCost(Permutation own) { return 1.2 + (own.cost - 2) / kBl
 
 extern constexpr Int8Kernels kKernels = {
     COMPRESSPROJ_ISA_NAME,
+    kLanes,
     kInputOffset,
     Quantize,
     {
@@ -34,6 +35,8 @@ extern constexpr Int8Kernels kKernels = {
         KernelOf<Reach::kOwnPlaces, 1, kNarrow.window>(kNarrow.cost),
         KernelOf<Reach::kOwnPlaces, 1, kWide.window>(kWide.cost),
     },
+    KernelOf<Reach::kAll, kRegisters == 32 ? 4 : 2, kByteDepth, true>(1),
+    kFewestCodedWeights,
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

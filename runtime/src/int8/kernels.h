@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "base/rows.h"
@@ -16,6 +17,7 @@ namespace compressproj {
 
 constexpr Size kMostInt8Inputs = 1 << 17;  // 127 × 127 times this is below 2³¹.
 constexpr int kByteDepth = 4;              // A lane of 32 bits takes this many bytes at once.
+constexpr Size kCodes = 16, kNever = std::numeric_limits<Size>::max();
 
 // The weights as a kernel reads them:
 //
@@ -23,12 +25,18 @@ constexpr int kByteDepth = 4;              // A lane of 32 bits takes this many 
 //   starts    [fetch]. With kSharedPlaces, each start is followed by a word of four places
 //   scales    [panel][lane]
 //   biases    [panel][lane], what each sum starts from. See Int8Kernels::input_offset
+//
+// The panels of a *bundle* are padded to one length, and their fetches take turns in memory.
+//
+// A *coded* kernel takes a matrix whose weights have at most kCodes values, its *entries*. A byte
+// then holds two codes: that of an even vector of the fetch, and above it that of the next vector.
 struct PackedBytes {
   const FetchedPanel* panels;
   const std::int8_t* bytes;
   const std::int32_t *starts, *biases;
   const float* scales;
-  const std::int32_t* order;  // It may be null.
+  const std::int32_t* order;   // It may be null.
+  const std::int8_t* entries;  // They are repeated to fill a cache line.
 };
 
 // kWidestWindow bytes can be read after the end of each row. What they hold does not matter.
@@ -45,6 +53,8 @@ struct Int8Kernel {
   // Whether it takes each row *split*: the magnitudes, and half a stride later -1 or 0 for the
   // signs.
   bool splits;
+  bool coded;
+  int bundle;  // The panels of a bundle. `begin` below is a multiple of it.
 
   // Computes the panels from `begin` to `end`, for all rows.
   void (*multiply)(const PackedBytes&, Size begin, Size end, const QuantizedRows&, Out y);
@@ -53,17 +63,22 @@ struct Int8Kernel {
 // The kernels as they are compiled for one instruction set.
 struct Int8Kernels {
   const char* name;
+  int lanes;  // Those of a vector.
 
   // VNNI multiplies unsigned inputs by signed weights. So there 128 is added to each input, and a
   // sum starts from -128 times the sum of its weights. It may wrap around on the way, and back.
   int input_offset;
 
-  // Writes `count` bytes, and perhaps some after them. Returns the row's scale, which is NaN if the
-  // row holds NaN or an infinity.
-  // Unless `signs` is null, the row is split.
+  // Writes `count` bytes, zeros up to a multiple of kByteDepth, and perhaps more. Returns the row's
+  // scale, which is NaN if the row holds NaN or an infinity. Unless `signs` is null, the row is
+  // split.
   float (*quantize)(const float* x, Size count, std::int8_t* bytes, std::int8_t* signs);
 
   Int8Kernel kernels[6];  // The first is of kAll.
+
+  // The first kernel for codes. With fewer weights, decoding costs more than reading bytes does.
+  Int8Kernel coded;
+  Size fewest_coded_weights;
 };
 
 // Those that this processor runs, with the best last.

@@ -1,15 +1,19 @@
-// The one kernel behind all four ways to fetch. It computes a panel of V vectors for R rows.
+// The one kernel behind all four ways to fetch. It computes P panels of V vectors for R rows.
+// With kCoded, the weights are codes of four bits.
 #pragma once
 
 #include "int8/bytes.h"
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-template <Reach kReach, int V, int W>
+template <Reach kReach, int V, int W, bool kCoded = false>
 struct PanelKernel {
   static constexpr FetchShape kShape{kReach, V * kLanes, kByteDepth, W};
 
-  static constexpr bool kSplits = kHasSplitDot && kReach == Reach::kAll;
+  static constexpr bool kSplits = kHasSplitDot && kReach == Reach::kAll && !kCoded;
+
+  // With few sums, each fetch would wait for the one before it. So some panels go side by side.
+  static constexpr int kBundle = kReach == Reach::kAll ? 1 : 4 / V;
 
   // The sums of this many rows leave enough registers for the rest.
   static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24 : kSplits ? 12 : 8) / V);
@@ -26,7 +30,7 @@ struct PanelKernel {
 
  private:
   static constexpr Size kPlaceBytes = kReach == Reach::kOwnPlaces ? sizeof(Bytes) : 0;
-  static constexpr Size kFetchBytes = kPlaceBytes + V * sizeof(Bytes);
+  static constexpr Size kFetchBytes = kPlaceBytes + V * sizeof(Bytes) / (1 + kCoded);
   static constexpr Size kStartWords = kReach == Reach::kSharedPlaces ? 2 : 1;
 
   // The arguments are copies, which no store can alias.
@@ -34,6 +38,10 @@ struct PanelKernel {
   [[gnu::flatten, gnu::noinline]] static void Some(PackedBytes packed, Size begin, Size end,
                                                    QuantizedRows x, Size row, Out y) {
     std::int32_t excess[R] = {};  // It is the same for all panels that read the same inputs.
+    if constexpr (R <= 2 && kBundle > 1) {
+      for (; begin + kBundle <= end; begin += kBundle)
+        Panels<kBundle, R>(packed, begin, x, row, excess, y);
+    }
     for (Size panel = begin, start = -1, fetches = 0; panel < end; ++panel) {
       if constexpr (kSplits) {
         const FetchedPanel& next = packed.panels[panel];
@@ -42,7 +50,7 @@ struct PanelKernel {
           for (int r = 0; r < R; ++r) excess[r] = Excess(x.bytes.At(row + r, start), fetches);
         }
       }
-      Panel<R>(packed, panel, x, row, excess, y);
+      Panels<1, R>(packed, panel, x, row, excess, y);
     }
   }
 
@@ -59,58 +67,71 @@ struct PanelKernel {
     return total;
   }
 
-  template <int R>
-  static void Panel(const PackedBytes& packed, Size index, const QuantizedRows& x, Size row,
-                    const std::int32_t* excess, Out y) {
-    // With a single sum, each fetch would wait for the one before it. So two take turns.
-    constexpr int kTurns = R * V == 1 ? 2 : 1;
-    const FetchedPanel panel = packed.panels[index];
+  template <int P, int R>
+  static void Panels(const PackedBytes& packed, Size index, const QuantizedRows& x, Size row,
+                     const std::int32_t* excess, Out y) {
+    const FetchedPanel& first = packed.panels[index];
     const Rows<const std::int8_t> rows = x.bytes.At(row, 0);
-    const std::int8_t* bytes = packed.bytes + panel.first_fetch * kFetchBytes;
-    const std::int8_t* const end = bytes + panel.fetches * kFetchBytes;
-    const std::int32_t* starts = packed.starts + panel.first_fetch * kStartWords;
-    Size start = kReach == Reach::kAll ? *starts : 0;
-
-    Sums sums[kTurns][R][V] = {};
-    Unroll<R * V>([&](auto i) {
-      sums[0][i / V][i % V] = Load<Sums>(packed.biases + (index * V + i % V) * kLanes);
-      if constexpr (kSplits) sums[0][i / V][i % V] = Sums{} - excess[i / V];
+    const Bytes entries = kCoded ? Load<Bytes>(packed.entries) : Bytes{};
+    const std::int8_t* next_bytes = packed.bytes + first.first_fetch * kFetchBytes;
+    const std::int8_t* const end = next_bytes + first.fetches * (kBundle * kFetchBytes);
+    const std::int32_t* next_starts = packed.starts + first.first_fetch * kStartWords;
+    Size start = kReach == Reach::kAll ? *next_starts : 0;
+    Sums sums[P][R][V];
+    Unroll<P>([&](auto p) {
+      Unroll<R * V>([&](auto i) {
+        sums[p][i / V][i % V] = Load<Sums>(packed.biases + ((index + p) * V + i % V) * kLanes);
+        if constexpr (kSplits) sums[p][i / V][i % V] = Sums{} - excess[i / V];
+      });
     });
-    const auto fetch = [&](auto turn) {
+    const auto fetch = [&](auto p) {
+      const std::int8_t* const bytes = next_bytes + p * kFetchBytes;
+      const std::int32_t* const starts = next_starts + p * kStartWords;
       if constexpr (kReach != Reach::kAll) start = *starts;
       if constexpr (kSplits) {
-        Unroll<R>([&](auto r) { AddSplit(rows.At(r, start), bytes, sums[turn][r]); });
+        Unroll<R>([&](auto r) { AddSplit(rows.At(r, start), bytes, sums[p][r]); });
       } else {
         Bytes w[V];
-        Unroll<V>([&](auto v) { w[v] = Load<Bytes>(bytes + kPlaceBytes + v * sizeof(Bytes)); });
+        Unroll<V>([&](auto v) { w[v] = Weights<v>(bytes + kPlaceBytes, entries); });
         Unroll<R>([&](auto r) {
           const Bytes inputs = Inputs(rows[r] + start, starts + 1, bytes);
-          Unroll<V>([&](auto v) { sums[turn][r][v] = Dot(sums[turn][r][v], inputs, w[v]); });
+          Unroll<V>([&](auto v) { sums[p][r][v] = Dot(sums[p][r][v], inputs, w[v]); });
         });
       }
-      bytes += kFetchBytes, starts += kStartWords, start += kByteDepth;
     };
-    if (panel.fetches % kTurns) fetch(std::integral_constant<int, 0>{});
-    while (bytes != end) Unroll<kTurns>(fetch);
-    if constexpr (kTurns == 2) sums[0][0][0] = (Sums)((Bits)sums[0][0][0] + (Bits)sums[1][0][0]);
+    for (; next_bytes != end; next_bytes += kBundle * kFetchBytes) {
+      Unroll<P>(fetch);
+      next_starts += kBundle * kStartWords, start += kByteDepth;
+    }
+    Unroll<P>([&](auto p) { Finish<R>(packed, index + p, sums[p], x.scales + row, y.At(row, 0)); });
+  }
 
+  template <int kVector>
+  static Bytes Weights(const std::int8_t* bytes, Bytes entries) {
+    if constexpr (!kCoded) return Load<Bytes>(bytes + kVector * sizeof(Bytes));
+    const Bits codes = Load<Bits>(bytes + kVector / 2 * sizeof(Bytes));
+    return Decode(entries, (Bytes)(codes >> kVector % 2 * 4));
+  }
+
+  template <int R>
+  static void Finish(const PackedBytes& packed, Size index, const Sums (&sums)[R][V],
+                     const float* row_scales, Out y) {
+    const FetchedPanel& panel = packed.panels[index];
     const float* const scales = packed.scales + index * V * kLanes;
-    const float* const row_scales = x.scales + row;
     const std::int32_t* const order = kReach == Reach::kOwnPlaces ? packed.order : nullptr;
     Vec results[R][V];
     Unroll<R * V>([&](auto i) {
-      const Vec total = __builtin_convertvector(sums[0][i / V][i % V], Vec);
+      const Vec total = __builtin_convertvector(sums[i / V][i % V], Vec);
       results[i / V][i % V] = total * Load(scales + i % V * kLanes) * row_scales[i / V];
     });
-    if (panel.outputs == V * kLanes && !order) {
-      Unroll<R * V>([&](auto i) {
-        Store(y[row + i / V] + panel.first_output + i % V * kLanes, results[i / V][i % V]);
-      });
+    if (__builtin_expect(panel.outputs == V * kLanes && !order, true)) {
+      const Out to = y.At(0, panel.first_output);
+      Unroll<R * V>([&](auto i) { Store(to[i / V] + i % V * kLanes, results[i / V][i % V]); });
       return;
     }
     float spilled[R][V * kLanes];
     Unroll<R * V>([&](auto i) { Store(spilled[i / V] + i % V * kLanes, results[i / V][i % V]); });
-    for (int r = 0; r < R; ++r) StoreApart(spilled[r], panel, order, y[row + r]);
+    for (int r = 0; r < R; ++r) StoreApart(spilled[r], panel, order, y[r]);
   }
 
   // No register is left for the weights, so each row loads them again.

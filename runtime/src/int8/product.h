@@ -16,7 +16,8 @@ const Int8Kernel& CheapestKernel(const Int8Kernels& kernels, const Columns& colu
 class Int8Product final : public Product {
  public:
   // The weights of `columns` are whole numbers from -127 to 127, and each output has a scale.
-  // `kernel` is one of `kernels`. The product keeps no pointer into `columns` or `scales`.
+  // `kernel` is one of `kernels`, and if it is coded the matrix must suit it. The product keeps no
+  // pointer into `columns` or `scales`.
   Int8Product(Workspace& workspace, const Int8Kernels& kernels, const Int8Kernel& kernel,
               const Columns& columns, const float* scales);
 
@@ -24,7 +25,8 @@ class Int8Product final : public Product {
   void Run(Team& team, Size rows, In x, Out y, Scratch& scratch) const override;
 
  private:
-  void Pack(Workspace& workspace, const FetchPlan& plan, const float* scales);
+  void Pack(Workspace& workspace, const FetchPlan& plan, const std::vector<std::int8_t>& entries,
+            const float* scales);
 
   const Int8Kernels& kernels_;
   const Int8Kernel& kernel_;

@@ -146,18 +146,26 @@ class Recurrent final : public Operation {
     return positions_ ? batch * values[inputs[0]].steps * runs_ : runs_ == 1 ? batch : runs_;
   }
 
-  Out H(const Call& call, const Sequences& s) const {
+  // The results h and c.
+  Out FinalH(const Call& call, const Sequences& s) const {
     return {Result(call, 1).data + s.first * h_, h_};
   }
-  Out C(const Call& call, const Sequences& s) const {
+  Out FinalC(const Call& call, const Sequences& s) const {
     return {Result(call, c_ ? 2 : 1).data + s.first * c_, c_};
+  }
+
+  // While the steps run, the state lies in those, whose rows have no gaps. One row stays in place.
+  Out H(const Call& call, const Sequences& s) const {
+    return s.count == 1 ? Out{s.state.data, h_} : FinalH(call, s);
+  }
+  Out C(const Call& call, const Sequences& s) const {
+    return s.count == 1 ? Out{s.state.data + h_, c_} : FinalC(call, s);
   }
 
   bool IsReal(const Call& call, Size cell) const {
     return !masked_ || Input(call, 1).data[cell] != 0;
   }
 
-  // While the steps run, the state lies in the results h and c, whose rows have no gaps.
   void Loop(const Call& call, const Buffers& buffers, const Sequences& s) const {
     for (Size b = 0; b < s.count; ++b) ReadState(call, s, b);
     for (Size step = 0; step < s.steps; ++step) {
@@ -166,8 +174,8 @@ class Recurrent final : public Operation {
       for (Size b = 0; b < s.count; ++b) Emit(call, s, b, step, IsReal(call, s.At(b, time)));
     }
     for (Size b = 0; b < s.count; ++b) {
-      std::copy_n(H(call, s)[b], h_, s.state[b]);
-      std::copy_n(C(call, s)[b], c_, s.state[b] + h_);
+      std::copy_n(H(call, s)[b], h_, s.count == 1 ? FinalH(call, s)[b] : s.state[b]);
+      std::copy_n(C(call, s)[b], c_, s.count == 1 ? FinalC(call, s)[b] : s.state[b] + h_);
     }
   }
 
@@ -178,6 +186,7 @@ class Recurrent final : public Operation {
     const auto initial = [&](Size field, Size width) {
       return Input(call, 1 + masked_ + field).data + (s.first + b) * width;
     };
+    if (!given && s.count == 1) return;
     std::copy_n(given ? initial(0, h_) : state, h_, H(call, s)[b]);
     if (c_) std::copy_n(given ? initial(1, c_) : state + h_, c_, C(call, s)[b]);
   }
