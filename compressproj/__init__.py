@@ -48,6 +48,7 @@ from compressproj.structures.parsing import parse
 from compressproj.training.callback import PruningCallback
 from compressproj.training.distillation import Distillation
 from compressproj.training.kept import kept_only
+from compressproj.training.rates import rates_by_fan_in
 from compressproj.training.updates import update
 
 __all__ = [
@@ -98,6 +99,7 @@ __all__ = [
     "load",
     "narrow",
     "parse",
+    "rates_by_fan_in",
     "report",
     "save",
     "sensitivity",

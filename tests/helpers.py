@@ -33,6 +33,7 @@ STRUCTURES = [
     cp.Monarch(2),
     cp.Clustered(5, sparsity=0.5, width=2),
     cp.Clustered(8),
+    cp.Clustered(16, scaled=True),
     cp.BlockSparse(0.6, block=(2, 2), pattern="small_world"),
     cp.BlockSparse(0.8),
     cp.BlockSparse(0.7, block=(1, 4)),

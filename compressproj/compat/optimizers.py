@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -62,10 +62,38 @@ def initial_accumulator(optimizer: tf.compat.v1.train.Optimizer) -> float:
 def steps_like(optimizer: Optimizer, stock: type[Optimizer]) -> bool:
     """Whether `optimizer` clips, decays and steps by the methods of the class `stock`."""
     patching.require(stock, *_STEP_METHODS)
+    own = {name for name, value in vars(optimizer).items() if not isinstance(value, OwnRates)}
     return all(
-        name not in vars(optimizer) and getattr(type(optimizer), name) is getattr(stock, name)
+        name not in own and getattr(type(optimizer), name) is getattr(stock, name)
         for name in _STEP_METHODS
     )
+
+
+class OwnRates:
+    """Stands in for one optimizer's `update_step`, and gives some variables a share of the rate."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.shares: dict[int, Callable[[], Any]] = {}  # by the `id` of TensorFlow's variable
+        self._optimizer, self._step = optimizer, optimizer.update_step
+        optimizer.update_step = self
+
+    @classmethod
+    def on(cls, optimizer: Optimizer) -> "OwnRates":
+        step = optimizer.update_step
+        return step if isinstance(step, cls) else cls(optimizer)
+
+    @classmethod
+    def rate(cls, optimizer: Optimizer, variable: keras.Variable, rate: Any) -> Any:
+        """The rate of one variable, under any optimizer."""
+        shares = optimizer.update_step.shares if isinstance(optimizer.update_step, cls) else {}
+        own = tensorflow_variable(variable)
+        # Under a strategy, Keras steps each device's copy of a variable.
+        whole = own._distributed_container() if hasattr(own, "_distributed_container") else own
+        share = shares.get(id(whole))
+        return keras.ops.cast(rate, "float32") * share() if share else rate
+
+    def __call__(self, gradient: Gradient, variable: keras.Variable, learning_rate: Any) -> None:
+        self._step(gradient, variable, self.rate(self._optimizer, variable, learning_rate))
 
 
 class OwnStep(abc.ABC):

@@ -12,6 +12,8 @@ from compressproj.compat import tracing
 from compressproj.kernels import loader, operands
 from compressproj.kernels.operands import Operand
 
+_HANDING_ON = ("Identity", "IdentityN", "StopGradient")  # ops whose outputs are their inputs
+
 
 def product(x: tf.Tensor, operand: Operand, transposed: bool = False) -> tf.Tensor:
     """`x W`, or `x Wᵀ`, on the last axis of `x`."""
@@ -31,6 +33,32 @@ def weight_gradient(x: tf.Tensor, dy: tf.Tensor, operand: Operand) -> tf.Tensor:
     dvalues = op(x, dy, *operand.tensors, layout=operand.fields)
     dvalues.set_shape(operand.values.shape)
     return dvalues
+
+
+def kept_part(gradient: Operand) -> Operand:
+    """A masked gradient whose values may be anything under the mask, which saves clearing those.
+
+    Where they come straight from `weight_gradient`, in the graph that is being traced, and nothing
+    else has read them, that op is repeated without its clearing. The first one then never runs.
+    """
+    if tf.executing_eagerly() or not tf.is_symbolic_tensor(gradient.values):
+        return gradient
+    source = gradient.values
+    while source.op.type in _HANDING_ON:
+        source = source.op.inputs[source.value_index]
+    op = source.op
+    is_ours = op.type == "CompressprojWeightGradient" and op.get_attr("layout") == gradient.fields
+    if not is_ours or op.graph is not tf.compat.v1.get_default_graph() or _is_read(op):
+        return gradient
+    summed = loader.ops().compressproj_weight_gradient
+    values = summed(*op.inputs, layout=gradient.fields, kept_only=True)
+    mask = op.inputs[3]  # The values are defined under this one, whatever has happened since.
+    return gradient._replace(values=_shaped(values, gradient.values), index=mask)
+
+
+def _is_read(op: tf.Operation) -> bool:
+    readers = {reader for output in op.outputs for reader in output.consumers()}
+    return any(reader.type not in _HANDING_ON or _is_read(reader) for reader in readers)
 
 
 def _chain_gradient(x: tf.Tensor, dy: tf.Tensor, stages: Sequence[Operand]) -> tf.Tensor:

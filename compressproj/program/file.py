@@ -103,6 +103,8 @@ def matrix_bytes(matrix: StoredMatrix) -> bytes:
     if scales := matrix.scales:
         fields += [_text("int8_codebook" if coded else "int8"), _number(scales.by_input)]
         fields += [_floats(scales.values), _number(numbers.size), numbers.tobytes()]
+    elif isinstance(weights, Codebook) and weights.scales is not None:
+        fields += [_text("scaled_codebook"), _floats(weights.scales), _floats(numbers)]
     else:
         fields += [_text("codebook" if coded else "float32"), _floats(numbers)]
     if isinstance(weights, Codebook):

@@ -16,10 +16,11 @@ class Pattern(NamedTuple):
 
 
 class Codebook(NamedTuple):
-    """Stands for the weights `entries[codes]`."""
+    """Stands for the weights `entries[codes]`. A dense matrix may have `scales` for its outputs."""
 
     entries: np.ndarray
     codes: np.ndarray
+    scales: np.ndarray | None = None
 
 
 class Scales(NamedTuple):
@@ -69,6 +70,8 @@ class StoredMatrix:
         """The weights in the shape that the class describes, with any codebook looked up."""
         weights = self.weights
         flat = weights.entries[weights.codes] if isinstance(weights, Codebook) else weights
+        if isinstance(weights, Codebook) and weights.scales is not None:
+            flat = flat.reshape(self.inputs, -1) * weights.scales
         if self.pattern:
             return flat.reshape(len(self.pattern.rows), *self.pattern.block)
         return flat.reshape(self.blocks, self.inputs // self.blocks, -1)

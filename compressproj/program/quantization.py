@@ -60,6 +60,9 @@ class Candidate:
     def saves(self) -> bool:
         """Whether the matrix is large enough to be smaller and faster in int8."""
         assert self.in_int8
+        loses_codes = self.in_int8.matrix.is_dense and not self.in_floats.matrix.is_dense
+        if loses_codes and isinstance(self.uses[0].operation, op.Lookup):
+            return False
         terms, count = self.in_floats.sizes
         saved = 3 * self.in_floats.matrix.values().size  # Each weight takes one byte, not four.
         scales, equalizing = 4 * count, sum(vector.nbytes for vector in self.in_int8.before or ())
@@ -157,29 +160,29 @@ def _times(item: Multiplication, row: np.ndarray) -> np.ndarray:
 
 
 def _in_int8(item: Multiplication) -> Multiplication | None:
-    """A codebook stays one, so all its outputs share one scale."""
+    """A codebook stays one, unless it has scales and those are not the product's outputs'."""
     weights, (terms, count) = item.matrix.weights, item.sizes
-    if isinstance(weights, Codebook):
-        floats, owners, count = weights.entries, np.zeros((1, 1), int), 1
-    else:
-        floats, _, owners = _entries(item)
+    floats, _, owners = _entries(item)
     if terms > MOST_INPUTS or not np.isfinite(floats).all():
         return None
-    whole, scales = int8.quantized(floats, owners, count + 1)
-    matrix = dataclasses.replace(
-        item.matrix,
-        weights=Codebook(whole, weights.codes) if isinstance(weights, Codebook) else whole,
-        scales=Scales(scales[:count], item.transposed),
-    )
-    return item._replace(matrix=matrix)
+    if isinstance(weights, Codebook) and (weights.scales is None or not item.transposed):
+        entries, scales = int8.quantized(weights.entries, np.zeros((1, 1), int), 1)
+        whole: np.ndarray | Codebook = Codebook(entries, weights.codes)
+        scales = scales if weights.scales is None else scales * weights.scales
+    else:
+        whole, scales = int8.quantized(floats, owners, count + 1)
+    own = Scales(scales[:count], item.transposed)
+    return item._replace(matrix=dataclasses.replace(item.matrix, weights=whole, scales=own))
 
 
 def _unscaled(item: Multiplication) -> StoredMatrix:
     """The floats that a matrix in int8 stands for."""
     weights, scales = item.matrix.weights, item.matrix.scales
     assert scales
-    if isinstance(weights, Codebook):
+    if isinstance(weights, Codebook) and len(scales.values) == 1:
         weights = Codebook(weights.entries * scales.values, weights.codes)
+    elif isinstance(weights, Codebook):
+        weights = Codebook(weights.entries.astype(np.float32), weights.codes, scales.values)
     else:
         values, _, targets = _entries(item)
         weights = values * np.append(scales.values, np.float32(0))[targets]

@@ -188,7 +188,8 @@ def _is_folded(matrix: _Matrix, layout: Layout) -> bool:
 
     def floats(own: _Matrix) -> float:
         (pattern, level), (inputs, outputs) = layout.form(own.name), own.sizes(layout)
-        shares = {"rank": level * (inputs + outputs) / (inputs * outputs), "codes": 0.25}
+        shares = dict.fromkeys(["codes", "scaled"], 0.25)
+        shares["rank"] = level * (inputs + outputs) / (inputs * outputs)
         return inputs * outputs * shares.get(pattern, level)
 
     is_plain = layout.form(matrix.table.name).pattern != "rank"
@@ -207,8 +208,8 @@ def _file_bytes(form: Form, inputs: int, outputs: int) -> float:
     if form.pattern == "rank":
         rank = int(form.level)
         return _weight_bytes(inputs * rank, rank) + _weight_bytes(rank * outputs, outputs)
-    if form.pattern == "codes":
-        return weights * form.level / 8 + 2**form.level
+    if form.pattern in ("codes", "scaled"):
+        return weights * form.level / 8 + 2**form.level + 4 * outputs * (form.pattern == "scaled")
     height, width = BLOCK if form.pattern == "blocks" else (1, 1)
     gap = math.log2(min(inputs / height, 32 / form.level) + 1) / 8
     kept = weights * form.level

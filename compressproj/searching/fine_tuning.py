@@ -1,8 +1,10 @@
 """Fine-tunes a copy of a model for a given time."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -19,37 +21,69 @@ from compressproj.models import isolation
 from compressproj.searching.data import Batch, Data
 from compressproj.structures import Clustered, Dense, Structure
 from compressproj.structures.matrices import Held
+from compressproj.training.rates import hidden_layers, rates_by_fan_in
 from compressproj.training.teacher import Teacher
 
 _WARM_UP_STEPS = 20
-_RATES = (0.0003, 0.001, 0.003, 0.01)
+_RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03)  # A race starts from the middle two.
+MOST_RACED = 4
 _RECENCY = 5  # The mean of the weights is over about the last fifth of the steps.
+_FRESH_PASSES, _MOST_PERTURBED = 2, 0.75  # over the data; a share of the batches
+
+
+class _Codebook(NamedTuple):
+    entries: np.ndarray  # They rise.
+    scales: np.ndarray | None
+
+    def codes(self, w: keras.Variable) -> tf.Tensor:
+        borders = ((self.entries[1:] + self.entries[:-1]) / 2).tolist()
+        w = tf.convert_to_tensor(w)
+        return tf.raw_ops.Bucketize(
+            input=w if self.scales is None else w / self.scales, boundaries=borders
+        )
+
+    def nearest(self, w: keras.Variable) -> tf.Tensor:
+        entries = tf.gather(self.entries, self.codes(w))
+        return entries if self.scales is None else entries * self.scales
 
 
 class Tuner:
-    """Trains a copy of `model` against the `teacher`, or else on the loss of `compiled`.
+    """Trains a copy of `model` against the `teacher`, in turns with the loss of `compiled`.
 
-    The learning rate need not decay, since `tuned` has the mean of the recent weights. A clustered
-    matrix trains as a dense one that is rounded to its codebook at each step, so its codes can
-    change.
+    The more often the data has been seen, the more batches are perturbed, which only the teacher
+    can label. The learning rate need not decay, since `tuned` has the mean of the recent weights. A
+    clustered matrix trains as a dense one that is rounded to its codebook at each step, so its
+    codes can change.
     """
 
-    def __init__(self, model: Layer, data: Data, compiled: Layer, teacher: Teacher | None) -> None:
-        self._data, self._teacher = data, teacher
+    def __init__(self, model: Layer, data: Data, teacher: Teacher, compiled: Layer | None) -> None:
+        self._data, self._teacher, self._has_loss = data, teacher, compiled is not None
         self._model = compressing.transformed(model, _unclustered)
-        self._codebooks = {}  # by the `id` of the dense variable
+        self._codebooks: dict[int, _Codebook] = {}  # by the `id` of the dense variable
         for name, (layer, matrix) in places(model).items():
             if isinstance(layer.held(matrix).structure, Clustered):
-                w = places(self._model)[name].layer.theta[f"{matrix}/w"]
-                self._codebooks[id(w)] = np.sort(layer.held(matrix).theta["codebook"], None)
-        if teacher is None:
+                w, own = (
+                    places(self._model)[name].layer.theta[f"{matrix}/w"],
+                    arrays(layer.held(matrix).theta),
+                )
+                self._codebooks[id(w)] = _Codebook(
+                    np.sort(own["codebook"], None), own.get("scales")
+                )
+        if compiled is not None:
             tracking.compile_like(self._model, compiled, metrics=False)
         self._variables = self._model.trainable_variables
         self._means = [tf.Variable(variable.numpy()) for variable in self._variables]
-        self._optimizer = keras.optimizers.Adam(beta_2=0.99)
+        self._optimizer = rates_by_fan_in(
+            keras.optimizers.Adam(beta_2=0.99), hidden_layers(self._model)
+        )
         self._optimizer.build(self._variables)
         self._step = tf.function(self._one_step, reduce_retracing=True, autograph=False)
-        self._train_once(0.0)  # The tracing is not to count as training.
+        self._rng, self._turns = (
+            np.random.default_rng(0),
+            itertools.cycle({True, not self._has_loss}),
+        )
+        for is_taught in {True, not self._has_loss} if self._variables else ():
+            self._step(tuple(next(data)), tf.constant(0.0), is_taught)  # Tracing is no training.
 
     def train(self, seconds: float, rate: float) -> None:
         end = time.monotonic() + seconds
@@ -57,7 +91,7 @@ class Tuner:
             self._train_once(rate)
 
     def race(self, seconds: float) -> float:
-        """Trains with three rates for that long each. Keeps the best, and returns its rate."""
+        """Trains with up to `MOST_RACED` rates for that long each, and keeps the best."""
         back, losses, ends = self.snapshot(), {}, {}
 
         def run(rate: float) -> float:
@@ -66,9 +100,11 @@ class Tuner:
             losses[rate], ends[rate] = self.loss(), self.snapshot()
             return losses[rate]
 
-        lowest, low, high, highest = _RATES
-        is_lower_better = run(low) <= run(high)
-        run(lowest if is_lower_better else highest)
+        middle = len(_RATES) // 2
+        lower, higher = _RATES[:middle][::-1], _RATES[middle:]
+        for rate in (lower if run(lower[0]) <= run(higher[0]) else higher)[1:]:
+            if run(rate) > min(losses.values()):
+                break
         best = min(losses, key=losses.__getitem__)
         ends[best]()
         return best
@@ -81,7 +117,9 @@ class Tuner:
     def loss(self) -> float:
         """The loss of the mean weights, on the data's fixed batches. NaN becomes infinity."""
         with self._averaged(), self._rounded():
-            found = float(np.mean([self._loss(batch, False) for batch in self._data.fixed]))
+            found = float(
+                np.mean([self._loss(batch, not self._has_loss) for batch in self._data.fixed])
+            )
         return found if np.isfinite(found) else np.inf
 
     def snapshot(self) -> Callable[[], None]:
@@ -91,26 +129,30 @@ class Tuner:
 
     def _train_once(self, rate: float) -> None:
         deadline.check()
-        if self._variables:
-            self._step(tuple(next(self._data)), tf.constant(rate, tf.float32))
+        batch, stale = next(self._data), 1 - _FRESH_PASSES / (self._data.passes + 1)
+        if self._rng.random() < min(stale, _MOST_PERTURBED):
+            batch, is_taught = self._data.perturbed(batch), True
+        else:
+            is_taught = next(self._turns)
+        self._step(tuple(batch), tf.constant(rate, tf.float32), is_taught)
 
-    def _one_step(self, batch: Batch, rate: tf.Tensor) -> None:
+    def _one_step(self, batch: Batch, rate: tf.Tensor, is_taught: bool) -> None:
         with self._rounded():
             with tf.GradientTape() as tape:
-                loss = self._loss(batch, True)
+                loss = self._loss(batch, is_taught, training=True)
             gradients = tape.gradient(loss, self._variables, unconnected_gradients="zero")
         deadline.check()  # Tracing takes long for a model of many layers.
         step = tf.cast(self._optimizer.iterations, tf.float32) + 1
         self._optimizer.learning_rate.assign(rate * tf.minimum(step / _WARM_UP_STEPS, 1))
-        self._optimizer.apply(_clipped(gradients), self._variables)
+        self._optimizer.apply(_normalized(gradients), self._variables)
         share = tf.minimum(_RECENCY / step, 1)
         for mean, variable in zip(self._means, self._variables, strict=True):
             mean.assign_add((variable.value - mean) * tf.cast(share, mean.dtype))
 
-    def _loss(self, batch: Batch, training: bool) -> tf.Tensor:
+    def _loss(self, batch: Batch, is_taught: bool, training: bool = False) -> tf.Tensor:
         deadline.check()
         inputs, targets, weights = batch
-        if self._teacher is None:
+        if not is_taught:
             outputs = self._model(inputs, training=training)
             return self._model.compute_loss(inputs, targets, outputs, weights)
         with self._teacher.watching(self._model) as seen:
@@ -122,14 +164,19 @@ class Tuner:
 
     def _rounded(self) -> contextlib.AbstractContextManager[None]:
         own = [(w, self._codebooks[id(w)]) for w in self._variables if id(w) in self._codebooks]
-        return _holding([(w, tf.gather(entries, _codes(w, entries))) for w, entries in own])
+        return _holding([(w, codebook.nearest(w)) for w, codebook in own])
 
     def _clustered(self, held: Held) -> tuple[Structure, Arrays]:
-        entries = self._codebooks.get(id(held.theta.get("w")))
-        if entries is None:
+        codebook = self._codebooks.get(id(held.theta.get("w")))
+        if codebook is None:
             return held.structure, arrays(held.theta)
-        codes = _codes(held.theta["w"], entries).numpy().ravel()
-        return Clustered(len(entries)), {"codebook": entries[:, None], "codes": codes}
+        entries, scales = codebook
+        theta = {
+            "codebook": entries[:, None],
+            "codes": codebook.codes(held.theta["w"]).numpy().ravel(),
+        }
+        theta |= {} if scales is None else {"scales": scales}
+        return Clustered(len(entries), scaled=scales is not None), theta
 
 
 def _unclustered(held: Held) -> tuple[Structure, Arrays]:
@@ -138,16 +185,14 @@ def _unclustered(held: Held) -> tuple[Structure, Arrays]:
     return held.structure, arrays(held.theta)
 
 
-def _clipped(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The gradients with a norm of at most 1, or zeros for a batch that makes any not finite."""
+def _normalized(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+    """The gradients with a norm of 1, so that two losses count alike, whatever their units.
+
+    A batch that makes any not finite gets zeros.
+    """
     in_floats = [tf.cast(tf.convert_to_tensor(gradient), tf.float32) for gradient in gradients]
-    clipped, norm = tf.clip_by_global_norm(in_floats, 1.0)
-    return [tf.where(tf.math.is_finite(norm), gradient, 0.0) for gradient in clipped]
-
-
-def _codes(w: keras.Variable, entries: np.ndarray) -> tf.Tensor:
-    borders = ((entries[1:] + entries[:-1]) / 2).tolist()
-    return tf.raw_ops.Bucketize(input=tf.convert_to_tensor(w), boundaries=borders)
+    norm = tf.linalg.global_norm(in_floats)
+    return [tf.where(tf.math.is_finite(norm) & (norm > 0), each / norm, 0.0) for each in in_floats]
 
 
 @contextlib.contextmanager

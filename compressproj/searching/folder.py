@@ -26,6 +26,7 @@ from compressproj.searching.search import MARGIN, State
 FORMAT = 1
 FILE = "search.npz"
 
+_OPTIMIZER = "adam by fan-in"
 _VERSIONS = ("base", "best", "pending")
 _NUMBERS = ("tolerance", "share", "rate", "doubts", "history")
 _REMEDY = "remove it to start again, or choose another folder"
@@ -51,7 +52,7 @@ class Folder:
         versions = {key: own for key in _VERSIONS if (own := getattr(state, key))}
         record = {key: getattr(state, key) for key in (*_NUMBERS, "step", "banned", "metric")} | {
             "format": FORMAT,
-            "optimizer": "adam",
+            "optimizer": _OPTIMIZER,
             "settings": self._settings | {"higher_is_better": state.higher_is_better},
             "layers": self._paths,
             "layouts": {key: vars(own.layout) for key, own in versions.items()},
@@ -139,7 +140,9 @@ def _state(record: Row, stored: Row, evaluator: Evaluator, renamed: Callable[[st
         banned=[move(*pair) for pair in record["banned"]],
         higher_is_better=record["settings"]["higher_is_better"],
     )
-    if "optimizer" not in record:  # An older file's learning rate is of another optimizer.
+    if (
+        record.get("optimizer") != _OPTIMIZER
+    ):  # An older file's learning rate is of another optimizer.
         state.rate = None
     model = compressing.freeze(state.best.model, check=False) if state.best else evaluator.given
     if "winner" in record:

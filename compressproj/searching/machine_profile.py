@@ -12,7 +12,7 @@ import numpy as np
 
 from compressproj.core import files
 from compressproj.core.checks import within_limit
-from compressproj.searching.matrix_forms import BLOCK, Form
+from compressproj.searching.matrix_forms import BLOCK, FAST_BITS, Form
 
 PROFILE_FORMAT = 1
 MAX_PROFILE_BYTES = 1_000_000
@@ -55,7 +55,10 @@ class Profile:
         self._units = {n: float(_positive(data["unit_seconds"][str(n)])) for n in (1, 3, 4)}
         self._function = float(_positive(data["function_seconds"])) / _PROBED_NUMBERS
         self._tables = {}
-        for pattern in _PATTERNS:
+        for pattern in [
+            *_PATTERNS,
+            *({"codes"} & {*data["products"]}),
+        ]:  # An older one has no codes.
             own = data["products"][pattern]
             densities = _positive(own["densities"])
             seconds = _positive(own["seconds"]).reshape(len(densities), len(self._weights), 2)
@@ -68,8 +71,15 @@ class Profile:
         if form.pattern == "rank":
             sizes = (inputs, int(form.level)), (int(form.level), outputs)
             return sum(self.product(Form(), *each, rows) for each in sizes)
-        if form.pattern == "codes":
-            return self.product(Form(), inputs, outputs, rows)
+        if form.pattern in ("codes", "scaled"):
+            # Codes must save a tenth, or what looks like a saving may be the noise of two timings.
+            dense = self.product(Form(), inputs, outputs, rows)
+            is_timed = form.level <= FAST_BITS and "codes" in self._tables
+            coded = self._timed(Form("codes"), inputs, outputs, rows) if is_timed else dense
+            return coded if coded < 0.9 * dense else dense
+        return self._timed(form, inputs, outputs, rows)
+
+    def _timed(self, form: Form, inputs: int, outputs: int, rows: float) -> float:
         densities, seconds = self._tables[form.pattern]
         if form.level > densities[-1]:
             return math.inf

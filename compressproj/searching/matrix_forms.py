@@ -8,10 +8,11 @@ import numpy as np
 
 from compressproj.core.shapes import Shape
 from compressproj.pruning.scores import NofM
-from compressproj.structures import Clustered, Dense, LowRank, Pruned, Structure, solving
+from compressproj.structures import Clustered, Dense, LowRank, Pruned, Structure, clustered, solving
 from compressproj.structures.objective import Objective
 
 BLOCK, RUN = (4, 16), 32  # what the runtime's int8 kernels are made for
+FAST_BITS = 4  # The runtime can multiply straight from codes of so many bits, or fewer.
 
 _DENSITIES = [round(0.75 * 0.87**step, 3) for step in range(24)]
 _MOST_COLUMNS, _ROUNDS = 256, 12  # An estimate uses this many outputs, and rounds of the solver.
@@ -20,7 +21,8 @@ _MOST_COLUMNS, _ROUNDS = 256, 12  # An estimate uses this many outputs, and roun
 class Form(NamedTuple):
     """A way to store a matrix that the runtime has kernels for, whatever the matrix's size.
 
-    `level` is the share of the weights kept, or for "rank" the rank, or for "codes" the bits.
+    `level` is the share of the weights kept, or for "rank" the rank, or else the bits of a code.
+    "scaled" is "codes" with a scale for each output.
     """
 
     pattern: str = "dense"
@@ -37,8 +39,8 @@ class Form(NamedTuple):
                 return Pruned(sparsity)
             case "rank":
                 return LowRank(min(int(self.level), shape.inputs, shape.outputs))
-            case "codes":
-                return Clustered(2 ** int(self.level))
+            case "codes" | "scaled":
+                return Clustered(2 ** int(self.level), scaled=self.pattern == "scaled")
         return Dense()
 
     def __str__(self) -> str:
@@ -48,6 +50,7 @@ class Form(NamedTuple):
             "single": f"{self.level:.0%} of its weights",
             "rank": f"rank {self.level:.0f}",
             "codes": f"{self.level:.0f} bits",
+            "scaled": f"{self.level:.0f} bits and scales",
         }.get(self.pattern, "dense")
 
 
@@ -66,6 +69,7 @@ def by_pattern(shape: Shape) -> list[list[Form]]:
         "single": _DENSITIES if shape.inputs * shape.outputs >= RUN**2 else [],
         "rank": widths_below(min(shape.inputs, shape.outputs)),
         "codes": [5, 4, 3, 2] if shape.inputs * shape.outputs >= RUN**2 else [],
+        "scaled": [FAST_BITS] if shape.inputs >= RUN and shape.outputs >= RUN else [],
     }
     return [[Form(pattern, level) for level in own] for pattern, own in levels.items()]
 
@@ -92,8 +96,13 @@ class Estimator:
             return 0.0
         if form.pattern == "rank":
             return float(self._squared_singular_values()[int(form.level) :].sum())
-        if form.pattern == "codes":
-            fitted = solving.alternating(self._part, _rounding(self._part.target, int(form.level)))
+        if form.pattern in ("codes", "scaled"):
+            target = self._part.target
+            scales = clustered.output_scales(target) if form.pattern == "scaled" else np.float32(1)
+            rounded = _rounding(target / scales, int(form.level))
+            # Rounding gains much from the later rounds, so it gets as many as the real fit.
+            part = dataclasses.replace(self._part, rounds=self._whole.rounds)
+            fitted = solving.alternating(part, lambda w: rounded(w / scales) * scales)
         else:
             fitted = solving.pruned(self._part, lambda scores: _kept(scores, form))
         return self._factor * self._part.error(fitted)

@@ -20,7 +20,7 @@ from compressproj.searching.clock import Clock
 from compressproj.searching.costs import Workload
 from compressproj.searching.data import Data
 from compressproj.searching.evaluation import Evaluator, ScoredFile
-from compressproj.searching.fine_tuning import Tuner
+from compressproj.searching.fine_tuning import MOST_RACED, Tuner
 from compressproj.searching.moves import Move, Step, Stepper, Version
 from compressproj.training.teacher import Teacher
 
@@ -32,7 +32,7 @@ _LARGE_STEP = 0.08  # a share of the cost
 _DOUBT = 1.6  # After a failed step, the errors of its worst kind of move count this much more.
 _HOPELESS = 1.5  # A step that starts this many times worse than a failed one is not trained.
 _SLOWER = 1.03  # A step whose file measures this much more costly was predicted wrongly.
-_LEAST_RATE = 3e-5
+_RETRIES, _PATIENCE = 2, 3  # Failed steps get so many more tries, each with so much more training.
 _CHECKS = 60  # The first round of training after a step lasts 1 / _CHECKS of the search's time.
 _TIMED = 0.002  # Timing a slow file takes about this share of the time.
 _MOST_FAILURES = 10  # This many errors in a row end the search.
@@ -90,6 +90,9 @@ class Search:
     _stepper: Stepper | None = None
     _base_file: RuntimeFile | None = None
     _failed_from: float = math.inf  # the least loss before training, of the base's failed steps
+    _retries: int = 0
+    _slowing: float = 1.0  # the share of the learning rate with which this step goes on
+    _given_up: list[Move] = dataclasses.field(default_factory=list)  # Training did not save these.
 
     def run(self) -> str:
         """Returns why there is no further step, or raises `OutOfTime`."""
@@ -97,7 +100,7 @@ class Search:
         with self.clock.limited():
             while in_a_row < _MOST_FAILURES:
                 try:
-                    if not state.pending and not self._step():
+                    if not state.pending and not self._step() and not self._retry():
                         return "No further step stayed within max_loss."
                     self._settle()
                     in_a_row = 0
@@ -161,6 +164,16 @@ class Search:
         self.save()
         return True
 
+    def _retry(self) -> bool:
+        """Lets the moves that were given up in again, with more training, and takes a step."""
+        state = self.state
+        if self._retries == _RETRIES or not self._given_up:
+            return False
+        state.banned = [move for move in state.banned if move not in self._given_up]
+        state.share, state.rate, state.doubts = _LARGE_STEP, None, {}
+        self._retries, self._given_up, self._failed_from = self._retries + 1, [], math.inf
+        return self._step()
+
     @contextlib.contextmanager
     def _blaming(self, step: Step) -> Iterator[None]:
         """After an error inside, rules out each kind of move that fails as a step of its own."""
@@ -197,10 +210,11 @@ class Search:
         if (start := scored.lost) > _HOPELESS * self._failed_from:
             return None
         with self.clock.doing("trace"):
-            teacher = None if self.learns_targets else self.teacher
-            tuner = Tuner(version.model, self.data, self.evaluator.given, teacher)
+            compiled = self.evaluator.given if self.learns_targets else None
+            tuner = Tuner(version.model, self.data, self.teacher, compiled)
         first = max(self.clock.seconds / _CHECKS, 3 * self.clock.took("check"))
-        seconds, curve = 0.0, list[tuple[float, float]]()
+        first *= _PATIENCE**self._retries
+        self._slowing, seconds, curve = 1.0, 0.0, list[tuple[float, float]]()
         while self._has_hope(curve, step):
             seconds += self._train(tuner, max(first, seconds / 2))
             self.state.pending = version = version._replace(model=tuner.tuned())
@@ -210,6 +224,7 @@ class Search:
                 return len(curve)
             self.save()
         self._failed_from = min(self._failed_from, start)
+        self._given_up.append(step.moves[-1])
         return None
 
     def _train(self, tuner: Tuner, seconds: float) -> float:
@@ -217,7 +232,7 @@ class Search:
         state, clock = self.state, self.clock
         with clock.doing("loss"):
             before = tuner.loss()
-        rounds = 3 if state.rate is None else 1
+        rounds = MOST_RACED if state.rate is None else 1
         # Each round ends with a loss. Copying the result takes about as long as one more.
         spare = (clock.left() - (rounds + 1) * clock.took("loss")) / rounds
         if spare <= 0:
@@ -227,9 +242,9 @@ class Search:
             state.rate = tuner.race(seconds)
             return seconds
         seconds = min(seconds, spare)
-        tuner.train(seconds, state.rate)
+        tuner.train(seconds, state.rate * self._slowing)
         if tuner.loss() >= before:
-            state.rate = max(state.rate / 2, _LEAST_RATE)
+            self._slowing /= 2
         return seconds
 
     def _has_hope(self, curve: list[tuple[float, float]], step: Step) -> bool:

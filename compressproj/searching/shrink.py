@@ -66,9 +66,9 @@ def shrink(
     Args:
         model: A trained Keras 3 model that the runtime can run, without stateful layers. It never
             changes.
-        data: Training data as `fit` takes it: inputs, `(inputs, targets)` or a dataset. With
-            targets, training lowers the loss that the model was compiled with. With inputs alone,
-            or without such a loss, the candidates learn the model's own outputs.
+        data: Training data as `fit` takes it: inputs, `(inputs, targets)` or a dataset. The
+            candidates learn the model's own outputs. With targets, they also lower the loss that
+            the model was compiled with.
         evaluate: A function from a model to its quality, as a number or as `{name: number}`. It is
             also handed exported files, which it can call as it would call the model.
         max_loss: How much worse the result's file may score than `model`, in `evaluate`'s units.

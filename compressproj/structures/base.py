@@ -15,7 +15,7 @@ from compressproj.compat.tracing import arrays
 from compressproj.core.checks import check_stored
 from compressproj.core.parsable import Parsable
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, TensorLike, Tensors, Theta, Variable, cast
+from compressproj.core.theta import Arrays, Draw, Number, TensorLike, Tensors, Theta, Variable, cast
 from compressproj.structures import fitting
 from compressproj.structures.compact import Compact
 from compressproj.structures.objective import Objective
@@ -213,6 +213,11 @@ class Structure(Parsable, abc.ABC):
     def tap(self, theta: Theta, shape: Shape) -> Theta:
         """`theta` for one call of a layer: the same matrix, but with gradients for the probes."""
         return theta
+
+    def fan_in(self, theta: Theta, shape: Shape, key: str) -> Number:
+        """How many weights of the entry `key` one output sums. By default, it holds matrices."""
+        sizes = self.variables(shape)[key].shape
+        return sizes[-2] if len(sizes) > 1 else 1
 
     def update(self, theta: Theta, step: int | tf.Tensor, shape: Shape) -> Tensors:
         """The entries of `theta` that may change at `step`, with their new values.

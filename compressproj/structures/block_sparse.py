@@ -192,6 +192,9 @@ class BlockSparse(Pruning):
     def emptied_on_purpose(self, shape: Shape) -> list[int]:
         return list(range(shape.groups)) if isinstance(self.pattern, tuple) else []
 
+    def fan_in(self, theta: Theta, shape: Shape, key: str) -> float:
+        return math.prod(theta["values"].shape) / shape.outputs
+
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         stored = arrays(theta)
         packed = indices.encode(stored["rows"], stored["starts"], self.grid(shape))

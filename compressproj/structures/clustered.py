@@ -32,13 +32,16 @@ class Clustered(Pruning):
 
     Each row of the matrix is cut into runs of `width` outputs. Each run is an entry of a trainable
     `codebook`, `[num_clusters, width]`, chosen by fixed `codes` that k-means finds. A file holds
-    `⌈log₂ num_clusters⌉` bits for each code. The weights are looked up on each call, so clustering
-    saves bytes but no time.
+    `⌈log₂ num_clusters⌉` bits for each code. Training looks the weights up on each call, and gains
+    no time. In int8, the runtime multiplies straight from the codes of up to 16 single weights, on
+    the processors where that is faster.
 
     Args:
         num_clusters: The number of entries in the codebook, at least 2.
         sparsity: The share of the runs that are pruned, in `[0, 1)`. Only the runs kept have codes.
         width: The number of neighbouring outputs that one code stands for.
+        scaled: Whether each output has a trainable scale of its own, by which the codebook is
+            multiplied. That fits better, for 4 bytes an output. It needs a `sparsity` of 0.
 
     Raises:
         ValueError: If an argument is out of its range. Building a layer raises it if `width` does
@@ -54,6 +57,7 @@ class Clustered(Pruning):
     num_clusters: int
     sparsity: float = 0.0
     width: int = 1
+    scaled: bool = False
 
     def __post_init__(self) -> None:
         self._set(
@@ -61,11 +65,17 @@ class Clustered(Pruning):
             width=whole_number("width", self.width),
             sparsity=BlockSparse(self.sparsity).sparsity,
         )
+        if self.scaled not in (False, True) or (self.scaled and self.sparsity):
+            raise ValueError(
+                "scaled must be True or False, and needs a sparsity of 0, got "
+                f"scaled={self.scaled!r} and sparsity={self.sparsity}; leave one of them out."
+            )
 
     def variables(self, shape: Shape) -> dict[str, Variable]:
         require_divisible(self, shape, [shape.units], self.width, "width")
         others = self._inner.variables(shape)
         count = math.prod(others.pop(self._key).shape) // self.width
+        others |= {"scales": Variable((shape.outputs,), power=0)} if self.scaled else {}
         codes = Variable((count,), "int64", trainable=False)
         return {"codebook": Variable((self.num_clusters, self.width)), "codes": codes} | others
 
@@ -76,7 +86,9 @@ class Clustered(Pruning):
         self.variables(shape)
         inner = self._inner.init(shape, draw)
         theta = self._clustered(inner)
-        if norm := np.linalg.norm(theta["codebook"][theta["codes"]]):  # Clustering loses variance.
+        if norm := np.linalg.norm(
+            self._looked_up(theta, shape)[self._key]
+        ):  # Clustering loses some.
             theta["codebook"] *= np.linalg.norm(inner[self._key]) / norm
         return theta
 
@@ -97,14 +109,18 @@ class Clustered(Pruning):
         if not len(places):
             return theta
         theta = self._clustered(inner)
-        runs, weights = inner[self._key].reshape(places.shape), objective.scales.flat[places] ** 2
+        scales = theta.get("scales", np.float32(1))
+        runs = (inner[self._key] / scales).reshape(places.shape)
+        weights = (objective.scales * scales).flat[places] ** 2
         theta["codebook"] = _weighted_means(runs, weights.mean(1), theta["codebook"])
 
         def nearest(matrix: np.ndarray) -> np.ndarray:
-            theta["codes"] = vq.vq(matrix.flat[places], theta["codebook"])[0].astype(np.int64)
+            theta["codes"] = vq.vq((matrix / scales).flat[places], theta["codebook"])[0].astype(
+                np.int64
+            )
             found = np.zeros_like(matrix)
             found.flat[places] = theta["codebook"][theta["codes"]]
-            return found
+            return found * scales
 
         solving.alternating(objective, nearest)
         return Structure.calibrated(self, theta, shape, dataclasses.replace(objective, rounds=3))
@@ -115,12 +131,16 @@ class Clustered(Pruning):
     def stages(self, theta: Theta, shape: Shape) -> Chain:
         return (self._stage(theta, shape),)
 
+    def fan_in(self, theta: Theta, shape: Shape, key: str) -> float:
+        return self._stage(theta, shape).multiply_adds / shape.outputs
+
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         stored = self._inner.encode(self._looked_up(theta, shape), shape)
         del stored[self._key]
         own = arrays(theta)
         bits = [(own["codes"] >> bit & 1).astype(bool) for bit in range(self._bits)]
-        return stored | {"codebook": own["codebook"], "codes": np.packbits(np.stack(bits, 1))}
+        stored |= {key: own[key] for key in ("codebook", "scales") if key in own}
+        return stored | {"codes": np.packbits(np.stack(bits, 1))}
 
     def decode(self, stored: Arrays, shape: Shape) -> Arrays:
         (count,), packed = self.variables(shape)["codes"].shape, stored["codes"]
@@ -144,7 +164,7 @@ class Clustered(Pruning):
 
     def with_narrow_codes(self) -> "Clustered":
         """For a SavedModel, which stores the variables as they are."""
-        return _NarrowlyCoded(self.num_clusters, self.sparsity, self.width)
+        return _NarrowlyCoded(self.num_clusters, self.sparsity, self.width, self.scaled)
 
     def compact(self, theta: Arrays, shape: Shape) -> Compact | None:
         return self._inner.compact(arrays(self._looked_up(theta, shape)), shape)
@@ -164,7 +184,7 @@ class Clustered(Pruning):
     def _stage(self, theta: Theta, shape: Shape) -> CodebookStage:
         grid = Grid(shape.inputs, shape.groups, shape.units, (1, self.width))
         kept = (theta["rows"], theta["starts"]) if self.sparsity else None
-        return CodebookStage(grid, theta["codebook"], theta["codes"], kept)
+        return CodebookStage(grid, theta["codebook"], theta["codes"], kept, theta.get("scales"))
 
     def _looked_up(self, theta: Theta, shape: Shape) -> Theta:
         """The `theta` of the inner structure."""
@@ -174,6 +194,9 @@ class Clustered(Pruning):
     def _clustered(self, inner: Theta) -> Arrays:
         from scipy.cluster import vq
 
+        if self.scaled:
+            scales = output_scales(inner["w"])
+            inner = {"w": inner["w"] / scales, "scales": scales}
         runs, k = inner[self._key].reshape(-1, self.width), self.num_clusters
         rng = np.random.default_rng(0)
         sample = runs[rng.permutation(len(runs))[: max(_SAMPLE, 2 * k)]]
@@ -188,6 +211,12 @@ class Clustered(Pruning):
         codebook = np.pad(centres, [(0, k - len(centres)), (0, 0)]).astype(runs.dtype)
         others = {key: value for key, value in inner.items() if key != self._key}
         return {"codebook": codebook, "codes": codes.astype(np.int64)} | others
+
+
+def output_scales(matrix: np.ndarray) -> np.ndarray:
+    """The size of each output's weights, over the mean size. An output of zeros gets 1."""
+    sizes = np.sqrt(np.mean(np.square(matrix), 0))
+    return np.where(sizes > 0, sizes / (sizes.mean() or 1), 1).astype(sizes.dtype)
 
 
 def _weighted_means(runs: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from compressproj.compat import tracing
 from compressproj.compat.tracing import arrays
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Theta
+from compressproj.core.theta import Arrays, Number, Theta
 from compressproj.pruning import masks, misses
 from compressproj.pruning.grid import WHOLE, Grid
 from compressproj.pruning.schedules import Sparsity
@@ -47,6 +47,10 @@ class Masked(Pruning):
     def unpruned(self, theta: Theta, shape: Shape) -> np.ndarray:
         with tracing.eagerly():
             return kept_weights(np.asarray(theta["mask"]), self.grid(shape)).numpy()
+
+    def fan_in(self, theta: Theta, shape: Shape, key: str) -> Number:
+        grid, kept = self.grid(shape), masks.count(tf.convert_to_tensor(theta["mask"]))
+        return kept / (grid.rows * grid.columns) * shape.inputs
 
     @property
     def sparsities(self) -> tuple[Sparsity, ...]:

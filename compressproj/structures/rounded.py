@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from compressproj.backend.einsum import Product
 from compressproj.core.shapes import Shape
-from compressproj.core.theta import Arrays, Draw, Theta, Variable, with_role
+from compressproj.core.theta import Arrays, Draw, Number, Theta, Variable, with_role
 from compressproj.structures.base import Cost, Pruning, Structure
 from compressproj.structures.objective import Objective
 from compressproj.structures.stages import DenseStage, PermutationStage, SharedStage
@@ -78,6 +78,9 @@ class Rounded(Pruning):
 
     def calibrated(self, theta: Arrays, shape: Shape, objective: Objective) -> Arrays:
         return self.structure.calibrated(theta, shape, objective)
+
+    def fan_in(self, theta: Theta, shape: Shape, key: str) -> Number:
+        return self.structure.fan_in(theta, shape, key)
 
     def encode(self, theta: Theta, shape: Shape) -> Arrays:
         return self.structure.encode(theta, shape)

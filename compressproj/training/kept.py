@@ -10,8 +10,14 @@ from keras.optimizers import SGD, Adam, Optimizer, RMSprop
 
 from compressproj import kernels
 from compressproj.backend import paths
-from compressproj.compat.optimizers import Gradient, OwnStep, steps_like, tensorflow_variable
-from compressproj.kernels import updates
+from compressproj.compat.optimizers import (
+    Gradient,
+    OwnRates,
+    OwnStep,
+    steps_like,
+    tensorflow_variable,
+)
+from compressproj.kernels import products, updates
 from compressproj.pruning.grid import Grid
 from compressproj.structures.masked import Masked
 from compressproj.training import optimizers
@@ -46,8 +52,7 @@ def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:
         >>> model.compile(cp.kept_only(keras.optimizers.Adam(), model), "mse")
         >>> _ = model.fit(np.ones((4, 8)), np.ones((4, 8)), verbose=0)
     """
-    if not isinstance(optimizer, Optimizer):
-        raise ValueError(f"optimizer must be a Keras optimizer such as Adam(), got {optimizer!r}.")
+    optimizers.check(optimizer)
     structured_layers(model)  # It refuses what is no layer.
     for each in optimizers.unwrapped(optimizer):
         if earlier := _KeptSteps.of(each):
@@ -90,13 +95,18 @@ class _KeptSteps(OwnStep):
             return
         masks, rule = self._masks(), _rule_of(self.optimizer, rate)
         own = [masks.get(id(tensorflow_variable(variable))) for variable in variables]
-        scale = self._global_scale(gradients, own)
+        matrices = [
+            _as_matrix(gradient, mask) if _is_plain(gradient) else None
+            for gradient, mask in zip(gradients, own, strict=True)
+        ]
+        scale = self._global_scale(gradients, matrices)
         left = []  # for the optimizer itself
-        for gradient, variable, mask in zip(gradients, variables, own, strict=True):
+        for gradient, matrix, variable, mask in zip(
+            gradients, matrices, variables, own, strict=True
+        ):
             if tensorflow_variable(variable).dtype != tf.float32 or gradient.dtype != tf.float32:
                 left.append((self._clipped(gradient, scale), variable))
-            elif _is_plain(gradient):
-                matrix = _as_matrix(gradient, mask)
+            elif matrix:
                 self._native_step(rule, variable, matrix, self._clipping(matrix, scale))
             elif mask and (
                 self.slots(variable) or self.optimizer.weight_decay or scale is not None
@@ -116,7 +126,8 @@ class _KeptSteps(OwnStep):
         squares: tf.Tensor | None = None,
     ) -> None:
         decay = rule.numbers.decay if self.decays(variable) else 0.0
-        numbers = rule.numbers._replace(decay=decay, **clipping)
+        rate = OwnRates.rate(self.optimizer, variable, rule.numbers.rate)
+        numbers = rule.numbers._replace(decay=decay, rate=rate, **clipping)
         written = list(map(tensorflow_variable, [variable, *self.slots(variable)]))
         updates.update(rule.name, numbers, gradient, written, squares)
 
@@ -129,12 +140,12 @@ class _KeptSteps(OwnStep):
         self._native_step(rule, variable, matrix, {}, squares)
 
     def _global_scale(
-        self, gradients: Sequence[Gradient], masks: Sequence[_Mask | None]
+        self, gradients: Sequence[Gradient], matrices: Sequence[kernels.Operand | None]
     ) -> tf.Tensor | None:
         """What `global_clipnorm` multiplies all gradients by. It is NaN unless they are finite."""
         if not (limit := self.optimizer.global_clipnorm) or limit < 0:
             return None
-        norm = tf.sqrt(tf.add_n(list(map(_squared_norm, gradients, masks))))
+        norm = tf.sqrt(tf.add_n(list(map(_squared_norm, gradients, matrices))))
         return limit / tf.maximum(norm, limit) + (norm - norm)
 
     def _clipping(
@@ -202,13 +213,12 @@ def _is_plain(gradient: Gradient) -> bool:
 def _as_matrix(gradient: tf.Tensor, mask: _Mask | None) -> kernels.Operand:
     if mask is None:
         return kernels.flat(gradient)
-    return kernels.masked(
-        gradient, tensorflow_variable(mask.bits), mask.grid.groups, mask.grid.block
-    )
+    bits = tensorflow_variable(mask.bits)
+    return products.kept_part(kernels.masked(gradient, bits, mask.grid.groups, mask.grid.block))
 
 
-def _squared_norm(gradient: Gradient, mask: _Mask | None) -> tf.Tensor:
-    if _is_plain(gradient):
-        return updates.squared_norm(_as_matrix(gradient, mask))
+def _squared_norm(gradient: Gradient, matrix: kernels.Operand | None) -> tf.Tensor:
+    if matrix:
+        return updates.squared_norm(matrix)
     values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
     return tf.reduce_sum(tf.square(tf.cast(values, tf.float32)))

@@ -38,6 +38,11 @@ class OptimizerSlot(NamedTuple):
         return self.start + self.slope * w
 
 
+def check(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"optimizer must be a Keras optimizer such as Adam(), got {optimizer!r}.")
+
+
 def unwrapped(given: object) -> list[Optimizer]:
     """The optimizers that update weights, out of any wrappers, lists and dicts."""
     return list({id(optimizer): optimizer for optimizer in _innermost(given)}.values())

@@ -97,7 +97,7 @@ def _lstms() -> Iterator[Case]:
     yield Case("lingvo-conformer", title, contenders, turn=3)
     for name, workload, others in [
         ("train-small", SMALL, _ours(SMALL, DENSE, PRUNED[16])),
-        ("train-medium", MEDIUM, [tfmot, *_ours(MEDIUM, DENSE, PRUNED[16])]),
+        ("train-medium", MEDIUM, [tfmot, *_ours(MEDIUM, DENSE, PRUNED[16], PRUNED[1])]),
         ("train-large", LARGE, _ours(LARGE, DENSE, DIAGONAL, *PRUNED.values(), SPARSE[16], BLOCKS)),
         ("stream", STREAM, _ours(STREAM, DENSE, PRUNED[16], SPARSE[16], SPARSE[1])),
         ("batch", BATCH, _ours(BATCH, DENSE, SPARSE[16])),
@@ -214,6 +214,7 @@ def _runtime() -> Iterator[Case]:
             int8 = _interpreters(calls, True, baseline=True)
             int8 += [_in_runtime(calls, structure, "int8") for structure in structures]
             int8 += [_in_runtime(calls, PRUNED[1], "int8", trained=True)]
+            int8 += [_in_runtime(calls, cp.Clustered(16), "int8")]
             yield Case(f"int8-{name}-{units}", f"{calls}, in int8", int8, 0.1)
     peer = Contender("ONNX Runtime", partial(shipped.empty_call, False), True, "onnxruntime")
     own = Contender("compressproj_runtime", partial(shipped.empty_call, True))

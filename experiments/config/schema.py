@@ -39,6 +39,7 @@ class Training(TomlTable):
     batch: _Batch = 32
     optimizer: Literal["adam", "sgd", "rmsprop"] = "adam"
     learning_rate: Positive = 0.01
+    fan_in: Annotated[int, Field(ge=0)] = 0  # 0 gives all weights one rate.
     momentum: Share | None = None  # For Adam, this is beta_1.
     beta_2: Share | None = None  # For RMSprop, this is rho.
     weight_decay: _NotNegative = 0.0
@@ -50,6 +51,9 @@ class Training(TomlTable):
     decay_every: Duration = "1 epoch"
     average_last: Duration = 0
     validate_every: Duration = 0
+
+
+ADDED_KEYS = ("average_last", "fan_in")  # An earlier release's record lacks these; they were 0.
 
 
 class ArmTable(Training):

@@ -20,6 +20,7 @@ from compressproj.structures.parsing import parse_plan
 
 from .. import outputs
 from ..config.arms import without_addresses
+from ..config.schema import ADDED_KEYS
 from ..data.text import MANUAL_COPY
 from . import stored
 
@@ -48,7 +49,7 @@ def record(folder: Path) -> dict[str, Any]:
 
 def _complete(definition: dict[str, Any]) -> None:
     """Adds to an arm's definition what an earlier release left out of it."""
-    definition["training"].setdefault("average_last", 0)
+    definition["training"] = dict.fromkeys(ADDED_KEYS, 0) | definition["training"]
     definition["model"] = without_addresses(definition["model"])
     with contextlib.suppress(ValueError):  # A class of the user's may not have been imported.
         with former_defaults():

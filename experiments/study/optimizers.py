@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 import compressproj as cp
+from compressproj.training.rates import hidden_layers
 
 from ..config.schema import Training
 
@@ -51,4 +52,6 @@ def build(training: Training, model: keras.Model, clips: bool) -> keras.Optimize
     )
     optimizer.exclude_from_weight_decay([v for v in model.trainable_variables if v.ndim < 2])
     optimizer.build(model.trainable_variables)
+    if training.fan_in:
+        cp.rates_by_fan_in(optimizer, hidden_layers(model), training.fan_in)
     return cp.kept_only(optimizer, model)

@@ -13,7 +13,7 @@ from pydantic import Field, FiniteFloat
 
 from compressproj.core import files
 
-from ..config.schema import Count, Shipping, Training, wording
+from ..config.schema import ADDED_KEYS, Count, Shipping, Training, wording
 
 FORMAT = 1
 
@@ -75,7 +75,7 @@ class _Definition(_Schema):
     @pydantic.field_validator("training")
     @classmethod
     def _spelt_out(cls, training: Training) -> Training:
-        if missing := Training.model_fields.keys() - training.model_fields_set - {"average_last"}:
+        if missing := Training.model_fields.keys() - training.model_fields_set - {*ADDED_KEYS}:
             raise ValueError(f"it lacks {min(missing)}")
         return training
 

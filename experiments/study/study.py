@@ -52,9 +52,12 @@ class Study:
         return kept
 
     def with_widths(self, widths: Mapping[str, int]) -> "Study":
-        study = dataclasses.replace(self, found=widths)
-        vars(study)["task"] = self.task  # The data is not read again.
-        return study
+        return dataclasses.replace(self, found=widths)._sharing(self)
+
+    def _sharing(self, other: "Study") -> "Study":
+        """This study, with the task of another, so that the data is not read again."""
+        vars(self)["task"] = other.task
+        return self
 
     @functools.cached_property
     def batch(self) -> list[tf.Tensor]:
@@ -69,7 +72,9 @@ class Study:
     def into(self, out: Path, overwrite: bool) -> "Study":
         """This study as it goes on with the run in `out`, unless that is to be replaced."""
         resuming = dataclasses.replace(self, resumed=out)
-        if overwrite and resuming.arms != arms.resolve(self.config, resuming.task):
+        if overwrite and resuming.arms != arms.resolve(
+            self._sharing(resuming)._with_recipe(), resuming.task
+        ):
             return resuming if layout.interrupted(out, resuming.record()) else self
         return resuming
 
@@ -125,7 +130,16 @@ class Study:
 
     def _resolved(self, widths: Mapping[str, int]) -> list[Arm]:
         begun = {name: arm["structure"] for name, arm in self._earlier["arms"].items()}
-        return arms.resolve(self.config, self.task, begun, widths)
+        return arms.resolve(self._with_recipe(), self.task, begun, widths)
+
+    def _with_recipe(self) -> Config:
+        """The default arms train by the task's recipe, unless a rate is given or was in use."""
+        config, earlier = self.config, self._earlier["arms"].values()
+        is_chosen = config.arm or config.training.keys() & {"optimizer", "learning_rate", "fan_in"}
+        if is_chosen or not all(arm["training"]["fan_in"] for arm in earlier):
+            return config
+        training = self.task.default_training(config.model) | config.training
+        return config.model_copy(update={"training": training})
 
 
 def _digest_of_code(task: Task) -> str:

@@ -176,6 +176,10 @@ class Task(abc.ABC):
         """Returns the arms for a config that has none, as [[arm]] tables would give them."""
         return [{"name": "pruned 1×1", "structure": f"Pruned({GRADUAL})"}]
 
+    def default_training(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the keys of [training] for the default arms, given those of [model]."""
+        return {}
+
     def facts(self) -> dict[str, Any]:
         """Returns what a run records about the task's data.
 

@@ -26,7 +26,7 @@ from .base import GRADUAL, SPLITS, Task, cross_entropy
 
 HELD_OUT = 20  # Validation and testing each take one part in this many, from the end.
 _ROWS, _ROW_LENGTH, _CHUNK = 32, 512, 64  # `evaluate` cuts a split by these sizes.
-_LSTM_DEFAULTS = {"kind": "lstm", "heads": None, "context": None}
+_LSTM_DEFAULTS = {"kind": "lstm", "heads": None, "context": None, "embedding": None}
 
 
 class Language(Task):
@@ -86,9 +86,14 @@ class Language(Task):
         kind: Literal["lstm", "transformer"] = "lstm",
         heads: Count | None = None,
         context: Count | None = None,
+        embedding: base.Hidden | None = None,
     ) -> keras.Model:
         """Builds a model from indices to logits. With `init`, matrices start uniform in ±`init`."""
         count = len(self.vocabulary)
+        if kind == "transformer" and embedding:
+            raise ValueError(
+                "A Transformer's embedding is as wide as its blocks; remove embedding."
+            )
         if kind == "transformer":
             heads, context = heads or transformer.HEADS, self._context(context)
             layer_weights = transformer.block_weights(hidden, heads)
@@ -97,7 +102,9 @@ class Language(Task):
             raise ValueError(f'An LSTM has no {key}; remove that key, or add kind = "transformer".')
         else:
             layer_weights = hidden * (8 * hidden + 4)
-        base.check_weights(layers * layer_weights + 2 * hidden * count)
+        width = embedding or hidden
+        first_kernel = 4 * hidden * (width - hidden)  # what the embedding's width changes of it
+        base.check_weights(layers * layer_weights + first_kernel + (width + hidden) * count)
 
         def drawn(*names: str) -> dict[str, Any]:
             uniform = keras.initializers.RandomUniform
@@ -108,9 +115,9 @@ class Language(Task):
 
         ids = keras.Input((None,), dtype="int32")
         normal = {"embeddings_initializer": keras.initializers.RandomNormal(stddev=1.0)}
-        x = keras.layers.Embedding(
-            count, hidden, name="embedding", **drawn("embeddings") or normal
-        )(ids)
+        x = keras.layers.Embedding(count, width, name="embedding", **drawn("embeddings") or normal)(
+            ids
+        )
         if heads and context:
             x = transformer.blocks(dropped(x, "dropout_0"), layers, heads, context, dropped, drawn)
         else:
@@ -215,6 +222,10 @@ class Language(Task):
             {"match": "pruned 1×1", "by": "size"},
             {"match": "pruned 4×16"},
         ]
+
+    def default_training(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        is_our_lstm = type(self).model is Language.model and options.get("kind") != "transformer"
+        return {"learning_rate": 0.03, "fan_in": 48} if is_our_lstm else {}
 
     def facts(self) -> dict[str, Any]:
         digest = hashlib.sha256(repr([self.vocabulary, self.window, self.carry_state]).encode())

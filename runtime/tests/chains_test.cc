@@ -83,7 +83,7 @@ void SharedMatricesAreRight(const Engine& engine, Size rows, int seats) {
     Floats dvalues = Unwritten(values.size());
     Resources resources(seats);
     engine.weight_gradient(resources.workspace, matrix, rows, {x.data(), layout.inputs},
-                           {dy.data(), layout.outputs}, dvalues.data());
+                           {dy.data(), layout.outputs}, dvalues.data(), false);
     const auto places = PlacesOfShared(layout);
     for (std::size_t k = 0; k < places.size(); ++k) {
       double sum = 0;

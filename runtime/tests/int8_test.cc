@@ -26,6 +26,7 @@ struct WholeMatrix {
   Columns columns;
   Doubles full;
   Floats scales;
+  bool is_coded = false;
 };
 
 void TwinRow(const WholeMatrix& matrix, const float* x, float* y) {
@@ -55,7 +56,9 @@ void ForEachResult(const WholeMatrix& matrix, const Floats& x, int seats, const 
   const Size rows = x.size() / inputs;
   for (const Int8Kernels* kernels : AllKernels()) {
     instruction_set_in_use = kernels->name;
-    for (const Int8Kernel& kernel : kernels->kernels) {
+    std::vector<Int8Kernel> each(std::begin(kernels->kernels), std::end(kernels->kernels));
+    if (matrix.is_coded) each.push_back(kernels->coded);
+    for (const Int8Kernel& kernel : each) {
       Resources own(seats);
       const Int8Product product(own.workspace, *kernels, kernel, matrix.columns,
                                 matrix.scales.data());
@@ -90,6 +93,37 @@ void TestLayouts() {
       for (const Size rows : {1, 2, 11}) CheckLikeTwin(matrix, Random(rows * layout.inputs, 3));
     }
     CheckLikeTwin(WholeMatrix(layout, 0.2), Random(101 * layout.inputs), 3);
+  }
+}
+
+// The weights take `count` values, from `lowest` up in steps of 16.
+WholeMatrix CodedMatrix(Size inputs, Size outputs, int lowest, int count) {
+  const Layout layout{Kind::kDiagonal, inputs, outputs, 1, 1, 1, 1};
+  WholeMatrix matrix(layout, 1);
+  Floats weights(matrix.full.size());
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    matrix.full[i] = weights[i] = std::min(lowest + 16 * int(count * Uniform()), 127);
+  }
+  matrix.columns = Columns({layout, weights.data(), {}, {}, 0});
+  matrix.is_coded = count <= kCodes;
+  return matrix;
+}
+
+void TestCodes() {
+  for (const int lowest : {-127, -112, 0}) {  // Without a zero; with one; with many.
+    for (const auto& [inputs, outputs] : {std::pair{1, 1}, {67, 131}, {128, 256}}) {
+      const WholeMatrix matrix = CodedMatrix(inputs, outputs, lowest, lowest ? 16 : 2);
+      for (const Size rows : {1, 2, 11}) CheckLikeTwin(matrix, Random(rows * inputs, 3));
+      CheckLikeTwin(matrix, Random(101 * inputs), 3);
+    }
+  }
+  const WholeMatrix sixteen = CodedMatrix(512, 1024, -127, 16),
+                    more = CodedMatrix(512, 1024, -127, 17);
+  for (const Int8Kernels* kernels : AllKernels()) {
+    const bool gains = kernels->fewest_coded_weights != kNever;
+    Check(CheapestKernel(*kernels, sixteen.columns).coded == gains,
+          "codes are used where they gain");
+    Check(!CheapestKernel(*kernels, more.columns).coded, "17 values have no codes");
   }
 }
 
@@ -151,6 +185,7 @@ void TestOddRows() {
 int main() {
   using namespace compressproj::testing;
   TestLayouts();
+  TestCodes();
   TestUnevenOutputs();
   TestFourOfThirtyTwoFillsEveryLane();
   TestExtremes();

@@ -2,6 +2,7 @@
 #include <set>
 #include <typeindex>
 
+#include "base/plans.h"
 #include "matrices.h"
 
 using namespace compressproj;
@@ -68,16 +69,18 @@ std::type_index ProductIsRight(const Engine& engine, int seats, const RandomMatr
   return typeid(prepared);
 }
 
-void WeightGradientIsRight(const Engine& engine, int seats, const RandomMatrix& w, Size rows) {
+void WeightGradientIsRight(const Engine& engine, int seats, const RandomMatrix& w, Size rows,
+                           bool kept_only = false) {
   const Matrix matrix = w.matrix();
   const Floats x = Random(rows * matrix.inputs), dy = Random(rows * matrix.outputs);
   const Doubles exact(dy.begin(), dy.end());
   Floats dvalues = Unwritten(matrix.value_count);
   Resources resources(seats);
   engine.weight_gradient(resources.workspace, matrix, rows, {x.data(), matrix.inputs},
-                         {dy.data(), matrix.outputs}, dvalues.data());
+                         {dy.data(), matrix.outputs}, dvalues.data(), kept_only);
   for (Size i = 0; i < matrix.value_count; ++i) {
     const Size place = w.places[i];
+    if (place < 0 && kept_only && matrix.kind == Kind::kMasked) continue;
     if (place < 0 || rows == 0) {
       Check(dvalues[i] == 0, "a value that multiplies nothing has no gradient");
     } else {
@@ -101,12 +104,43 @@ void AllCasesAreRight(const Engine& engine) {
           // A product takes any number of rows, whatever it was prepared for.
           ProductIsRight(engine, seats, w, {transposed, rows, 21 - calls}, rows == 1 ? 11 : 1);
         }
-        WeightGradientIsRight(engine, seats, w, rows);
+        WeightGradientIsRight(engine, seats, w, rows, /*kept_only=*/seats == 1);
       }
     }
     WeightGradientIsRight(engine, 1, w, 0);
   }
   Check(kernels.size() == 6, "the cases reach every class of product");
+}
+
+// The held product keeps its plan alive, while other matrices of the same sizes come and go.
+void APlanServesOnlyItsOwnPattern(const Engine& engine) {
+  for (const Kind kind : {Kind::kMasked, Kind::kSparse}) {
+    const Layout layout{kind, 90, 140, 2, 1, 1, 1};
+    const RandomMatrix first(layout, 0.05);
+    const Usage usage{false, 64, 20};
+    Resources resources(1);
+    const auto held = engine.prepare(resources.workspace, first.matrix(), usage);
+    ProductIsRight(engine, 1, RandomMatrix(layout, 0.05), usage, 64);
+    ProductIsRight(engine, 1, first, usage, 64);
+  }
+}
+
+void APlanLivesWhileItIsHeld() {
+  std::int32_t mask[] = {0b01, 0b10};
+  const Matrix matrix{{Kind::kMasked, 2, 2, 1, 1, 1, 1}, nullptr, mask, nullptr, 4};
+  Resources resources(1);
+  int made = 0;
+  const auto find = [&](Size purpose) {
+    const auto make = [&](Workspace&, Workspace&) { return std::make_shared<int>(++made); };
+    return FindPlan(resources.workspace, matrix, {purpose}, make);
+  };
+  auto held = find(0);
+  Check(find(0) == held && made == 1, "the same pattern finds the same plan");
+  Check(find(1) != held, "another purpose has another plan");
+  mask[1] = 0b01;
+  Check(find(0) != held, "a mask that changes in place has another plan");
+  mask[1] = 0b10, held = nullptr;
+  Check(find(0) && made == 4, "a plan that nobody holds is gone");
 }
 
 void ARowOutsideTheMatrixIsRefused(const Engine& engine) {
@@ -128,8 +162,10 @@ void ARowOutsideTheMatrixIsRefused(const Engine& engine) {
 }  // namespace
 
 int main() {
+  APlanLivesWhileItIsHeld();
   ForEachEngine([](const Engine& engine) {
     AllCasesAreRight(engine);
+    APlanServesOnlyItsOwnPattern(engine);
     ARowOutsideTheMatrixIsRefused(engine);
   });
 }

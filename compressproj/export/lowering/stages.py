@@ -51,7 +51,8 @@ def _stored(stage: Stage) -> StoredMatrix | None:
         kept = stage.block_rows, stage.starts
     elif isinstance(stage, CodebookStage):
         entries = np.asarray(stage.codebook, np.float32).reshape(stage.codebook.shape[0], -1)
-        weights = Codebook(entries, np.asarray(stage.codes))
+        scales = None if stage.scales is None else np.asarray(stage.scales, np.float32)
+        weights = Codebook(entries, np.asarray(stage.codes), scales)
         if stage.kept is None:
             return StoredMatrix(*stage.sizes, weights)
         kept = stage.kept

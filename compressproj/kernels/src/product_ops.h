@@ -34,7 +34,7 @@ inline Dims WithLast(Dims dims, Size last) {
   return dims;
 }
 
-// y = x W, or x Wᵀ. Each call prepares the matrix anew, so nothing goes stale when it changes.
+// y = x W, or x Wᵀ. Each call packs the weights anew, so nothing goes stale when they change.
 class ProductOp {
  public:
   static Signature Declared() {
@@ -69,17 +69,18 @@ class ProductOp {
   const bool transposed_;
 };
 
-// dvalues = xᵀ dy, where the matrix keeps weights.
+// dvalues = xᵀ dy, where the matrix keeps weights. With `kept_only` it is undefined under a mask.
 class WeightGradientOp {
  public:
   static Signature Declared() {
     return {"CompressprojWeightGradient",
             Arguments{{"x", "float"}, {"dy", "float"}} + kMatrixInputs,
             {{"dvalues", "float"}},
-            {{"layout", "list(int)"}}};
+            {{"layout", "list(int)"}, {"kept_only", "bool = false"}}};
   }
 
-  explicit WeightGradientOp(const Attributes& attributes) : layout_(attributes.Ints("layout")) {}
+  explicit WeightGradientOp(const Attributes& attributes)
+      : layout_(attributes.Ints("layout")), kept_only_(attributes.Bool("kept_only")) {}
 
   void Run(const Call& call) const {
     const Input x = call.input("x");
@@ -89,11 +90,12 @@ class WeightGradientOp {
     float* dvalues = call.Output("dvalues", call.input("values").dims);
     const Size rows = Count(x.dims) / matrix.inputs;
     TfWorkspace workspace(call, Work(matrix, rows));
-    ChosenEngine().weight_gradient(workspace, matrix, rows, in, dy, dvalues);
+    ChosenEngine().weight_gradient(workspace, matrix, rows, in, dy, dvalues, kept_only_);
   }
 
  private:
   const Dims layout_;
+  const bool kept_only_;
 };
 
 }  // namespace compressproj

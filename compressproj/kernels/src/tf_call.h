@@ -14,6 +14,7 @@
 namespace compressproj {
 
 using Dims = std::vector<Size>;
+using Plans = std::vector<std::shared_ptr<const void>>;  // See base/plans.h.
 
 // An input, an output or an attribute, which TensorFlow declares as "name: type".
 struct Argument {
@@ -102,6 +103,8 @@ class Call {
   int InputNumber(std::string_view name) const { return Find(signature_.inputs, name); }
 
   TfApi::Context* context() const { return context_; }
+
+  mutable Plans plans;  // Those that the call has used.
 
   float* Output(std::string_view name, const Dims& dims) const {
     const int index = Find(signature_.outputs, name);

@@ -7,6 +7,7 @@
 // graphs of version 0.1 have three such, `isa`, `threads` and the loop's `options`.
 #pragma once
 
+#include <mutex>
 #include <string>
 
 #include "tf_call.h"
@@ -61,8 +62,16 @@ inline Arguments operator+(Arguments first, const Arguments& second) {
   return first;
 }
 
+// An op in a graph. It holds the plans of its last call, so that the next one finds them.
 template <typename Op>
-void RunOp(void* op, TfApi::Context* context) {
+struct Node {
+  const Op op;
+  std::mutex mutex{};
+  Plans plans{};
+};
+
+template <typename Op>
+void RunOp(void* given, TfApi::Context* context) {
   const auto fail = [&](StatusCode code, const char* message) {
     const Status status;
     Tf().SetStatus(status, code, message);
@@ -71,7 +80,11 @@ void RunOp(void* op, TfApi::Context* context) {
   try {
     // This copy is never destroyed, because an op may still run while the process exits.
     static const Signature& signature = *new Signature(Op::Declared());
-    static_cast<const Op*>(op)->Run(Call(signature, context));
+    auto& node = *static_cast<Node<Op>*>(given);
+    const Call call(signature, context);
+    node.op.Run(call);
+    const std::lock_guard<std::mutex> lock(node.mutex);
+    node.plans.swap(call.plans);
   } catch (const std::bad_alloc&) {
     fail(kResourceExhausted, "Out of memory; use a smaller batch, sequence or matrix.");
   } catch (const std::exception& error) {
@@ -95,9 +108,9 @@ void RegisterOp() {
   Tf().RegisterDefinition(definition, status);
   status.Check();
   const auto create = [](TfApi::Construction* construction) -> void* {
-    return new Op(Attributes(construction));
+    return new Node<Op>{Op(Attributes(construction))};
   };
-  const auto destroy = [](void* op) { delete static_cast<Op*>(op); };
+  const auto destroy = [](void* node) { delete static_cast<Node<Op>*>(node); };
   Tf().RegisterKernel(name, Tf().NewKernel(name, "CPU", create, RunOp<Op>, destroy), status);
   status.Check();
 }

@@ -22,6 +22,8 @@ class TfWorkspace : private Arena {
     return Tf().TensorData(held_.back().get());
   }
 
+  void Hold(std::shared_ptr<const void> plan) override { call_.plans.push_back(std::move(plan)); }
+
   const Call& call_;
   Team team_;
   std::vector<Handle> held_;

@@ -19,13 +19,15 @@ class CodebookStage(Stage):
     """Each block of the grid, one row high, is `codebook[code]`.
 
     `codes` run through all blocks row by row. With `kept`, which is the `block_rows` and the
-    `starts` of a `SparseStage`, they run through the blocks of that stage instead.
+    `starts` of a `SparseStage`, they run through the blocks of that stage instead. Without it,
+    each output may be multiplied by one of `scales`.
     """
 
     grid: Grid
     codebook: tf.Tensor
     codes: tf.Tensor
     kept: tuple[tf.Tensor, tf.Tensor] | None = None
+    scales: tf.Tensor | None = None
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -43,7 +45,10 @@ class CodebookStage(Stage):
             codebook, codes if codes.dtype == tf.int64 else tf.cast(codes, tf.int32)
         )
         if self.kept is None:
-            return DenseStage(tf.reshape(weights, self.sizes), self.grid.groups)
+            matrix = tf.reshape(weights, self.sizes)
+            return DenseStage(
+                matrix if self.scales is None else matrix * self.scales, self.grid.groups
+            )
         blocks = tf.reshape(weights, [self.codes.shape[0], *self.grid.block])
         return SparseStage(self.grid, blocks, *self.kept)
 

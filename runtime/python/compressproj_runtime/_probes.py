@@ -8,8 +8,8 @@ import numpy as np
 GATES = {"lstm": 4, "gru": 3, "elman": 1}
 
 
-def matrix(inputs: int, outputs: int, kept: np.ndarray | None = None) -> bytes:
-    """In int8. `kept` has one flag for each block of a grid that covers the matrix."""
+def matrix(inputs: int, outputs: int, kept: np.ndarray | None = None, values: int = 127) -> bytes:
+    """In int8, of so many `values`. `kept` has a flag for each block of a grid that covers it."""
     if kept is None:
         layout, count = _text("diagonal") + _numbers(inputs, outputs, 1, 1), inputs * outputs
     else:
@@ -20,7 +20,7 @@ def matrix(inputs: int, outputs: int, kept: np.ndarray | None = None) -> bytes:
         layout = _text("sparse") + _numbers(inputs, outputs, 1, *block)
         layout += _packed(kept.sum(0)) + _packed(gaps)
         count = len(rows) * block[0] * block[1]
-    weights = np.random.default_rng(0).integers(1, 128, count, np.int8).tobytes()
+    weights = np.random.default_rng(0).integers(1, values + 1, count, np.int8).tobytes()
     scales = _floats(np.full(outputs, 1e-5))
     return layout + _text("int8") + _numbers(0) + scales + _numbers(count) + weights
 
@@ -33,7 +33,7 @@ def product(stored: bytes, inputs: int, outputs: int) -> bytes:
 def cell(name: str, stored: bytes, units: int) -> bytes:
     """A recurrent layer without its input kernel."""
     bias = _floats(np.zeros(units * (4 if name == "gru" else GATES[name])))
-    functions = _function("sigmoid") + 2 * _function("tanh")
+    functions = _function("quick_sigmoid") + 2 * _function("quick_tanh")
     options = struct.pack("<3f", 0, 0, 0) + _numbers(0, 0, 0, 0, 0)
     fields = _text(name) + _numbers(units) + _stages(units) + _numbers(0) + bias + functions
     return _file("recurrent", fields + options, units * GATES[name], units, stored)

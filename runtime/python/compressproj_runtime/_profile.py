@@ -21,6 +21,7 @@ _DENSITIES = {
     "blocks": [0.03, 0.1, 0.25, 0.5, 0.75],
     "runs": [0.125, 0.25, 0.5],
     "single": [0.03, 0.1, 0.25],
+    "codes": [1.0],
 }
 _ROUNDS, _TURN = 8, 0.0005  # A turn is in seconds.
 
@@ -39,7 +40,7 @@ def profile() -> dict[str, Any]:
     Examples:
         >>> times = rt.profile()
         >>> list(times["products"])
-        ['dense', 'blocks', 'runs', 'single']
+        ['dense', 'blocks', 'runs', 'single', 'codes']
     """
     plain = Model(_probes.function("tanh", 4 * _UNITS))
     products = {
@@ -73,10 +74,11 @@ def _product(pattern: str, density: float, size: int) -> Model:
     if pattern == "runs":
         ranks = rng.random((size // 32, 32, 2 * size)).argsort(1)
         kept = ranks.reshape(size, -1) < 32 * density
-    elif pattern != "dense":
+    elif pattern in ("blocks", "single"):
         grid = (size // 4, size // 8) if pattern == "blocks" else (size, 2 * size)
         kept = rng.random(grid) < density
-    return Model(_probes.product(_probes.matrix(size, 2 * size, kept), size, 2 * size))
+    matrix = _probes.matrix(size, 2 * size, kept, values=16 if pattern == "codes" else 127)
+    return Model(_probes.product(matrix, size, 2 * size))
 
 
 def _cell(cell: str) -> Model:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "base/sizes.h"
@@ -16,6 +17,9 @@ class Arena {
 
   // The memory is uninitialised. It should begin on a cache line, and `bytes` may be 0.
   virtual void* AllocateBytes(Size bytes) = 0;
+
+  // It is offered each plan that is used (see plans.h), and may hold on to it for a later call.
+  virtual void Hold(std::shared_ptr<const void>) {}
 };
 
 struct Workspace {

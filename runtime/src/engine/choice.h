@@ -122,11 +122,13 @@ inline std::unique_ptr<const Product> PrepareProduct(Workspace& workspace, const
 }
 
 inline void WeightGradient(Workspace& workspace, const Matrix& matrix, Size rows, In x, In dy,
-                           float* dvalues) {
+                           float* dvalues, bool kept_only) {
   Require(matrix.kind != Kind::kChain, "A chain's gradient is taken stage by stage.");
   if (rows == 0 || matrix.value_count == 0) return Zero(dvalues, matrix.value_count);
   if (matrix.kind == Kind::kShared) return SharedGradient(workspace, matrix, rows, x, dy, dvalues);
   if (UseSparse(matrix, Pass::kGradient, rows, 1)) {
+    if (matrix.kind == Kind::kMasked && !kept_only)
+      ZeroAll(workspace.team, dvalues, matrix.value_count);
     if (SuitsTurning(matrix, rows)) {
       const Turned turned(workspace, matrix);
       float* gradient = workspace.Allocate<float>(turned.pattern().value_count);

@@ -111,6 +111,8 @@ class RepeatingArena final : public Arena {
     return memory;
   }
 
+  void Hold(std::shared_ptr<const void> plan) override { source_.Hold(std::move(plan)); }
+
  private:
   Arena& source_;
   std::vector<std::pair<void*, Size>> held_;
@@ -119,7 +121,7 @@ class RepeatingArena final : public Arena {
 
 inline void ConvolveGradient(Workspace& workspace, const Matrix& matrix, const Patches& sizes,
                              const float* x, const float* dy, float* dvalues) {
-  const PatchBuffer buffer(workspace, sizes, 1024);  // Each gradient begins by listing the weights.
+  const PatchBuffer buffer(workspace, sizes, 1024);  // Each gradient ends by spreading its sums.
   float* term = workspace.Allocate<float>(matrix.value_count);
   RepeatingArena arena(workspace.arena);
   Workspace repeating{workspace.team, arena};
@@ -130,7 +132,7 @@ inline void ConvolveGradient(Workspace& workspace, const Matrix& matrix, const P
     buffer.Fill(x, first, count);
     arena.Rewind();
     const In doutputs{dy + first * matrix.outputs, matrix.outputs};
-    WeightGradient(repeating, matrix, count, buffer.rows(), doutputs, term);
+    WeightGradient(repeating, matrix, count, buffer.rows(), doutputs, term, false);
     workspace.team.For(spans.count, [&](Size span, int) {
       Add(term, spans.begin(span), spans.begin(span + 1), dvalues);
     });

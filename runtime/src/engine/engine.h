@@ -29,8 +29,10 @@ struct Patches {
 // passed Matrix::Check. The faults that it leaves to the kernels throw std::invalid_argument.
 struct Engine {
   std::unique_ptr<const Product> (*prepare)(Workspace&, const Matrix&, const Usage&);
-  // dvalues = xᵀ dy, where the matrix keeps weights.
-  void (*weight_gradient)(Workspace&, const Matrix&, Size rows, In x, In dy, float* dvalues);
+  // dvalues = xᵀ dy, where the matrix keeps weights. Under a mask it is 0, or with `kept_only`
+  // anything.
+  void (*weight_gradient)(Workspace&, const Matrix&, Size rows, In x, In dy, float* dvalues,
+                          bool kept_only);
   void (*forward)(Workspace&, const Loop&, const LoopForward&);
   void (*backward)(Workspace&, const Loop&, const LoopBackward&);
   void (*cross_entropy)(Workspace&, const Labelled&, float* losses, float* scales);

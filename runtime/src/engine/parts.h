@@ -24,10 +24,10 @@ inline bool SuitsOwnParts(const Loop& loop, Size seats) {
       weights += pruned ? matrix->inputs * matrix->outputs : matrix->value_count;
       continue;
     }
-    // The sparse kernels fill vectors with rows, and single weights need two vectors to be fast.
+    // The sparse kernels fill vectors with rows, and single weights need tall tiles to be fast.
     const Size block = matrix->height * matrix->width;
     if (seats * CeilDiv(rows, kLanes) > CeilDiv(loop.batch, kLanes)) return false;
-    if (block == 1 && rows <= kLanes) return false;
+    if (block == 1 && rows <= kLanes / 2) return false;
     weights += KeptBlocks(*matrix) * block;
   }
   return weights <= kMostWeights;

@@ -35,7 +35,7 @@ extern constexpr Int8Kernels kKernels = {
         KernelOf<Reach::kOwnPlaces, 1, kNarrow.window>(kNarrow.cost),
         KernelOf<Reach::kOwnPlaces, 1, kWide.window>(kWide.cost),
     },
-    KernelOf<Reach::kAll, kRegisters == 32 ? 4 : 2, kByteDepth, true>(1),
+    KernelOf<Reach::kAll, kRegisters == 32 ? 4 : 2, kByteDepth, true>(0.8),
     kFewestCodedWeights,
 };
 

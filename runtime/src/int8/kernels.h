@@ -30,6 +30,7 @@ constexpr Size kCodes = 16, kNever = std::numeric_limits<Size>::max();
 //
 // A *coded* kernel takes a matrix whose weights have at most kCodes values, its *entries*. A byte
 // then holds two codes: that of an even vector of the fetch, and above it that of the next vector.
+// All its panels read all the inputs.
 struct PackedBytes {
   const FetchedPanel* panels;
   const std::int8_t* bytes;

@@ -13,7 +13,7 @@ struct PanelKernel {
   static constexpr bool kSplits = kHasSplitDot && kReach == Reach::kAll && !kCoded;
 
   // With few sums, each fetch would wait for the one before it. So some panels go side by side.
-  static constexpr int kBundle = kReach == Reach::kAll ? 1 : 4 / V;
+  static constexpr int kBundle = kCoded ? 2 : kReach == Reach::kAll ? 1 : 4 / V;
 
   // The sums of this many rows leave enough registers for the rest.
   static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24 : kSplits ? 12 : 8) / V);

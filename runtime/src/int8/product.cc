@@ -57,8 +57,9 @@ const Int8Kernel& CheapestKernel(const Int8Kernels& kernels, const Columns& colu
     const double cost = kernel.cost * kernel.shape.lanes * FetchPlan(columns, kernel.shape).cost();
     if (cost < least) least = cost, best = &kernel;
   }
-  const bool is_large = columns.inputs * columns.outputs >= kernels.fewest_coded_weights;
-  const bool may_code = best->shape.reach == Reach::kAll && is_large;
+  const Size places = columns.inputs * columns.outputs;
+  const bool may_code =
+      places >= kernels.fewest_coded_weights && least >= kernels.coded.cost * places / kByteDepth;
   return may_code && Size(Entries(columns).size()) <= kCodes ? kernels.coded : *best;
 }
 
@@ -82,7 +83,11 @@ void Int8Product::Pack(Workspace& workspace, const FetchPlan& plan,
   const Size place_bytes = plan.shape.reach == Reach::kOwnPlaces ? lanes * kByteDepth : 0;
   const Size fetch_bytes = place_bytes + lanes * kByteDepth / (1 + kernel_.coded);
   const Size start_words = plan.shape.reach == Reach::kSharedPlaces ? 2 : 1;
-  const std::vector<FetchedPanel> panels = Bundled(plan.panels, kernel_.bundle);
+  std::vector<FetchedPanel> panels = plan.panels;
+  if (kernel_.coded) {
+    for (FetchedPanel& panel : panels) panel.fetches = CeilDiv(inputs_, kByteDepth);
+  }
+  panels = Bundled(std::move(panels), kernel_.bundle);
   const Size fetches = panels.back().first_fetch + panels.back().fetches * kernel_.bundle;
   panels_ = panels.size();
   weight_bytes_ = fetches * fetch_bytes;
@@ -99,20 +104,24 @@ void Int8Product::Pack(Workspace& workspace, const FetchPlan& plan,
     const FetchedPanel& panel = plan.panels[i];
     for (int lane = 0; lane < panel.outputs; ++lane) {
       lane_scales[i * lanes + lane] = scales[plan.OutputOf(panel, lane)];
-      biases[i * lanes + lane] = -kernels_.input_offset * entries[0] * panel.fetches * kByteDepth;
+      biases[i * lanes + lane] =
+          -kernels_.input_offset * entries[0] * panels[i].fetches * kByteDepth;
     }
-    Size fetch = 0;  // Where the present fetch lies.
+    const auto located = [&](Size number) {
+      return panels[i].first_fetch + number * kernel_.bundle;
+    };
+    Size fetch = 0, first_input = 0;
     const auto start = [&](Size number, Size input) {
-      fetch = panels[i].first_fetch + (number - panel.first_fetch) * kernel_.bundle;
-      starts[fetch * start_words] = input;
+      fetch = located(number - panel.first_fetch), first_input = input;
+      if (!kernel_.coded) starts[fetch * start_words] = input;
     };
     const auto put = [&](Size, int lane, int depth, Size place, float weight) {
       biases[i * lanes + lane] -= kernels_.input_offset * (int(weight) - entries[0]);
       if (kernel_.coded) {
-        const int vector = lane / kernels_.lanes,
-                  pair = vector / 2 * kernels_.lanes + lane % kernels_.lanes;
-        bytes[fetch * fetch_bytes + pair * kByteDepth + depth] |= code_of[std::uint8_t(int(weight))]
-                                                                  << vector % 2 * 4;
+        const Size input = first_input + place, vector = lane / kernels_.lanes;
+        const Size word = vector / 2 * kernels_.lanes + lane % kernels_.lanes;
+        bytes[located(input / kByteDepth) * fetch_bytes + word * kByteDepth + input % kByteDepth] |=
+            code_of[std::uint8_t(int(weight))] << vector % 2 * 4;
         return;
       }
       std::int8_t* const own = bytes + fetch * fetch_bytes + lane * kByteDepth + depth;

@@ -7,8 +7,9 @@ namespace compressproj {
 namespace {
 
 constexpr const char* kLayoutNames[] = {"diagonal", "sparse"};  // In the order of Kind.
-enum Encoding { kFloat32, kCodebook, kInt8, kInt8Codebook };
-constexpr const char* kEncodingNames[] = {"float32", "codebook", "int8", "int8_codebook"};
+enum Encoding { kFloat32, kCodebook, kInt8, kInt8Codebook, kScaledCodebook };
+constexpr const char* kEncodingNames[] = {"float32", "codebook", "int8", "int8_codebook",
+                                          "scaled_codebook"};
 
 Layout ReadLayout(Reader& reader) {
   Layout layout{reader.OneOf<Kind>("layout", kLayoutNames), 0, 0, 0, 1, 1, 1};
@@ -36,6 +37,9 @@ std::vector<float> Values(const StoredMatrix& stored, ModelMemory& memory) {
     CheckFile((code + 1) * entry <= stored.floats.count, "a code lies outside its codebook");
     stored.floats.CopyTo(&values[i * entry], code * entry, entry);
   }
+  if (stored.int8() || stored.scales.count == 0) return values;
+  const std::vector<float> scales = stored.Scales(memory);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] *= scales[i % scales.size()];
   return values;
 }
 
@@ -64,7 +68,7 @@ StoredMatrix StoredMatrix::Read(Reader& reader) {
     expected = 1.0 * stored.gaps.count * stored.height * stored.width;
   }
   const auto encoding = reader.OneOf<Encoding>("encoding", kEncodingNames);
-  const bool coded = encoding == kCodebook || encoding == kInt8Codebook;
+  const bool coded = encoding != kFloat32 && encoding != kInt8;
   if (encoding == kInt8 || encoding == kInt8Codebook) {
     stored.scales_inputs = reader.Flag("the flag for scales by input");
     stored.scales = reader.Floats();
@@ -73,6 +77,12 @@ StoredMatrix StoredMatrix::Read(Reader& reader) {
               "a matrix's scales do not fit its sizes");
     stored.floats = reader.SignedBytes();
   } else {
+    if (encoding == kScaledCodebook) {
+      stored.scales = reader.Floats();
+      CheckFile(stored.kind == Kind::kDiagonal && stored.blocks == 1 &&
+                    stored.scales.count == stored.outputs,
+                "a codebook's scales do not fit its matrix");
+    }
     stored.floats = reader.Floats();
   }
   if (coded) {

@@ -19,7 +19,7 @@ struct StoredMatrix : Layout {
   bool int8() const { return floats.as_bytes; }
 
   StoredNumbers counts{}, gaps{};  // Of a sparse matrix.
-  StoredFloats scales{};           // Of an int8 matrix: one, or one for each output or input.
+  StoredFloats scales{};           // Of int8 or a codebook: one, or one for each output or input.
   bool scales_inputs = false;
   StoredFloats floats{};  // The values, or else the codebook.
   StoredNumbers codes{};

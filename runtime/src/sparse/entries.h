@@ -10,7 +10,7 @@ constexpr Size kSlab = 256;
 
 // Walks each slab row by row, which is the order of the matrix's memory. For each entry, it calls
 // f(offset among the entries' weights, place in the matrix, number of weights inside the matrix).
-// If `ahead` is given, the rows that come next are prefetched from it.
+// The rows that come next are prefetched from `ahead`, but of wide blocks only those that are kept.
 template <typename F>
 inline void ForEachEntry(Team& team, const Pattern& pattern, const float* ahead, const F& f) {
   const Matrix& matrix = pattern.matrix;
@@ -33,24 +33,31 @@ inline void ForEachEntry(Team& team, const Pattern& pattern, const float* ahead,
           std::lower_bound(all.rows, all.rows + all.count, first_row * matrix.height);
       offsets[c] = all.offset + (start - all.rows) * width;
     }
-    for (Size row = first_row, input = row * matrix.height; row < last_row; ++row) {
+    const auto for_kept = [&](Size row, const auto& use) {
       const std::int32_t* mask = matrix.index + row * words + first / 32;
+      for (Size base = 0; base < columns; base += 64) {
+        std::uint64_t bits = static_cast<std::uint32_t>(mask[base / 32]);
+        if (columns - base > 32) bits |= static_cast<std::uint64_t>(mask[base / 32 + 1]) << 32;
+        if (columns - base < 64) bits &= (std::uint64_t{1} << (columns - base)) - 1;
+        for (; bits; bits &= bits - 1) use(base + __builtin_ctzll(bits));
+      }
+    };
+    const Size rows_ahead = CeilDiv(8, matrix.height),
+               gap = rows_ahead * matrix.height * matrix.outputs;
+    for (Size row = first_row, input = row * matrix.height; row < last_row; ++row) {
       for (Size i = 0; i < matrix.height; ++i, ++input) {
         const bool inside = input < matrix.inputs;
         const Size place = inside ? input * matrix.outputs : 0;
-        for (Size j = features[0]; ahead && j < features[columns]; j += kLine) {
-          Prefetch(ahead, place + 4 * matrix.outputs + j);
+        if (width < kLine) {
+          for (Size j = features[0]; j < features[columns]; j += kLine)
+            Prefetch(ahead, place + gap + j);
+        } else if (row + rows_ahead < last_row) {
+          for_kept(row + rows_ahead, [&](Size c) { Prefetch(ahead, place + gap + features[c]); });
         }
-        for (Size base = 0; base < columns; base += 64) {
-          std::uint64_t bits = static_cast<std::uint32_t>(mask[base / 32]);
-          if (columns - base > 32) bits |= static_cast<std::uint64_t>(mask[base / 32 + 1]) << 32;
-          if (columns - base < 64) bits &= (std::uint64_t{1} << (columns - base)) - 1;
-          for (; bits; bits &= bits - 1) {
-            const Size c = base + __builtin_ctzll(bits);
-            f(offsets[c], place + features[c], inside ? features[c + 1] - features[c] : 0);
-            offsets[c] += width;
-          }
-        }
+        for_kept(row, [&](Size c) {
+          f(offsets[c], place + features[c], inside ? features[c + 1] - features[c] : 0);
+          offsets[c] += width;
+        });
       }
     }
   });
@@ -63,27 +70,23 @@ inline const float* EntryWeights(Workspace& workspace, const Pattern& pattern) {
   const Size width = matrix.width;
   float* values = workspace.Allocate<float>(pattern.entries() * width);
   const float* full = matrix.values;
-  ForEachEntry(workspace.team, pattern, width < kLine ? full : nullptr,
-               [=](Size offset, Size place, Size count) {
-                 if (width == 1) return void(values[offset] = count ? full[place] : 0);
-                 for (Size j = 0; j < width; j += kLanes) {
-                   Store(values + offset + j, Load(full + place + j, count - j), width - j);
-                 }
-               });
+  ForEachEntry(workspace.team, pattern, full, [=](Size offset, Size place, Size count) {
+    if (width == 1) return void(values[offset] = count ? full[place] : 0);
+    for (Size j = 0; j < width; j += kLanes) {
+      Store(values + offset + j, Load(full + place + j, count - j), width - j);
+    }
+  });
   return values;
 }
 
-// Writes [entry][width] into a full matrix that is zero elsewhere.
+// Writes [entry][width] into a full matrix, and leaves its other places as they are.
 inline void SpreadEntries(Team& team, const Pattern& pattern, const float* values, float* full) {
-  const Matrix& matrix = pattern.matrix;
-  ZeroAll(team, full, matrix.inputs * matrix.outputs);
-  ForEachEntry(team, pattern, matrix.width < kLine ? full : nullptr,
-               [=](Size offset, Size place, Size count) {
-                 if (count == 1) return void(full[place] = values[offset]);
-                 for (Size j = 0; j < count; j += kLanes) {
-                   Store(full + place + j, Load(values + offset + j, count - j), count - j);
-                 }
-               });
+  ForEachEntry(team, pattern, full, [=](Size offset, Size place, Size count) {
+    if (count == 1) return void(full[place] = values[offset]);
+    for (Size j = 0; j < count; j += kLanes) {
+      Store(full + place + j, Load(values + offset + j, count - j), count - j);
+    }
+  });
 }
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

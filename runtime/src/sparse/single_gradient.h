@@ -45,14 +45,14 @@ template <int V>
 
 inline void SingleGradient(Workspace& workspace, const Matrix& matrix, Size all_rows, In x, In dy,
                            float* result) {
-  const SingleLists lists(workspace, matrix, false, TallRows(all_rows),
-                          SingleLists::Holding::kPlaces);
+  const auto plan = SingleLists::Of(workspace, matrix, false, TallRows(all_rows));
+  const SingleLists& lists = *plan;
   float* sums = workspace.Allocate<float>(lists.entries);
   const Out tile{workspace.Allocate<float>(matrix.inputs * lists.tall), lists.tall};
   Zero(sums, lists.entries);
   for (Size row = 0; row < all_rows; row += lists.tall) {
     const Size rows = std::min(lists.tall, all_rows - row);
-    PackTall(workspace.team, x.At(row, 0), rows, matrix.inputs, tile);
+    PackTall(workspace.team, x.At(row, 0), rows, matrix.inputs, 1, tile);
     workspace.team.For(lists.spans, [&](Size span, int) {
       alignas(64) float memory[kTargets * kTall];
       const Out given{memory, lists.tall};
@@ -66,8 +66,8 @@ inline void SingleGradient(Workspace& workspace, const Matrix& matrix, Size all_
       });
     });
   }
-  if (matrix.kind == Kind::kMasked) ZeroAll(workspace.team, result, matrix.value_count);
-  ForEachSingle(workspace.team, lists, [&](Size k) { result[lists.place[k]] = sums[k]; });
+  ForEachSingle(workspace.team, lists, result,
+                [&](Size k, Size place) { result[place] = sums[k]; });
 }
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

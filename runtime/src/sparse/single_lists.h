@@ -20,6 +20,7 @@
 #include <atomic>
 #include <numeric>
 
+#include "base/plans.h"
 #include "sparse/pattern.h"
 #include "sparse/single_weights.h"
 
@@ -41,22 +42,29 @@ class SingleLists {
     Size first;  // The number of its first entry.
   };
 
-  // What the lists say of each entry, besides its source.
-  enum class Holding { kWeights, kPlaces };
-
   // `tall` is the stride of the tiles that the lists will serve.
-  SingleLists(Workspace& workspace, const Matrix& matrix, bool transposed, Size tall,
-              Holding holding)
+  static std::shared_ptr<const SingleLists> Of(Workspace& workspace, const Matrix& matrix,
+                                               bool transposed, Size tall) {
+    const auto make = [&](Workspace& lasting, Workspace& passing) {
+      return std::make_shared<const SingleLists>(lasting, passing, matrix, transposed, tall);
+    };
+    return std::static_pointer_cast<const SingleLists>(
+        FindPlan(workspace, matrix, {kLanes, transposed, tall, workspace.team.size()}, make));
+  }
+
+  SingleLists(Workspace& lasting, Workspace& passing, const Matrix& matrix, bool transposed,
+              Size tall)
       : tall(tall),
         sources(transposed ? matrix.outputs : matrix.inputs),
         targets(transposed ? matrix.inputs : matrix.outputs),
-        span(SpanLength(targets, workspace.team.size())),
+        span(SpanLength(targets, lasting.team.size())),
         spans(CeilDiv(targets, span)),
         window(Spans::OfAtMost(sources, std::min(kSources, kWindowFloats / tall)).largest()),
         windows(CeilDiv(sources, window)),
-        regions_(workspace.Allocate<Region>(spans * windows)),
-        segments_(workspace.Allocate<Segment>(spans * windows * span)) {
-    transposed ? List<true>(workspace, matrix, holding) : List<false>(workspace, matrix, holding);
+        regions_(lasting.Allocate<Region>(spans * windows)),
+        segments_(lasting.Allocate<Segment>(spans * windows * span)) {
+    transposed ? List<true>(lasting, passing, matrix) : List<false>(lasting, passing, matrix);
+    OrderSpans(transposed ? targets : matrix.units());
   }
 
   const Region& region(Size which_span, Size which_window) const {
@@ -65,19 +73,26 @@ class SingleLists {
 
   const Size tall, sources, targets, span, spans, window, windows;
   Size entries;
-  std::uint16_t* source;  // Where each entry's source lies in its window of a tile, in floats.
-  // One of these two is null.
-  float* weight = nullptr;
-  std::int32_t* place = nullptr;  // Where each entry's weight lies among the matrix's values.
+  std::uint16_t* source;    // Where each entry's source lies in its window of a tile, in floats.
+  std::int32_t* place;      // Where each entry's weight lies among the matrix's values.
+  std::vector<Size> order;  // The span of each task.
 
  private:
   static Size SpanLength(Size targets, Size threads) {
     return RoundUp(CeilDiv(targets, RoundUp(CeilDiv(targets, kTargets), threads)), kLanes);
   }
 
+  // A thread's share is then all the gates of some units, which it goes on to work with.
+  void OrderSpans(Size units) {
+    order.resize(spans);
+    std::iota(order.begin(), order.end(), 0);
+    const auto unit = [&](Size i) { return (i * span + span / 2) % units; };
+    std::stable_sort(order.begin(), order.end(), [&](Size a, Size b) { return unit(a) < unit(b); });
+  }
+
   // A task takes some of the matrix's columns: one span, or if transposed one window.
   template <bool kTransposed>
-  void List(Workspace& workspace, const Matrix& matrix, Holding holding) {
+  void List(Workspace& lasting, Workspace& workspace, const Matrix& matrix) {
     const Size width = kTransposed ? window : span, tasks = kTransposed ? windows : spans;
     const auto column = [&](Size task) { return std::min(task * width, matrix.outputs); };
     Size* firsts = workspace.Allocate<Size>(tasks + 1);
@@ -88,9 +103,8 @@ class SingleLists {
     const Size most = *std::max_element(firsts, firsts + tasks + 1) + kSinglesAhead;
     std::partial_sum(firsts, firsts + tasks + 1, firsts);
     entries = firsts[tasks];
-    source = workspace.Allocate<std::uint16_t>(entries);
-    if (holding == Holding::kWeights) weight = workspace.Allocate<float>(entries);
-    if (holding == Holding::kPlaces) place = workspace.Allocate<std::int32_t>(entries);
+    source = lasting.Allocate<std::uint16_t>(entries);
+    place = lasting.Allocate<std::int32_t>(entries);
 
     const Size slot_count = RoundUp(spans * windows * span / tasks, kLine);
     Single* singles = workspace.Allocate<Single>(workspace.team.size() * most);
@@ -146,23 +160,13 @@ class SingleLists {
     for (Size i = 0, first = own.first; i < regions; ++i) {
       first = Order(kTransposed ? i * windows + task : task * windows + i, first, slots + i * span);
     }
-    constexpr Size kAhead = 160;
     const bool masked = matrix.kind == Kind::kMasked;
-    const auto place_of = [&, outputs = matrix.outputs](Size k) {
-      const Single single = own.singles[k];
-      return masked ? single.row * outputs + own.first_column + single.column : own.first + k;
-    };
     for (Size k = 0; k < own.count; ++k) {
       const Single single = own.singles[k];
       const std::int32_t next = slot(single)++;
       source[next] = kTransposed ? single.column * tall : of_row[single.row].offset;
-      if (place) {
-        place[next] = place_of(k);
-        continue;
-      }
-      // A masked matrix is read in short stretches, which the processor does not foresee.
-      Prefetch(matrix.values, place_of(std::min(k + kAhead, own.count - 1)));
-      weight[next] = matrix.values[place_of(k)];
+      place[next] =
+          masked ? single.row * matrix.outputs + own.first_column + single.column : own.first + k;
     }
     return true;
   }
@@ -186,12 +190,16 @@ class SingleLists {
   Segment* const segments_;
 };
 
-// Calls f(entry) for all the entries, on all threads.
+// Calls f(entry, its place) for all the entries, on all threads. It prefetches from `values`.
 template <typename F>
-inline void ForEachSingle(Team& team, const SingleLists& lists, const F& f) {
+inline void ForEachSingle(Team& team, const SingleLists& lists, const float* values, const F& f) {
+  constexpr Size kAhead = 64;
   const Spans spans = Spans::OfAtMost(lists.entries, 16384);
-  team.For(spans.count, [&](Size span, int) {
-    for (Size k = spans.begin(span), end = spans.begin(span + 1); k < end; ++k) f(k);
+  team.For(spans.count, [&, place = lists.place](Size span, int) {
+    for (Size k = spans.begin(span), end = spans.begin(span + 1); k < end; ++k) {
+      Prefetch(values, place[std::min(k + kAhead, end - 1)]);
+      f(k, place[k]);
+    }
   });
 }
 

@@ -40,8 +40,12 @@ template <int V>
 class SingleProduct final : public Product {
  public:
   SingleProduct(Workspace& workspace, const Matrix& matrix, const Usage& usage)
-      : lists_(workspace, matrix, usage.transposed, TallRows(usage.rows),
-               SingleLists::Holding::kWeights) {}
+      : plan_(SingleLists::Of(workspace, matrix, usage.transposed, TallRows(usage.rows))),
+        groups_(usage.transposed ? matrix.groups : 1),
+        weights_(workspace.Allocate<float>(lists_.entries)) {
+    ForEachSingle(workspace.team, lists_, matrix.values,
+                  [&](Size k, Size place) { weights_[k] = matrix.values[place]; });
+  }
 
   // Scratch holds one tall tile.
   Size ScratchFloats(Size, int) const override { return lists_.sources * lists_.tall; }
@@ -50,8 +54,9 @@ class SingleProduct final : public Product {
     const Out tile{scratch.floats, lists_.tall};
     for (Size row = 0; row < all_rows; row += lists_.tall) {
       const Size rows = std::min(lists_.tall, all_rows - row);
-      PackTall(team, x.At(row, 0), rows, lists_.sources, tile);
-      team.For(lists_.spans, [&](Size span, int) { Multiply(span, rows, tile, y.At(row, 0)); });
+      PackTall(team, x.At(row, 0), rows, lists_.sources, groups_, tile);
+      team.For(lists_.spans,
+               [&](Size task, int) { Multiply(lists_.order[task], rows, tile, y.At(row, 0)); });
     }
   }
 
@@ -63,7 +68,7 @@ class SingleProduct final : public Product {
     WithConstant<kTallVectors>(CeilDiv(rows, kLanes), [&](auto vectors) {
       for (Size w = 0; w < lists_.windows; ++w) {
         const float* next = tile[(w + 1) % lists_.windows * lists_.window];
-        GatherRegion<vectors>(lists_.region(span, w), lists_.source, lists_.weight,
+        GatherRegion<vectors>(lists_.region(span, w), lists_.source, weights_,
                               tile[w * lists_.window], next, sums);
       }
     });
@@ -71,7 +76,10 @@ class SingleProduct final : public Product {
     FromTile(sums, rows, std::min(lists_.span, lists_.targets - first), y.At(0, first));
   }
 
-  const SingleLists lists_;
+  const std::shared_ptr<const SingleLists> plan_;
+  const SingleLists& lists_ = *plan_;
+  const Size groups_;  // Those of the sources.
+  float* const weights_;
 };
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

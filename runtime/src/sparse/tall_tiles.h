@@ -20,9 +20,12 @@ inline bool SuitsTallTiles(const Matrix& matrix, Size rows, Size calls) {
          matrix.value_count < Size{1} << 31;
 }
 
-inline void PackTall(Team& team, In x, Size rows, Size features, Out tile) {
-  const Spans spans{CeilDiv(features, kLine), RoundUp(CeilDiv(features, kPackSpan), team.size())};
-  team.For(spans.count, [&](Size span, int) {
+// Of features in several `groups`, a thread takes those of the units that it has just worked on.
+inline void PackTall(Team& team, In x, Size rows, Size features, Size groups, Out tile) {
+  const Size in_group = RoundUp(CeilDiv(features / groups, kPackSpan), team.size());
+  const Spans spans{CeilDiv(features, kLine), groups * in_group};
+  team.For(spans.count, [&](Size task, int) {
+    const Size span = task % groups * in_group + task / groups;
     const Size first = spans.begin(span) * kLine;
     const Size count = std::min(spans.size(span) * kLine, features - first);
     ToTile(x.At(0, first), rows, count, tile.At(first, 0));

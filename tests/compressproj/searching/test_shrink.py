@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj.export.runtime.loaded import RuntimeFile
-from compressproj.searching import folder
+from compressproj.searching import folder, search
 from tests import zoo
 from tests.compressproj.searching import made_up
 from tests.helpers import assert_close, normal
@@ -218,3 +218,24 @@ def test_a_stateful_model_is_refused_and_unused_targets_are_named(task):
     model, x, evaluate = task
     with pytest.warns(UserWarning, match="has no loss"):
         cp.shrink(model, (x, x[..., :4]), evaluate, max_loss=0.1, minutes=0.001, goal="size")
+
+
+@pytest.mark.medium
+def test_a_step_that_failed_is_tried_again_with_more_training(rng, monkeypatch):
+    """Here a model is good again after one round of 25 seconds, and the first rounds have 10."""
+    model = keras.Sequential([keras.Input((32,)), keras.layers.Dense(32)])
+    x, rounds = normal(rng, 64, 32), [0.0]
+
+    class Tuner:
+        def __init__(self, model, *others):
+            self.tuned, self.train = lambda: model, lambda seconds, rate: rounds.append(seconds)
+            self.race, self.loss = lambda seconds: 0.001, lambda: 1.0
+
+    def evaluate(other):
+        error = np.linalg.norm(other(x) - model(x)) / np.linalg.norm(model(x))
+        return 0.0 if rounds[-1] > 25 else error
+
+    monkeypatch.setattr(search, "Tuner", Tuner)
+    result = cp.shrink(model, x, evaluate, max_loss=0.025, minutes=10, goal="size", verbose=False)
+    assert rounds[1] == 10 and max(rounds) >= 30
+    assert result.model.layers[0].structure != cp.Dense()

@@ -23,7 +23,7 @@ from tests.helpers import assert_close, normal, python, sparsity
 
 pytestmark = pytest.mark.filterwarnings("ignore:compress:")
 FORMS = [Form("blocks", 0.3), Form("runs", 0.25), Form("single", 0.2), Form("rank", 16)]
-FORMS += [Form("codes", 3)]
+FORMS += [Form("codes", 3), Form("scaled", 4)]
 
 
 def stepper(model, x, profile=None, batch=1):
@@ -102,22 +102,68 @@ def test_an_estimate_from_some_columns_is_near_the_error_of_the_real_fit(form, r
 
 
 @pytest.mark.medium
-def test_training_keeps_masks_moves_codes_and_can_be_taken_back(rng, monkeypatch):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_training_keeps_masks_moves_codes_and_can_be_taken_back(scaled, rng, monkeypatch):
     made_up.tick(monkeypatch, 1)
     model, x, evaluate = made_up.task(rng)
-    small = cp.compress(model, {"hidden": cp.Clustered(4), "head": cp.Pruned(0.5)})
+    small = cp.compress(model, {"hidden": cp.Clustered(4, scaled=scaled), "head": cp.Pruned(0.5)})
     start = evaluate(small)
-    tuner = Tuner(small, Data(model, x, 0), model, Teacher(model, ["values"], 0))
+    tuner = Tuner(small, Data(model, x, 0), Teacher(model, ["values"], 0), None)
     back, loss = tuner.snapshot(), tuner.loss()
     tuner.train(100, 0.03)
     tuned = tuner.tuned()
     assert evaluate(tuned) < start / 2 and evaluate(small) == start
-    assert len(np.unique(tuned.layers[0].to_dense())) == 4
+    assert tuned.layers[0].structure == cp.Clustered(4, scaled=scaled)
     assert not np.array_equal(*(m.layers[0].theta["kernel/codes"] for m in (small, tuned)))
     assert sparsity(tuned.layers[1].to_dense()) == 0.5
     back()
     assert tuner.loss() == loss
     assert_close(tuner.tuned()(x), small(x))
+
+
+def test_models_are_compared_on_examples_that_they_do_not_train_on():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    data = Data(model, np.arange(300, dtype="float32")[:, None], 0)
+    held_out = {*np.concatenate([batch.inputs for batch in data.fixed]).ravel()}
+    trained = {*np.concatenate([next(data).inputs for _ in range(40)]).ravel()}
+    assert len(held_out) == 30 and trained == {*range(300)} - held_out and data.passes >= 19
+
+
+def test_perturbed_inputs_keep_their_padding_and_stay_among_the_batchs_values(rng):
+    ports = [keras.Input((9,), dtype="int32"), keras.Input((9,))]
+    model = keras.Model(ports, keras.layers.Embedding(50, 1)(ports[0])[..., 0] + ports[1])
+    real = np.arange(9) < rng.integers(1, 10, (30, 1))
+    data = Data(model, [rng.integers(1, 50, (30, 9)) * real, (1 + rng.random((30, 9))) * real], 0)
+    batch = next(data)
+    (ids, x), (new_ids, new_x) = (map(np.asarray, b.inputs) for b in (batch, data.perturbed(batch)))
+    assert np.array_equal(new_ids == 0, ids == 0) and np.array_equal(new_x == 0, x == 0)
+    assert 0 < np.mean(new_ids != ids) < 0.3 and np.isin(new_ids, ids).all()
+    assert (new_x != x).any() and new_x[x != 0].min() >= 1 and new_x.max() <= 2
+
+
+@pytest.mark.medium
+def test_training_follows_the_targets_and_the_teacher_whatever_the_losss_units(rng, monkeypatch):
+    made_up.tick(monkeypatch, 1)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, use_bias=False)])
+    model.set_weights([np.eye(2)])
+    model.compile("sgd", lambda y, found: 1e-3 * (y[:, 0] - found[:, 0]) ** 2)  # of one output
+    small, x = cp.compress(model, cp.Dense()), normal(rng, 4000, 2)
+    small.set_weights([np.zeros((2, 2))])
+    tuner = Tuner(small, Data(model, (x, 3 * x), 0), Teacher(model, ["values"], 0), model)
+    tuner.train(60, 0.1)
+    first, second = np.diag(tuner.tuned().get_weights()[0])
+    assert first > 1.3 and second == pytest.approx(1, abs=0.3)
+
+
+def test_codes_count_as_faster_only_where_a_profile_has_timed_them():
+    profile, forms = made_up.profile(), [Form("scaled", 4), Form("codes", 3), Form("codes", 5)]
+    assert [Profile(profile).product(form, 32, 64, 1) for form in forms] == pytest.approx(
+        [2048e-9] * 3
+    )
+    halved = np.array(profile["products"]["dense"]["seconds"]) / 2
+    profile["products"]["codes"] = {"densities": [1.0], "seconds": halved}
+    found = [Profile(profile).product(form, 32, 64, 1) for form in forms]
+    assert found == pytest.approx([1024e-9, 1024e-9, 2048e-9])
 
 
 @pytest.mark.slow

@@ -168,3 +168,38 @@ def test_wrong_arguments():
         cp.kept_only("adam", keras.layers.Dense(1))
     with pytest.raises(ValueError, match="Expected a Keras 3 model or layer, got list"):
         cp.kept_only(Adam(), [])
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("block", [(1, 1), (4, 16)])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_gradient_that_only_the_update_reads_is_not_cleared(block, is_read, library, rng):
+    """New memory holds NaN here, and the masks change between the steps of one trace."""
+    x, structure = normal(rng, 16, 12, 96), cp.Pruned(cp.Stepwise([(0, 0.9), (2, 0.95)]), block)
+    found = []
+    for wrap in (lambda optimizer, _: optimizer, cp.kept_only):
+        keras.utils.set_random_seed(0)
+        layer = rc.LSTM(96, structure, input_dim=96)
+        optimizer = wrap(Adam(0.02, epsilon=1e-4, global_clipnorm=0.05), layer)
+        optimizer.build(layer.trainable_variables)
+
+        def step(layer=layer, optimizer=optimizer):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(layer(x) ** 2)
+            gradients = tape.gradient(loss, layer.trainable_variables)
+            norm = tf.linalg.global_norm(gradients) if is_read else 0.0
+            optimizer.apply(gradients)
+            cp.update(layer, optimizer.iterations)
+            return norm
+
+        traced = tf.function(step).get_concrete_function()
+        library._functions.compressproj_poison(255)
+        try:
+            norms = [traced() for _ in range(4)]
+        finally:
+            library._functions.compressproj_poison(-1)
+        found.append([np.array(norms), *layer.to_dense()])
+    for ours, plain in zip(found[1], found[0], strict=True):
+        assert_close(ours, plain, 1e-3)
+    sums = [op for op in traced.graph.get_operations() if op.type == "CompressprojWeightGradient"]
+    assert sum(op.get_attr("kept_only") for op in sums) == (0 if is_read else 2)

@@ -1,4 +1,5 @@
 import contextlib
+import json
 
 import hypothesis
 import pytest
@@ -167,3 +168,36 @@ def test_any_arms_are_resolved_or_refused(base, arms):
     with contextlib.suppress(ValueError):
         resolved = resolve(reading.read(None, {"arm": arms, "model.hidden": 8}), base.task)
         assert resolved[0].structure == cp.Dense() and all(a.training.steps >= 1 for a in resolved)
+
+
+@pytest.mark.parametrize(
+    "config, rate, fan_in",
+    [
+        ("", 0.03, 48),
+        ("training.learning_rate = 0.002", 0.002, 0),
+        ('training.optimizer = "sgd"', 0.01, 0),
+        ('model.kind = "transformer"', 0.01, 0),
+        ("[[arm]]", 0.01, 0),
+    ],
+)
+def test_the_default_arms_train_by_fan_in_unless_a_rate_is_chosen(config, rate, fan_in, tmp_path):
+    arms = runs.plan(tmp_path, f'data.text = "text.txt"\n{config}').arms
+    assert {(arm.training.learning_rate, arm.training.fan_in) for arm in arms} == {(rate, fan_in)}
+
+
+def test_a_default_run_of_an_earlier_release_goes_on_at_its_one_rate(tmp_path):
+    record = runs.plan(tmp_path, 'data.text = "text.txt"\ntraining.fan_in = 0').record()
+    for arm in record["arms"].values():
+        del arm["training"]["fan_in"]
+    (tmp_path / "run.json").write_text(json.dumps(record | {"format": 1}))
+    arms = runs.plan(tmp_path, 'data.text = "text.txt"').into(tmp_path, False).arms
+    assert {(arm.training.learning_rate, arm.training.fan_in) for arm in arms} == {(0.01, 0)}
+
+
+def test_the_embedding_has_a_width_of_its_own(tmp_path):
+    task = runs.plan(tmp_path, 'data.text = "text.txt"').task
+    model = task.model(hidden=16, layers=2, embedding=4)
+    kernels = [model.get_layer(f"lstm_{i}").matrices["kernel"].shape.inputs for i in (0, 1)]
+    assert kernels == [4, 16]
+    with pytest.raises(ValueError, match="remove embedding"):
+        task.model(kind="transformer", embedding=4)

@@ -85,7 +85,7 @@ def test_an_lstm_keeps_its_gates_and_state_in_floats(exported, rng):
         h, c = np.split(stream.state, 2, 1)
         i, f, g, o = np.split(product(x[:, step], kernel) + product(h, recurrent) + bias, 4, 1)
         c = expit(f) * c + expit(i) * np.tanh(g)
-        assert_close(stream(x[:, step, None])[:, 0], expit(o) * np.tanh(c), 1e-5)
+        assert_close(stream(x[:, step, None])[:, 0], expit(o) * np.tanh(c), 3e-4)  # quick gates
 
 
 @every_structure
@@ -156,3 +156,55 @@ def test_the_check_notices_a_wrong_int8_product(exported, monkeypatch, tmp_path)
     with pytest.raises(ValueError, match="its int8 product differs from the same in NumPy"):
         exported(projection(cp.Dense())[0], **ALL_ROUNDED, check=True)
     assert not os.listdir(tmp_path)
+
+
+def gates_alone(exported, biases):
+    """An LSTM in int8 whose pre-activations are `biases`, since its matrices hold zeros."""
+    layer = layers.LSTM(biases.shape[1], return_sequences=True, return_state=True)
+    x = keras.Input((None, 1))
+    model = keras.Model(x, layer(x))
+    layer.set_weights([*map(np.zeros_like, layer.get_weights()[:2]), biases.ravel()])
+    return exported(model, **ALL_ROUNDED)
+
+
+@pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512"])
+def test_quick_gates_are_right_to_one_in_ten_thousand_and_stay_so(
+    instruction_set, exported, library, rng, monkeypatch
+):
+    """The forget gates reach from shut to a memory of 20,000 steps, and the rest far wider."""
+    if instruction_set not in library.instruction_sets:
+        pytest.skip(f"This processor lacks {instruction_set}.")
+    monkeypatch.setenv("COMPRESSPROJ_ISA", instruction_set)
+    z = np.float32(rng.uniform(-1, 1, (4, 256)) * [[14], [10], [1], [6]])
+    z[2] *= np.geomspace(1e-5, 30, 256)
+    (i, f, _, o), g = expit(np.float64(z)), np.tanh(np.float64(z[2]))
+    stream = gates_alone(exported, z).stream()
+    first = stream(np.zeros((1, 1, 1), "float32"))[1][0]
+    off = np.abs(first - o * np.tanh(i * g))
+    assert 1e-6 < off.max() < 1.5e-4  # The exact gates would be below the first bound.
+    cells = stream(np.zeros((1, 99_999, 1), "float32"))[2][0]
+    # float32 itself holds 1 - f, and adds to c, only to within 2⁻²³.
+    allowed = 3e-4 + 2**-23 / (1 - f)
+    assert (np.abs(cells / (i * g * (1 - f**100_000) / (1 - f)) - 1) < allowed).all()
+
+
+def test_quick_gates_saturate_exactly_and_hand_on_nan(exported):
+    z = np.zeros((4, 64), "float32")
+    z[:, :5] = [[np.inf, -np.inf, 1e30, 200, np.nan], [0] * 5, [np.inf, 1, -1e30, 0, 1], [0] * 5]
+    cells = gates_alone(exported, z)(np.zeros((1, 1, 1), "float32"))[2][0]
+    np.testing.assert_allclose(cells[:5], [1, 0, -1, 0, np.nan], 1e-4, 1e-20)
+
+
+@pytest.mark.parametrize("options", [{}, ALL_ROUNDED], ids=["float32", "int8"])
+def test_a_scaled_codebook_stays_small_and_keeps_outputs_of_unlike_sizes(options, exported, rng):
+    x, w = normal(rng, 200, 256), normal(rng, 256, 128) * np.geomspace(0.01, 10, 128)
+    errors = []
+    for scaled in (False, True):
+        model, _ = projection(cp.Clustered(16, scaled=scaled), 256, 128)
+        model.layers[0].load_dense(w)
+        loaded = exported(model, **options)
+        assert loaded.operations[0].bytes < 0.55 * w.size
+        errors.append(
+            np.max(np.linalg.norm(loaded(x) - x @ w, axis=0) / np.linalg.norm(x @ w, axis=0))
+        )
+    assert errors[1] < 0.2 and errors[0] > 1
