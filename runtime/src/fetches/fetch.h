@@ -4,10 +4,10 @@
 // of 0. A fetch reads inputs from its *start* on, and they reach the lanes in one of four ways:
 //
 //                 x:  a b c d e f g h i j k l m n o p      lane 0   lane 1
-//   kAll              ^^^^^^^                              a b c d  a b c d   then e f g h, and so
-//   on kNeighbours               ^^^^^^^                      e f g h  e f g h kSharedPlaces [^ ^
-//   ^ ^          ]         b e h i  b e h i kOwnPlaces          [^ ^  ^   ^ ^ ^   ^ ^    ] b e h l
-//   c g i k
+//   kAll              ^^^^^^^                              a b c d  a b c d   then e to h
+//   kNeighbours               ^^^^^^^                      e f g h  e f g h
+//   kSharedPlaces    [  ^     ^     ^ ^            ]       b e h i  b e h i
+//   kOwnPlaces       [  ^ ^   ^   ^ ^ ^   ^ ^      ]       b e h l  c g i k
 //
 // The last two load a *permute window* of x into registers, and pick from it by stored *places*, a
 // byte for each input. One permute instruction thus does the work of a gather.
