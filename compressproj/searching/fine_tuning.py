@@ -35,12 +35,15 @@ class _Codebook(NamedTuple):
     entries: np.ndarray  # They rise.
     scales: np.ndarray | None
 
+    @classmethod
+    def of(cls, held: Held) -> "_Codebook":
+        theta = arrays(held.theta)
+        return cls(np.sort(theta["codebook"], None), theta.get("scales"))
+
     def codes(self, w: keras.Variable) -> tf.Tensor:
         borders = ((self.entries[1:] + self.entries[:-1]) / 2).tolist()
-        w = tf.convert_to_tensor(w)
-        return tf.raw_ops.Bucketize(
-            input=w if self.scales is None else w / self.scales, boundaries=borders
-        )
+        unscaled = tf.convert_to_tensor(w if self.scales is None else w / self.scales)
+        return tf.raw_ops.Bucketize(input=unscaled, boundaries=borders)
 
     def nearest(self, w: keras.Variable) -> tf.Tensor:
         entries = tf.gather(self.entries, self.codes(w))
@@ -59,31 +62,23 @@ class Tuner:
     def __init__(self, model: Layer, data: Data, teacher: Teacher, compiled: Layer | None) -> None:
         self._data, self._teacher, self._has_loss = data, teacher, compiled is not None
         self._model = compressing.transformed(model, _unclustered)
-        self._codebooks: dict[int, _Codebook] = {}  # by the `id` of the dense variable
-        for name, (layer, matrix) in places(model).items():
-            if isinstance(layer.held(matrix).structure, Clustered):
-                w, own = (
-                    places(self._model)[name].layer.theta[f"{matrix}/w"],
-                    arrays(layer.held(matrix).theta),
-                )
-                self._codebooks[id(w)] = _Codebook(
-                    np.sort(own["codebook"], None), own.get("scales")
-                )
+        self._codebooks = {  # by the `id` of the dense variable
+            id(places(self._model)[name].layer.theta[f"{matrix}/w"]): _Codebook.of(held)
+            for name, (layer, matrix) in places(model).items()
+            if isinstance((held := layer.held(matrix)).structure, Clustered)
+        }
         if compiled is not None:
             tracking.compile_like(self._model, compiled, metrics=False)
         self._variables = self._model.trainable_variables
         self._means = [tf.Variable(variable.numpy()) for variable in self._variables]
-        self._optimizer = rates_by_fan_in(
-            keras.optimizers.Adam(beta_2=0.99), hidden_layers(self._model)
-        )
+        self._optimizer = keras.optimizers.Adam(beta_2=0.99)
+        rates_by_fan_in(self._optimizer, hidden_layers(self._model))
         self._optimizer.build(self._variables)
         self._step = tf.function(self._one_step, reduce_retracing=True, autograph=False)
-        self._rng, self._turns = (
-            np.random.default_rng(0),
-            itertools.cycle({True, not self._has_loss}),
-        )
-        for is_taught in {True, not self._has_loss} if self._variables else ():
-            self._step(tuple(next(data)), tf.constant(0.0), is_taught)  # Tracing is no training.
+        turns = [False, True] if self._has_loss else [True]  # whether the teacher labels a batch
+        self._rng, self._turns = np.random.default_rng(0), itertools.cycle(turns)
+        for is_taught in turns if self._variables else ():  # Tracing is not to count as training.
+            self._step(tuple(next(data)), tf.constant(0.0), is_taught)
 
     def train(self, seconds: float, rate: float) -> None:
         end = time.monotonic() + seconds

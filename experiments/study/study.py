@@ -72,9 +72,7 @@ class Study:
     def into(self, out: Path, overwrite: bool) -> "Study":
         """This study as it goes on with the run in `out`, unless that is to be replaced."""
         resuming = dataclasses.replace(self, resumed=out)
-        if overwrite and resuming.arms != arms.resolve(
-            self._sharing(resuming)._with_recipe(), resuming.task
-        ):
+        if overwrite and resuming.arms != self._sharing(resuming).arms:
             return resuming if layout.interrupted(out, resuming.record()) else self
         return resuming
 

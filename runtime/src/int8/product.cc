@@ -39,8 +39,10 @@ std::vector<FetchedPanel> Bundled(std::vector<FetchedPanel> panels, Size bundle)
   const Size count = panels.size();
   for (Size first = 0, fetch = 0; first < count; first += bundle) {
     const Size end = std::min(count, first + bundle), longest = panels[end - 1].fetches;
-    for (Size i = first; i < end; ++i)
-      panels[i].first_fetch = fetch + i - first, panels[i].fetches = longest;
+    for (Size i = first; i < end; ++i) {
+      panels[i].first_fetch = fetch + i - first;
+      panels[i].fetches = longest;
+    }
     fetch += bundle * longest;
   }
   return panels;
@@ -98,8 +100,9 @@ void Int8Product::Pack(Workspace& workspace, const FetchPlan& plan,
   auto* const repeated = workspace.Allocate<std::int8_t>(kLineBytes);
   for (Size i = 0; i < kLineBytes; ++i) repeated[i] = entries[i % kCodes % entries.size()];
   std::uint8_t code_of[256] = {};
-  for (std::size_t code = 0; code < entries.size(); ++code)
+  for (std::size_t code = 0; code < entries.size(); ++code) {
     code_of[std::uint8_t(entries[code])] = code;
+  }
   for (Size i = 0; i < panels_; ++i) {
     const FetchedPanel& panel = plan.panels[i];
     for (int lane = 0; lane < panel.outputs; ++lane) {
