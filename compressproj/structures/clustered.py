@@ -196,7 +196,10 @@ class Clustered(Pruning):
 
         if self.scaled:
             scales = output_scales(inner["w"])
-            inner = {"w": inner["w"] / scales, "scales": scales}
+            inner = _already_scaled(inner["w"], self.num_clusters) or {
+                "w": inner["w"] / scales,
+                "scales": scales,
+            }
         runs, k = inner[self._key].reshape(-1, self.width), self.num_clusters
         rng = np.random.default_rng(0)
         sample = runs[rng.permutation(len(runs))[: max(_SAMPLE, 2 * k)]]
@@ -217,6 +220,30 @@ def output_scales(matrix: np.ndarray) -> np.ndarray:
     """The size of each output's weights, over the mean size. An output of zeros gets 1."""
     sizes = np.sqrt(np.mean(np.square(matrix), 0))
     return np.where(sizes > 0, sizes / (sizes.mean() or 1), 1).astype(sizes.dtype)
+
+
+def _already_scaled(matrix: np.ndarray, count: int) -> Arrays | None:
+    """If each output is a scale times some of `count` shared entries: those as `w`, and `scales`.
+
+    From the most varied output on, each takes the scale under which most of its values are known.
+    """
+    if len(np.unique(matrix[:, 0])) > count:
+        return None
+    values = [np.unique(column) for column in matrix.T]
+    order = sorted(range(len(values)), key=lambda output: -len(values[output]))
+    entries, w, scales = values[order[0]], matrix.copy(), np.ones(len(values), matrix.dtype)
+    for output in order:
+        own = values[output]
+        if len(entries) > count:
+            return None
+        if own.any() and entries.any():
+            tried = np.abs(own).max() / np.abs(entries[entries != 0])
+            known = np.isclose((own / tried[:, None])[..., None], entries, 1e-5, 0).any(2)
+            scales[output] = tried[known.sum(1).argmax()]
+        own = own / scales[output]
+        entries = np.append(entries, own[~np.isclose(own[:, None], entries, 1e-5, 0).any(1)])
+        w[:, output] = entries[np.abs(matrix[:, [output]] / scales[output] - entries).argmin(1)]
+    return {"w": w, "scales": scales} if len(entries) <= count else None
 
 
 def _weighted_means(runs: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> np.ndarray:
