@@ -24,6 +24,7 @@ from compressproj.structures.stages.codebook import CodebookStage
 from compressproj.structures.stages.sparse import SparseStage
 
 _SAMPLE = 50_000  # the vectors that k-means is run on
+_ANCHORS = 4  # One of an output's so many largest values is taken to be a known entry.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -237,13 +238,20 @@ def _already_scaled(matrix: np.ndarray, count: int) -> Arrays | None:
         if len(entries) > count:
             return None
         if own.any() and entries.any():
-            tried = np.abs(own).max() / np.abs(entries[entries != 0])
-            known = np.isclose((own / tried[:, None])[..., None], entries, 1e-5, 0).any(2)
+            largest = np.sort(np.abs(own[own != 0]))[-_ANCHORS:]
+            tried = np.ravel(largest[:, None] / np.abs(entries[entries != 0]))
+            known = _nearest(own / tried[:, None], entries)[1]
             scales[output] = tried[known.sum(1).argmax()]
         own = own / scales[output]
-        entries = np.append(entries, own[~np.isclose(own[:, None], entries, 1e-5, 0).any(1)])
-        w[:, output] = entries[np.abs(matrix[:, [output]] / scales[output] - entries).argmin(1)]
+        entries = np.union1d(entries, own[~_nearest(own, entries)[1]])
+        w[:, output] = _nearest(matrix[:, output] / scales[output], entries)[0]
     return {"w": w, "scales": scales} if len(entries) <= count else None
+
+
+def _nearest(values: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest of the rising `entries`, and whether only rounding parts each value from it."""
+    found = entries[np.searchsorted((entries[1:] + entries[:-1]) / 2, values)]
+    return found, np.isclose(values, found, 1e-5, 0)
 
 
 def _weighted_means(runs: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> np.ndarray:
