@@ -73,7 +73,8 @@ class OwnRates:
     """Stands in for one optimizer's `update_step`, and gives some variables a share of the rate."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.shares: dict[int, Callable[[], Any]] = {}  # by the `id` of TensorFlow's variable
+        patching.require(optimizer, "_var_key")  # It is the same for each device's copy.
+        self._shares: dict[object, Callable[[], Any]] = {}
         self._optimizer, self._step = optimizer, optimizer.update_step
         optimizer.update_step = self
 
@@ -85,12 +86,12 @@ class OwnRates:
     @classmethod
     def rate(cls, optimizer: Optimizer, variable: keras.Variable, rate: Any) -> Any:
         """The rate of one variable, under any optimizer."""
-        shares = optimizer.update_step.shares if isinstance(optimizer.update_step, cls) else {}
-        own = tensorflow_variable(variable)
-        # Under a strategy, Keras steps each device's copy of a variable.
-        whole = own._distributed_container() if hasattr(own, "_distributed_container") else own
-        share = shares.get(id(whole))
+        step = optimizer.update_step
+        share = step._shares.get(optimizer._var_key(variable)) if isinstance(step, cls) else None
         return keras.ops.cast(rate, "float32") * share() if share else rate
+
+    def give(self, variable: keras.Variable, share: Callable[[], Any]) -> None:
+        self._shares[self._optimizer._var_key(variable)] = share
 
     def __call__(self, gradient: Gradient, variable: keras.Variable, learning_rate: Any) -> None:
         self._step(gradient, variable, self.rate(self._optimizer, variable, learning_rate))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.layers import Layer
 from keras.optimizers import Optimizer
 
-from compressproj.compat.optimizers import OwnRates, tensorflow_variable
+from compressproj.compat.optimizers import OwnRates
 from compressproj.core.checks import whole_number
 from compressproj.core.theta import Number
 from compressproj.models import tree
@@ -17,6 +17,7 @@ from compressproj.structures.matrices import Held
 from compressproj.training import optimizers
 
 Given = TypeVar("Given", bound=Optimizer)
+_Share = tuple[keras.Variable, Callable[[], Number]]
 
 
 def rates_by_fan_in(optimizer: Given, layers: Layer | Sequence[Layer], fan_in: int = 48) -> Given:
@@ -53,14 +54,15 @@ def rates_by_fan_in(optimizer: Given, layers: Layer | Sequence[Layer], fan_in: i
     """
     optimizers.check(optimizer)
     fan_in = whole_number("fan_in", fan_in)
-    shares: dict[int, Callable[[], Number]] = {}
+    shares: list[_Share] = []
     for given in layers if isinstance(layers, Sequence) else [layers]:
         tree.check_model(given, "Each of layers")
         for _, layer in tree.walk(given):
             for name, matrix in tree.matrices(layer).items():
-                shares |= {} if name == "embeddings" else _shares(matrix, fan_in)
+                shares += [] if name == "embeddings" else _shares(matrix, fan_in)
     for each in optimizers.unwrapped(optimizer):
-        OwnRates.on(each).shares.update(shares)
+        for variable, share in shares:
+            OwnRates.on(each).give(variable, share)
     return optimizer
 
 
@@ -69,15 +71,15 @@ def hidden_layers(model: Layer) -> list[Layer]:
     return [layer for _, layer in tree.walk(model) if tree.matrices(layer)][:-1]
 
 
-def _shares(matrix: Held, fan_in: int) -> dict[int, Callable[[], Number]]:
-    """For each weight of the matrix, by its `id`, a function that gives its share of the rate."""
+def _shares(matrix: Held, fan_in: int) -> list[_Share]:
+    """Each weight of the matrix, with a function that gives its share of the rate."""
     structure, shape, theta, source = matrix
     if isinstance(source, keras.Variable):  # The layer is not one of ours.
-        return {id(tensorflow_variable(source)): lambda: min(fan_in / shape.inputs, 1.0)}
+        return [(source, lambda: min(fan_in / shape.inputs, 1.0))]
 
     def share(key: str) -> tf.Tensor:
         own = tf.cast(structure.fan_in(theta, shape, key), tf.float32)
         return fan_in / tf.maximum(own, fan_in)
 
     keys = [key for key, variable in structure.variables(shape).items() if variable.trainable]
-    return {id(tensorflow_variable(theta[key])): functools.partial(share, key) for key in keys}
+    return [(theta[key], functools.partial(share, key)) for key in keys]

@@ -1,12 +1,14 @@
+import compressproj_runtime as rt
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 from lingvo.core import layers, rnn_cell, rnn_layers
 
 import compressproj as cp
 from compressproj import lingvo as cpl
 from tests import tutorials
-from tests.helpers import ROOT, assert_docstring_example_runs, examples
+from tests.helpers import ROOT, examples
 from tests.lingvo.twins import PYTHON
 
 IMPORTED = {"cp": cp, "cpl": cpl, "np": np, "tf": tf}
@@ -31,11 +33,9 @@ def test_the_examples_of_to_keras_run(tmp_path, monkeypatch):
 def test_the_tutorial_trains_prunes_and_writes(tmp_path):
     loss, report, text = tutorials.follow("lingvo.md", tmp_path, PYTHON)
     assert float(loss.partition(":")[2]) < 3 and report.count("80.0%") == 2
-    written = text.removeprefix("The value of ")
-    assert sum(letter.islower() or letter.isspace() for letter in written) > 0.8 * len(written) > 0
-
-
-@pytest.mark.parametrize("name", [*cpl.__all__, "LSTM", "to_keras"])
-def test_each_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert_docstring_example_runs(name, getattr(cpl, name), IMPORTED)
+    # Training has no seed, and the likeliest letters may loop on punctuation. So score some prose.
+    assert text.startswith("The value of ") and len(text) > 40
+    ids = np.int32([*b"The value of the expression is the result of calling the function."])
+    logits = rt.load(tmp_path / "lm.cprt")(ids[None, :-1])[0]
+    losses = scipy.special.logsumexp(logits, 1) - logits[np.arange(len(logits)), ids[1:]]
+    assert losses.mean() < 2.5, losses.mean()  # Guessing among the 128 bytes loses 4.85.

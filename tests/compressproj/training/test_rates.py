@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import compressproj as cp
 from compressproj.layers.embedding import EmbeddingLayer
-from tests.helpers import normal
+from tests.helpers import normal, python
 
 RATE = 0.01
 
@@ -71,6 +71,29 @@ def test_the_rate_follows_a_schedule_inside_one_trace(rng):
         np.testing.assert_allclose(
             before - layer.to_dense(), share * x.T * (before != 0), atol=1e-6
         )
+
+
+MIRRORED = """
+import tensorflow as tf
+cpu, parts = tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_logical_device_configuration(cpu, parts)
+import keras, numpy as np, compressproj as cp
+
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+with strategy.scope():
+    layer = cp.ProjectionLayer(32, cp.Pruned(0.75), input_dim=64, use_bias=False)
+    optimizer = cp.kept_only(cp.rates_by_fan_in(keras.optimizers.Adam(1.0), layer, 8), layer)
+    optimizer.build(layer.trainable_variables)
+before = layer.theta["kernel/w"].numpy()
+tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.ones((64, 32))])), autograph=False)()
+for copy in layer.theta["kernel/w"].value.values:
+    print(round(float(np.abs(copy.numpy() - before).max()), 2))
+"""
+
+
+@pytest.mark.medium
+def test_each_devices_copy_of_a_matrix_gets_its_share():
+    assert python("-c", MIRRORED).stdout.split() == ["0.5", "0.5"]
 
 
 @pytest.mark.parametrize(
