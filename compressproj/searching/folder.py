@@ -140,9 +140,7 @@ def _state(record: Row, stored: Row, evaluator: Evaluator, renamed: Callable[[st
         banned=[move(*pair) for pair in record["banned"]],
         higher_is_better=record["settings"]["higher_is_better"],
     )
-    if (
-        record.get("optimizer") != _OPTIMIZER
-    ):  # An older file's learning rate is of another optimizer.
+    if record.get("optimizer") != _OPTIMIZER:  # Its learning rate is of another optimizer.
         state.rate = None
     model = compressing.freeze(state.best.model, check=False) if state.best else evaluator.given
     if "winner" in record:

@@ -55,10 +55,8 @@ class Profile:
         self._units = {n: float(_positive(data["unit_seconds"][str(n)])) for n in (1, 3, 4)}
         self._function = float(_positive(data["function_seconds"])) / _PROBED_NUMBERS
         self._tables = {}
-        for pattern in [
-            *_PATTERNS,
-            *({"codes"} & {*data["products"]}),
-        ]:  # An older one has no codes.
+        optional = ["codes"] if "codes" in data["products"] else []  # An older profile has none.
+        for pattern in [*_PATTERNS, *optional]:
             own = data["products"][pattern]
             densities = _positive(own["densities"])
             seconds = _positive(own["seconds"]).reshape(len(densities), len(self._weights), 2)

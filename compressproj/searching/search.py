@@ -214,7 +214,8 @@ class Search:
             tuner = Tuner(version.model, self.data, self.teacher, compiled)
         first = max(self.clock.seconds / _CHECKS, 3 * self.clock.took("check"))
         first *= _PATIENCE**self._retries
-        self._slowing, seconds, curve = 1.0, 0.0, list[tuple[float, float]]()
+        self._slowing = 1.0
+        seconds, curve = 0.0, list[tuple[float, float]]()
         while self._has_hope(curve, step):
             seconds += self._train(tuner, max(first, seconds / 2))
             self.state.pending = version = version._replace(model=tuner.tuned())

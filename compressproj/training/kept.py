@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -21,9 +21,8 @@ from compressproj.kernels import products, updates
 from compressproj.pruning.grid import Grid
 from compressproj.structures.masked import Masked
 from compressproj.training import optimizers
+from compressproj.training.optimizers import Given
 from compressproj.training.updates import structured_layers
-
-Given = TypeVar("Given", bound=Optimizer)
 
 
 def kept_only(optimizer: Given, model: keras.layers.Layer) -> Given:

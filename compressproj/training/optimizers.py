@@ -4,7 +4,7 @@ import concurrent.futures
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -21,6 +21,7 @@ from compressproj.compat.optimizers import (
 )
 from compressproj.models import tree
 
+Given = TypeVar("Given", bound=Optimizer)
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
 
 

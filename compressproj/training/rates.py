@@ -2,12 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import keras
 import tensorflow as tf
 from keras.layers import Layer
-from keras.optimizers import Optimizer
 
 from compressproj.compat.optimizers import OwnRates
 from compressproj.core.checks import whole_number
@@ -15,8 +13,8 @@ from compressproj.core.theta import Number
 from compressproj.models import tree
 from compressproj.structures.matrices import Held
 from compressproj.training import optimizers
+from compressproj.training.optimizers import Given
 
-Given = TypeVar("Given", bound=Optimizer)
 _Share = tuple[keras.Variable, Callable[[], Number]]
 
 
