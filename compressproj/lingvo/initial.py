@@ -146,6 +146,7 @@ def _clustered(structure: Clustered, shape: Shape, draw: _Draw) -> Tensors:
     seed = draw.rng.integers(2**31, size=2, dtype=np.int32)
     theta["codebook"] = codebook * stddev / tf.math.reduce_std(codebook)
     theta["codes"] = tf.random.stateless_uniform(variables["codes"].shape, seed, 0, size, tf.int32)
+    theta["scales"] = tf.ones([shape.outputs])
     return {key: theta[key] for key in variables}
 
 
