@@ -142,5 +142,4 @@ def _rounding(matrix: np.ndarray, bits: int) -> Callable[[np.ndarray], np.ndarra
         cuts = np.r_[0, np.searchsorted(values, (entries[1:] + entries[:-1]) / 2), len(values)]
         counts = np.diff(cuts)
         entries = np.where(counts, np.diff(sums[cuts]) / np.maximum(counts, 1), entries)
-    borders = (entries[1:] + entries[:-1]) / 2
-    return lambda w: entries.astype(np.float32)[np.searchsorted(borders, w)]
+    return lambda w: clustered.nearest_entry(w, entries.astype(np.float32))

@@ -240,18 +240,22 @@ def _already_scaled(matrix: np.ndarray, count: int) -> Arrays | None:
         if own.any() and entries.any():
             largest = np.sort(np.abs(own[own != 0]))[-_ANCHORS:]
             tried = np.ravel(largest[:, None] / np.abs(entries[entries != 0]))
-            known = _nearest(own / tried[:, None], entries)[1]
+            known = _is_among(own / tried[:, None], entries)
             scales[output] = tried[known.sum(1).argmax()]
         own = own / scales[output]
-        entries = np.union1d(entries, own[~_nearest(own, entries)[1]])
-        w[:, output] = _nearest(matrix[:, output] / scales[output], entries)[0]
+        entries = np.union1d(entries, own[~_is_among(own, entries)])
+        w[:, output] = nearest_entry(matrix[:, output] / scales[output], entries)
     return {"w": w, "scales": scales} if len(entries) <= count else None
 
 
-def _nearest(values: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest of the rising `entries`, and whether only rounding parts each value from it."""
-    found = entries[np.searchsorted((entries[1:] + entries[:-1]) / 2, values)]
-    return found, np.isclose(values, found, 1e-5, 0)
+def nearest_entry(values: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    """For each value, the nearest of the rising `entries`."""
+    return entries[np.searchsorted((entries[1:] + entries[:-1]) / 2, values)]
+
+
+def _is_among(values: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    """Whether only rounding parts each value from an entry."""
+    return np.isclose(values, nearest_entry(values, entries), 1e-5, 0)
 
 
 def _weighted_means(runs: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> np.ndarray:
