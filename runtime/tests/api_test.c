@@ -200,6 +200,8 @@ int main(int count, char** arguments) {
   TestModel(arguments[1], "int8", 1);
   TestModel(arguments[1], "attention", 1);
   TestModel(arguments[1], "frames", 1);
+  TestModel(arguments[1], "scaled", 1);
+  TestModel(arguments[1], "quick", 1);
   TestModel(arguments[1], "whole", 0);
   return 0;
 }

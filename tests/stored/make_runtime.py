@@ -51,6 +51,17 @@ def int8(x):
     return [*products, table(ops.argmax(x, -1))]
 
 
+def scaled(x):
+    codes = cp.Clustered(16, scaled=True)
+    return rc.GRU(16, codes, return_sequences=True)(cp.ProjectionLayer(24, codes)(x))
+
+
+def quick(x):
+    """Cells in int8. They are made small, since a processor may round a state the other way."""
+    cells = rc.LSTM(24, cp.Clustered(16, scaled=True)), rc.GRU(24, cp.Pruned(0.5, (4, 8)))
+    return [cell(x) / 32 for cell in cells]
+
+
 def attention(x):
     def causal(layer, y):
         return layer(y, y, use_causal_mask=True)
@@ -89,6 +100,7 @@ def write(make, **options):
         rows = np.random.default_rng(0).integers(-127, 128, (20, 48))
         rows[:, 0] = 127
         model.get_layer("table").set_weights([rows / 2.0 ** np.arange(4, 9).repeat(4)[:, None]])
+    if options:
         model = cp.with_rounding(model)
     cp.export(model, path, "runtime", **options)
     given = models.padded(np.random.default_rng(0), STEPS)
@@ -98,9 +110,10 @@ def write(make, **options):
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for make in (streaming, whole, structures, attention, frames):
+    for make in (streaming, whole, structures, attention, frames, scaled):
         write(make)
-    write(int8, quantize="int8", tolerance=np.inf)
+    for make in (int8, quick):
+        write(make, quantize="int8", tolerance=np.inf)
     if not (FOLDER / "halving.cprt").exists():  # runtime/tests/check_example.py runs this one.
         sound = keras.Input((None, 8))
         cp.export(keras.Model(sound, sound / 2), FOLDER / "halving.cprt", "runtime")
