@@ -38,7 +38,7 @@ def decoder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["streaming", "whole", "structures", "int8", "attention", "frames"]
+    "name", ["streaming", "whole", "structures", "int8", "attention", "frames", "scaled", "quick"]
 )
 def test_the_files_of_version_1_give_what_keras_gave(name, rt):
     data = np.fromfile(STORED / f"{name}.f32", "<f4")
