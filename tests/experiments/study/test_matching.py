@@ -31,12 +31,13 @@ class Own(Task):
         labels = np.int32(x[:, :, -1, 0] > 0)
         self.splits = {s: (x[i], labels[i]) for i, s in enumerate(["train", "valid", "test"])}
 
-    def model(self, units: int = 96, pictures: bool = False):
+    def model(self, units: int = 96, pictures: bool = False, ships: bool = True):
         assert units % 2 == 0
         first = [keras.layers.Reshape((4, 32, 1)), keras.layers.Conv2D(1, 1)] if pictures else []
         return keras.Sequential([
             keras.Input((4, 32)),
             *first,
+            *([] if ships else [keras.layers.Lambda(lambda x: keras.ops.cumprod(x, 1))]),
             keras.layers.Flatten(),
             keras.layers.Dense(units, "relu", name="wide"),
             keras.layers.Dense(2, name="head"),
@@ -164,7 +165,7 @@ def test_arms_share_their_kernels_and_a_checkpoint_keeps_those_that_it_began_wit
 
 @pytest.mark.slow
 def test_a_model_that_cannot_ship_is_matched_by_its_size_in_keras(tmp_path):
-    study = matching.matched(own_study(tmp_path, **{"model.pictures": True}))
+    study = matching.matched(own_study(tmp_path, **{"model.ships": False}))
     pruned, control = (cp.report(models.at_end(study.task, a)).to_dict() for a in study.arms[1:])
     assert control["arms"][0]["stored_bytes"] == pytest.approx(
         pruned["arms"][0]["stored_bytes"], 0.05
@@ -176,7 +177,7 @@ def out(tmp_path_factory):
     place = tmp_path_factory.mktemp("matched")
     own_study(place)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(peers, "installed", lambda: ["TFLite"])
+        patch.setattr(peers, "installed", lambda _: ["TFLite"])
         runs.run(place / "config.toml", "--out", place / "out")
     return place / "out"
 
