@@ -100,6 +100,9 @@ class Convolution(ProjectionLayer):
     def linear(self, theta: Theta, x: tf.Tensor) -> tf.Tensor:
         if set(self.kernel_size + self.strides) == {1}:
             return super().linear(theta, x)
+        if x.shape[0] == 0 and x.shape.is_fully_defined():  # oneDNN would give it the shape of `x`.
+            *places, _ = self.compute_output_shape(tuple(x.shape))
+            return super().linear(theta, tf.reshape(x, [*places, self.input_dim]))
         kernel = self.tapped(theta, "kernel")
         operand = self._sparse_operand(kernel, x.dtype)
         y = self._by_patches(x, operand) if operand else self._by_dense_kernel(x, kernel)

@@ -171,6 +171,8 @@ def test_it_takes_the_inputs_that_keras_takes_and_refuses_bad_ones(kind, form, w
     faults = []
     for name, call in odd_inputs(kind, rng).items():
         expected, found = outcome(wrap(stock), *call), outcome(wrap(ours), *call)
+        if name == "no rows":  # With oneDNN, Keras' convolutions give these the wrong shape.
+            expected = [y[:0] for y in outcome(stock, (inputs(kind, rng),), {})]
         if isinstance(expected, Exception):
             if not isinstance(found, Exception) and name not in ALSO_TAKEN.get(kind, ()):
                 faults.append(f"{name} is taken")
