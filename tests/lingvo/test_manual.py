@@ -8,7 +8,7 @@ from lingvo.core import layers, rnn_cell, rnn_layers
 import compressproj as cp
 from compressproj import lingvo as cpl
 from tests import tutorials
-from tests.helpers import ROOT, examples
+from tests.helpers import ROOT, assert_docstring_example_runs, examples
 from tests.lingvo.twins import PYTHON
 
 IMPORTED = {"cp": cp, "cpl": cpl, "np": np, "tf": tf}
@@ -39,3 +39,9 @@ def test_the_tutorial_trains_prunes_and_writes(tmp_path):
     logits = rt.load(tmp_path / "lm.cprt")(ids[None, :-1])[0]
     losses = scipy.special.logsumexp(logits, 1) - logits[np.arange(len(logits)), ids[1:]]
     assert losses.mean() < 2.5, losses.mean()  # Guessing among the 128 bytes loses 4.85.
+
+
+@pytest.mark.parametrize("name", [*cpl.__all__, "LSTM", "to_keras"])
+def test_each_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_docstring_example_runs(name, getattr(cpl, name), IMPORTED)

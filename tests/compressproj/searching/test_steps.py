@@ -114,6 +114,7 @@ def test_training_keeps_masks_moves_codes_and_can_be_taken_back(scaled, rng, mon
     tuned = tuner.tuned()
     assert evaluate(tuned) < start / 2 and evaluate(small) == start
     assert tuned.layers[0].structure == cp.Clustered(4, scaled=scaled)
+    assert scaled or len(np.unique(tuned.layers[0].to_dense())) == 4
     assert not np.array_equal(*(m.layers[0].theta["kernel/codes"] for m in (small, tuned)))
     assert sparsity(tuned.layers[1].to_dense()) == 0.5
     back()
