@@ -87,9 +87,8 @@ class Clustered(Pruning):
         self.variables(shape)
         inner = self._inner.init(shape, draw)
         theta = self._clustered(inner)
-        if norm := np.linalg.norm(
-            self._looked_up(theta, shape)[self._key]
-        ):  # Clustering loses some.
+        weights = self._looked_up(theta, shape)[self._key]
+        if norm := np.linalg.norm(weights):  # Clustering loses variance.
             theta["codebook"] *= np.linalg.norm(inner[self._key]) / norm
         return theta
 
@@ -116,9 +115,8 @@ class Clustered(Pruning):
         theta["codebook"] = _weighted_means(runs, weights.mean(1), theta["codebook"])
 
         def nearest(matrix: np.ndarray) -> np.ndarray:
-            theta["codes"] = vq.vq((matrix / scales).flat[places], theta["codebook"])[0].astype(
-                np.int64
-            )
+            unscaled = (matrix / scales).flat[places]
+            theta["codes"] = vq.vq(unscaled, theta["codebook"])[0].astype(np.int64)
             found = np.zeros_like(matrix)
             found.flat[places] = theta["codebook"][theta["codes"]]
             return found * scales
