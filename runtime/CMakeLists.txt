@@ -6,6 +6,7 @@ option(COMPRESSPROJ_PYTHON "Build the Python extension in place of the C librari
 set(COMPRESSPROJ_OPS "" CACHE PATH "The sources of the TensorFlow ops, to build those too")
 set(COMPRESSPROJ_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as thread")
 
+include(cmake/platform.cmake)
 include(cmake/compiling.cmake)
 
 compressproj_objects(compressproj_base FOLDERS base)
@@ -14,11 +15,19 @@ compressproj_objects(compressproj_model FOLDERS model fetches int8 inference EAC
 compressproj_int8_objects(compressproj_int8)
 set(runtime_objects ${compressproj_base_OBJECTS} ${compressproj_model_OBJECTS} ${compressproj_int8_OBJECTS})
 
+# The names of the header's functions, for the linkers that want a list of what to export.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/compressproj.h)
+file(STRINGS include/compressproj.h declarations REGEX "^CPRT_API ")
+string(REGEX MATCHALL "cprt_[a-z0-9_]+\\(" functions "${declarations}")
+string(REPLACE "(" "" functions "${functions}")
+
 if(COMPRESSPROJ_OPS)
   include(cmake/ops.cmake)
 endif()
 if(COMPRESSPROJ_PYTHON)
   include(cmake/python.cmake)
+elseif(EMSCRIPTEN)
+  include(cmake/javascript.cmake)
 else()
   include(cmake/libraries.cmake)
 endif()

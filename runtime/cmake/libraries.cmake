@@ -11,8 +11,16 @@ foreach(library compressproj compressproj_static)
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 endforeach()
 set_target_properties(compressproj PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
-target_link_options(compressproj PRIVATE -pthread)
-if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+target_link_options(compressproj PRIVATE ${linking})
+
+if(WIN32)
+  # This says what the DLL exports. MSVC's `lib /def:compressproj.def` makes an import library of it.
+  list(JOIN functions "\n" lines)
+  file(CONFIGURE OUTPUT compressproj.def CONTENT "LIBRARY compressproj.dll\nEXPORTS\n${lines}\n")
+  target_sources(compressproj PRIVATE ${PROJECT_BINARY_DIR}/compressproj.def)
+  set_target_properties(compressproj PROPERTIES PREFIX "")
+  install(FILES ${PROJECT_BINARY_DIR}/compressproj.def TYPE LIB)
+elseif(CMAKE_SYSTEM_NAME STREQUAL Linux)
   # Otherwise the library would export the standard library's templates too.
   file(CONFIGURE OUTPUT exported.map CONTENT "{ global: cprt_*; local: *; };\n")
   target_link_options(compressproj PRIVATE LINKER:--version-script=${PROJECT_BINARY_DIR}/exported.map)

@@ -9,5 +9,5 @@ target_compile_options(_native PRIVATE -O2 -DNDEBUG)
 # Objects among a target's sources are linked first, so these come through a library.
 add_library(compressproj_static STATIC ${runtime_objects})
 set_target_properties(compressproj_static PROPERTIES LINKER_LANGUAGE CXX)
-target_link_libraries(_native PRIVATE pybind11::headers compressproj_static -pthread)
+target_link_libraries(_native PRIVATE pybind11::headers compressproj_static ${linking})
 install(TARGETS _native DESTINATION compressproj_runtime COMPONENT python)

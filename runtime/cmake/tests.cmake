@@ -2,9 +2,14 @@
 add_library(compressproj_all STATIC ${runtime_objects} ${compressproj_engine_OBJECTS})
 set_target_properties(compressproj_all PROPERTIES LINKER_LANGUAGE CXX)
 target_include_directories(compressproj_all INTERFACE src include)
-target_link_options(compressproj_all INTERFACE -pthread)
+target_link_options(compressproj_all INTERFACE ${linking})
 
 file(GLOB tests CONFIGURE_DEPENDS tests/*_test.c tests/*_test.cc)
+if(EMSCRIPTEN)
+  # Node runs these, on the machine's files. The others start threads, or test the training kernels.
+  list(FILTER tests INCLUDE REGEX "/(api|int8|products)_test")
+  target_link_options(compressproj_all INTERFACE -sNODERAWFS)
+endif()
 foreach(source IN LISTS tests)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -14,10 +19,10 @@ foreach(source IN LISTS tests)
 endforeach()
 
 # This one is not linked to the library. It opens the shared one, as the host of a plug-in does.
-add_executable(unloading tests/unloading.c)
-target_include_directories(unloading PRIVATE include)
-target_link_libraries(unloading PRIVATE ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND TARGET compressproj)
+  add_executable(unloading tests/unloading.c)
+  target_include_directories(unloading PRIVATE include)
+  target_link_libraries(unloading PRIVATE ${CMAKE_DL_LIBS})
   add_test(NAME unloading COMMAND unloading $<TARGET_FILE:compressproj>
     ${PROJECT_SOURCE_DIR}/tests/stored/structures.cprt)
 endif()
@@ -27,7 +32,7 @@ target_link_libraries(products_benchmark PRIVATE compressproj_all)
 
 # Few processors have AVX-VNNI, and emulators lack it. With SIMDe, any that has AVX2 tests its kernels.
 find_path(SIMDE simde/x86/avx512/dpbusd.h)
-if(SIMDE AND processor STREQUAL x86_64)
+if(SIMDE AND processor STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
   compressproj_add_build(emulated int8/kernels.cc int8_emulated -mavx2 -ffp-contract=off -Wno-psabi
     -include ${PROJECT_SOURCE_DIR}/tests/emulated_avx_vnni.h -DCOMPRESSPROJ_ISA_NAME="avx_vnni_by_simde")
   target_sources(int8_test PRIVATE ${emulated})

@@ -13,7 +13,7 @@
 
 #include <stddef.h>
 
-#if defined(__GNUC__)
+#if defined(__GNUC__) && !defined(_WIN32) /* A DLL has a list of what it exports. */
 #define CPRT_API __attribute__((visibility("default")))
 #else
 #define CPRT_API
@@ -42,7 +42,8 @@ CPRT_API const char* cprt_last_error(void);
 
 typedef struct cprt_model cprt_model;
 
-/* Both set *model to NULL if they fail. The model does not refer to `bytes` afterwards. */
+/* Both set *model to NULL if they fail. The model does not refer to `bytes` afterwards.
+ * On Windows, `path` is in UTF-8, and errno is that of the DLL's own C library. */
 CPRT_API cprt_result cprt_load_file(const char* path, cprt_model** model);
 CPRT_API cprt_result cprt_load_memory(const void* bytes, size_t size, cprt_model** model);
 

@@ -10,7 +10,7 @@ SOURCES = ROOT / "runtime" / "src"
 ORDER = ["base", "dense", "sparse", "chains", "cells", "updates", "engine"]
 ORDER += ["fetches", "int8", "inference", "model"]
 SYSTEM_HEADERS = {"immintrin.h", "pthread.h", "sys/mman.h", "xmmintrin.h"}
-SYSTEM_HEADERS |= {"arm_neon.h", "cpuid.h", "sys/auxv.h", "unistd.h"}
+SYSTEM_HEADERS |= {"arm_neon.h", "cpuid.h", "sys/auxv.h", "unistd.h", "wasm_simd128.h", "windows.h"}
 
 
 def test_every_folder_has_its_place_in_the_order():

@@ -1,6 +1,8 @@
 #include "base/team.h"
 
+#if !defined(_WIN32)
 #include <pthread.h>
+#endif
 
 #include <algorithm>
 #include <condition_variable>
@@ -20,7 +22,9 @@ class SharedPool {
  public:
   static SharedPool& Get() {
     static SharedPool* shared = [] {
+#if !defined(_WIN32)
       pthread_atfork(nullptr, nullptr, [] { shared = new SharedPool; });  // A child has no queue.
+#endif
       return new SharedPool;
     }();
     return *shared;

@@ -24,6 +24,8 @@ constexpr int kLanes = 16, kRegisters = 32;
 constexpr int kLanes = 8, kRegisters = 16;
 #elif defined(__aarch64__)
 constexpr int kLanes = 4, kRegisters = 32;
+#elif defined(__wasm__)
+constexpr int kLanes = 4, kRegisters = 12;  // On x86-64, the engine keeps the others for itself.
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -35,7 +37,12 @@ struct VectorOf {
 using Vec = VectorOf<kLanes>::Type;
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
+// clang flattens a kernel only one call deep. Any f that it then left out of line would keep the
+// kernel's sums in memory.
 template <typename F, int... I>
+#if defined(__clang__)
+[[gnu::flatten]]
+#endif
 [[gnu::always_inline]] inline void Unrolled(const F& f, std::integer_sequence<int, I...>) {
   (f(std::integral_constant<int, I>{}), ...);
 }

@@ -7,8 +7,8 @@
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-constexpr int kDenseRows = kRegisters == 32 ? 14 : 6;     // The most rows in a tile.
-constexpr Size kDenseTile = RoundUp(kDenseRows, kLanes);  // The stride of a tile.
+constexpr int kDenseRows = (kRegisters - 4) / kSliceVectors;  // The most rows in a tile.
+constexpr Size kDenseTile = RoundUp(kDenseRows, kLanes);      // The stride of a tile.
 
 struct DenseArguments {
   const float* a;  // The tile, [depth][kDenseTile].
@@ -56,20 +56,20 @@ constexpr int kUntiledRows = 2;  // So few rows are read where they lie, without
 template <int R>
 [[gnu::flatten, gnu::noinline]] void MultiplyUntiled(In x, const float* b, Size depth, Out c,
                                                      Size columns, bool accumulate) {
-  constexpr int kTurns = 4 / R;
-  Vec sums[kTurns][R][2] = {};
-  const auto add = [&](Size k, auto turn) {
-    const Vec left = Load(b + k * kSlice), right = Load(b + k * kSlice + kLanes);
-    Unroll<R>([&](auto r) {
-      sums[turn][r][0] += x[r][k] * left;
-      sums[turn][r][1] += x[r][k] * right;
+  constexpr int kTurns = kSliceVectors > 2 ? 1 : 4 / R;
+  Vec sums[kTurns][R][kSliceVectors] = {};
+  const auto add = [&](auto turn) {
+    Unroll<kSliceVectors>([&](auto j) {
+      const Vec weights = Load(b + j * kLanes);
+      Unroll<R>([&](auto r) { sums[turn][r][j] += *x[r] * weights; });
     });
+    b += kSlice, ++x.data;
   };
-  Size k = 0;
-  for (; k + kTurns <= depth; k += kTurns) Unroll<kTurns>([&](auto turn) { add(k + turn, turn); });
-  for (; k < depth; ++k) add(k, std::integral_constant<int, 0>{});
+  const float* const end = b + depth / kTurns * kTurns * kSlice;
+  while (b != end) Unroll<kTurns>(add);
+  for (Size k = 0; k < depth % kTurns; ++k) add(std::integral_constant<int, 0>{});
   Unroll<R>([&](auto r) {
-    Unroll<2>([&](auto j) {
+    Unroll<kSliceVectors>([&](auto j) {
       Unroll<kTurns - 1>([&](auto turn) { sums[0][r][j] += sums[turn + 1][r][j]; });
       float* p = c[r] + j * kLanes;
       const Size count = columns - j * kLanes;
@@ -80,7 +80,7 @@ template <int R>
 
 inline void MultiplyDense(Size rows, const DenseArguments& given) {
   WithConstant<kDenseRows>(rows, [&](auto r) {
-    given.columns > kLanes ? MultiplyDense<r, 2>(given) : MultiplyDense<r, 1>(given);
+    given.columns > kLanes ? MultiplyDense<r, kSliceVectors>(given) : MultiplyDense<r, 1>(given);
   });
 }
 

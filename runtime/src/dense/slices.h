@@ -18,7 +18,10 @@
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-constexpr Size kSlice = 2 * kLanes;
+// WebAssembly loads an input at the price of a vector of weights, so there each serves more of
+// them.
+constexpr int kSliceVectors = kRegisters < 16 ? 4 : 2;
+constexpr Size kSlice = kSliceVectors * kLanes;
 
 // A *side* is the inputs or the outputs. In each of its groups, each block has `size` features.
 struct Side {

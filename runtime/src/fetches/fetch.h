@@ -21,9 +21,12 @@ enum class Reach { kAll, kNeighbours, kSharedPlaces, kOwnPlaces };
 
 struct FetchShape {
   Reach reach;
-  int lanes;   // The outputs of a panel.
-  int depth;   // The inputs that a lane gets.
-  int window;  // The inputs that it can get them from. Without places, that is the depth.
+  int lanes;          // The outputs of a panel.
+  int depth;          // The inputs that a lane gets.
+  int window;         // The inputs that it can get them from. Without places, that is the depth.
+  int alignment = 1;  // Each start is a multiple of this power of two.
+
+  Size StartFor(Size input) const { return input & -alignment; }
 };
 
 constexpr int kMostPanelLanes = 64, kWidestWindow = 256;

@@ -57,7 +57,7 @@ Size FetchPlan::CountFetches(const FetchedPanel& panel) const {
     first = std::min<Size>(first, columns_->input_of[columns_->starts[output]]);
     end = std::max<Size>(end, columns_->input_of[columns_->starts[output + 1] - 1] + 1);
   }
-  return CeilDiv(std::max<Size>(end - first, 0), shape.depth);
+  return end ? CeilDiv(end - shape.StartFor(first), shape.depth) : 0;
 }
 
 }  // namespace compressproj

@@ -64,6 +64,7 @@ void FetchPlan::Walk(const FetchedPanel& panel, const Start& start, const Put& p
 
   Size first = first_needed();
   for (Size fetch = panel.first_fetch; first != kNone; ++fetch) {
+    first = shape.StartFor(first);
     start(fetch, first);
     for (int depth = 0; depth < shape.depth; ++depth) {
       const Size shared = shape.reach == Reach::kSharedPlaces ? first_needed() : first + depth;

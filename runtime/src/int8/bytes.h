@@ -6,7 +6,11 @@
 //                               has the same 16 again and again
 //
 // Each of the files below defines those, kInputOffset, kFewestCodedWeights, and two permutes to
-// choose from. One also has a SplitDot, which is faster for dense matrices.
+// choose from. Some have a faster product, for inputs that were *split* into two halves beforehand:
+//
+//   Split(x)                    gives the halves
+//   SplitDot(sums, halves, w)   is Dot, but also adds an *excess*, whatever the weights are
+//   AddExcess(sums, halves)     adds that excess alone
 #pragma once
 
 #include "base/vec.h"
@@ -23,6 +27,17 @@ struct Permutation {
   double cost;
 };
 
+struct SplitBytes {
+  Bytes first, second;
+};
+
+// What SplitDot needs, and whether it pays for kNeighbours, where each panel has its own excess.
+struct Splitting {
+  int alignment;       // As in FetchShape.
+  std::uint8_t flips;  // As in Int8Kernel.
+  bool of_neighbours;
+};
+
 // Four bytes, in every lane.
 inline Bytes InEveryLane(const void* four) { return (Bytes)(Load<std::int32_t>(four) + Sums{}); }
 
@@ -34,6 +49,8 @@ inline Bytes InEveryLane(const void* four) { return (Bytes)(Load<std::int32_t>(f
 #include "int8/bytes_avx512.h"
 #elif defined(__AVX2__)
 #include "int8/bytes_avx2.h"
+#elif defined(__wasm__)
+#include "int8/bytes_wasm.h"
 #else
 #include "int8/bytes_neon.h"
 #endif
@@ -44,8 +61,11 @@ namespace compressproj::COMPRESSPROJ_ISA {
 constexpr bool kHasSplitDot = true;
 #else
 constexpr bool kHasSplitDot = false;
-Sums SplitDot(Sums sums, Bytes magnitudes, Bytes signs,
-              const std::int8_t* w);  // It is never called.
+constexpr Splitting kSplitting{};
+// These are never called.
+SplitBytes Split(Bytes);
+Sums SplitDot(Sums, SplitBytes, const std::int8_t*);
+Sums AddExcess(Sums, SplitBytes);
 #endif
 
 }  // namespace compressproj::COMPRESSPROJ_ISA

@@ -25,18 +25,28 @@ inline Sums Dot(Sums sums, Bytes x, Bytes w) {
 }
 
 // The absolute value and the sign above take turns on the multipliers' ports, and an xor does not.
-// It makes -w - 1 of w, so the sums gain an *excess*: what they are for weights of 0.
+// It makes -w - 1 of w, so the sums gain an excess: what they are for weights of 0.
 #define COMPRESSPROJ_HAS_SPLIT_DOT
-inline Sums SplitDot(Sums sums, Bytes magnitudes, Bytes signs, const std::int8_t* w) {
+constexpr Splitting kSplitting{/*alignment=*/1, /*flips=*/0, /*of_neighbours=*/false};
+
+// The magnitudes, and -1 or 0 for the signs.
+inline SplitBytes Split(Bytes x) { return {x < 0 ? -x : x, (Bytes)(x < 0)}; }
+
+inline Sums SplitDot(Sums sums, SplitBytes x, const std::int8_t* w) {
   Bytes terms;  // Written out, since GCC would keep w in a register, and spill the sums for it.
   asm("vpxor %[w], %[signs], %[terms]\n"
       "vpmaddubsw %[terms], %[magnitudes], %[terms]\n"
       "vpmaddwd %[terms], %[ones], %[terms]\n"
       "vpaddd %[terms], %[sums], %[sums]"
       : [sums] "+x"(sums), [terms] "=&x"(terms)
-      : [w] "m"(*reinterpret_cast<const std::int8_t (*)[sizeof(Bytes)]>(w)), [signs] "x"(signs),
-        [magnitudes] "x"(magnitudes), [ones] "x"(_mm256_set1_epi16(1)));
+      : [w] "m"(*reinterpret_cast<const std::int8_t (*)[sizeof(Bytes)]>(w)), [signs] "x"(x.second),
+        [magnitudes] "x"(x.first), [ones] "x"(_mm256_set1_epi16(1)));
   return sums;
+}
+
+inline Sums AddExcess(Sums sums, SplitBytes x) {
+  static constexpr std::int8_t kZeros[sizeof(Bytes)] = {};
+  return SplitDot(sums, x, kZeros);
 }
 #endif
 

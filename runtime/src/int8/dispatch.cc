@@ -19,6 +19,7 @@ namespace int8_avx512_vnni { extern const Int8Kernels kKernels; }
 namespace int8_avx512_vbmi { extern const Int8Kernels kKernels; }
 namespace int8_neon { extern const Int8Kernels kKernels; }
 namespace int8_neon_dot { extern const Int8Kernels kKernels; }
+namespace int8_simd128 { extern const Int8Kernels kKernels; }
 // clang-format on
 
 namespace {
@@ -37,6 +38,10 @@ bool HasDotProduct() { return true; }
 bool HasDotProduct() { return false; }
 #endif
 
+#if defined(__wasm__)
+// An engine runs all of a module or none of it, so the plain kernels would only add to its size.
+std::vector<const Int8Kernels*> Usable() { return {&int8_simd128::kKernels}; }
+#else
 std::vector<const Int8Kernels*> Usable() {
   std::vector<const Int8Kernels*> found{&int8_portable::kKernels};
 #if defined(__x86_64__)
@@ -56,6 +61,7 @@ std::vector<const Int8Kernels*> Usable() {
 #endif
   return found;
 }
+#endif
 
 }  // namespace
 

@@ -14,11 +14,15 @@ constexpr int kBlockVectors = kLine / kLanes;  // Blocks are best when they are 
 template <Reach kReach, int V, int W = kByteDepth, bool kCoded = false>
 constexpr Int8Kernel KernelOf(double cost) {
   using Kernel = PanelKernel<kReach, V, W, kCoded>;
-  return {Kernel::kShape, cost, Kernel::kSplits, kCoded, Kernel::kBundle, Kernel::Multiply};
+  return {Kernel::kShape,  cost, Kernel::kSplits, Kernel::kFlips, kCoded, Kernel::kBundle,
+          Kernel::Multiply};
 }
 
 // Shared places take one permute for all the vectors of a panel, and no memory to speak of.
-constexpr double SharedCost(Permutation own) { return 1.2 + (own.cost - 2) / kBlockVectors; }
+constexpr double kFewestSharedCost = kSplitting.of_neighbours ? 1.7 : 1.2;  // They are not split.
+constexpr double SharedCost(Permutation own) {
+  return kFewestSharedCost + (own.cost - 2) / kBlockVectors;
+}
 
 }  // namespace
 

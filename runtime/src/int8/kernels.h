@@ -51,9 +51,9 @@ struct Int8Kernel {
   FetchShape shape;
   double cost;  // The time of a fetch, for each of its lanes. That of kAll is 1.
 
-  // Whether it takes each row *split*: the magnitudes, and half a stride later -1 or 0 for the
-  // signs.
+  // Whether it takes each row split, as bytes.h says. The second half is half a stride later.
   bool splits;
+  std::uint8_t flips;  // These bits are flipped in every even byte of its weights.
   bool coded;
   int bundle;  // The panels of a bundle. `begin` below is a multiple of it.
 
@@ -71,9 +71,9 @@ struct Int8Kernels {
   int input_offset;
 
   // Writes `count` bytes, zeros up to a multiple of kByteDepth, and perhaps more. Returns the row's
-  // scale, which is NaN if the row holds NaN or an infinity. Unless `signs` is null, the row is
-  // split.
-  float (*quantize)(const float* x, Size count, std::int8_t* bytes, std::int8_t* signs);
+  // scale, which is NaN if the row holds NaN or an infinity. Unless `second` is null, the row is
+  // split, and that gets the second half.
+  float (*quantize)(const float* x, Size count, std::int8_t* bytes, std::int8_t* second);
 
   Int8Kernel kernels[6];  // The first is of kAll.
 

@@ -8,15 +8,22 @@ namespace compressproj::COMPRESSPROJ_ISA {
 
 template <Reach kReach, int V, int W, bool kCoded = false>
 struct PanelKernel {
-  static constexpr FetchShape kShape{kReach, V * kLanes, kByteDepth, W};
+  static constexpr bool kSharesExcess = kHasSplitDot && kReach == Reach::kAll && !kCoded;
+  static constexpr bool kOwnsExcess = kSplitting.of_neighbours && kReach == Reach::kNeighbours;
+  static constexpr bool kSplits = kSharesExcess || kOwnsExcess;
+  static constexpr std::uint8_t kFlips = kSplits ? kSplitting.flips : 0;
 
-  static constexpr bool kSplits = kHasSplitDot && kReach == Reach::kAll && !kCoded;
+  static constexpr FetchShape kShape{kReach, V * kLanes, kByteDepth, W,
+                                     kSplits ? kSplitting.alignment : 1};
 
   // With few sums, each fetch would wait for the one before it. So some panels go side by side.
   static constexpr int kBundle = kCoded ? 2 : kReach == Reach::kAll ? 1 : 4 / V;
 
   // The sums of this many rows leave enough registers for the rest.
-  static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24 : kSplits ? 12 : 8) / V);
+  static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24
+                                                : kSplits        ? kRegisters - 4
+                                                                 : 8) /
+                                                   V);
 
   static void Multiply(const PackedBytes& packed, Size begin, Size end, const QuantizedRows& x,
                        Out y) {
@@ -43,7 +50,7 @@ struct PanelKernel {
         Panels<kBundle, R>(packed, begin, x, row, excess, y);
     }
     for (Size panel = begin, start = -1, fetches = 0; panel < end; ++panel) {
-      if constexpr (kSplits) {
+      if constexpr (kSharesExcess) {
         const FetchedPanel& next = packed.panels[panel];
         if (packed.starts[next.first_fetch] != start || next.fetches != fetches) {
           start = packed.starts[next.first_fetch], fetches = next.fetches;
@@ -55,11 +62,10 @@ struct PanelKernel {
   }
 
   static std::int32_t Excess(Rows<const std::int8_t> x, Size fetches) {
-    static constexpr std::int8_t kZeros[sizeof(Bytes)] = {};
     Sums lanes, sums{};
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
     for (const std::int8_t* from = x.data; fetches > 0; fetches -= kLanes, from += sizeof(Bytes)) {
-      const Sums more = SplitDot(sums, Load<Bytes>(from), Load<Bytes>(from + x.stride / 2), kZeros);
+      const Sums more = AddExcess(sums, {Load<Bytes>(from), Load<Bytes>(from + x.stride / 2)});
       sums = lanes < std::int32_t(fetches) ? more : sums;
     }
     std::int32_t total = 0;
@@ -77,11 +83,11 @@ struct PanelKernel {
     const std::int8_t* const end = next_bytes + first.fetches * (kBundle * kFetchBytes);
     const std::int32_t* next_starts = packed.starts + first.first_fetch * kStartWords;
     Size start = kReach == Reach::kAll ? *next_starts : 0;
-    Sums sums[P][R][V];
+    Sums sums[P][R][V], own_excess[P][R] = {};
     Unroll<P>([&](auto p) {
       Unroll<R * V>([&](auto i) {
         sums[p][i / V][i % V] = Load<Sums>(packed.biases + ((index + p) * V + i % V) * kLanes);
-        if constexpr (kSplits) sums[p][i / V][i % V] = Sums{} - excess[i / V];
+        if constexpr (kSharesExcess) sums[p][i / V][i % V] = Sums{} - excess[i / V];
       });
     });
     const auto fetch = [&](auto p) {
@@ -89,7 +95,8 @@ struct PanelKernel {
       const std::int32_t* const starts = next_starts + p * kStartWords;
       if constexpr (kReach != Reach::kAll) start = *starts;
       if constexpr (kSplits) {
-        Unroll<R>([&](auto r) { AddSplit(rows.At(r, start), bytes, sums[p][r]); });
+        Unroll<R>(
+            [&](auto r) { AddSplit(rows.At(r, start), bytes, sums[p][r], own_excess[p][r]); });
       } else {
         Bytes w[V];
         Unroll<V>([&](auto v) { w[v] = Weights<v>(bytes + kPlaceBytes, entries); });
@@ -103,7 +110,10 @@ struct PanelKernel {
       Unroll<P>(fetch);
       next_starts += kBundle * kStartWords, start += kByteDepth;
     }
-    Unroll<P>([&](auto p) { Finish<R>(packed, index + p, sums[p], x.scales + row, y.At(row, 0)); });
+    Unroll<P>([&](auto p) {
+      Unroll<R * V>([&](auto i) { sums[p][i / V][i % V] -= own_excess[p][i / V]; });
+      Finish<R>(packed, index + p, sums[p], x.scales + row, y.At(row, 0));
+    });
   }
 
   template <int kVector>
@@ -135,10 +145,11 @@ struct PanelKernel {
   }
 
   // No register is left for the weights, so each row loads them again.
-  static void AddSplit(Rows<const std::int8_t> x, const std::int8_t* bytes, Sums* sums) {
-    const Bytes magnitudes = InEveryLane(x.data), signs = InEveryLane(x.data + x.stride / 2);
-    Unroll<V>(
-        [&](auto v) { sums[v] = SplitDot(sums[v], magnitudes, signs, bytes + v * sizeof(Bytes)); });
+  static void AddSplit(Rows<const std::int8_t> x, const std::int8_t* bytes, Sums* sums,
+                       Sums& excess) {
+    const SplitBytes halves{InEveryLane(x.data), InEveryLane(x.data + x.stride / 2)};
+    Unroll<V>([&](auto v) { sums[v] = SplitDot(sums[v], halves, bytes + v * sizeof(Bytes)); });
+    if constexpr (kOwnsExcess) excess = AddExcess(excess, halves);
   }
 
   static Bytes Inputs(const std::int8_t* from, const std::int32_t* shared, const std::int8_t* own) {

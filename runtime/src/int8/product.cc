@@ -134,6 +134,7 @@ void Int8Product::Pack(Workspace& workspace, const FetchPlan& plan,
     };
     plan.Walk(panel, start, put);
   }
+  for (Size i = 0; kernel_.flips && i < weight_bytes_; i += 2) bytes[i] ^= kernel_.flips;
   const std::int32_t* order = plan.order.empty() ? nullptr : workspace.Keep(plan.order);
   packed_ = {workspace.Keep(panels), bytes, starts, biases, lane_scales, order, repeated};
 }
@@ -154,8 +155,8 @@ void Int8Product::Run(Team& team, Size rows, In x, Out y, Scratch& scratch) cons
   for (Size first = 0; first < rows; first += chunk_rows_) {
     const QuantizedRows chunk{bytes, scales, std::min(chunk_rows_, rows - first)};
     for (Size row = 0; row < chunk.count; ++row) {
-      std::int8_t* const signs = kernel_.splits ? bytes[row] + row_bytes_ / 2 : nullptr;
-      scales[row] = kernels_.quantize(x[first + row], inputs_, bytes[row], signs);
+      std::int8_t* const second = kernel_.splits ? bytes[row] + row_bytes_ / 2 : nullptr;
+      scales[row] = kernels_.quantize(x[first + row], inputs_, bytes[row], second);
     }
     const auto multiply = [&](Size task, int) {
       const Size begin = task * task_panels, end = std::min(panels_, begin + task_panels);

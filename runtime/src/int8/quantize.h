@@ -23,6 +23,9 @@ inline void StoreLowBytes(std::int8_t* to, Vec v) {
 #elif defined(__AVX2__)
   const __m256i fours = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
   const __m256i bytes = _mm256_permutevar8x32_epi32(fours, _mm256_set1_epi64x(4ll << 32));
+#elif defined(__wasm__)
+  const Bytes bytes = __builtin_shufflevector((Bytes)v, (Bytes)v, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8,
+                                              12, 0, 4, 8, 12);
 #else
   typedef std::int8_t Narrow __attribute__((vector_size(kLanes)));
   const Narrow bytes = __builtin_convertvector((Sums)v, Narrow);
@@ -31,7 +34,7 @@ inline void StoreLowBytes(std::int8_t* to, Vec v) {
 }
 
 [[gnu::flatten]] inline float Quantize(const float* x, Size count, std::int8_t* bytes,
-                                       std::int8_t* signs) {
+                                       std::int8_t* second) {
   // As whole numbers, the bits of magnitudes keep their order, with infinity and NaN at the top.
   constexpr std::int32_t kMagnitude = 0x7fffffff, kInfinity = 0x7f800000;
   constexpr float kSmallest = 0x1p-100f;  // Its scale, and the inverse of that, are normal floats.
@@ -43,7 +46,7 @@ inline void StoreLowBytes(std::int8_t* to, Vec v) {
   const std::int32_t top = LargestLane(tops);
   if (top >= kInfinity) {
     std::memset(bytes, kInputOffset, count);
-    if (signs) std::memset(signs, 0, count);
+    if (second) std::memset(second, 0, count);
     return __builtin_nanf("");
   }
   // Adding kRounder leaves the nearest whole number in the low bits. The build does not fuse this
@@ -52,11 +55,12 @@ inline void StoreLowBytes(std::int8_t* to, Vec v) {
   const float largest = Load<float>(&top), factor = 127 / largest;
   ForVectors(0, count,
              [&](Size i, auto n) { StoreLowBytes(bytes + i, Load(x + i, n) * factor + kRounder); });
-  for (Size i = 0; signs && i < count; i += sizeof(Bytes)) {
-    const Bytes whole = Load<Bytes>(bytes + i), negative = (Bytes)(whole < 0);
-    const Bytes magnitudes = whole < 0 ? -whole : whole;
-    std::memcpy(bytes + i, &magnitudes, sizeof magnitudes);
-    std::memcpy(signs + i, &negative, sizeof negative);
+  if constexpr (kHasSplitDot) {
+    for (Size i = 0; second && i < count; i += sizeof(Bytes)) {
+      const SplitBytes halves = Split(Load<Bytes>(bytes + i));
+      std::memcpy(bytes + i, &halves.first, sizeof(Bytes));
+      std::memcpy(second + i, &halves.second, sizeof(Bytes));
+    }
   }
   return largest / 127;
 }

@@ -5,10 +5,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <optional>
-#include <system_error>
 
 #include "compressproj.h"
-#include "model/header.h"
+#include "model/file.h"
 #include "model/stream.h"
 
 struct cprt_model {
@@ -100,30 +99,6 @@ cprt_model* Loaded(std::string_view file) {
   return new cprt_model{std::make_shared<Model>(file, instruction_set, WantedInt8Kernels())};
 }
 
-// Reads the header first, so that another kind of file is refused whatever its length.
-std::string ReadFile(const char* path, int& error) {
-  const auto close = [](std::FILE* file) { std::fclose(file); };
-  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path, "rb"), close);
-  const auto check = [&](bool succeeded) {
-    if (succeeded) return;
-    error = errno;
-    Fail(CPRT_CANNOT_READ, "Cannot read ", path, ": ", std::generic_category().message(error), ".");
-  };
-  const auto read_start = [&](std::size_t most) {
-    check(file && std::fseek(file.get(), 0, SEEK_SET) == 0);
-    std::string bytes(most, '\0');
-    bytes.resize(std::fread(bytes.data(), 1, most, file.get()));
-    check(!std::ferror(file.get()));
-    return bytes;
-  };
-  const std::string start = read_start(kHeaderBytes);
-  check(std::fseek(file.get(), 0, SEEK_END) == 0);
-  const long length = std::ftell(file.get());
-  check(length >= 0);
-  CheckHeader(start, length);
-  return read_start(length);
-}
-
 Plan PlanFor(const cprt_model* handle, const cprt_sizes* sizes) {
   const Model& model = *Given(handle, "model")->shared;
   Given(sizes, "sizes");
@@ -153,7 +128,9 @@ class WholeCall {
     }
   }
 
-  std::size_t ScratchBytes() const { return (parts_ ? *parts_ : whole).Bytes() + kLineBytes; }
+  std::size_t ScratchBytes() const {
+    return Addressable((parts_ ? *parts_ : whole).Bytes() + kLineBytes);
+  }
 
   void Run(const void* const* inputs, void* const* outputs, void* scratch,
            std::size_t scratch_bytes, double* seconds) {

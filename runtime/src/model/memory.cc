@@ -30,6 +30,11 @@ void FreeAligned::operator()(void* memory) const {
   ::operator delete(memory, std::align_val_t{kLineBytes});
 }
 
+std::size_t Addressable(Size bytes) {
+  if (bytes >= PTRDIFF_MAX) throw std::bad_alloc();
+  return bytes;
+}
+
 AlignedMemory AllocateAligned(Size bytes) {
 #if defined(__linux__)
   // With small pages, a pass over large weights spends much of its time translating addresses. The
@@ -44,7 +49,7 @@ AlignedMemory AllocateAligned(Size bytes) {
     return {start, free};
   }
 #endif
-  return {::operator new(bytes, std::align_val_t{kLineBytes}), {}};
+  return {::operator new(Addressable(bytes), std::align_val_t{kLineBytes}), {}};
 }
 
 ModelMemory::ModelMemory(Size file_bytes)
@@ -65,6 +70,7 @@ void* ModelMemory::AllocateBytes(Size bytes) {
 void ModelMemory::Charge(double bytes) {
   allowance_ -= bytes;
   CheckFile(allowance_ >= 0, "its sizes ask for more than 64 MB plus 1,024 times its own length");
+  Addressable(bytes);
 }
 
 }  // namespace compressproj

@@ -18,6 +18,9 @@ struct FreeAligned {
 
 using AlignedMemory = std::unique_ptr<void, FreeAligned>;
 
+// Throws bad_alloc for more bytes than an array can have. In WebAssembly, that is 2 GB.
+std::size_t Addressable(Size bytes);
+
 AlignedMemory AllocateAligned(Size bytes);
 
 // Holds what a model keeps. A few bytes of a file can declare any size, so the loader has an

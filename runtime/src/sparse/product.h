@@ -115,7 +115,7 @@ class SparseProduct final : public Product {
           });
         }
       } else {
-        constexpr int kWidth = std::min(W, kRegisters / 4);
+        constexpr int kWidth = std::min(W, kRegisters == 32 ? 8 : 4);
         for (Size j = 0; j < kPanel; j += kWidth) {
           for (Size r = count * j / kPanel; r < count * (j + kWidth) / kPanel; ++r)
             Prefetch(y[row + r]);

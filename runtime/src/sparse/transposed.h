@@ -145,7 +145,7 @@ class SparseTransposed final : public Product {
       float* tile = sums + row * pattern_.inputs();
       WithConstant<2>(CeilDiv(count, kLanes), [&](auto vectors) {
         // The values of dy that a pass holds take half of the registers.
-        constexpr int kWidth = std::min<int>(W, kRegisters / 2 / vectors);
+        constexpr int kWidth = std::min<int>(W, (kRegisters == 32 ? 16 : 8) / vectors);
         for (Size j = 0; j < panel.count; j += kWidth) {
           const Strip& strip = strips[j / W];
           Scatter<kWidth, vectors>(strip, values_ + strip.offset + j % W, given + j * kTile, tile);
