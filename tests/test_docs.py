@@ -49,7 +49,12 @@ def test_the_tutorial_on_schedules_finds_what_it_says(tmp_path, library, rt):
 
 
 def test_the_packages_have_one_version():
-    files = ["setup.cfg", "runtime/pyproject.toml", "runtime/CMakeLists.txt"]
+    files = [
+        "setup.cfg",
+        "runtime/pyproject.toml",
+        "runtime/CMakeLists.txt",
+        "runtime/js/package.json",
+    ]
     pattern = r"(?i)version\W+(\d+\.\d+\.\d+)"
     assert len({re.search(pattern, (ROOT / file).read_text("utf-8"))[1] for file in files}) == 1
 

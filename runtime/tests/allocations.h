@@ -10,10 +10,21 @@ namespace {
 
 std::atomic<long> allocations{0};
 
+#if defined(_WIN32)
+void* Obtain(std::size_t bytes, std::size_t alignment) { return _aligned_malloc(bytes, alignment); }
+void Release(void* memory) { _aligned_free(memory); }
+#else
+void* Obtain(std::size_t bytes, std::size_t alignment) {
+  void* memory;
+  return posix_memalign(&memory, alignment, bytes) == 0 ? memory : nullptr;
+}
+void Release(void* memory) { std::free(memory); }
+#endif
+
 void* Counted(std::size_t bytes, std::size_t alignment) {
   ++allocations;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, bytes ? bytes : 1) != 0) throw std::bad_alloc();
+  void* const memory = Obtain(bytes ? bytes : 1, alignment);
+  if (!memory) throw std::bad_alloc();
   return memory;
 }
 
@@ -30,11 +41,9 @@ void* Counted(std::size_t bytes, std::size_t alignment) {
 [[gnu::noinline]] void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept {
   return Counted(bytes, alignof(std::max_align_t));
 }
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::align_val_t) noexcept {
-  std::free(memory);
-}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { Release(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t) noexcept { Release(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::align_val_t) noexcept { Release(memory); }
 [[gnu::noinline]] void operator delete(void* memory, std::size_t, std::align_val_t) noexcept {
-  std::free(memory);
+  Release(memory);
 }

@@ -190,6 +190,18 @@ static void TestModel(const char* folder, const char* name, int streams) {
   free(data);
 }
 
+/* This model has no stored outputs. It halves a frame of 8 samples. */
+static void TestHalving(const char* folder) {
+  const float data[kBatch * kSteps * 8 * 2] = {[5] = 3, [kBatch * kSteps * 8 + 5] = 1.5f};
+  char path[4096];
+  cprt_model* model;
+  model_in_use = "halving";
+  snprintf(path, sizeof path, "%s/halving.cprt", folder);
+  CHECK(cprt_load_file(path, &model) == CPRT_OK);
+  TestWhole(model, data, sizeof data / sizeof *data, 1);
+  cprt_model_free(model);
+}
+
 int main(int count, char** arguments) {
   cprt_model* model;
   CHECK(count == 2);
@@ -203,5 +215,6 @@ int main(int count, char** arguments) {
   TestModel(arguments[1], "scaled", 1);
   TestModel(arguments[1], "quick", 1);
   TestModel(arguments[1], "whole", 0);
+  TestHalving(arguments[1]);
   return 0;
 }

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <new>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -76,17 +77,16 @@ inline Floats Unwritten(Size count) { return Floats(count, NAN); }
 class PoisonedArena : public Arena {
  public:
   ~PoisonedArena() override {
-    for (void* memory : held_) std::free(memory);
+    for (void* memory : held_) ::operator delete(memory, kAlignment);
   }
 
   void* AllocateBytes(Size bytes) override {
-    void* memory = nullptr;
-    Check(posix_memalign(&memory, 64, bytes ? bytes : 1) == 0, "there is memory");
-    held_.push_back(std::memset(memory, 0xff, bytes));
-    return memory;
+    return held_.emplace_back(std::memset(::operator new(bytes, kAlignment), 0xff, bytes));
   }
 
  private:
+  static constexpr std::align_val_t kAlignment{64};
+
   std::vector<void*> held_;
 };
 
