@@ -7,7 +7,17 @@ from typing import Any
 
 import compressproj as cp
 
-from . import frames, in_lingvo, masks, projections, sequences, shipped, tflite, transformers
+from . import (
+    frames,
+    in_lingvo,
+    in_node,
+    masks,
+    projections,
+    sequences,
+    shipped,
+    tflite,
+    transformers,
+)
 from .contenders import Case, Contender, Process
 from .projections import Chain
 from .sequences import Workload
@@ -42,7 +52,7 @@ _AVX2 = Process(
 
 def all_cases() -> dict[str, Case]:
     groups = [_lstms, _structures, _projections, _family, _exports]
-    groups += [_runtime, _transformers, _conditions, _scaling]
+    groups += [_runtime, _webassembly, _transformers, _conditions, _scaling]
     return {case.name: case for group in groups for case in group()}
 
 
@@ -239,6 +249,20 @@ def _in_runtime(
     make = partial(shipped.ours, calls, structure, quantize, trained)
     name = f"{structure}, trained masks" if trained else repr(structure)
     return Contender(name, make, tolerance=0.06 if quantize else 1e-4)
+
+
+def _webassembly() -> Iterator[Case]:
+    contender = partial(Contender, npm_project=in_node.PROJECT)
+    for calls in map(Calls, (128, 256, 512)):
+        peer, own = partial(in_node.in_onnx_runtime, calls), partial(in_node.ours, calls)
+        contenders = [
+            contender("onnxruntime-web, float32", partial(peer, False), True),
+            contender("onnxruntime-web, int8", partial(peer, True), True, tolerance=0.2),
+        ]
+        for s in (DENSE, BLOCKS):
+            contenders.append(contender(f"{s}, float32", partial(own, s, None)))
+            contenders.append(contender(f"{s}, int8", partial(own, s, "int8"), tolerance=0.06))
+        yield Case(f"wasm-frame-{calls.units}", f"{calls}, in Node", contenders, 0.1)
 
 
 def _transformers() -> Iterator[Case]:

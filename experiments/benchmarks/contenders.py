@@ -21,6 +21,9 @@ class Job(NamedTuple):
     call: Callable[[], Outputs]
     expected: Callable[[], Outputs]
     multiply_adds: float  # A call cannot do with fewer than these.
+    elsewhere: Callable[[float], list[float]] | None = (
+        None  # It takes the turns, in another process.
+    )
 
     def error(self) -> float:
         """Returns the largest difference, relative to the largest entry of its array."""
@@ -36,7 +39,7 @@ class Job(NamedTuple):
         return {"error": self.error(), "multiply_adds": self.multiply_adds}
 
     def take_turn(self, turn: float) -> list[float]:
-        return timing.take_turn(self.call, turn)
+        return self.elsewhere(turn) if self.elsewhere else timing.take_turn(self.call, turn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,9 @@ class Contender:
     baseline: bool = False  # Ratios are against the fastest baseline.
     needs: str | None = None  # The contender runs only where this package is installed.
     process: Process | None = None
+    npm_project: str = (
+        ""  # It runs only if this environment variable names a folder with its package.
+    )
     tolerance: float = 1e-4  # This bounds `Job.error`, which compares with a reference.
 
 

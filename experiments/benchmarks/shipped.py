@@ -55,6 +55,11 @@ class Calls:
         layer.load_dense(*kernels, normal(2, 4 * self.units) / 10)
         return layer
 
+    def file(self, layer: rc.LSTM, quantize: str | None) -> RuntimeFile:
+        model = keras.Sequential([keras.Input((None, self.units)), layer])
+        sample = normal(3, 16, 32, self.units)
+        return RuntimeFile.of(model, quantize=quantize, sample=sample, check=False)
+
     def job(self, call: Callable[[], Outputs], layer: rc.LSTM) -> Job:
         """`call` gives the outputs as `[batch, steps, units]`."""
         kernel, recurrent, bias = (np.float64(weight) for weight in layer.to_dense())
@@ -79,18 +84,14 @@ def ours(
     calls: Calls, structure: cp.Structure, quantize: str | None = None, trained: bool = False
 ) -> Job:
     layer = calls.layer(structure, trained)
-    model = keras.Sequential([keras.Input((None, calls.units)), layer])
-    sample = normal(3, 16, 32, calls.units)
-    file = RuntimeFile.of(model, quantize=quantize, sample=sample, check=False)
-    stream, x = file.loaded.stream(calls.batch), calls.x
+    stream, x = calls.file(layer, quantize).loaded.stream(calls.batch), calls.x
     return calls.job(lambda: [stream(x)], layer)
 
 
 def in_onnx_runtime(calls: Calls, int8: bool) -> Job:
     """The graph is the fused operator alone, with the steps first, as that operator wants them."""
     layer = calls.layer(cp.Dense())
-    content = _fused_lstm(layer)
-    run = interpreters.onnx_session(interpreters.quantized_onnx(content) if int8 else content).run
+    run = interpreters.onnx_session(fused_lstm(layer, int8)).run
     zeros = np.zeros((1, calls.batch, calls.units), np.float32)
     given = {"x": np.ascontiguousarray(calls.x.swapaxes(0, 1)), "h0": zeros, "c0": zeros}
 
@@ -148,7 +149,7 @@ def empty_call(in_our_runtime: bool) -> Job:
     return Job(functools.partial(run, None, {"input": given}), lambda: [-given], 1)
 
 
-def _fused_lstm(layer: rc.LSTM) -> bytes:
+def fused_lstm(layer: rc.LSTM, int8: bool) -> bytes:
     from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
     order = np.arange(4 * layer.units).reshape(4, -1)[[0, 3, 1, 2]].ravel()
@@ -165,4 +166,5 @@ def _fused_lstm(layer: rc.LSTM) -> bytes:
     constants = [numpy_helper.from_array(value[None], name) for name, value in weights.items()]
     graph = helper.make_graph([node], "lstm", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", 18)]
-    return helper.make_model(graph, ir_version=8, opset_imports=opsets).SerializeToString()
+    content = helper.make_model(graph, ir_version=8, opset_imports=opsets).SerializeToString()
+    return interpreters.quantized_onnx(content) if int8 else content

@@ -122,6 +122,8 @@ def _absence(contender: Contender) -> str | None:
         return f"it needs the package {contender.needs}"
     if process and process.python and process.python not in os.environ:
         return f"{process.python} must name a Python that has it"
+    if contender.npm_project and contender.npm_project not in os.environ:
+        return f"{contender.npm_project} must name a folder where npm has installed it"
     if process and process.pinned and not hasattr(os, "sched_setaffinity"):
         return "this system cannot pin a process"
     return None

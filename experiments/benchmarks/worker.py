@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,41 +16,48 @@ from compressproj import kernels
 from .contenders import Job, Process
 
 
-class Remote:
-    """Stands for the `Job` of a contender that has a `process`."""
+class Child:
+    """A process that answers each line of JSON with another. `options` are those of `Popen`."""
 
-    def __init__(self, case: str, name: str, process: Process) -> None:
+    def __init__(self, name: str, command: Sequence[str | Path], **options: Any) -> None:
         self._name, self._log = name, tempfile.TemporaryFile("w+")  # noqa: SIM115
-        python = shlex.split(os.environ[process.python]) if process.python else [sys.executable]
-        threads = {"TF_NUM_INTRAOP_THREADS": str(kernels.load().threads)}
+        pipe = subprocess.PIPE
         self._child = subprocess.Popen(
-            [*python, "-m", __name__, case, name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            env=os.environ | threads | dict(process.environment),
-            preexec_fn=_pin if process.pinned else None,
+            command, stdin=pipe, stdout=pipe, stderr=self._log, text=True, **options
         )
 
-    def prepare(self) -> dict[str, float | None]:
-        return self._ask("prepare")
-
     def take_turn(self, turn: float) -> list[float]:
-        return self._ask(turn)
+        return self.ask(turn)
 
     def close(self) -> None:
         self._child.kill()
         self._child.communicate()
         self._log.close()
 
-    def _ask(self, request: str | float) -> Any:
+    def ask(self, request: str | float) -> Any:
         assert self._child.stdin and self._child.stdout
         print(json.dumps(request), file=self._child.stdin, flush=True)
         if answer := self._child.stdout.readline():
             return json.loads(answer)
         self._log.seek(0)
         raise ValueError(f"The process of {self._name} failed: {self._log.read()[-600:]}")
+
+
+class Remote(Child):
+    """Stands for the `Job` of a contender that has a `process`."""
+
+    def __init__(self, case: str, name: str, process: Process) -> None:
+        python = shlex.split(os.environ[process.python]) if process.python else [sys.executable]
+        threads = {"TF_NUM_INTRAOP_THREADS": str(kernels.load().threads)}
+        super().__init__(
+            name,
+            [*python, "-m", __name__, case, name],
+            env=os.environ | threads | dict(process.environment),
+            preexec_fn=_pin if process.pinned else None,
+        )
+
+    def prepare(self) -> dict[str, float | None]:
+        return self.ask("prepare")
 
 
 def _pin() -> None:
