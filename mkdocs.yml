@@ -71,6 +71,7 @@ nav:
   - Shipping:
       - Saving and exporting: shipping.md
       - The runtime: runtime.md
+      - Browsers and Node: javascript.md
       - Attention: attention.md
       - int8: int8.md
   - Figures:

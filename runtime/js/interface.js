@@ -49,7 +49,7 @@ export async function load(source, { wasm } = {}) {
 }
 
 /** @param {Source} wasm */
-async function start(wasm = new URL("compressproj.wasm", import.meta.url)) {
+async function start(wasm = new URL("./compressproj.wasm", import.meta.url)) {
   // Without locateFile, the loader would make a URL, which an AudioWorklet cannot.
   return instantiate({ wasmBinary: await bytesOf(wasm), locateFile: String });
 }
