@@ -115,6 +115,15 @@ def test_a_contender_in_a_process_of_its_own():
     assert row["error"] < 1e-5 and row["calls"] >= 1
 
 
+def test_a_job_that_runs_elsewhere_is_timed_there(monkeypatch):
+    monkeypatch.setattr(timing, "take_turn", lambda call, turn: [1])
+    job = contender("", 1).make()._replace(elsewhere=lambda turn: [0.25])
+    case = Case("case", "title", [Contender("far", lambda: job, npm_project="A_FOLDER")])
+    assert "A_FOLDER must name a folder" in suite.measure(case, 1)["absent"]["far"]
+    monkeypatch.setenv("A_FOLDER", ".")
+    assert suite.measure(case, 1)["contenders"][0]["call_ms"] == 250
+
+
 def test_a_misspelt_case_is_named():
     with pytest.raises(ValueError, match="did you mean 'stream'"):
         suite.run(["straem"], 1, None)

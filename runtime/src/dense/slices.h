@@ -18,9 +18,11 @@
 
 namespace compressproj::COMPRESSPROJ_ISA {
 
-// WebAssembly loads an input at the price of a vector of weights, so there each serves more of
-// them.
-constexpr int kSliceVectors = kRegisters < 16 ? 4 : 2;
+#if defined(__wasm__)
+constexpr int kSliceVectors = 4;  // Loading an input costs more there, so each serves more weights.
+#else
+constexpr int kSliceVectors = 2;
+#endif
 constexpr Size kSlice = kSliceVectors * kLanes;
 
 // A *side* is the inputs or the outputs. In each of its groups, each block has `size` features.

@@ -67,6 +67,7 @@ class WideStrips final : public Product {
 
   [[gnu::flatten, gnu::noinline]] void Multiply(const PackedStrip* strip, const PackedStrip* end,
                                                 const float* x, float* y) const {
+    // The entries take turns among as many sums as stay in registers.
     constexpr int kTurns = kRegisters < 16 ? 1 : kVectors > 2 ? 2 : kRound;
     const std::int32_t *const all_rows = rows_, *rows = all_rows + strip->first_entry;
     const float* w = weights_ + strip->first_entry * kPanel;

@@ -20,10 +20,12 @@ inline Sums Dot(Sums sums, Bytes x, Bytes w) {
 }
 
 // This takes one shift of the weights, and not three. With its top bit flipped, an even weight u
-// reads as u + 128, so with the odd weight v it makes the number 256 v + u + 128. For inputs a and
-// b,
+// reads as u + 128, so with the odd weight v it makes the number 256 v + u + 128. Where their
+// inputs are a and b, the two products give
 //
-//   a (256 v + u + 128) + (b - 256 a) v = a u + b v + 128 a, whose last term is the excess.
+//   a (256 v + u + 128) + (b - 256 a) v = a u + b v + 128 a,
+//
+// whose last term is the excess.
 #define COMPRESSPROJ_HAS_SPLIT_DOT
 constexpr Splitting kSplitting{/*alignment=*/2, /*flips=*/0x80, /*of_neighbours=*/true};
 
