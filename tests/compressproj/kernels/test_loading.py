@@ -60,7 +60,8 @@ def test_an_edit_to_any_source_gives_the_library_another_name(tmp_path, source):
 @pytest.mark.slow
 def test_installs_and_runs_with_no_compiler(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
-    leave = shutil.ignore_patterns(".*", "*.so", "__pycache__", "build", "runs", "*.egg-info")
+    made = "*.so", "__pycache__", "build", "runs", "*.egg-info", "node_modules"
+    leave = shutil.ignore_patterns(".*", *made)
     shutil.copytree(build.SOURCES.parents[2], source, ignore=leave)
     stale = source / f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
     (stale / "compressproj/kernels/src").mkdir(parents=True)
