@@ -21,9 +21,8 @@ class Job(NamedTuple):
     call: Callable[[], Outputs]
     expected: Callable[[], Outputs]
     multiply_adds: float  # A call cannot do with fewer than these.
-    elsewhere: Callable[[float], list[float]] | None = (
-        None  # It takes the turns, in another process.
-    )
+    # If the work runs in another process, this takes a turn there.
+    elsewhere: Callable[[float], list[float]] | None = None
 
     def error(self) -> float:
         """Returns the largest difference, relative to the largest entry of its array."""
@@ -58,9 +57,8 @@ class Contender:
     baseline: bool = False  # Ratios are against the fastest baseline.
     needs: str | None = None  # The contender runs only where this package is installed.
     process: Process | None = None
-    npm_project: str = (
-        ""  # It runs only if this environment variable names a folder with its package.
-    )
+    # If given, this environment variable must name a folder where npm has installed the contender.
+    npm_project: str = ""
     tolerance: float = 1e-4  # This bounds `Job.error`, which compares with a reference.
 
 

@@ -19,9 +19,9 @@ constexpr Int8Kernel KernelOf(double cost) {
 }
 
 // Shared places take one permute for all the vectors of a panel, and no memory to speak of.
-constexpr double kFewestSharedCost = kSplitting.of_neighbours ? 1.7 : 1.2;  // They are not split.
+// Their inputs are never split, so they lose more where those of neighbours are.
 constexpr double SharedCost(Permutation own) {
-  return kFewestSharedCost + (own.cost - 2) / kBlockVectors;
+  return (kSplitting.of_neighbours ? 1.7 : 1.2) + (own.cost - 2) / kBlockVectors;
 }
 
 }  // namespace

@@ -19,11 +19,9 @@ struct PanelKernel {
   // With few sums, each fetch would wait for the one before it. So some panels go side by side.
   static constexpr int kBundle = kCoded ? 2 : kReach == Reach::kAll ? 1 : 4 / V;
 
-  // The sums of this many rows leave enough registers for the rest.
-  static constexpr int kMostRows = std::min(8, (kRegisters == 32 ? 24
-                                                : kSplits        ? kRegisters - 4
-                                                                 : 8) /
-                                                   V);
+  // This many sums leave enough registers for the rest.
+  static constexpr int kMostSums = kRegisters == 32 ? 24 : kSplits ? kRegisters - 4 : 8;
+  static constexpr int kMostRows = std::min(8, kMostSums / V);
 
   static void Multiply(const PackedBytes& packed, Size begin, Size end, const QuantizedRows& x,
                        Out y) {

@@ -23,9 +23,6 @@ inline void StoreLowBytes(std::int8_t* to, Vec v) {
 #elif defined(__AVX2__)
   const __m256i fours = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
   const __m256i bytes = _mm256_permutevar8x32_epi32(fours, _mm256_set1_epi64x(4ll << 32));
-#elif defined(__wasm__)
-  const Bytes bytes = __builtin_shufflevector((Bytes)v, (Bytes)v, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8,
-                                              12, 0, 4, 8, 12);
 #else
   typedef std::int8_t Narrow __attribute__((vector_size(kLanes)));
   const Narrow bytes = __builtin_convertvector((Sums)v, Narrow);

@@ -70,7 +70,7 @@ void* ModelMemory::AllocateBytes(Size bytes) {
 void ModelMemory::Charge(double bytes) {
   allowance_ -= bytes;
   CheckFile(allowance_ >= 0, "its sizes ask for more than 64 MB plus 1,024 times its own length");
-  Addressable(bytes);
+  Addressable(bytes);  // The caller will hold the size in a size_t.
 }
 
 }  // namespace compressproj
