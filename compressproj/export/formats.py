@@ -21,6 +21,9 @@ from compressproj.structures.matrices import Held
 
 # Other packages add here the names of their modules with rules for `lowering`, which imports them.
 RULE_MODULES: list[str] = []
+# The one other format that an error may offer, since it holds whatever TensorFlow can trace. The
+# call is spelled out, because a SavedModel refuses some options that the failed call may have had.
+AS_SAVED_MODEL = "write a SavedModel with cp.export(model, 'folder')"
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -72,10 +75,6 @@ class Format(abc.ABC):
             self.model, self.sample, specs, zeros, self.specs
         )
 
-    def remedy(self, operation: keras.Operation) -> str:
-        """What a user can do about an `operation` that this format cannot hold."""
-        return self.REMEDY
-
     def refusal(self, path: str, fault: str, remedy: str | None = None) -> ValueError:
         return ValueError(f"Cannot export {path} as {self.name}: {fault}. {remedy or self.REMEDY}.")
 
@@ -89,7 +88,7 @@ class Format(abc.ABC):
             if in_chunks:
                 raise cannot_stream(path, error.cause) from None
             fault = f"it cannot be traced ({recording.one_line(error.cause)})"
-            raise self.refusal(path, fault, self.remedy(error.layer)) from None
+            raise self.refusal(path, fault, Format.REMEDY) from None  # No other format would do.
 
 
 def first_stateful(graph: Graph) -> str | None:

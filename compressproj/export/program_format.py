@@ -13,7 +13,13 @@ import tensorflow as tf
 
 from compressproj.core import files, nests
 from compressproj.core.nests import Nest
-from compressproj.export.formats import Format, by_name, cannot_stream, first_stateful
+from compressproj.export.formats import (
+    AS_SAVED_MODEL,
+    Format,
+    by_name,
+    cannot_stream,
+    first_stateful,
+)
 from compressproj.export.lowering.displaced import Displaced
 from compressproj.export.lowering.rules import Lowering, input_tensor
 from compressproj.layers import EmbeddingLayer
@@ -34,7 +40,7 @@ _MOST_CHECKED_STATE = 2**26  # The check makes no stream that holds more.
 class ProgramFormat(Format):
     """Lowers the model for sequences of any length, or if it cannot, for the length declared."""
 
-    REMEDY = "Replace that layer, or use format='tflite' or 'saved_model'"
+    REMEDY = f"Replace that layer, or {AS_SAVED_MODEL}"
 
     def __post_init__(self) -> None:
         signatures.accept_any_length(self.frozen)

@@ -7,6 +7,7 @@ import numpy as np
 from keras import layers
 
 from compressproj.compat.attention import AttentionOfHeads
+from compressproj.export.formats import AS_SAVED_MODEL
 from compressproj.export.lowering import masks
 from compressproj.export.lowering.masks import Mask, flags
 from compressproj.export.lowering.rules import Expression, lower_call, rule_for
@@ -28,7 +29,7 @@ _MORE_AXES = "this format attends over [batch, steps, features], and no more axe
 
 
 class NoScores(Unsupported):
-    remedy = "Leave out return_attention_scores, or use format='saved_model'"
+    remedy = f"Leave out return_attention_scores, or {AS_SAVED_MODEL}"
 
     def __init__(self) -> None:
         super().__init__("its scores are read, and this format never holds them")

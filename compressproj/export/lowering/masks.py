@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from compressproj.core import nests
+from compressproj.export.formats import AS_SAVED_MODEL
 from compressproj.export.lowering.displaced import Displaced
 from compressproj.export.lowering.lengths import ByLength, Trial
 from compressproj.export.lowering.rules import Expression
@@ -37,7 +38,7 @@ _LONG_FOR_BIAS = 1024  # A bias has come to rest if it is constant over the last
 class OddMask(Unsupported):
     remedy = (
         "Combine use_causal_mask or is_causal, a window, and padding of [batch, steps] that is "
-        "spread over the queries; or use format='saved_model'"
+        f"spread over the queries; or {AS_SAVED_MODEL}"
     )
 
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from compressproj.core import nests
 from compressproj.core.nests import Nest
+from compressproj.export.formats import AS_SAVED_MODEL
 from compressproj.models import tree
 from compressproj.models.nodes import GraphTensor, Node
 from compressproj.program import operations as op
@@ -18,7 +19,7 @@ _GROWING = {"affine", "add", "subtract", "multiply", "power", "sum"}
 
 
 class NeedsFloat64(Unsupported):
-    remedy = "Build the model in float32, or use format='saved_model'"
+    remedy = f"Build the model in float32, or {AS_SAVED_MODEL}"
 
     def __init__(self) -> None:
         super().__init__("it uses float64, and this format has only float32")

@@ -141,6 +141,10 @@ class ServedFormat(Format):
                     return comparing.describe(off)
         return None
 
+    def remedy(self, operation: keras.Operation) -> str:
+        """What a user can do about an `operation` that this format cannot hold."""
+        return self.REMEDY
+
     def refuse(self, fault: str) -> NoReturn:
         """Raises the error for a `fault` of the export, and names the first node that has one."""
         node = comparing.first_difference(self._comparisons())

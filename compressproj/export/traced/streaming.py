@@ -44,7 +44,7 @@ class Stream:
             )
         if counting := [node.path for node in graph.calls if _needs_earlier_steps(node)]:
             cause = "this format carries no keys, values or positions from chunk to chunk"
-            raise cannot_stream(counting[0], cause, "Use format='runtime' or 'onnx'")
+            raise cannot_stream(counting[0], cause, "Export a causal model to .cprt or .onnx")
         self._carriers = [node for node in layer_calls if node.own_state_sizes]
         self.state_size = max(sum(graph.state_sizes), 1)  # TFLite takes no empty tensors.
         signatures.accept_any_length(graph.model)

@@ -22,6 +22,7 @@ from compressproj.core import files, nests
 from compressproj.core.shapes import Shape
 from compressproj.core.theta import Arrays, Theta
 from compressproj.export import int8_error, raw_readers
+from compressproj.export.formats import AS_SAVED_MODEL
 from compressproj.export.traced.format import ServedFormat
 from compressproj.models import tree
 from compressproj.models.batches import Batches
@@ -35,7 +36,7 @@ _FEWEST_ROUNDED = 1024  # The converter leaves a tensor of fewer weights in floa
 
 
 class TFLite(ServedFormat):
-    REMEDY = "Replace that layer, or use format='saved_model'"
+    REMEDY = f"Replace that layer, or {AS_SAVED_MODEL}"
 
     @staticmethod
     def stored(matrix: Held) -> tuple[Structure, Arrays]:
@@ -44,7 +45,7 @@ class TFLite(ServedFormat):
         if isinstance(stage, CodebookStage):
             warnings.warn(
                 f"TFLite has no codebooks, so it stores each weight of {matrix.structure} in "
-                "full; use quantize='int8' to make it smaller.",
+                "full, in a byte with quantize='int8'. A .cprt file keeps the codes.",
                 stacklevel=1,
             )
             stage = stage.looked_up()
@@ -71,9 +72,7 @@ class TFLite(ServedFormat):
 
     def remedy(self, operation: keras.Operation) -> str:
         if isinstance(operation, keras.layers.RNN):
-            return (
-                "Give it unroll=True, or the model a fixed batch size, or use format='saved_model'"
-            )
+            return f"Give it unroll=True, or the model a fixed batch size, or {AS_SAVED_MODEL}"
         return self.REMEDY
 
     def _smallest_right_file(self, folder: str) -> bytes:

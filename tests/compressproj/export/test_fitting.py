@@ -136,7 +136,7 @@ IN_FLOAT64 = {
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("place", IN_FLOAT64)
 def test_float64_is_refused_wherever_it_is(place, name, ship):
-    with pytest.raises(ValueError, match="uses float64.*use format='saved_model'"):
+    with pytest.raises(ValueError, match="uses float64.*write a SavedModel"):
         ship(keras.Sequential(IN_FLOAT64[place]()), name, check=False)
 
 

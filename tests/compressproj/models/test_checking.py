@@ -199,7 +199,7 @@ def test_an_op_that_tflite_lacks_is_refused_in_one_line(capfd, tmp_path):
     odd = layers.Lambda(tf.math.erfinv, output_shape=(4,), name="odd")
     model = keras.Sequential([keras.Input((4,)), layers.Dense(4, "tanh"), odd])
     with pytest.raises(
-        ValueError, match="^Cannot export odd as tflite: [^\n]*tf.Erfinv[^\n]*'saved_model'.$"
+        ValueError, match="^Cannot export odd as tflite: [^\n]*tf.Erfinv[^\n]*SavedModel[^\n]*$"
     ):
         cp.export(model, tmp_path / "model.tflite", "tflite")
     assert "Erfinv" not in capfd.readouterr().err

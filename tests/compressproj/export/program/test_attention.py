@@ -264,7 +264,7 @@ def test_a_saved_model_runs_whole_sequences_and_refuses_to_stream(name, rng, tmp
     cp.export(model, tmp_path / "whole")
     loaded = tf.saved_model.load(tmp_path / "whole")
     assert_close(loaded.serve(x), model(x), 1e-4)
-    with pytest.raises(ValueError, match="cannot stream: .*format='runtime' or 'onnx'"):
+    with pytest.raises(ValueError, match="cannot stream: .*to .cprt or .onnx"):
         cp.export(model, tmp_path / "chunks", streaming=True)
 
 
