@@ -47,10 +47,11 @@ plugins:
 
 nav:
   - Start here: index.md
+  - The core in one page: core.md
   - Tutorials:
-      - Shrink a model and call it from C: tutorials/shrink.md
+      - Shrink an ONNX model: tutorials/shrink.md
       - Compare pruning schedules: tutorials/schedules.md
-      - Compress a Lingvo model: tutorials/lingvo.md
+      - Compress Lingvo models: tutorials/lingvo.md
   - Deciding:
       - What to choose: choosing.md
       - Questions by symptom: questions.md

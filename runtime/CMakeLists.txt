@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(compressproj VERSION 0.2.0 LANGUAGES C CXX)
+project(compressproj VERSION 0.3.0 LANGUAGES C CXX)
 
 option(COMPRESSPROJ_TESTS "Build the tests" OFF)
 option(COMPRESSPROJ_PYTHON "Build the Python extension in place of the C libraries" OFF)

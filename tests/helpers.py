@@ -95,3 +95,10 @@ def assert_docstring_example_runs(name, value, imported):
 
 def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
+
+
+def readme_example(word):
+    """The block with that word, among those marked `py` since they need another package."""
+    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.S | re.M)
+    (block,) = [block for block in blocks if word in block]
+    return block

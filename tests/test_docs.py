@@ -5,13 +5,16 @@ import json
 import re
 import runpy
 import shutil
+from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
 
 from experiments.study import models
 from tests import tutorials
 from tests.experiments import runs
-from tests.helpers import ROOT, examples
+from tests.helpers import ROOT, examples, normal, readme_example
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -46,6 +49,23 @@ def test_the_tutorial_on_schedules_finds_what_it_says(tmp_path, library, rt):
     arms = json.loads((tmp_path / "runs/study/report.json").read_bytes())["arms"]
     perplexity = {arm["name"]: arm["metric"]["valid"] for arm in arms}
     assert perplexity["dense"] < perplexity["gradual"] < perplexity["one shot"]
+
+
+@pytest.mark.slow
+def test_the_readme_ships_a_published_file(tmp_path, monkeypatch, rt, rng):
+    if not (package := importlib.util.find_spec("silero_vad")):
+        pytest.skip("it needs the package silero-vad, without its dependencies")
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(Path(package.origin).parent / "data/silero_vad.onnx", tmp_path)
+    names = {}
+    exec(readme_example("from_onnx"), names)
+
+    names["stream"].reset()
+    session = onnxruntime.InferenceSession("silero_vad.onnx")
+    state = np.zeros((2, 1, 128), "float32")
+    for frame in normal(rng, 20, 1, 576) / 10:
+        expected, state = session.run(None, {"input": frame, "state": state, "sr": np.array(16000)})
+        np.testing.assert_allclose(names["stream"](frame[None])[0], expected, atol=1e-5)
 
 
 def test_the_packages_have_one_version():

@@ -56,7 +56,8 @@ def test_the_only_other_format_that_is_offered_takes_the_model(layer, call, rng,
     assert OTHER_FORMAT.findall(advice) == ["SavedModel"]
 
     cp.export(model, tmp_path / "folder")
-    assert_close(tf.saved_model.load(tmp_path / "folder").serve(x), model(x))
+    saved = tf.saved_model.load(tmp_path / "folder")
+    assert_close(saved.serve(x), model(x))
 
 
 @pytest.mark.parametrize("file", ["model.cprt", "model.onnx", "model.tflite", "folder"])
