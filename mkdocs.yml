@@ -11,6 +11,8 @@ theme:
     - { media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey }
     - { media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey }
 
+extra_css: [site.css]
+
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -91,7 +91,10 @@ def ops() -> ModuleType:
 
 @functools.cache
 def _open() -> Library:
-    remedy = "Install a C++17 compiler (g++ or clang++), then reinstall compressproj."
+    remedy = (  # Without these flags, pip keeps what it has installed from a git URL.
+        "Install a C++17 compiler (g++ or clang++), and repeat your pip install with "
+        "--force-reinstall --no-deps --no-cache-dir."
+    )
     file = _find()
     if file is None:
         return Library(f"the kernel library is not built for these sources. {remedy}")

@@ -5,7 +5,7 @@ try:
 except ImportError as error:
     raise ImportError(
         f"compressproj_runtime has no compiled part ({error}). Install a C++17 compiler (g++ or "
-        "clang++), and then install the package again."
+        "clang++), and repeat your pip install with --force-reinstall --no-deps --no-cache-dir."
     ) from None
 
 from compressproj_runtime._model import Model, Operation, Stream, load
