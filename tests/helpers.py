@@ -93,12 +93,16 @@ def assert_docstring_example_runs(name, value, imported):
     assert tried and not failed
 
 
+def blocks(page, language):
+    """The text of each code block in that language that has no title."""
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
 def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
+    return "\n".join(blocks(page, "python"))
 
 
 def readme_example(word):
     """The block with that word, among those marked `py` since they need another package."""
-    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.S | re.M)
-    (block,) = [block for block in blocks if word in block]
+    (block,) = [block for block in blocks(ROOT / "README.md", "py") if word in block]
     return block

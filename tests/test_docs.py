@@ -14,7 +14,7 @@ import pytest
 from experiments.study import models
 from tests import tutorials
 from tests.experiments import runs
-from tests.helpers import ROOT, examples, normal, readme_example
+from tests.helpers import ROOT, blocks, examples, normal, readme_example
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -93,9 +93,7 @@ def test_the_site_can_read_every_marker_for_an_included_file():
 
 
 def test_the_config_of_the_manual_gives_its_arms(tmp_path):
-    (config,) = re.findall(
-        r"^```toml\n(.*?)^```", (ROOT / "docs/experiments.md").read_text("utf-8"), re.S | re.M
-    )
+    (config,) = blocks(ROOT / "docs/experiments.md", "toml")
     plan = runs.plan(tmp_path, config.replace("book.txt", "text.txt"))
     models.check(plan.task, plan.arms)
     assert len(plan.trials(tmp_path)) == 3 * (1 + 4 + 1 + 1)

@@ -198,9 +198,8 @@ def test_an_export_that_is_wrong_is_not_written(monkeypatch, tmp_path):
 def test_an_op_that_tflite_lacks_is_refused_in_one_line(capfd, tmp_path):
     odd = layers.Lambda(tf.math.erfinv, output_shape=(4,), name="odd")
     model = keras.Sequential([keras.Input((4,)), layers.Dense(4, "tanh"), odd])
-    with pytest.raises(
-        ValueError, match="^Cannot export odd as tflite: [^\n]*tf.Erfinv[^\n]*SavedModel[^\n]*$"
-    ):
+    advice = r"SavedModel with cp\.export\(model, 'folder'\)\.$"
+    with pytest.raises(ValueError, match=f"^Cannot export odd as tflite: .*tf.Erfinv.*{advice}"):
         cp.export(model, tmp_path / "model.tflite", "tflite")
     assert "Erfinv" not in capfd.readouterr().err
 
